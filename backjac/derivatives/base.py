@@ -1,0 +1,125 @@
+"""The interface that every layer's derivative class implements."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backjac.blocks import Block, DenseBlock
+from backjac.errors import UnsupportedError
+
+Product = Callable[..., Any]
+
+
+def _checked(name: str, product: Product) -> Product:
+    """Wrap the method ``name`` so that it refuses a stack of the wrong shape."""
+
+    @functools.wraps(product)
+    def checked(self: Derivatives, mat: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if name == "jac_mat_prod":
+            expected = self.input.shape
+        elif name.endswith("_jac_mat_prod"):
+            expected = self.parameter(name.removesuffix("_jac_mat_prod")).shape
+        else:
+            expected = self.output.shape
+        if mat.dim() == 0 or mat.shape[1:] != expected:
+            raise ValueError(
+                f"{type(self).__name__}.{name} takes a stack of V vectors of shape {tuple(expected)}, "
+                f"but got shape {tuple(mat.shape)}. For a single vector, pass vector[None]."
+            )
+        return product(self, mat, *args, **kwargs)
+
+    return checked
+
+
+class Derivatives:
+    """Products with the Jacobians of one call ``output = module(input)``.
+
+    Every product takes a stack of V vectors on axis 0, whose shape is checked for you.
+    A subclass defines `jac_mat_prod` and `jac_t_mat_prod` and, for each parameter ``p`` of
+    its layer, ``p_jac_mat_prod`` and either ``p_jac_t_mat_prod`` or, for the factored fast
+    path, ``p_block``. The layer must treat the N rows on axis 0 of its input independently.
+
+    Attributes:
+        module: The layer, or any object with the attributes of it that the class reads.
+        input: What the layer was called with.
+        output: What it returned.
+    """
+
+    def __init__(self, module: Any, input: Tensor, output: Tensor) -> None:
+        self.module, self.input, self.output = module, input, output
+
+    def __init_subclass__(cls) -> None:
+        for name, member in list(vars(cls).items()):
+            if not name.startswith(("_", "param_")) and name.endswith(("jac_mat_prod", "jac_t_mat_prod", "_block")):
+                setattr(cls, name, _checked(name, member))
+
+    def jac_mat_prod(self, mat: Tensor) -> Tensor:
+        """``[V, *input.shape] -> [V, *output.shape]``: J v, with J = d output / d input."""
+        raise self._missing("jac_mat_prod")
+
+    def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
+        """``[V, *output.shape] -> [V, *input.shape]``: Jᵀ u."""
+        raise self._missing("jac_t_mat_prod")
+
+    def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
+        """``[V, *weight.shape] -> [V, *output.shape]``: J v, with J = d output / d weight."""
+        raise self._missing("weight_jac_mat_prod")
+
+    def weight_jac_t_mat_prod(self, mat: Tensor, sum_batch: bool = True) -> Tensor:
+        """``[V, *output.shape] -> [V, *weight.shape]``: Jᵀ u; ``[V, N, *weight.shape]`` if not summed."""
+        return self._from_factors("weight", mat, sum_batch)
+
+    def bias_jac_mat_prod(self, mat: Tensor) -> Tensor:
+        """``[V, *bias.shape] -> [V, *output.shape]``: J v, with J = d output / d bias."""
+        raise self._missing("bias_jac_mat_prod")
+
+    def bias_jac_t_mat_prod(self, mat: Tensor, sum_batch: bool = True) -> Tensor:
+        """``[V, *output.shape] -> [V, *bias.shape]``: Jᵀ u; ``[V, N, *bias.shape]`` if not summed."""
+        return self._from_factors("bias", mat, sum_batch)
+
+    def parameter(self, name: str) -> Tensor:
+        """The layer's parameter of that name."""
+        value = getattr(self.module, name, None)
+        if not isinstance(value, torch.Tensor):
+            raise ValueError(f"This layer has no {name}, so {type(self).__name__} has no product for one.")
+        return value
+
+    def param_jac_mat_prod(self, name: str, mat: Tensor) -> Tensor:
+        """``<name>_jac_mat_prod``, for a parameter given by name."""
+        return self._product(f"{name}_jac_mat_prod")(mat)  # type: ignore[no-any-return]
+
+    def param_jac_t_mat_prod(self, name: str, mat: Tensor, sum_batch: bool = True) -> Tensor:
+        """``<name>_jac_t_mat_prod``, for a parameter given by name."""
+        if product := getattr(self, f"{name}_jac_t_mat_prod", None):
+            return product(mat, sum_batch=sum_batch)  # type: ignore[no-any-return]
+        return self._from_factors(name, mat, sum_batch)
+
+    def param_block(self, name: str, mat: Tensor) -> Block:
+        """The per-row products ``[V, N, *p.shape]`` as a block: factored, if the class knows how."""
+        # The most derived rule wins, so that overriding a product also overrides inherited factors.
+        for cls in type(self).__mro__:
+            if f"{name}_block" in vars(cls):
+                return self._product(f"{name}_block")(mat)  # type: ignore[no-any-return]
+            if f"{name}_jac_t_mat_prod" in vars(cls):
+                break
+        return DenseBlock(self.param_jac_t_mat_prod(name, mat, sum_batch=False))
+
+    def _from_factors(self, name: str, mat: Tensor, sum_batch: bool) -> Tensor:
+        self.parameter(name)
+        if not hasattr(self, f"{name}_block"):
+            raise self._missing(f"{name}_jac_t_mat_prod")
+        block: Block = self._product(f"{name}_block")(mat)
+        return block.total() if sum_batch else block.dense()
+
+    def _product(self, method: str) -> Product:
+        if not hasattr(self, method):
+            raise self._missing(method)
+        return getattr(self, method)  # type: ignore[no-any-return]
+
+    def _missing(self, method: str) -> UnsupportedError:
+        return UnsupportedError(f"{type(self).__name__} has no rule for {method}. Define that method on the class.")

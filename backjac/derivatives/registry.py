@@ -1,0 +1,41 @@
+"""Which derivative class serves which layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import nn
+
+from backjac.derivatives.base import Derivatives
+
+Rule = TypeVar("Rule", bound=type[Derivatives])
+
+RULES: dict[type[nn.Module], type[Derivatives]] = {}
+
+
+def register(*layers: type[nn.Module]) -> Callable[[Rule], Rule]:
+    """Class decorator: make a `Derivatives` subclass the rule for these layer types."""
+    for layer in layers:
+        if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
+            raise TypeError(f"register takes subclasses of nn.Module, but got {layer!r}. Write @register(MyLayer).")
+
+    def decorate(rule: Rule) -> Rule:
+        if not (isinstance(rule, type) and issubclass(rule, Derivatives)):
+            raise TypeError(f"{rule!r} must be a subclass of backjac.derivatives.Derivatives.")
+        RULES.update(dict.fromkeys(layers, rule))
+        return rule
+
+    return decorate
+
+
+def rule_for(module: nn.Module) -> type[Derivatives] | None:
+    """The class registered for ``module``. A subclass inherits it only while it keeps ``forward``."""
+    if "forward" in vars(module):
+        return None
+    for cls in type(module).__mro__:
+        if cls in RULES:
+            return RULES[cls]
+        if "forward" in vars(cls):
+            break
+    return None
