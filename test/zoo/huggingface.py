@@ -4,7 +4,13 @@ from torch import nn
 
 from test.zoo.build import C, Case, N, Net, case, classify, randn, tokens
 
-_HF = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.4)
+_HF = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "initializer_range": 0.4,
+}
 
 
 def _logits(core):
