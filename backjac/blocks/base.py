@@ -1,16 +1,25 @@
 """The interface of a block: one parameter's per-sample Jacobian products, kept factored.
 
 A block stands for a tensor ``g[v, n, *shape]``: column ``v`` of a stack, pulled back to
-a parameter of that shape through sample ``n`` alone.
+a parameter of that shape through sample ``n`` alone. This class derives every reduction from
+cache-sized tiles of g. Subclasses override those for which their factors offer a shortcut.
 """
 
 from __future__ import annotations
 
+import copy
 import enum
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+from backjac._memory import empty, require_room
+from backjac.blocks import cost, regrouping
+from backjac.blocks.algebra import SymmetricSum, pair, squared_norms, tracked
+from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
+from backjac.blocks.regrouping import Regrouping
 
 
 class Moment(enum.Flag):
@@ -24,12 +33,266 @@ class Moment(enum.Flag):
 
 
 class Block(ABC):
-    """``g[v, n, *shape]`` for ``columns`` values of v and ``samples`` values of n."""
+    """``g[v, n, *shape]`` for V ``columns`` and N ``samples``.
 
-    columns: int
-    samples: int
-    shape: torch.Size
+    Blocks are lazy: their operands must not change while they live. No result shares memory with an
+    operand or with another result, but a `Moment` is cached, so asking twice gives the same tensor.
 
-    @abstractmethod
+    Attributes:
+        columns: V.
+        samples: N.
+        shape: The shape of the parameter.
+        positions: How many terms each value is a sum of.
+        dtype: The dtype of all results: the widest among the operands, and at least float32.
+        device: Where they are.
+    """
+
+    positions = 1
+
+    def __init__(self, columns: int, samples: int, shape: Sequence[int], like: Tensor) -> None:
+        self.columns, self.samples, self.shape = columns, samples, torch.Size(shape)
+        self.dtype, self.device, self._like = like.dtype, like.device, like
+        self._moments: dict[Moment, Tensor] = {}
+
+    def prepare(self, moments: Moment) -> None:
+        """Compute and cache these reductions together, so that their methods cost nothing more."""
+        for known in self._moments:
+            moments &= ~known
+        if moments:
+            self._moments.update(self._reduce(moments))
+
     def dense(self) -> Tensor:
         """``[V, N, *shape]``: g itself."""
+        return self._moment(Moment.DENSE)
+
+    def total(self) -> Tensor:
+        """``[V, *shape]``: the sum over samples."""
+        return self._moment(Moment.TOTAL)
+
+    def squares(self) -> Tensor:
+        """``[*shape]``: the sum of g² over columns and samples."""
+        return self._moment(Moment.SQUARES)
+
+    def norms(self) -> Tensor:
+        """``[V, N]``: the sum of g² over the parameter."""
+        return self._moment(Moment.NORMS)
+
+    def weighted_total(self, weights: Tensor) -> Tensor:
+        """``[V, *shape]``: the sum over samples of ``weights[n] * g[v, n]``."""
+        total = self._like.new_zeros(self.columns, self.shape.numel())
+        for columns, rows, tile in self._tiles():
+            total[columns] += weights[rows].to(self.dtype) @ tile._flat()
+        return self._unflatten(total).contiguous()
+
+    def sample_squares(self) -> Tensor:
+        """``[N, *shape]``: the sum of g² over columns."""
+        result = self._allocate(self.samples).zero_()
+        for _, rows, tile in self._tiles():
+            flat = tile._flat()
+            result[rows] += flat.square().sum(0)
+        return self._unflatten(result).contiguous()
+
+    def gram(self, other: Block) -> Tensor:
+        """``[V, N, V', N']``: inner products with the values of another block of the same parameter."""
+        return self._checked_inner(other, same_column=False)
+
+    def column_gram(self, other: Block) -> Tensor:
+        """``[V, N, N']``: the inner products of `gram` that have the same column on both sides."""
+        return self._checked_inner(other, same_column=True)[:, :, 0]
+
+    def sample_gram(self) -> Tensor:
+        """``[N, V, V]``: the inner products among each sample's own columns."""
+        return self._inner(self, False, True)[..., 0].transpose(0, 1).contiguous()
+
+    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+        """Kronecker factors of the sum over v, n of ``vec(g) vec(g)ᵀ``; one exact factor if g has no such form.
+
+        Args:
+            sharing: The convention for positions that share a weight; see `Sharing`.
+            max_size: A larger factor is reduced to its diagonal.
+            previous: The result for earlier columns, to continue from.
+        """
+        check_sharing(sharing)
+        size = self.shape.numel()
+        if size > max_size:
+            factor = self.squares().flatten().clone()
+        else:
+            exact = SymmetricSum(1, size, self.columns * self.samples, self._like)
+            for _, _, tile in self._tiles():
+                exact.add(tile._ordered().flatten(0, 1)[None])
+            factor = exact.result()[0]
+        return KroneckerSums.after(previous, {"single": Product([factor])})
+
+    def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
+        """The sum of g² over columns and samples, after rotating g into a Kronecker eigenbasis.
+
+        Args:
+            bases: For each factor, a matrix with its eigenvectors as columns, or None if it is diagonal.
+            bias: Append a constant 1 to the layer's input, which folds the bias into the weight.
+
+        Returns:
+            One axis for each factor.
+        """
+        if bias:
+            raise ValueError("A bias can be folded only into a weight whose Kronecker factors have an input_mean.")
+        size, first, last = self.shape.numel(), bases[0], bases[-1]
+        sizes = [size]
+        if len(bases) == 2:
+            height = len(first) if first is not None else size // len(last) if last is not None else self._height
+            sizes = [height, size // height]
+        result = self._like.new_zeros(sizes)
+        for _, _, tile in self._tiles():
+            values = tile._ordered().reshape(-1, *sizes)
+            values = values if last is None else values @ last.to(self.dtype)
+            values = values if first is None or len(bases) == 1 else first.to(self.dtype).mT @ values
+            result += values.square().sum(0)
+        return result
+
+    def select(self, index: slice | Tensor) -> Block:
+        """The block of these rows. In a 1-D tensor, -1 gives a row of zeros."""
+        return self._regrouped(regrouping.select_rows(self.columns, self.samples, index))
+
+    def merge(self, count: int) -> Block:
+        """Sum each ``count`` consecutive rows into one sample."""
+        return self.regroup(1, self.samples // max(count, 1), count)
+
+    def regroup(self, outer: int, samples: int, inner: int) -> Block:
+        """Sum rows that are laid out ``[outer, samples, inner]`` into their samples."""
+        how = regrouping.regroup(self.columns, self.samples, outer, samples, inner)
+        return self if outer == inner == 1 else self._regrouped(how)
+
+    def spread(self, samples: int) -> Block:
+        """Sum all rows, and read the columns as ``[V, samples]``: for a layer that all samples share."""
+        return self._regrouped(regrouping.spread(self.columns, samples))
+
+    def reshaped(self, shape: Sequence[int]) -> Block:
+        """The block of ``p.reshape(shape)``."""
+        if torch.Size(shape).numel() != self.shape.numel():
+            raise ValueError(f"A block of shape {tuple(self.shape)} cannot be reshaped to {tuple(shape)}.")
+        block = copy.copy(self)
+        block.shape, block._moments = torch.Size(shape), {}
+        return block
+
+    def transposed(self) -> Block:
+        """The block of ``p.T``, for a matrix p."""
+        return _Transposed(self, self.shape[::-1])
+
+    # What subclasses define or override.
+
+    @abstractmethod
+    def _regrouped(self, how: Regrouping) -> Block:
+        """The same kind of block, on rearranged operands."""
+
+    @abstractmethod
+    def _flat(self) -> Tensor:
+        """``[V, N, P]``: all values in a fresh tensor, their entries in whichever order comes cheapest."""
+
+    def _unflatten(self, flat: Tensor) -> Tensor:
+        """``[..., P] -> [..., *shape]``: undo the order of `_flat`."""
+        return flat.reshape(flat.shape[:-1] + self.shape)
+
+    @property
+    def _height(self) -> int:
+        """The size of the first of two Kronecker factors."""
+        return self.shape[0]
+
+    @property
+    def _footprint(self) -> int:
+        """The elements that `_flat` needs for each value."""
+        return self.shape.numel()
+
+    def _add_to(self, ordered: Tensor) -> None:
+        """Add all values to a contiguous ``[V, N, P]`` tensor in row-major order."""
+        ordered.view(self.columns, self.samples, *self.shape).add_(self._unflatten(self._flat()))
+
+    def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
+        """Compute these reductions in one pass over the tiles."""
+        size, results = self.shape.numel(), {}
+        if Moment.DENSE in moments:
+            results[Moment.DENSE] = self._allocate(self.columns, self.samples, shape=self.shape)
+        if Moment.NORMS in moments:
+            results[Moment.NORMS] = self._like.new_empty(self.columns, self.samples)
+        total = self._like.new_zeros(self.columns, size) if Moment.TOTAL in moments else None
+        squares = self._like.new_zeros(size) if Moment.SQUARES in moments else None
+        for columns, rows, tile in self._tiles():
+            flat = tile._flat()
+            if Moment.DENSE in moments:
+                results[Moment.DENSE][columns, rows] = self._unflatten(flat)
+            if Moment.NORMS in moments:
+                results[Moment.NORMS][columns, rows] = squared_norms(flat)
+            if total is not None:
+                total[columns].add_(flat.sum(1))
+            if squares is not None:
+                squares.add_((flat.square() if tracked(flat) else flat.square_()).sum((0, 1)))
+        for moment, sums in ((Moment.TOTAL, total), (Moment.SQUARES, squares)):
+            if sums is not None:
+                results[moment] = self._unflatten(sums).contiguous()
+        return results
+
+    def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
+        """``[V, N, V' or 1, N' or 1]``: inner products, through panels of the values."""
+        result = self._pairs(other, same_column, same_sample)
+        chunks = 1 if same_sample else cost.PANEL_CHUNKS
+        step = cost.fitting(max(self.columns, other.columns) * self.shape.numel(), self._like, chunks)
+        for rows in cost.slices(self.samples, step):
+            mine = self.select(rows).dense().reshape(self.columns, rows.stop - rows.start, 1, 1, self.shape.numel())
+            for others in [rows] if same_sample else cost.slices(other.samples, step):
+                theirs = mine
+                if other is not self or others != rows:
+                    theirs = other.select(others).dense().reshape(other.columns, others.stop - others.start, 1, 1, -1)
+                products = pair(mine.to(result.dtype), theirs.to(result.dtype), same_column, same_sample)
+                result[:, rows, :, slice(None) if same_sample else others] = products[..., 0, 0, 0]
+        return result
+
+    # Shared machinery.
+
+    def _moment(self, moment: Moment) -> Tensor:
+        self.prepare(moment)
+        return self._moments[moment]
+
+    def _ordered(self) -> Tensor:
+        """`_flat` in row-major order."""
+        return self._unflatten(self._flat()).reshape(self.columns, self.samples, self.shape.numel())
+
+    def _select_columns(self, index: slice) -> Block:
+        return self._regrouped(regrouping.select_columns(self.columns, self.samples, index))
+
+    def _tiles(self, footprint: int | None = None) -> Iterator[tuple[slice, slice, Block]]:
+        """Cover the block with chunk-sized ones. Columns vary fastest, since they share the layer's input."""
+        count = cost.fitting(self._footprint if footprint is None else footprint, self._like)
+        for rows in cost.slices(self.samples, count):
+            strip = self.select(rows)
+            for columns in cost.slices(self.columns, max(1, count // self.samples)):
+                yield columns, rows, strip if self.columns == 1 else strip._select_columns(columns)
+
+    def _allocate(self, *axes: int, shape: Sequence[int] | None = None) -> Tensor:
+        """Room for a per-sample result ``[*axes, P]``, or ``[*axes, *shape]``."""
+        size = torch.Size([*axes, *([self.shape.numel()] if shape is None else shape)])
+        what = f"A per-sample result of shape {[*axes, *self.shape]}"
+        require_room(size.numel() * self._like.element_size(), self.device, what, "Use fewer samples at a time.")
+        return empty(size, self._like)
+
+    def _pairs(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
+        """Zeros in the shape of `_inner`."""
+        shape = self.columns, self.samples, 1 if same_column else other.columns, 1 if same_sample else other.samples
+        return self._like.new_zeros(shape, dtype=torch.promote_types(self.dtype, other.dtype))
+
+    def _checked_inner(self, other: Block, same_column: bool) -> Tensor:
+        if other.shape != self.shape or (same_column and other.columns != self.columns):
+            mine, theirs = ([block.columns, block.samples, *block.shape] for block in (self, other))
+            raise ValueError(f"Blocks of shapes {mine} and {theirs} have no such inner products.")
+        return self._inner(other, same_column, False).contiguous()
+
+
+class _Transposed(Block):
+    """The transpose of a block whose factors do not line up with the axes of its matrix."""
+
+    def __init__(self, block: Block, shape: Sequence[int]) -> None:
+        super().__init__(block.columns, block.samples, shape, block._like)
+        self._block, self.positions = block, block.positions
+
+    def _regrouped(self, how: Regrouping) -> Block:
+        return _Transposed(self._block._regrouped(how), self.shape)
+
+    def _flat(self) -> Tensor:
+        return self._block._unflatten(self._block._flat()).mT.flatten(2).contiguous()

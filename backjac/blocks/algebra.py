@@ -1,0 +1,78 @@
+"""Small tensor routines that the blocks share."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from backjac._memory import empty
+from backjac.blocks import cost
+
+
+def accumulator(*operands: Tensor) -> Tensor:
+    """An empty tensor with the device and dtype to compute in: the operands' widest, and at least float32."""
+    dtype = functools.reduce(torch.promote_types, (operand.dtype for operand in operands), torch.float32)
+    return torch.empty(0, dtype=dtype, device=operands[0].device)
+
+
+def tracked(*tensors: Tensor) -> bool:
+    """Whether autograd records operations on these, which rules out ``out=`` and overwriting them."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def add(total: Tensor | None, term: Tensor) -> Tensor:
+    """Add to a running sum in place. The sum takes ownership of its first term."""
+    return term if total is None else total.add_(term)
+
+
+def squared_norms(vectors: Tensor) -> Tensor:
+    """``[..., D] -> [...]``, without a temporary where autograd allows."""
+    if tracked(vectors) or vectors.stride(-1) != 1:
+        return vectors.square().sum(-1)
+    return torch.linalg.vector_norm(vectors, dim=-1).square_()  # type: ignore[no-any-return]
+
+
+class SymmetricSum:
+    """A running sum of ``scale * rowsᵀ rows`` in each of several groups, computed in one triangle only."""
+
+    def __init__(self, groups: int, size: int, depth: int, like: Tensor, scale: float = 1.0) -> None:
+        self._sum = empty((groups, size, size), like)
+        self._strips = cost.strips(size, depth, like.device)
+        self._scale, self._started = scale, False
+
+    def add(self, rows: Tensor) -> None:
+        """Add the rows ``[groups, count, size]``."""
+        for strip in self._strips:
+            left, right, target = rows[..., strip].mT, rows[..., : strip.stop], self._sum[:, strip, : strip.stop]
+            if len(rows) == 1:
+                target[0].addmm_(left[0], right[0], beta=self._started, alpha=self._scale)
+            else:
+                target.baddbmm_(left, right, beta=self._started, alpha=self._scale)
+        self._started = True
+
+    def result(self) -> Tensor:
+        """``[groups, size, size]``."""
+        if not self._started:
+            return self._sum.zero_()
+        for strip in self._strips[1:]:
+            self._sum[:, : strip.start, strip] = self._sum[:, strip, : strip.start].mT
+        return self._sum
+
+
+def pair(first: Tensor, second: Tensor, same_column: bool, same_sample: bool) -> Tensor:
+    """Inner products ``[V, N, G, T, D], [W, M, G, S, D] -> [V, N, W, M, G, T, S]``.
+
+    Where only the same column, or sample, is paired on both sides, W, or M, is 1 in the result.
+    """
+    if first is second and not same_sample and (len(first) == 1 or not same_column) and first.shape[2] == 1:
+        columns, samples, _, positions, features = first.shape
+        size = columns * samples * positions
+        gram = SymmetricSum(1, size, features, first)
+        gram.add(first.reshape(1, size, features).mT)
+        return gram.result().view(columns, samples, positions, columns, samples, 1, positions).movedim(2, 5)
+    w, m = "v" if same_column else "w", "n" if same_sample else "m"
+    result = torch.einsum(f"vngtd,{w}{m}gsd->vn{w.strip('v')}{m.strip('n')}gts", first, second)
+    result = result.unsqueeze(2) if same_column else result
+    return result.unsqueeze(3) if same_sample else result

@@ -1,0 +1,71 @@
+"""The block of a convolution's weight, which can also leave its patches to PyTorch's own kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from backjac.blocks.cost import Method
+from backjac.blocks.outer import OuterBlock
+from backjac.blocks.patches import Patches
+from backjac.blocks.sides import Side
+
+
+class ConvolutionBlock(OuterBlock):
+    """Outer products of the pixels of one image with the patches of another.
+
+    Attributes:
+        method: How per-sample values are formed. "unfold" multiplies by explicit patches. "grouped" takes the weight
+            gradient of one convolution in which each sample has groups of its own.
+    """
+
+    right: Patches
+
+    def __init__(self, pixels: Side, patches: Patches, shape: Sequence[int], method: Method) -> None:
+        super().__init__(pixels, patches, shape, folds_bias=pixels.stacked)
+        self.method = method
+
+    @property
+    def _footprint(self) -> int:
+        if self.method == "unfold":
+            return super()._footprint
+        return self.shape.numel() + self.left.footprint + self.right.source.shape[2:].numel()
+
+    def _flat(self) -> Tensor:
+        if self.method == "unfold" or not self.positions:
+            return super()._flat()
+        pixels, images = (
+            operand.expand(self.columns, *operand.shape[1:]).movedim(2, 0).flatten(1, 3) for operand in self._images()
+        )
+        values = self._weight_gradient(pixels, images, self.columns * self.samples)
+        return values.reshape(self.columns, self.samples, self.shape.numel())
+
+    def _unflatten(self, flat: Tensor) -> Tensor:
+        return super()._unflatten(flat) if self.method == "unfold" else flat.reshape(flat.shape[:-1] + self.shape)
+
+    def _total(self, weights: Tensor | None) -> Tensor:
+        if not self.columns * self.samples * self.positions:
+            return self._like.new_zeros(self.columns, *self.shape)
+        pixels, images = self._images()
+        if weights is not None:
+            scale = weights.view(-1, *[1] * (images.dim() - 2))
+            pixels, images = (pixels * scale, images) if pixels.numel() < images.numel() else (pixels, images * scale)
+        pixels, images = (
+            operand.flatten(1, 2).expand(self.columns, *[-1] * (operand.dim() - 2)) for operand in (pixels, images)
+        )
+        totals = [self._weight_gradient(*column, 1) for column in zip(pixels, images)]
+        return torch.stack(totals).reshape(self.columns, *self.shape).contiguous()
+
+    def _images(self) -> tuple[Tensor, Tensor]:
+        """Both sides as ``[V or 1, N, term, channel, *space]``."""
+        return self.left.source.movedim(-1, 3).to(self.dtype), self.right.source.to(self.dtype)
+
+    def _weight_gradient(self, pixels: Tensor, images: Tensor, copies: int) -> Tensor:
+        """The summed weight gradient of that many copies of the convolution, side by side along the channels."""
+        kernel, stride, padding, dilation = self.right.window
+        weight = pixels.new_empty(pixels.shape[1], self.right.channels, *kernel)
+        options = stride, padding, dilation, False, [0] * len(kernel), copies * self.left.groups
+        gradients = torch.ops.aten.convolution_backward(pixels, images, weight, None, *options, (False, True, False))
+        return gradients[1]  # type: ignore[no-any-return]

@@ -1,0 +1,66 @@
+"""Every choice by cost, from shapes and device alone, so that results repeat from run to run.
+
+The model counts multiply-adds inside a large matrix product as 1 each, and charges `MEMORY`
+for each element that is written out and read back. Below, a block has T positions, and each of its
+values is a matrix with L rows and R columns.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from backjac._memory import working_bytes
+
+Method = Literal["unfold", "grouped"]
+
+MEMORY = 16
+"""What one element costs on its way to the cache and back, in multiply-adds."""
+
+PANEL_CHUNKS = 32
+"""Chunks in a panel. A Gram matrix forms each panel once per other panel, so these are few and large."""
+
+STRIP = 128
+"""Least height of the strips in which one triangle of a symmetric product is computed."""
+
+
+def fitting(elements: int, like: Tensor, chunks: int = 1) -> int:
+    """How many items, of that many elements like those of ``like``, fit into ``chunks`` chunks: at least 1."""
+    return max(1, chunks * working_bytes(like.device) // max(1, elements * like.element_size()))
+
+
+def slices(length: int, step: int) -> list[slice]:
+    """The fewest slices of at most ``step`` items that cover ``range(length)``, about equal in size."""
+    count = -(-length // step)
+    step = -(-length // max(count, 1))
+    return [slice(start, min(start + step, length)) for start in range(0, length, max(step, 1))]
+
+
+def forming(positions: int, rows: int, columns: int) -> int:
+    """Forming one value from its factors: ``L R (T + MEMORY)``."""
+    return rows * columns * (positions + MEMORY)
+
+
+def pairing(position_pairs: int, features: float) -> float:
+    """One inner product of two values, from the Gram matrices of their positions: ``T T' (features + 2 MEMORY)``."""
+    return position_pairs * (features + 2 * MEMORY)
+
+
+def strips(size: int, depth: int, device: torch.device) -> list[slice]:
+    """Row strips for a symmetric product with ``depth`` terms per entry. One strip is the full product."""
+    worthwhile = device.type == "cpu" and depth > 4 * MEMORY
+    return slices(size, max(STRIP, size // 8) if worthwhile else max(size, 1))
+
+
+def channels_last_patches(channels: int, kernel_width: int, output_width: int) -> bool:
+    """Whether patches are copied in longer runs along the channels than along the rows of the image."""
+    return channels * kernel_width >= output_width
+
+
+def convolution_method(positions: int, rows: int, channels: int, kernel: int, groups: int, like: Tensor) -> Method:
+    """How to form per-sample weight gradients of a convolution with ``rows`` filters per group."""
+    if like.device.type == "cpu" and like.dtype != torch.float32:
+        return "unfold"  # PyTorch has no grouped kernel there: it would loop over the samples.
+    return "grouped" if positions > 8 * rows and channels >= 16 else "unfold"

@@ -1,0 +1,109 @@
+"""Blocks without two factors: explicit values, sums of terms, and zeros."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from backjac.blocks.algebra import accumulator
+from backjac.blocks.base import Block, Moment
+from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
+from backjac.blocks.regrouping import Regrouping
+from backjac.blocks.sides import Side, block_diagonal
+
+
+class DenseBlock(Block):
+    """A block given by its ``values``, ``[V, N, *shape]``."""
+
+    def __init__(self, values: Tensor) -> None:
+        if values.dim() < 2:
+            raise ValueError(f"A dense block takes values [V, N, *shape], but got shape {tuple(values.shape)}.")
+        super().__init__(values.shape[0], values.shape[1], values.shape[2:], accumulator(values))
+        self.values = values
+
+    def reshaped(self, shape: Sequence[int]) -> Block:
+        return DenseBlock(self.values.reshape(self.columns, self.samples, *super().reshaped(shape).shape))
+
+    def transposed(self) -> Block:
+        return DenseBlock(self.values.transpose(2, 3))
+
+    def _regrouped(self, how: Regrouping) -> Block:
+        terms = how.stacked(self.values[:, :, None])
+        return DenseBlock(terms[:, :, 0] if terms.shape[2] == 1 else terms.sum(2, dtype=self.dtype))
+
+    def _flat(self) -> Tensor:
+        values = self.values.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return values.view(self.columns, self.samples, self.shape.numel())
+
+    def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
+        if moments == Moment.TOTAL:
+            return {moments: self.values.sum(1, dtype=self.dtype).contiguous()}
+        return super()._reduce(moments)
+
+
+class BiasBlock(Block):
+    """The sum over T of ``terms``, ``[V, N, T, O]``, which are kept for Kronecker factors."""
+
+    def __init__(self, terms: Tensor | Side) -> None:
+        self.terms = side = Side(terms, True, accumulator(terms).dtype) if isinstance(terms, Tensor) else terms
+        columns, samples, *_, size = side.source.shape
+        super().__init__(columns, samples, [size], side.source.new_empty(0, dtype=side.dtype))
+        self.positions = side.positions
+
+    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+        check_sharing(sharing)
+        factor = self.terms.gradient_factor(sharing != "expand", self.shape.numel() > max_size)
+        return KroneckerSums.after(previous, {"single": Product([block_diagonal(factor)])})
+
+    def _regrouped(self, how: Regrouping) -> Block:
+        block = BiasBlock(self.terms.regrouped(how))
+        block.shape = self.shape
+        return block
+
+    def _flat(self) -> Tensor:
+        terms = self.terms.source
+        return terms.sum(tuple(range(2, terms.dim() - 1)), dtype=self.dtype)
+
+
+class ZeroBlock(Block):
+    """The block of a parameter, ``like``, that the samples do not depend on."""
+
+    def __init__(self, columns: int, samples: int, like: Tensor) -> None:
+        super().__init__(columns, samples, like.shape, accumulator(like))
+
+    def weighted_total(self, weights: Tensor) -> Tensor:
+        return self._like.new_zeros(self.columns, *self.shape)
+
+    def sample_squares(self) -> Tensor:
+        return self._allocate(self.samples, shape=self.shape).zero_()
+
+    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+        check_sharing(sharing)
+        sizes = [self.shape[0], self.shape[1:].numel()] if len(self.shape) > 1 else [self.shape.numel()]
+        zeros = (self._like.new_zeros((size,) if size > max_size else (size, size)) for size in sizes)
+        return previous or KroneckerSums({None: Product(list(zeros))})
+
+    def transposed(self) -> Block:
+        return self.reshaped(self.shape[::-1])
+
+    def _regrouped(self, how: Regrouping) -> Block:
+        return ZeroBlock(how.columns, how.samples, self._like.new_empty(()).expand(self.shape))
+
+    def _flat(self) -> Tensor:
+        return self._like.new_zeros(self.columns, self.samples, self.shape.numel())
+
+    def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
+        shapes: dict[Moment, Sequence[int]] = {
+            Moment.TOTAL: (self.columns, *self.shape),
+            Moment.SQUARES: self.shape,
+            Moment.NORMS: (self.columns, self.samples),
+        }
+        results = {moment: self._like.new_zeros(shape) for moment, shape in shapes.items() if moment in moments}
+        if Moment.DENSE in moments:
+            results[Moment.DENSE] = self._allocate(self.columns, self.samples, shape=self.shape).zero_()
+        return results
+
+    def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
+        return self._pairs(other, same_column, same_sample)

@@ -1,0 +1,179 @@
+"""The block of a lookup table: outer products with one-hot vectors, which are never formed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from backjac._memory import empty
+from backjac.blocks.algebra import accumulator, squared_norms
+from backjac.blocks.base import Block, Moment
+from backjac.blocks.outer import OuterBlock
+from backjac.blocks.sides import Side, join
+
+
+class OneHot(Side):
+    """One-hot vectors of length ``size``. The source ``[1, N, T]`` holds index + 1, or 0 for a vector of zeros."""
+
+    def __init__(self, source: Tensor, size: int, dtype: torch.dtype, scales: Tensor | None = None) -> None:
+        super().__init__(source, False, dtype)
+        self._size, self._scales = size, scales
+
+    @property
+    def positions(self) -> int:
+        return self.source.shape[2]
+
+    @property
+    def features(self) -> int:
+        return self._size
+
+    @property
+    def terms(self) -> int:
+        return 1
+
+    @property
+    def rows(self) -> Tensor:
+        """``[N, T]``: the indices, with 0 for vectors of zeros, whose gradients are zero too."""
+        return (self.source[0] - 1).clamp_min(0)
+
+    def repeats(self) -> tuple[Tensor, Tensor]:
+        """Each sample's indices in order, and the slot among them at which each position's index first stands."""
+        rows = self.rows.contiguous()
+        ordered = rows.sort(1).values
+        return ordered, torch.searchsorted(ordered, rows)
+
+    def position_means(self, counts: Tensor) -> Side:
+        """The same side, standing for its means: only `second_moment` is ever asked of them."""
+        return OneHot(self.source, self._size, self.dtype, 1 / counts[0].to(self.dtype))
+
+    def second_moment(self, diagonal: bool, scale: float = 1.0) -> Tensor:
+        """``[1, size]``: always the diagonal."""
+        rows, weights = self.rows, (self.source[0] > 0).to(self.dtype)
+        if self._scales is not None:
+            rows, slots = self.repeats()
+            weights = torch.zeros_like(weights).scatter_add_(1, slots, weights * self._scales).square()
+        return weights.new_zeros(self._size).index_add_(0, rows.flatten(), weights.flatten(), alpha=scale)[None]
+
+    def inner(self, other: Side, same_column: bool, same_sample: bool) -> Tensor:
+        products = self._inner_from(other, same_column, same_sample).mT
+        products = products if same_column else products.transpose(0, 2)
+        return products if same_sample else products.transpose(1, 3)
+
+    def _inner_from(self, other: Side, same_column: bool, same_sample: bool) -> Tensor:
+        rows = self.rows[:, None] if same_sample else self.rows[None]
+        rows = rows[None, :, None, :, None, None, :]
+        if isinstance(other, OneHot):
+            return (other.rows[None, :, None, None, None, :, None] == rows).to(self.dtype)
+        vectors = other.in_order(other.vectors)[:, :, None, None]
+        shape = *vectors.shape[:2], 1, rows.shape[3], 1, other.positions
+        return vectors.expand(*shape, -1).gather(6, rows.expand(*shape, -1))
+
+
+class EmbeddingBlock(OuterBlock):
+    """``g[v, n, row]`` is the sum of the gradients at the positions where sample n looked that row up."""
+
+    @classmethod
+    def of(cls, indices: Tensor, terms: Tensor, size: int, padding_idx: int | None) -> EmbeddingBlock:
+        """The block for ``indices`` ``[N, T]`` into ``size`` rows, with gradients ``terms`` ``[V, N, T, D]``."""
+        source, counts, dtype = indices[None].long() + 1, None, accumulator(terms).dtype
+        if padding_idx is not None:
+            padding = indices == padding_idx
+            source, terms = source.masked_fill(padding, 0), terms.masked_fill(padding[..., None], 0)
+            counts = (source > 0).sum(2, keepdim=True)
+        return cls(OneHot(source, size, dtype), Side(terms, True, dtype), (size, terms.shape[3]), counts, False)
+
+    @property
+    def lookups(self) -> OneHot:
+        """The input side."""
+        return cast(OneHot, self.inputs)
+
+    @property
+    def use(self) -> Hashable:
+        return "embedding", self.layout, self.left.stacked
+
+    def joined(self, blocks: Sequence[OuterBlock], dtype: torch.dtype) -> OuterBlock:
+        lookups = OneHot(torch.cat([block.inputs.source for block in blocks], 2), self.lookups.features, dtype)
+        gradients = join([block.gradients for block in blocks], dtype)
+        left, right = (gradients, lookups) if self.left.stacked else (lookups, gradients)
+        return EmbeddingBlock(left, right, self.shape, self._joined_counts(blocks), False)
+
+    def transposed(self) -> Block:
+        if self.layout != (1, *self.shape):
+            return Block.transposed(self)
+        return EmbeddingBlock(self.right, self.left, self.shape[::-1], self.counts, False)
+
+    def sample_squares(self) -> Tensor:
+        rows, terms = self._distinct()
+        result = self._allocate(1, self.samples).zero_()
+        return self._unflatten(self._scatter(result, rows, terms.square().sum(0, keepdim=True))[0]).contiguous()
+
+    def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
+        axis = int(self.left.stacked)
+        if bias or len(bases) == 1 or bases[axis] is not None:
+            return Block.eigenbasis_squares(self, bases, bias)
+        rows, terms = self._distinct()
+        basis = bases[1 - axis]
+        return self._table_squares(rows, terms if basis is None else terms @ basis.to(self.dtype)).view(self.layout[1:])
+
+    def _flat(self) -> Tensor:
+        flat = self._like.new_zeros(self.columns, self.samples, self.shape.numel())
+        return self._scatter(flat, self.lookups.rows, self._terms())
+
+    def _unflatten(self, flat: Tensor) -> Tensor:
+        table = flat.unflatten(-1, (self.lookups.features, self.gradients.features))
+        return (table.mT if self.left.stacked else table).reshape(flat.shape[:-1] + self.shape)
+
+    def _add_to(self, ordered: Tensor) -> None:
+        if self.left.stacked:
+            super()._add_to(ordered)
+        else:
+            self._scatter(ordered, self.lookups.rows, self._terms())
+
+    def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
+        results = {}
+        if Moment.DENSE in moments:
+            flat = self._scatter(self._allocate(self.columns, self.samples).zero_(), self.lookups.rows, self._terms())
+            results[Moment.DENSE] = self._unflatten(flat).contiguous()
+        if Moment.TOTAL in moments:
+            results[Moment.TOTAL] = self._total(None)
+        if moments & (Moment.SQUARES | Moment.NORMS):
+            rows, terms = self._distinct()
+            if Moment.SQUARES in moments:
+                results[Moment.SQUARES] = self._table_squares(rows, terms)
+            if Moment.NORMS in moments:
+                results[Moment.NORMS] = squared_norms(terms).sum(2)
+        return results
+
+    def _total(self, weights: Tensor | None) -> Tensor:
+        terms = self._terms() if weights is None else self._terms() * weights[:, None, None]
+        return self._table(self.lookups.rows, terms)
+
+    def _terms(self) -> Tensor:
+        return self.gradients.vectors[:, :, 0]
+
+    def _distinct(self) -> tuple[Tensor, Tensor]:
+        """Rows ``[N, T]`` and terms ``[V, N, T, D]``, with at most one nonzero term for each row of a sample."""
+        rows, slots = self.lookups.repeats()
+        terms = self._terms()
+        slots = slots + torch.arange(self.samples, device=self.device)[:, None] * self.positions
+        sums = terms.new_zeros(self.columns, slots.numel(), terms.shape[3])
+        return rows, sums.index_add_(1, slots.flatten(), terms.flatten(1, 2)).view(terms.shape)
+
+    def _table_squares(self, rows: Tensor, terms: Tensor) -> Tensor:
+        return self._table(rows, terms.square().sum(0, keepdim=True))[0]
+
+    def _table(self, rows: Tensor, terms: Tensor) -> Tensor:
+        """``[V, *shape]``: the terms of all samples, added to their rows."""
+        flat = empty((len(terms), 1, self.shape.numel()), self._like).zero_()
+        flat = self._scatter(flat, rows.flatten()[None], terms.flatten(1, 2)[:, None])
+        return self._unflatten(flat[:, 0]).contiguous()
+
+    def _scatter(self, flat: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
+        """Add ``terms`` ``[V, N, T, D]`` to the ``rows`` ``[N, T]`` of the tables ``flat`` ``[V, N, P]``."""
+        size, (columns, samples, _, width) = self.lookups.features, terms.shape
+        index = rows + size * torch.arange(columns * samples, device=self.device).view(columns, samples, 1)
+        flat.view(columns * samples * size, width).index_add_(0, index.flatten(), terms.flatten(0, 2).to(flat.dtype))
+        return flat

@@ -1,0 +1,265 @@
+"""Blocks that are sums of outer products: the weights of Linear layers and convolutions."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Iterator, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from backjac.blocks import cost
+from backjac.blocks.algebra import add, squared_norms, tracked
+from backjac.blocks.base import Block, Moment
+from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
+from backjac.blocks.regrouping import Regrouping
+from backjac.blocks.sides import Side, block_diagonal, join
+
+
+class OuterBlock(Block):
+    """``g[v, n, group] = sum over t of outer(left[v, n, group, t], right[v, n, group, t])``.
+
+    Attributes:
+        left: The side that runs along the rows of the parameter, seen as a matrix.
+        right: The side that runs along its columns. Exactly one of the two is stacked.
+        counts: ``[1, N, 1]``: how many of each sample's positions are not padding. None if all are.
+        folds_bias: Whether the layer's bias acts as the weight of a constant input.
+    """
+
+    def __init__(
+        self, left: Side, right: Side, shape: Sequence[int], counts: Tensor | None = None, folds_bias: bool = True
+    ) -> None:
+        source = (left if left.stacked else right).source
+        super().__init__(source.shape[0], source.shape[1], shape, source.new_empty(0, dtype=left.dtype))
+        self.left, self.right, self.counts, self.folds_bias = left, right, counts, folds_bias
+        self.positions = left.positions
+
+    @property
+    def gradients(self) -> Side:
+        """The stacked side."""
+        return self.left if self.left.stacked else self.right
+
+    @property
+    def inputs(self) -> Side:
+        """The side that all columns share."""
+        return self.right if self.left.stacked else self.left
+
+    @property
+    def layout(self) -> tuple[int, int, int]:
+        """Groups, and the rows and columns of each group's matrix."""
+        return self.left.groups, self.left.features, self.right.features
+
+    @property
+    def use(self) -> Hashable:
+        """Equal for the blocks whose positions can be `joined`."""
+        return "outer", self.layout, self.left.stacked
+
+    def joined(self, blocks: Sequence[OuterBlock], dtype: torch.dtype) -> OuterBlock:
+        """The sum of ``blocks``, which have this one's `use`, as one block with all their positions."""
+        left, right = join([block.left for block in blocks], dtype), join([block.right for block in blocks], dtype)
+        return OuterBlock(left, right, self.shape, self._joined_counts(blocks), all(b.folds_bias for b in blocks))
+
+    def transposed(self) -> Block:
+        if self.layout != (1, *self.shape) or self.right.interleave > 1:
+            return super().transposed()
+        return OuterBlock(self.right, self.left, self.shape[::-1], self.counts, self.folds_bias)
+
+    def weighted_total(self, weights: Tensor) -> Tensor:
+        return self._total(weights.to(self.dtype))
+
+    def sample_squares(self) -> Tensor:
+        return self._squared().dense()[0] if self.positions == 1 else super().sample_squares()
+
+    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+        check_sharing(sharing)
+        axis = int(self.left.stacked)
+        diagonal = self._height > max_size, self.right.features > max_size
+        if previous and (earlier := previous.products.get(self.use)):
+            inputs, mean = earlier.factors[axis], earlier.input_mean
+        else:
+            inputs, mean = self._input_factor(sharing, diagonal[axis])
+            inputs = _over_groups(inputs, axis)
+        gradients = _over_groups(self.gradients.gradient_factor(sharing != "expand", diagonal[1 - axis]), 1 - axis)
+        factors = [gradients, inputs] if axis else [inputs, gradients]
+        return KroneckerSums.after(previous, {self.use: Product(factors, axis, mean)})
+
+    def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
+        if len(bases) == 1 or (bias and not self.folds_bias):
+            return super().eigenbasis_squares(bases, bias)
+        groups = self.left.groups
+
+        def rotated(side: Side, basis: Tensor | None) -> Side:
+            vectors = side.in_order(side.vectors)
+            if bias and not side.stacked:
+                vectors = torch.nn.functional.pad(vectors, (0, 1), value=1.0)
+            vectors = vectors if basis is None else vectors @ basis.to(self.dtype)
+            return Side(vectors.transpose(2, 3).flatten(3), side.stacked, self.dtype, groups)
+
+        result = self._like.new_zeros(
+            self._height + (bias and self.right.stacked), self.right.features + (bias and self.left.stacked)
+        )
+        for _, _, tile in self._outer_tiles():
+            # An eigenvector of the left factor may mix the groups, so then it has to act on the values.
+            left, right = rotated(tile.left, bases[0] if groups == 1 else None), rotated(tile.right, bases[1])
+            block = OuterBlock(left, right, (self._height, right.features))
+            result += block.squares() if groups == 1 else Block.eigenbasis_squares(block, [bases[0], None])
+        return result
+
+    @property
+    def _height(self) -> int:
+        return self.left.groups * self.left.features
+
+    @property
+    def _footprint(self) -> int:
+        return self.shape.numel() + self.left.footprint + self.right.footprint
+
+    def _outer_tiles(self, extra: int = 0) -> Iterator[tuple[slice, slice, OuterBlock]]:
+        """Tiles for work on the sides that never forms the values, but ``extra`` elements for each."""
+        # Below this many terms, a matrix product would spend its time on the pass over its result.
+        least = -(-64 * cost.MEMORY // max(self.positions, 1))
+        sides = min(self.left.footprint + self.right.footprint, cost.fitting(least, self._like))
+        return cast(Iterator[tuple[slice, slice, OuterBlock]], self._tiles(sides + extra))
+
+    def _regrouped(self, how: Regrouping) -> Block:
+        block = copy.copy(self)
+        block.left, block.right = self.left.regrouped(how), self.right.regrouped(how)
+        block.columns, block.samples, block.positions, block._moments = *how[:2], block.left.positions, {}
+        if how.shared and (how.pads or self.counts is not None):
+            block.counts = how.shared(self._counts()).sum(2, keepdim=True)
+        return block
+
+    def _flat(self) -> Tensor:
+        left, right = self.left.vectors.mT, self.right.vectors
+        return (left * right if self.positions == 1 else left @ right).flatten(2).contiguous()
+
+    def _unflatten(self, flat: Tensor) -> Tensor:
+        matrices = self.right.in_order(flat.unflatten(-1, (self._height, self.right.features)))
+        return matrices.reshape(flat.shape[:-1] + self.shape)
+
+    def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
+        if self.positions != 1 and (moments & (Moment.DENSE | Moment.SQUARES) or not self._pairs_for_norms(moments)):
+            return super()._reduce(moments)
+        results = {}
+        if Moment.DENSE in moments:
+            results[Moment.DENSE] = self._single_products()
+        if Moment.TOTAL in moments:
+            results[Moment.TOTAL] = self._total(None)
+        if Moment.SQUARES in moments:
+            results[Moment.SQUARES] = self._squared()._total(None)[0]
+        if Moment.NORMS in moments and self.positions == 1:
+            results[Moment.NORMS] = (squared_norms(self.left.vectors) * squared_norms(self.right.vectors)).sum((2, 3))
+        elif Moment.NORMS in moments:
+            results[Moment.NORMS] = self._paired(self, True, True)[:, :, 0, 0].clamp_min(0)
+        return results
+
+    def _pairs_for_norms(self, moments: Moment) -> bool:
+        """Whether these moments, at most norms and total, come cheaper without forming the values."""
+        if Moment.NORMS not in moments:
+            return True
+        _, height, width = self.layout
+        total = self.positions * height * width if Moment.TOTAL in moments else 0
+        features = self.gradients.features + self.inputs.features / max(self.columns, 1)
+        return total + cost.pairing(self.positions**2, features) < cost.forming(self.positions, height, width)
+
+    def _single_products(self) -> Tensor:
+        """`dense`, if there is one position."""
+        left, right = self.left.vectors.mT, self.right.in_order(self.right.vectors)
+        result = self._allocate(self.columns, self.samples, shape=self.shape)
+        target = result.view(self.columns, self.samples, *self.layout)
+        if tracked(left, right):
+            target.copy_(left * right)
+        else:
+            torch.mul(left, right, out=target)
+        return result
+
+    def _squared(self) -> OuterBlock:
+        """If there is one position: the block whose only column is the sum of g² over this one's columns."""
+
+        def squared(side: Side) -> Side:
+            squares = side.in_order(side.vectors).square()
+            squares = squares if len(squares) == 1 else squares.sum(0, keepdim=True)
+            return Side(squares.transpose(2, 3).flatten(3), side.stacked, self.dtype, side.groups)
+
+        return OuterBlock(squared(self.left), squared(self.right), self.shape)
+
+    def _total(self, weights: Tensor | None) -> Tensor:
+        """The weighted sum over samples, as one matrix product over samples and positions."""
+        totals: dict[int, Tensor] = {}
+        for columns, rows, tile in self._outer_tiles():
+            left, right = tile.left.vectors, tile.right.vectors
+            if weights is not None:
+                scale = weights[rows, None, None, None]
+                left, right = (left * scale, right) if left.numel() < right.numel() else (left, right * scale)
+            left, right = left.transpose(1, 2).flatten(2, 3), right.transpose(1, 2).flatten(2, 3)
+            totals[columns.start] = add(totals.get(columns.start), left.mT @ right)
+        if not totals:
+            return self._like.new_zeros(self.columns, *self.shape)
+        total = torch.cat(list(totals.values())) if len(totals) > 1 else totals[0]
+        return self._unflatten(total.flatten(1)).contiguous()
+
+    def pairs_with(self, other: Block, same_column: bool, same_sample: bool) -> bool:
+        """Whether inner products with ``other`` come cheaper from pairs of positions than from the values."""
+        if not isinstance(other, OuterBlock) or other.layout != self.layout:
+            return False
+        _, height, width = self.layout
+        columns = 1 if same_column else other.columns
+        partners = max(1, columns * (1 if same_sample else other.samples))
+        sharing = max(1, self.columns * columns) if other.left.stacked == self.left.stacked else 1
+        features = sum(
+            min(mine.terms, theirs.terms) / (1 if mine.stacked else sharing)
+            for mine, theirs in ((self.left, other.left), (self.right, other.right))
+        )
+        values = height * width + cost.forming(self.positions, height, width) / partners
+        return cost.pairing(self.positions * other.positions, features) < values
+
+    def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
+        if self.pairs_with(other, same_column, same_sample):
+            return self._paired(cast(OuterBlock, other), same_column, same_sample)
+        return super()._inner(other, same_column, same_sample)
+
+    def _paired(self, other: OuterBlock, same_column: bool, same_sample: bool) -> Tensor:
+        """`_inner` as the sum over pairs of positions of ``<left, left'> <right, right'>``."""
+        result = self._pairs(other, same_column, same_sample)
+        extra = 2 * result.shape[2:].numel() * self.left.groups * self.positions * other.positions
+        everything = cast(OuterBlock, other.select(slice(None)))  # A copy, which lets go of its vectors.
+        for columns, rows, tile in self._outer_tiles(extra):
+            partner = cast(OuterBlock, other.select(rows)) if same_sample else everything
+            partner = cast(OuterBlock, partner._select_columns(columns)) if same_column else partner
+            if other is self and (tile.columns, tile.samples) == (partner.columns, partner.samples):
+                partner = tile
+            left = tile.left.inner(partner.left, same_column, same_sample)
+            right = tile.right.inner(partner.right, same_column, same_sample)
+            result[columns, rows] = (left * right).sum((4, 5, 6))
+        return result
+
+    def _counts(self) -> Tensor:
+        if self.counts is not None:
+            return self.counts
+        return torch.full((1, self.samples, 1), self.positions, device=self.device)
+
+    @staticmethod
+    def _joined_counts(blocks: Sequence[OuterBlock]) -> Tensor | None:
+        if all(block.counts is None for block in blocks):
+            return None
+        return torch.stack([block._counts() for block in blocks]).sum(0)
+
+    def _input_factor(self, sharing: Sharing, diagonal: bool) -> tuple[Tensor, Tensor | None]:
+        """Each group's input factor, and the mean input."""
+        side, counts = self.inputs, self._counts()
+        if sharing == "reduce" and self.positions != 1:
+            side = side.position_means(counts.clamp_min(1))
+        if self.counts is None:
+            count: Tensor | int = max(1, self.samples * (self.positions if sharing == "expand" else 1))
+            factor = side.second_moment(diagonal, 1 / cast(int, count))
+        else:
+            count = (counts if sharing == "expand" else counts > 0).sum().clamp_min(1)
+            factor = side.second_moment(diagonal) / count
+        if not self.folds_bias or (sharing == "backpack" and self.positions > 1):
+            return factor, None
+        return factor, side.first_moment().mean(0) / count
+
+
+def _over_groups(factors: Tensor, axis: int) -> Tensor:
+    """One factor from those of the groups, which split the rows of the parameter and share its columns."""
+    return factors.mean(0) if axis == 1 and len(factors) > 1 else block_diagonal(factors)

@@ -1,0 +1,202 @@
+"""The operands of a factored block, in one canonical layout.
+
+A side stands for the vectors ``[column, sample, group, position, feature]``. It is either a stack of output
+gradients, or a layer's input, which all columns share: then its column axis has size 1.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from backjac.blocks import cost, regrouping
+from backjac.blocks.algebra import SymmetricSum, pair
+from backjac.blocks.regrouping import Regrouping
+
+AnySide = TypeVar("AnySide", bound="Side")
+
+
+class Side:
+    """Vectors that are the entries of a tensor ``[V, N, term, *more positions, group * feature]``.
+
+    Attributes:
+        source: That tensor, in any memory layout.
+        stacked: Whether it is the gradient side.
+        dtype: What to compute in.
+        groups: The number of groups.
+        spare: Where the two blocks of one layer leave each other a copy of their common gradient factor.
+        interleave: k, if `vectors` orders its features ``(k, channel)`` but the parameter ``(channel, k)``.
+    """
+
+    interleave = 1
+
+    def __init__(
+        self,
+        source: Tensor,
+        stacked: bool,
+        dtype: torch.dtype,
+        groups: int = 1,
+        spare: dict[Hashable, Tensor] | None = None,
+    ) -> None:
+        self.source, self.stacked, self.dtype, self.groups, self.spare = source, stacked, dtype, groups, spare
+        self._history: tuple[Hashable, ...] = ()
+
+    @property
+    def positions(self) -> int:
+        """The number of vectors for each column, sample and group."""
+        return math.prod(self.source.shape[2:-1])
+
+    @property
+    def features(self) -> int:
+        """The length of a vector."""
+        return self.source.shape[-1] // self.groups
+
+    @property
+    def terms(self) -> int:
+        """The entries of a vector that take any work."""
+        return self.features
+
+    @property
+    def footprint(self) -> int:
+        """The elements that a tile holds for each column and sample."""
+        return self.groups * self.positions * self.terms
+
+    @functools.cached_property
+    def vectors(self) -> Tensor:
+        """``[V, N, G, T, D]``: a view if possible. Meant for tiles, since it is kept."""
+        return self._vectors()
+
+    def _vectors(self) -> Tensor:
+        shape = *self.source.shape[:2], self.positions, self.groups, self.features
+        return self.source.to(self.dtype).reshape(shape).transpose(2, 3)
+
+    def in_order(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        """Put an axis of features into the parameter's order."""
+        if self.interleave == 1:
+            return tensor
+        axis %= tensor.dim()
+        return tensor.unflatten(axis, (self.interleave, -1)).transpose(axis, axis + 1).flatten(axis, axis + 1)
+
+    def regrouped(self: AnySide, how: Regrouping) -> AnySide:
+        """The same kind of side, with its rows rearranged."""
+        rearrange = how.stacked if self.stacked else how.shared
+        return self if rearrange is None else self.on(rearrange(self.source), how.key)
+
+    def on(self: AnySide, source: Tensor, key: Hashable = None) -> AnySide:
+        """The same kind of side on another tensor, which ``key`` identifies if it came by a regrouping."""
+        side = copy.copy(self)
+        vars(side).pop("vectors", None)
+        side.source, side._history = source, (*self._history, key)
+        side.spare = None if key is None else self.spare
+        return side
+
+    def position_sums(self) -> Side:
+        """The side with one position per sample: the sum of these."""
+        sums = self._like().new_empty(*self.source.shape[:2], 1, self.groups * self.features)
+        for columns, rows, tile in self._tiles():
+            sums[columns, rows, 0] = self.in_order(tile.vectors.sum(3)).flatten(2)
+        return Side(sums, self.stacked, self.dtype, self.groups)
+
+    def position_means(self, counts: Tensor) -> Side:
+        """`position_sums`, divided by each sample's number of positions, ``[1, N, 1]``."""
+        sums = self.position_sums()
+        return sums.on(sums.source / counts[..., None])
+
+    def inner(self, other: Side, same_column: bool, same_sample: bool) -> Tensor:
+        """``[V, N, W, M, G, T, S]``: inner products with the vectors of ``other``, as in `pair`."""
+        return other._inner_from(self, same_column, same_sample)
+
+    def _inner_from(self, other: Side, same_column: bool, same_sample: bool) -> Tensor:
+        """``other.inner(self)``, so that either side can bring a shortcut."""
+        mine, theirs = self.vectors, other.vectors
+        if self.interleave != other.interleave:
+            mine, theirs = self.in_order(mine), other.in_order(theirs)
+        dtype = torch.promote_types(self.dtype, other.dtype)
+        return pair(theirs.to(dtype), mine.to(dtype), same_column, same_sample)
+
+    def first_moment(self) -> Tensor:
+        """``[G, D]``: the sum of all vectors."""
+        return self.position_sums().vectors.sum((0, 1, 3))
+
+    def second_moment(self, diagonal: bool, scale: float = 1.0) -> Tensor:
+        """``[G, D, D]``, or its diagonal ``[G, D]``: ``scale`` times the sum of all vectors' outer squares."""
+        if diagonal:
+            squares = self._like().new_zeros(self.groups, self.features)
+            for _, _, tile in self._tiles():
+                squares.add_(tile.vectors.square().sum((0, 1, 3)), alpha=scale)
+            return self.in_order(squares)
+        depth = math.prod(self.source.shape[:2]) * self.positions
+        moment = SymmetricSum(self.groups, self.features, depth, self._like(), scale)
+        for _, _, tile in self._tiles():
+            moment.add(tile.vectors.movedim(2, 0).flatten(1, 3))
+        return self.in_order(self.in_order(moment.result()), -2)
+
+    def gradient_factor(self, summed: bool, diagonal: bool) -> Tensor:
+        """`second_moment` of the vectors or of their `position_sums`, computed once for a weight and its bias."""
+        key = self._history, summed, diagonal, self.dtype
+        if self.spare is not None and key in self.spare:
+            return self.spare.pop(key)
+        factor = (self.position_sums() if summed and self.positions != 1 else self).second_moment(diagonal)
+        if self.spare is not None:
+            self.spare[key] = factor.clone()
+        return factor
+
+    def _like(self) -> Tensor:
+        return self.source.new_empty(0, dtype=self.dtype)
+
+    def _tiles(self) -> Iterator[tuple[slice, slice, Side]]:
+        n_columns, n_samples = self.source.shape[:2]
+        # A pass over the D x D sum per tile should be small beside the tile's own work.
+        count = max(cost.fitting(self.footprint, self._like()), 32 * cost.MEMORY // max(self.positions, 1))
+        for rows in cost.slices(n_samples, count):
+            strip = self.regrouped(regrouping.select_rows(n_columns, n_samples, rows))
+            for columns in cost.slices(n_columns, max(1, count // n_samples)):
+                yield columns, rows, strip.regrouped(regrouping.select_columns(n_columns, n_samples, columns))
+
+
+class Joined(Side):
+    """The positions of several sides, one after another, each laid out only when a tile needs it."""
+
+    def __init__(self, parts: Sequence[Side], dtype: torch.dtype) -> None:
+        super().__init__(parts[0].source, parts[0].stacked, dtype, parts[0].groups)
+        self._parts = parts
+
+    @property
+    def positions(self) -> int:
+        return sum(part.positions for part in self._parts)
+
+    @property
+    def features(self) -> int:
+        return self._parts[0].features
+
+    def _vectors(self) -> Tensor:
+        return torch.cat([part.in_order(part.vectors).to(self.dtype) for part in self._parts], 3)
+
+    def regrouped(self, how: Regrouping) -> Joined:
+        if not self.stacked and how.shared is None:
+            return self
+        return Joined([part.regrouped(how) for part in self._parts], self.dtype)
+
+
+def join(sides: Sequence[Side], dtype: torch.dtype) -> Side:
+    """One side with the positions of all of these."""
+    if any(type(side) is not Side for side in sides):
+        return Joined(sides, dtype)
+    source = torch.cat([side.source.flatten(2, -2) for side in sides], 2)
+    return Side(source, sides[0].stacked, dtype, sides[0].groups)
+
+
+def block_diagonal(factors: Tensor) -> Tensor:
+    """One factor over all groups, from ``[G, D, D]`` or from diagonals ``[G, D]``."""
+    if factors.dim() == 2:
+        return factors.flatten()
+    groups, size, _ = factors.shape
+    if groups == 1:
+        return factors[0]
+    return torch.diag_embed(factors.permute(1, 2, 0), dim1=0, dim2=2).reshape(groups * size, groups * size)

@@ -1,0 +1,124 @@
+"""A parameter that is used several times: its blocks add up before anything is squared."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from backjac.blocks.algebra import accumulator
+from backjac.blocks.base import Block, Moment
+from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
+from backjac.blocks.kronecker import KroneckerSums, Sharing
+from backjac.blocks.outer import OuterBlock
+from backjac.blocks.regrouping import Regrouping
+from backjac.blocks.sides import Side, join
+
+
+def add_blocks(blocks: Iterable[Block]) -> Block:
+    """The sum of blocks with the same columns, samples and shape, as factored as they allow."""
+    blocks = list(blocks)
+    sizes = {(block.columns, block.samples, *block.shape) for block in blocks}
+    if len(sizes) != 1:
+        raise ValueError(f"add_blocks takes one or more blocks of one size, but got the sizes {sorted(sizes)}.")
+    if len(blocks) == 1:
+        return blocks[0]
+    kinds: defaultdict[Hashable, list[Block]] = defaultdict(list)
+    for block in blocks:
+        for part in block.parts if isinstance(block, SumBlock) else [block]:
+            if not isinstance(part, ZeroBlock):
+                kinds[part.use if isinstance(part, OuterBlock) else type(part)].append(part)
+    parts = [part for alike in kinds.values() for part in _combine(alike)] or blocks[:1]
+    return parts[0] if len(parts) == 1 else SumBlock(parts, blocks[0].shape)
+
+
+def _combine(alike: list[Block]) -> list[Block]:
+    """Blocks of one kind as a single block, if that kind has a way."""
+    first, dtype = alike[0], accumulator(*(block._like for block in alike)).dtype
+    if len(alike) == 1:
+        return alike
+    if isinstance(first, OuterBlock):
+        return [first.joined([block for block in alike if isinstance(block, OuterBlock)], dtype)]
+    if isinstance(first, BiasBlock):
+        terms = [block.terms for block in alike if isinstance(block, BiasBlock)]
+        if len({side.groups for side in terms}) > 1:
+            terms = [Side(side.source, True, dtype) for side in terms]
+        return [BiasBlock(join(terms, dtype)).reshaped(first.shape)]
+    if isinstance(first, DenseBlock):
+        values = (block.values.to(dtype) for block in alike if isinstance(block, DenseBlock))
+        return [DenseBlock(functools.reduce(torch.add, values))]
+    return alike
+
+
+class SumBlock(Block):
+    """The sum of ``parts`` of different kinds, such as a table that is both an embedding and an output layer."""
+
+    def __init__(self, parts: Sequence[Block], shape: Sequence[int]) -> None:
+        super().__init__(parts[0].columns, parts[0].samples, shape, accumulator(*(part._like for part in parts)))
+        # The widest part forms a tile, and the others add to it: an embedding touches only its own rows.
+        self.parts = sorted(parts, key=lambda part: -part._footprint)
+        self.positions = sum(part.positions for part in parts)
+
+    def reshaped(self, shape: Sequence[int]) -> Block:
+        return SumBlock([part.reshaped(shape) for part in self.parts], shape)
+
+    def transposed(self) -> Block:
+        return SumBlock([part.transposed() for part in self.parts], self.shape[::-1])
+
+    def weighted_total(self, weights: Tensor) -> Tensor:
+        return self._sum(part.weighted_total(weights) for part in self.parts)
+
+    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+        if not self._factored():
+            return super().kronecker(sharing, max_size, previous)
+        for part in self.parts:
+            previous = part.kronecker(sharing, max_size, previous)
+        assert previous is not None
+        return previous
+
+    @property
+    def _height(self) -> int:
+        return self.parts[0]._height
+
+    @property
+    def _footprint(self) -> int:
+        return self.parts[0]._footprint
+
+    def _regrouped(self, how: Regrouping) -> Block:
+        return SumBlock([part._regrouped(how) for part in self.parts], self.shape)
+
+    def _flat(self) -> Tensor:
+        flat = self.parts[0]._ordered().to(self.dtype).contiguous()
+        for part in self.parts[1:]:
+            part._add_to(flat)
+        return flat
+
+    def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
+        if moments & (Moment.DENSE | Moment.SQUARES) or (Moment.NORMS in moments and not self._factored()):
+            return super()._reduce(moments)
+        own = [part._reduce(moments) for part in self.parts]
+        results = {moment: self._sum(each[moment] for each in own) for moment in own[0]}
+        if Moment.NORMS in moments:
+            for first, second in itertools.combinations(self.parts, 2):
+                results[Moment.NORMS].add_(first._inner(second, True, True)[:, :, 0, 0], alpha=2)
+            results[Moment.NORMS] = results[Moment.NORMS].clamp_min(0)
+        return results
+
+    def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
+        others = other.parts if isinstance(other, SumBlock) else [other]
+        pairs = list(itertools.product(self.parts, others))
+        if not all(isinstance(a, OuterBlock) and a.pairs_with(b, same_column, same_sample) for a, b in pairs):
+            return super()._inner(other, same_column, same_sample)
+        return self._sum(a._inner(b, same_column, same_sample) for a, b in pairs)
+
+    def _factored(self) -> bool:
+        """Whether all parts are outer products that split the parameter in the same way."""
+        layouts = {part.layout if isinstance(part, OuterBlock) else None for part in self.parts}
+        return len(layouts) == 1 and None not in layouts
+
+    def _sum(self, fresh: Iterable[Tensor]) -> Tensor:
+        return functools.reduce(Tensor.add_, (term.to(torch.promote_types(term.dtype, self.dtype)) for term in fresh))

@@ -1,0 +1,237 @@
+"""Convolutions and transposed convolutions, in any number of dimensions.
+
+Both rest on one linear map, which slides a kernel over an *image* to give *pixels*, and on its adjoint.
+A convolution's input is the image. A transposed convolution is the adjoint, so there the image is the output.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import ClassVar, get_args
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from backjac.blocks import BiasBlock, Block, cost
+from backjac.blocks.algebra import accumulator
+from backjac.blocks.convolution import ConvolutionBlock
+from backjac.blocks.cost import Method
+from backjac.blocks.patches import Patches, Window
+from backjac.blocks.sides import Side
+from backjac.derivatives.linear import AffineDerivatives, promoted
+from backjac.derivatives.registry import register
+
+
+def _checked_method(method: Method | None) -> Method | None:
+    if method is not None and method not in get_args(Method):
+        raise ValueError(f"The method must be one of {get_args(Method)}, or None for the cheaper, but got {method!r}.")
+    return method
+
+
+@contextlib.contextmanager
+def convolution_method(method: Method | None) -> Iterator[None]:
+    """Inside this block, in all threads, form per-sample convolution weight gradients by one method.
+
+    Args:
+        method: "unfold", "grouped", or None to choose by cost.
+    """
+    before, _SlidingDerivatives._forced = _SlidingDerivatives._forced, _checked_method(method)
+    try:
+        yield
+    finally:
+        _SlidingDerivatives._forced = before
+
+
+class _SlidingDerivatives(AffineDerivatives):
+    """The geometry and the two maps that both kinds of convolution share."""
+
+    _forced: ClassVar[Method | None] = None
+    _chosen: Method | None = None
+    _transposed: ClassVar[bool]
+
+    @property
+    def weight_method(self) -> Method:
+        """How per-sample weight products are formed: "unfold" or "grouped". Assign to it to override the choice."""
+        weight, groups = self.module.weight, self.module.groups
+        return (
+            self._chosen
+            or self._forced
+            or cost.convolution_method(
+                math.prod(self._stops),
+                len(weight) // groups,
+                weight.shape[1],
+                weight.shape[2:].numel(),
+                groups,
+                accumulator(self.input),
+            )
+        )
+
+    @weight_method.setter
+    def weight_method(self, method: Method | None) -> None:
+        self._chosen = _checked_method(method)
+
+    def bias_jac_mat_prod(self, mat: Tensor) -> Tensor:
+        shaped = mat.reshape(len(mat), *[1] * self._batched, mat.shape[1], *[1] * self._dims)
+        return shaped.expand(len(mat), *self.output.shape).clone(memory_format=torch.contiguous_format)
+
+    def bias_block(self, mat: Tensor) -> Block:
+        """``g[v, n] = sum of mat[v, n] over space``."""
+        self.parameter("bias")
+        return BiasBlock(self._pixels(mat, True, accumulator(mat).dtype))
+
+    @cached_property
+    def _dims(self) -> int:
+        return int(self.module.weight.dim()) - 2
+
+    @property
+    def _batched(self) -> bool:
+        return self.input.dim() > self._dims + 1
+
+    @property
+    def _size(self) -> tuple[int, ...]:
+        """The extent of the image."""
+        return (self.output if self._transposed else self.input).shape[-self._dims :]
+
+    @property
+    def _stops(self) -> tuple[int, ...]:
+        """The extent of the pixels."""
+        return (self.input if self._transposed else self.output).shape[-self._dims :]
+
+    @cached_property
+    def _geometry(self) -> tuple[Window, list[tuple[int, int]]]:
+        """The window, and the margins to add to the image first if the window's own padding cannot stand for them."""
+        module, none = self.module, (0,) * self._dims
+
+        def per_axis(values: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(values) * (self._dims // len(values))
+
+        window = Window(tuple(module.weight.shape[2:]), per_axis(module.stride), none, per_axis(module.dilation))
+        if module.padding == "same":
+            margins = [((reach - 1) // 2, reach // 2) for reach in window.reach]
+        else:
+            margins = [(margin, margin) for margin in (none if module.padding == "valid" else per_axis(module.padding))]
+        padded = window._replace(padding=tuple(before for before, _ in margins))
+        if module.padding_mode == "zeros" and padded.stops(self._size) == self._stops:
+            return padded, []
+        if self._transposed:  # An output_padding of a stride or more: no window reaches the end of the image.
+            axes = zip(margins, self._size, self._stops, window.stride, window.reach)
+            margins = [(m, (stops - 1) * stride + reach - size - m) for (m, _), size, stops, stride, reach in axes]
+        return window, margins
+
+    def _pad(self, images: Tensor) -> Tensor:
+        """Add the margins to ``[B, C, *space]``."""
+        if not (margins := self._geometry[1]):
+            return images
+        mode = "constant" if self.module.padding_mode == "zeros" else self.module.padding_mode
+        return F.pad(images, [margin for pair in reversed(margins) for margin in pair], mode)
+
+    def _unpad(self, images: Tensor) -> Tensor:
+        """The adjoint of `_pad`."""
+        margins, mode = self._geometry[1], self.module.padding_mode
+        if mode == "zeros":
+            return F.pad(images, [-margin for pair in reversed(margins) for margin in pair]) if margins else images
+        for axis, ((before, after), size) in enumerate(zip(margins, self._size), 2):
+            places = torch.arange(-before, size + after, device=images.device)
+            if mode == "reflect":
+                places = size - 1 - (size - 1 - places.abs()).abs()
+            places = places % size if mode == "circular" else places.clamp(0, size - 1)
+            shape = *images.shape[:axis], size, *images.shape[axis + 1 :]
+            images = images.new_zeros(shape).index_add_(axis, places, images)
+        return images
+
+    def _slide(self, images: Tensor, weight: Tensor) -> Tensor:
+        """``[B, C, *space]``: from images to pixels."""
+        _, stride, padding, dilation = self._geometry[0]
+        images, weight = promoted(self._pad(images), weight)
+        options = stride, padding, dilation, False, (0,) * self._dims, self.module.groups
+        return torch.convolution(images, weight, None, *options)
+
+    def _slide_back(self, pixels: Tensor, weight: Tensor) -> Tensor:
+        """The adjoint of `_slide`."""
+        window, margins = self._geometry
+        sizes = [size + sum(pair) for size, pair in zip(self._size, margins)] or self._size
+        axes = zip(sizes, window.padding, window.reach, window.stride)
+        unreached = [(size + 2 * padding - reach) % stride for size, padding, reach, stride in axes]
+        options = window.stride, window.padding, window.dilation, True, unreached, self.module.groups
+        return self._unpad(torch.convolution(*promoted(pixels, weight), None, *options))
+
+    @cached_property
+    def _weight(self) -> Tensor:
+        return self.module.weight  # type: ignore[no-any-return]
+
+    def _fold(self, stack: Tensor) -> Tensor:
+        """``[V, N, C, *space] -> [V * N, C, *space]``."""
+        return stack.flatten(0, 1) if self._batched else stack
+
+    def _unfold(self, folded: Tensor, columns: int) -> Tensor:
+        return folded.unflatten(0, (columns, len(self.input))) if self._batched else folded
+
+    def _split_filters(self, outputs: Tensor, columns: int) -> Tensor:
+        """``[V, *output.shape]``, from the output for V weights that stood side by side within each group."""
+        stack = outputs.unflatten(1, (self.module.groups, columns, -1)).movedim(2, 0).flatten(2, 3)
+        return stack if self._batched else stack[:, 0]
+
+    def _by_sample(self, stack: Tensor) -> Tensor:
+        """``[V, N, 1, C, *space]``."""
+        return stack[:, :, None] if self._batched else stack[:, None, None]
+
+    def _pixels(self, stack: Tensor, stacked: bool, dtype: torch.dtype) -> Side:
+        spare = self._spare(stack) if stacked and not self._transposed else None
+        return Side(self._by_sample(stack).movedim(3, -1), stacked, dtype, self.module.groups, spare)
+
+    def _patches(self, stack: Tensor, stacked: bool, dtype: torch.dtype) -> Patches:
+        window, margins = self._geometry
+        if margins:
+            stack = self._unfold(self._pad(self._fold(stack)), len(stack))
+        return Patches(self._by_sample(stack), stacked, dtype, self.module.groups, window)
+
+
+@register(nn.Conv1d, nn.Conv2d, nn.Conv3d)
+class ConvDerivatives(_SlidingDerivatives):
+    """A convolution with any options. An input without a batch axis is one sample."""
+
+    _transposed = False
+
+    def jac_mat_prod(self, mat: Tensor) -> Tensor:
+        return self._unfold(self._slide(self._fold(mat), self._weight), len(mat))
+
+    def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
+        return self._unfold(self._slide_back(self._fold(mat), self._weight), len(mat))
+
+    def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
+        filters = rearrange(mat, "column (group out) ... -> (group column out) ...", group=self.module.groups)
+        return self._split_filters(self._slide(self._fold(self.input[None]), filters), len(mat))
+
+    def weight_block(self, mat: Tensor) -> Block:
+        """``g[v, n] = sum over positions t of outer(mat[v, n, :, t], patch t of x[n])``."""
+        dtype = accumulator(mat, self.input).dtype
+        pixels, patches = self._pixels(mat, True, dtype), self._patches(self.input[None], False, dtype)
+        return ConvolutionBlock(pixels, patches, self.module.weight.shape, self.weight_method)
+
+
+@register(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+class ConvTransposeDerivatives(_SlidingDerivatives):
+    """A transposed convolution with any options. Its output padding follows from the shape of the output."""
+
+    _transposed = True
+
+    def jac_mat_prod(self, mat: Tensor) -> Tensor:
+        return self._unfold(self._slide_back(self._fold(mat), self._weight), len(mat))
+
+    def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
+        return self._unfold(self._slide(self._fold(mat), self._weight), len(mat))
+
+    def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
+        filters = rearrange(mat, "column channel out ... -> channel (column out) ...")
+        return self._split_filters(self._slide_back(self._fold(self.input[None]), filters), len(mat))
+
+    def weight_block(self, mat: Tensor) -> Block:
+        """``g[v, n] = sum over input positions t of outer(x[n, :, t], patch t of mat[v, n])``."""
+        dtype = accumulator(mat, self.input).dtype
+        pixels, patches = self._pixels(self.input[None], False, dtype), self._patches(mat, True, dtype)
+        return ConvolutionBlock(pixels, patches, self.module.weight.shape, self.weight_method)

@@ -1,0 +1,74 @@
+"""Linear layers, and what all layers with a weight and a bias have in common."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+
+from backjac.blocks import BiasBlock, Block
+from backjac.blocks.algebra import accumulator
+from backjac.blocks.outer import OuterBlock
+from backjac.blocks.sides import Side
+from backjac.derivatives.base import Derivatives
+from backjac.derivatives.registry import register
+
+
+class AffineDerivatives(Derivatives):
+    """A layer whose weight and bias see the same output gradients, and so share a Kronecker factor."""
+
+    _last: tuple[weakref.ref[Tensor], dict[Hashable, Tensor]] | None = None
+
+    def _spare(self, mat: Tensor) -> dict[Hashable, Tensor] | None:
+        """Where the blocks made from ``mat`` leave that factor for each other."""
+        if getattr(self.module, "bias", None) is None:
+            return None
+        if self._last is None or self._last[0]() is not mat:
+            self._last = weakref.ref(mat), {}
+        return self._last[1]
+
+
+def promoted(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Both tensors in their common dtype. They differ after a forward pass in mixed precision."""
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    return first.to(dtype), second.to(dtype)
+
+
+@register(nn.Linear)
+class LinearDerivatives(AffineDerivatives):
+    """``y = x Wᵀ + b``, for an input with any number of leading axes. A 1-D input is one sample."""
+
+    def jac_mat_prod(self, mat: Tensor) -> Tensor:
+        return torch.matmul(*promoted(mat, self.module.weight.mT))
+
+    def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
+        return torch.matmul(*promoted(mat, self.module.weight))
+
+    def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
+        products = torch.matmul(*promoted(self.input, mat.flatten(0, 1).mT))
+        return products.unflatten(-1, mat.shape[:2]).movedim(-2, 0)
+
+    def bias_jac_mat_prod(self, mat: Tensor) -> Tensor:
+        shaped = mat.reshape(len(mat), *[1] * (self.output.dim() - 1), self.output.shape[-1])
+        return shaped.expand(len(mat), *self.output.shape).clone(memory_format=torch.contiguous_format)
+
+    def weight_block(self, mat: Tensor) -> Block:
+        """``g[v, n] = sum over positions t of outer(mat[v, n, t], x[n, t])``."""
+        dtype = accumulator(mat, self.input).dtype
+        gradients = Side(self._by_sample(mat), True, dtype, spare=self._spare(mat))
+        inputs = Side(self._by_sample(self.input[None]), False, dtype)
+        return OuterBlock(gradients, inputs, (gradients.features, inputs.features))
+
+    def bias_block(self, mat: Tensor) -> Block:
+        """``g[v, n] = sum over positions t of mat[v, n, t]``."""
+        self.parameter("bias")
+        return BiasBlock(Side(self._by_sample(mat), True, accumulator(mat).dtype, spare=self._spare(mat)))
+
+    @staticmethod
+    def _by_sample(stack: Tensor) -> Tensor:
+        """``[V, N, *positions, D]``, with at least one axis of positions."""
+        while stack.dim() < 4:
+            stack = stack.unsqueeze(-2)
+        return stack
