@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from backjac.blocks import Block, DenseBlock
+from backjac.derivatives._stacks import arranged, memory_order
 from backjac.errors import UnsupportedError
 
 Product = Callable[..., Any]
@@ -50,8 +51,20 @@ class Derivatives:
         output: What it returned.
     """
 
+    #: Whether the rules read the values of `input`, which an in-place layer overwrites.
+    reads_input: ClassVar[bool] = True
+
     def __init__(self, module: Any, input: Tensor, output: Tensor) -> None:
         self.module, self.input, self.output = module, input, output
+        self._cache: dict[Hashable, Tensor] = {}
+
+    @classmethod
+    def from_forward(cls, module: Any, x: Tensor, forward: Callable[[Tensor], Tensor]) -> Derivatives:
+        """Bind to the new call ``forward(x)``. A random layer overrides this to keep what it draws."""
+        return cls(module, x, forward(x))
+
+    def validate(self) -> None:
+        """Raise if the rules do not hold for this call. `derivatives_of` asks before it returns."""
 
     def __init_subclass__(cls) -> None:
         for name, member in list(vars(cls).items()):
@@ -108,6 +121,21 @@ class Derivatives:
             if f"{name}_jac_t_mat_prod" in vars(cls):
                 break
         return DenseBlock(self.param_jac_t_mat_prod(name, mat, sum_batch=False))
+
+    def _cached(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """``compute()``, kept for later stacks unless it has a graph, which one backward pass would free."""
+        key = (key, torch.is_grad_enabled())
+        value = self._cache.get(key)
+        if value is None:
+            value = compute()
+            if not (value.requires_grad and torch.is_grad_enabled()):
+                self._cache[key] = value
+        return value
+
+    def _cached_like(self, mat: Tensor, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """`_cached`, laid out in memory as the vectors of ``mat`` are: mixed layouts defeat vectorisation."""
+        order = memory_order(mat)
+        return self._cached((key, order, mat.dtype), lambda: arranged(compute(), order))
 
     def _from_factors(self, name: str, mat: Tensor, sum_batch: bool) -> Tensor:
         self.parameter(name)

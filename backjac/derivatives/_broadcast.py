@@ -1,0 +1,60 @@
+"""Parameters that act entry by entry, broadcast against the input: scales, shifts and slopes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from backjac.blocks import DenseBlock
+from backjac.derivatives._stacks import widened
+from backjac.derivatives.base import Derivatives
+
+_CACHE_ENTRIES = 2**18  # a temporary of this size stays in a CPU core's cache
+
+
+class BroadcastParameters(Derivatives):
+    """Moves between a parameter's shape and the input's. By default a parameter has one entry per channel."""
+
+    @property
+    def _batched(self) -> bool:
+        """Whether axis 0 of the input counts rows. If not, the whole input is one row."""
+        return self.input.dim() > 0
+
+    def _aligned_shape(self, entries: int) -> tuple[int, ...]:
+        """The shape in which a parameter broadcasts against the input, with as many axes as one row."""
+        row_axes = self.input.dim() - self._batched
+        return (entries, *[1] * (row_axes - 1)) if row_axes else ()
+
+    def _aligned(self, parameter: Tensor) -> Tensor:
+        return parameter.reshape(self._aligned_shape(parameter.numel()))
+
+    def _spread(self, mat: Tensor) -> Tensor:
+        """``[V, *p.shape]`` as a view of shape ``[V, *output.shape]``."""
+        shape = self._aligned_shape(math.prod(mat.shape[1:]))
+        return mat.reshape(len(mat), *[1] * self._batched, *shape).expand(len(mat), *self.output.shape)
+
+    def _row_sums(
+        self, name: str, mat: Tensor, factor: Tensor | None = None, through: Callable[[Tensor], Tensor] = widened
+    ) -> DenseBlock:
+        """``mat * through(factor)``, summed in at least float32 to ``[V, N, *p.shape]``."""
+        parameter = self.parameter(name)
+        if not self._batched:
+            mat, factor = mat[:, None], None if factor is None else factor[None]
+        axes = [axis for axis, size in enumerate(self._aligned_shape(parameter.numel()), 2) if size == 1]
+
+        def total(terms: Tensor) -> Tensor:
+            return terms.sum(axes, dtype=torch.promote_types(terms.dtype, torch.float32)) if axes else terms
+
+        if factor is None:
+            sums = total(mat) if axes else mat.clone()
+        else:
+            rows = max(1, len(factor))
+            if axes and mat.is_cpu:
+                rows = max(1, rows * _CACHE_ENTRIES // max(1, mat.numel()))
+            parts = [total(u * through(f)) for u, f in zip(mat.split(rows, 1), factor.split(rows))]
+            sums = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        sums = sums.to(torch.promote_types(mat.dtype, parameter.dtype))
+        return DenseBlock(sums.reshape(*mat.shape[:2], *parameter.shape))

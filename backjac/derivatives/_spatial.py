@@ -1,0 +1,36 @@
+"""Layers that come in one, two and three dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
+
+from torch import nn
+
+from backjac.derivatives.base import Derivatives
+from backjac.derivatives.registry import register
+
+
+class SpatialDerivatives(Derivatives):
+    """A rule for inputs ``[N, C, *space]``, and for ``[C, *space]`` once it is told the number of dimensions."""
+
+    spatial_dims: ClassVar[int | None] = None
+
+    @property
+    def _dims(self) -> int:
+        return self.spatial_dims or self.input.dim() - 2
+
+
+Rule = TypeVar("Rule", bound=type[SpatialDerivatives])
+
+
+def register_1d_2d_3d(*layers: type[nn.Module]) -> Callable[[Rule], Rule]:
+    """Register one rule for three layers. Shapes cannot tell ``[N, C, L]`` from ``[C, H, W]``, so each gets a tag."""
+
+    def decorate(rule: Rule) -> Rule:
+        for dims, layer in enumerate(layers, 1):
+            members = {"spatial_dims": dims, "__module__": rule.__module__, "__doc__": rule.__doc__}
+            register(layer)(type(rule.__name__, (rule,), members))
+        return rule
+
+    return decorate

@@ -1,0 +1,39 @@
+"""Kernels for stacks ``[V, ...]``, their memory layout and their precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+
+class _Kernels(Protocol):
+    def __getattr__(self, name: str) -> Callable[..., Tensor]: ...
+
+
+#: ATen's kernels, typed as returning a tensor.
+aten = cast(_Kernels, torch.ops.aten)
+
+
+def memory_order(mat: Tensor) -> tuple[int, ...]:
+    """The axes of one vector of the stack, from the slowest in memory to the fastest."""
+    strides = mat.stride()[1:]
+    axes = range(len(strides))
+    return tuple(axes if 0 in strides else sorted(axes, key=lambda axis: -strides[axis]))
+
+
+def arranged(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """``tensor``, dense in memory with its axes in that order. No copy if it is so already."""
+    return tensor.permute(order).contiguous().movedim(tuple(range(len(order))), order)
+
+
+def has_channels_last(mat: Tensor, dims: int) -> bool:
+    """Whether the axis before the last ``dims`` ones is the fastest in memory."""
+    return mat.movedim(-dims - 1, -1).is_contiguous() and not mat.is_contiguous()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """``tensor`` in at least float32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

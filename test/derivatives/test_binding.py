@@ -1,0 +1,89 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from backjac.derivatives import Derivatives, ReLUDerivatives, derivatives_of, register
+from backjac.derivatives.registry import RULES
+from backjac.errors import ModifiedValueError, UnsupportedError
+from test.derivatives.checks import randn
+
+
+def test_an_in_place_layer_leaves_the_input_alone_and_survives_its_later_call():
+    layer, x = nn.SiLU(inplace=True), randn(2, 3)
+    original = x.clone()
+    d = derivatives_of(layer, x)
+    assert torch.equal(x, original)
+    layer(x)
+    assert torch.equal(d.jac_mat_prod(x[None]), derivatives_of(nn.SiLU(), original).jac_mat_prod(x[None]))
+
+
+def test_an_overwritten_input_is_refused_only_where_it_is_needed():
+    x = torch.tensor([-1.0, 2.0])
+    relu, silu = nn.ReLU(inplace=True), nn.SiLU(inplace=True)
+    assert derivatives_of(relu, x, output=relu(x)).jac_mat_prod(torch.ones(1, 2)).tolist() == [[0, 1]]
+    with pytest.raises(ModifiedValueError, match="SiLU ran in place"):
+        derivatives_of(silu, x, output=silu(x))
+
+
+def test_running_statistics_stay_and_hooks_do_not_run():
+    layer, calls = nn.InstanceNorm1d(2, track_running_stats=True), []
+    layer.register_forward_hook(lambda *args: calls.append(args))
+    mean, state = layer.running_mean, copy.deepcopy(layer.state_dict())
+    derivatives_of(layer, torch.randn(3, 2, 4))
+    torch.testing.assert_close(layer.state_dict(), state, rtol=0, atol=0)
+    assert layer.running_mean is mean and not calls
+
+
+def test_a_subclass_inherits_the_rule_only_with_the_forward():
+    class Named(nn.ReLU):
+        pass
+
+    class Doubled(nn.ReLU):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    patched = nn.ReLU()
+    patched.forward = torch.sin
+    assert isinstance(derivatives_of(Named(), randn(2)), ReLUDerivatives)
+    for layer in Doubled(), patched, nn.Sequential(), nn.Module():
+        with pytest.raises(UnsupportedError, match=rf"register\({type(layer).__name__}\)"):
+            derivatives_of(layer, randn(2))
+
+
+def test_bad_arguments_are_refused(monkeypatch):
+    with pytest.raises(UnsupportedError, match="complex"):
+        derivatives_of(nn.Tanh(), torch.randn(2, dtype=torch.complex64))
+    with pytest.raises(TypeError, match="a layer and a tensor"):
+        derivatives_of(nn.Tanh, randn(2))
+    with pytest.raises(TypeError, match="subclasses of nn.Module"):
+        register(nn.Tanh())
+    with pytest.raises(TypeError, match="must be a subclass"):
+        register(nn.Tanh)(object)
+    monkeypatch.setitem(RULES, nn.GRU, Derivatives)
+    with pytest.raises(UnsupportedError, match="returned a tuple"):
+        derivatives_of(nn.GRU(2, 2), torch.randn(3, 2))
+
+
+@pytest.mark.parametrize(
+    ("product", "expected"),
+    [("jac_mat_prod", "2, 3"), ("jac_t_mat_prod", "2, 3"), ("weight_jac_mat_prod", "3,")]
+    + [("weight_jac_t_mat_prod", "2, 3"), ("bias_jac_mat_prod", "3,"), ("bias_jac_t_mat_prod", "2, 3")],
+)
+def test_a_wrong_shape_is_reported_with_the_right_one(product, expected):
+    with pytest.raises(ValueError, match=rf"\({expected}\).*\(4, 5\)"):
+        getattr(derivatives_of(nn.LayerNorm(3), torch.randn(2, 3)), product)(torch.randn(4, 5))
+
+
+def test_products_for_absent_parameters_are_refused():
+    d = derivatives_of(nn.LayerNorm(3, bias=False), torch.randn(2, 3))
+    for product, mat in (d.bias_jac_mat_prod, torch.randn(1, 3)), (d.bias_jac_t_mat_prod, torch.randn(1, 2, 3)):
+        with pytest.raises(ValueError, match="no bias"):
+            product(mat)
+
+
+@pytest.mark.parametrize("product", ["jac_mat_prod", "jac_t_mat_prod", "weight_jac_mat_prod", "bias_jac_mat_prod"])
+def test_a_missing_rule_is_named(product):
+    with pytest.raises(UnsupportedError, match=f"no rule for {product}"):
+        getattr(Derivatives(nn.LayerNorm(3), randn(3), randn(3)), product)(randn(1, 3))
