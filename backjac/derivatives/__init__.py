@@ -20,7 +20,10 @@ from backjac.derivatives.activations import (
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.binding import derivatives_of
 from backjac.derivatives.check import check_derivatives
+from backjac.derivatives.convolution import ConvDerivatives, ConvTransposeDerivatives, convolution_method
 from backjac.derivatives.dropout import ChannelDropoutDerivatives, DropoutDerivatives
+from backjac.derivatives.embedding import EmbeddingDerivatives
+from backjac.derivatives.linear import LinearDerivatives
 from backjac.derivatives.normalization import (
     BatchNormDerivatives,
     GroupNormDerivatives,
@@ -52,10 +55,13 @@ __all__ = [
     "ChannelDropoutDerivatives",
     "CircularPadDerivatives",
     "ConstantPadDerivatives",
+    "ConvDerivatives",
+    "ConvTransposeDerivatives",
     "Derivatives",
     "DropoutDerivatives",
     "ELUDerivatives",
     "ElementwiseDerivatives",
+    "EmbeddingDerivatives",
     "GELUDerivatives",
     "GroupNormDerivatives",
     "HardswishDerivatives",
@@ -63,6 +69,7 @@ __all__ = [
     "InstanceNormDerivatives",
     "LayerNormDerivatives",
     "LeakyReLUDerivatives",
+    "LinearDerivatives",
     "LogSigmoidDerivatives",
     "LogSoftmaxDerivatives",
     "MaxPoolDerivatives",
@@ -80,6 +87,7 @@ __all__ = [
     "SoftplusDerivatives",
     "TanhDerivatives",
     "check_derivatives",
+    "convolution_method",
     "derivatives_of",
     "register",
 ]

@@ -56,5 +56,4 @@ class BroadcastParameters(Derivatives):
                 rows = max(1, rows * _CACHE_ENTRIES // max(1, mat.numel()))
             parts = [total(u * through(f)) for u, f in zip(mat.split(rows, 1), factor.split(rows))]
             sums = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        sums = sums.to(torch.promote_types(mat.dtype, parameter.dtype))
         return DenseBlock(sums.reshape(*mat.shape[:2], *parameter.shape))

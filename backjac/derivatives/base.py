@@ -138,11 +138,11 @@ class Derivatives:
         return self._cached((key, order, mat.dtype), lambda: arranged(compute(), order))
 
     def _from_factors(self, name: str, mat: Tensor, sum_batch: bool) -> Tensor:
-        self.parameter(name)
+        dtype = torch.promote_types(mat.dtype, self.parameter(name).dtype)  # blocks work in at least float32
         if not hasattr(self, f"{name}_block"):
             raise self._missing(f"{name}_jac_t_mat_prod")
         block: Block = self._product(f"{name}_block")(mat)
-        return block.total() if sum_batch else block.dense()
+        return (block.total() if sum_batch else block.dense()).to(dtype)
 
     def _product(self, method: str) -> Product:
         if not hasattr(self, method):
