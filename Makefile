@@ -1,0 +1,68 @@
+# Every target makes the virtual environment if it is missing. Pass options on with ARGS="...".
+PYTHON ?= python3
+VENV   ?= .venv
+DEVICE ?= cpu
+ARGS   ?=
+
+BIN      := $(VENV)/bin
+READY    := $(VENV)/.ready
+PEERS    := $(VENV)/.peers
+PIP      := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST   := $(BIN)/python -m pytest -n 2 --device $(DEVICE)
+# pretrained.py downloads its models, so it is run by hand.
+EXAMPLES := $(filter-out examples/pretrained.py examples/_%,$(wildcard examples/*.py))
+
+.PHONY: help demo test coverage lint docs dist examples bench bench-optim parity peers
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+
+demo: $(READY) ## Train a small CNN on digits and show its per-sample gradients and Jacobians
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(READY) ## Run the tests (DEVICE=cuda for a GPU)
+	$(PYTEST) $(ARGS)
+
+coverage: $(READY) ## Run the tests and report branch coverage
+	$(PYTEST) --cov $(ARGS)
+
+lint: $(READY) ## Check style, types and the order of imports between packages
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: $(READY) ## Build the manual into site/
+	$(BIN)/mkdocs build --strict $(ARGS)
+
+dist: $(READY) ## Build a wheel and an sdist into dist/
+	rm -rf dist
+	$(BIN)/python -m build $(ARGS)
+
+examples: $(READY) ## Run the quick form of every example that needs no download
+	@set -e; for example in $(EXAMPLES); do echo "== $$example"; $(BIN)/python $$example --quick $(ARGS); done
+
+bench: $(PEERS) ## Measure speed and memory against other libraries
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.convolution $(ARGS)
+	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-optim: $(READY) ## Measure the optimizers
+	$(BIN)/python -m benchmarks.optim $(ARGS)
+
+parity: $(PEERS) ## Compare results with other libraries
+	$(BIN)/python -m benchmarks.parity $(ARGS)
+
+peers: $(PEERS) ## Install the libraries that bench and parity compare with
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(READY): setup.cfg constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[dev]"
+	touch $@
+
+# Without their dependencies, which would bring torchvision and with it another torch.
+$(PEERS): benchmarks/peers.txt | $(READY)
+	$(PIP) --no-deps --requirement $<
+	touch $@
