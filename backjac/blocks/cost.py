@@ -19,6 +19,9 @@ Method = Literal["unfold", "grouped"]
 MEMORY = 16
 """What one element costs on its way to the cache and back, in multiply-adds."""
 
+DEPTH = 1024
+"""Terms per entry from which a matrix product no longer notices the pass over its result."""
+
 PANEL_CHUNKS = 32
 """Chunks in a panel. A Gram matrix forms each panel once per other panel, so these are few and large."""
 

@@ -14,7 +14,7 @@ from backjac.blocks.algebra import add, squared_norms, tracked
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
 from backjac.blocks.regrouping import Regrouping
-from backjac.blocks.sides import Side, block_diagonal, join
+from backjac.blocks.sides import Joined, Side, block_diagonal, join
 
 
 class OuterBlock(Block):
@@ -57,7 +57,9 @@ class OuterBlock(Block):
 
     def joined(self, blocks: Sequence[OuterBlock], dtype: torch.dtype) -> OuterBlock:
         """The sum of ``blocks``, which have this one's `use`, as one block with all their positions."""
-        left, right = join([block.left for block in blocks], dtype), join([block.right for block in blocks], dtype)
+        # Both sides alike, or a later regrouping would order their positions differently.
+        joiner = join if all(type(block.left) is type(block.right) is Side for block in blocks) else Joined
+        left, right = joiner([block.left for block in blocks], dtype), joiner([block.right for block in blocks], dtype)
         return OuterBlock(left, right, self.shape, self._joined_counts(blocks), all(b.folds_bias for b in blocks))
 
     def transposed(self) -> Block:
@@ -116,8 +118,7 @@ class OuterBlock(Block):
 
     def _outer_tiles(self, extra: int = 0) -> Iterator[tuple[slice, slice, OuterBlock]]:
         """Tiles for work on the sides that never forms the values, but ``extra`` elements for each."""
-        # Below this many terms, a matrix product would spend its time on the pass over its result.
-        least = -(-64 * cost.MEMORY // max(self.positions, 1))
+        least = -(-cost.DEPTH // max(self.positions, 1))
         sides = min(self.left.footprint + self.right.footprint, cost.fitting(least, self._like))
         return cast(Iterator[tuple[slice, slice, OuterBlock]], self._tiles(sides + extra))
 

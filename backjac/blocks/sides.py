@@ -153,7 +153,7 @@ class Side:
     def _tiles(self) -> Iterator[tuple[slice, slice, Side]]:
         n_columns, n_samples = self.source.shape[:2]
         # A pass over the D x D sum per tile should be small beside the tile's own work.
-        count = max(cost.fitting(self.footprint, self._like()), 32 * cost.MEMORY // max(self.positions, 1))
+        count = max(cost.fitting(self.footprint, self._like()), cost.DEPTH // max(self.positions, 1))
         for rows in cost.slices(n_samples, count):
             strip = self.regrouped(regrouping.select_rows(n_columns, n_samples, rows))
             for columns in cost.slices(n_columns, max(1, count // n_samples)):
@@ -185,9 +185,7 @@ class Joined(Side):
 
 
 def join(sides: Sequence[Side], dtype: torch.dtype) -> Side:
-    """One side with the positions of all of these."""
-    if any(type(side) is not Side for side in sides):
-        return Joined(sides, dtype)
+    """One side with the positions of all of these, which hold their vectors explicitly."""
     source = torch.cat([side.source.flatten(2, -2) for side in sides], 2)
     return Side(source, sides[0].stacked, dtype, sides[0].groups)
 

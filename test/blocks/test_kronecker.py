@@ -1,0 +1,199 @@
+"""Kronecker factors against a brute-force statement of their definitions."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from backjac.blocks import ZeroBlock, add_blocks
+from backjac.blocks.sides import Side
+from test.blocks.cases import CASES, SAMPLES, assert_close, patches_of, per_sample
+
+sharings = pytest.mark.parametrize("sharing", ["expand", "reduce", "backpack"])
+
+
+def square(vectors):
+    """``[G, D, D]``: the sum of the outer squares of ``[..., G, T, D]``."""
+    return torch.einsum("...gti,...gtj->gij", vectors, vectors)
+
+
+def definition(inputs, gradients, sharing):
+    """Each group's A and B, from inputs ``[N, G, T, D]`` and gradients ``[V, N, G, T, D]``."""
+    samples, _, positions, _ = inputs.shape
+    if sharing == "expand":
+        return square(inputs) / (samples * positions), square(gradients)
+    inputs = inputs.mean(2, keepdim=True) if sharing == "reduce" else inputs
+    return square(inputs) / samples, square(gradients.sum(3, keepdim=True))
+
+
+def full(factor):
+    return factor.diag() if factor.dim() == 1 else factor
+
+
+def assert_factors(block, sharing, expected):
+    assert_close(block.kronecker(sharing, 1000).factors(), expected)
+    assert_close(block.kronecker(sharing, 0).factors(), [full(factor).diag() for factor in expected])
+
+
+@sharings
+def test_linear(make, sharing, tiling):
+    d, x, mat = make.call(nn.Linear(7, 6), 3, 7)
+    (a,), (b,) = definition(x[:, None], mat[:, :, None], sharing)
+    assert_factors(d.weight_block(mat), sharing, [b, a])
+    assert_factors(d.weight_block(mat).transposed(), sharing, [a, b])
+    assert_factors(d.bias_block(mat), sharing, [b])
+    sums = d.weight_block(mat).kronecker(sharing, 6)
+    assert_close(sums.factors(), [b, a.diag()])
+    assert (sums.input_axis, d.weight_block(mat).transposed().kronecker(sharing, 6).input_axis) == (1, 0)
+    assert_close(sums.input_mean, None if sharing == "backpack" else x.mean((0, 1)))
+
+
+@sharings
+@pytest.mark.parametrize(
+    ("channels", "options"),
+    [
+        (3, {}),
+        (1, {"padding": 1}),
+        (4, {"groups": 2, "stride": 2, "padding": (1, 0)}),
+        (2, {"dilation": (2, 1), "stride": (3, 1), "padding": 2}),
+    ],
+)
+def test_convolution(make, sharing, channels, options, tiling):
+    layer = nn.Conv2d(channels, 4, (3, 2), **options)
+    d, x, mat = make.call(layer, channels, 7, 6)
+    patches = patches_of(layer, x)
+    a, b = definition(patches, mat.flatten(3).unflatten(2, (layer.groups, -1)).mT, sharing)
+    assert_factors(d.weight_block(mat), sharing, [torch.block_diag(*b), a.mean(0)])
+    assert_factors(d.bias_block(mat), sharing, [torch.block_diag(*b)])
+    if sharing != "backpack":
+        assert_close(d.weight_block(mat).kronecker(sharing, 100).input_mean, patches.mean((0, 1, 2)))
+
+
+@sharings
+def test_transposed_convolution(make, sharing):
+    layer = nn.ConvTranspose2d(4, 6, 3, 2, 1, groups=2)
+    d, x, mat = make.call(layer, 4, 2, 3)
+    gradients = torch.stack([patches_of(layer, column) for column in mat])
+    a, b = definition(x.flatten(2).unflatten(1, (2, -1)).mT, gradients, sharing)
+    assert_factors(d.weight_block(mat), sharing, [torch.block_diag(*a), b.mean(0)])
+    sums = d.weight_block(mat).kronecker(sharing, 100)
+    assert (sums.input_axis, sums.input_mean) == (0, None)
+
+
+@sharings
+def test_embedding(make, sharing):
+    d, x, mat = make.call(nn.Embedding(5, 3), 4)
+    (a,), (b,) = definition(F.one_hot(x, 5).double()[:, None], mat[:, :, None], sharing)
+    assert_factors(d.weight_block(mat), sharing, [a.diag(), b])
+    assert_factors(d.weight_block(mat).transposed(), sharing, [b, a.diag()])
+
+
+@sharings
+def test_padding_does_not_count(make, sharing):
+    d, x, mat = make.call(nn.Linear(4, 3), 4)
+    padded = d.weight_block(mat).select(torch.tensor([0, 1, -1, -1, -1, -1, 2, -1, 3, 4, 5, -1])).merge(3)
+    assert_factors(padded, sharing, d.weight_block(mat).merge(2).kronecker(sharing, 100).factors())
+    d, x, mat = make.call(nn.Embedding(5, 3, padding_idx=0), 3)
+    x.clamp_min_(1)[:, 0] = 0
+    unpadded = type(d)(nn.Embedding(5, 3), x[:, 1:], d.output[:, 1:]).weight_block(mat[:, :, 1:])
+    assert_factors(d.weight_block(mat), sharing, unpadded.kronecker(sharing, 100).factors())
+
+
+@sharings
+def test_reused_weights_pool_their_positions(make, sharing):
+    layer = nn.Conv2d(2, 3, 2)
+    calls = [make.call(layer, 2, 3, width) for width in (3, 8)]
+    inputs = torch.cat([patches_of(layer, x) for _, x, _ in calls], 2)
+    (a,), (b,) = definition(inputs, torch.cat([mat.flatten(3).mT[:, :, None] for *_, mat in calls], 3), sharing)
+    assert_factors(add_blocks(d.weight_block(mat) for d, _, mat in calls), sharing, [b, a])
+    assert_factors(add_blocks(d.bias_block(mat) for d, _, mat in calls), sharing, [b])
+
+
+@pytest.mark.parametrize("max_size", [100, 4])
+def test_tied_weights_keep_the_partial_traces_of_the_sum(make, max_size):
+    blocks = make.layer(nn.Embedding(5, 3), 2)[0], make.layer(nn.Linear(3, 5), 2, 3)[0]
+
+    def matrix(block):
+        return torch.kron(*map(full, block.kronecker("expand", max_size).factors())).view(5, 3, 5, 3)
+
+    for traced in "ijkj->ik", "ijil->jl":
+        assert_close(torch.einsum(traced, matrix(add_blocks(blocks))), torch.einsum(traced, sum(map(matrix, blocks))))
+    sums = add_blocks(blocks).kronecker("expand", max_size)
+    assert (sums.input_axis, sums.input_mean) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "name", ["linear", "linear reshaped", "linear reshaped transposed", "conv one stop", "dense", "mixed", "zero"]
+)
+@sharings
+def test_exact_for_one_sample_and_position(make, name, sharing):
+    block, values = CASES[name](make)
+    flat = values[:, 0].flatten(1)
+    factors = block.select(slice(1)).kronecker(sharing, 1000).factors()
+    assert_close(functools.reduce(torch.kron, factors), flat.T @ flat)
+    factors = block.select(slice(1)).kronecker(sharing, 0).factors()
+    assert_close(functools.reduce(torch.kron, factors), flat.square().sum(0))
+
+
+@sharings
+def test_columns_may_come_in_chunks(build, make, sharing):
+    block, values = build(make)
+    nothing, sums = ZeroBlock(1, SAMPLES, values[0, 0]), None
+    for chunk in nothing, block._select_columns(slice(1)), nothing, block._select_columns(slice(1, None)):
+        sums = chunk.kronecker(sharing, 15, sums)
+    assert_close(sums.factors(), block.kronecker(sharing, 15).factors())
+
+
+@pytest.mark.parametrize(("layer", "shape"), [(nn.Linear(3, 2), (3,)), (nn.Conv1d(3, 2, 2), (3, 4))])
+def test_weight_and_bias_compute_their_factor_once(make, monkeypatch, layer, shape):
+    d, _, mat = make.call(layer, *shape)
+    calls, second_moment = [], Side.second_moment
+    monkeypatch.setattr(Side, "second_moment", lambda *args: calls.append(args[0].stacked) or second_moment(*args))
+    index = torch.tensor([0, 1, -1, 5])
+
+    def factor(name, mat):
+        return d.param_block(name, mat).select(index).merge(2).kronecker("expand", 100).factors()[0]
+
+    doubled = factor("weight", mat).mul_(2)
+    assert_close(factor("bias", mat), doubled / 2)
+    assert calls.count(True) == 1
+    factor("weight", mat)
+    assert_close(factor("bias", 2 * mat), doubled * 2)
+
+
+def orthogonal(make, size):
+    return torch.linalg.qr(make.randn(size, size)).Q
+
+
+def rotated_squares(values, bases, sizes):
+    bases = [torch.eye(size).to(values) if basis is None else basis for basis, size in zip(bases, sizes)]
+    rotation = functools.reduce(torch.kron, [basis.contiguous() for basis in bases])
+    return (values.reshape(-1, len(rotation)) @ rotation).square().sum(0).view(sizes)
+
+
+@pytest.mark.parametrize("diagonal", [(), (0,), (1,), (0, 1)])
+def test_eigenbasis_squares(build, make, diagonal):
+    block, values = build(make)
+    sizes = [len(factor) for factor in block.kronecker("expand", 0).factors()]
+    bases = [None if axis in diagonal else orthogonal(make, size) for axis, size in enumerate(sizes)]
+    assert_close(block.eigenbasis_squares(bases), rotated_squares(values, bases, sizes))
+
+
+@pytest.mark.parametrize(("layer", "shape"), [(nn.Linear(3, 4), (2, 3)), (nn.Conv1d(4, 6, 2, groups=2), (4, 4))])
+def test_eigenbasis_squares_with_the_bias_folded_in(make, layer, shape, tiling):
+    d, x, mat = make.call(layer, *shape)
+    values = torch.cat([per_sample(layer, x, mat).flatten(3), per_sample(layer, x, mat, "bias")[..., None]], 3)
+    bases = [orthogonal(make, size) for size in values.shape[2:]]
+    assert_close(d.weight_block(mat).eigenbasis_squares(bases, True), rotated_squares(values, bases, values.shape[2:]))
+
+
+def test_refusals(make):
+    linear, embedding = CASES["linear"](make)[0], CASES["embedding"](make)[0]
+    with pytest.raises(ValueError, match="sharing must be"):
+        linear.kronecker("mean", 10)
+    with pytest.raises(ValueError, match="differ in size"):
+        linear.kronecker("expand", 10, make.dense(12, 18)[0].kronecker("expand", 10))
+    with pytest.raises(ValueError, match="can be folded only"):
+        embedding.eigenbasis_squares([None, None], bias=True)

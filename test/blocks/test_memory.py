@@ -1,0 +1,68 @@
+import io
+
+import pytest
+import torch
+
+from backjac import _memory
+from backjac.blocks import ZeroBlock
+from backjac.errors import MemoryLimitError
+
+
+@pytest.fixture(autouse=True)
+def _default_limit():
+    yield
+    _memory.set_memory_limit(None)
+
+
+@pytest.mark.parametrize("size", [3, 3_000_000])
+def test_results_are_ordinary_tensors(device, size):
+    result = _memory.empty((size, 1), torch.zeros(1, dtype=torch.float16, device=device)).fill_(2)
+    assert (result.shape, result.dtype, result.device) == ((size, 1), torch.float16, device)
+    saved = io.BytesIO()
+    torch.save(result.detach_().resize_(size + 1).fill_(3), saved)
+    saved.seek(0)
+    assert torch.load(saved).eq(3).all()
+
+
+def test_other_platforms_get_no_advice(monkeypatch):
+    monkeypatch.setattr("sys.platform", "darwin")
+    assert _memory._huge_page_adviser.__wrapped__() is None
+
+
+def test_the_default_limit_is_what_the_device_holds(device):
+    _memory.require_room(1000, device, "A result", "Ask for less.")
+    _memory.require_room(10**18, torch.device("meta"), "A result", "Ask for less.")
+    with pytest.raises(MemoryLimitError, match=r"A result would take 2\.5 PB, but .* Ask for less"):
+        _memory.require_room(25 * 10**14, device, "A result", "Ask for less.")
+
+
+def test_a_container_lowers_the_limit(monkeypatch, tmp_path):
+    for name, text in {"none": "max\n", "some": "5000\n"}.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(_memory, "_CGROUP_LIMITS", [tmp_path / name for name in ("none", "some", "missing")])
+    assert _memory._host_bytes.__wrapped__() == 5000
+
+
+def test_cuda_counts_free_and_cached_memory(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**9, 10**10))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 3 * 10**9)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 10**9)
+    for fits in 100, 3 * 10**9:
+        _memory.require_room(fits, torch.device("cuda:0"), "It", "")
+    with pytest.raises(MemoryLimitError, match=r"free memory of cuda:0 is 3\.0 GB"):
+        _memory.require_room(4 * 10**9, torch.device("cuda:0"), "It", "")
+
+
+def test_a_set_limit_holds_until_it_is_lifted():
+    block = ZeroBlock(2, 10, torch.zeros(20))
+    _memory.set_memory_limit(999)
+    with pytest.raises(MemoryLimitError, match=r"\[2, 10, 20\] would take 1\.6 kB, but .* is 999 bytes"):
+        block.dense()
+    _memory.set_memory_limit(None)
+    assert block.dense().shape == (2, 10, 20)
+
+
+@pytest.mark.parametrize("limit", [0, -1, "1 GB", True, float("nan")])
+def test_a_bad_limit_is_refused(limit):
+    with pytest.raises(ValueError, match="positive number of bytes"):
+        _memory.set_memory_limit(limit)
