@@ -54,6 +54,6 @@ class BroadcastParameters(Derivatives):
             rows = max(1, len(factor))
             if axes and mat.is_cpu:
                 rows = max(1, rows * _CACHE_ENTRIES // max(1, mat.numel()))
-            parts = [total(u * through(f)) for u, f in zip(mat.split(rows, 1), factor.split(rows))]
+            parts = [total(u * through(f)) for u, f in zip(torch.split(mat, rows, 1), torch.split(factor, rows))]
             sums = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return DenseBlock(sums.reshape(*mat.shape[:2], *parameter.shape))

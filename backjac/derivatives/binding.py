@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import rule_for
@@ -29,7 +30,7 @@ def derivatives_of(
         **forward_kwargs: Keyword arguments of ``forward``, such as ``output_size``.
 
     Raises:
-        UnsupportedError: No class is registered for the layer, or a dtype is complex.
+        UnsupportedError: No class is registered for the layer, its weight drifts, or a dtype is complex.
         CoupledSamplesError: The layer is a BatchNorm that uses the statistics of the batch.
         ModifiedValueError: The call that gave ``output`` overwrote an input that the rules need.
     """
@@ -44,6 +45,11 @@ def derivatives_of(
         )
     if any(tensor.is_complex() for tensor in (x, *module.parameters())):
         raise UnsupportedError(f"{layer} has a complex input or parameter. Use real dtypes: see torch.view_as_real.")
+    if is_parametrized(module) and any(m.training and [*m.buffers(False)] for m in module.modules() if m is not module):
+        raise UnsupportedError(
+            f"{layer} has a parametrization with state, such as spectral_norm, which in training mode may give "
+            "another weight each time it is read. Call .eval() on the layer."
+        )
 
     in_place = getattr(module, "inplace", False)
     if output is None:

@@ -36,7 +36,15 @@ class DropoutDerivatives(ElementwiseDerivatives):
         return derivatives
 
     def validate(self) -> None:
-        self.slope(self.input)
+        if self._mask is not None:
+            return
+        x, y, mask = self.input, self.output, self.slope(self.input)
+        overwritten = y.is_meta or y.data_ptr() == x.data_ptr()
+        if not overwritten and not torch.allclose(x * mask, y, rtol=4 * torch.finfo(y.dtype).eps, equal_nan=True):
+            raise ModifiedValueError(
+                "This output is not what this Dropout makes of x: since the call, one of the two was changed in "
+                f"place, or the layer's mode or rate was. {_REMEDY}"
+            )
 
     def slope(self, x: Tensor) -> Tensor:
         if self._mask is None:

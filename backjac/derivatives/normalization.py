@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backjac.blocks import Block
+from backjac.blocks import Block, DenseBlock
 from backjac.derivatives._broadcast import BroadcastParameters
 from backjac.derivatives._spatial import SpatialDerivatives, register_1d_2d_3d
 from backjac.derivatives._stacks import widened
@@ -90,7 +90,19 @@ class _TrailingNormalization(_Normalization):
 
 @register(nn.LayerNorm)
 class LayerNormDerivatives(_TrailingNormalization):
-    """Mean and variance over the last axes."""
+    """Mean and variance over the last axes.
+
+    Autograd keeps no ``eps``, so ``module.statistics``, the mean and the inverse deviation, may stand in for it.
+    """
+
+    def _inverse_deviation(self) -> Tensor:
+        if not hasattr(self.module, "statistics"):
+            return super()._inverse_deviation()
+        stored = widened(self.module.statistics[1])
+        if not torch.is_grad_enabled():
+            return stored
+        variance = self._mean(self._centered(widened(self.input)).square())
+        return (stored.pow(-2) + (variance - variance.detach())).rsqrt()
 
     def _normalized(self) -> Tensor:
         if torch.is_grad_enabled():  # some higher derivatives of the fused kernels are wrong
@@ -108,6 +120,9 @@ class LayerNormDerivatives(_TrailingNormalization):
 
     def _fused_forward(self) -> tuple[Tensor, Tensor, Tensor]:
         """x̂, the mean and the inverse deviation."""
+        if hasattr(self.module, "statistics"):
+            mean, inverse_deviation = map(widened, self.module.statistics)
+            return (self.input - mean).mul_(inverse_deviation), mean, inverse_deviation
         return torch.native_layer_norm(widened(self.input), self.module.normalized_shape, None, None, self._eps)
 
 
@@ -135,9 +150,8 @@ class GroupNormDerivatives(_Normalization):
 
     def _mean(self, tensor: Tensor) -> Tensor:
         dims = self.input.dim() - 2
-        groups = _spatial_mean(tensor, dims).unflatten(-dims - 1, (self.module.num_groups, -1))
-        means: Tensor = groups.mean(-dims - 1, keepdim=True).expand_as(groups)
-        return means.flatten(-dims - 2, -dims - 1)
+        groups = torch.unflatten(_spatial_mean(tensor, dims), -dims - 1, (self.module.num_groups, -1))
+        return groups.mean(-dims - 1, keepdim=True).expand_as(groups).flatten(-dims - 2, -dims - 1)
 
 
 class _RunningNormalization(_Normalization):
@@ -156,8 +170,9 @@ class _RunningNormalization(_Normalization):
     def weight_block(self, mat: Tensor) -> Block:
         if not self._stored:
             return super().weight_block(mat)
-        # Normalising a few rows at a time spares a temporary of the input's size.
-        return self._row_sums("weight", mat, self._cached_like(mat, "input", lambda: self.input), self._standardized)
+        # Centring a few rows at a time, and scaling only the sums, spares two passes over the whole input.
+        sums = self._row_sums("weight", mat, self._cached_like(mat, "input", lambda: self.input), self._centered)
+        return DenseBlock(sums.values * self._inverse_deviation().flatten())
 
     def _uses_stored_statistics(self) -> bool:
         return not getattr(self.module, "training", True) and getattr(self.module, "running_mean", None) is not None
@@ -167,11 +182,8 @@ class _RunningNormalization(_Normalization):
             return super()._inverse_deviation()
         return self._cached("stored", lambda: (self._aligned(widened(self.module.running_var)) + self._eps).rsqrt())
 
-    def _normalized(self) -> Tensor:
-        return self._standardized(self.input) if self._stored else super()._normalized()
-
-    def _standardized(self, rows: Tensor) -> Tensor:
-        return (widened(rows) - self._aligned(self.module.running_mean)).mul_(self._inverse_deviation())
+    def _centered(self, tensor: Tensor) -> Tensor:
+        return widened(tensor) - self._aligned(self.module.running_mean) if self._stored else super()._centered(tensor)
 
     def _rescaled(self, mat: Tensor) -> Tensor:
         return (mat * self._cached("scale", lambda: self._weighted(self._inverse_deviation()))).to(mat.dtype)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from backjac.derivatives._stacks import memory_order
+from backjac.derivatives._stacks import from_memory_order, memory_order
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
 
@@ -17,10 +17,6 @@ def _in_memory_order(mat: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """The stack with its axes sorted as in memory, so that a kernel keeps its layout; and which axis each was."""
     order = (0, *(axis + 1 for axis in memory_order(mat)))
     return mat.permute(order), order
-
-
-def _restored(mat: Tensor, order: tuple[int, ...]) -> Tensor:
-    return mat.movedim(tuple(range(len(order))), order)
 
 
 class _Padding(Derivatives):
@@ -47,7 +43,7 @@ class ConstantPadDerivatives(_Padding):
         mat, order = _in_memory_order(mat)
         widths = self._widths
         padding = [sign * width for axis in reversed(order) for width in widths.get(axis, (0, 0))]
-        return _restored(F.pad(mat, padding), order)
+        return from_memory_order(F.pad(mat, padding), order)
 
 
 class _CopyingPad(_Padding):
@@ -59,7 +55,7 @@ class _CopyingPad(_Padding):
         mat, order = _in_memory_order(mat)
         for axis in self._widths:
             mat = mat.index_select(order.index(axis), self._sources(axis))
-        return _restored(mat, order)
+        return from_memory_order(mat, order)
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
         mat, order = _in_memory_order(mat)
@@ -67,7 +63,7 @@ class _CopyingPad(_Padding):
             position, shape = order.index(axis), list(mat.shape)
             shape[position] = self.input.shape[axis - 1]
             mat = mat.new_zeros(shape).index_add_(position, self._sources(axis), mat)
-        return _restored(mat, order)
+        return from_memory_order(mat, order)
 
     def _sources(self, axis: int) -> Tensor:
         def padded_positions() -> Tensor:

@@ -43,8 +43,8 @@ class MaxPoolDerivatives(SpatialDerivatives):
     def _unlined(self, lines: Tensor, shape: torch.Size, channels_last: bool) -> Tensor:
         space, channel_axis = shape[-self._dims :], -self._dims - 1
         if channels_last:
-            return lines.unflatten(-1, (*space, shape[channel_axis])).movedim(-1, channel_axis)
-        return lines.unflatten(-1, space)
+            return torch.unflatten(lines, -1, (*space, shape[channel_axis])).movedim(-1, channel_axis)
+        return torch.unflatten(lines, -1, space)
 
     def _winners(self, channels_last: bool) -> Tensor:
         """For each output entry, the position of its winner in a line."""

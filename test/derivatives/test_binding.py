@@ -87,3 +87,11 @@ def test_products_for_absent_parameters_are_refused():
 def test_a_missing_rule_is_named(product):
     with pytest.raises(UnsupportedError, match=f"no rule for {product}"):
         getattr(Derivatives(nn.LayerNorm(3), randn(3), randn(3)), product)(randn(1, 3))
+
+
+def test_a_weight_that_changes_at_each_reading_is_refused():
+    layer, x = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)), torch.randn(4, 3)
+    with pytest.raises(UnsupportedError, match="spectral_norm"):
+        derivatives_of(layer, x)
+    d = derivatives_of(layer.eval(), x)
+    torch.testing.assert_close(d.jac_mat_prod(x[None])[0], layer(x) - layer.bias)

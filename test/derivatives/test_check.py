@@ -80,6 +80,11 @@ def test_broken_promises_are_rejected(check):
         check(ElementwiseDerivatives, slope=lambda self, x: self.module.gain.expand_as(x))
 
 
+def test_integer_inputs_and_arguments_of_forward(device):
+    check_derivatives(nn.Embedding(4, 2).to(device), torch.randint(4, (3, 2), device=device))
+    check_derivatives(nn.ConvTranspose1d(2, 2, 3, 2).to(device), torch.randn(2, 2, 3, device=device), output_size=[8])
+
+
 @pytest.mark.parametrize("layer", [nn.Softmax(0), nn.Flatten(0)], ids=repr)
 def test_a_layer_that_mixes_rows_is_rejected(layer):
     with pytest.raises(AssertionError, match="independent rows"):

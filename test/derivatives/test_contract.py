@@ -9,6 +9,7 @@ from torch import nn
 
 from backjac import derivatives
 from backjac.derivatives import derivatives_of
+from backjac.derivatives._stacks import arranged
 from test.derivatives.checks import channels_last, randn, roughened
 
 SHAPE = (2, 4, 3, 3)
@@ -71,9 +72,27 @@ def test_sums_of_a_bfloat16_stack_reach_a_float32_parameter_unrounded(device):
 
 @every_layer
 def test_channels_last_stacks_stay_so(device, layer):
-    d = derivatives_of(fresh(layer, device), randn(*SHAPE, device=device))
+    d = derivatives_of(fresh(layer, device, torch.float32), torch.randn(SHAPE, device=device))
     for product, like in (d.jac_mat_prod, d.input), (d.jac_t_mat_prod, d.output):
-        assert product(channels_last(randn(2, *like.shape, device=device))).movedim(2, -1).is_contiguous()
+        mat = torch.randn(2, *like.shape, device=device)
+        result = product(channels_last(mat))
+        assert result.movedim(2, -1).is_contiguous()
+        torch.testing.assert_close(result, product(mat))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5), (1, 9, 4, 5), (2, 17, 2, 3, 4), (2, 1, 3, 3), (0, 2, 3, 3)])
+def test_saved_tensors_keep_their_values_and_gradients_in_a_new_layout(device, shape):
+    x, weights = torch.randn(shape, device=device, requires_grad=True), torch.randn(shape, device=device)
+    moved = arranged(x, (0, *range(2, len(shape)), 1))
+    assert torch.equal(moved, x) and moved.movedim(1, -1).is_contiguous()
+    assert torch.equal(torch.autograd.grad(moved, x, weights)[0], weights)
+
+
+@every_layer
+def test_an_empty_stack_gives_an_empty_stack(device, layer):
+    layer = fresh(layer, device)
+    d = derivatives_of(layer, randn(*SHAPE, device=device))
+    assert [t.shape for t in products(d, layer, 0)] == [(0, *t.shape[1:]) for t in products(d, layer)]
 
 
 @every_layer

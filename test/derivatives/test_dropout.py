@@ -59,3 +59,12 @@ def test_a_freed_mask_is_refused(device):
     output.sum().backward()
     with pytest.raises(ModifiedValueError, match="freed"):
         derivatives_of(nn.Dropout(), x, output=output)
+
+
+def test_an_output_that_no_longer_fits_the_call_is_refused(device):
+    layer, x = nn.Dropout(), randn(40, device=device)
+    output = layer(x)
+    with pytest.raises(ModifiedValueError, match="changed in place"):
+        derivatives_of(layer, x, output=output.clone().add_(1))
+    with pytest.raises(ModifiedValueError, match="mode or rate"):
+        derivatives_of(layer.eval(), x, output=output)
