@@ -96,34 +96,38 @@ class LayerNormDerivatives(_TrailingNormalization):
     """
 
     def _inverse_deviation(self) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self._statistics()[1]
         if not hasattr(self.module, "statistics"):
             return super()._inverse_deviation()
-        stored = widened(self.module.statistics[1])
-        if not torch.is_grad_enabled():
-            return stored
+        # The saved value, with the derivatives of the formula.
         variance = self._mean(self._centered(widened(self.input)).square())
-        return (stored.pow(-2) + (variance - variance.detach())).rsqrt()
+        return (self._statistics()[1].pow(-2) + (variance - variance.detach())).rsqrt()
 
     def _normalized(self) -> Tensor:
         if torch.is_grad_enabled():  # some higher derivatives of the fused kernels are wrong
             return super()._normalized()
-        return self._fused_forward()[0]
+        mean, inverse_deviation = self._statistics()
+        return (self.input - mean).mul_(inverse_deviation)
 
     def _projected(self, mat: Tensor) -> Tensor:
         too_small = len(mat) != 1 and (self.input.numel() < _LOOP_ENTRIES or len(mat) == 0)
         if torch.is_grad_enabled() or too_small or mat.dtype != self.input.dtype:
             return super()._projected(mat)
-        mean, inverse_deviation = self._cached("statistics", lambda: torch.stack(self._fused_forward()[1:]))
-        saved = self.input, self.module.normalized_shape, mean, inverse_deviation, None, None
+        saved = self.input, self.module.normalized_shape, *self._statistics(), None, None
         vectors = [torch.ops.aten.native_layer_norm_backward(v, *saved, [True, False, False])[0] for v in mat]
         return torch.stack(vectors) if len(vectors) > 1 else torch.unsqueeze(vectors[0], 0)
 
-    def _fused_forward(self) -> tuple[Tensor, Tensor, Tensor]:
-        """x̂, the mean and the inverse deviation."""
+    def _statistics(self) -> tuple[Tensor, ...]:
+        """The mean and the inverse deviation, as constants."""
+
+        def compute() -> Tensor:
+            shape = self.module.normalized_shape
+            return torch.stack(torch.native_layer_norm(widened(self.input), shape, None, None, self._eps)[1:])
+
         if hasattr(self.module, "statistics"):
-            mean, inverse_deviation = map(widened, self.module.statistics)
-            return (self.input - mean).mul_(inverse_deviation), mean, inverse_deviation
-        return torch.native_layer_norm(widened(self.input), self.module.normalized_shape, None, None, self._eps)
+            return tuple(map(widened, self.module.statistics))
+        return self._cached("statistics", compute).unbind()
 
 
 @register(nn.RMSNorm)
