@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -22,9 +23,38 @@ def tracked(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def add(total: Tensor | None, term: Tensor) -> Tensor:
-    """Add to a running sum in place. The sum takes ownership of its first term."""
-    return term if total is None else total.add_(term)
+def packed(matrices: Tensor) -> Tensor:
+    """``matrices.contiguous()``. On a CPU, a channel shuffle transposes several times faster than a copy does."""
+    if matrices.is_contiguous() or not (matrices.is_cpu and matrices.mT.is_contiguous()):
+        return matrices.contiguous()
+    *batch, rows, columns = matrices.shape
+    size = rows * columns
+    pixels = matrices.mT.view(math.prod(batch), 1, 1, size).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(pixels, columns).reshape(matrices.shape)
+
+
+def with_channels(images: Tensor, axis: int, last: bool) -> Tensor:
+    """The same images, with the channels on ``axis`` fastest in memory if ``last``, and otherwise contiguous."""
+    planes = images.flatten(axis + 1)
+    return (packed(planes.mT).mT if last else packed(planes)).view(images.shape)
+
+
+def pooled(vectors: Tensor) -> Tensor:
+    """``[..., N, G, T, D] -> [..., G, N * T, D]``, by the cheapest copy if it needs one."""
+    vectors = vectors.transpose(-4, -3)
+    if vectors.stride(-1) == 1:
+        return vectors.flatten(-3, -2)
+    return vectors.movedim(-1, -3).flatten(-2).mT
+
+
+def add_squares(sums: Tensor, vectors: Tensor) -> None:
+    """Add the squares of ``[V, N, P]`` to ``[P]``."""
+    if not cost.worth_a_call(len(sums), sums.device):
+        sums.add_(vectors.square().sum((0, 1)))
+        return
+    for column in vectors:
+        for vector in column:
+            sums.addcmul_(vector, vector)
 
 
 def squared_norms(vectors: Tensor) -> Tensor:

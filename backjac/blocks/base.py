@@ -17,7 +17,7 @@ from torch import Tensor
 
 from backjac._memory import empty, require_room
 from backjac.blocks import cost, regrouping
-from backjac.blocks.algebra import SymmetricSum, pair, squared_norms, tracked
+from backjac.blocks.algebra import SymmetricSum, add_squares, pair, squared_norms
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
 from backjac.blocks.regrouping import Regrouping
 
@@ -81,15 +81,14 @@ class Block(ABC):
         """``[V, *shape]``: the sum over samples of ``weights[n] * g[v, n]``."""
         total = self._like.new_zeros(self.columns, self.shape.numel())
         for columns, rows, tile in self._tiles():
-            total[columns] += weights[rows].to(self.dtype) @ tile._flat()
+            total[columns].add_(weights[rows].to(self.dtype) @ tile._flat())
         return self._unflatten(total).contiguous()
 
     def sample_squares(self) -> Tensor:
         """``[N, *shape]``: the sum of g² over columns."""
         result = self._allocate(self.samples).zero_()
         for _, rows, tile in self._tiles():
-            flat = tile._flat()
-            result[rows] += flat.square().sum(0)
+            result[rows].add_(tile._flat().square().sum(0))
         return self._unflatten(result).contiguous()
 
     def gram(self, other: Block) -> Tensor:
@@ -201,33 +200,52 @@ class Block(ABC):
         """The elements that `_flat` needs for each value."""
         return self.shape.numel()
 
+    @property
+    def _shared_footprint(self) -> int:
+        """The elements that it needs for each sample, however many columns there are."""
+        return 0
+
+    def _write(self, target: Tensor) -> Tensor:
+        """Put all values into ``[V, N, P]`` in row-major order, and return them in that form."""
+        ordered = self._ordered()
+        target.copy_(ordered)
+        return ordered
+
     def _add_to(self, ordered: Tensor) -> None:
         """Add all values to a contiguous ``[V, N, P]`` tensor in row-major order."""
         ordered.view(self.columns, self.samples, *self.shape).add_(self._unflatten(self._flat()))
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
         """Compute these reductions in one pass over the tiles."""
-        size, results = self.shape.numel(), {}
-        if Moment.DENSE in moments:
-            results[Moment.DENSE] = self._allocate(self.columns, self.samples, shape=self.shape)
-        if Moment.NORMS in moments:
-            results[Moment.NORMS] = self._like.new_empty(self.columns, self.samples)
+        size = self.shape.numel()
+        dense = self._allocate(self.columns, self.samples, shape=self.shape) if Moment.DENSE in moments else None
+        norms = self._like.new_empty(self.columns, self.samples) if Moment.NORMS in moments else None
         total = self._like.new_zeros(self.columns, size) if Moment.TOTAL in moments else None
         squares = self._like.new_zeros(size) if Moment.SQUARES in moments else None
-        for columns, rows, tile in self._tiles():
-            flat = tile._flat()
-            if Moment.DENSE in moments:
-                results[Moment.DENSE][columns, rows] = self._unflatten(flat)
-            if Moment.NORMS in moments:
-                results[Moment.NORMS][columns, rows] = squared_norms(flat)
+        for columns, rows, tile in self._tiles(by_column=dense is not None or total is not None):
+            if dense is None:
+                flat = tile._flat()
+            else:
+                flat = tile._write(dense.view(self.columns, self.samples, size)[columns, rows])
+            if norms is not None:
+                norms[columns, rows] = squared_norms(flat)
             if total is not None:
-                total[columns].add_(flat.sum(1))
+                total[columns, None].baddbmm_(flat.new_ones(tile.columns, 1, tile.samples), flat)
             if squares is not None:
-                squares.add_((flat.square() if tracked(flat) else flat.square_()).sum((0, 1)))
-        for moment, sums in ((Moment.TOTAL, total), (Moment.SQUARES, squares)):
-            if sums is not None:
-                results[moment] = self._unflatten(sums).contiguous()
-        return results
+                add_squares(squares, flat)
+
+        def shaped(sums: Tensor | None) -> Tensor | None:
+            if sums is None:
+                return None
+            return self._unflatten(sums).contiguous() if dense is None else sums.view(sums.shape[:-1] + self.shape)
+
+        results = {
+            Moment.DENSE: dense,
+            Moment.NORMS: norms,
+            Moment.TOTAL: shaped(total),
+            Moment.SQUARES: shaped(squares),
+        }
+        return {moment: result for moment, result in results.items() if result is not None}
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         """``[V, N, V' or 1, N' or 1]``: inner products, through panels of the values."""
@@ -257,13 +275,24 @@ class Block(ABC):
     def _select_columns(self, index: slice) -> Block:
         return self._regrouped(regrouping.select_columns(self.columns, self.samples, index))
 
-    def _tiles(self, footprint: int | None = None) -> Iterator[tuple[slice, slice, Block]]:
-        """Cover the block with chunk-sized ones. Columns vary fastest, since they share the layer's input."""
-        count = cost.fitting(self._footprint if footprint is None else footprint, self._like)
-        for rows in cost.slices(self.samples, count):
+    def _tiles(self, by_column: bool = False, count: int | None = None) -> Iterator[tuple[slice, slice, Block]]:
+        """Cover the block with chunk-sized ones. Those of the same rows share the layout of the layer's input.
+
+        Args:
+            by_column: Fill a tile with the samples of one column, not with the columns of one sample.
+            count: How many values a tile holds when filled by column, if not as many as fit into a chunk.
+        """
+        own, shared = self._footprint, self._shared_footprint
+        if by_column:
+            height = count or cost.fitting(own + shared, self._like)
+            width = max(1, height // max(1, self.samples))
+        else:
+            width = max(1, min(self.columns, cost.fitting(own, self._like)))
+            height = cost.fitting(width * own + shared, self._like)
+        for rows in cost.slices(self.samples, height):
             strip = self.select(rows)
-            for columns in cost.slices(self.columns, max(1, count // self.samples)):
-                yield columns, rows, strip if self.columns == 1 else strip._select_columns(columns)
+            for columns in cost.slices(self.columns, width):
+                yield columns, rows, strip if width >= self.columns else strip._select_columns(columns)
 
     def _allocate(self, *axes: int, shape: Sequence[int] | None = None) -> Tensor:
         """Room for a per-sample result ``[*axes, P]``, or ``[*axes, *shape]``."""

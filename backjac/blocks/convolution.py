@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from backjac.blocks.algebra import with_channels
+from backjac.blocks.base import Block
 from backjac.blocks.cost import Method
 from backjac.blocks.outer import OuterBlock
 from backjac.blocks.patches import Patches
@@ -33,14 +35,19 @@ class ConvolutionBlock(OuterBlock):
             return super()._footprint
         return self.shape.numel() + self.left.footprint + self.right.source.shape[2:].numel()
 
+    @property
+    def _shared_footprint(self) -> int:
+        return super()._shared_footprint if self.method == "unfold" else 0
+
     def _flat(self) -> Tensor:
         if self.method == "unfold" or not self.positions:
             return super()._flat()
-        pixels, images = (
-            operand.expand(self.columns, *operand.shape[1:]).movedim(2, 0).flatten(1, 3) for operand in self._images()
-        )
+        pixels, images = (self._per_column(operand).movedim(2, 0).flatten(1, 3) for operand in self._images(False))
         values = self._weight_gradient(pixels, images, self.columns * self.samples)
         return values.reshape(self.columns, self.samples, self.shape.numel())
+
+    def _write(self, target: Tensor) -> Tensor:
+        return super()._write(target) if self.method == "unfold" or self.positions == 1 else Block._write(self, target)
 
     def _unflatten(self, flat: Tensor) -> Tensor:
         return super()._unflatten(flat) if self.method == "unfold" else flat.reshape(flat.shape[:-1] + self.shape)
@@ -48,19 +55,21 @@ class ConvolutionBlock(OuterBlock):
     def _total(self, weights: Tensor | None) -> Tensor:
         if not self.columns * self.samples * self.positions:
             return self._like.new_zeros(self.columns, *self.shape)
-        pixels, images = self._images()
+        pixels, images = self._images(self.gradients.source.stride(-1 if self.left.stacked else 3) == 1)
         if weights is not None:
             scale = weights.view(-1, *[1] * (images.dim() - 2))
             pixels, images = (pixels * scale, images) if pixels.numel() < images.numel() else (pixels, images * scale)
-        pixels, images = (
-            operand.flatten(1, 2).expand(self.columns, *[-1] * (operand.dim() - 2)) for operand in (pixels, images)
-        )
-        totals = [self._weight_gradient(*column, 1) for column in zip(pixels, images)]
-        return torch.stack(totals).reshape(self.columns, *self.shape).contiguous()
+        columns = zip(self._per_column(pixels.flatten(1, 2)), self._per_column(images.flatten(1, 2)))
+        totals = torch.stack([self._weight_gradient(*column, 1) for column in columns])
+        return totals.reshape(self.columns, *self.shape).contiguous()
 
-    def _images(self) -> tuple[Tensor, Tensor]:
-        """Both sides as ``[V or 1, N, term, channel, *space]``."""
-        return self.left.source.movedim(-1, 3).to(self.dtype), self.right.source.to(self.dtype)
+    def _images(self, channels_last: bool) -> tuple[Tensor, Tensor]:
+        """Both sides as ``[V or 1, N, term, channel, *space]``, in the same memory layout."""
+        pixels, images = self.left.source.movedim(-1, 3).to(self.dtype), self.right.source.to(self.dtype)
+        return with_channels(pixels, 3, channels_last), with_channels(images, 3, channels_last)
+
+    def _per_column(self, operand: Tensor) -> Tensor:
+        return operand.expand(self.columns, *operand.shape[1:])
 
     def _weight_gradient(self, pixels: Tensor, images: Tensor, copies: int) -> Tensor:
         """The summed weight gradient of that many copies of the convolution, side by side along the channels."""

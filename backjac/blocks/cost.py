@@ -34,6 +34,11 @@ def fitting(elements: int, like: Tensor, chunks: int = 1) -> int:
     return max(1, chunks * working_bytes(like.device) // max(1, elements * like.element_size()))
 
 
+def deep_fitting(elements: int, positions: int, like: Tensor) -> int:
+    """`fitting`, but enough items of that many positions to give a matrix product over them its `DEPTH`."""
+    return max(fitting(elements, like), DEPTH // max(positions, 1))
+
+
 def slices(length: int, step: int) -> list[slice]:
     """The fewest slices of at most ``step`` items that cover ``range(length)``, about equal in size."""
     count = -(-length // step)
@@ -57,9 +62,19 @@ def strips(size: int, depth: int, device: torch.device) -> list[slice]:
     return slices(size, max(STRIP, size // 8) if worthwhile else max(size, 1))
 
 
-def channels_last_patches(channels: int, kernel_width: int, output_width: int) -> bool:
-    """Whether patches are copied in longer runs along the channels than along the rows of the image."""
-    return channels * kernel_width >= output_width
+def planar_patches(channels: int, kernel_width: int, output_width: int) -> bool:
+    """Whether patches are copied in longer runs along the rows of the image than along its channels."""
+    return channels * kernel_width < min(output_width, 32)
+
+
+def worth_a_call(elements: int, device: torch.device) -> bool:
+    """Whether an operation on that many elements takes long enough to run in a Python loop."""
+    return device.type == "cpu" and elements >= 1 << 16
+
+
+def fills_lanes(channels: int, device: torch.device) -> bool:
+    """Whether PyTorch's convolution can use its vector lanes, which it lays along the channels of its result."""
+    return device.type != "cpu" or channels > 4
 
 
 def convolution_method(positions: int, rows: int, channels: int, kernel: int, groups: int, like: Tensor) -> Method:

@@ -67,7 +67,7 @@ class OneHot(Side):
         rows = rows[None, :, None, :, None, None, :]
         if isinstance(other, OneHot):
             return (other.rows[None, :, None, None, None, :, None] == rows).to(self.dtype)
-        vectors = other.in_order(other.vectors)[:, :, None, None]
+        vectors = other.ordered[:, :, None, None]
         shape = *vectors.shape[:2], 1, rows.shape[3], 1, other.positions
         return vectors.expand(*shape, -1).gather(6, rows.expand(*shape, -1))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import cost
-from backjac.blocks.algebra import add, squared_norms, tracked
+from backjac.blocks.algebra import pooled, squared_norms, tracked
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
 from backjac.blocks.regrouping import Regrouping
@@ -58,7 +58,7 @@ class OuterBlock(Block):
     def joined(self, blocks: Sequence[OuterBlock], dtype: torch.dtype) -> OuterBlock:
         """The sum of ``blocks``, which have this one's `use`, as one block with all their positions."""
         # Both sides alike, or a later regrouping would order their positions differently.
-        joiner = join if all(type(block.left) is type(block.right) is Side for block in blocks) else Joined
+        joiner = join if all(block._explicit for block in blocks) else Joined
         left, right = joiner([block.left for block in blocks], dtype), joiner([block.right for block in blocks], dtype)
         return OuterBlock(left, right, self.shape, self._joined_counts(blocks), all(b.folds_bias for b in blocks))
 
@@ -92,7 +92,7 @@ class OuterBlock(Block):
         groups = self.left.groups
 
         def rotated(side: Side, basis: Tensor | None) -> Side:
-            vectors = side.in_order(side.vectors)
+            vectors = side.ordered
             if bias and not side.stacked:
                 vectors = torch.nn.functional.pad(vectors, (0, 1), value=1.0)
             vectors = vectors if basis is None else vectors @ basis.to(self.dtype)
@@ -109,18 +109,27 @@ class OuterBlock(Block):
         return result
 
     @property
+    def _explicit(self) -> bool:
+        """Whether both sides are plain tensors of vectors, in one group."""
+        return type(self.left) is type(self.right) is Side and self.left.groups == 1
+
+    @property
     def _height(self) -> int:
         return self.left.groups * self.left.features
 
     @property
     def _footprint(self) -> int:
-        return self.shape.numel() + self.left.footprint + self.right.footprint
+        return self.shape.numel() + self.gradients.footprint
+
+    @property
+    def _shared_footprint(self) -> int:
+        return self.inputs.footprint
 
     def _outer_tiles(self, extra: int = 0) -> Iterator[tuple[slice, slice, OuterBlock]]:
         """Tiles for work on the sides that never forms the values, but ``extra`` elements for each."""
-        least = -(-cost.DEPTH // max(self.positions, 1))
-        sides = min(self.left.footprint + self.right.footprint, cost.fitting(least, self._like))
-        return cast(Iterator[tuple[slice, slice, OuterBlock]], self._tiles(sides + extra))
+        count = cost.deep_fitting(self.left.footprint + self.right.footprint, self.positions, self._like)
+        count = min(count, cost.fitting(extra, self._like))
+        return cast(Iterator[tuple[slice, slice, OuterBlock]], self._tiles(True, count))
 
     def _regrouped(self, how: Regrouping) -> Block:
         block = copy.copy(self)
@@ -132,7 +141,19 @@ class OuterBlock(Block):
 
     def _flat(self) -> Tensor:
         left, right = self.left.vectors.mT, self.right.vectors
-        return (left * right if self.positions == 1 else left @ right).flatten(2).contiguous()
+        if len(left) == 1 or self.left.groups > 1:
+            return (left @ right).flatten(2)
+        # One product per sample, with all columns in it, makes better use of the shared side.
+        values = pooled(left.transpose(0, 1)) @ right[0]
+        return values.view(self.samples, self.columns, self.shape.numel()).transpose(0, 1)
+
+    def _write(self, target: Tensor) -> Tensor:
+        left, right = self.left.vectors.mT, self.right.ordered
+        if tracked(left, right):
+            return super()._write(target)
+        product = torch.mul if self.positions == 1 else torch.matmul
+        product(left, right, out=target.unflatten(2, self.layout))
+        return target
 
     def _unflatten(self, flat: Tensor) -> Tensor:
         matrices = self.right.in_order(flat.unflatten(-1, (self._height, self.right.features)))
@@ -140,10 +161,11 @@ class OuterBlock(Block):
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
         if self.positions != 1 and (moments & (Moment.DENSE | Moment.SQUARES) or not self._pairs_for_norms(moments)):
-            return super()._reduce(moments)
+            return self._reduce_values(moments)
         results = {}
         if Moment.DENSE in moments:
-            results[Moment.DENSE] = self._single_products()
+            results[Moment.DENSE] = dense = self._allocate(self.columns, self.samples, shape=self.shape)
+            self.select(slice(None))._write(dense.view(*dense.shape[:2], self.shape.numel()))
         if Moment.TOTAL in moments:
             results[Moment.TOTAL] = self._total(None)
         if Moment.SQUARES in moments:
@@ -152,6 +174,24 @@ class OuterBlock(Block):
             results[Moment.NORMS] = (squared_norms(self.left.vectors) * squared_norms(self.right.vectors)).sum((2, 3))
         elif Moment.NORMS in moments:
             results[Moment.NORMS] = self._paired(self, True, True)[:, :, 0, 0].clamp_min(0)
+        return results
+
+    def _reduce_values(self, moments: Moment) -> dict[Moment, Tensor]:
+        """`_reduce` by forming the values: in bands of rows, if even one value is larger than a chunk."""
+        bands = cost.slices(self.left.features, cost.fitting(self.right.features, self._like))
+        if Moment.DENSE in moments or len(bands) < 2 or not self._explicit:
+            return super()._reduce(moments)
+        parts = []
+        for band in bands:
+            left = self.left.on(self.left.source[..., band])
+            parts.append(Block._reduce(OuterBlock(left, self.right, (left.features, self.right.features)), moments))
+        results = {}
+        for moment in parts[0]:
+            pieces = [part[moment] for part in parts]
+            if moment == Moment.NORMS:
+                results[moment] = torch.stack(pieces).sum(0)
+            else:
+                results[moment] = self._unflatten(torch.cat(pieces, -2).flatten(-2))
         return results
 
     def _pairs_for_norms(self, moments: Moment) -> bool:
@@ -163,22 +203,11 @@ class OuterBlock(Block):
         features = self.gradients.features + self.inputs.features / max(self.columns, 1)
         return total + cost.pairing(self.positions**2, features) < cost.forming(self.positions, height, width)
 
-    def _single_products(self) -> Tensor:
-        """`dense`, if there is one position."""
-        left, right = self.left.vectors.mT, self.right.in_order(self.right.vectors)
-        result = self._allocate(self.columns, self.samples, shape=self.shape)
-        target = result.view(self.columns, self.samples, *self.layout)
-        if tracked(left, right):
-            target.copy_(left * right)
-        else:
-            torch.mul(left, right, out=target)
-        return result
-
     def _squared(self) -> OuterBlock:
         """If there is one position: the block whose only column is the sum of g² over this one's columns."""
 
         def squared(side: Side) -> Side:
-            squares = side.in_order(side.vectors).square()
+            squares = side.ordered.square()
             squares = squares if len(squares) == 1 else squares.sum(0, keepdim=True)
             return Side(squares.transpose(2, 3).flatten(3), side.stacked, self.dtype, side.groups)
 
@@ -192,8 +221,8 @@ class OuterBlock(Block):
             if weights is not None:
                 scale = weights[rows, None, None, None]
                 left, right = (left * scale, right) if left.numel() < right.numel() else (left, right * scale)
-            left, right = left.transpose(1, 2).flatten(2, 3), right.transpose(1, 2).flatten(2, 3)
-            totals[columns.start] = add(totals.get(columns.start), left.mT @ right)
+            product = pooled(left).mT @ pooled(right)
+            totals[columns.start] = totals[columns.start].add_(product) if rows.start else product
         if not totals:
             return self._like.new_zeros(self.columns, *self.shape)
         total = torch.cat(list(totals.values())) if len(totals) > 1 else totals[0]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backjac.blocks import cost
+from backjac.blocks.algebra import accumulator, with_channels
 from backjac.blocks.sides import Side
 
 
@@ -35,12 +38,15 @@ class Window(NamedTuple):
 class Patches(Side):
     """The patches of images ``[V, N, term, channel, *space]``."""
 
-    def __init__(self, source: Tensor, stacked: bool, dtype: torch.dtype, groups: int, window: Window) -> None:
+    def __init__(
+        self, source: Tensor, stacked: bool, dtype: torch.dtype, groups: int, window: Window, planar: bool | None = None
+    ) -> None:
         super().__init__(source, stacked, dtype, groups)
         self.window, self.stops = window, window.stops(source.shape[4:])
         self.channels = source.shape[3] // groups
-        self._channels_last = cost.channels_last_patches(self.channels, window.kernel[-1], self.stops[-1])
-        self.interleave = math.prod(window.kernel) if self._channels_last else 1
+        if planar is None:
+            planar = cost.planar_patches(self.channels, window.kernel[-1], self.stops[-1])
+        self._planar, self.interleave = planar, 1 if planar else math.prod(window.kernel)
 
     @property
     def positions(self) -> int:
@@ -51,7 +57,7 @@ class Patches(Side):
         return self.channels * math.prod(self.window.kernel)
 
     def position_sums(self) -> Side:
-        sums = self._padded(False).sum(2, keepdim=True)
+        sums = self._padded(self.source.stride(3) != 1).sum(2, keepdim=True)
         for axis in range(len(self.stops)):  # One axis at a time, so that no patch is ever formed.
             sums = self._slide(sums, axis).sum(5 + axis, keepdim=True)
         return Side(sums.flatten(3), self.stacked, self.dtype, self.groups)
@@ -61,25 +67,69 @@ class Patches(Side):
         return summed.position_sums().source.view(self.groups, self.features)
 
     def _vectors(self) -> Tensor:
-        patches, dims = self._padded(self._channels_last), len(self.stops)
+        patches, dims = self._padded(self._planar), len(self.stops)
         for axis in range(dims):
             patches = self._slide(patches, axis)
         stops, kernel = range(5, 5 + dims), range(5 + dims, 5 + 2 * dims)
         leading = *self.source.shape[:2], self.groups
-        if self._channels_last:
+        if not self._planar:
             return patches.permute(0, 1, 3, 2, *stops, *kernel, 4).reshape(*leading, self.positions, self.features)
         return patches.permute(0, 1, 3, 4, *kernel, 2, *stops).reshape(*leading, self.features, self.positions).mT
 
-    def _padded(self, channels_last: bool) -> Tensor:
-        """``[V, N, term, group, channel, *padded space]``, with the channels or the space contiguous."""
+    def _outer_squares(self, scale: float) -> Tensor:
+        """Where the kernel moves down one row at a time, all its rows see nearly the same rows of the image.
+
+        So multiply each row of the image with the next few only once, and add up for each pair of kernel rows.
+        """
+        (height, *_), (stride, *_), (padding, *_), (dilation, *_) = self.window
+        rows, size = self.source.shape[4], self.features // height
+        if len(self.stops) == 1 or height == 1 or stride > 1 or self._planar:
+            return super()._outer_squares(scale)
+        moment = self._like().new_zeros(self.groups, height, size, height, size)
+        across = Window(*(values[1:] for values in self.window))
+        for _, _, tile in self._tiles(self.footprint // height // 2):
+            images = with_channels(tile.source, 3, last=True).flatten(0, 2).movedim(2, 0)[None]
+            lines = Patches(images, False, self.dtype, self.groups, across, planar=False).vectors[0]
+            for gap in range(min(height, -(-rows // dilation))):
+                products = lines[gap * dilation :].mT @ lines[: rows - gap * dilation]
+                for row in range(height - gap):
+                    start = row * dilation - padding
+                    seen = products[max(start, 0) : max(start + self.stops[0], 0)]
+                    moment[:, row + gap, :, row].add_(seen.sum(0), alpha=scale)
+        for row in range(1, height):
+            moment[:, :row, :, row] = moment[:, row, :, :row].permute(0, 2, 3, 1)
+        return moment.view(self.groups, self.features, self.features)
+
+    def _padded(self, planar: bool) -> Tensor:
+        """``[V, N, term, group, channel, *padded space]``, with the space or else the channels fastest in memory."""
         images = self.source.to(self.dtype)
+        if planar == (images.stride(3) == 1):
+            images = with_channels(images, 3, last=not planar)
         margins = [margin for margin in reversed(self.window.padding) for _ in range(2)]
-        if channels_last:
-            images, margins = images.movedim(3, -1), [0, 0, *margins]
-        images = (F.pad(images, margins) if any(margins) else images).contiguous()
-        return (images.movedim(-1, 3) if channels_last else images).unflatten(3, (self.groups, self.channels))
+        if any(margins):
+            images = F.pad(images, margins) if planar else F.pad(images.movedim(3, -1), [0, 0, *margins]).movedim(-1, 3)
+        return images.unflatten(3, (self.groups, self.channels))
 
     def _slide(self, images: Tensor, axis: int) -> Tensor:
         """A view in which a spatial axis counts positions, and a new last axis runs along the kernel."""
         window = self.window
         return images.unfold(5 + axis, window.reach[axis], window.stride[axis])[..., :: window.dilation[axis]]
+
+
+def overlap_add(pixels: Tensor, weight: Tensor, window: Window, size: Sequence[int]) -> Tensor:
+    """The adjoint of a convolution, ``[B, O, *stops] -> [B, C, *size]``: one patch per pixel, added in its place."""
+    stops, channels, like = pixels.shape[2:], weight.shape[1], accumulator(pixels)
+    padded = [length + 2 * padding for length, padding in zip(size, window.padding)]
+    images = like.new_zeros(len(pixels), channels, *padded)
+    filters = weight.flatten(2).permute(2, 1, 0).flatten(0, 1).to(like.dtype)
+    places = [
+        [slice(offset * dilation, offset * dilation + (count - 1) * stride + 1, stride) for offset in range(kernel)]
+        for kernel, stride, dilation, count in zip(window.kernel, window.stride, window.dilation, stops)
+    ]
+    for rows in cost.slices(len(pixels), cost.fitting(len(filters) * stops.numel(), like)):
+        chunk = pixels[rows].flatten(2).to(like.dtype)
+        patches = torch.bmm(filters.expand(len(chunk), -1, -1), chunk).view(len(chunk), -1, channels, *stops)
+        for place, patch in zip(itertools.product(*places), patches.unbind(1)):
+            images[(rows, slice(None), *place)].add_(patch)
+    inside = [slice(padding, padding + length) for length, padding in zip(size, window.padding)]
+    return images[(..., *inside)].to(pixels.dtype).contiguous()

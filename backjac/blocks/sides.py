@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import cost, regrouping
-from backjac.blocks.algebra import SymmetricSum, pair
+from backjac.blocks.algebra import SymmetricSum, packed, pair, pooled
 from backjac.blocks.regrouping import Regrouping
 
 AnySide = TypeVar("AnySide", bound="Side")
@@ -72,16 +72,18 @@ class Side:
         """``[V, N, G, T, D]``: a view if possible. Meant for tiles, since it is kept."""
         return self._vectors()
 
+    @functools.cached_property
+    def ordered(self) -> Tensor:
+        """`vectors`, with the features in the parameter's order."""
+        return self.in_order(self.vectors)
+
     def _vectors(self) -> Tensor:
         shape = *self.source.shape[:2], self.positions, self.groups, self.features
         return self.source.to(self.dtype).reshape(shape).transpose(2, 3)
 
-    def in_order(self, tensor: Tensor, axis: int = -1) -> Tensor:
-        """Put an axis of features into the parameter's order."""
-        if self.interleave == 1:
-            return tensor
-        axis %= tensor.dim()
-        return tensor.unflatten(axis, (self.interleave, -1)).transpose(axis, axis + 1).flatten(axis, axis + 1)
+    def in_order(self, tensor: Tensor) -> Tensor:
+        """Put the features on the last axis into the parameter's order."""
+        return tensor if self.interleave == 1 else packed(tensor.unflatten(-1, (self.interleave, -1)).mT).flatten(-2)
 
     def regrouped(self: AnySide, how: Regrouping) -> AnySide:
         """The same kind of side, with its rows rearranged."""
@@ -91,7 +93,8 @@ class Side:
     def on(self: AnySide, source: Tensor, key: Hashable = None) -> AnySide:
         """The same kind of side on another tensor, which ``key`` identifies if it came by a regrouping."""
         side = copy.copy(self)
-        vars(side).pop("vectors", None)
+        for cached in "vectors", "ordered":
+            vars(side).pop(cached, None)
         side.source, side._history = source, (*self._history, key)
         side.spare = None if key is None else self.spare
         return side
@@ -116,13 +119,14 @@ class Side:
         """``other.inner(self)``, so that either side can bring a shortcut."""
         mine, theirs = self.vectors, other.vectors
         if self.interleave != other.interleave:
-            mine, theirs = self.in_order(mine), other.in_order(theirs)
+            mine, theirs = self.ordered, other.ordered
         dtype = torch.promote_types(self.dtype, other.dtype)
         return pair(theirs.to(dtype), mine.to(dtype), same_column, same_sample)
 
     def first_moment(self) -> Tensor:
         """``[G, D]``: the sum of all vectors."""
-        return self.position_sums().vectors.sum((0, 1, 3))
+        zeros = self._like().new_zeros(self.groups, self.features)
+        return sum((tile.in_order(tile.vectors.sum((0, 1, 3))) for _, _, tile in self._tiles()), zeros)
 
     def second_moment(self, diagonal: bool, scale: float = 1.0) -> Tensor:
         """``[G, D, D]``, or its diagonal ``[G, D]``: ``scale`` times the sum of all vectors' outer squares."""
@@ -131,11 +135,18 @@ class Side:
             for _, _, tile in self._tiles():
                 squares.add_(tile.vectors.square().sum((0, 1, 3)), alpha=scale)
             return self.in_order(squares)
+        moment = self.in_order(self._outer_squares(scale))
+        if self.interleave == 1:
+            return moment
+        return moment.unflatten(1, (self.interleave, -1)).transpose(1, 2).flatten(1, 2)
+
+    def _outer_squares(self, scale: float) -> Tensor:
+        """The full `second_moment`, with its features in the order of `vectors`."""
         depth = math.prod(self.source.shape[:2]) * self.positions
         moment = SymmetricSum(self.groups, self.features, depth, self._like(), scale)
         for _, _, tile in self._tiles():
-            moment.add(tile.vectors.movedim(2, 0).flatten(1, 3))
-        return self.in_order(self.in_order(moment.result()), -2)
+            moment.add(pooled(tile.vectors.flatten(0, 1)))
+        return moment.result()
 
     def gradient_factor(self, summed: bool, diagonal: bool) -> Tensor:
         """`second_moment` of the vectors or of their `position_sums`, computed once for a weight and its bias."""
@@ -150,10 +161,9 @@ class Side:
     def _like(self) -> Tensor:
         return self.source.new_empty(0, dtype=self.dtype)
 
-    def _tiles(self) -> Iterator[tuple[slice, slice, Side]]:
+    def _tiles(self, footprint: int | None = None) -> Iterator[tuple[slice, slice, Side]]:
         n_columns, n_samples = self.source.shape[:2]
-        # A pass over the D x D sum per tile should be small beside the tile's own work.
-        count = max(cost.fitting(self.footprint, self._like()), cost.DEPTH // max(self.positions, 1))
+        count = cost.deep_fitting(footprint or self.footprint, self.positions, self._like())
         for rows in cost.slices(n_samples, count):
             strip = self.regrouped(regrouping.select_rows(n_columns, n_samples, rows))
             for columns in cost.slices(n_columns, max(1, count // n_samples)):
@@ -176,7 +186,7 @@ class Joined(Side):
         return self._parts[0].features
 
     def _vectors(self) -> Tensor:
-        return torch.cat([part.in_order(part.vectors).to(self.dtype) for part in self._parts], 3)
+        return torch.cat([part.ordered.to(self.dtype) for part in self._parts], 3)
 
     def regrouped(self, how: Regrouping) -> Joined:
         if not self.stacked and how.shared is None:

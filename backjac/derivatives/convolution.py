@@ -21,7 +21,7 @@ from backjac.blocks import BiasBlock, Block, cost
 from backjac.blocks.algebra import accumulator
 from backjac.blocks.convolution import ConvolutionBlock
 from backjac.blocks.cost import Method
-from backjac.blocks.patches import Patches, Window
+from backjac.blocks.patches import Patches, Window, overlap_add
 from backjac.blocks.sides import Side
 from backjac.derivatives.linear import AffineDerivatives, promoted
 from backjac.derivatives.registry import register
@@ -155,14 +155,13 @@ class _SlidingDerivatives(AffineDerivatives):
         """The adjoint of `_slide`."""
         window, margins = self._geometry
         sizes = [size + sum(pair) for size, pair in zip(self._size, margins)] or self._size
+        pixels, weight = promoted(pixels, weight)
+        if self.module.groups == 1 and not cost.fills_lanes(weight.shape[1], weight.device):
+            return self._unpad(overlap_add(pixels, weight, window, sizes))
         axes = zip(sizes, window.padding, window.reach, window.stride)
         unreached = [(size + 2 * padding - reach) % stride for size, padding, reach, stride in axes]
         options = window.stride, window.padding, window.dilation, True, unreached, self.module.groups
-        return self._unpad(torch.convolution(*promoted(pixels, weight), None, *options))
-
-    @cached_property
-    def _weight(self) -> Tensor:
-        return self.module.weight  # type: ignore[no-any-return]
+        return self._unpad(torch.convolution(pixels, weight, None, *options))
 
     def _fold(self, stack: Tensor) -> Tensor:
         """``[V, N, C, *space] -> [V * N, C, *space]``."""
@@ -198,10 +197,10 @@ class ConvDerivatives(_SlidingDerivatives):
     _transposed = False
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide(self._fold(mat), self._weight), len(mat))
+        return self._unfold(self._slide(self._fold(mat), self.module.weight), len(mat))
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide_back(self._fold(mat), self._weight), len(mat))
+        return self._unfold(self._slide_back(self._fold(mat), self.module.weight), len(mat))
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         filters = rearrange(mat, "column (group out) ... -> (group column out) ...", group=self.module.groups)
@@ -221,10 +220,10 @@ class ConvTransposeDerivatives(_SlidingDerivatives):
     _transposed = True
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide_back(self._fold(mat), self._weight), len(mat))
+        return self._unfold(self._slide_back(self._fold(mat), self.module.weight), len(mat))
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide(self._fold(mat), self._weight), len(mat))
+        return self._unfold(self._slide(self._fold(mat), self.module.weight), len(mat))
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         filters = rearrange(mat, "column channel out ... -> channel (column out) ...")
