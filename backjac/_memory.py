@@ -29,7 +29,7 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     Page faults dominate the first write to a large tensor, so on Linux it asks for huge pages.
     """
     result = torch.empty(tuple(shape), dtype=like.dtype, device=like.device)
-    if result.is_cpu and result.nbytes >= 2 * _HUGE_PAGE and (advise := _huge_page_adviser()):
+    if result.is_cpu and result.nbytes > _HUGE_PAGE and (advise := _huge_page_adviser()):
         start = result.data_ptr()
         advise(start - start % mmap.PAGESIZE, result.nbytes)
     return result

@@ -23,6 +23,17 @@ def tracked(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """``left @ right``, for operands with equally many axes: in ``out``, or else in memory that is cheap to touch."""
+    multiply = torch.mul if left.shape[-1] == 1 else torch.matmul
+    if tracked(left, right):
+        return multiply(left, right) if out is None else out.copy_(multiply(left, right))
+    if out is None:
+        batch = (mine if theirs == 1 else theirs for mine, theirs in zip(left.shape[:-2], right.shape[:-2]))
+        out = empty((*batch, left.shape[-2], right.shape[-1]), left)
+    return multiply(left, right, out=out)
+
+
 def packed(matrices: Tensor) -> Tensor:
     """``matrices.contiguous()``. On a CPU, a channel shuffle transposes several times faster than a copy does."""
     if matrices.is_contiguous() or not (matrices.is_cpu and matrices.mT.is_contiguous()):

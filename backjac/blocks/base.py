@@ -233,6 +233,7 @@ class Block(ABC):
                 total[columns, None].baddbmm_(flat.new_ones(tile.columns, 1, tile.samples), flat)
             if squares is not None:
                 add_squares(squares, flat)
+            del flat  # So that the next tile gets the same memory, which is still in the cache.
 
         def shaped(sums: Tensor | None) -> Tensor | None:
             if sums is None:
@@ -272,8 +273,12 @@ class Block(ABC):
         """`_flat` in row-major order."""
         return self._unflatten(self._flat()).reshape(self.columns, self.samples, self.shape.numel())
 
-    def _select_columns(self, index: slice) -> Block:
-        return self._regrouped(regrouping.select_columns(self.columns, self.samples, index))
+    def _tile(self, columns: slice | None, rows: slice | None) -> Block:
+        """A part of the block. None keeps a whole axis."""
+        block = self if rows is None or rows == slice(0, self.samples) else self.select(rows)
+        if columns is None or columns == slice(0, self.columns):
+            return block
+        return block._regrouped(regrouping.select_columns(block.columns, block.samples, columns))
 
     def _tiles(self, by_column: bool = False, count: int | None = None) -> Iterator[tuple[slice, slice, Block]]:
         """Cover the block with chunk-sized ones. Those of the same rows share the layout of the layer's input.
@@ -290,9 +295,9 @@ class Block(ABC):
             width = max(1, min(self.columns, cost.fitting(own, self._like)))
             height = cost.fitting(width * own + shared, self._like)
         for rows in cost.slices(self.samples, height):
-            strip = self.select(rows)
+            strip = self._tile(None, rows)
             for columns in cost.slices(self.columns, width):
-                yield columns, rows, strip if width >= self.columns else strip._select_columns(columns)
+                yield columns, rows, strip._tile(columns, None)
 
     def _allocate(self, *axes: int, shape: Sequence[int] | None = None) -> Tensor:
         """Room for a per-sample result ``[*axes, P]``, or ``[*axes, *shape]``."""

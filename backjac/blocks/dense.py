@@ -7,14 +7,33 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backjac.blocks.algebra import accumulator
+from backjac.blocks import cost
+from backjac.blocks.algebra import accumulator, squared_norms
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
 from backjac.blocks.regrouping import Regrouping
 from backjac.blocks.sides import Side, block_diagonal
 
 
-class DenseBlock(Block):
+class _Unfactored(Block):
+    """A block that is usually so small that tiles would be its whole cost."""
+
+    def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
+        if self.columns * self.samples > cost.fitting(self.shape.numel(), self._like):
+            return super()._reduce(moments)
+        flat, results = self._flat().contiguous(), {}
+        if Moment.DENSE in moments:
+            results[Moment.DENSE] = self._unflatten(flat)
+        if Moment.TOTAL in moments:
+            results[Moment.TOTAL] = self._unflatten(flat.sum(1))
+        if Moment.SQUARES in moments:
+            results[Moment.SQUARES] = self._unflatten(flat.square().sum((0, 1)))
+        if Moment.NORMS in moments:
+            results[Moment.NORMS] = squared_norms(flat)
+        return results
+
+
+class DenseBlock(_Unfactored):
     """A block given by its ``values``, ``[V, N, *shape]``."""
 
     def __init__(self, values: Tensor) -> None:
@@ -43,7 +62,7 @@ class DenseBlock(Block):
         return super()._reduce(moments)
 
 
-class BiasBlock(Block):
+class BiasBlock(_Unfactored):
     """The sum over T of ``terms``, ``[V, N, T, O]``, which are kept for Kronecker factors."""
 
     def __init__(self, terms: Tensor | Side) -> None:
@@ -65,6 +84,11 @@ class BiasBlock(Block):
     def _flat(self) -> Tensor:
         terms = self.terms.source
         return terms.sum(tuple(range(2, terms.dim() - 1)), dtype=self.dtype)
+
+    def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
+        if other is self and self.positions == 1:  # The weight's block needs the same products.
+            return self.terms.inner(self.terms, same_column, same_sample).sum((4, 5, 6))
+        return super()._inner(other, same_column, same_sample)
 
 
 class ZeroBlock(Block):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import cost
-from backjac.blocks.algebra import pooled, squared_norms, tracked
+from backjac.blocks.algebra import pooled, product, squared_norms, tracked
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
 from backjac.blocks.regrouping import Regrouping
@@ -71,7 +71,12 @@ class OuterBlock(Block):
         return self._total(weights.to(self.dtype))
 
     def sample_squares(self) -> Tensor:
-        return self._squared().dense()[0] if self.positions == 1 else super().sample_squares()
+        if self.positions != 1:
+            return super().sample_squares()
+        result = self._allocate(self.samples, shape=self.shape)
+        left, right = _column_squares(self.left.ordered), _column_squares(self.right.ordered)
+        product(left.mT, right, result.view(self.samples, *self.layout))
+        return result
 
     def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
         check_sharing(sharing)
@@ -142,38 +147,45 @@ class OuterBlock(Block):
     def _flat(self) -> Tensor:
         left, right = self.left.vectors.mT, self.right.vectors
         if len(left) == 1 or self.left.groups > 1:
-            return (left @ right).flatten(2)
+            return product(left, right).flatten(2)
         # One product per sample, with all columns in it, makes better use of the shared side.
-        values = pooled(left.transpose(0, 1)) @ right[0]
+        values = product(pooled(left.transpose(0, 1)), right[0])
         return values.view(self.samples, self.columns, self.shape.numel()).transpose(0, 1)
 
     def _write(self, target: Tensor) -> Tensor:
-        left, right = self.left.vectors.mT, self.right.ordered
-        if tracked(left, right):
-            return super()._write(target)
-        product = torch.mul if self.positions == 1 else torch.matmul
-        product(left, right, out=target.unflatten(2, self.layout))
-        return target
+        values = product(self.left.vectors.mT, self.right.ordered, target.unflatten(2, self.layout)).flatten(2)
+        return values.clone() if tracked(values) else values  # Later tiles write to the same result.
 
     def _unflatten(self, flat: Tensor) -> Tensor:
         matrices = self.right.in_order(flat.unflatten(-1, (self._height, self.right.features)))
         return matrices.reshape(flat.shape[:-1] + self.shape)
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
-        if self.positions != 1 and (moments & (Moment.DENSE | Moment.SQUARES) or not self._pairs_for_norms(moments)):
+        if self.positions == 1:
+            return self._reduce_single(moments)
+        if moments & (Moment.DENSE | Moment.SQUARES) or not self._pairs_for_norms(moments):
             return self._reduce_values(moments)
+        results = {}
+        if Moment.TOTAL in moments:
+            results[Moment.TOTAL] = self._total(None)
+        if Moment.NORMS in moments:
+            results[Moment.NORMS] = self._paired(self, True, True)[:, :, 0, 0].clamp_min(0)
+        return results
+
+    def _reduce_single(self, moments: Moment) -> dict[Moment, Tensor]:
+        """`_reduce` for one position, where the square of an outer product is the outer product of the squares."""
+        left, right = self.left.ordered, self.right.ordered
         results = {}
         if Moment.DENSE in moments:
             results[Moment.DENSE] = dense = self._allocate(self.columns, self.samples, shape=self.shape)
-            self.select(slice(None))._write(dense.view(*dense.shape[:2], self.shape.numel()))
+            product(left.mT, right, dense.view(self.columns, self.samples, *self.layout))
+        left, right = left.transpose(1, 3)[:, 0], right.transpose(1, 3)[:, 0]  # [column, group, sample, feature]
         if Moment.TOTAL in moments:
-            results[Moment.TOTAL] = self._total(None)
+            results[Moment.TOTAL] = product(left.mT, right).view(self.columns, *self.shape)
         if Moment.SQUARES in moments:
-            results[Moment.SQUARES] = self._squared()._total(None)[0]
-        if Moment.NORMS in moments and self.positions == 1:
-            results[Moment.NORMS] = (squared_norms(self.left.vectors) * squared_norms(self.right.vectors)).sum((2, 3))
-        elif Moment.NORMS in moments:
-            results[Moment.NORMS] = self._paired(self, True, True)[:, :, 0, 0].clamp_min(0)
+            results[Moment.SQUARES] = product(_column_squares(left).mT, _column_squares(right)).view(self.shape)
+        if Moment.NORMS in moments:
+            results[Moment.NORMS] = (squared_norms(left) * squared_norms(right)).sum(1)
         return results
 
     def _reduce_values(self, moments: Moment) -> dict[Moment, Tensor]:
@@ -203,16 +215,6 @@ class OuterBlock(Block):
         features = self.gradients.features + self.inputs.features / max(self.columns, 1)
         return total + cost.pairing(self.positions**2, features) < cost.forming(self.positions, height, width)
 
-    def _squared(self) -> OuterBlock:
-        """If there is one position: the block whose only column is the sum of g² over this one's columns."""
-
-        def squared(side: Side) -> Side:
-            squares = side.ordered.square()
-            squares = squares if len(squares) == 1 else squares.sum(0, keepdim=True)
-            return Side(squares.transpose(2, 3).flatten(3), side.stacked, self.dtype, side.groups)
-
-        return OuterBlock(squared(self.left), squared(self.right), self.shape)
-
     def _total(self, weights: Tensor | None) -> Tensor:
         """The weighted sum over samples, as one matrix product over samples and positions."""
         totals: dict[int, Tensor] = {}
@@ -221,8 +223,8 @@ class OuterBlock(Block):
             if weights is not None:
                 scale = weights[rows, None, None, None]
                 left, right = (left * scale, right) if left.numel() < right.numel() else (left, right * scale)
-            product = pooled(left).mT @ pooled(right)
-            totals[columns.start] = totals[columns.start].add_(product) if rows.start else product
+            term = product(pooled(left).mT, pooled(right))
+            totals[columns.start] = totals[columns.start].add_(term) if rows.start else term
         if not totals:
             return self._like.new_zeros(self.columns, *self.shape)
         total = torch.cat(list(totals.values())) if len(totals) > 1 else totals[0]
@@ -252,12 +254,11 @@ class OuterBlock(Block):
         """`_inner` as the sum over pairs of positions of ``<left, left'> <right, right'>``."""
         result = self._pairs(other, same_column, same_sample)
         extra = 2 * result.shape[2:].numel() * self.left.groups * self.positions * other.positions
-        everything = cast(OuterBlock, other.select(slice(None)))  # A copy, which lets go of its vectors.
         for columns, rows, tile in self._outer_tiles(extra):
-            partner = cast(OuterBlock, other.select(rows)) if same_sample else everything
-            partner = cast(OuterBlock, partner._select_columns(columns)) if same_column else partner
-            if other is self and (tile.columns, tile.samples) == (partner.columns, partner.samples):
+            if other is self and same_sample and (same_column or tile.columns == self.columns):
                 partner = tile
+            else:
+                partner = cast(OuterBlock, other._tile(columns if same_column else None, rows if same_sample else None))
             left = tile.left.inner(partner.left, same_column, same_sample)
             right = tile.right.inner(partner.right, same_column, same_sample)
             result[columns, rows] = (left * right).sum((4, 5, 6))
@@ -288,6 +289,10 @@ class OuterBlock(Block):
         if not self.folds_bias or (sharing == "backpack" and self.positions > 1):
             return factor, None
         return factor, side.first_moment().mean(0) / count
+
+
+def _column_squares(stack: Tensor) -> Tensor:
+    return stack[0].square() if len(stack) == 1 else stack.square().sum(0)
 
 
 def _over_groups(factors: Tensor, axis: int) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from backjac._memory import empty
 from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator, with_channels
 from backjac.blocks.sides import Side
@@ -72,9 +73,12 @@ class Patches(Side):
             patches = self._slide(patches, axis)
         stops, kernel = range(5, 5 + dims), range(5 + dims, 5 + 2 * dims)
         leading = *self.source.shape[:2], self.groups
-        if not self._planar:
-            return patches.permute(0, 1, 3, 2, *stops, *kernel, 4).reshape(*leading, self.positions, self.features)
-        return patches.permute(0, 1, 3, 4, *kernel, 2, *stops).reshape(*leading, self.features, self.positions).mT
+        if self._planar:
+            patches = patches.permute(0, 1, 3, 4, *kernel, 2, *stops)
+            return empty(patches.shape, patches).copy_(patches).view(*leading, self.features, self.positions).mT
+        patches = patches.permute(0, 1, 3, 2, *stops, *kernel, 4)
+        patches = patches if patches.is_contiguous() else empty(patches.shape, patches).copy_(patches)
+        return patches.view(*leading, self.positions, self.features)
 
     def _outer_squares(self, scale: float) -> Tensor:
         """Where the kernel moves down one row at a time, all its rows see nearly the same rows of the image.

@@ -30,7 +30,7 @@ class Side:
         stacked: Whether it is the gradient side.
         dtype: What to compute in.
         groups: The number of groups.
-        spare: Where the two blocks of one layer leave each other a copy of their common gradient factor.
+        spare: Where the two blocks of one layer leave each other the products that both need.
         interleave: k, if `vectors` orders its features ``(k, channel)`` but the parameter ``(channel, k)``.
     """
 
@@ -113,7 +113,13 @@ class Side:
 
     def inner(self, other: Side, same_column: bool, same_sample: bool) -> Tensor:
         """``[V, N, W, M, G, T, S]``: inner products with the vectors of ``other``, as in `pair`."""
-        return other._inner_from(self, same_column, same_sample)
+        if other is not self or self.spare is None or self.positions != 1 or same_sample:
+            return other._inner_from(self, same_column, same_sample)
+        key = "inner", self._history, same_column, self.dtype
+        if key in self.spare:
+            return self.spare.pop(key)
+        self.spare[key] = self._inner_from(self, same_column, same_sample)
+        return self.spare[key]
 
     def _inner_from(self, other: Side, same_column: bool, same_sample: bool) -> Tensor:
         """``other.inner(self)``, so that either side can bring a shortcut."""
@@ -125,8 +131,7 @@ class Side:
 
     def first_moment(self) -> Tensor:
         """``[G, D]``: the sum of all vectors."""
-        zeros = self._like().new_zeros(self.groups, self.features)
-        return sum((tile.in_order(tile.vectors.sum((0, 1, 3))) for _, _, tile in self._tiles()), zeros)
+        return self.source.sum(tuple(range(self.source.dim() - 1)), dtype=self.dtype).view(self.groups, self.features)
 
     def second_moment(self, diagonal: bool, scale: float = 1.0) -> Tensor:
         """``[G, D, D]``, or its diagonal ``[G, D]``: ``scale`` times the sum of all vectors' outer squares."""
@@ -187,6 +192,9 @@ class Joined(Side):
 
     def _vectors(self) -> Tensor:
         return torch.cat([part.ordered.to(self.dtype) for part in self._parts], 3)
+
+    def first_moment(self) -> Tensor:
+        return torch.stack([part.first_moment().to(self.dtype) for part in self._parts]).sum(0)
 
     def regrouped(self, how: Regrouping) -> Joined:
         if not self.stacked and how.shared is None:

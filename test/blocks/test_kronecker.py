@@ -141,7 +141,7 @@ def test_exact_for_one_sample_and_position(make, name, sharing):
 def test_columns_may_come_in_chunks(build, make, sharing):
     block, values = build(make)
     nothing, sums = ZeroBlock(1, SAMPLES, values[0, 0]), None
-    for chunk in nothing, block._select_columns(slice(1)), nothing, block._select_columns(slice(1, None)):
+    for chunk in nothing, block._tile(slice(1), None), nothing, block._tile(slice(1, None), None):
         sums = chunk.kronecker(sharing, 15, sums)
     assert_close(sums.factors(), block.kronecker(sharing, 15).factors())
 
