@@ -1,0 +1,40 @@
+"""The engine: reads the autograd graph, proves which rows belong to which sample, and sweeps stacks through it.
+
+Internal. These are the names that the packages above it build on.
+"""
+
+from backjac.engine._trees import tensors_in
+from backjac.engine.backward.curvature import Curvature
+from backjac.engine.backward.listeners import Observer, unheard
+from backjac.engine.backward.objective import Objective, batch_among
+from backjac.engine.backward.quantity import Quantity, Results
+from backjac.engine.backward.run import compute, without_autocast
+from backjac.engine.backward.seeds import ExactRoot, Gradient, SampledRoot
+from backjac.engine.graph.linearization import Linearization, columns_per_chunk
+from backjac.engine.hooks import disable, extend, recording, unextend
+from backjac.engine.samples.jacobian import SampleJacobian
+from backjac.engine.samples.owners import Owners
+
+__all__ = [
+    "Curvature",
+    "ExactRoot",
+    "Gradient",
+    "Linearization",
+    "Objective",
+    "Observer",
+    "Owners",
+    "Quantity",
+    "Results",
+    "SampleJacobian",
+    "SampledRoot",
+    "batch_among",
+    "columns_per_chunk",
+    "compute",
+    "disable",
+    "extend",
+    "recording",
+    "tensors_in",
+    "unextend",
+    "unheard",
+    "without_autocast",
+]

@@ -1,0 +1,253 @@
+"""Everything that backjac needs from PyTorch's private interface, and nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
+
+from backjac.errors import ModifiedValueError
+
+T = TypeVar("T")
+Node = Any  # autograd generates a class for each operation, and they share no static type
+Edge = tuple[Node, int]  # a tensor in the graph: the node that made it, and which of its outputs it is
+
+_C: Any = torch._C
+_autograd: Any = torch.autograd
+
+
+class Layout(NamedTuple):
+    """What is known of a tensor whose values may be gone."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def zeros(self, *leading: int) -> Tensor:
+        return torch.zeros((*leading, *self.shape), dtype=self.dtype, device=self.device)
+
+    def noise(self, generator: torch.Generator) -> Tensor:
+        """A stack of one random vector with no entry near zero."""
+        values = torch.rand((1, *self.shape), generator=generator, dtype=self.dtype, device=generator.device)
+        return (values + 0.5).to(self.device)
+
+    def placeholder(self) -> Tensor:
+        """Zeros that take no memory."""
+        return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+
+
+# ---- reading the graph ----
+
+
+def edge_of(tensor: Tensor | GradientEdge) -> Edge:
+    if isinstance(tensor, Tensor):
+        if tensor.grad_fn is not None:
+            return tensor.grad_fn, tensor.output_nr
+        tensor = torch.autograd.graph.get_gradient_edge(tensor)
+    return tensor.node, tensor.output_nr
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that ``tensor`` is a view of."""
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def layouts(node: Node) -> list[Layout]:
+    """Of each output of the node's forward operation."""
+    return [Layout(torch.Size(meta.shape), meta.dtype, meta.device) for meta in node._input_metadata]
+
+
+def is_custom(node: Node) -> bool:
+    """Whether the node belongs to an `autograd.Function` written in Python."""
+    return isinstance(node, BackwardCFunction)
+
+
+@functools.cache
+def kind_of(node_type: type) -> str:
+    """The operation's name: "Addmm" for AddmmBackward0, "Cube.apply" for a custom function."""
+    name = re.sub(r"Backward\d*$", "", node_type.__name__)
+    return f"{name}.apply" if issubclass(node_type, BackwardCFunction) else name
+
+
+def option(node: Node, name: str, default: Any = None) -> Any:
+    """An argument of the forward operation that is no tensor."""
+    value = getattr(node, f"_saved_{name}", default)
+    return tuple(map(_signed, value)) if isinstance(value, tuple) else _signed(value)
+
+
+def _signed(value: Any) -> Any:
+    # Autograd hands negative integers over as unsigned ones.
+    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
+
+
+@functools.cache
+def _tensor_names(node_type: type) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def _is_recomputed(node: Node, name: str) -> bool:
+    """Whether a hook supplies the saved tensor, as under checkpointing."""
+    with _intact():
+        raw = getattr(node, f"_raw_saved_{name}")
+    return any(getattr(item, "unpack_hook", None) for item in (raw if isinstance(raw, tuple) else [raw]))
+
+
+def saved(node: Node, name: str) -> Any:
+    """A tensor that the forward operation saved, still attached to the graph; None if none was needed."""
+
+    def read() -> Any:
+        with _intact():
+            return getattr(node, "saved_tensors" if is_custom(node) else f"_saved_{name}")
+
+    return _in_own_task(read) if _is_recomputed(node, name) else read()
+
+
+def stored_tensors(node: Node) -> Iterator[Tensor]:
+    """The saved tensors that cost nothing to read. Raises if one was freed or changed in place."""
+    for name in _tensor_names(type(node)):
+        if not _is_recomputed(node, name):
+            value = saved(node, name)
+            yield from (item for item in (value if isinstance(value, tuple) else [value]) if item is not None)
+
+
+@contextlib.contextmanager
+def _intact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "modified by an inplace operation" in str(error):
+            raise ModifiedValueError(
+                "A tensor that its derivative needs was changed in place after it was used. Change a copy, make "
+                "the change (an optimizer step, for one) after the backward pass, or run the forward pass again."
+            ) from error
+        if "already been freed" in str(error):
+            raise ModifiedValueError(
+                "An earlier backward pass freed the tensors that its derivative needs. Pass retain_graph=True "
+                "to that pass, or run the forward pass again."
+            ) from error
+        raise
+
+
+# ---- calling nodes ----
+
+
+def call(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """One gradient per entry of ``node.next_functions``, before any sum over broadcast axes."""
+    with _intact():
+        if not is_custom(node):
+            results = node(*grads)
+            return list(results) if isinstance(results, tuple) else [results]
+        # A custom backward expects what the engine would give it: no None, and tensors that it may overwrite.
+        results = node.apply(*[out.zeros() if g is None else g.clone() for g, out in zip(grads, layouts(node))])
+    results = results if isinstance(results, tuple) else (results,)
+    needed = (result for result, needs in zip(results, node.needs_input_grad) if needs)
+    return [None if child is None else next(needed) for child, _ in node.next_functions]
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def _in_own_task(work: Callable[[], T]) -> T:
+    """Run ``work`` clear of any running backward pass.
+
+    Within one, a node skips the gradients that the pass does not need, and a checkpoint gives each tensor only once.
+    """
+    if not in_backward():
+        return work()
+    results: list[T] = []
+    grad_mode = torch.is_grad_enabled()
+
+    def hook(_: Tensor) -> None:
+        with torch.set_grad_enabled(grad_mode):
+            results.append(work())
+
+    trigger = torch.zeros((), device="cpu", requires_grad=True)
+    trigger.register_hook(hook)
+    run_backward((trigger,), (trigger.detach(),), False, False, (), True, True)
+    return results.pop()
+
+
+def call_stacked(node: Node, stacks: Sequence[Tensor | None], slots: Sequence[int], vmap: bool) -> list[Tensor | None]:
+    """`call` for each column of the stacks, for the entries ``slots``. Only some nodes can run under ``vmap``."""
+    present = {index: stack for index, stack in enumerate(stacks) if stack is not None}
+
+    def column(grads: dict[int, Tensor]) -> dict[int, Tensor]:
+        results = call(node, [grads.get(index) for index in range(len(stacks))])
+        return {slot: result for slot in slots if (result := results[slot]) is not None}
+
+    count = len(next(iter(present.values())))
+    if vmap and count > 1:
+        results: dict[int, Tensor] = _in_own_task(lambda: torch.vmap(column)(present))
+    else:
+        columns = [
+            _in_own_task(functools.partial(column, {index: stack[v] for index, stack in present.items()}))
+            for v in range(count)
+        ]
+        results = {s: torch.stack([c[s] for c in columns]) if count > 1 else g[None] for s, g in columns[0].items()}
+    return [results.get(slot) for slot in slots]
+
+
+def has_saved_tensor_hooks(node: Node) -> bool:
+    return any(_is_recomputed(node, name) for name in _tensor_names(type(node)))
+
+
+def math_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Attention in plain operations, whichever kernels are switched on."""
+    grouped = query.shape[-3] != key.shape[-3]
+    attention = torch.ops.aten._scaled_dot_product_attention_math
+    return attention(query, key, value, mask, scale=scale, enable_gqa=grouped)[0]  # type: ignore[no-any-return]
+
+
+# ---- the backward pass ----
+
+#: (roots, their gradients, retain_graph, create_graph, inputs, allow_unreachable, accumulate_grad)
+run_backward: Callable[..., Any] = _autograd._engine_run_backward
+
+
+def route_backward(through: Callable[..., Any]) -> None:
+    """Make `Tensor.backward`, `autograd.backward` and `autograd.grad` end in ``through``, in every thread."""
+    _autograd._engine_run_backward = through
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether ``tensor`` hides a stack, as under ``autograd.grad(is_grads_batched=True)``."""
+    return bool(_C._functorch.is_legacy_batchedtensor(tensor))
+
+
+# ---- the forward pass ----
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or the tracer is running the forward pass."""
+    return _C._functorch.peek_interpreter_stack() is not None or _C._get_tracing_state() is not None
+
+
+def saves_through_hooks() -> bool:
+    """Whether tensors saved now go through a hook, as inside a checkpoint."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def run_hook_last(module: nn.Module, handle: Any) -> None:
+    module._forward_hooks.move_to_end(handle.id)  # type: ignore[attr-defined]
+
+
+def is_flattened(parameter: Any) -> bool:
+    """Whether FSDP has made ``parameter`` a part of one flat, sharded tensor."""
+    return bool(getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False))
+
+
+def is_loss_module(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.loss._Loss)

@@ -1,0 +1,72 @@
+"""Products with the curvature of a scalar, by sweeps over its graph and with no new forward pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from backjac.engine import _torch
+from backjac.engine.backward.loss import LossCurvature
+from backjac.engine.backward.objective import Objective
+from backjac.engine.backward.run import without_autocast
+from backjac.engine.graph.linearization import Linearization
+from backjac.errors import NotExtendedError
+
+
+class Curvature:
+    """The GGN and the Hessian of ``loss`` by ``parameters``. Samples may be coupled.
+
+    Each product takes one stack ``[V, *p.shape]`` per parameter, or None for zeros, and returns one stack each.
+
+    Args:
+        loss: A scalar, or the objective of a backward pass.
+        parameters: Leaves of its graph.
+        outputs: Where the GGN cuts the loss from the model, if the forward pass was not recorded.
+    """
+
+    def __init__(
+        self, loss: Tensor | Objective, parameters: Sequence[Tensor], outputs: Sequence[Tensor] | None = None
+    ) -> None:
+        self.objective = loss if isinstance(loss, Objective) else Objective([loss], [torch.ones_like(loss)])
+        self.parameters = list(parameters)
+        if outputs is not None:
+            self.objective.outputs = dict.fromkeys(map(_torch.edge_of, outputs))
+
+    @torch.no_grad()
+    @without_autocast()
+    def ggn(self, stacks: Sequence[Tensor | None]) -> list[Tensor]:
+        """Jᵀ H J v."""
+        loss, model = self._split
+        model.graph.check_intact()
+        return self._filled(model.pull(loss.multiply(model.push(stacks))), stacks)
+
+    @torch.no_grad()
+    @without_autocast()
+    def hessian(self, stacks: Sequence[Tensor | None]) -> list[Tensor]:
+        """∇²loss v, weight penalties included."""
+        self._gradient.graph.check_intact()
+        return self._filled(self._gradient.pull(stacks), stacks)
+
+    @functools.cached_property
+    def _split(self) -> tuple[LossCurvature, Linearization]:
+        if not self.objective.outputs:
+            raise NotExtendedError("The GGN needs to know the model's outputs, and the loss was computed from none.")
+        loss = LossCurvature(self.objective)
+        return loss, Linearization(loss.edges, self.parameters, plain=True)
+
+    @functools.cached_property
+    def _gradient(self) -> Linearization:
+        first = Linearization(self.objective.roots, self.parameters, plain=True, rules=False)
+        with torch.enable_grad():
+            stacks = first.pull([grad[None] for grad in self.objective.grads])
+            gradients = [(None, 0) if stack is None else stack.squeeze(0) for stack in stacks]
+        return Linearization(gradients, self.parameters)
+
+    def _filled(self, results: Sequence[Tensor | None], stacks: Sequence[Tensor | None]) -> list[Tensor]:
+        columns = next(len(stack) for stack in stacks if stack is not None)
+        return [
+            p.new_zeros(columns, *p.shape) if found is None else found for p, found in zip(self.parameters, results)
+        ]

@@ -1,0 +1,85 @@
+"""A quantity is a seed and a reduction: what goes backward, and what is kept of each parameter's block."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from backjac.blocks import Block, Moment
+from backjac.engine.backward.objective import Objective
+from backjac.engine.backward.seeds import Columns, Gradient, Seed
+from backjac.errors import IndefiniteLossError
+
+Results = dict[Tensor, Any]  #: by parameter
+
+
+class Quantity:
+    """Something to compute for every parameter. It keeps no state, so one object serves any number of passes.
+
+    Attributes:
+        seed: What is swept backward. None for a quantity that does all its work in `finish`.
+        moments: The cached reductions of a block that `reduce` calls, so that one pass can make them all.
+        independent: Whether coupled samples must be refused.
+        signed: Whether `reduce` is a sum of squares, so that the negative part of a Hessian can be subtracted.
+        retains_graph: Whether the results go on using the graph after the backward pass.
+    """
+
+    seed: Seed | None = Gradient()
+    moments = Moment.NONE
+    independent = True
+    signed = False
+    retains_graph = False
+
+    def check(self, objective: Objective, columns: int) -> None:
+        """Raise now, before anything is computed or written, if the quantity cannot be had."""
+
+    def start(self, stacks: Sequence[Tensor | None]) -> None:
+        """See a chunk of a root's columns, ``[V, *output.shape]``, before it is swept."""
+
+    def reduce(self, parameter: Tensor, block: Block, previous: Any) -> Any:
+        """Fold one chunk of columns into the result so far, which is None at first."""
+        raise NotImplementedError(f"{type(self).__name__} must define reduce(parameter, block, previous).")
+
+    def finish(self, partials: Results, objective: Objective) -> Results:
+        """From what `reduce` returned last, for all parameters, to the results."""
+        return partials
+
+
+class Reduction:
+    """The quantities that share a seed, and their results so far."""
+
+    def __init__(self, seed: Seed | None, quantities: Sequence[Quantity], objective: Objective) -> None:
+        self.quantities, self.objective = quantities, objective
+        self.columns: list[Columns] = seed.columns(objective, any(q.independent for q in quantities)) if seed else []
+        self._moments = functools.reduce(operator.or_, (quantity.moments for quantity in quantities))
+        self._partials: dict[int, list[Results]] = {sign: [{} for _ in quantities] for sign in (1, -1)}
+        for quantity in quantities:
+            if not quantity.signed and any(columns.sign < 0 for columns in self.columns):
+                raise IndefiniteLossError(
+                    f"{type(quantity).__name__} needs a real square root of the loss's Hessian by the model's outputs, "
+                    "but that has negative eigenvalues. Use DiagGGNExact, BatchDiagGGNExact or backjac.operators.GGN, "
+                    "or move the part of the loss that is not convex into the model."
+                )
+            quantity.check(objective, sum(columns.count for columns in self.columns))
+
+    def sweep(self) -> None:
+        for columns in self.columns:
+            for stacks in columns.chunks():
+                for quantity in self.quantities:
+                    quantity.start(stacks)
+                for name, block in columns.jacobian.blocks(stacks):
+                    self.add(self.objective.parameters[name], block, sign=columns.sign)
+
+    def add(self, parameter: Tensor, block: Block, also: Moment = Moment.NONE, sign: int = 1) -> None:
+        block.prepare(self._moments | also)
+        for quantity, partials in zip(self.quantities, self._partials[sign]):
+            partials[parameter] = quantity.reduce(parameter, block, partials.get(parameter))
+
+    def finish(self) -> list[Results]:
+        for positive, negative in zip(self._partials[1], self._partials[-1]):
+            positive.update({parameter: positive[parameter] - value for parameter, value in negative.items()})
+        return [q.finish(partials, self.objective) for q, partials in zip(self.quantities, self._partials[1])]

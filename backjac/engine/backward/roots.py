@@ -1,0 +1,227 @@
+"""Square roots S of the loss Hessian, H = Σ ± S Sᵀ, whose columns serve all samples at once."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from backjac._memory import require_room, working_bytes
+from backjac.engine import _torch
+from backjac.engine._torch import Edge, Layout
+from backjac.engine.backward.loss import LossCurvature, Term
+from backjac.engine.backward.objective import Objective
+from backjac.engine.graph.linearization import Linearization
+from backjac.engine.samples.owners import NOBODY, Owners, compressed
+from backjac.engine.samples.plan import Plan
+from backjac.engine.samples.probe import probe
+from backjac.errors import CoupledSamplesError
+from backjac.losses import DiagonalHessian, LossHessian
+from backjac.losses.hessians import random_signs
+
+EdgeStacks = dict[Edge, Tensor]
+
+
+class Root(ABC):
+    """One S, for the tensors in ``owners``, with ``count`` columns. It enters H with its ``sign``."""
+
+    owners: dict[Edge, Owners]
+    count: int
+    sign: int
+
+    @abstractmethod
+    def columns(self, start: int, stop: int) -> EdgeStacks:
+        """``[stop - start, *shape]`` for each tensor."""
+
+    @abstractmethod
+    def sample(self, generator: torch.Generator | None) -> EdgeStacks:
+        """``[1, *shape]`` for each tensor: a random s with E[s sᵀ] = S Sᵀ."""
+
+
+class TermRoot(Root):
+    """A sample may own many blocks of a closed form, one per token or pixel. Each gets columns of its own."""
+
+    def __init__(self, edge: Edge, hessian: LossHessian, owners: Owners, sign: int = 1) -> None:
+        self._edge, self._hessian, self.owners, self.sign = edge, hessian, {edge: owners}, sign
+        weights = hessian.weights
+        self._table = _block_owners(owners, _layout(edge), hessian.axis).table(weights.numel(), weights.device)
+        self.count = self._table.shape[1] * hessian.rank
+
+    def columns(self, start: int, stop: int) -> EdgeStacks:
+        hessian, weights = self._hessian, self._hessian.weights
+        index = torch.arange(start, stop, device=weights.device)
+        stack = hessian.root(index % hessian.rank)
+        if self._table.shape[1] > 1:
+            chosen = torch.zeros(len(index), weights.numel() + 1, dtype=torch.bool, device=weights.device)
+            chosen.scatter_(1, self._table[:, index // hessian.rank].T % (weights.numel() + 1), True)
+            stack = torch.where(chosen[:, :-1].reshape(len(index), *weights.shape), stack, 0)
+        return {self._edge: stack}
+
+    def sample(self, generator: torch.Generator | None) -> EdgeStacks:
+        return {self._edge: self._hessian.sample(generator)[None]}
+
+
+class _Coordinates:
+    """Each sample's entries of several tensors, side by side as ``[V, N, D]``."""
+
+    def __init__(self, owners: dict[Edge, Owners]) -> None:
+        self.owners, self.layouts = owners, {edge: _layout(edge) for edge in owners}
+        self.tables = {edge: owners[edge].table(x.shape.numel(), x.device) for edge, x in self.layouts.items()}
+        self.sizes = [table.shape[1] for table in self.tables.values()]
+
+    def gather(self, stacks: Sequence[Tensor | None], columns: int) -> Tensor:
+        flat = [
+            (x.zeros(columns) if s is None else s).reshape(columns, -1) for x, s in zip(self.layouts.values(), stacks)
+        ]
+        return torch.cat([torch.nn.functional.pad(f, (0, 1))[:, t] for f, t in zip(flat, self.tables.values())], 2)
+
+    def scatter(self, values: Tensor) -> EdgeStacks:
+        stacks = {}
+        for (edge, layout), part in zip(self.layouts.items(), values.split(self.sizes, 2)):
+            flat = values.new_zeros(len(values), layout.shape.numel() + 1)  # the last entry takes the padding
+            flat[:, self.tables[edge]] = part
+            stacks[edge] = flat[:, :-1].reshape(len(values), *layout.shape)
+        return stacks
+
+
+class _DenseRoot(Root):
+    def __init__(self, coordinates: _Coordinates, factor: Tensor, sign: int) -> None:
+        self._coordinates, self._factor = coordinates, factor  # [columns, N, D]
+        self.owners, self.count, self.sign = coordinates.owners, len(factor), sign
+
+    def columns(self, start: int, stop: int) -> EdgeStacks:
+        return self._coordinates.scatter(self._factor[start:stop])
+
+    def sample(self, generator: torch.Generator | None) -> EdgeStacks:
+        signs = random_signs((*self._factor.shape[:2], 1), self._factor, generator)
+        return self._coordinates.scatter((signs * self._factor).sum(0, keepdim=True))
+
+
+def loss_roots(objective: Objective, independent: bool) -> list[Root]:
+    """The roots of the objective's loss Hessian; at least one has a positive sign. Raises if it couples samples."""
+    curvature = LossCurvature(objective)
+    owners = {edge: _owners_at(edge, objective, independent) for edge in curvature.edges}
+    if curvature.terms:
+        return [TermRoot(edge, hessian, owners[edge]) for edge, hessian in curvature.terms]
+    return measured_roots(curvature.multiply, owners)
+
+
+Multiply = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
+
+
+def measured_roots(multiply: Multiply, owners: dict[Edge, Owners]) -> list[Root]:
+    """Roots of a symmetric map on these tensors that is known only by its products: diagonal, or dense by sample."""
+    layouts, samples = [_layout(edge) for edge in owners], next(iter(owners.values())).samples
+    sizes = [layout.shape.numel() for layout in layouts]
+    entries = torch.arange(sum(sizes), device=layouts[0].device).split(sizes)
+    if _stays_apart(multiply, layouts, [e.view(x.shape) for e, x in zip(entries, layouts)], sum(sizes)):
+        diagonals = multiply([layout.zeros(1) + 1 for layout in layouts])
+        terms = [
+            Term(e, DiagonalHessian(x.zeros() if d is None else d[0])) for e, x, d in zip(owners, layouts, diagonals)
+        ]
+        return [
+            TermRoot(edge, DiagonalHessian(part), owners[edge], sign)
+            for edge, hessian in terms
+            for sign, part in _signed_parts(hessian.weights)
+        ]
+    if not _stays_apart(
+        multiply, layouts, [o.each(x.shape, x.device) for o, x in zip(owners.values(), layouts)], samples
+    ):
+        raise _coupled_loss()
+    return _dense_roots(multiply, _Coordinates(owners), samples)
+
+
+def _dense_roots(multiply: Multiply, coordinates: _Coordinates, samples: int) -> list[Root]:
+    size, like = sum(coordinates.sizes), next(iter(coordinates.layouts.values()))
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    what = f"The Hessians of a loss without a closed form, {samples} of size {size} by {size},"
+    remedy = "Write the loss with F.cross_entropy, or as a sum over entries, or use backjac.register_loss."
+    require_room(3 * samples * size**2 * dtype.itemsize, like.device, what, remedy)
+    units = torch.eye(size, dtype=dtype, device=like.device)[:, None].expand(-1, samples, -1)
+    chunks = units.split(max(1, working_bytes(like.device) // (samples * size * dtype.itemsize)))
+    rows = [coordinates.gather(multiply(list(coordinates.scatter(chunk).values())), len(chunk)) for chunk in chunks]
+    blocks = torch.cat(rows).transpose(0, 1).to(dtype)
+    finite = blocks.isfinite().all(1, keepdim=True).all(2, keepdim=True)
+    values, vectors = torch.linalg.eigh(blocks.where(finite, 0))
+    vectors = vectors.where(finite, torch.nan)
+    return [
+        _DenseRoot(coordinates, (vectors * part.sqrt()[:, None]).permute(2, 0, 1), sign)
+        for sign, part in _signed_parts(values)
+    ]
+
+
+def _signed_parts(values: Tensor) -> list[tuple[int, Tensor]]:
+    """The positive part, and the negative one unless it is mere rounding."""
+    sizes = values.nan_to_num(0, 0, 0)
+    indefinite = -sizes.min() > torch.finfo(values.dtype).eps ** 0.75 * sizes.max()
+    return [(sign, (sign * values).clamp(min=0)) for sign in ((1, -1) if indefinite else (1,))]
+
+
+def _stays_apart(multiply: Multiply, layouts: Sequence[Layout], labels: Sequence[Tensor], count: int) -> bool:
+    """Whether a symmetric map never mixes entries whose labels, all below ``count``, differ in some bit."""
+    generator = torch.Generator().manual_seed(0)
+    noise = [layout.noise(generator) for layout in layouts]
+    for bit in range((count - 1).bit_length()):
+        results = multiply([each * (label >> bit & 1) * (label != NOBODY) for each, label in zip(noise, labels)])
+        for result, label in zip(results, labels):
+            if result is not None and ((result != 0) & result.isfinite() & (label >> bit & 1 == 0)).any():
+                return False
+    return True
+
+
+def _layout(edge: Edge) -> Layout:
+    return _torch.layouts(edge[0])[edge[1]]
+
+
+def _block_owners(owners: Owners, layout: Layout, axis: int | None) -> Owners:
+    """The owners of the lines along ``axis``, in row-major order of the other axes."""
+    if axis is None or owners.samples == 1:
+        return owners
+    sample_axis = owners.axis(layout.shape)
+    if sample_axis not in (None, axis):
+        return owners.moved(
+            layout.shape, sample_axis, (*layout.shape[:axis], 1, *layout.shape[axis + 1 :]), sample_axis
+        )
+    owner = owners.each(layout.shape, layout.device)
+    if ((owner != owner.amax(axis, keepdim=True)) & (owner != NOBODY)).any():
+        raise _coupled_loss()
+    return Owners(owners.samples, 1, owner.amax(axis).flatten())
+
+
+def _owners_at(edge: Edge, objective: Objective, independent: bool) -> Owners:
+    """The owners of a tensor near the outputs: one of them, one computed from them, or one just before them."""
+    if edge in objective.owners:
+        return objective.owners[edge]
+    if objective.samples == 1:
+        return Owners(1, 1)
+    outputs, layout = list(objective.owners), _layout(edge)
+    glue = Linearization([edge], outputs, stop=outputs, plain=True)
+    if glue.graph.roots[0] is None:
+        plan = objective.jacobian(independent).plan
+        found = [owners[edge[1]] for step, owners in plan.owners.items() if step.node is edge[0]]
+        return found[0] if found else Owners(objective.samples, layout.shape.numel() // objective.samples)
+    if layout.shape.numel() % objective.samples == 0:  # most often the samples are still in order
+        guess = Owners(objective.samples, layout.shape.numel() // objective.samples)
+        with contextlib.suppress(CoupledSamplesError):
+            if not Plan(glue.graph, [guess], list(objective.owners.values())).origins:
+                return guess
+
+    def push(stacks: dict[int, Tensor]) -> dict[int, Tensor]:
+        (stack,) = glue.push(list(stacks.values()))
+        return {0: layout.zeros(2) if stack is None else stack}
+
+    known = {i: (owners, _layout(output)) for i, (output, owners) in enumerate(objective.owners.items())}
+    measured = probe(push, known, lambda: "the loss")[0]
+    if measured is None:
+        raise _coupled_loss()
+    return compressed(measured.each(layout.shape, layout.device), objective.samples)
+
+
+def _coupled_loss() -> CoupledSamplesError:
+    return CoupledSamplesError(
+        "The loss couples the samples (its Hessian has entries between two of them), so its curvature is no sum over "
+        "samples. Use a loss that is such a sum, or backjac.operators.GGN or Hessian, which need none."
+    )

@@ -1,0 +1,126 @@
+"""One backward pass with quantities: refuse, sweep, run autograd, and only then hand out results."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from backjac.engine import _torch
+from backjac.engine.backward.objective import Objective
+from backjac.engine.backward.quantity import Quantity, Reduction, Results
+from backjac.engine.backward.ride import Backward, Ride
+from backjac.engine.backward.seeds import Gradient
+from backjac.errors import UnsupportedError
+
+
+class Request(NamedTuple):
+    """What one listener wants of a backward pass."""
+
+    objective: Objective
+    quantities: Sequence[Quantity]
+    receive: Callable[[list[Results]], None]
+    retain_graph: bool = False
+
+
+def run(backward: Backward, requests: Sequence[Request]) -> Any:
+    """Returns what ``backward`` returns. If it raises, no listener has received anything."""
+    if any(map(_torch.is_batched, backward.grads)):
+        raise UnsupportedError("Quantities belong to one scalar, not to a stack. Do not pass is_grads_batched=True.")
+    keep = any(request.retain_graph or any(q.retains_graph for q in request.quantities) for request in requests)
+    backward = backward._replace(retain_graph=backward.retain_graph or keep)
+    results: dict[tuple[Objective, int], Results] = {}
+
+    def finish(reduction: Reduction) -> None:
+        results.update(
+            ((reduction.objective, id(q)), found) for q, found in zip(reduction.quantities, reduction.finish())
+        )
+
+    with torch.no_grad(), without_autocast():
+        reductions = [each for request in requests for each in _reductions(*request[:2], backward.create_graph)]
+        riders = [reduction for reduction, is_first_order in reductions if is_first_order and not backward.create_graph]
+        ride = Ride(riders[0]) if riders else None
+        ride = ride if ride and ride.is_possible else None
+        for reduction, is_first_order in reductions:
+            if not (ride and reduction is riders[0]):
+                with torch.set_grad_enabled(is_first_order and backward.create_graph):
+                    reduction.sweep()
+                    finish(reduction)
+        with _guarded([request.objective for request in requests], copy=bool(ride and ride.may_refuse)):
+            returned = ride.run(backward) if ride else backward.run()
+            if ride:
+                finish(riders[0])
+                ride.accumulate()
+    for objective, quantities, receive, _ in requests:
+        receive([results[objective, id(quantity)] for quantity in quantities])
+    return returned
+
+
+def compute(quantities: Sequence[Quantity], objective: Objective) -> list[Results]:
+    """Each quantity's results by sweeps alone, which leave the graph and every ``.grad`` as they were."""
+    results: dict[int, Results] = {}
+    with torch.no_grad(), without_autocast():
+        for reduction, _ in list(_reductions(objective, quantities, create_graph=False)):
+            reduction.sweep()
+            results.update(zip(map(id, reduction.quantities), reduction.finish()))
+    return [results[id(quantity)] for quantity in quantities]
+
+
+def _reductions(
+    objective: Objective, quantities: Sequence[Quantity], create_graph: bool
+) -> Iterator[tuple[Reduction, bool]]:
+    """One for each seed, and whether that is the gradient."""
+    if quantities:
+        objective.check()
+    for seed in dict.fromkeys(quantity.seed for quantity in quantities):
+        with torch.set_grad_enabled(create_graph and seed == Gradient()):
+            reduction = Reduction(seed, [q for q in quantities if q.seed == seed], objective)
+        yield reduction, seed == Gradient()
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """Products and sums follow the dtypes of the graph, not an autocast block that the caller is in."""
+    with contextlib.ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+@contextlib.contextmanager
+def _guarded(objectives: Sequence[Objective], copy: bool) -> Iterator[None]:
+    """Refuse gradients that arrive from outside the graph, and put ``.grad`` back if the pass fails."""
+    handles, before = [], {}
+    for objective in objectives:
+        hides = any(map(_torch.is_custom, objective.nodes))
+        before.update(
+            {
+                leaf: leaf.grad.clone() if leaf.grad is not None and (copy or hides) else leaf.grad
+                for leaf in objective.leaves
+            }
+        )
+        for name, parameter in objective.parameters.items() if hides else ():
+            if parameter not in objective.leaves:
+                handles.append(parameter.register_hook(_refusal(name)))  # type: ignore[no-untyped-call]
+    try:
+        yield
+    except BaseException:
+        for leaf, grad in before.items():
+            leaf.grad = grad
+        raise
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _refusal(name: str) -> Callable[[Tensor], None]:
+    def refuse(_: Tensor) -> None:
+        raise UnsupportedError(
+            f"Parameter '{name}' is not in the autograd graph, yet gets a gradient: a custom Function runs a backward "
+            "pass of its own. Pass the parameter to that Function, or use checkpoint(..., use_reentrant=False)."
+        )
+
+    return refuse

@@ -1,0 +1,91 @@
+"""What a sweep carries backward from the outputs. Quantities with equal seeds share one sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from backjac.engine.backward.objective import Objective
+from backjac.engine.backward.roots import EdgeStacks, Root, loss_roots
+from backjac.engine.samples.jacobian import SampleJacobian
+
+
+class Columns(NamedTuple):
+    """``count`` columns, made a chunk at a time as one stack per output of ``jacobian``, whose squares have a sign."""
+
+    jacobian: SampleJacobian
+    count: int  # type: ignore[assignment]
+    chunk: Callable[[int, int], list[Tensor | None]]
+    sign: int = 1
+
+    def chunks(self) -> Iterator[list[Tensor | None]]:
+        size = self.jacobian.chunk_size
+        return (self.chunk(start, min(start + size, self.count)) for start in range(0, self.count, size))
+
+
+class Seed(Protocol):
+    def columns(self, objective: Objective, independent: bool) -> list[Columns]: ...
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """One column, the gradient of the loss by the outputs. Sample n's block is then g_n, its share of ``.grad``."""
+
+    def columns(self, objective: Objective, independent: bool) -> list[Columns]:
+        return [Columns(objective.jacobian(independent), 1, lambda *_: objective.gradients(list(objective.outputs)))]
+
+
+@dataclass(frozen=True)
+class ExactRoot:
+    """The columns of a square root of the loss Hessian. The sum of g gᵀ over columns and samples is then the GGN."""
+
+    def columns(self, objective: Objective, independent: bool) -> list[Columns]:
+        return [exact_columns(root, objective, independent) for root in loss_roots(objective, independent)]
+
+
+def exact_columns(root: Root, objective: Objective, independent: bool = True) -> Columns:
+    jacobian = objective.jacobian(independent, root.owners)
+    return Columns(jacobian, root.count, lambda start, stop: list(root.columns(start, stop).values()), root.sign)
+
+
+@dataclass(frozen=True)
+class SampledRoot:
+    """``mc_samples`` random columns, for which that sum is the GGN in expectation."""
+
+    mc_samples: int = 1
+    generator: torch.Generator | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.mc_samples, int) or self.mc_samples < 1:
+            raise ValueError(f"mc_samples must be a positive integer, but got {self.mc_samples!r}.")
+        if not isinstance(self.generator, torch.Generator | None):
+            raise TypeError(f"generator must be a torch.Generator or None, but got {self.generator!r}.")
+
+    def columns(self, objective: Objective, independent: bool) -> list[Columns]:
+        roots = loss_roots(objective, independent)
+        signs = dict.fromkeys(root.sign for root in roots)
+        return [self._drawn([root for root in roots if root.sign == sign], objective, independent) for sign in signs]
+
+    def _drawn(self, roots: list[Root], objective: Objective, independent: bool) -> Columns:
+        owners = {edge: each for root in roots for edge, each in root.owners.items()}
+
+        def chunk(start: int, stop: int) -> list[Tensor | None]:
+            # Independent draws for several terms can share a column, since their cross terms have mean zero.
+            draws = [_added(root.sample(self.generator) for root in roots) for _ in range(start, stop)]
+            if self.mc_samples == 1:
+                return [draws[0][edge] for edge in owners]
+            return [torch.cat([draw[edge] for draw in draws]) / self.mc_samples**0.5 for edge in owners]
+
+        return Columns(objective.jacobian(independent, owners), self.mc_samples, chunk, roots[0].sign)
+
+
+def _added(parts: Iterable[EdgeStacks]) -> EdgeStacks:
+    total: EdgeStacks = {}
+    for part in parts:
+        for edge, stack in part.items():
+            total[edge] = total[edge] + stack if edge in total else stack
+    return total

@@ -1,0 +1,221 @@
+"""Which derivative class serves which autograd node, and how it is built from what the node saved.
+
+Binding nodes rather than modules finds a layer however it was called: `F.linear` on another module's weight,
+the projections inside `MultiheadAttention`, a subclass with its own ``forward``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from backjac.derivatives import Derivatives
+from backjac.derivatives.registry import RULES
+from backjac.engine._torch import option, saved
+from backjac.engine.graph import kinds
+from backjac.engine.graph.spans import bind_span
+from backjac.engine.graph.steps import Step
+
+INPUT = "input"
+_BUILT_IN = dict(RULES)  # as they are before any user can register a rule of their own
+
+
+class Binding(NamedTuple):
+    """How a node is a layer.
+
+    Attributes:
+        layer: The layer's name.
+        build: Makes the bound derivative class. Its input and output may have their leading axes flattened.
+        roles: For each slot that the class serves, `INPUT` or the name of the parameter.
+        rows: How many independent rows the class sees on axis 0.
+        transposed: The slot, if any, that holds the transpose of the class's parameter.
+    """
+
+    layer: str
+    build: Callable[[], Derivatives]
+    roles: Mapping[int, str]
+    rows: int = 1
+    transposed: int | None = None
+
+
+def bind(step: Step) -> Binding | None:
+    """The layer that ``step`` is, if it is one. Saved tensors are read only when the class is built."""
+    binder = _BINDERS.get(step.kind) or _BINDERS.get(type(step.node).__name__)
+    if binder is None or step.layouts[0].dtype.is_complex or any(v.layout.dtype.is_complex for _, v in step.operands):
+        return None
+    return binder(step)
+
+
+def _layer(layer: type[nn.Module], x: Tensor, output: Tensor, **attributes: Any) -> Derivatives:
+    return _BUILT_IN[layer](SimpleNamespace(**attributes), x, output)
+
+
+def _options(step: Step, *names: str) -> dict[str, Any]:
+    return {name: option(step.node, name) for name in names}
+
+
+def _blank(step: Step, *shape: int) -> Tensor:
+    """Stands in for a tensor that autograd did not save, since no derivative reads its values."""
+    return step.layouts[0]._replace(shape=torch.Size(shape)).placeholder()
+
+
+def _saved_or_blank(step: Step, name: str, shape: tuple[int, ...]) -> Tensor:
+    tensor: Tensor | None = saved(step.node, name)
+    return _blank(step, *shape) if tensor is None else tensor
+
+
+def _operand(step: Step, slot: int) -> Tensor | None:
+    value = step.inputs[slot]
+    return value and value.layout.placeholder()
+
+
+def _linear(step: Step) -> Binding | None:
+    node, (rows, width), biased = step.node, step.layouts[0].shape, step.kind == "Addmm"
+    if option(node, "alpha", 1) != 1 or option(node, "beta", 1) != 1:
+        return None
+
+    def build() -> Derivatives:
+        name = "mat1" if biased else "self"
+        x, weight = saved(node, name), saved(node, "mat2")
+        depth = x.shape[1] if x is not None else 1 if weight is None else weight.shape[0]
+        x = _blank(step, rows, depth) if x is None else x
+        weight = _blank(step, depth, width) if weight is None else weight
+        return _layer(nn.Linear, x, _blank(step, rows, width), weight=weight.T, bias=_blank(step, width))
+
+    roles = {int(biased): INPUT, biased + 1: "weight"}
+    if biased and step.inputs[0] and step.inputs[0].layout.shape == (width,):
+        roles[0] = "bias"
+    return Binding("Linear", build, roles, rows, transposed=biased + 1)
+
+
+def _convolution(step: Step) -> Binding:
+    output = step.layouts[0]
+    layer = getattr(nn, f"Conv{'Transpose' * option(step.node, 'transposed')}{len(output.shape) - 2}d")
+
+    def build() -> Derivatives:
+        settings = _options(step, "stride", "padding", "dilation")
+        settings = {name: value * ((len(output.shape) - 2) // len(value)) for name, value in settings.items()}
+        parameters = {"weight": saved(step.node, "weight"), "bias": _blank(step, output.shape[1])}
+        settings.update(parameters, groups=option(step.node, "groups"), padding_mode="zeros")
+        return _layer(layer, saved(step.node, "input"), output.placeholder(), **settings)
+
+    return Binding(layer.__name__, build, {0: INPUT, 1: "weight", 2: "bias"}, output.shape[0])
+
+
+def _embedding(step: Step) -> Binding | None:
+    if option(step.node, "scale_grad_by_freq"):
+        return None
+    *leading, width = step.layouts[0].shape
+
+    def build() -> Derivatives:
+        indices, padding = saved(step.node, "indices").flatten(), option(step.node, "padding_idx")
+        settings = {"padding_idx": None if padding < 0 else padding, "scale_grad_by_freq": False}
+        return _layer(nn.Embedding, indices, _blank(step, len(indices), width), weight=_operand(step, 0), **settings)
+
+    return Binding("Embedding", build, {0: "weight"}, math.prod(leading))
+
+
+def _norm(step: Step, layer: type[nn.Module], shape: tuple[int, ...], settings: Callable[[Tensor], Any]) -> Binding:
+    def build() -> Derivatives:
+        x = saved(step.node, "input").reshape(shape)
+        parameters = {"weight": saved(step.node, "weight"), "bias": _operand(step, 2)}
+        return _layer(layer, x, _blank(step, *shape), **parameters, **settings(x))
+
+    return Binding(layer.__name__.removesuffix("2d"), build, {0: INPUT, 1: "weight", 2: "bias"}, shape[0])
+
+
+def _layer_norm(step: Step) -> Binding:
+    trailing, shape = option(step.node, "normalized_shape"), step.layouts[0].shape
+
+    def settings(x: Tensor) -> dict[str, Any]:
+        statistics = [saved(step.node, name).reshape(len(x), *[1] * len(trailing)) for name in ("result1", "result2")]
+        return {"normalized_shape": trailing, "statistics": statistics}
+
+    return _norm(step, nn.LayerNorm, (math.prod(shape[: -len(trailing)]), *trailing), settings)
+
+
+def _group_norm(step: Step) -> Binding:
+    settings = {"num_groups": option(step.node, "group"), "eps": option(step.node, "eps")}
+    return _norm(step, nn.GroupNorm, step.layouts[0].shape, lambda _: settings)
+
+
+def uses_batch_statistics(step: Step) -> bool:
+    return step.kind in kinds.BATCH_NORMS and bool(option(step.node, "training"))
+
+
+def _batch_norm(step: Step) -> Binding:
+    node, shape, training = step.node, step.layouts[0].shape, uses_batch_statistics(step)
+
+    def settings(x: Tensor) -> dict[str, Any]:
+        if training:
+            wide = x.to(torch.promote_types(x.dtype, torch.float32))
+            variance, mean = torch.var_mean(wide, [0, *range(2, x.dim())], correction=0)
+        else:
+            variance, mean = saved(node, "running_var"), saved(node, "running_mean")
+        eps = option(node, "eps", option(node, "epsilon"))
+        return {"running_mean": mean, "running_var": variance, "eps": eps, "training": False}
+
+    binding = _norm(step, nn.BatchNorm2d, shape, settings)
+    # The parameters see batch statistics as they would see stored ones. The input does not.
+    return binding._replace(roles={1: "weight", 2: "bias"}) if training else binding
+
+
+def _span(step: Step) -> Binding:
+    roles = {1: INPUT} | dict(enumerate(step.node.names, 2))
+    return Binding(step.node.rule.__name__, lambda: bind_span(step.node), roles, (*step.layouts[0].shape, 1)[0])
+
+
+def _plain(layer: type[nn.Module], *options: str, **tensors: str) -> Callable[[Step], Binding]:
+    """A layer without parameters. ``tensors`` maps "input", "output" and attributes to the node's saved tensors."""
+
+    def binder(step: Step) -> Binding:
+        def build() -> Derivatives:
+            found = {role: saved(step.node, name) for role, name in tensors.items()}
+            x, output = found.pop(INPUT, _operand(step, 0)), found.pop("output", step.layouts[0].placeholder())
+            return _layer(layer, x, output, **found, **_options(step, *options))
+
+        return Binding(layer.__name__, build, {0: INPUT})
+
+    return binder
+
+
+_WINDOW = "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"
+
+#: By kind or, where an operation's in-place form saves other tensors, by the node's full name.
+_BINDERS: dict[str, Callable[[Step], Binding | None]] = {
+    "Mm": _linear,
+    "Addmm": _linear,
+    "Convolution": _convolution,
+    "Embedding": _embedding,
+    "NativeLayerNorm": _layer_norm,
+    "NativeGroupNorm": _group_norm,
+    **dict.fromkeys(kinds.BATCH_NORMS, _batch_norm),
+    kinds.SPAN: _span,
+    "Relu": _plain(nn.ReLU, output="result"),
+    "Sigmoid": _plain(nn.Sigmoid, output="result"),
+    "Tanh": _plain(nn.Tanh, output="result"),
+    "Softmax": _plain(nn.Softmax, "dim", output="result"),
+    "SafeSoftmax": _plain(nn.Softmax, "dim", output="result"),
+    "LogSoftmax": _plain(nn.LogSoftmax, "dim", output="result"),
+    "LeakyReluBackward0": _plain(nn.LeakyReLU, "negative_slope", input="self"),
+    "Hardtanh": _plain(nn.Hardtanh, "min_val", "max_val", input="self"),
+    "Hardswish": _plain(nn.Hardswish, input="self"),
+    "Gelu": _plain(nn.GELU, "approximate", input="self"),
+    "Softplus": _plain(nn.Softplus, "beta", "threshold", input="self"),
+    "Silu": _plain(nn.SiLU, input="self"),
+    "Mish": _plain(nn.Mish, input="self"),
+    "LogSigmoid": _plain(nn.LogSigmoid, input="self"),
+}
+for _dims in (2, 3):
+    _BINDERS[f"MaxPool{_dims}DWithIndices"] = _plain(getattr(nn, f"MaxPool{_dims}d"), indices="result1")
+    _BINDERS[f"AdaptiveMaxPool{_dims}D"] = _plain(getattr(nn, f"AdaptiveMaxPool{_dims}d"), indices="result1")
+    _BINDERS[f"AvgPool{_dims}D"] = _plain(getattr(nn, f"AvgPool{_dims}d"), *_WINDOW)
+    _BINDERS[f"AdaptiveAvgPool{_dims}D"] = _plain(getattr(nn, f"AdaptiveAvgPool{_dims}d"))
+for _dims in (1, 2, 3):
+    for _mode in ("Reflection", "Replication"):
+        _BINDERS[f"{_mode}Pad{_dims}D"] = _plain(getattr(nn, f"{_mode}Pad{_dims}d"), "padding")

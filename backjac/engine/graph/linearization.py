@@ -1,0 +1,140 @@
+"""Jacobian products of a forward pass that has already run, with no notion of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from backjac._memory import working_bytes
+from backjac.engine import _torch
+from backjac.engine._torch import Edge, Layout
+from backjac.engine.graph.operations import Operation, Operations, Stacks, fitted
+from backjac.engine.graph.steps import Graph, Step, Value
+from backjac.errors import UnsupportedError
+
+
+def as_edges(tensors: Sequence[Tensor | Edge]) -> list[Edge]:
+    """A tensor that does not require grad is in no graph, and gets an edge that leads nowhere."""
+    return [t if not isinstance(t, Tensor) else _torch.edge_of(t) if t.requires_grad else (None, 0) for t in tensors]
+
+
+def add_to(pending: dict[Step, Stacks], value: Value, stack: Tensor) -> None:
+    stacks = pending.setdefault(value.step, {})
+    stacks[value.output] = stacks[value.output] + stack if value.output in stacks else stack
+
+
+def columns_per_chunk(graph: Graph) -> int:
+    """How many columns to sweep at once, so that the stack of the largest activation fills one chunk of memory."""
+    layouts = [layout for step in graph.steps if step.height > 1 for layout in step.layouts] or [
+        layout for step in graph.steps for layout in step.layouts
+    ]
+    return min((working_bytes(x.device) // max(1, x.shape.numel() * x.dtype.itemsize) or 1 for x in layouts), default=1)
+
+
+class Linearization:
+    """J = d outputs / d inputs, applied to stacks of V vectors any number of times.
+
+    The graph is left as it was, and so is every ``.grad``. With grad mode on, the products can be differentiated
+    again; use one object in one grad mode only, since it caches. Results may be views of the stacks passed in.
+
+    Args:
+        outputs: The tensors to differentiate.
+        inputs: Leaves or intermediate tensors.
+        stop: Tensors to treat as constants or, if they are inputs, as independent variables.
+        plain: Write out fused operations. Needed for `push`, and for products that will be differentiated.
+        rules: Whether to use the derivative classes. Autograd's own nodes leave a leaner graph to differentiate.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Tensor | Edge],
+        inputs: Sequence[Tensor | Edge],
+        stop: Collection[Edge] = (),
+        plain: bool = False,
+        rules: bool = True,
+    ) -> None:
+        self._outputs = outputs  # the node of a custom function lives only as long as its output
+        self.graph = Graph(as_edges(outputs), as_edges(inputs), stop, plain, rules)
+        self.operations = Operations(rules)
+        self._transposes: dict[Step, _Transpose] = {}
+
+    def pull(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Jᵀ u: from ``[V, *output.shape]`` per output to ``[V, *input.shape]`` per input. None stands for zeros."""
+        pending: dict[Step, Stacks] = {}
+        for root, stack in zip(self.graph.roots, stacks, strict=True):
+            if root and stack is not None:
+                add_to(pending, root, fitted(stack, root.layout))
+        targets = set(self.graph.targets)
+        for step in self.graph.steps:
+            arrived = pending.get(step) if step in targets else pending.pop(step, None)
+            if arrived and (operands := dict(step.operands)):
+                for slot, stack in self.operations[step].pull(arrived, list(operands)).items():
+                    add_to(pending, operands[slot], stack)
+        return [pending[target][0] if target in pending else None for target in self.graph.targets]
+
+    def push(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """J v: from ``[V, *input.shape]`` per input to ``[V, *output.shape]`` per output. None stands for zeros."""
+        known: dict[Step, Stacks] = {}
+        for target, stack in zip(self.graph.targets, stacks, strict=True):
+            if target and stack is not None:
+                add_to(known, Value(target, 0), fitted(stack, target.layouts[0]))
+        last_use: dict[Step, Step | None] = {
+            value.step: step for step in reversed(self.graph.steps) for _, value in step.operands
+        }
+        last_use.update((root.step, None) for root in self.graph.roots if root)
+        for step in reversed(self.graph.steps):
+            arrived = {slot: known[s][output] for slot, (s, output) in step.operands if output in known.get(s, ())}
+            if arrived:
+                for output, stack in self._push_step(step, arrived).items():
+                    add_to(known, Value(step, output), stack)
+            for _, value in step.operands:
+                if last_use[value.step] is step:
+                    known.pop(value.step, None)
+        return [known.get(root.step, {}).get(root.output) if root else None for root in self.graph.roots]
+
+    def _push_step(self, step: Step, stacks: Stacks) -> Stacks:
+        results = self.operations[step].push(stacks)
+        if results is not None:
+            return results
+        if step not in self._transposes:
+            self._transposes[step] = _Transpose(step)
+        return self._transposes[step].push(stacks)
+
+
+class _Transpose:
+    """J v for a node that knows only Jᵀ u. That map is linear in u, so its own Jᵀ is J: the double-backward trick."""
+
+    def __init__(self, step: Step) -> None:
+        self.outputs, slots = sorted(step.used), [slot for slot, _ in step.operands]
+        custom, operation = _torch.is_custom(step.node), Operation(step)
+        generator = torch.Generator().manual_seed(0)
+        seeds = {
+            i: step.layouts[i].noise(generator) if custom else step.layouts[i].placeholder()[None] for i in self.outputs
+        }
+        with torch.enable_grad():
+            self.pulled = operation.pull({i: seed.requires_grad_() for i, seed in seeds.items()}, slots)
+        outside = {*step.node.next_functions, *((step.node, output) for output in range(len(step.layouts)))}
+        self.linear = Linearization(list(self.pulled.values()), list(seeds.values()), outside)
+        missing = any(inner.kind == "NotImplemented" for inner in self.linear.graph.steps)
+        if missing or (custom and not self._is_adjoint(seeds, operation.inputs, generator)):
+            raise UnsupportedError(
+                f"A forward sweep needs the backward pass of {step.describe()} to be differentiable, and it is not. "
+                'Write it in differentiable operations, or use a quantity that needs only mode="reverse".'
+            )
+
+    def push(self, stacks: Stacks) -> Stacks:
+        results = self.linear.pull([stacks[slot][:, None] if slot in stacks else None for slot in self.pulled])
+        return {output: stack[:, 0] for output, stack in zip(self.outputs, results) if stack is not None}
+
+    @torch.no_grad()
+    def _is_adjoint(self, seeds: Stacks, inputs: dict[int, Layout], generator: torch.Generator) -> bool:
+        """Whether <u, J v> = <Jᵀ u, v>. A custom backward may leave autograd's sight without telling."""
+        vectors = {slot: inputs[slot].noise(generator) for slot in self.pulled}
+        right = [(stack.conj() * vectors[slot]).real for slot, stack in self.pulled.items()]
+        left = [(seeds[output].conj() * stack).real for output, stack in self.push(vectors).items()]
+        self.linear.operations.clear()  # what they cached is not differentiable
+        gap = sum(float(terms.sum()) for terms in left) - sum(float(terms.sum()) for terms in right)
+        slack = sum(float(terms.abs().sum()) * torch.finfo(terms.dtype).eps ** 0.5 for terms in right)
+        return not abs(gap) > slack

@@ -1,0 +1,73 @@
+"""A call of a user's registered layer, recorded as one node of the autograd graph."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backjac.derivatives import Derivatives
+from backjac.derivatives.registry import rule_for
+from backjac.engine import _torch
+
+
+class Span(torch.autograd.Function):
+    """The identity on a layer's output, with further edges to its input and parameters.
+
+    Autograd still runs the layer's own operations. Sweeps follow the other edges, with the layer's rule.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(output, x, *parameters)
+        return output.clone()  # so that in-place operations may follow
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return grads[0], *[None] * (len(ctx.needs_input_grad) - 1)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return tangents[0].clone()
+
+
+def has_own_rule(module: nn.Module) -> bool:
+    """Whether the user registered the module's rule. Built-in rules are bound to autograd's nodes instead."""
+    rule = rule_for(module)
+    return rule is not None and not rule.__module__.startswith("backjac.")
+
+
+def record_span(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    """``output``, as a span if the layer's rule describes this call: one tensor in, one new tensor out."""
+    given = [*args, *kwargs.values()]
+    if len(given) != 1 or not isinstance(given[0], Tensor) or not isinstance(output, Tensor) or output is given[0]:
+        return output
+    parameters = {name: p for name, p in module.named_parameters(recurse=False) if p.requires_grad}
+    operands = [given[0], *parameters.values()]
+    # A checkpoint must save the same tensors when it recomputes, which may be after the hooks are gone.
+    if output.grad_fn is None or _torch.saves_through_hooks() or not _depends_only_on(output, operands):
+        return output
+    span: Tensor = Span.apply(output, *operands)  # type: ignore[no-untyped-call]
+    # A module may keep its own output, and the collector cannot see a cycle through the graph.
+    vars(span.grad_fn).update(module=weakref.ref(module), rule=rule_for(module), names=list(parameters))
+    return span
+
+
+def _depends_only_on(output: Tensor, operands: list[Tensor]) -> bool:
+    seen = {_torch.edge_of(operand) for operand in operands if operand.requires_grad}
+    todo = [_torch.edge_of(output)]
+    while todo:
+        edge = todo.pop()
+        if edge[0] is not None and edge not in seen:
+            if not edge[0].next_functions:
+                return False
+            seen.add(edge)
+            todo += edge[0].next_functions
+    return True
+
+
+def bind_span(node: _torch.Node) -> Derivatives:
+    output, x, *_ = _torch.saved(node, "tensors")
+    return node.rule(node.module(), x, output)  # type: ignore[no-any-return]

@@ -1,0 +1,120 @@
+"""The per-sample Jacobian of a forward pass that has already run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from backjac.blocks import Block, ZeroBlock
+from backjac.engine._torch import Edge
+from backjac.engine.graph.linearization import as_edges, columns_per_chunk
+from backjac.engine.graph.steps import Graph, Value
+from backjac.engine.samples.owners import Owners
+from backjac.engine.samples.plan import Plan, Split
+from backjac.engine.samples.sweep import Sweep
+from backjac.errors import BatchError, SlowPathWarning, UnsupportedError
+
+_warned = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+class SampleJacobian:
+    """J_n = d (sample n's outputs) / d (parameters, and sample n's inputs), applied to stacks any number of times.
+
+    Building it proves that the samples are independent, or raises `CoupledSamplesError`. As with `Linearization`,
+    the graph stays usable, and one object serves one grad mode.
+
+    Args:
+        outputs: Each with the owners of its entries.
+        parameters: By name, tensors that all samples share.
+        inputs: Each with the owners that its entries must have.
+        batch: What the model was called with. It only helps to recognise coupled samples.
+        independent: Whether to refuse coupled samples.
+        plain: Write out fused operations, for results that will be differentiated again.
+        stop: Tensors whose history is left out.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[tuple[Tensor | Edge, Owners]],
+        parameters: Mapping[str, Tensor],
+        inputs: Sequence[tuple[Tensor | Edge, Owners]] = (),
+        batch: Sequence[Tensor] = (),
+        independent: bool = True,
+        plain: bool = False,
+        stop: Collection[Edge] = (),
+    ) -> None:
+        self.outputs, self.parameters, self.samples = outputs, parameters, batch_size([o for _, o in outputs])
+        for name, parameter in parameters.items():
+            if parameter.is_complex():
+                raise complex_dtype(f"Parameter '{name}'")
+        targets = as_edges([*parameters.values(), *(tensor for tensor, _ in inputs)])
+        self.graph = Graph(as_edges([tensor for tensor, _ in outputs]), targets, stop, plain)
+        if any(root and root.layout.dtype.is_complex for root in self.graph.roots):
+            raise complex_dtype("The model's output")
+        self.graph.check_intact()
+        self.plan = Plan(self.graph, [o for _, o in outputs], [o for _, o in inputs], batch, independent)
+        self.names = {step: name for name, step in zip(parameters, self.graph.targets) if step}
+
+    @property
+    def chunk_size(self) -> int:
+        """A good number of columns for one sweep."""
+        return columns_per_chunk(self.graph)
+
+    def blocks(self, stacks: Sequence[Tensor | None]) -> Iterator[tuple[str, Block]]:
+        """Each parameter's block of J_nᵀ u, for a stack ``[V, *output.shape]`` (or None, for zeros) per output.
+
+        Blocks come one at a time while the sweep runs; unused parameters come last, as zeros.
+        """
+        self.warn_of_last_resort()
+        missing = dict(self.parameters)
+        for step, block in Sweep(self.plan).run(self._roots(stacks)):
+            if isinstance(block, Block):
+                del missing[self.names[step]]
+                yield self.names[step], block
+        columns = next(len(stack) for stack in stacks if stack is not None)
+        for name, parameter in missing.items():
+            yield name, ZeroBlock(columns, self.samples, parameter)
+
+    def pull(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """J_nᵀ u for the inputs: ``[V, *input.shape]`` each, or None for zeros."""
+        found = {step: stack for step, stack in Sweep(self.plan).run(self._roots(stacks)) if isinstance(stack, Tensor)}
+        return [found.get(step) if step else None for step in self.graph.targets[len(self.parameters) :]]
+
+    def warn_of_last_resort(self) -> None:
+        """Once for each parameter."""
+        for step, name in self.names.items():
+            slow = [origin for origin in self.plan.origins.get(step, ()) if origin.split is Split.ONE_BY_ONE]
+            if slow and self.parameters[name] not in _warned:
+                _warned[self.parameters[name]] = True
+                message = (
+                    f"Parameter '{name}' is differentiated one sample at a time at {slow[0].step.describe()}, which "
+                    "is right but slow. See backjac.explain; backjac.register gives a layer the fast path."
+                )
+                warnings.warn(message, SlowPathWarning, stacklevel=2)
+
+    def _roots(self, stacks: Sequence[Tensor | None]) -> dict[Value, tuple[Tensor, Owners]]:
+        roots: dict[Value, tuple[Tensor, Owners]] = {}
+        for root, stack, (_, owners) in zip(self.graph.roots, stacks, self.outputs, strict=True):
+            if root and stack is not None:
+                roots[root] = (roots[root][0] + stack if root in roots else stack, owners)
+        return roots
+
+
+def batch_size(owners: Sequence[Owners]) -> int:
+    sizes = sorted({each.samples for each in owners})
+    if len(sizes) > 1:
+        raise BatchError(
+            f"The outputs have differing batch sizes, {sizes}, so they cannot be added up sample by sample. Give each "
+            "forward pass a backward pass of its own (extract(..., accumulate=True) joins them), and let every "
+            "output that enters the loss have the samples on the same axis."
+        )
+    if sizes == [0]:
+        raise BatchError("The batch is empty, so there are no samples to report on. Skip empty batches.")
+    return sizes[0]
+
+
+def complex_dtype(what: str) -> UnsupportedError:
+    return UnsupportedError(f"{what} has a complex dtype, and backjac handles real ones only. Use torch.view_as_real.")

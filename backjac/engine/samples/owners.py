@@ -1,0 +1,139 @@
+"""The sample that each entry of a tensor belongs to: the only one whose outputs it affects."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from backjac.blocks import Block
+from backjac.engine._torch import Layout
+
+NOBODY = -1  #: the owner of an entry that affects no output
+
+
+@dataclass(frozen=True, eq=False)
+class Owners:
+    """Entry i, in row-major order, belongs to sample ``ids[i // inner % len(ids)]``.
+
+    No shape enters, so a reshape changes nothing. A batch-first ``[N, T, D]`` and its fold ``[N * T, D]`` both have
+    ``inner = T * D``; a time-major ``[T, N, D]`` has ``inner = D``.
+
+    Attributes:
+        samples: N.
+        inner: How many consecutive entries have one owner.
+        ids: None for the regular order 0, ..., N - 1. Sorting and routing give others.
+    """
+
+    samples: int
+    inner: int
+    ids: Tensor | None = None
+
+    @classmethod
+    def along(cls, shape: Sequence[int], axis: int) -> Owners:
+        """The samples are the indices on ``axis``."""
+        return cls(shape[axis], math.prod(shape[axis + 1 :]))
+
+    @property
+    def period(self) -> int:
+        return self.samples if self.ids is None else len(self.ids)
+
+    def same_as(self, other: Owners) -> bool:
+        return self.samples == 1 or (self.inner == other.inner and self.ids is other.ids)
+
+    def axis(self, shape: Sequence[int]) -> int | None:
+        """The one axis along which the owner varies, if there is one."""
+        stride = 1
+        for axis in reversed(range(len(shape))):
+            if self.inner % stride == 0 and stride * shape[axis] % (self.inner * self.period) == 0:
+                return axis
+            stride *= shape[axis]
+        return None
+
+    def moved(self, shape: Sequence[int], axis: int, new_shape: Sequence[int], new_axis: int) -> Owners:
+        """The owners of a tensor that has this one's ``axis`` as its ``new_axis``."""
+        inner = self.inner // math.prod(shape[axis + 1 :]) * math.prod(new_shape[new_axis + 1 :])
+        return replace(self, inner=inner)
+
+    def of_rows(self, rows: int, entries: int) -> Owners | None:
+        """The owners of the rows, if ``entries`` entries are cut into ``rows`` rows with one owner each."""
+        if self.samples == 1:
+            return Owners(1, rows)
+        return None if self.inner % (entries // rows) else replace(self, inner=self.inner // (entries // rows))
+
+    def each(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        """The owner of every entry."""
+        ids = torch.arange(self.samples, device=device) if self.ids is None else self.ids.to(device)
+        inner = math.prod(shape) if self.samples == 1 else self.inner
+        return ids[:, None].expand(math.prod(shape) // (inner * len(ids)), -1, inner).reshape(tuple(shape))
+
+    def _ranks(self, count: int, device: torch.device) -> Tensor:
+        """For each of ``count`` entries, how many earlier ones have its owner; `NOBODY` if it has none."""
+        owner = self.each([count], device)
+        ordered, order = owner.sort(stable=True)
+        ranks = torch.arange(count, device=device) - torch.searchsorted(ordered, ordered)
+        return torch.empty_like(order).scatter_(0, order, ranks).masked_fill(owner == NOBODY, NOBODY)
+
+    def table(self, count: int, device: torch.device) -> Tensor:
+        """``[N, K]``: which of ``count`` entries each sample owns, padded with -1."""
+        entries = torch.arange(count, device=device)
+        if self.ids is None:
+            return entries.view(-1, self.samples, self.inner if self.samples > 1 else 1).transpose(0, 1).flatten(1)
+        owner, ranks = self.each([count], device), self._ranks(count, device)
+        table, owned = entries.new_full((self.samples, max(1, int(ranks.max()) + 1)), -1), owner != NOBODY
+        table[owner[owned], ranks[owned]] = entries[owned]
+        return table
+
+    def gather(self, block: Block) -> Block:
+        """Sum the rows of ``block``, whose owners these are, into their samples."""
+        if self.ids is None:
+            return block.regroup(block.samples // (self.samples * self.inner), self.samples, self.inner)
+        table = self.table(block.samples, block.device)
+        return block.select(table.flatten()).merge(table.shape[1])
+
+
+def measured(owner: Tensor, samples: int) -> Owners:
+    """Owners given entry by entry, kept exactly so."""
+    return Owners(samples, 1, owner.flatten())
+
+
+def agreed(claims: Sequence[Owners], layout: Layout) -> Owners | None:
+    """What several uses of one tensor say of its owners together; None if they give an entry to two samples."""
+    first = claims[0]
+    if all(first.same_as(claim) for claim in claims) and (first.ids is None or first.period < layout.shape.numel()):
+        return first
+    if all(claim.ids is None for claim in claims):
+        return None
+    owner = first.each(layout.shape, layout.device)
+    for claim in claims[1:]:
+        other = claim.each(layout.shape, layout.device)
+        if ((owner != other) & (owner != NOBODY) & (other != NOBODY)).any():
+            return None
+        owner = torch.maximum(owner, other)
+    return next((claim for claim in claims if claim.ids is None), None) or compressed(owner, first.samples)
+
+
+def compressed(owner: Tensor, samples: int) -> Owners:
+    """The simplest owners that agree with ``owner``, so that rules can take over from a measurement."""
+    shape, unowned = owner.shape, owner == NOBODY
+    strides = {
+        math.prod(shape[axis + 1 :]) * run
+        for axis, size in enumerate(shape)
+        if size % samples == 0
+        for run in (1, size // samples)
+    }
+    candidates = [Owners(samples, stride) for stride in strides]
+    fitting = [c for c in candidates if ((c.each(shape, owner.device) == owner) | unowned).all()]
+    if len(fitting) == 1:  # with two, the unowned entries leave it open which is the sample axis
+        return fitting[0]
+    if owner.dim() > 1 and ((owner.amax(-1, keepdim=True) == owner) | unowned).all():
+        owner = owner.amax(-1)
+    while owner.dim() > 1 and (owner == owner[..., :1]).all():
+        owner = owner[..., 0]
+    inner = shape.numel() // owner.numel()
+    while owner.dim() > 1 and (owner == owner[:1]).all():
+        owner = owner[0]
+    return Owners(samples, inner, owner.flatten())

@@ -1,0 +1,205 @@
+"""For every step of a graph, how its per-sample information reaches each operand.
+
+A tensor is *owned* if each entry affects one sample, so that one stack carries all samples at once. It is *shared*
+if an entry affects several: a parameter, or what is computed from parameters alone. A shared tensor that was
+computed from the batch couples the samples.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from backjac.engine.graph import kinds
+from backjac.engine.graph.bindings import uses_batch_statistics
+from backjac.engine.graph.operations import Layer, Operations, operation_for
+from backjac.engine.graph.steps import Graph, Step, Value
+from backjac.engine.samples.axis_rules import NoAxis, operand_owners
+from backjac.engine.samples.owners import NOBODY, Owners, agreed, compressed
+from backjac.engine.samples.probe import probe
+from backjac.errors import CoupledSamplesError
+
+
+class Split(enum.IntEnum):
+    """How one stack for all samples becomes one per sample, from the cheapest way to the dearest."""
+
+    LAYER = enum.auto()  #: a derivative class gives a factored block
+    BIAS = enum.auto()  #: a vector added to every row, which is a Linear layer's bias written out
+    BROADCAST = enum.auto()  #: the node's result, before autograd's sum over the samples
+    FACTOR = enum.auto()  #: outer products, for a factor of a matrix product
+    ENTRIES = enum.auto()  #: the operand's entries have owners, so its stack is taken apart
+    ONE_BY_ONE = enum.auto()  #: the last resort: the step runs once per sample
+
+
+Route = Owners | Split
+
+
+class Origin(NamedTuple):
+    """Where and how a shared tensor's samples were split apart."""
+
+    split: Split
+    step: Step
+
+
+class Plan:
+    """The owners of every owned tensor of ``graph``, and the route to every operand.
+
+    Args:
+        graph: Its targets are ``parameters`` shared tensors, followed by one owned tensor per entry of ``inputs``.
+        roots: The owners of the graph's roots.
+        inputs: The owners that those other targets must turn out to have.
+        batch: The tensors that the model was called with, as evidence of what derives from the batch.
+        independent: Refuse coupled samples. Otherwise an entry counts as its own row's, whatever else it affects.
+
+    Attributes:
+        owners: For each owned step, the owners of its outputs.
+        routes: For each owned step, the route to each operand.
+        origins: For each shared step, the splits that reach it.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        roots: Sequence[Owners],
+        inputs: Sequence[Owners] = (),
+        batch: Sequence[Tensor] = (),
+        independent: bool = True,
+    ) -> None:
+        self.graph, self.operations = graph, Operations()
+        self.samples, self.independent, self._batch = roots[0].samples, independent, batch
+        self.owners: dict[Step, dict[int, Owners]] = {}
+        self.routes: dict[Step, dict[int, Route]] = {}
+        self.origins: dict[Step, set[Origin]] = {}
+        self._claims: dict[Step, list[tuple[int, Owners, Step]]] = {}
+        count = len(graph.targets) - len(inputs)
+        self._parameters = set(graph.targets[:count])
+        for value, owners in [
+            *zip(graph.roots, roots),
+            *zip((t and Value(t, 0) for t in graph.targets[count:]), inputs),
+        ]:
+            if value:
+                self._claim(value, owners, value.step)
+        for step in graph.steps:
+            self._settle(step)
+            if step in self.owners:
+                self.routes[step] = self._routes(step)
+                for slot, route in self.routes[step].items():
+                    self._claim(_operand(step, slot), route, step)
+            elif step in self.origins:
+                for _, value in step.operands:
+                    if value.layout.shape.numel():
+                        self.origins.setdefault(value.step, set()).update(self.origins[step])
+
+    def detours(self) -> dict[Step, Step]:
+        """The shared steps that lie behind more than views of a parameter, each with such an operation."""
+        found: dict[Step, Step] = {}
+        for step in self.graph.steps:
+            is_view = step.kind in kinds.RESHAPES or step.kind == "T"
+            if step in self.origins and (step in found or not is_view):
+                found.update((value.step, found.get(step, step)) for _, value in step.operands)
+        return found
+
+    def _claim(self, value: Value, route: Route, by: Step) -> None:
+        if isinstance(route, Owners):
+            self._claims.setdefault(value.step, []).append((value.output, route, by))
+        else:
+            self.origins.setdefault(value.step, set()).add(Origin(route, by))
+
+    def _settle(self, step: Step) -> None:
+        """Decide, from all uses of its outputs, whether ``step`` is owned or shared."""
+        claims = self._claims.pop(step, [])
+        if claims and step not in self._parameters:
+            outputs: dict[int, list[Owners]] = {}
+            for output, claim, _ in claims:
+                outputs.setdefault(output, []).append(claim)
+            owners = {i: found for i, own in outputs.items() if (found := agreed(own, step.layouts[i]))}
+            unanimous = step not in self.origins and len(owners) == len(outputs)
+            from_batch = not unanimous and any(_is_batch(claim, step, output) for output, claim, _ in claims)
+            if from_batch and self.independent and self.samples > 1:
+                others = [origin.step for origin in self.origins.get(step, ())] or [by for _, _, by in claims]
+                raise _coupled(max(others, key=lambda other: other.height))
+            if unanimous or from_batch:
+                self.origins.pop(step, None)
+                self.owners[step] = {output: owners.get(output, own[0]) for output, own in outputs.items()}
+                return
+        for _, _, by in claims:
+            self.origins.setdefault(step, set()).add(Origin(Split.ENTRIES, by))
+        if step in self.origins and self.independent and self.samples > 1 and step.saved_any(self._batch):
+            raise _coupled(max((origin.step for origin in self.origins[step]), key=lambda other: other.height))
+
+    def _routes(self, step: Step) -> dict[int, Route]:
+        slots = [slot for slot, value in step.operands if value.layout.shape.numel()]
+        if step.kind in kinds.IDENTITIES:
+            return {slot: self.owners[step][slot] for slot in slots if slot in self.owners[step]}
+        if uses_batch_statistics(step) and self.independent and self.samples > 1:
+            _refuse_batch_statistics(step, self.owners[step][0])
+        routes = {slot: self._route_by_rule(step, slot) for slot in slots}
+        known = {slot: route for slot, route in routes.items() if route is not None}
+        return known if len(known) == len(slots) else known | self._measure(step, sorted(routes.keys() - known.keys()))
+
+    def _route_by_rule(self, step: Step, slot: int) -> Route | None:
+        value, outputs, operation = _operand(step, slot), self.owners[step], self.operations[step]
+        owners, shape = next(iter(outputs.values())), step.layouts[0].shape
+        is_parameter = value.step in self._parameters
+        if isinstance(operation, Layer) and operation.is_parameter(slot):
+            if owners.of_rows(operation.binding.rows, shape.numel()):
+                return Split.LAYER
+        if step.kind == "Add" and is_parameter and len(shape) > 1 and value.layout.shape == shape[-1:]:
+            if owners.of_rows(shape[:-1].numel(), shape.numel()):
+                return Split.BIAS
+        if self.samples == 1:
+            return owners
+        found = [operand_owners(step, slot, output, own, self.independent) for output, own in outputs.items()]
+        if isinstance(found[0], Owners):
+            if all(isinstance(other, Owners) and other.same_as(found[0]) for other in found):
+                return found[0]
+        elif found[0] is NoAxis.BROADCAST:
+            return Split.BROADCAST
+        elif found[0] is NoAxis.FACTOR and not step.layouts[0].dtype.is_complex:
+            return Split.FACTOR
+        return Split.ONE_BY_ONE if is_parameter else None
+
+    def _measure(self, step: Step, slots: Sequence[int]) -> Mapping[int, Route]:
+        known = {output: (owners, step.layouts[output]) for output, owners in self.owners[step].items()}
+        # An operation of its own, since what it caches now is not differentiable.
+        operation = operation_for(step)
+        found = probe(lambda stacks: operation.pull(stacks, slots), known, step.describe)
+        for slot, owners in found.items():
+            mixes = owners is None and _operand(step, slot).layout.shape == step.layouts[0].shape
+            if mixes and self.independent:
+                raise _coupled(step)
+        return {slot: owners or Split.ONE_BY_ONE for slot, owners in found.items()}
+
+
+def _operand(step: Step, slot: int) -> Value:
+    value = step.inputs[slot]
+    assert value is not None
+    return value
+
+
+def _is_batch(claim: Owners, step: Step, output: int) -> bool:
+    """Whether a use gives each sample its own slice of the whole tensor, as no lookup in a shared table does."""
+    if claim.ids is None:
+        return True
+    owner = claim.each(step.layouts[output].shape, claim.ids.device)
+    return not (owner == NOBODY).any() and compressed(owner, claim.samples).ids is None
+
+
+def _refuse_batch_statistics(step: Step, owners: Owners) -> None:
+    if owners.axis(step.layouts[0].shape) != 1:
+        raise CoupledSamplesError(
+            f"BatchNorm in training mode ({step.describe()}) normalises by statistics of the batch, so each sample's "
+            "output depends on the others, and this quantity needs independent samples. Call .eval() on the layer "
+            "(it must track running statistics), or use GroupNorm or LayerNorm."
+        )
+
+
+def _coupled(step: Step) -> CoupledSamplesError:
+    return CoupledSamplesError(
+        f"Samples depend on each other through {step.describe()}, and this quantity needs independent samples. "
+        "Remove the operation across the batch, or detach what it computes. If the samples are not on axis 0 of "
+        "the output, say where they are with batch_dim=; check batch_first= of attention and recurrent layers, too."
+    )

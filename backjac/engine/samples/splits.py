@@ -1,0 +1,123 @@
+"""Turning a stack that holds all samples into a block, which holds each sample apart. See `Split`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import einops
+import torch
+from torch import Tensor
+
+from backjac._memory import require_room
+from backjac.blocks import BiasBlock, Block, DenseBlock
+from backjac.engine._torch import Layout, option, saved
+from backjac.engine.graph.operations import Layer, Operation, Stacks
+from backjac.engine.samples.owners import Owners
+from backjac.engine.samples.plan import Split
+from backjac.engine.samples.probe import non_finite
+
+
+def split(
+    how: Split, operation: Operation, stacks: Stacks, owners: Mapping[int, Owners], slots: Sequence[int]
+) -> Mapping[int, Block]:
+    """Blocks for these operands of a step, from the stacks and the owners of its outputs."""
+    if how is Split.ONE_BY_ONE:
+        return _one_by_one(operation, stacks, owners, slots)
+    if isinstance(operation, Layer) and how is Split.LAYER:
+        rows = _rows(owners[0], operation.binding.rows, stacks[0].shape[1:].numel())
+        return {slot: rows.gather(block) for slot, block in operation.blocks(stacks, slots).items()}
+    if how is Split.FACTOR:
+        return {slot: _factor(operation, stacks[0], owners[0], slot) for slot in slots}
+    repeats = operation.step.kind in ("Expand", "Repeat")  # their nodes would sum
+    terms = dict.fromkeys(slots, stacks[0]) if repeats else operation.pull_unsummed(stacks, slots)
+    blocks: dict[int, Block] = {}
+    for slot, stack in terms.items():
+        if stack.shape != stacks[0].shape:
+            blocks |= _one_by_one(operation, stacks, owners, [slot])
+        elif how is Split.BIAS:
+            by_row = stack.reshape(len(stack), -1, 1, stack.shape[-1])
+            blocks[slot] = _rows(owners[0], by_row.shape[1], stack.shape[1:].numel()).gather(BiasBlock(by_row))
+        else:
+            blocks[slot] = _broadcast(stack, owners[0], operation.inputs[slot].shape)
+    return blocks
+
+
+def by_entries(stack: Tensor, owners: Owners) -> Block:
+    """Each sample gets the entries that it owns."""
+    if owners.samples == 1:
+        return DenseBlock(stack[:, None].clone())
+    _require_room(len(stack), owners.samples, Layout(stack.shape[1:], stack.dtype, stack.device))
+    owner = owners.each(stack.shape[1:], stack.device)
+    samples = torch.arange(owners.samples, device=stack.device).view(-1, *[1] * owner.dim())
+    return DenseBlock(torch.where(owner == samples, stack[:, None], 0))
+
+
+def _rows(owners: Owners, rows: int, entries: int) -> Owners:
+    found = owners.of_rows(rows, entries)
+    assert found is not None  # the plan chose this split because they exist
+    return found
+
+
+def _sample_axis(owners: Owners, shape: torch.Size) -> tuple[int, Owners]:
+    """The axis, and the owners of its indices."""
+    axis = owners.axis(shape)
+    assert axis is not None
+    return axis, owners.moved(shape, axis, [shape[axis]], 0)
+
+
+def _broadcast(stack: Tensor, owners: Owners, shape: torch.Size) -> Block:
+    """Sum, sample by sample, over the copies of an operand of this shape that tile the stack's tensor."""
+    full = stack.shape[1:]
+    axis, rows = _sample_axis(owners, full)
+    tile = (*[1] * (len(full) - len(shape)), *shape)
+    copies = stack.reshape(len(stack), *(n for size, part in zip(full, tile) for n in (size // part, part)))
+    others = [1 + 2 * other for other in range(len(full)) if other != axis]
+    wide = torch.promote_types(stack.dtype, torch.float32)
+    sums = copies.sum(others, keepdim=True, dtype=wide) if others else copies.to(wide, copy=True)
+    values = sums.movedim(1 + 2 * axis, 1).reshape(len(stack), -1, *shape)
+    return _rows(rows, values.shape[1], full[axis]).gather(DenseBlock(values))
+
+
+def _factor(operation: Operation, stack: Tensor, owners: Owners, slot: int) -> Block:
+    """For ``A @ B``: B's block if the samples own the rows of A, and A's if they own the columns of B."""
+    step, layout = operation.step, operation.inputs[slot]
+    left = slot == len(step.inputs) - 2
+    names = {"Addmm": ("mat1", "mat2"), "Baddbmm": ("batch1", "batch2")}.get(step.kind, ("self", "mat2"))
+    other = saved(step.node, names[left])
+    _, rows = _sample_axis(owners, stack.shape[1:])
+    _require_room(len(stack), owners.samples, layout)
+
+    def by_sample(tensor: Tensor) -> Tensor:
+        """``[V, *batch, rows, D] -> [V, N, *batch, own rows, D]``, padded with zeros."""
+        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        picked = torch.cat([wide, torch.zeros_like(wide[..., :1, :])], -2)[
+            ..., rows.table(wide.shape[-2], wide.device), :
+        ]
+        return einops.rearrange(picked, "v ... sample row d -> v sample ... row d")
+
+    gradients, inputs = (by_sample(t.mT if left else t) for t in (stack, other[None]))
+    values = gradients.mT @ inputs if left else inputs.mT @ gradients
+    return DenseBlock(values * option(step.node, "alpha", 1))
+
+
+def _one_by_one(
+    operation: Operation, stacks: Stacks, owners: Mapping[int, Owners], slots: Sequence[int]
+) -> dict[int, Block]:
+    columns, samples = len(next(iter(stacks.values()))), next(iter(owners.values())).samples
+    for slot in slots:
+        _require_room(columns, samples, operation.inputs[slot])
+    owner = {output: owners[output].each(stack.shape[1:], stack.device) for output, stack in stacks.items()}
+    pulled = [
+        operation.pull({output: torch.where(owner[output] == n, stack, 0) for output, stack in stacks.items()}, slots)
+        for n in range(samples)
+    ]
+    values = {slot: torch.stack([results[slot] for results in pulled], 1) for slot in pulled[0]}
+    if not all(value.is_meta or value.isfinite().all() for value in values.values()):
+        raise non_finite(f"{operation.step.describe()}, which is differentiated one sample at a time")
+    return {slot: DenseBlock(value) for slot, value in values.items()}
+
+
+def _require_room(columns: int, samples: int, layout: Layout) -> None:
+    size = columns * samples * layout.shape.numel() * layout.dtype.itemsize
+    what = f"One gradient per sample for a tensor of shape {tuple(layout.shape)} that no layer rule covers"
+    require_room(size, layout.device, what, "Use a smaller batch, or see backjac.explain for the missing rule.")

@@ -1,0 +1,116 @@
+"""An extension is a quantity that `extract` stores on each parameter."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from backjac._memory import require_room
+from backjac.blocks import Block
+from backjac.engine import Objective, Quantity
+from backjac.errors import SubsamplingError, UnsupportedError
+
+
+class Result(NamedTuple):
+    """One parameter's value for ``samples`` samples, and whatever else `Extension.merge` needs."""
+
+    value: Any
+    samples: int
+    extra: Any = None
+
+
+class Extension(Quantity):
+    """The base class of all extensions. A new one sets ``attribute`` and ``seed``, and defines ``reduce``.
+
+    Attributes:
+        attribute: The name under which each parameter gets its value.
+    """
+
+    attribute: str
+
+    @property
+    def savefield(self) -> str:
+        """BackPACK's name for `attribute`."""
+        return self.attribute
+
+    def result(self, parameter: Tensor, value: Any, samples: int) -> Result:
+        """What to store for a parameter, given what ``finish`` returned for it."""
+        return Result(value.to(parameter.dtype) if isinstance(value, Tensor) else value, samples)
+
+    def merge(self, old: Result, new: Result) -> Result:
+        """The result for two micro-batches as one batch. Leave it undefined to refuse ``accumulate=True``."""
+        raise NotImplementedError
+
+    def check_accumulation(self) -> None:
+        """Raise if micro-batches cannot be merged."""
+        if type(self).merge is Extension.merge:
+            raise UnsupportedError(
+                f"{type(self).__name__} of a whole batch does not follow from its values on micro-batches. "
+                "Leave out accumulate=True, and pass the batch in one piece."
+            )
+
+
+class Summed(Extension):
+    """A sum over samples, in the parameter's shape."""
+
+    def merge(self, old: Result, new: Result) -> Result:
+        return Result(old.value + new.value, old.samples + new.samples)
+
+
+class PerSample(Extension):
+    """One value for each sample, on axis 0."""
+
+    def merge(self, old: Result, new: Result) -> Result:
+        return Result(torch.cat([old.value, new.value]), old.samples + new.samples)
+
+
+class Subsampled(Extension):
+    """Can be restricted to the samples with the indices ``subsampling``, in that order."""
+
+    def __init__(self, subsampling: Iterable[int] | None = None) -> None:
+        self.subsampling = None if subsampling is None else [operator.index(index) for index in subsampling]
+        if self.subsampling == []:
+            raise SubsamplingError("subsampling is empty. Pass None for all samples.")
+
+    def get_subsampling(self) -> list[int] | None:
+        """``subsampling``, under BackPACK's name."""
+        return self.subsampling
+
+    def check_accumulation(self) -> None:
+        if self.subsampling is not None:
+            raise UnsupportedError(
+                "With accumulate=True it is unclear which batch the subsampling indices count in. Leave out one of them."
+            )
+
+    def _count(self, objective: Objective) -> int:
+        """How many samples are kept."""
+        for index in self.subsampling or ():
+            if not -objective.samples <= index < objective.samples:
+                raise SubsamplingError(
+                    f"{type(self).__name__} got the subsampling index {index}, but the batch has {objective.samples} "
+                    f"samples. Use indices from 0 to {objective.samples - 1}."
+                )
+        return len(self.subsampling or range(objective.samples))
+
+    def _kept(self, block: Block) -> Block:
+        if self.subsampling is None:
+            return block
+        return block.select(torch.tensor(self.subsampling, device=block.device) % block.samples)
+
+
+def plus(previous: Tensor | None, value: Tensor) -> Tensor:
+    return value if previous is None else previous + value
+
+
+def require_copies(extension: Extension, objective: Objective, copies: int, cheaper: str) -> None:
+    """Refuse a result that holds ``copies`` tensors of each parameter's size, if it cannot fit."""
+    sizes: dict[torch.device, int] = {}
+    for parameter in objective.parameters.values():
+        sizes[parameter.device] = sizes.get(parameter.device, 0) + parameter.numel() * max(4, parameter.element_size())
+    for device, size in sizes.items():
+        what = f"{type(extension).__name__}, with {copies:,} values for each entry of the parameters,"
+        require_room(copies * size, device, what, f"Ask for {cheaper} instead, or use a smaller batch.")

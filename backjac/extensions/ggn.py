@@ -1,0 +1,102 @@
+"""The generalised Gauss-Newton matrix G = Σ_n J_nᵀ H_n J_n of the scalar that is backpropagated.
+
+J is the Jacobian of what enters the extended loss or, with none extended, of the model's output. H is the Hessian of
+the scalar with respect to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from backjac.blocks import Block, Moment
+from backjac.engine import ExactRoot, Objective, Results, SampledRoot
+from backjac.extensions.base import PerSample, Result, Subsampled, Summed, plus, require_copies
+
+
+class _Diagonal(Summed):
+    moments = Moment.SQUARES
+
+    def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
+        return plus(previous, block.squares())
+
+
+class DiagGGNExact(_Diagonal):
+    """``diag_ggn_exact``, ``[*p.shape]``: the diagonal of G."""
+
+    attribute = "diag_ggn_exact"
+    seed = ExactRoot()
+    signed = True
+
+
+class DiagGGNMC(_Diagonal):
+    """``diag_ggn_mc``, ``[*p.shape]``: an unbiased estimate of G's diagonal, from ``mc_samples`` draws per sample."""
+
+    attribute = "diag_ggn_mc"
+
+    def __init__(self, mc_samples: int = 1, generator: torch.Generator | None = None) -> None:
+        self.seed = SampledRoot(mc_samples, generator)
+
+
+class _BatchDiagonal(PerSample):
+    def check(self, objective: Objective, columns: int) -> None:
+        require_copies(self, objective, objective.samples, type(self).__name__.removeprefix("Batch"))
+
+    def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
+        return block.sample_squares() if previous is None else previous.add_(block.sample_squares())
+
+
+class BatchDiagGGNExact(_BatchDiagonal):
+    """``diag_ggn_exact_batch``, ``[N, *p.shape]``: the diagonal of each J_nᵀ H_n J_n."""
+
+    attribute = "diag_ggn_exact_batch"
+    seed = ExactRoot()
+    signed = True
+
+
+class BatchDiagGGNMC(_BatchDiagonal):
+    """``diag_ggn_mc_batch``, ``[N, *p.shape]``: an unbiased estimate of the diagonal of each J_nᵀ H_n J_n."""
+
+    attribute = "diag_ggn_mc_batch"
+
+    def __init__(self, mc_samples: int = 1, generator: torch.Generator | None = None) -> None:
+        self.seed = SampledRoot(mc_samples, generator)
+
+
+class _Root(Subsampled):
+    def check(self, objective: Objective, columns: int) -> None:
+        cheaper = "DiagGGNExact, DiagGGNMC or the products of backjac.operators.GGN"
+        require_copies(self, objective, columns * self._count(objective), cheaper)
+
+    def reduce(self, parameter: Tensor, block: Block, previous: list[Tensor] | None) -> list[Tensor]:
+        return [*(previous or ()), self._kept(block).dense()]
+
+    def finish(self, partials: Results, objective: Objective) -> Results:
+        return {parameter: torch.cat(partials.pop(parameter)) for parameter in list(partials)}
+
+    def merge(self, old: Result, new: Result) -> Result:
+        columns = max(len(old.value), len(new.value))  # sequences of other lengths have other numbers of columns
+        parts = [F.pad(part, (0, 0) * (part.dim() - 1) + (0, columns - len(part))) for part in (old.value, new.value)]
+        return Result(torch.cat(parts, 1), old.samples + new.samples)
+
+
+class SqrtGGNExact(_Root):
+    """``sqrt_ggn_exact``, ``[columns, N, *p.shape]``: S with G = Sᵀ S, once its first two axes are flattened."""
+
+    attribute = "sqrt_ggn_exact"
+    seed = ExactRoot()
+
+
+class SqrtGGNMC(_Root):
+    """``sqrt_ggn_mc``, ``[mc_samples, N, *p.shape]``: a random S with G = E[Sᵀ S]."""
+
+    attribute = "sqrt_ggn_mc"
+
+    def __init__(
+        self, mc_samples: int = 1, subsampling: Iterable[int] | None = None, generator: torch.Generator | None = None
+    ) -> None:
+        super().__init__(subsampling)
+        self.seed = SampledRoot(mc_samples, generator)

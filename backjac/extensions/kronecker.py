@@ -1,0 +1,65 @@
+"""Kronecker factors of each parameter's block of the GGN."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from backjac.blocks import Block, KroneckerSums, Sharing
+from backjac.blocks.kronecker import check_sharing
+from backjac.engine import ExactRoot, SampledRoot
+from backjac.extensions.base import Extension, Result
+
+MAX_FACTOR_SIZE = 4096
+
+
+class _Kronecker(Extension):
+    def __init__(self, sharing: Sharing = "expand", max_size: int = MAX_FACTOR_SIZE) -> None:
+        check_sharing(sharing)
+        if not isinstance(max_size, int) or max_size < 1:
+            raise ValueError(f"max_size must be a positive integer, but got {max_size!r}.")
+        self.sharing, self.max_size = sharing, max_size
+
+    def reduce(self, parameter: Tensor, block: Block, previous: KroneckerSums | None) -> KroneckerSums:
+        return block.kronecker(self.sharing, self.max_size, previous)
+
+    def result(self, parameter: Tensor, value: KroneckerSums, samples: int) -> Result:
+        return Result([factor.to(parameter.dtype) for factor in value.factors()], samples, value)
+
+    def merge(self, old: Result, new: Result) -> Result:
+        sums = old.extra.joined(new.extra, new.samples / (old.samples + new.samples))
+        return self.result(new.value[0], sums, old.samples + new.samples)
+
+
+class KFAC(_Kronecker):
+    """``kfac``: ``[B, A]`` for a weight, whose block of the GGN is about ``kron(B, A)``; ``[B]`` for a bias.
+
+    A is the mean of a aᵀ over the layer's inputs. B is the sum of g gᵀ over its output gradients, here for
+    ``mc_samples`` labels drawn from the model (Martens and Grosse, 2015), and carries the scale of the loss.
+
+    Args:
+        mc_samples: Draws per sample.
+        sharing: How the positions of a convolution or a sequence enter: "expand", "reduce" or "backpack".
+            Only "expand" lets samples be coupled, as by BatchNorm in training mode.
+        max_size: A larger factor is reduced to its diagonal, a 1-D tensor.
+        generator: The source of the draws.
+    """
+
+    attribute = "kfac"
+
+    def __init__(
+        self,
+        mc_samples: int = 1,
+        sharing: Sharing = "expand",
+        max_size: int = MAX_FACTOR_SIZE,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__(sharing, max_size)
+        self.seed, self.independent = SampledRoot(mc_samples, generator), sharing != "expand"
+
+
+class KFLR(_Kronecker):
+    """``kflr``: as `KFAC`, with B from an exact root of the loss Hessian (Botev et al., 2017)."""
+
+    attribute = "kflr"
+    seed = ExactRoot()
