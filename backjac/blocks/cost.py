@@ -16,8 +16,14 @@ from backjac._memory import working_bytes
 
 Method = Literal["unfold", "grouped"]
 
-MEMORY = 16
+MEMORY = 32
 """What one element costs on its way to the cache and back, in multiply-adds."""
+
+LANES = 8
+"""PyTorch's CPU convolutions work on this many channels at once."""
+
+GROUPED = 1.25
+"""What a multiply-add costs inside PyTorch's weight gradient of a convolution."""
 
 DEPTH = 1024
 """Terms per entry from which a matrix product no longer notices the pass over its result."""
@@ -58,13 +64,13 @@ def pairing(position_pairs: int, features: float) -> float:
 
 def strips(size: int, depth: int, device: torch.device) -> list[slice]:
     """Row strips for a symmetric product with ``depth`` terms per entry. One strip is the full product."""
-    worthwhile = device.type == "cpu" and depth > 4 * MEMORY
+    worthwhile = device.type == "cpu" and depth > 2 * MEMORY
     return slices(size, max(STRIP, size // 8) if worthwhile else max(size, 1))
 
 
 def planar_patches(channels: int, kernel_width: int, output_width: int) -> bool:
     """Whether patches are copied in longer runs along the rows of the image than along its channels."""
-    return channels * kernel_width < min(output_width, 32)
+    return output_width > min(channels * kernel_width, 8 * LANES)
 
 
 def worth_a_call(elements: int, device: torch.device) -> bool:
@@ -74,11 +80,31 @@ def worth_a_call(elements: int, device: torch.device) -> bool:
 
 def fills_lanes(channels: int, device: torch.device) -> bool:
     """Whether PyTorch's convolution can use its vector lanes, which it lays along the channels of its result."""
-    return device.type != "cpu" or channels > 4
+    return device.type != "cpu" or 2 * channels > LANES
 
 
-def convolution_method(positions: int, rows: int, channels: int, kernel: int, groups: int, like: Tensor) -> Method:
-    """How to form per-sample weight gradients of a convolution with ``rows`` filters per group."""
-    if like.device.type == "cpu" and like.dtype != torch.float32:
-        return "unfold"  # PyTorch has no grouped kernel there: it would loop over the samples.
-    return "grouped" if positions > 8 * rows and channels >= 16 else "unfold"
+def convolution_method(weight: torch.Size, groups: int, positions: int, area: int, reuse: int, like: Tensor) -> Method:
+    """The cheaper way to form per-sample weight gradients of a convolution.
+
+    "unfold" pays for writing the patches. "grouped" pays for a slower kernel, and for converting
+    both images and the result to and from that kernel's layout.
+
+    Args:
+        weight: The shape of the weight.
+        groups: The number of groups.
+        positions: Where the kernel stops.
+        area: The pixels in one channel of the image that it slides over.
+        reuse: How many columns share one set of patches.
+        like: Has the dtype and device to compute in.
+    """
+    filters, channels, patch = weight[0] // groups, weight[1], weight[1:].numel()
+    on_cpu = like.device.type == "cpu"
+    if on_cpu and like.dtype != torch.float32:
+        return "unfold"  # PyTorch has no grouped kernel for these: it would loop over the samples.
+    if filters == channels == 1 and groups > 1:  # Depthwise: these have a kernel of their own, except long 1-D ones.
+        return "unfold" if on_cpu and len(weight) == 3 and patch > 3 else "grouped"
+    if not on_cpu:
+        return "unfold"  # One batched matrix product fills the device, whatever the number of groups.
+    unfold = forming(positions, filters, patch) + MEMORY * positions * patch / max(reuse, 1)
+    converting = 1.5 * filters * patch + 0.5 * (positions * filters + area * channels)
+    return "grouped" if GROUPED * positions * filters * patch + MEMORY * converting < unfold else "unfold"

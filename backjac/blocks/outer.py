@@ -153,6 +153,8 @@ class OuterBlock(Block):
         return values.view(self.samples, self.columns, self.shape.numel()).transpose(0, 1)
 
     def _write(self, target: Tensor) -> Tensor:
+        if self.right.interleave > 1 and self.right.footprint > self.columns * self.shape.numel():
+            return super()._write(target)  # There are fewer values than patches to put in order.
         values = product(self.left.vectors.mT, self.right.ordered, target.unflatten(2, self.layout)).flatten(2)
         return values.clone() if tracked(values) else values  # Later tiles write to the same result.
 

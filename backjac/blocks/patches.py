@@ -80,15 +80,24 @@ class Patches(Side):
         patches = patches if patches.is_contiguous() else empty(patches.shape, patches).copy_(patches)
         return patches.view(*leading, self.positions, self.features)
 
-    def _outer_squares(self, scale: float) -> Tensor:
-        """Where the kernel moves down one row at a time, all its rows see nearly the same rows of the image.
+    def second_moment(self, diagonal: bool, scale: float = 1.0) -> Tensor:
+        if self._planar and self._rows_overlap and self.features // self.window.kernel[0] >= 4 * cost.LANES:
+            return Patches(self.source, self.stacked, self.dtype, self.groups, self.window, False).second_moment(
+                diagonal, scale
+            )
+        return super().second_moment(diagonal, scale)
 
-        So multiply each row of the image with the next few only once, and add up for each pair of kernel rows.
-        """
-        (height, *_), (stride, *_), (padding, *_), (dilation, *_) = self.window
-        rows, size = self.source.shape[4], self.features // height
-        if len(self.stops) == 1 or height == 1 or stride > 1 or self._planar:
+    @property
+    def _rows_overlap(self) -> bool:
+        """Whether a kernel with several rows moves down an image one row at a time."""
+        return len(self.stops) > 1 and self.window.kernel[0] > 1 and self.window.stride[0] == 1
+
+    def _outer_squares(self, scale: float) -> Tensor:
+        """If `_rows_overlap`: multiply image rows with the next few once, and add up for each pair of kernel rows."""
+        if self._planar or not self._rows_overlap:
             return super()._outer_squares(scale)
+        height, _, padding, dilation = (values[0] for values in self.window)
+        rows, size = self.source.shape[4], self.features // height
         moment = self._like().new_zeros(self.groups, height, size, height, size)
         across = Window(*(values[1:] for values in self.window))
         for _, _, tile in self._tiles(self.footprint // height // 2):

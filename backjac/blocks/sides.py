@@ -147,6 +147,11 @@ class Side:
 
     def _outer_squares(self, scale: float) -> Tensor:
         """The full `second_moment`, with its features in the order of `vectors`."""
+        if self.features <= min(cost.STRIP, self.positions // 4):  # Sample by sample, which saves pooling them.
+            sums = self._like().new_zeros(self.groups, self.features, self.features)
+            for _, _, tile in self._tiles():
+                sums.add_((tile.vectors.mT @ tile.vectors).sum((0, 1)), alpha=scale)
+            return sums
         depth = math.prod(self.source.shape[:2]) * self.positions
         moment = SymmetricSum(self.groups, self.features, depth, self._like(), scale)
         for _, _, tile in self._tiles():

@@ -56,20 +56,11 @@ class _SlidingDerivatives(AffineDerivatives):
 
     @property
     def weight_method(self) -> Method:
-        """How per-sample weight products are formed: "unfold" or "grouped". Assign to it to override the choice."""
-        weight, groups = self.module.weight, self.module.groups
-        return (
-            self._chosen
-            or self._forced
-            or cost.convolution_method(
-                math.prod(self._stops),
-                len(weight) // groups,
-                weight.shape[1],
-                weight.shape[2:].numel(),
-                groups,
-                accumulator(self.input),
-            )
-        )
+        """How per-sample weight products are formed: "unfold" or "grouped". Assign to it to override the choice.
+
+        This is the choice for one vector. Several share the cost of unfolding: see ``weight_block(mat).method``.
+        """
+        return self._method(1, accumulator(self.input))
 
     @weight_method.setter
     def weight_method(self, method: Method | None) -> None:
@@ -83,6 +74,10 @@ class _SlidingDerivatives(AffineDerivatives):
         """``g[v, n] = sum of mat[v, n] over space``."""
         self.parameter("bias")
         return BiasBlock(self._pixels(mat, True, accumulator(mat).dtype))
+
+    def _method(self, reuse: int, like: Tensor) -> Method:
+        sizes = self.module.weight.shape, self.module.groups, math.prod(self._stops), math.prod(self._size)
+        return self._chosen or self._forced or cost.convolution_method(*sizes, reuse, like)
 
     @cached_property
     def _dims(self) -> int:
@@ -208,9 +203,9 @@ class ConvDerivatives(_SlidingDerivatives):
 
     def weight_block(self, mat: Tensor) -> Block:
         """``g[v, n] = sum over positions t of outer(mat[v, n, :, t], patch t of x[n])``."""
-        dtype = accumulator(mat, self.input).dtype
-        pixels, patches = self._pixels(mat, True, dtype), self._patches(self.input[None], False, dtype)
-        return ConvolutionBlock(pixels, patches, self.module.weight.shape, self.weight_method)
+        like = accumulator(mat, self.input)
+        pixels, patches = self._pixels(mat, True, like.dtype), self._patches(self.input[None], False, like.dtype)
+        return ConvolutionBlock(pixels, patches, self.module.weight.shape, self._method(len(mat), like))
 
 
 @register(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -231,6 +226,6 @@ class ConvTransposeDerivatives(_SlidingDerivatives):
 
     def weight_block(self, mat: Tensor) -> Block:
         """``g[v, n] = sum over input positions t of outer(x[n, :, t], patch t of mat[v, n])``."""
-        dtype = accumulator(mat, self.input).dtype
-        pixels, patches = self._pixels(self.input[None], False, dtype), self._patches(mat, True, dtype)
-        return ConvolutionBlock(pixels, patches, self.module.weight.shape, self.weight_method)
+        like = accumulator(mat, self.input)
+        pixels, patches = self._pixels(self.input[None], False, like.dtype), self._patches(mat, True, like.dtype)
+        return ConvolutionBlock(pixels, patches, self.module.weight.shape, self._method(1, like))

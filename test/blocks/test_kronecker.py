@@ -56,6 +56,8 @@ def test_linear(make, sharing, tiling):
     [
         (3, {}),
         (1, {"padding": 1}),
+        (16, {"padding": (4, 31)}),
+        (3, {"padding": (2, 0), "dilation": (4, 1)}),
         (4, {"groups": 2, "stride": 2, "padding": (1, 0)}),
         (2, {"dilation": (2, 1), "stride": (3, 1), "padding": 2}),
     ],

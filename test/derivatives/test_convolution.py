@@ -138,6 +138,11 @@ def test_the_method_can_be_inspected_and_overridden():
     assert d.weight_method == "unfold"
     d.weight_method = "grouped"
     assert d.weight_method == "grouped"
-    assert derivatives_of(nn.Conv2d(32, 32, 3), torch.zeros(1, 32, 64, 64)).weight_method == "grouped"
+    wide = derivatives_of(nn.Conv2d(32, 32, 3), torch.zeros(1, 32, 32, 32))
+    assert (wide.weight_method, wide.weight_block(wide.output.expand(9, -1, -1, -1, -1)).method) == (
+        "grouped",
+        "unfold",
+    )
+    assert derivatives_of(nn.Conv2d(4, 4, 3, groups=4), torch.zeros(1, 4, 5, 5)).weight_method == "grouped"
     with pytest.raises(ValueError, match="must be one of"):
         d.weight_method = "fft"
