@@ -11,6 +11,7 @@ from backjac.extensions.first_order import (
     Variance,
 )
 from backjac.extensions.ggn import BatchDiagGGNExact, BatchDiagGGNMC, DiagGGNExact, DiagGGNMC, SqrtGGNExact, SqrtGGNMC
+from backjac.extensions.hessian import DiagHessianMC
 from backjac.extensions.kronecker import KFAC, KFLR
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "ClippedGradSum",
     "DiagGGNExact",
     "DiagGGNMC",
+    "DiagHessianMC",
     "ExactRoot",
     "Extension",
     "Gradient",

@@ -12,7 +12,7 @@ from backjac.engine import _torch
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.run import without_autocast
-from backjac.engine.graph.linearization import Linearization
+from backjac.engine.graph.linearization import Linearization, columns_per_chunk
 from backjac.errors import NotExtendedError
 
 
@@ -49,6 +49,11 @@ class Curvature:
         """∇²loss v, weight penalties included."""
         self._gradient.graph.check_intact()
         return self._filled(self._gradient.pull(stacks), stacks)
+
+    @property
+    def chunk_size(self) -> int:
+        """A good number of columns for one product with the Hessian."""
+        return columns_per_chunk(self._gradient.graph)
 
     @functools.cached_property
     def _split(self) -> tuple[LossCurvature, Linearization]:

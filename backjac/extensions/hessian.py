@@ -1,0 +1,37 @@
+"""The diagonal of the Hessian of the scalar that is backpropagated."""
+
+from __future__ import annotations
+
+import torch
+
+from backjac._memory import working_bytes
+from backjac.engine import Curvature, Objective, Results, SampledRoot
+from backjac.extensions.base import Summed
+from backjac.losses.hessians import random_signs
+
+
+class DiagHessianMC(Summed):
+    """``diag_h_mc``, ``[*p.shape]``: Hutchinson's unbiased estimate of the Hessian's diagonal.
+
+    It is the mean of z * (H z) over ``mc_samples`` vectors z of random signs, at the cost of one Hessian product each.
+    Weight penalties are included, and samples may be coupled.
+    """
+
+    attribute = "diag_h_mc"
+    seed = None
+
+    def __init__(self, mc_samples: int = 1, generator: torch.Generator | None = None) -> None:
+        self._draws = SampledRoot(mc_samples, generator)
+
+    def finish(self, partials: Results, objective: Objective) -> Results:
+        parameters, count = list(objective.parameters.values()), self._draws.mc_samples
+        curvature = Curvature(objective, parameters)
+        sums = [torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters]
+        fitting = working_bytes(parameters[0].device) // max(1, sum(p.nbytes for p in parameters))
+        size = max(1, min(fitting, curvature.chunk_size))
+        for start in range(0, count, size):
+            columns = min(size, count - start)
+            signs = [random_signs((columns, *t.shape), t, self._draws.generator) for t in sums]
+            for total, z, product in zip(sums, signs, curvature.hessian(signs)):
+                total.add_((z * product).sum(0), alpha=1 / count)
+        return dict(zip(parameters, sums))
