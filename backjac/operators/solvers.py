@@ -1,0 +1,94 @@
+"""Krylov solvers for a symmetric matrix A that is known by its products. The caller decides when to stop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Multiply = Callable[[Tensor], Tensor]
+
+
+class Iterate(NamedTuple):
+    """An approximate solution x of ``A x = b``. Its tensors are never changed afterwards.
+
+    Attributes:
+        solution: x.
+        residual: ``b - A x``, as the recurrence has it.
+        value: ``xᵀ A x / 2 - bᵀ x``, which falls from each iterate to the next.
+        flat_direction: None, except in a last iterate that stands still: a direction of descent d for which
+            ``dᵀ A d`` is not positive.
+    """
+
+    solution: Tensor
+    residual: Tensor
+    value: float
+    flat_direction: Tensor | None = None
+
+
+def conjugate_gradients(
+    multiply: Multiply, b: Tensor, start: Tensor | None = None, precondition: Multiply | None = None
+) -> Iterator[Iterate]:
+    """Yield the start, and then one iterate for each product, until the residual vanishes or A proves not positive.
+
+    Args:
+        multiply: ``v -> A v``, for flat vectors.
+        b: The right-hand side, ``[P]``.
+        start: The first iterate, zero by default. Any other costs one product.
+        precondition: ``r -> M⁻¹ r``, for a positive definite M that is close to A.
+    """
+
+    def iterate(flat_direction: Tensor | None = None) -> Iterate:
+        return Iterate(x, residual, -0.5 * float(x @ (b + residual)), flat_direction)
+
+    x, residual = (torch.zeros_like(b), b) if start is None else (start, b - multiply(start))
+    direction, previous = torch.zeros_like(b), math.inf
+    yield iterate()
+    while size := norm(residual):
+        # Directions are kept at about unit length, so that no scale of A or b makes their squares underflow.
+        unit = residual / size
+        guess = unit if precondition is None else precondition(unit)
+        overlap = float(unit @ guess) * size
+        direction = guess.add(direction, alpha=overlap / previous)
+        product = multiply(direction)
+        curvature = float(direction @ product)
+        if not curvature > 0:
+            yield iterate(direction)
+            return
+        x, residual = x + overlap / curvature * direction, residual - overlap / curvature * product
+        previous = overlap
+        yield iterate()
+
+
+def minimal_residuals(multiply: Multiply, b: Tensor) -> Iterator[tuple[Tensor, float]]:
+    """MINRES (Paige and Saunders, 1975), for an A that may be indefinite: x and ``‖b - A x‖`` after each product."""
+    x = earlier = step = earlier_step = torch.zeros_like(b)
+    vector, beta = b, norm(b)
+    remaining, cosine, sine, below, corner = beta, -1.0, 0.0, 0.0, 0.0
+    while beta > 0:
+        current = vector / beta  # Lanczos
+        vector = multiply(current) - beta * earlier
+        alpha = float(current @ vector)
+        vector, earlier = vector - alpha * current, current
+        beta = norm(vector)
+        # The earlier Givens rotations act on the new column of the tridiagonal matrix; one more makes it triangular.
+        top, middle, diagonal = corner, cosine * below + sine * alpha, sine * below - cosine * alpha
+        corner, below = sine * beta, -cosine * beta
+        pivot = math.hypot(diagonal, beta)
+        if not pivot > 0:
+            return
+        cosine, sine = diagonal / pivot, beta / pivot
+        step, earlier_step = (current - middle * step - top * earlier_step) / pivot, step
+        x, remaining = x + cosine * remaining * step, sine * remaining
+        yield x, remaining
+
+
+def norm(vector: Tensor) -> float:
+    """The Euclidean norm, safe from underflow and overflow of the squares."""
+    size = float(torch.linalg.vector_norm(vector))
+    if 1e-15 < size < 1e15 or not 0 < (largest := float(vector.abs().max())) < math.inf:
+        return size
+    return largest * float(torch.linalg.vector_norm(vector / largest))
