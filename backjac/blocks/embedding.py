@@ -123,7 +123,7 @@ class EmbeddingBlock(OuterBlock):
         return self._scatter(flat, self.lookups.rows, self._terms())
 
     def _unflatten(self, flat: Tensor) -> Tensor:
-        table = flat.unflatten(-1, (self.lookups.features, self.gradients.features))
+        table = torch.unflatten(flat, -1, (self.lookups.features, self.gradients.features))
         return (table.mT if self.left.stacked else table).reshape(flat.shape[:-1] + self.shape)
 
     def _add_to(self, ordered: Tensor) -> None:

@@ -30,11 +30,12 @@ def check_sharing(sharing: str) -> None:
 
 
 class Product(NamedTuple):
-    """One Kronecker product. A 1-D factor is a diagonal."""
+    """One Kronecker product. A 1-D factor is a diagonal. The input factor is a mean over ``rows`` rows."""
 
     factors: list[Tensor]
     input_axis: int | None = None
     input_mean: Tensor | None = None
+    rows: Tensor | int = 0
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,26 @@ class KroneckerSums:
     @classmethod
     def after(cls, previous: KroneckerSums | None, products: Mapping[Hashable, Product]) -> KroneckerSums:
         """``products``, with the gradient factors of the ``previous`` columns added."""
-        merged = {use: old for use, old in previous.products.items() if use is not None} if previous else {}
+        return cls(products) if previous is None else previous._merged(products, 0.0)
+
+    def joined(self, other: KroneckerSums, share: float | None = None) -> KroneckerSums:
+        """The factors for these samples and those of ``other`` together.
+
+        Args:
+            other: The same parameter's factors for another batch.
+            share: The weight of its input factors in their mean. By default, its share of the rows.
+        """
+        return self._merged(other.products, share)
+
+    def _merged(self, products: Mapping[Hashable, Product], share: float | None) -> KroneckerSums:
+        merged = dict(self.products)
         for use, new in products.items():
-            if old := merged.get(use):
-                pairs = enumerate(zip(old.factors, new.factors))
-                new = new._replace(factors=[b if axis == new.input_axis else a + b for axis, (a, b) in pairs])
-            merged[use] = new
+            merged[use] = _merged(merged[use], new, share) if use in merged else new
+        if len(merged) > 1:
+            merged.pop(None, None)
         if len({tuple(map(len, product.factors)) for product in merged.values()}) > 1:
-            raise ValueError("These Kronecker factors differ in size from those of the previous columns.")
-        return cls(merged)
+            raise ValueError("These Kronecker factors differ in size from the earlier ones of the same parameter.")
+        return KroneckerSums(merged)
 
     @property
     def input_axis(self) -> int | None:
@@ -84,6 +96,21 @@ class KroneckerSums:
         left = _sum([left * _trace(right) for left, right in products])
         right = _sum([right * _trace(left) for left, right in products])
         return [left, right / _trace(left).clamp_min(torch.finfo(left.dtype).tiny)]
+
+
+def _merged(old: Product, new: Product, share: float | None) -> Product:
+    """Add the gradient factors, and move the input factor by ``share`` of the way to the new one."""
+    rows = old.rows if share == 0 else old.rows + new.rows
+
+    def mean(first: Tensor, second: Tensor) -> Tensor:
+        if share is None:
+            return first + (second - first) * new.rows / (rows + (rows == 0))
+        return first.lerp(second, share) if share else first
+
+    pairs = enumerate(zip(old.factors, new.factors))
+    factors = [mean(first, second) if axis == old.input_axis else first + second for axis, (first, second) in pairs]
+    means = None if old.input_mean is None or new.input_mean is None else mean(old.input_mean, new.input_mean)
+    return Product(factors, old.input_axis, means, rows)
 
 
 def _trace(factor: Tensor) -> Tensor:

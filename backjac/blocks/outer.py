@@ -82,14 +82,12 @@ class OuterBlock(Block):
         check_sharing(sharing)
         axis = int(self.left.stacked)
         diagonal = self._height > max_size, self.right.features > max_size
-        if previous and (earlier := previous.products.get(self.use)):
-            inputs, mean = earlier.factors[axis], earlier.input_mean
-        else:
-            inputs, mean = self._input_factor(sharing, diagonal[axis])
-            inputs = _over_groups(inputs, axis)
+        earlier = previous.products.get(self.use) if previous else None
+        known = earlier or self._input_factor(sharing, diagonal[axis])
+        inputs = known.factors[axis] if earlier else _over_groups(known.factors[0], axis)
         gradients = _over_groups(self.gradients.gradient_factor(sharing != "expand", diagonal[1 - axis]), 1 - axis)
         factors = [gradients, inputs] if axis else [inputs, gradients]
-        return KroneckerSums.after(previous, {self.use: Product(factors, axis, mean)})
+        return KroneckerSums.after(previous, {self.use: known._replace(factors=factors, input_axis=axis)})
 
     def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
         if len(bases) == 1 or (bias and not self.folds_bias):
@@ -155,11 +153,11 @@ class OuterBlock(Block):
     def _write(self, target: Tensor) -> Tensor:
         if self.right.interleave > 1 and self.right.footprint > self.columns * self.shape.numel():
             return super()._write(target)  # There are fewer values than patches to put in order.
-        values = product(self.left.vectors.mT, self.right.ordered, target.unflatten(2, self.layout)).flatten(2)
+        values = product(self.left.vectors.mT, self.right.ordered, torch.unflatten(target, 2, self.layout)).flatten(2)
         return values.clone() if tracked(values) else values  # Later tiles write to the same result.
 
     def _unflatten(self, flat: Tensor) -> Tensor:
-        matrices = self.right.in_order(flat.unflatten(-1, (self._height, self.right.features)))
+        matrices = self.right.in_order(torch.unflatten(flat, -1, (self._height, self.right.features)))
         return matrices.reshape(flat.shape[:-1] + self.shape)
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
@@ -199,7 +197,7 @@ class OuterBlock(Block):
         for band in bands:
             left = self.left.on(self.left.source[..., band])
             parts.append(Block._reduce(OuterBlock(left, self.right, (left.features, self.right.features)), moments))
-        results = {}
+        results: dict[Moment, Tensor] = {}
         for moment in parts[0]:
             pieces = [part[moment] for part in parts]
             if moment == Moment.NORMS:
@@ -277,20 +275,20 @@ class OuterBlock(Block):
             return None
         return torch.stack([block._counts() for block in blocks]).sum(0)
 
-    def _input_factor(self, sharing: Sharing, diagonal: bool) -> tuple[Tensor, Tensor | None]:
-        """Each group's input factor, and the mean input."""
-        side, counts = self.inputs, self._counts()
+    def _input_factor(self, sharing: Sharing, diagonal: bool) -> Product:
+        """A product with one factor: each group's input factor."""
+        side, counts = self.inputs, self.counts
         if sharing == "reduce" and self.positions != 1:
-            side = side.position_means(counts.clamp_min(1))
-        if self.counts is None:
-            count: Tensor | int = max(1, self.samples * (self.positions if sharing == "expand" else 1))
-            factor = side.second_moment(diagonal, 1 / cast(int, count))
+            side = side.position_means(self._counts().clamp_min(1))
+        if counts is None:
+            count = self.samples * (self.positions if sharing == "expand" else min(self.positions, 1))
+            rows: Tensor | int = count
+            factor = side.second_moment(diagonal, 1 / max(count, 1))
         else:
-            count = (counts if sharing == "expand" else counts > 0).sum().clamp_min(1)
-            factor = side.second_moment(diagonal) / count
-        if not self.folds_bias or (sharing == "backpack" and self.positions > 1):
-            return factor, None
-        return factor, side.first_moment().mean(0) / count
+            rows = (counts if sharing == "expand" else counts > 0).sum()
+            factor = side.second_moment(diagonal) / rows.clamp_min(1)
+        folds = self.folds_bias and (sharing != "backpack" or self.positions == 1)
+        return Product([factor], None, side.first_moment().mean(0) / (rows + (rows == 0)) if folds else None, rows)
 
 
 def _column_squares(stack: Tensor) -> Tensor:

@@ -121,7 +121,7 @@ class Patches(Side):
         margins = [margin for margin in reversed(self.window.padding) for _ in range(2)]
         if any(margins):
             images = F.pad(images, margins) if planar else F.pad(images.movedim(3, -1), [0, 0, *margins]).movedim(-1, 3)
-        return images.unflatten(3, (self.groups, self.channels))
+        return torch.unflatten(images, 3, (self.groups, self.channels))
 
     def _slide(self, images: Tensor, axis: int) -> Tensor:
         """A view in which a spatial axis counts positions, and a new last axis runs along the kernel."""
@@ -145,4 +145,4 @@ def overlap_add(pixels: Tensor, weight: Tensor, window: Window, size: Sequence[i
         for place, patch in zip(itertools.product(*places), patches.unbind(1)):
             images[(rows, slice(None), *place)].add_(patch)
     inside = [slice(padding, padding + length) for length, padding in zip(size, window.padding)]
-    return images[(..., *inside)].to(pixels.dtype).contiguous()
+    return images[(slice(None), slice(None), *inside)].to(pixels.dtype).contiguous()

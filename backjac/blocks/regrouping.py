@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -59,7 +60,7 @@ def regroup(columns: int, rows: int, outer: int, samples: int, inner: int) -> Re
         raise ValueError(f"A block with {rows} rows cannot be laid out as {[outer, samples, inner]}.")
 
     def fold(operand: Tensor) -> Tensor:
-        return operand.unflatten(1, (outer, samples, inner)).transpose(1, 2).flatten(2, 4)
+        return torch.unflatten(operand, 1, (outer, samples, inner)).transpose(1, 2).flatten(2, 4)
 
     return Regrouping(columns, samples, fold, fold, (outer, samples, inner))
 
@@ -71,7 +72,7 @@ def spread(columns: int, samples: int) -> Regrouping:
     return Regrouping(
         columns // samples,
         samples,
-        lambda operand: operand.flatten(1, 2).unflatten(0, (columns // samples, samples)),
+        lambda operand: torch.unflatten(operand.flatten(1, 2), 0, (columns // samples, samples)),
         lambda operand: operand.flatten(1, 2)[:, None].expand(1, samples, *[-1] * (operand.dim() - 2)),
         ("spread", samples),
     )

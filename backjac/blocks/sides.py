@@ -83,7 +83,11 @@ class Side:
 
     def in_order(self, tensor: Tensor) -> Tensor:
         """Put the features on the last axis into the parameter's order."""
-        return tensor if self.interleave == 1 else packed(tensor.unflatten(-1, (self.interleave, -1)).mT).flatten(-2)
+        return (
+            tensor
+            if self.interleave == 1
+            else packed(torch.unflatten(tensor, -1, (self.interleave, -1)).mT).flatten(-2)
+        )
 
     def regrouped(self: AnySide, how: Regrouping) -> AnySide:
         """The same kind of side, with its rows rearranged."""
@@ -143,7 +147,7 @@ class Side:
         moment = self.in_order(self._outer_squares(scale))
         if self.interleave == 1:
             return moment
-        return moment.unflatten(1, (self.interleave, -1)).transpose(1, 2).flatten(1, 2)
+        return torch.unflatten(moment, 1, (self.interleave, -1)).transpose(1, 2).flatten(1, 2)
 
     def _outer_squares(self, scale: float) -> Tensor:
         """The full `second_moment`, with its features in the order of `vectors`."""

@@ -163,11 +163,11 @@ class _SlidingDerivatives(AffineDerivatives):
         return stack.flatten(0, 1) if self._batched else stack
 
     def _unfold(self, folded: Tensor, columns: int) -> Tensor:
-        return folded.unflatten(0, (columns, len(self.input))) if self._batched else folded
+        return torch.unflatten(folded, 0, (columns, len(self.input))) if self._batched else folded
 
     def _split_filters(self, outputs: Tensor, columns: int) -> Tensor:
         """``[V, *output.shape]``, from the output for V weights that stood side by side within each group."""
-        stack = outputs.unflatten(1, (self.module.groups, columns, -1)).movedim(2, 0).flatten(2, 3)
+        stack = torch.unflatten(outputs, 1, (self.module.groups, columns, -1)).movedim(2, 0).flatten(2, 3)
         return stack if self._batched else stack[:, 0]
 
     def _by_sample(self, stack: Tensor) -> Tensor:

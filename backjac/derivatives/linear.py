@@ -48,7 +48,7 @@ class LinearDerivatives(AffineDerivatives):
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         products = torch.matmul(*promoted(self.input, mat.flatten(0, 1).mT))
-        return products.unflatten(-1, mat.shape[:2]).movedim(-2, 0)
+        return torch.unflatten(products, -1, mat.shape[:2]).movedim(-2, 0)
 
     def bias_jac_mat_prod(self, mat: Tensor) -> Tensor:
         shaped = mat.reshape(len(mat), *[1] * (self.output.dim() - 1), self.output.shape[-1])

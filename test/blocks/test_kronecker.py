@@ -148,6 +148,21 @@ def test_columns_may_come_in_chunks(build, make, sharing):
     assert_close(sums.factors(), block.kronecker(sharing, 15).factors())
 
 
+@sharings
+def test_batches_join(build, make, sharing):
+    block, values = build(make)
+    first, second = (block.select(rows).kronecker(sharing, 15) for rows in (slice(2), slice(2, None)))
+    nothing, expected = ZeroBlock(1, 1, values[0, 0]).kronecker(sharing, 15), block.kronecker(sharing, 15)
+    joined = nothing.joined(first).joined(nothing).joined(second)
+    assert_close([*joined.factors(), joined.input_mean], [*expected.factors(), expected.input_mean])
+
+
+def test_batches_join_with_a_given_share(make):
+    first, second = (CASES["linear"](make)[0].kronecker("expand", 100) for _ in range(2))
+    (b1, a1), (b2, a2) = first.factors(), second.factors()
+    assert_close(first.joined(second, 0.25).factors(), [b1 + b2, 0.75 * a1 + 0.25 * a2])
+
+
 @pytest.mark.parametrize(("layer", "shape"), [(nn.Linear(3, 2), (3,)), (nn.Conv1d(3, 2, 2), (3, 4))])
 def test_weight_and_bias_compute_their_factor_once(make, monkeypatch, layer, shape):
     d, _, mat = make.call(layer, *shape)
