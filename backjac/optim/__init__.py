@@ -1,5 +1,7 @@
 """Second-order optimizers, as subclasses of `torch.optim.Optimizer`."""
 
 from backjac.optim._base import SkippedStepWarning
+from backjac.optim.diagonal_newton import DiagonalNewton
+from backjac.optim.kfac import KFAC
 
-__all__ = ["SkippedStepWarning"]
+__all__ = ["KFAC", "DiagonalNewton", "SkippedStepWarning"]

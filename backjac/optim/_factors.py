@@ -1,0 +1,158 @@
+"""Measuring Kronecker factors on a backward pass, with each bias folded into its weight's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from backjac.blocks import Block, KroneckerSums, ZeroBlock
+from backjac.engine import ExactRoot, Quantity, SampledRoot
+from backjac.optim._observing import average_in, widened
+
+
+class Layer(NamedTuple):
+    """The parameters that share one Kronecker product, seen as one matrix.
+
+    Attributes:
+        weight: The parameter in whose state the factors are kept.
+        bias: The bias that is folded in, if any.
+        axis: The axis of the matrix to which the bias is appended: that of the layer's inputs.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    axis: int
+
+    def join(self, values: Mapping[Tensor, Tensor], rows: int) -> Tensor:
+        """The matrix of these values, with zeros for a parameter that has none."""
+
+        def value(parameter: Tensor) -> Tensor:
+            return values[parameter] if parameter in values else widened(torch.zeros_like(parameter))
+
+        if self.bias is None:
+            return value(self.weight).reshape(rows, -1)
+        weight = value(self.weight).reshape(rows - (self.axis == 0), -1)
+        return torch.cat([weight, value(self.bias).flatten().unsqueeze(self.axis).to(weight)], self.axis)
+
+    def split(self, matrix: Tensor) -> dict[Tensor, Tensor]:
+        """Undo `join`."""
+        if self.bias is None:
+            return {self.weight: matrix.reshape(self.weight.shape).contiguous()}
+        parts = zip((self.weight, self.bias), matrix.tensor_split([-1], self.axis))
+        return {parameter: part.reshape(parameter.shape).contiguous() for parameter, part in parts}
+
+
+def find_biases(model: nn.Module, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """The bias of each weight: the parameter of the same module that has "bias" for "weight" in its name."""
+    free = set(parameters)
+    biases: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        own = dict(module.named_parameters(recurse=False))
+        for name, weight in own.items():
+            bias = own.get(name.replace("weight", "bias"))
+            if bias is not None and weight.dim() > 1 and bias.dim() == 1 and {weight, bias} <= free:
+                free -= {weight, bias}
+                biases[weight] = bias
+    return biases
+
+
+class Measured(NamedTuple):
+    """One parameter's results from the columns so far."""
+
+    sums: KroneckerSums
+    terms: int
+    squares: Tensor | None
+
+
+class Factors(Quantity):
+    """Kronecker factors and, where a parameter has an eigenbasis, the exact second moments in it.
+
+    Attributes:
+        loss_trace: The trace of the loss's Hessian in the model's outputs, in one part for each chunk of columns.
+    """
+
+    independent = False
+
+    def __init__(
+        self,
+        seed: SampledRoot | ExactRoot,
+        states: Mapping[Tensor, dict[str, Any]],
+        biases: Mapping[Tensor, Tensor],
+        max_size: int,
+    ) -> None:
+        """Measure the parameters that are keys of ``states``."""
+        self.seed = seed
+        self.loss_trace: list[Tensor] = []
+        self._states, self._biases, self._max_size = states, biases, max_size
+
+    def start(self, stacks: Sequence[Tensor | None]) -> None:
+        self.loss_trace.extend(widened(stack).square().sum()[None] for stack in stacks if stack is not None)
+
+    def reduce(self, parameter: Tensor, block: Block, previous: Measured | None) -> Measured | None:
+        state = self._states.get(parameter)
+        if state is None or isinstance(block, ZeroBlock) or not parameter.numel():
+            return previous
+        sums = block.kronecker("expand", self._max_size, previous.sums if previous else None)
+        squares = None
+        if "bases" in state and _shapes(self._folded(parameter, sums)) == _shapes(state["factors"]):
+            squares = block.eigenbasis_squares(state["bases"], bias="bias_axis" in state)
+            if previous and previous.squares is not None:
+                squares = squares + previous.squares
+        return Measured(sums, block.samples * block.positions, squares)
+
+    def summands(self, parameter: Tensor, measured: Measured) -> list[Tensor]:
+        """``[counts, *factors, squares if any]``, in a form that adds up over batches.
+
+        The input factor is a mean, so it comes multiplied by the count of its terms. The other counts are zero.
+        """
+        factors = self._folded(parameter, measured.sums)
+        counts = factors[0].new_zeros(len(factors))
+        if len(factors) == 2:
+            axis = 0 if measured.sums.input_axis == 0 else 1  # with tied uses, the second factor is normalised
+            counts[axis] = measured.terms
+            factors[axis] = factors[axis] * measured.terms
+        return [counts, *factors, *([] if measured.squares is None else [measured.squares])]
+
+    def _folded(self, parameter: Tensor, sums: KroneckerSums) -> list[Tensor]:
+        """The factors, with a constant 1 among the inputs if the parameter's bias acts as its weight."""
+        factors, axis, mean, bias = sums.factors(), sums.input_axis, sums.input_mean, self._biases.get(parameter)
+        if bias is None or axis is None or mean is None:
+            return factors
+        if factors[axis].dim() == 2 and len(factors[1 - axis]) == bias.numel():
+            factors[axis] = folded = F.pad(factors[axis], (0, 1, 0, 1), value=1.0)
+            folded[-1, :-1] = folded[:-1, -1] = mean
+        return factors
+
+
+def absorb(state: dict[str, Any], parameter: Tensor, summands: list[Tensor], excess: float, decay: float) -> bool:
+    """Average the total of some `Factors.summands` into a parameter's state. True if its factors start afresh.
+
+    ``excess`` divides what carries the scale of the loss.
+    """
+    counts, *rest = summands
+    factors = [total / count.where(count > 0, excess) for count, total in zip(counts, rest)]
+    afresh = _shapes(factors) != _shapes(state.get("factors", []))
+    if afresh:
+        drop_curvature(state)
+        if math.prod(map(len, factors)) > parameter.numel():
+            state["bias_axis"] = int(counts.argmax())
+    average_in(state, "factors", factors, decay)
+    if len(rest) > len(counts):
+        average_in(state, "moments", [rest[-1] / excess], decay)
+    return afresh
+
+
+def drop_curvature(state: dict[str, Any]) -> None:
+    """Keep only the momentum of a parameter's state."""
+    for key in set(state) - {"mean", "mass", "direction", "update"}:
+        del state[key]
+
+
+def _shapes(tensors: Sequence[Tensor]) -> list[torch.Size]:
+    """The shape of each. Those of the factors change if a parameter comes to be used in another way."""
+    return [tensor.shape for tensor in tensors]

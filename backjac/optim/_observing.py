@@ -1,0 +1,288 @@
+"""The base of the optimizers that measure curvature during the user's own backward passes."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from backjac.engine import Observer, Quantity, without_autocast
+from backjac.errors import NotExtendedError, UnsupportedError
+from backjac.optim._base import SecondOrderOptimizer, SkippedStepWarning, all_finite, check_count, check_range
+from backjac.optim._ranks import Ranks, Sums
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """``tensor`` in at least float32, in which all state is kept."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class ObservingOptimizer(SecondOrderOptimizer):
+    """Watches a model, and adds up what is measured on the backward passes between two steps.
+
+    Subclasses say when to measure (`_due`), what (`_quantities`), and how it adds up (`_sums`).
+    """
+
+    # With this, GradScaler calls every step, and tells it the scale that the curvature carries.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        params: Iterable[Any] | None,
+        defaults: dict[str, Any],
+        options: dict[str, Any],
+        seed: int | None,
+        grad_scaler: torch.amp.GradScaler | None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ValueError(
+                f"{type(self).__name__} takes the model first, not a {type(model).__name__}, since it watches the "
+                "forward pass. Choose parameters or groups with params=."
+            )
+        seed = torch.initial_seed() if seed is None else seed
+        check_count("seed", seed, low=0)
+        self._model, self._grad_scaler, self._options = model, grad_scaler, (*options, "seed")
+        shared = {**options, "seed": int(seed), "steps": 0, "accepted": False, "measured": False}
+        super().__init__(model.parameters() if params is None else params, defaults, shared)
+        self._attach()
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been made. Skipped ones do not count."""
+        return int(self._shared["steps"])
+
+    @property
+    def accepted(self) -> bool:
+        """Whether the latest call of `step` moved the parameters."""
+        return bool(self._shared["accepted"])
+
+    def close(self) -> None:
+        """Stop watching the model. This also happens when the optimizer is deleted."""
+        self._observer.close()
+        self._stop_search()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the gradients, and the curvature that was measured with them."""
+        self._forget()
+        super().zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of the model's parameters."""
+        super().add_param_group(param_group)
+        for parameter in self.param_groups[-1]["params"]:
+            sharded = {"DTensor", "FlatParameter"} & {kind.__name__ for kind in type(parameter).__mro__}
+            if sharded or parameter.is_complex():
+                self.param_groups.pop()
+                raise UnsupportedError(
+                    f"{type(self).__name__} needs real parameters that are whole on each rank, but got a "
+                    + ("sharded one. Use DistributedDataParallel." if sharded else "complex one. Store it as real.")
+                )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from a `state_dict`, which also restores the hyperparameters and the sampling."""
+        super().load_state_dict(state_dict)
+        self._forget()
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("_model", "_grad_scaler", "_options")}
+        return {**super().__getstate__(), **own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_model" in state:  # a copy, and not a part of load_state_dict
+            self._attach()
+
+    # What subclasses define.
+
+    def _due(self) -> bool:
+        """Whether the coming step wants fresh curvature."""
+        raise NotImplementedError
+
+    def _quantities(self, generator: torch.Generator) -> Sequence[Quantity]:
+        """What to measure on one backward pass."""
+        raise NotImplementedError
+
+    def _sums(self, quantities: Sequence[Any], results: Sequence[dict[Any, Any]]) -> Sums:
+        """The results of one backward pass, in a form that adds up. Index -1 is for the loss itself."""
+        raise NotImplementedError
+
+    # Watching.
+
+    def _attach(self) -> None:
+        # The observer must not keep this optimizer alive, or a discarded one would go on measuring.
+        this = weakref.proxy(self)
+        self._observer = Observer(self._model, lambda: this._choose(), lambda results: this._receive(results))
+        self._chosen: Sequence[Quantity] = ()
+        self._paused = False
+        self._forget()
+        wrappers = [module for module in self._model.modules() if isinstance(module, DistributedDataParallel)]
+        self._ranks = Ranks(wrappers[0].process_group if wrappers else None)
+        self._search: weakref.finalize[[], Any] | None = None
+        if not wrappers and dist.is_available() and dist.is_initialized():
+            # We may have got the inside of a wrapper. Unless we find it, the ranks would drift apart in silence.
+            hook = nn.modules.module.register_module_forward_pre_hook(lambda module, _: this._inspect(module))
+            self._search = weakref.finalize(self, hook.remove)
+
+    def _inspect(self, module: nn.Module) -> None:
+        if isinstance(module, DistributedDataParallel) and set(module.parameters()) & set(self._parameters()):
+            self._ranks = Ranks(module.process_group)
+
+    def _stop_search(self) -> None:
+        if self._search is not None:
+            self._search()
+
+    def _forget(self) -> None:
+        self._pending: Sums = {}
+        self._passes = 0
+
+    def _choose(self) -> Sequence[Quantity]:
+        parameters = self._parameters()
+        if all(parameter.grad is None for parameter in parameters):  # as after model.zero_grad()
+            self._forget()
+        self._passes += 1
+        self._chosen = ()
+        if not self._paused and (self._due() or not self._shared["measured"]):
+            # A seed for each pass makes a checkpoint valid on any device and rank, with no generator state in it.
+            seed = hash((self._shared["seed"], self.steps, self._passes, self._ranks.rank)) % 2**63
+            self._chosen = self._quantities(torch.Generator(parameters[0].device).manual_seed(seed))
+        return self._chosen
+
+    def _receive(self, results: Sequence[dict[Any, Any]]) -> None:
+        if not self._chosen:
+            return
+        parameters = self._parameters()
+        for index, tensors in self._sums(self._chosen, results).items():
+            like = self._like(parameters[max(index, 0)])
+            tensors = [tensor.detach().to(like) for tensor in tensors]
+            earlier = self._pending.get(index, [])
+            if [tensor.shape for tensor in earlier] == [tensor.shape for tensor in tensors]:
+                tensors = [old + new for old, new in zip(earlier, tensors)]
+            self._pending[index] = tensors
+
+    # The parts of a step.
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        check_range("lr", group["lr"])
+        check_range("momentum", group["momentum"], 0, 1)
+        check_range("weight_decay", group["weight_decay"])
+        for name in self._options:
+            if name in group:
+                raise ValueError(f"{name} holds for all parameters. Pass it to {type(self).__name__}, not to a group.")
+
+    @staticmethod
+    def _like(parameter: Tensor) -> Tensor:
+        return widened(parameter.new_empty(0))
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Arithmetic in the state's own precision, after which this step's measurements are spent."""
+        self._stop_search()
+        self._shared["accepted"] = False
+        try:
+            with torch.no_grad(), without_autocast():
+                yield
+        finally:
+            self._forget()
+
+    def _gradients(self) -> dict[Tensor, Tensor]:
+        """The unscaled gradients of the parameters that have one. Empty if the step must be skipped."""
+        gradients = {p: widened(p.grad.to_dense()) for p in self._parameters() if p.grad is not None and p.numel()}
+        scale = getattr(self, "grad_scale", None)
+        if scale is not None:
+            gradients = {p: gradient / scale.to(gradient.device) for p, gradient in gradients.items()}
+        if all_finite(gradients.values()):
+            return gradients
+        if not hasattr(self, "found_inf"):  # under a GradScaler, overflows are routine
+            self._warn("a gradient is not finite. Check the batch and the loss.")
+        return {}
+
+    def _measurements(self) -> tuple[Sums, float]:
+        """What all ranks measured for this step, and the number by which its curvature is too large."""
+        if not self._due() and self._shared["measured"]:
+            return {}, 1.0
+        parameters, scale = self._parameters(), self._loss_scale()
+        likes = [self._like(parameter) for parameter in (*parameters, parameters[0])]
+        pooled = self._ranks.pool({index % len(likes): sums for index, sums in self._pending.items()}, likes)
+        if not pooled and not self._shared["measured"]:
+            raise NotExtendedError(
+                f"{type(self).__name__} has seen no backward pass through its model. Build the optimizer before the "
+                "forward pass, and call the model that it was given, as model(x)."
+            )
+        if not all_finite(tensor for tensors in pooled.values() for tensor in tensors):
+            self._warn("it is not finite. Check the batch and the loss.", "a measurement of curvature")
+            return {}, 1.0
+        sums = {index if index < len(parameters) else -1: tensors for index, tensors in pooled.items()}
+        return sums, scale * self._ranks.size
+
+    def _loss_scale(self) -> float:
+        if not hasattr(self, "found_inf"):
+            return 1.0
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            return float(scale)
+        if self._grad_scaler is None:
+            raise UnsupportedError(
+                "After scaler.unscale_(optimizer), PyTorch does not tell the optimizer the scale that its curvature "
+                f"carries. Build it as {type(self).__name__}(model, grad_scaler=scaler)."
+            )
+        return self._grad_scaler.get_scale()
+
+    def _averaged(self, gradient: Tensor, parameter: Tensor, momentum: float) -> tuple[Tensor, float]:
+        """The next running mean of the gradient, and the total weight of its terms. The state is not changed."""
+        state = self.state.get(parameter, {})
+        mass = momentum * state.get("mass", 0.0) + 1 - momentum
+        return state.get("mean", gradient).lerp(gradient, (1 - momentum) / mass), mass
+
+    @staticmethod
+    def _move(parameter: Tensor, group: dict[str, Any], direction: Tensor, size: float) -> None:
+        """Decay the parameter, and add ``size * direction``."""
+        if group["weight_decay"]:
+            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+        parameter.add_(direction, alpha=size)
+
+    def _evaluate(self, closure: Callable[[], Tensor], retain_graph: bool = False) -> Tensor:
+        """The closure's loss, with fresh gradients, whether or not the closure calls ``backward``."""
+        self.zero_grad()
+        self._observer.retain_graph = retain_graph
+        try:
+            with torch.enable_grad():
+                loss = closure()
+                ran_backward = any(parameter.grad is not None for parameter in self._parameters())
+                if (retain_graph or not ran_backward) and not (isinstance(loss, Tensor) and loss.requires_grad):
+                    raise ValueError("The closure must return the loss as it was computed: not detached, not a float.")
+                if not ran_backward:
+                    torch.autograd.backward(loss, retain_graph=retain_graph)
+        finally:
+            self._observer.retain_graph = False
+        return loss
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        """Measure nothing for a while."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def _warn(self, cause: str, what: str = "a step") -> None:
+        warnings.warn(f"{type(self).__name__} skipped {what}: {cause}", SkippedStepWarning, stacklevel=6)
+
+
+def average_in(state: dict[str, Any], name: str, values: list[Tensor], decay: float) -> None:
+    """Update the running averages ``state[name]``. The first values are forgotten faster, as they age fastest."""
+    count = state[f"{name}_count"] = state.get(f"{name}_count", 0) + 1
+    weight = max(1 - decay, 2 / (count + 1))
+    state[name] = [old.lerp(new, weight) for old, new in zip(state.get(name, values), values)]
+
+
+def is_due(step: int, period: int) -> bool:
+    """Whether periodic work falls on this step. The period starts at 1, and grows by 1 every 10 steps."""
+    return step % min(period, 1 + step // 10) == 0

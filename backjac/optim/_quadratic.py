@@ -1,0 +1,81 @@
+"""K-FAC's use of a closure: the best step in a subspace, and a trial of it on the same batch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from backjac.engine import Curvature
+from backjac.optim._observing import widened
+from backjac.optim._ranks import Ranks
+
+
+def subspace_step(
+    loss: Tensor,
+    gradients: dict[Tensor, Tensor],
+    directions: Sequence[dict[Tensor, Tensor]],
+    damping: float,
+    fraction: float,
+    ranks: Ranks,
+) -> tuple[dict[Tensor, Tensor], float]:
+    """Minimise ``gᵀs + sᵀ(G + damping I)s / 2`` over the span of ``directions``, with the batch's exact GGN G.
+
+    Returns:
+        ``fraction`` of the minimiser, and the decrease that the model predicts for that.
+    """
+    parameters = list(gradients)
+    stacks = [torch.stack([direction[p] for direction in directions]) for p in parameters]
+    products = Curvature(loss, parameters).ggn([stack.to(p.dtype) for p, stack in zip(parameters, stacks)])
+    terms = []
+    for parameter, stack, product in zip(parameters, stacks, products):
+        basis = stack.reshape(len(directions), -1)
+        curved = widened(product).reshape(basis.shape) + damping * basis
+        terms.append((basis @ torch.cat([curved, gradients[parameter].reshape(1, -1)]).mT).to(parameters[0].device))
+    system = ranks.mean(torch.stack(terms).sum(0)).cpu().double()
+    if not system.isfinite().all():
+        return {}, 0.0
+    matrix, slopes = (system[:, :-1] + system[:, :-1].mT) / 2, system[:, -1]
+    # The directions differ in length, and may be parallel or zero.
+    scales = matrix.diagonal().where(matrix.diagonal() > 0, torch.inf).rsqrt()
+    inverse = torch.linalg.pinv(scales[:, None] * matrix * scales, rtol=1e-5, hermitian=True)
+    weights = -fraction * scales * (inverse @ (scales * slopes))
+    step = {p: torch.tensordot(weights.to(stack), stack, 1) for p, stack in zip(parameters, stacks)}
+    return step, -float(weights @ (slopes + matrix @ weights / 2))
+
+
+class Replay:
+    """Lets a closure run a second time, with the same random numbers and without a trace."""
+
+    def __init__(self, model: nn.Module, parameters: Sequence[Tensor]) -> None:
+        self._model, self._parameters = model, list(dict.fromkeys([*parameters, *model.parameters()]))
+        self._devices = list({p.device for p in self._parameters if p.device.type != "cpu"})
+        self._start = self._random_states()
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        """Rewind the generators; afterwards restore them, the gradients and the buffers."""
+        states, gradients = self._random_states(), [parameter.grad for parameter in self._parameters]
+        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+        for parameter in self._parameters:
+            parameter.grad = None
+        self._set_random_states(self._start)
+        try:
+            yield
+        finally:
+            self._set_random_states(states)
+            for parameter, gradient in zip(self._parameters, gradients):
+                parameter.grad = gradient
+            for buffer, value in buffers:
+                if buffer.is_contiguous():  # an expanded buffer is a constant, and cannot be written to
+                    buffer.detach().copy_(value)
+
+    def _random_states(self) -> list[Tensor]:
+        return [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in self._devices)]
+
+    def _set_random_states(self, states: Sequence[Tensor]) -> None:
+        torch.set_rng_state(states[0])
+        for device, state in zip(self._devices, states[1:]):
+            torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,72 @@
+"""The communication of the optimizers under `DistributedDataParallel`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Sums = dict[int, list[Tensor]]
+"""Measurements that add up over batches and ranks, by the index of their parameter."""
+
+
+class Ranks:
+    """The processes that train one model. With no group it is this one alone, and nothing is sent."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._group = group
+        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+
+    def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Each tensor's sum over the ranks, in one message for each device and dtype."""
+        totals = list(tensors)
+        if self.size == 1:
+            return totals
+        buckets = defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            buckets[tensor.device, tensor.dtype].append(index)
+        for indices in buckets.values():
+            flat = torch.cat([tensors[index].flatten() for index in indices])
+            dist.all_reduce(flat, group=self._group)
+            for index, part in zip(indices, flat.split_with_sizes([tensors[index].numel() for index in indices])):
+                totals[index] = part.view(tensors[index].shape).clone()
+        return totals
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        """The mean over the ranks."""
+        return self.sum([tensor])[0] / self.size
+
+    def pool(self, sums: Sums, likes: Sequence[Tensor], slots: int = 4) -> Sums:
+        """Add up measurements, although a rank lacks those of the parameters that its batch did not reach.
+
+        Args:
+            sums: At most ``slots`` vectors or matrices for each index.
+            likes: For each index, a tensor with the dtype and device of its measurements.
+            slots: See ``sums``.
+        """
+        if self.size == 1:
+            return sums
+        mine = torch.zeros(self.size, len(likes), slots, 2, dtype=torch.long, device="cpu")
+        for index, tensors in sums.items():
+            mine[self.rank, index, : len(tensors)] = mine.new_tensor([[*tensor.shape, 0][:2] for tensor in tensors])
+        tables = self.sum([mine.to(likes[0].device)])[0].transpose(0, 1).tolist()
+        pooled = {}
+        for index, (like, table) in enumerate(zip(likes, tables)):
+            layout = max(table)
+            shapes = [[size for size in sizes if size] for sizes in layout if sizes[0]]
+            if shapes:
+                pooled[index] = sums[index] if table[self.rank] == layout else [like.new_zeros(s) for s in shapes]
+        totals = iter(self.sum([tensor for tensors in pooled.values() for tensor in tensors]))
+        return {index: [next(totals) for _ in tensors] for index, tensors in pooled.items()}
+
+    def share_out(self, costs: Sequence[float]) -> list[bool]:
+        """Which of these jobs are this rank's. The dearest goes first, each to the rank with the least work."""
+        loads, mine = [0.0] * self.size, [False] * len(costs)
+        for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
+            rank = loads.index(min(loads))
+            loads[rank] += costs[job]
+            mine[job] = rank == self.rank
+        return mine
