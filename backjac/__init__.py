@@ -3,6 +3,7 @@
 from backjac import derivatives, errors, extensions, losses
 from backjac._memory import set_memory_limit
 from backjac.derivatives import check_derivatives, derivatives_of, register
+from backjac.diagnostics import explain, verify
 from backjac.engine import disable, extend, unextend
 from backjac.extensions.extraction import extract
 from backjac.losses import register_loss
@@ -18,6 +19,7 @@ __all__ = [
     "derivatives_of",
     "disable",
     "errors",
+    "explain",
     "extend",
     "extensions",
     "extract",
@@ -26,4 +28,5 @@ __all__ = [
     "register_loss",
     "set_memory_limit",
     "unextend",
+    "verify",
 ]

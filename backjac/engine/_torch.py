@@ -74,11 +74,14 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
-@functools.cache
-def kind_of(node_type: type) -> str:
+def kind_of(node: Node) -> str:
     """The operation's name: "Addmm" for AddmmBackward0, "Cube.apply" for a custom function."""
-    name = re.sub(r"Backward\d*$", "", node_type.__name__)
-    return f"{name}.apply" if issubclass(node_type, BackwardCFunction) else name
+    return f"{_stem(type(node).__name__)}.apply" if is_custom(node) else _stem(type(node).__name__)
+
+
+@functools.cache
+def _stem(name: str) -> str:
+    return re.sub(r"Backward\d*$", "", name)
 
 
 def option(node: Node, name: str, default: Any = None) -> Any:
@@ -92,9 +95,18 @@ def _signed(value: Any) -> Any:
     return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
 
 
-@functools.cache
-def _tensor_names(node_type: type) -> list[str]:
-    return [name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_")]
+_TENSOR_NAMES: dict[type, list[str]] = {}
+
+
+def _tensor_names(node: Node) -> list[str]:
+    if type(node) not in _TENSOR_NAMES:
+        raw = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
+        _TENSOR_NAMES[type(node)] = [name.removeprefix("_raw_saved_") for name in raw]
+    return _TENSOR_NAMES[type(node)]
+
+
+def can_save(node: Node, name: str) -> bool:
+    return name in _tensor_names(node)
 
 
 def _is_recomputed(node: Node, name: str) -> bool:
@@ -116,7 +128,7 @@ def saved(node: Node, name: str) -> Any:
 
 def stored_tensors(node: Node) -> Iterator[Tensor]:
     """The saved tensors that cost nothing to read. Raises if one was freed or changed in place."""
-    for name in _tensor_names(type(node)):
+    for name in _tensor_names(node):
         if not _is_recomputed(node, name):
             value = saved(node, name)
             yield from (item for item in (value if isinstance(value, tuple) else [value]) if item is not None)
@@ -201,7 +213,7 @@ def call_stacked(node: Node, stacks: Sequence[Tensor | None], slots: Sequence[in
 
 
 def has_saved_tensor_hooks(node: Node) -> bool:
-    return any(_is_recomputed(node, name) for name in _tensor_names(type(node)))
+    return any(_is_recomputed(node, name) for name in _tensor_names(node))
 
 
 def math_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:

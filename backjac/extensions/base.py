@@ -83,7 +83,7 @@ class Subsampled(Extension):
     def check_accumulation(self) -> None:
         if self.subsampling is not None:
             raise UnsupportedError(
-                "With accumulate=True it is unclear which batch the subsampling indices count in. Leave out one of them."
+                "With accumulate=True it is unclear which batch the subsampling indices count in. Use only one."
             )
 
     def _count(self, objective: Objective) -> int:

@@ -13,7 +13,9 @@ from backjac.extensions.base import Extension, Result
 MAX_FACTOR_SIZE = 4096
 
 
-class _Kronecker(Extension):
+class KroneckerExtension(Extension):
+    """What KFAC, KFLR and KFRA share."""
+
     def __init__(self, sharing: Sharing = "expand", max_size: int = MAX_FACTOR_SIZE) -> None:
         check_sharing(sharing)
         if not isinstance(max_size, int) or max_size < 1:
@@ -27,11 +29,11 @@ class _Kronecker(Extension):
         return Result([factor.to(parameter.dtype) for factor in value.factors()], samples, value)
 
     def merge(self, old: Result, new: Result) -> Result:
-        sums = old.extra.joined(new.extra, new.samples / (old.samples + new.samples))
+        sums = old.extra.joined(new.extra)
         return self.result(new.value[0], sums, old.samples + new.samples)
 
 
-class KFAC(_Kronecker):
+class KFAC(KroneckerExtension):
     """``kfac``: ``[B, A]`` for a weight, whose block of the GGN is about ``kron(B, A)``; ``[B]`` for a bias.
 
     A is the mean of a aᵀ over the layer's inputs. B is the sum of g gᵀ over its output gradients, here for
@@ -58,7 +60,7 @@ class KFAC(_Kronecker):
         self.seed, self.independent = SampledRoot(mc_samples, generator), sharing != "expand"
 
 
-class KFLR(_Kronecker):
+class KFLR(KroneckerExtension):
     """``kflr``: as `KFAC`, with B from an exact root of the loss Hessian (Botev et al., 2017)."""
 
     attribute = "kflr"

@@ -29,6 +29,7 @@ class LossCurvature:
     """H: a sum of closed-form terms where all else in the loss is linear, and otherwise left to autograd.
 
     Attributes:
+        cut: The tensors that the loss is a function of.
         terms: None if H has no closed form.
         edges: The tensors that H acts on. With `terms`, one for each.
     """
@@ -37,7 +38,7 @@ class LossCurvature:
         self._objective = objective
         marks = {node: mark for node in objective.loss_nodes if (mark := node.metadata.get(LOSS))}
         self._losses: dict[Edge, Loss] = {(n, 0): mark for n, mark in marks.items() if not mark.call.is_inside_loss}
-        cut = self._below_log_softmax(self._loss_inputs())
+        self.cut = cut = self._below_log_softmax(self._loss_inputs())
         self.terms = self._closed_form(cut)
         self.edges = [term.edge for term in self.terms] if self.terms else cut
 
@@ -107,7 +108,7 @@ class LossCurvature:
 def _logits_of(edge: Edge) -> Edge | None:
     """The input of the LogSoftmax that made this tensor, if one did, up to rearrangements."""
     node = edge[0]
-    while (kind := kind_of(type(node))) in kinds.RESHAPES | kinds.PERMUTATIONS | {"Slice", "Select"}:
+    while (kind := kind_of(node)) in kinds.RESHAPES | kinds.PERMUTATIONS | {"Slice", "Select"}:
         node = node.next_functions[0][0]
     return node.next_functions[0] if kind == "LogSoftmax" else None
 

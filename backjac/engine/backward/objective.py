@@ -56,6 +56,10 @@ class Objective:
                 self.loss_nodes[node] = None
                 edges += (edge for edge in node.next_functions if edge[0] is not None)
 
+    def afresh(self) -> Objective:
+        """The same scalar with nothing cached, so that keeping it keeps no module alive."""
+        return Objective(self._alive, self.grads, self._only, self._accepts)
+
     def _marks(self, node: Node) -> list[Output]:
         marks: list[Output] = node.metadata.get(OUTPUTS, [])
         return [
@@ -71,7 +75,7 @@ class Objective:
 
     @functools.cached_property
     def leaves(self) -> dict[Tensor, Edge]:
-        return {node.variable: (node, 0) for node in self.nodes if _torch.kind_of(type(node)) == "AccumulateGrad"}
+        return {node.variable: (node, 0) for node in self.nodes if _torch.kind_of(node) == "AccumulateGrad"}
 
     @functools.cached_property
     def calls(self) -> list[Call]:

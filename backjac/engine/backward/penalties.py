@@ -21,7 +21,7 @@ def check_penalties(
     batch: Sequence[Tensor],
     samples: int,
 ) -> None:
-    """Raise unless all that reaches ``parameters`` past the ``outputs`` is a scalar of the weights, added to the loss."""
+    """Raise unless all that reaches ``parameters`` past the ``outputs`` is a scalar penalty, added to the loss."""
     graph = Graph(roots, [*parameters.values(), *outputs], stop=outputs)
     reaches = {step: name for name, step in zip(parameters, graph.targets) if step}
     reads_outputs = set(graph.targets[len(parameters) :])

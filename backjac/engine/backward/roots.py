@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
-from backjac.engine import _torch
 from backjac.engine._torch import Edge, Layout
 from backjac.engine.backward.loss import LossCurvature, Term
 from backjac.engine.backward.objective import Objective
 from backjac.engine.graph.linearization import Linearization
+from backjac.engine.samples.coordinates import JointCoordinates, layout_of
 from backjac.engine.samples.owners import NOBODY, Owners, compressed
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.probe import probe
@@ -47,7 +47,7 @@ class TermRoot(Root):
     def __init__(self, edge: Edge, hessian: LossHessian, owners: Owners, sign: int = 1) -> None:
         self._edge, self._hessian, self.owners, self.sign = edge, hessian, {edge: owners}, sign
         weights = hessian.weights
-        self._table = _block_owners(owners, _layout(edge), hessian.axis).table(weights.numel(), weights.device)
+        self._table = _block_owners(owners, layout_of(edge), hessian.axis).table(weights.numel(), weights.device)
         self.count = self._table.shape[1] * hessian.rank
 
     def columns(self, start: int, stop: int) -> EdgeStacks:
@@ -64,31 +64,8 @@ class TermRoot(Root):
         return {self._edge: self._hessian.sample(generator)[None]}
 
 
-class _Coordinates:
-    """Each sample's entries of several tensors, side by side as ``[V, N, D]``."""
-
-    def __init__(self, owners: dict[Edge, Owners]) -> None:
-        self.owners, self.layouts = owners, {edge: _layout(edge) for edge in owners}
-        self.tables = {edge: owners[edge].table(x.shape.numel(), x.device) for edge, x in self.layouts.items()}
-        self.sizes = [table.shape[1] for table in self.tables.values()]
-
-    def gather(self, stacks: Sequence[Tensor | None], columns: int) -> Tensor:
-        flat = [
-            (x.zeros(columns) if s is None else s).reshape(columns, -1) for x, s in zip(self.layouts.values(), stacks)
-        ]
-        return torch.cat([torch.nn.functional.pad(f, (0, 1))[:, t] for f, t in zip(flat, self.tables.values())], 2)
-
-    def scatter(self, values: Tensor) -> EdgeStacks:
-        stacks = {}
-        for (edge, layout), part in zip(self.layouts.items(), values.split(self.sizes, 2)):
-            flat = values.new_zeros(len(values), layout.shape.numel() + 1)  # the last entry takes the padding
-            flat[:, self.tables[edge]] = part
-            stacks[edge] = flat[:, :-1].reshape(len(values), *layout.shape)
-        return stacks
-
-
 class _DenseRoot(Root):
-    def __init__(self, coordinates: _Coordinates, factor: Tensor, sign: int) -> None:
+    def __init__(self, coordinates: JointCoordinates, factor: Tensor, sign: int) -> None:
         self._coordinates, self._factor = coordinates, factor  # [columns, N, D]
         self.owners, self.count, self.sign = coordinates.owners, len(factor), sign
 
@@ -103,7 +80,7 @@ class _DenseRoot(Root):
 def loss_roots(objective: Objective, independent: bool) -> list[Root]:
     """The roots of the objective's loss Hessian; at least one has a positive sign. Raises if it couples samples."""
     curvature = LossCurvature(objective)
-    owners = {edge: _owners_at(edge, objective, independent) for edge in curvature.edges}
+    owners = {edge: owners_at(edge, objective, independent) for edge in curvature.edges}
     if curvature.terms:
         return [TermRoot(edge, hessian, owners[edge]) for edge, hessian in curvature.terms]
     return measured_roots(curvature.multiply, owners)
@@ -114,7 +91,7 @@ Multiply = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
 
 def measured_roots(multiply: Multiply, owners: dict[Edge, Owners]) -> list[Root]:
     """Roots of a symmetric map on these tensors that is known only by its products: diagonal, or dense by sample."""
-    layouts, samples = [_layout(edge) for edge in owners], next(iter(owners.values())).samples
+    layouts, samples = [layout_of(edge) for edge in owners], next(iter(owners.values())).samples
     sizes = [layout.shape.numel() for layout in layouts]
     entries = torch.arange(sum(sizes), device=layouts[0].device).split(sizes)
     if _stays_apart(multiply, layouts, [e.view(x.shape) for e, x in zip(entries, layouts)], sum(sizes)):
@@ -131,11 +108,11 @@ def measured_roots(multiply: Multiply, owners: dict[Edge, Owners]) -> list[Root]
         multiply, layouts, [o.each(x.shape, x.device) for o, x in zip(owners.values(), layouts)], samples
     ):
         raise _coupled_loss()
-    return _dense_roots(multiply, _Coordinates(owners), samples)
+    return _dense_roots(multiply, JointCoordinates(owners), samples)
 
 
-def _dense_roots(multiply: Multiply, coordinates: _Coordinates, samples: int) -> list[Root]:
-    size, like = sum(coordinates.sizes), next(iter(coordinates.layouts.values()))
+def _dense_roots(multiply: Multiply, coordinates: JointCoordinates, samples: int) -> list[Root]:
+    size, like = sum(coordinates.sizes), coordinates.parts[0].layout
     dtype = torch.promote_types(like.dtype, torch.float32)
     what = f"The Hessians of a loss without a closed form, {samples} of size {size} by {size},"
     remedy = "Write the loss with F.cross_entropy, or as a sum over entries, or use backjac.register_loss."
@@ -172,10 +149,6 @@ def _stays_apart(multiply: Multiply, layouts: Sequence[Layout], labels: Sequence
     return True
 
 
-def _layout(edge: Edge) -> Layout:
-    return _torch.layouts(edge[0])[edge[1]]
-
-
 def _block_owners(owners: Owners, layout: Layout, axis: int | None) -> Owners:
     """The owners of the lines along ``axis``, in row-major order of the other axes."""
     if axis is None or owners.samples == 1:
@@ -191,13 +164,13 @@ def _block_owners(owners: Owners, layout: Layout, axis: int | None) -> Owners:
     return Owners(owners.samples, 1, owner.amax(axis).flatten())
 
 
-def _owners_at(edge: Edge, objective: Objective, independent: bool) -> Owners:
+def owners_at(edge: Edge, objective: Objective, independent: bool) -> Owners:
     """The owners of a tensor near the outputs: one of them, one computed from them, or one just before them."""
     if edge in objective.owners:
         return objective.owners[edge]
     if objective.samples == 1:
         return Owners(1, 1)
-    outputs, layout = list(objective.owners), _layout(edge)
+    outputs, layout = list(objective.owners), layout_of(edge)
     glue = Linearization([edge], outputs, stop=outputs, plain=True)
     if glue.graph.roots[0] is None:
         plan = objective.jacobian(independent).plan
@@ -213,7 +186,7 @@ def _owners_at(edge: Edge, objective: Objective, independent: bool) -> Owners:
         (stack,) = glue.push(list(stacks.values()))
         return {0: layout.zeros(2) if stack is None else stack}
 
-    known = {i: (owners, _layout(output)) for i, (output, owners) in enumerate(objective.owners.items())}
+    known = {i: (owners, layout_of(output)) for i, (output, owners) in enumerate(objective.owners.items())}
     measured = probe(push, known, lambda: "the loss")[0]
     if measured is None:
         raise _coupled_loss()

@@ -14,6 +14,7 @@ from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.quantity import Quantity, Reduction, Results
 from backjac.engine.backward.ride import Backward, Ride
 from backjac.engine.backward.seeds import Gradient
+from backjac.engine.samples.jacobian import refusing_gradients
 from backjac.errors import UnsupportedError
 
 
@@ -93,34 +94,17 @@ def without_autocast() -> Iterator[None]:
 @contextlib.contextmanager
 def _guarded(objectives: Sequence[Objective], copy: bool) -> Iterator[None]:
     """Refuse gradients that arrive from outside the graph, and put ``.grad`` back if the pass fails."""
-    handles, before = [], {}
+    before: dict[Tensor, Tensor | None] = {}
+    absent: dict[str, Tensor] = {}
     for objective in objectives:
-        hides = any(map(_torch.is_custom, objective.nodes))
-        before.update(
-            {
-                leaf: leaf.grad.clone() if leaf.grad is not None and (copy or hides) else leaf.grad
-                for leaf in objective.leaves
-            }
-        )
-        for name, parameter in objective.parameters.items() if hides else ():
-            if parameter not in objective.leaves:
-                handles.append(parameter.register_hook(_refusal(name)))  # type: ignore[no-untyped-call]
+        if hides := any(map(_torch.is_custom, objective.nodes)):
+            absent |= {name: p for name, p in objective.parameters.items() if p not in objective.leaves}
+        for leaf in objective.leaves:
+            before[leaf] = leaf.grad.clone() if leaf.grad is not None and (copy or (hides and absent)) else leaf.grad
     try:
-        yield
+        with refusing_gradients(absent):
+            yield
     except BaseException:
         for leaf, grad in before.items():
             leaf.grad = grad
         raise
-    finally:
-        for handle in handles:
-            handle.remove()
-
-
-def _refusal(name: str) -> Callable[[Tensor], None]:
-    def refuse(_: Tensor) -> None:
-        raise UnsupportedError(
-            f"Parameter '{name}' is not in the autograd graph, yet gets a gradient: a custom Function runs a backward "
-            "pass of its own. Pass the parameter to that Function, or use checkpoint(..., use_reentrant=False)."
-        )
-
-    return refuse

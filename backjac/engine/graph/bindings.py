@@ -64,14 +64,9 @@ def _blank(step: Step, *shape: int) -> Tensor:
     return step.layouts[0]._replace(shape=torch.Size(shape)).placeholder()
 
 
-def _saved_or_blank(step: Step, name: str, shape: tuple[int, ...]) -> Tensor:
-    tensor: Tensor | None = saved(step.node, name)
-    return _blank(step, *shape) if tensor is None else tensor
-
-
 def _operand(step: Step, slot: int) -> Tensor | None:
     value = step.inputs[slot]
-    return value and value.layout.placeholder()
+    return value.layout.placeholder() if value else None
 
 
 def _linear(step: Step) -> Binding | None:
@@ -93,6 +88,18 @@ def _linear(step: Step) -> Binding | None:
     return Binding("Linear", build, roles, rows, transposed=biased + 1)
 
 
+def _matrix_vector(step: Step) -> Binding:
+    (rows,) = step.layouts[0].shape
+
+    def build() -> Derivatives:
+        x, vector = saved(step.node, "self"), saved(step.node, "vec")
+        x = _blank(step, rows, len(vector)) if x is None else x
+        weight = _blank(step, 1, x.shape[1]) if vector is None else vector[None]
+        return _layer(nn.Linear, x, _blank(step, rows, 1), weight=weight, bias=None)
+
+    return Binding("Linear", build, {0: INPUT, 1: "weight"}, rows)
+
+
 def _convolution(step: Step) -> Binding:
     output = step.layouts[0]
     layer = getattr(nn, f"Conv{'Transpose' * option(step.node, 'transposed')}{len(output.shape) - 2}d")
@@ -110,12 +117,27 @@ def _convolution(step: Step) -> Binding:
 def _embedding(step: Step) -> Binding | None:
     if option(step.node, "scale_grad_by_freq"):
         return None
+    padding = option(step.node, "padding_idx")
+    return _lookup(step, lambda: saved(step.node, "indices"), None if padding < 0 else padding)
+
+
+def _indexed_table(step: Step) -> Binding | None:
+    """``table[indices]`` on a bare parameter."""
+    table = getattr(step.node.next_functions[0][0], "variable", None)
+    if not isinstance(table, nn.Parameter) or table.dim() != 2:
+        return None
+    indices, *others = saved(step.node, "indices")
+    if others or indices is None or indices.dtype != torch.long:
+        return None
+    return _lookup(step, lambda: indices.to(table.device) % len(table), None)
+
+
+def _lookup(step: Step, indices: Callable[[], Tensor], padding: int | None) -> Binding:
     *leading, width = step.layouts[0].shape
 
     def build() -> Derivatives:
-        indices, padding = saved(step.node, "indices").flatten(), option(step.node, "padding_idx")
-        settings = {"padding_idx": None if padding < 0 else padding, "scale_grad_by_freq": False}
-        return _layer(nn.Embedding, indices, _blank(step, len(indices), width), weight=_operand(step, 0), **settings)
+        settings = {"weight": _operand(step, 0), "padding_idx": padding, "scale_grad_by_freq": False}
+        return _layer(nn.Embedding, indices().flatten(), _blank(step, math.prod(leading), width), **settings)
 
     return Binding("Embedding", build, {0: "weight"}, math.prod(leading))
 
@@ -190,8 +212,10 @@ _WINDOW = "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", 
 _BINDERS: dict[str, Callable[[Step], Binding | None]] = {
     "Mm": _linear,
     "Addmm": _linear,
+    "Mv": _matrix_vector,
     "Convolution": _convolution,
     "Embedding": _embedding,
+    "Index": _indexed_table,
     "NativeLayerNorm": _layer_norm,
     "NativeGroupNorm": _group_norm,
     **dict.fromkeys(kinds.BATCH_NORMS, _batch_norm),

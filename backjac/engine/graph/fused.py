@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac.engine._torch import Node, layouts, math_attention, option, saved
+from backjac.engine._torch import Node, can_save, layouts, math_attention, option, saved
 from backjac.engine.graph import kinds
 
 State = tuple[Tensor, ...]
@@ -35,8 +35,7 @@ def _attention(node: Node) -> list[Tensor] | None:
     if option(node, "dropout_p"):
         return None  # the kernel's random mask cannot be drawn again
     query, key, value = (saved(node, name) for name in ("query", "key", "value"))
-    mask = saved(node, "attn_mask")
-    mask = saved(node, "attn_bias") if mask is None else mask
+    mask = next((saved(node, name) for name in ("attn_mask", "attn_bias") if can_save(node, name)), None)
     if option(node, "is_causal"):
         future = query.new_full((query.shape[-2], key.shape[-2]), -torch.inf).triu(1)
         mask = future if mask is None else mask + future

@@ -68,6 +68,20 @@ LINEAR = (
 )
 BILINEAR = _names("Mul Dot Mv Mm Bmm")
 
+#: Fixed linear maps of each image.
+RESAMPLING = _names("Im2Col Col2Im PixelShuffle PixelUnshuffle ChannelShuffle") | {
+    kind for kind in ROW_WISE if any(word in kind for word in ("AvgPool", "Pad", "Upsample"))
+}
+#: With the number of axes that they pool over.
+MAX_POOLS = {name.format(dims): dims for name in ("MaxPool{}DWithIndices", "AdaptiveMaxPool{}D") for dims in (2, 3)}
+
+#: The second derivative by all operands together is zero, wherever there is one.
+PIECEWISE_LINEAR = (LINEAR | RESAMPLING).union(MAX_POOLS) | _names("""
+    Abs Amax Amin AsStrided Clamp ClampMax ClampMin CopyBackwards Diagonal Embedding Hardshrink Hardsigmoid Hardtanh
+    IndexAdd IndexPut LeakyRelu Max Maximum MaxUnpool2D MaxUnpool3D Min Minimum NativeDropout Relu ScatterAdd
+    Softshrink Sort Threshold Topk Tril Triu
+""")
+
 #: Nodes that `torch.vmap` runs in one go. The others are called once per column.
 VECTORIZED = (
     PERMUTATIONS

@@ -136,12 +136,11 @@ class Layer(Operation):
             return None
         terms = []
         for slot, stack in stacks.items():
-            if roles[slot] == INPUT:
+            role, stack = roles[slot], stack.mT if slot == self.binding.transposed else stack
+            if role == INPUT:
                 terms.append(layer.jac_mat_prod(stack.reshape(len(stack), *layer.input.shape)))
             else:
-                terms.append(
-                    layer.param_jac_mat_prod(roles[slot], stack.mT if slot == self.binding.transposed else stack)
-                )
+                terms.append(layer.param_jac_mat_prod(role, stack.reshape(len(stack), *layer.parameter(role).shape)))
         total = functools.reduce(torch.add, terms)
         return {0: fitted(total.reshape(len(total), *output.shape), output)}
 
@@ -150,11 +149,12 @@ class Layer(Operation):
 
     def blocks(self, stacks: Stacks, slots: Sequence[int]) -> Mapping[int, Block]:
         """For slots that hold parameters: `pull`, row by row and factored."""
-        mat = self._mat(stacks)
-        blocks = {slot: self.derivatives.param_block(self.binding.roles[slot], mat) for slot in slots}
-        return {
-            slot: block.transposed() if slot == self.binding.transposed else block for slot, block in blocks.items()
-        }
+        mat, blocks = self._mat(stacks), {}
+        for slot in slots:
+            block, shape = self.derivatives.param_block(self.binding.roles[slot], mat), self.inputs[slot].shape
+            block = block.transposed() if slot == self.binding.transposed else block
+            blocks[slot] = block if block.shape == shape else block.reshaped(shape)
+        return blocks
 
     def _mat(self, stacks: Stacks) -> Tensor:
         return stacks[0].reshape(len(stacks[0]), *self.derivatives.output.shape)

@@ -159,7 +159,7 @@ class _Builder:
         return Value(self.steps[node], output)
 
     def _add(self, node: Node, rebuilt_from: Collection[Edge] | None) -> None:
-        step = self.steps[node] = Step(node, _torch.kind_of(type(node)), rebuilt_from is not None)
+        step = self.steps[node] = Step(node, _torch.kind_of(node), rebuilt_from is not None)
         edges = node.next_functions
         if step.kind == kinds.SPAN and not self.rules:
             step.kind, edges = "Clone", edges[:1]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -9,11 +11,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac.blocks import Block, ZeroBlock
+from backjac.engine import _torch
 from backjac.engine._torch import Edge
 from backjac.engine.graph.linearization import as_edges, columns_per_chunk
 from backjac.engine.graph.steps import Graph, Value
 from backjac.engine.samples.owners import Owners
-from backjac.engine.samples.plan import Plan, Split
+from backjac.engine.samples.plan import Split, plan_for
 from backjac.engine.samples.sweep import Sweep
 from backjac.errors import BatchError, SlowPathWarning, UnsupportedError
 
@@ -55,7 +58,10 @@ class SampleJacobian:
         if any(root and root.layout.dtype.is_complex for root in self.graph.roots):
             raise complex_dtype("The model's output")
         self.graph.check_intact()
-        self.plan = Plan(self.graph, [o for _, o in outputs], [o for _, o in inputs], batch, independent)
+        opaque = any(_torch.is_custom(step.node) for step in self.graph.steps)
+        absent = {name: p for (name, p), step in zip(parameters.items(), self.graph.targets) if opaque and not step}
+        with refusing_gradients(absent):
+            self.plan = plan_for(self.graph, [o for _, o in outputs], [o for _, o in inputs], batch, independent)
         self.names = {step: name for name, step in zip(parameters, self.graph.targets) if step}
 
     @property
@@ -101,6 +107,23 @@ class SampleJacobian:
             if root and stack is not None:
                 roots[root] = (roots[root][0] + stack if root in roots else stack, owners)
         return roots
+
+
+@contextlib.contextmanager
+def refusing_gradients(absent: Mapping[str, Tensor]) -> Iterator[None]:
+    """Raise, before ``.grad`` is written, if a parameter that seems unused gets a gradient after all."""
+
+    def refuse(name: str, _: Tensor) -> None:
+        raise UnsupportedError(
+            f"Parameter '{name}' is not in the autograd graph, yet gets a gradient: a custom Function runs a backward "
+            "pass of its own. Pass the parameter to that Function, or use checkpoint(..., use_reentrant=False)."
+        )
+
+    with contextlib.ExitStack() as hooks:
+        for name, parameter in absent.items():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_hook(functools.partial(refuse, name)))
+        yield
 
 
 def batch_size(owners: Sequence[Owners]) -> int:

@@ -46,11 +46,10 @@ class Owners:
 
     def axis(self, shape: Sequence[int]) -> int | None:
         """The one axis along which the owner varies, if there is one."""
-        stride = 1
-        for axis in reversed(range(len(shape))):
-            if self.inner % stride == 0 and stride * shape[axis] % (self.inner * self.period) == 0:
+        for axis, size in enumerate(shape):
+            stride = math.prod(shape[axis + 1 :])
+            if self.inner % stride == 0 and stride * size % (self.inner * self.period) == 0:
                 return axis
-            stride *= shape[axis]
         return None
 
     def moved(self, shape: Sequence[int], axis: int, new_shape: Sequence[int], new_axis: int) -> Owners:

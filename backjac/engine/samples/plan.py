@@ -44,6 +44,17 @@ class Origin(NamedTuple):
     step: Step
 
 
+def plan_for(
+    graph: Graph, roots: Sequence[Owners], inputs: Sequence[Owners], batch: Sequence[Tensor], independent: bool
+) -> Plan:
+    """The quick plan or, where that finds the samples coupled, a wary one, whose verdict stands."""
+    try:
+        return Plan(graph, roots, inputs, batch, independent)
+    except CoupledSamplesError:
+        pass
+    return Plan(graph, roots, inputs, batch, independent, wary=True)
+
+
 class Plan:
     """The owners of every owned tensor of ``graph``, and the route to every operand.
 
@@ -53,6 +64,8 @@ class Plan:
         inputs: The owners that those other targets must turn out to have.
         batch: The tensors that the model was called with, as evidence of what derives from the batch.
         independent: Refuse coupled samples. Otherwise an entry counts as its own row's, whatever else it affects.
+        wary: Measure before calling a computed operand shared. A product with a one-hot matrix looks like a layer
+            whose weight derives from the batch, but only moves rows about.
 
     Attributes:
         owners: For each owned step, the owners of its outputs.
@@ -67,8 +80,9 @@ class Plan:
         inputs: Sequence[Owners] = (),
         batch: Sequence[Tensor] = (),
         independent: bool = True,
+        wary: bool = False,
     ) -> None:
-        self.graph, self.operations = graph, Operations()
+        self.graph, self.operations, self._wary = graph, Operations(), wary
         self.samples, self.independent, self._batch = roots[0].samples, independent, batch
         self.owners: dict[Step, dict[int, Owners]] = {}
         self.routes: dict[Step, dict[int, Route]] = {}
@@ -76,10 +90,8 @@ class Plan:
         self._claims: dict[Step, list[tuple[int, Owners, Step]]] = {}
         count = len(graph.targets) - len(inputs)
         self._parameters = set(graph.targets[:count])
-        for value, owners in [
-            *zip(graph.roots, roots),
-            *zip((t and Value(t, 0) for t in graph.targets[count:]), inputs),
-        ]:
+        expected = [Value(target, 0) if target else None for target in graph.targets[count:]]
+        for value, owners in zip([*graph.roots, *expected], [*roots, *inputs]):
             if value:
                 self._claim(value, owners, value.step)
         for step in graph.steps:
@@ -138,18 +150,30 @@ class Plan:
             _refuse_batch_statistics(step, self.owners[step][0])
         routes = {slot: self._route_by_rule(step, slot) for slot in slots}
         known = {slot: route for slot, route in routes.items() if route is not None}
-        return known if len(known) == len(slots) else known | self._measure(step, sorted(routes.keys() - known.keys()))
+        doubtful = [
+            slot
+            for slot, route in routes.items()
+            if route is None
+            or (self._wary and isinstance(route, Split) and _operand(step, slot).step not in self._parameters)
+        ]
+        for slot, owners in self._measure(step, doubtful).items() if doubtful else ():
+            # An operation that is not known to broadcast, and spreads each entry over a tensor like its own, mixes rows.
+            mixes = not owners and slot not in known and _operand(step, slot).layout.shape == step.layouts[0].shape
+            if mixes and self.independent:
+                raise _coupled(step)
+            known[slot] = owners or known.get(slot, Split.ONE_BY_ONE)
+        return known
 
     def _route_by_rule(self, step: Step, slot: int) -> Route | None:
         value, outputs, operation = _operand(step, slot), self.owners[step], self.operations[step]
         owners, shape = next(iter(outputs.values())), step.layouts[0].shape
         is_parameter = value.step in self._parameters
-        if isinstance(operation, Layer) and operation.is_parameter(slot):
-            if owners.of_rows(operation.binding.rows, shape.numel()):
-                return Split.LAYER
-        if step.kind == "Add" and is_parameter and len(shape) > 1 and value.layout.shape == shape[-1:]:
-            if owners.of_rows(shape[:-1].numel(), shape.numel()):
-                return Split.BIAS
+        layer = operation if isinstance(operation, Layer) and operation.is_parameter(slot) else None
+        if layer and owners.of_rows(layer.binding.rows, shape.numel()):
+            return Split.LAYER
+        is_bias = step.kind == "Add" and is_parameter and len(shape) > 1 and value.layout.shape == shape[-1:]
+        if is_bias and owners.of_rows(shape[:-1].numel(), shape.numel()):
+            return Split.BIAS
         if self.samples == 1:
             return owners
         found = [operand_owners(step, slot, output, own, self.independent) for output, own in outputs.items()]
@@ -162,16 +186,11 @@ class Plan:
             return Split.FACTOR
         return Split.ONE_BY_ONE if is_parameter else None
 
-    def _measure(self, step: Step, slots: Sequence[int]) -> Mapping[int, Route]:
+    def _measure(self, step: Step, slots: Sequence[int]) -> Mapping[int, Owners | None]:
         known = {output: (owners, step.layouts[output]) for output, owners in self.owners[step].items()}
         # An operation of its own, since what it caches now is not differentiable.
         operation = operation_for(step)
-        found = probe(lambda stacks: operation.pull(stacks, slots), known, step.describe)
-        for slot, owners in found.items():
-            mixes = owners is None and _operand(step, slot).layout.shape == step.layouts[0].shape
-            if mixes and self.independent:
-                raise _coupled(step)
-        return {slot: owners or Split.ONE_BY_ONE for slot, owners in found.items()}
+        return probe(lambda stacks: operation.pull(stacks, slots), known, step.describe)
 
 
 def _operand(step: Step, slot: int) -> Value:

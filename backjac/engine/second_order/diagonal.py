@@ -1,0 +1,221 @@
+"""The exact diagonal of the Hessian. Each parameter takes the cheapest of three ways that holds for it.
+
+1. Under linear and entrywise steps alone, the Hessian is the GGN plus one Jᵀ diag(r) J for each curved step, where r
+   is its second derivative times its output's gradient. Each is swept as signed columns.
+2. If a layer's output z is linear in the parameter, its block is Jᵀ (∇²loss by z) J: one Hessian product for each
+   entry of one sample's z.
+3. Otherwise it takes one Hessian product for each entry of the parameter.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from backjac._memory import working_bytes
+from backjac.engine._torch import Edge
+from backjac.engine.backward.loss import LossCurvature
+from backjac.engine.backward.objective import Objective
+from backjac.engine.backward.roots import loss_roots, owners_at
+from backjac.engine.graph.linearization import Linearization, columns_per_chunk
+from backjac.engine.graph.operations import Operation
+from backjac.engine.graph.steps import Step
+from backjac.engine.samples.coordinates import Coordinates, layout_of
+from backjac.engine.samples.jacobian import SampleJacobian
+from backjac.engine.samples.owners import Owners
+from backjac.engine.samples.probe import non_finite
+from backjac.engine.second_order.bends import Bends
+from backjac.engine.second_order.columns import polarised, unit_vectors
+from backjac.errors import SlowPathWarning
+
+MANY_PRODUCTS = 10_000
+
+
+class HessianDiagonal:
+    """Of an objective whose samples are independent.
+
+    Args:
+        objective: What is backpropagated.
+        per_sample: Keep the samples apart, on axis 0, and leave out the weight penalties.
+    """
+
+    def __init__(self, objective: Objective, per_sample: bool) -> None:
+        self._objective, self._parameters, self._per_sample = objective, objective.parameters, per_sample
+        self._cut = {edge: owners_at(edge, objective, True) for edge in LossCurvature(objective).cut}
+        self._plan = (jacobian := objective.jacobian(True, self._cut)).plan
+        self._roots, self._bends = loss_roots(objective, True), Bends(jacobian)
+        self._sums: dict[str, Tensor] = {}
+
+    def compute(self) -> dict[Tensor, Tensor]:
+        """``[*p.shape]`` or ``[N, *p.shape]`` for each parameter."""
+        layers, others = self._cheaper_ways()
+        self._add_ggn(self._bends.plain)
+        self._add_entrywise_steps(self._bends.smooth)
+        self._add_layers(layers)
+        self._add_entries(others)
+        if not self._per_sample:
+            self._add_penalties()
+        leading = [self._objective.samples] * self._per_sample
+        return {
+            p: self._sums[name] if name in self._sums else p.new_zeros((*leading, *p.shape))
+            for name, p in self._parameters.items()
+        }
+
+    def _cheaper_ways(self) -> tuple[dict[Step, list[str]], list[str]]:
+        """Who takes the second way and who the third. Warns if they come to many products."""
+        samples, others = self._objective.samples, list(self._bends.others)
+        costs = {name: p.numel() * (samples if self._per_sample else 1) for name, p in self._parameters.items()}
+        layers, products = {}, 0
+        for step, names in self._bends.by_layer.items():
+            size = layout_of(self._output(step)[0]).shape.numel() // samples
+            if self._per_sample or size < sum(costs[name] for name in names):
+                layers[step], products = names, products + size
+            else:
+                others += names
+        products += sum(costs[name] for name in others)
+        if products > MANY_PRODUCTS:
+            example = max(others, key=costs.__getitem__) if others else next(iter(layers.values()))[0]
+            message = (
+                f"The exact Hessian diagonal takes {products:,} Hessian products here, since parameters such as "
+                f"'{example}' lie under normalisation, attention or gating, or are used twice. That is right but slow. "
+                "DiagHessianMC estimates it from a few products."
+            )
+            warnings.warn(message, SlowPathWarning, stacklevel=2)
+        return layers, others
+
+    def _add_ggn(self, names: Sequence[str]) -> None:
+        for root in self._roots if names else ():
+            jacobian = self._jacobian(root.owners, names)
+            for start in range(0, root.count, size := jacobian.chunk_size):
+                self._sweep(jacobian, list(root.columns(start, min(start + size, root.count)).values()), root.sign)
+
+    def _add_entrywise_steps(self, steps: dict[Step, list[str]]) -> None:
+        for (step, names), gradient in zip(steps.items(), self._gradients([(step.node, 0) for step in steps])):
+            ((slot, value),) = step.operands
+            edge, owners = step.node.next_functions[slot], self._plan.owners[value.step][value.output]
+            if gradient is None or (residual := _second_derivative(step, slot, gradient)) is None:
+                continue
+            jacobian, coordinates = self._jacobian({edge: owners}, names), Coordinates(value.layout, owners)
+            for sign in (1, -1):
+                for columns in _diagonal_root(sign * coordinates.gather(residual)[0], jacobian.chunk_size):
+                    self._sweep(jacobian, [coordinates.scatter(columns)], sign)
+
+    def _add_layers(self, layers: dict[Step, list[str]]) -> None:
+        outputs = dict(map(self._output, layers))
+        with torch.enable_grad():
+            gradients = self._gradients(list(outputs))
+        for (edge, owners), names, gradient in zip(outputs.items(), layers.values(), gradients):
+            hessian = Linearization([(None, 0) if gradient is None else gradient], [edge])
+            jacobian, coordinates = self._jacobian({edge: owners}, names), Coordinates(layout_of(edge), owners)
+            like = coordinates.layout.placeholder().new_empty(0, dtype=coordinates.dtype)
+            for _, units in unit_vectors(coordinates.size, columns_per_chunk(hessian.graph), like):
+                (product,) = hessian.pull([coordinates.scatter(units[:, None])[:, None]])
+                if product is None:
+                    break
+                for sign, columns in polarised(units[:, None], coordinates.gather(product)).items():
+                    self._sweep(jacobian, [coordinates.scatter(columns)], sign)
+
+    def _add_entries(self, names: Sequence[str]) -> None:
+        parameters, rows = [self._parameters[name] for name in names], []
+        for sample in (range(self._objective.samples) if self._per_sample else [None]) if names else ():
+            with torch.enable_grad():
+                gradients = self._gradients(parameters, sample)
+            rows.append(list(map(_diagonal_by_entries, gradients, parameters)))
+        for name, diagonals in zip(names, zip(*rows)):
+            self._sums[name] = value = torch.stack(diagonals) if self._per_sample else diagonals[0]
+            if self._per_sample and not value.is_meta and not value.isfinite().all():
+                raise non_finite(f"parameter '{name}', whose Hessian is taken one sample at a time")
+
+    def _add_penalties(self) -> None:
+        objective = self._objective
+        penalized = {name: p for name, p in self._parameters.items() if p in objective.penalized}
+        first = Linearization(objective.roots, list(penalized.values()), objective.outputs, plain=True, rules=False)
+        with torch.enable_grad():
+            gradients = first.pull([grad[None] for grad in objective.grads])
+        for (name, parameter), gradient in zip(penalized.items(), gradients):
+            diagonal = _diagonal_if_all(gradient, parameter)
+            if diagonal is None and parameter.numel() > MANY_PRODUCTS:
+                message = f"The penalty on '{name}' is no sum over entries, so each takes a Hessian product of its own."
+                warnings.warn(message, SlowPathWarning, stacklevel=2)
+            self._add(name, _diagonal_by_entries(gradient, parameter) if diagonal is None else diagonal, 1)
+
+    def _gradients(self, inputs: Sequence[Tensor | Edge], sample: int | None = None) -> list[Tensor | None]:
+        """``[1, *shape]`` each: of the data's loss, or of one sample's. Differentiable in grad mode."""
+        if not inputs:
+            return []
+        seeds = self._objective.gradients(list(self._cut))
+        if sample is not None:
+            seeds = [
+                None if seed is None else seed.where(owners.each(seed.shape[1:], seed.device) == sample, 0)
+                for seed, owners in zip(seeds, self._cut.values())
+            ]
+        return Linearization(list(self._cut), inputs, plain=torch.is_grad_enabled(), rules=False).pull(seeds)
+
+    def _output(self, step: Step) -> tuple[Edge, Owners]:
+        ((output, owners),) = self._plan.owners[step].items()
+        return (step.node, output), owners
+
+    def _jacobian(self, at: dict[Edge, Owners], names: Iterable[str]) -> SampleJacobian:
+        return SampleJacobian(list(at.items()), {name: self._parameters[name] for name in names})
+
+    def _sweep(self, jacobian: SampleJacobian, stacks: Sequence[Tensor], sign: int) -> None:
+        for name, block in jacobian.blocks(stacks):
+            self._add(name, block.sample_squares() if self._per_sample else block.squares(), sign)
+
+    def _add(self, name: str, value: Tensor, sign: int) -> None:
+        self._sums[name] = self._sums[name].add_(value, alpha=sign) if name in self._sums else value.mul_(sign)
+
+
+def _second_derivative(step: Step, slot: int, gradient: Tensor) -> Tensor | None:
+    """``[1, *shape]``: f''(x) times the gradient by f(x), for an entrywise f."""
+    edge = step.node.next_functions[slot]
+    with torch.enable_grad():
+        pulled = Operation(step).pull({0: gradient}, [slot])[slot]
+    return Linearization([pulled], [edge]).pull([torch.ones_like(pulled)[None]])[0]
+
+
+def _diagonal_root(diagonal: Tensor, chunk: int) -> Iterator[Tensor]:
+    """Chunks ``[V, N, D]`` of a root of the positive part of each sample's diagonal.
+
+    Column v holds each sample's v-th positive entry, so that the two signs together take about D columns, not 2 D.
+    """
+    absent, order = (diagonal <= 0).sort(stable=True)
+    count = diagonal.shape[1] if diagonal.is_meta else int((~absent).sum(1).max())
+    values = diagonal.gather(1, order).clamp(min=0).sqrt()
+    for index, entries in zip(order.T[:count].split(chunk), values.T[:count].split(chunk)) if count else ():
+        yield diagonal.new_zeros(len(index), *diagonal.shape).scatter_(2, index[..., None], entries[..., None])
+
+
+def _diagonal_by_entries(gradient: Tensor | None, parameter: Tensor) -> Tensor:
+    """The diagonal of the Jacobian of ``gradient``, ``[1, *p.shape]``, by ``parameter``."""
+    diagonal = parameter.new_zeros(parameter.numel())
+    hessian = Linearization([(None, 0) if gradient is None else gradient], [parameter])
+    chunk = min(columns_per_chunk(hessian.graph), working_bytes(parameter.device) // max(1, parameter.nbytes) or 1)
+    for rows, units in unit_vectors(parameter.numel(), chunk, parameter):
+        (product,) = hessian.pull([units.view(len(units), 1, *parameter.shape)])
+        if product is None:
+            break
+        diagonal[rows] = product.reshape(units.shape)[:, rows].diagonal()
+    return diagonal.view(parameter.shape)
+
+
+def _diagonal_if_all(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
+    """`_diagonal_by_entries` from two products, if they show that the other entries are zero, or mere rounding."""
+    hessian = Linearization([(None, 0) if gradient is None else gradient], [parameter])
+    noise = torch.rand((2, 1, *parameter.shape), generator=torch.Generator().manual_seed(0), device="cpu")
+    # Signs and powers of two divide out exactly.
+    vectors = ((noise * 4).floor().exp2() * (1 - 2 * (noise * 8 % 2).floor())).to(parameter)
+    vectors[0] = 1
+    (products,) = hessian.pull([vectors])
+    if products is None:
+        return torch.zeros_like(parameter)
+    first, second = products / vectors[:, 0]
+    is_diagonal = parameter.numel() > 64 and (first.is_meta or _agree(first, second))
+    return first if is_diagonal else None
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    return torch.allclose(first, second, rtol=min(1e-3, 64 * torch.finfo(first.dtype).eps), atol=0)

@@ -1,0 +1,206 @@
+"""What cannot be answered is refused by name, and leaves nothing behind."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import backjac
+from backjac import errors
+from backjac.extensions import BatchDotGrad, BatchGrad, BatchL2Grad, DiagGGNExact
+from test.engine.helpers import assert_batch_grad, assert_refused, loop, mlp, shares_of
+from test.zoo import Net
+from test.zoo.awkward import Scale
+
+
+@pytest.mark.parametrize("extension", [BatchL2Grad(), DiagGGNExact()])
+@pytest.mark.parametrize("affine", [True, False])
+def test_batch_norm_in_training(affine, extension, device):
+    model, x, y = mlp(device, nn.BatchNorm1d(6, affine=affine))
+    loss = F.cross_entropy(model(x), y)
+    assert_refused(model, loss, errors.CoupledSamplesError, r"BatchNorm in training mode.*'1'.*eval", extension)
+    assert_batch_grad(model, shares_of(model.eval()(x), y))
+
+
+class Center(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: x - x.mean(0))
+
+
+COUPLINGS = {
+    "centre": lambda m, x: x - x.mean(0),
+    "only the mean": lambda m, x: x.mean(0).expand_as(x),
+    "scale": lambda m, x: x / x.norm(),
+    "softmax": lambda m, x: x.softmax(0),
+    "cumsum": lambda m, x: x.cumsum(0),
+    "mixup": lambda m, x: x + x.flip(0),
+    "one pair": lambda m, x: x + x[[0, 1, 2, 3, 3]],
+    "faint": lambda m, x: x + 1e-30 * x.roll(1, 0),
+    "similarities": lambda m, x: x @ x.T @ x,
+    "adjacency": lambda m, x: torch.ones(5, 5).to(x).triu() @ x,
+    "attention": lambda m, x: F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0],
+    "scrambled": lambda m, x: x.T.reshape(5, 6) + x,
+    "custom function": lambda m, x: Center.apply(x),
+}
+
+
+@pytest.mark.parametrize("name", COUPLINGS)
+def test_hand_written_coupling(name, device):
+    model, x, y = mlp(device, Net(COUPLINGS[name]))
+    assert_refused(model, F.cross_entropy(model(x), y), errors.CoupledSamplesError, "depend on each other.*module")
+
+
+def test_recurrence_over_the_batch_by_mistake(device):
+    model = backjac.extend(nn.GRU(2, 3).to(device))
+    assert_refused(model, model(torch.randn(4, 5, 2, device=device))[0].sum(), errors.CoupledSamplesError, "batch_dim")
+
+
+def test_no_extended_model(device):
+    model, x, _ = mlp(device)
+    with backjac.disable():
+        loss = model(x).sum()
+    assert_refused(model, loss, errors.NotExtendedError, "disable")
+    assert_refused(model, backjac.unextend(model)(x).sum(), errors.NotExtendedError, "extend")
+
+
+def _gradient_penalty(model, x, out):
+    return torch.autograd.grad(out.sum(), x, create_graph=True)[0].square().sum()
+
+
+def _hooked(model, x, out):
+    seen = []
+    model[1].register_forward_hook(lambda *call: seen.append(call[2]))
+    return model(x).sum() + seen[0].abs().mean()
+
+
+def _disabled(model, x, out):
+    with backjac.disable():
+        return model(x[:2] + 1).sum()
+
+
+BYPASSES = [
+    _gradient_penalty,
+    _hooked,
+    _disabled,
+    lambda model, x, out: F.linear(x + 1, model[0].weight).sum(),
+    lambda model, x, out: (x[:, :1] + model[0].bias).square().sum(),
+    lambda model, x, out: (x @ model[0].weight[0]).sum(),
+    lambda model, x, out: (out * model[2].bias).sum(),
+    lambda model, x, out: (out + model[2].bias).sum(),
+    lambda model, x, out: (out + model[2].bias[0]).square().sum(),
+]
+
+
+@pytest.mark.parametrize("term", BYPASSES)
+def test_a_term_that_bypasses_the_outputs(term, device):
+    model, x, _ = mlp(device)
+    out = model(x.requires_grad_())
+    assert_refused(model, out.sum() + term(model, x, out), errors.UnattributableError, r"parameter '\d\.\w+'")
+
+
+def test_bad_batches(device):
+    model, x, _ = mlp(device)
+    assert_refused(model, model(x).sum() + model(x[:2]).sum(), errors.BatchError, r"\[2, 5\]")
+    assert_refused(model, model(x[:0]).sum(), errors.BatchError, "empty")
+    assert_refused(model, model(x).sum(), errors.SubsamplingError, "index 5.*5 samples", BatchGrad([0, 5]))
+    assert_refused(model, backjac.extend(model, batch_dim=2)(x).sum(), errors.BatchError, "batch_dim")
+
+
+def test_bad_arguments():
+    for extension, match in [(BatchGrad, r"BatchGrad\(\)"), ("BatchGrad", "instances")]:
+        with pytest.raises(TypeError, match=match):
+            backjac.extract(extension)
+    with pytest.raises(TypeError, match="instance"):
+        backjac.extend(nn.MSELoss)
+    with pytest.raises(TypeError, match="batch_dim"):
+        backjac.extend(nn.MSELoss(), batch_dim="time")
+    with pytest.raises(TypeError, match="extension_hook"):
+        backjac.extract(extension_hook=3)
+    with pytest.raises(ValueError, match="grad_batch"):
+        backjac.extract(BatchGrad(), BatchGrad([0]))
+    with pytest.raises(ValueError, match="empty"):
+        BatchGrad([])
+    with pytest.raises(ValueError, match="max_norm"):
+        backjac.extensions.ClippedGradSum(0)
+
+
+def test_complex_dtypes(device):
+    model = backjac.extend(nn.Linear(2, 2, dtype=torch.cfloat, device=device))
+    assert_refused(model, model(model.weight.detach()).abs().sum(), errors.UnsupportedError, "'weight'.*complex")
+    model, x, _ = mlp(device)
+    backjac.extend(model.append(Net(lambda m, x: torch.fft.fft(x))))
+    assert_refused(model, model(x).abs().sum(), errors.UnsupportedError, "output.*complex")
+
+
+def test_a_stack_of_seeds(device):
+    model, x, _ = mlp(device)
+    with pytest.raises(errors.UnsupportedError, match="is_grads_batched"), backjac.extract(BatchGrad()):
+        torch.autograd.grad(model(x).sum(1), model[0].weight, torch.eye(5).to(x), is_grads_batched=True)
+
+
+@pytest.mark.parametrize(("changed", "match"), [(lambda m, x: x, "'0'"), (lambda m, x: m[2].weight, "'2'")])
+def test_a_value_changed_in_place(changed, match, device):
+    model, x, _ = mlp(device)
+    loss = model(x).sum()
+    with torch.no_grad():
+        changed(model, x).add_(1)
+    assert_refused(model, loss, errors.ModifiedValueError, match + ".*in place")
+
+
+def test_a_graph_that_was_freed(device):
+    model, x, _ = mlp(device)
+    loss = model(x).sum()
+    torch.autograd.grad(loss, list(model.parameters()))
+    assert_refused(model, loss, errors.ModifiedValueError, "retain_graph")
+
+
+def test_a_result_too_large_for_memory(device):
+    model, x, _ = mlp(device)
+    backjac.set_memory_limit(700)
+    try:
+        assert_refused(model, model(x).sum(), errors.MemoryLimitError, r"2\.1 kB.*BatchL2Grad")
+        assert_refused(model, model(x).sum(), errors.MemoryLimitError, "BatchL2Grad", BatchDotGrad())
+    finally:
+        backjac.set_memory_limit(None)
+
+
+def test_a_function_that_runs_a_backward_pass_of_its_own(device):
+    class Hidden(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.x, ctx.layer = x.detach().requires_grad_(), layer
+            return layer(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                ctx.layer(ctx.x).backward(grad)
+            return ctx.x.grad, None
+
+    model, x, _ = mlp(device, Net(lambda m, x: Hidden.apply(x, m.a), a=nn.Linear(6, 6)))
+    assert_refused(model, model(x).sum(), errors.UnsupportedError, r"'1\.a\.\w+'.*backward pass of its own")
+
+
+@pytest.mark.parametrize(
+    "middle", [nn.Tanh(), nn.LayerNorm(6), nn.PReLU(6), Net(lambda m, x: Center.apply(x.T).T ** 3)]
+)
+def test_nan_stays_in_its_sample(middle, device):
+    model, x, y = mlp(device, middle)
+    clean = loop(shares_of(model(x), y), model)
+    x[1, 0] = torch.nan
+    with backjac.extract(BatchGrad(), BatchL2Grad()):
+        shares_of(model(x), y).sum().backward()
+    for name, p in model.named_parameters():
+        torch.testing.assert_close(p.grad_batch[[0, 2, 3, 4]], clean[name][[0, 2, 3, 4]])
+        assert p.batch_l2.isnan().tolist() == [False, True, False, False, False]
+
+
+def test_the_last_resort_warns_once_and_raises_on_nan(device, recwarn):
+    model, x, y = mlp(device, Net(lambda m, x: Scale.apply(2, x[None], m.w)[0], w=nn.Parameter(torch.ones(6))))
+    for _ in range(2):
+        assert_batch_grad(model, shares_of(model(x), y))
+    assert [str(w.message)[:15] for w in recwarn if w.category is errors.SlowPathWarning] == ["Parameter '1.w'"]
+    before = [(p.grad.clone(), p.grad_batch) for p in model.parameters()]
+    x[1, 0] = torch.nan
+    with pytest.raises(errors.NonFiniteError, match="one sample at a time"), backjac.extract(BatchGrad()):
+        model(x).sum().backward()
+    torch.testing.assert_close([(p.grad, p.grad_batch) for p in model.parameters()], before)
