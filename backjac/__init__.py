@@ -6,6 +6,17 @@ from backjac.derivatives import check_derivatives, derivatives_of, register
 from backjac.diagnostics import explain, verify
 from backjac.engine import disable, extend, unextend
 from backjac.extensions.extraction import extract
+from backjac.jacobians import (
+    batch_hessian,
+    batch_jacobian,
+    hessian,
+    input_jacobian,
+    jacobian,
+    jvp,
+    ntk,
+    param_jacobian,
+    vjp,
+)
 from backjac.losses import register_loss
 
 __version__ = "0.1.0"
@@ -14,6 +25,8 @@ backpack = extract
 
 __all__ = [
     "backpack",
+    "batch_hessian",
+    "batch_jacobian",
     "check_derivatives",
     "derivatives",
     "derivatives_of",
@@ -23,10 +36,17 @@ __all__ = [
     "extend",
     "extensions",
     "extract",
+    "hessian",
+    "input_jacobian",
+    "jacobian",
+    "jvp",
     "losses",
+    "ntk",
+    "param_jacobian",
     "register",
     "register_loss",
     "set_memory_limit",
     "unextend",
     "verify",
+    "vjp",
 ]

@@ -10,8 +10,8 @@ from backjac.engine.backward.objective import Objective, batch_among
 from backjac.engine.backward.quantity import Quantity, Results
 from backjac.engine.backward.run import compute, without_autocast
 from backjac.engine.backward.seeds import ExactRoot, Gradient, SampledRoot
-from backjac.engine.graph.linearization import Linearization, columns_per_chunk
-from backjac.engine.hooks import disable, extend, recording, unextend
+from backjac.engine.graph.linearization import Linearization, columns_per_chunk, require_differentiable
+from backjac.engine.hooks import batch_dim_of, disable, extend, recording, unextend
 from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.engine.samples.owners import Owners
 
@@ -28,11 +28,13 @@ __all__ = [
     "SampleJacobian",
     "SampledRoot",
     "batch_among",
+    "batch_dim_of",
     "columns_per_chunk",
     "compute",
     "disable",
     "extend",
     "recording",
+    "require_differentiable",
     "tensors_in",
     "unextend",
     "unheard",

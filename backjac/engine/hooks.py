@@ -195,6 +195,12 @@ def unextend(module: Module) -> Module:
     return module
 
 
+def batch_dim_of(module: nn.Module | None) -> int:
+    """The axis of the samples that the module was extended with; 0 if it was not."""
+    recorder: Recorder | None = getattr(module, _ATTRIBUTE, None)
+    return recorder.batch_dim if recorder else 0
+
+
 @contextlib.contextmanager
 def disable() -> Iterator[None]:
     """Forward passes that this thread makes in the block are not recorded, as if no model were extended."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from backjac._memory import working_bytes
 from backjac.engine import _torch
 from backjac.engine._torch import Edge, Layout
+from backjac.engine.graph import kinds
 from backjac.engine.graph.operations import Operation, Operations, Stacks, fitted
 from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.errors import UnsupportedError
@@ -101,6 +102,19 @@ class Linearization:
         if step not in self._transposes:
             self._transposes[step] = _Transpose(step)
         return self._transposes[step].push(stacks)
+
+
+def require_differentiable(graph: Graph) -> None:
+    """Raise if the backward pass of a custom function hides from autograd, which would take it for a constant."""
+    for step in graph.steps:
+        if step.kind.endswith(".apply") and step.kind != kinds.SPAN:
+            try:
+                _Transpose(step)
+            except UnsupportedError as error:
+                raise UnsupportedError(
+                    f"This needs the backward pass of {step.describe()} to be differentiable, and it is not. Write it "
+                    "in differentiable operations, without once_differentiable."
+                ) from error
 
 
 class _Transpose:

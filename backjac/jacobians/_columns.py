@@ -1,0 +1,128 @@
+"""The columns of a sweep: which entries they stand for, how many go at once, and where their results land."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from backjac import _optional
+from backjac._memory import empty, require_room
+from backjac.blocks.cost import slices
+from backjac.engine import require_differentiable, without_autocast
+from backjac.engine.graph.steps import Graph
+
+Outputs = int | slice | Sequence[int] | Tensor | None
+Product = Callable[[Tensor], Tensor | None]  #: a linear map on stacks; None stands for zeros
+
+
+class Entries:
+    """Chosen entries of ``tensor``, as indices into its flattened axes; with ``batched``, into those of each sample.
+
+    Attributes:
+        shape: The axes that they take in a result: the tensor's own, ``[K]`` for K chosen ones, or none for one index.
+    """
+
+    def __init__(self, tensor: Tensor, batched: bool, chosen: Outputs = None) -> None:
+        self._tensor, self._leading, self._chosen = tensor, tensor.shape[:batched], chosen
+        self._size = tensor.shape[batched:].numel()
+        indices = _indices(chosen, self._size)
+        self._indices = indices.flatten().to(tensor.device)
+        self.shape = tensor.shape[batched:] if chosen is None else indices.shape
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def basis(self, columns: slice) -> Tensor:
+        """``[V, *tensor.shape]``: the unit vectors of these of the entries, the same for every sample."""
+        indices = self._indices[columns]
+        stack = self._tensor.new_zeros(len(indices), self._leading.numel(), self._size)
+        stack.scatter_(2, indices[:, None, None].expand(-1, stack.shape[1], 1), 1)
+        return stack.view(len(indices), *self._tensor.shape)
+
+    def pick(self, stack: Tensor) -> Tensor:
+        """``[V, *tensor.shape] -> [V, N, K]``, or ``[V, K]``."""
+        flat = stack.reshape(len(stack), *self._leading, self._size)
+        return flat if self._chosen is None else flat.index_select(-1, self._indices)
+
+    def place(self, stack: Tensor) -> Tensor:
+        """The transpose of `pick`."""
+        if self._chosen is None:
+            return stack
+        flat = stack.reshape(len(stack), *self._leading, len(self))
+        placed = flat.new_zeros(*flat.shape[:-1], self._size).index_add(-1, self._indices, flat)
+        return placed.view(len(stack), *self._tensor.shape)
+
+
+def _indices(chosen: Outputs, size: int) -> Tensor:
+    if chosen is None or isinstance(chosen, slice):
+        steps = range(size)[chosen or slice(None)]
+        return steps.start + steps.step * torch.arange(len(steps), device="cpu")
+    indices = torch.as_tensor(chosen, device="cpu")
+    is_integer = not (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool)
+    if indices.dim() > 1 or (indices.numel() and not is_integer):
+        raise TypeError(
+            "outputs= takes indices into the flattened output: an integer, a slice, or a list or 1-D tensor of "
+            f"integers, but got {chosen!r}."
+        )
+    indices = indices.long()
+    outside = indices[(indices < -size) | (indices >= size)]
+    if len(outside):
+        raise IndexError(f"outputs= has the index {int(outside[0])}, but the flattened output has {size} entries.")
+    return torch.where(indices < 0, indices + size, indices)
+
+
+@dataclass(frozen=True)
+class Sweeps:
+    """The options that all functions share, under the ``name`` of the one that was called."""
+
+    name: str
+    chunk_size: int | None
+    create_graph: bool
+    progress: bool
+
+    def __post_init__(self) -> None:
+        require_count(self.chunk_size, "chunk_size", 1)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Products are recorded exactly if they are to be differentiated, whatever mode the caller is in."""
+        with torch.inference_mode(False), torch.set_grad_enabled(self.create_graph), without_autocast():
+            yield
+
+    def check(self, graph: Graph) -> None:
+        """Refuse a graph whose products could not be differentiated, if they are to be."""
+        if self.create_graph:
+            require_differentiable(graph)
+
+    def chunks(self, columns: int, default: int) -> Iterable[slice]:
+        return _optional.progress(slices(columns, self.chunk_size or default), self.progress, self.name)
+
+    def fill(self, target: Tensor, product: Product, vectors: Callable[[slice], Tensor], default: int) -> None:
+        """Set ``target[columns]`` to ``product(vectors(columns))``, chunk by chunk. ``target`` may be a view."""
+        for columns in self.chunks(len(target), default):
+            write(target[columns], product(vectors(columns)))
+
+
+def write(target: Tensor, stack: Tensor | None) -> None:
+    """Copy a stack, or the zeros that None stands for."""
+    if stack is None:
+        target.zero_()
+    else:
+        target.copy_(stack)
+
+
+def allocate(shapes: Sequence[Sequence[int]], likes: Sequence[Tensor], what: str, remedy: str) -> list[Tensor]:
+    """Room for results of these shapes, if all of them fit together."""
+    n_bytes = sum(math.prod(shape) * like.element_size() for shape, like in zip(shapes, likes))
+    require_room(n_bytes, likes[0].device, what, remedy)
+    return [empty(shape, like) for shape, like in zip(shapes, likes)]
+
+
+def require_count(value: int | None, name: str, least: int) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < least):
+        raise ValueError(f"{name} must be an integer of at least {least}, or None, but got {value!r}.")

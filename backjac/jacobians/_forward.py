@@ -1,0 +1,189 @@
+"""Running a user's model so that it can be differentiated, and leaving it as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backjac.engine import Owners, SampleJacobian, batch_among, batch_dim_of, recording, tensors_in
+from backjac.engine.graph.linearization import as_edges
+from backjac.errors import UnusedInputError
+from backjac.jacobians._checks import require_batch, require_real
+from backjac.jacobians._columns import Outputs, Sweeps
+from backjac.jacobians._samples import InputJacobian
+
+Model = Callable[..., Any]
+BatchDim = int | tuple[int, int] | None
+Params = str | Tensor | Iterable[str | Tensor] | Mapping[str, Tensor] | None
+
+
+@dataclass(frozen=True)
+class Call:
+    """``model(x, *args, **kwargs)``, yet to be made."""
+
+    model: Model
+    x: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    batch_dim: BatchDim
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, type) or not callable(self.model):
+            raise TypeError(f"The model must be a module or a function, but got {self.model!r}. Call a class first.")
+        if len(self.axes) != 2 or not all(isinstance(axis, int) for axis in self.axes):
+            raise TypeError(f"batch_dim must be an axis, or one for x and one for the output, not {self.batch_dim!r}.")
+
+    @property
+    def axes(self) -> tuple[int, int]:
+        """Where the samples are in x, and in the output."""
+        axes = batch_dim_of(module_of(self.model)) if self.batch_dim is None else self.batch_dim
+        return axes if isinstance(axes, tuple) else (axes, axes)
+
+    @contextlib.contextmanager
+    def by_input(self, sweeps: Sweeps, outputs: Outputs, allow_unused: bool) -> Iterator[InputJacobian]:
+        """The Jacobian by x, with the samples first on both sides."""
+        require_real(self.x, "The input")
+        require_batch(self.x, "The input", self.axes[0])
+        with torch.inference_mode(False), torch.enable_grad():
+            x = _normal(self.x)
+            x = x.view_as(x) if sweeps.create_graph and x.requires_grad else x.detach().requires_grad_()
+            target = _moved(x, self.axes[0], 0)
+            x = _moved(target, 0, self.axes[0])
+        with self.made(x) as (output, given), sweeps.running():
+            yield InputJacobian(output, target, sweeps, outputs, allow_unused, given)
+
+    @contextlib.contextmanager
+    def by_parameters(
+        self, parameters: Mapping[str, Tensor], sweeps: Sweeps
+    ) -> Iterator[tuple[Tensor, SampleJacobian]]:
+        """The output, samples first, and its Jacobian by the parameters. The arguments count as constants."""
+        with _thawed(parameters.values()), self.made(self.x) as (output, given), sweeps.running():
+            require_real(output, "The output")
+            if not output.requires_grad:
+                raise UnusedInputError(
+                    "The output depends on none of the parameters. Remove a detach() or no_grad from the model, "
+                    "or choose other params=."
+                )
+            roots, batch = [(output, Owners.along(output.shape, 0))], batch_among(given, len(output))
+            stop = as_edges([tensor for tensor in given if tensor.grad_fn is not None])
+            jacobian = SampleJacobian(roots, parameters, batch=batch, plain=sweeps.create_graph, stop=stop)
+            sweeps.check(jacobian.graph)
+            yield output, jacobian
+
+    @contextlib.contextmanager
+    def made(self, x: Any) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """The output, samples first, and the tensors passed in. Stay in the block while the graph is in use."""
+        module = module_of(self.model)
+        with _spare_buffers(module):
+            with torch.inference_mode(False), recording(module):
+                torch.clear_autocast_cache()  # it may hold casts of the weights that were made without a graph
+                x = map_tensors(Tensor.clone, x)  # the first layer may work in place
+                args, kwargs = map_tensors(_normal, (self.args, self.kwargs))
+                output = _only_tensor(self.model(x, *args, **kwargs))
+                require_batch(output, "The output", self.axes[1])
+                output = _moved(output, self.axes[1], 0)
+            yield output, tensors_in((x, args, kwargs))
+
+
+@contextlib.contextmanager
+def borrowed(model: Model, parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Keeps the graphs of several calls usable: a checkpoint runs a part of the model again."""
+    with _thawed(parameters), _spare_buffers(module_of(model)):
+        yield
+
+
+def module_of(model: Model) -> nn.Module | None:
+    """The module itself, or the one behind a method or a `functools.partial`."""
+    if isinstance(model, functools.partial):
+        return module_of(model.func)
+    return next((each for each in (model, getattr(model, "__self__", None)) if isinstance(each, nn.Module)), None)
+
+
+def chosen_parameters(model: Model, params: Params) -> dict[str, Tensor]:
+    """``params`` by name. A tensor that the model has no name for is named by its position."""
+    module = module_of(model)
+    if params is None:
+        named = module.named_parameters() if module is not None else ()
+        chosen: dict[str, Tensor] = {name: p for name, p in named if p.requires_grad}
+    elif isinstance(params, Mapping):
+        chosen = dict(params)
+    else:
+        known = dict(module.named_parameters(remove_duplicate=False)) if module is not None else {}
+        names = {id(parameter): name for name, parameter in reversed(known.items())}
+        chosen = {}
+        for position, item in enumerate([params] if isinstance(params, (str, Tensor)) else params):
+            if isinstance(item, str) and item not in known:
+                raise ValueError(f"The model has no parameter '{item}'. Use the names of its named_parameters().")
+            name = item if isinstance(item, str) else names.get(id(item), str(position))
+            chosen[name] = known[item] if isinstance(item, str) else item
+    if not chosen:
+        raise ValueError(
+            "There are no parameters to differentiate by. For a frozen model, or for a function that is no module, "
+            "pass them: params=dict(model.named_parameters())."
+        )
+    first: dict[int, str] = {}
+    for name, parameter in chosen.items():
+        require_real(parameter, f"Parameter '{name}'")
+        if first.setdefault(id(parameter), name) != name:
+            raise ValueError(f"'{first[id(parameter)]}' and '{name}' are the same tensor. Choose it only once.")
+    return chosen
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """``tree``, with ``function`` applied to the tensors in its plain tuples, lists and dictionaries."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) in (tuple, list):
+        return type(tree)(map_tensors(function, item) for item in tree)
+    return {key: map_tensors(function, item) for key, item in tree.items()} if type(tree) is dict else tree
+
+
+def _normal(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
+    return tensor if source == destination else tensor.movedim(source, destination)
+
+
+def _only_tensor(result: Any) -> Tensor:
+    logits = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+    tensors = tensors_in(result if logits is None else logits)
+    if len(tensors) != 1:
+        raise TypeError(
+            f"The model returned a {type(result).__name__} with {len(tensors)} tensors, none of them named logits. "
+            "Pass a function that picks one, such as lambda x: model(x)[0]."
+        )
+    return tensors[0]
+
+
+@contextlib.contextmanager
+def _thawed(parameters: Iterable[Tensor]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for parameter in parameters:
+            if not parameter.requires_grad:
+                stack.callback(parameter.requires_grad_().requires_grad_, False)
+        yield
+
+
+@contextlib.contextmanager
+def _spare_buffers(module: nn.Module | None) -> Iterator[None]:
+    """Layers in training mode update copies of their buffers. Writing old values back would spoil the graph."""
+    parts = [part for part in module.modules() if part.training] if module is not None else []
+    buffers = [(part, *named) for part in parts for named in part.named_buffers(recurse=False)]
+    buffers = [(part, name, buffer) for part, name, buffer in buffers if not nn.parameter.is_lazy(buffer)]
+    try:
+        with torch.inference_mode(False):
+            for part, name, buffer in buffers:
+                setattr(part, name, buffer.clone())
+        yield
+    finally:
+        for part, name, buffer in buffers:
+            if getattr(getattr(part, name), "shape", None) == buffer.shape:  # or else it is a cache that has grown
+                setattr(part, name, buffer)

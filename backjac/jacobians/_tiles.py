@@ -1,0 +1,129 @@
+"""A batch whose forward pass runs one tile of samples at a time, as often as needed, and the same each time."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backjac._memory import working_bytes
+from backjac.blocks import Block
+from backjac.engine import SampleJacobian
+from backjac.engine.samples.plan import Split
+from backjac.errors import BatchError, CoupledSamplesError
+from backjac.jacobians._checks import require_batch
+from backjac.jacobians._columns import Entries, Outputs, Sweeps
+from backjac.jacobians._forward import Call, map_tensors
+
+_SMALL_BATCH = 64  #: up to this many small samples run at once even before their needs are known
+
+
+class Tile(NamedTuple):
+    """The forward pass of some samples."""
+
+    rows: slice
+    output: Tensor
+    chosen: Entries
+    jacobian: SampleJacobian
+
+    def blocks(self, columns: slice) -> Iterator[tuple[str, Block]]:
+        return self.jacobian.blocks([self.chosen.basis(columns)])
+
+    @property
+    def footprint(self) -> int:
+        """About how many bytes the blocks hold for one column of one sample: stacks, and values without factors."""
+        plan, detours = self.jacobian.plan, self.jacobian.plan.detours()
+        stacks = [layout for step in plan.owners for layout in step.layouts]
+        dense = [
+            step.layouts[0]
+            for step in self.jacobian.names
+            if step in detours or any(origin.split > Split.BIAS for origin in plan.origins.get(step, ()))
+        ]
+        sizes = [sum(layout.shape.numel() * layout.dtype.itemsize for layout in each) for each in (stacks, dense)]
+        return max(1, sizes[0] // len(self.output) + sizes[1])
+
+
+class Tiles:
+    """The tiles of ``call``. It keeps the last one that ran."""
+
+    def __init__(self, call: Call, parameters: Mapping[str, Tensor], outputs: Outputs, sweeps: Sweeps) -> None:
+        self.call, self._parameters, self._outputs, self._sweeps = call, parameters, outputs, sweeps
+        self._axis = call.axes[0]
+        require_batch(call.x, "The input", self._axis)
+        self.samples: int = call.x.shape[self._axis]
+        self._last: Tile | None = None
+        self._states: dict[tuple[int, int], list[Tensor]] = {}
+
+    def cut(self, size: int) -> list[slice]:
+        """Even tiles of about that size. None has a single sample, which would hide that samples are coupled."""
+        count = max(1, min(-(-self.samples // size), self.samples // 2))
+        return [slice(*ends) for ends in itertools.pairwise(self.samples * i // count for i in range(count + 1))]
+
+    def pilot(self, size: int | None) -> Tile:
+        """A tile to learn sizes from: if possible, one that is needed anyway."""
+        x = self.call.x
+        is_small = self.samples <= _SMALL_BATCH and x.is_floating_point() and 16 * x.nbytes <= working_bytes(x.device)
+        return self.run(self.cut(size or (_SMALL_BATCH if is_small else 2))[0])
+
+    def run(self, rows: slice) -> Tile:
+        if self._last is None or self._last.rows != rows:
+            self._last, count = None, rows.stop - rows.start
+            call = self._part(lambda tensor, axis: tensor.narrow(axis, rows.start, count))
+            with self._same_draws(rows), call.by_parameters(self._parameters, self._sweeps) as (output, jacobian):
+                if len(output) != count:
+                    raise BatchError(
+                        f"{count} samples went into the model, but {len(output)} came out. Say on which axes the "
+                        "input and the output have them, with batch_dim=."
+                    )
+                self._last = Tile(rows, output, Entries(output, True, self._outputs), jacobian)
+        return self._last
+
+    def check_cut(self, rows: slice) -> None:
+        """Raise if the first sample's output changes with its company, even by a path that autograd cannot see."""
+        expected = self.run(rows).output.detach()[0]
+        company = torch.tensor([0] + [self.samples - 1] * (rows.stop - 1), device="cpu")
+        call = self._part(lambda tensor, axis: tensor.index_select(axis, company.to(tensor.device)))
+        with self._same_draws(rows), call.made(call.x) as (output, _):
+            found = output.detach()[0]
+        if expected.numel() and not expected.is_meta:
+            slack = max(torch.finfo(expected.dtype).eps, torch.finfo(torch.float32).eps) ** 0.5
+            if found.shape != expected.shape or (found - expected).abs().max() > slack * expected.abs().max():
+                raise CoupledSamplesError(
+                    "A sample's output changes with the other samples in its tile, or from run to run, so the tiles "
+                    "would not add up to one kernel. Remove operations across the batch, and random numbers that are "
+                    f"not from PyTorch's default generator; or run all samples at once, with tile_size={self.samples}."
+                )
+
+    def sample_axis(self, tensor: Tensor) -> int | None:
+        """Where a further argument has its samples: on the same axis as x, or else first. None if it is shared."""
+        axes = (axis for axis in (self._axis, 0) if -tensor.dim() <= axis < tensor.dim())
+        return next((axis for axis in axes if tensor.shape[axis] == self.samples), None)
+
+    def _part(self, select: Callable[[Tensor, int], Tensor]) -> Call:
+        def part(tensor: Tensor) -> Tensor:
+            axis = self.sample_axis(tensor)
+            return (
+                tensor if axis is None or any(tensor is p for p in self._parameters.values()) else select(tensor, axis)
+            )
+
+        with torch.inference_mode(False), torch.set_grad_enabled(self._sweeps.create_graph):
+            x, args, kwargs = map_tensors(part, (self.call.x, self.call.args, self.call.kwargs))
+        return replace(self.call, x=x, args=args, kwargs=kwargs)
+
+    @contextlib.contextmanager
+    def _same_draws(self, rows: slice) -> Iterator[None]:
+        """A tile that runs again draws the same random numbers, and so the same dropout masks."""
+        devices = [p.device for p in self._parameters.values() if p.is_cuda]
+        indices = sorted({device.index for device in devices})
+        generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in indices)]
+        now = [generator.get_state() for generator in generators]
+        first = self._states.setdefault((rows.start, rows.stop), now)
+        with contextlib.ExitStack() as stack:
+            for generator, earlier, current in zip(generators, first, now) if first is not now else ():
+                stack.callback(generator.set_state(earlier).set_state, current)
+            yield

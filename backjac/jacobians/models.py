@@ -1,0 +1,165 @@
+"""Per-sample Jacobians of a model, and products with them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from backjac.engine.samples.jacobian import complex_dtype
+from backjac.jacobians._checks import require_tensor
+from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
+from backjac.jacobians._forward import BatchDim, Call, Model, Params, chosen_parameters
+from backjac.jacobians._samples import Mode
+
+
+def input_jacobian(
+    model: Model,
+    x: Tensor,
+    *args: Any,
+    outputs: Outputs = None,
+    mode: Mode = "auto",
+    batch_dim: BatchDim = None,
+    allow_unused: bool = False,
+    create_graph: bool = False,
+    chunk_size: int | None = None,
+    progress: bool = False,
+    **kwargs: Any,
+) -> Tensor:
+    """The Jacobian of each sample's output by its input: ``J[n] = d model(x)[n] / d x[n]``.
+
+    Args:
+        model: A module or any function. It needs no `extend`, and stays as it is. It returns a tensor, or a structure
+            with one tensor in it or with ``logits``.
+        x: ``[N, *in]``.
+        *args: Passed on to the model.
+        outputs: Indices into each sample's flattened output. K of them give one axis of that length in place of
+            ``*out``, and a single integer gives none.
+        mode: "forward" takes one sweep per input entry, "reverse" one per output entry. "auto" takes the fewer.
+        batch_dim: The axis of the samples in x and in the model's output, or a pair of those. By default 0, or what
+            the model was extended with. Results always have the samples first.
+        allow_unused: Give zeros, and no error, if the output does not depend on x.
+        create_graph: Make the result differentiable, by the parameters and by x.
+        chunk_size: How many entries are swept at once. By default, as many as the cache holds.
+        progress: Show a progress bar.
+        **kwargs: Passed on to the model.
+
+    Returns:
+        ``[N, *out, *in]``.
+    """
+    sweeps = Sweeps("input_jacobian", chunk_size, create_graph, progress)
+    with Call(model, x, args, kwargs, batch_dim).by_input(sweeps, outputs, allow_unused) as jacobian:
+        return jacobian.dense(mode)
+
+
+def param_jacobian(
+    model: Model,
+    x: Any,
+    *args: Any,
+    params: Params = None,
+    outputs: Outputs = None,
+    batch_dim: BatchDim = None,
+    create_graph: bool = False,
+    chunk_size: int | None = None,
+    progress: bool = False,
+    **kwargs: Any,
+) -> dict[str, Tensor]:
+    """The Jacobian of each sample's output by each parameter: ``J[name][n] = d model(x)[n] / d p``.
+
+    ``params`` chooses parameters, frozen ones too, by name or as tensors or as a dictionary from name to tensor. The
+    default is all that require grad. Unused ones get zeros. The other arguments are those of `input_jacobian`.
+
+    Returns:
+        ``[N, *out, *p.shape]`` under each parameter's name in ``named_parameters()``.
+    """
+    sweeps = Sweeps("param_jacobian", chunk_size, create_graph, progress)
+    call, parameters = Call(model, x, args, kwargs, batch_dim), chosen_parameters(model, params)
+    with call.by_parameters(parameters, sweeps) as (output, jacobian):
+        chosen, likes = Entries(output, True, outputs), list(parameters.values())
+        shapes = [[len(output), *chosen.shape, *parameter.shape] for parameter in likes]
+        what = f"The Jacobian of {len(output)} x {len(chosen)} outputs by {sum(p.numel() for p in likes)} parameters"
+        remedy = "Choose fewer with params= or outputs=, or ask for its inner products with backjac.ntk."
+        results = dict(zip(parameters, allocate(shapes, likes, what, remedy)))
+        for columns in sweeps.chunks(len(chosen), jacobian.chunk_size):
+            for name, block in jacobian.blocks([chosen.basis(columns)]):
+                rows = results[name].view(len(output), len(chosen), block.shape.numel())
+                block.write_to(rows[:, columns].transpose(0, 1))
+        return results
+
+
+def jvp(
+    model: Model,
+    x: Tensor,
+    v: Tensor,
+    *args: Any,
+    outputs: Outputs = None,
+    batch_dim: BatchDim = None,
+    allow_unused: bool = False,
+    create_graph: bool = False,
+    chunk_size: int | None = None,
+    progress: bool = False,
+    **kwargs: Any,
+) -> Tensor:
+    """``J[n] v[n]``: how each sample's output changes when its input moves along ``v[n]``.
+
+    ``v`` is ``[N, *in]``, or a stack ``[V, N, *in]``. The other arguments are those of `input_jacobian`.
+
+    Returns:
+        ``[N, *out]``, or ``[V, N, *out]`` for a stack.
+    """
+    sweeps = Sweeps("jvp", chunk_size, create_graph, progress)
+    with Call(model, x, args, kwargs, batch_dim).by_input(sweeps, outputs, allow_unused) as jacobian:
+        samples, chosen = len(jacobian.input), jacobian.chosen
+        stack = _stack(v, "v", list(jacobian.input.shape))
+        result = _room_for_product([*v.shape[: v.dim() - x.dim()], samples, *chosen.shape], jacobian.output)
+        target = result.view(len(stack), samples, len(chosen))
+        sweeps.fill(target, jacobian.push, stack.__getitem__, jacobian.reverse.chunk_size)
+        return result
+
+
+def vjp(
+    model: Model,
+    x: Tensor,
+    u: Tensor,
+    *args: Any,
+    outputs: Outputs = None,
+    batch_dim: BatchDim = None,
+    allow_unused: bool = False,
+    create_graph: bool = False,
+    chunk_size: int | None = None,
+    progress: bool = False,
+    **kwargs: Any,
+) -> Tensor:
+    """``J[n]ᵀ u[n]``: the gradient of ``<u[n], model(x)[n]>`` by ``x[n]``.
+
+    ``u`` is ``[N, *out]``, or a stack ``[V, N, *out]``; with ``outputs``, it has the chosen entries only. The other
+    arguments are those of `input_jacobian`.
+
+    Returns:
+        ``[N, *in]``, or ``[V, N, *in]`` for a stack.
+    """
+    sweeps = Sweeps("vjp", chunk_size, create_graph, progress)
+    with Call(model, x, args, kwargs, batch_dim).by_input(sweeps, outputs, allow_unused) as jacobian:
+        shape, chosen = jacobian.input.shape, jacobian.chosen
+        stack = _stack(u, "u", [shape[0], *chosen.shape]).to(jacobian.output.device)
+        result = _room_for_product([*u.shape[: u.dim() - 1 - len(chosen.shape)], *shape], x)
+        target, step = result.view(len(stack), *shape), jacobian.reverse.chunk_size
+        sweeps.fill(target, jacobian.pull, lambda columns: chosen.place(stack[columns]), step)
+        return result
+
+
+def _stack(vectors: Tensor, name: str, shape: list[int]) -> Tensor:
+    require_tensor(vectors, name)
+    if shape not in (list(vectors.shape), list(vectors.shape[1:])):
+        raise ValueError(
+            f"{name} must have the shape {shape}, or one more axis in front for a stack, "
+            f"but has the shape {list(vectors.shape)}."
+        )
+    if vectors.is_complex():
+        raise complex_dtype(name)
+    vectors = vectors.clone() if vectors.is_inference() else vectors
+    return vectors if vectors.dim() > len(shape) else vectors[None]
+
+
+def _room_for_product(shape: list[int], like: Tensor) -> Tensor:
+    return allocate([shape], [like], f"A product of shape {shape}", "Pass fewer vectors at a time.")[0]
