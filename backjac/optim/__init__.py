@@ -2,6 +2,7 @@
 
 from backjac.optim._base import SkippedStepWarning
 from backjac.optim.diagonal_newton import DiagonalNewton
+from backjac.optim.hessian_free import HessianFree
 from backjac.optim.kfac import KFAC
 
-__all__ = ["KFAC", "DiagonalNewton", "SkippedStepWarning"]
+__all__ = ["KFAC", "DiagonalNewton", "HessianFree", "SkippedStepWarning"]

@@ -1,0 +1,266 @@
+"""Truncated Newton steps by conjugate gradients, with no matrix formed."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from backjac.engine import Curvature, Quantity, SampledRoot, without_autocast
+from backjac.operators.solvers import Iterate, Multiply, conjugate_gradients, norm
+from backjac.optim._base import adapt_damping, check_choice, check_count, check_range, reduction_ratio
+from backjac.optim._observing import ObservingOptimizer
+from backjac.optim._quadratic import Replay
+from backjac.optim._ranks import Sums
+from backjac.optim._trials import Trials, flatten, unflatten
+from backjac.optim.diagonal_newton import _SampledDiagonal
+
+_SUFFICIENT_DECREASE, _HALVINGS = 1e-2, 12  # of the line search
+_DAMPING_RANGE = 1e-12, 1e8
+
+
+class _Candidate(NamedTuple):
+    """An iterate of CG, and the damped quadratic model's value there."""
+
+    step: Tensor
+    value: float
+
+
+class HessianFree(ObservingOptimizer):
+    """Hessian-free optimization (Martens, 2010): conjugate gradients (CG) on ``(C + damping I) s = -gradient``.
+
+    C is the GGN or the Hessian of the closure's loss. CG starts from the previous solution and stops once its progress
+    is small. The step is the best of its iterates, shortened until the loss falls, and the damping follows the
+    reduction ratio. Multiplying the loss by a constant changes nothing.
+
+    Args:
+        model: The model, which may be extended or wrapped in `DistributedDataParallel`.
+        lr: The fraction of the step at which the line search starts.
+        params: Parameters, or groups with their own ``lr``, ``momentum`` and ``weight_decay``. Default: all.
+        momentum: The fraction of the previous solution from which CG starts.
+        weight_decay: Decoupled: each accepted step multiplies a parameter by ``1 - lr * weight_decay``.
+        damping: The initial one, as a multiple of the curvature along the first gradient.
+        min_damping: The least that it adapts to. It keeps a step from fitting one small batch too well.
+        curvature: ``"ggn"``, which is cut at the model's outputs, or ``"hessian"``.
+        max_iterations: The most iterations of CG in one step.
+        tolerance: CG stops when its latest iterations gained less than this fraction each of the model's decrease.
+        precondition: Whether CG uses a sampled diagonal of the GGN, at the cost of one backward pass for each step.
+        seed: For the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
+    """
+
+    _FORMAT = ("HessianFree", 1)
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 1.0,
+        *,
+        params: Iterable[Any] | None = None,
+        momentum: float = 0.95,
+        weight_decay: float = 0.0,
+        damping: float = 1.0,
+        min_damping: float = 0.0,
+        curvature: Literal["ggn", "hessian"] = "ggn",
+        max_iterations: int = 50,
+        tolerance: float = 5e-4,
+        precondition: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        check_range("damping", damping, closed="neither")
+        check_range("min_damping", min_damping, 0, damping, closed="both")
+        check_choice("curvature", curvature, ("ggn", "hessian"))
+        check_count("max_iterations", max_iterations)
+        check_range("tolerance", tolerance, 0, 1)
+        if not isinstance(precondition, bool):
+            raise ValueError(f"precondition must be True or False, not {precondition!r}.")
+        options = {"damping": damping, "min_damping": min_damping, "curvature": curvature, "tolerance": tolerance}
+        options |= {"max_iterations": max_iterations, "precondition": precondition}
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        super().__init__(model, params, defaults, options, seed, None)
+        # "measured" spares us the demand for a first measurement, since the preconditioner is optional.
+        self._shared.update(measured=True, scale=0.0, reduction_ratio=None, iterations=0, step_size=0.0)
+
+    @property
+    def damping(self) -> float:
+        """The damping of the next step, as a multiple of the curvature along the first gradient. It may be set."""
+        return float(self._shared["damping"])
+
+    @damping.setter
+    def damping(self, value: float) -> None:
+        check_range("damping", value, closed="neither")
+        self._shared["damping"] = value
+
+    @property
+    def reduction_ratio(self) -> float | None:
+        """The actual over the predicted decrease of the loss, at the iterate that the latest step chose."""
+        return self._shared["reduction_ratio"]  # type: ignore[no-any-return]
+
+    @property
+    def iterations(self) -> int:
+        """How many iterations of CG the latest step made."""
+        return int(self._shared["iterations"])
+
+    @property
+    def step_size(self) -> float:
+        """What the latest line search multiplied ``lr`` by: 1 at most, and 0 if the loss did not fall."""
+        return float(self._shared["step_size"])
+
+    def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor:  # type: ignore[override]
+        """Make one step.
+
+        Args:
+            closure: Evaluates the loss on one batch and returns it, with or without calling ``backward``. It is
+                called several times, with the same random numbers; only the first call leaves its mark on buffers.
+
+        Returns:
+            The loss before the step.
+        """
+        if closure is None:
+            raise TypeError("HessianFree.step needs a closure that returns the loss, since it tries several steps.")
+        replay = Replay(self._model, self._parameters())
+        loss = self._evaluate(closure, retain_graph=True)
+        with self._stepping():
+            self._shared.update(reduction_ratio=None, iterations=0, step_size=0.0)
+            start, gradients = self._mean(loss), self._gradients()
+            groups = {p: g for g in self.param_groups for p in g["params"] if p in gradients and g["lr"]}
+            if not groups:
+                return loss.detach()
+            if not math.isfinite(start):
+                self._warn("the loss is not finite. Check the batch.")
+                return loss.detach()
+            gradient = flatten([gradients[p] for p in groups], next(iter(gradients.values())))
+            candidates = self._solve(loss, groups, gradient) if gradient.any() else []
+
+        @contextlib.contextmanager
+        def unmeasured() -> Iterator[None]:
+            with replay(), self._pause():
+                yield
+
+        if candidates:  # outside the block above, as the closure must see the caller's autocast
+            self._descend(Trials(closure, list(groups), unmeasured), start, groups, gradient, candidates)
+        return loss.detach()
+
+    # The preconditioner's diagonal.
+
+    def _due(self) -> bool:
+        return bool(self._shared["precondition"])
+
+    def _quantities(self, generator: torch.Generator) -> Sequence[Quantity]:
+        return [_SampledDiagonal(SampledRoot(1, generator))]
+
+    def _sums(self, quantities: Sequence[Any], results: Sequence[dict[Any, Any]]) -> Sums:
+        (values,) = results
+        return {i: [values[p].flatten()] for i, p in enumerate(self._parameters()) if p in values and p.numel()}
+
+    def _preconditioner(self, parameters: Sequence[Tensor], damping: float, like: Tensor) -> Multiply | None:
+        sums, excess = self._measurements()
+        if not sums:
+            return None
+        found = {p: sums[index][0] / excess for index, p in enumerate(self._parameters()) if index in sums}
+        diagonal = flatten([found[p] if p in found else torch.zeros_like(p) for p in parameters], like)
+        inverse = (diagonal.clamp_min(0) / damping + 1) ** -0.75  # the power tempers the noise of the estimate
+        return lambda residual: inverse * residual
+
+    # The linear system.
+
+    def _solve(self, loss: Tensor, groups: dict[Tensor, dict[str, Any]], gradient: Tensor) -> list[_Candidate]:
+        """Iterates of CG at growing intervals, the last one included. Empty if the step must be skipped."""
+        shared, parameters = self._shared, list(groups)
+        product = getattr(Curvature(loss, parameters), shared["curvature"])
+
+        def curved(vector: Tensor) -> Tensor:
+            stacks = [part.to(p)[None] for part, p in zip(unflatten(vector, parameters), parameters)]
+            return self._ranks.mean(flatten(product(stacks), vector))
+
+        scale = shared["scale"] or norm(curved(gradient / norm(gradient))) or norm(gradient)
+        damping = self.damping * scale
+        previous = [
+            self.state.get(p, {}).get("solution", torch.zeros_like(p)) * groups[p]["momentum"] for p in parameters
+        ]
+        precondition = self._preconditioner(parameters, damping, gradient)
+
+        def run(start: Tensor | None) -> Iterator[Iterate]:
+            return conjugate_gradients(lambda v: curved(v).add(v, alpha=damping), -gradient, start, precondition)
+
+        start = flatten(previous, gradient)
+        iterates = run(start if start.any() else None)
+        first = next(iterates)
+        iterates = itertools.chain([first], iterates) if first.value <= 0 else run(None)  # it must beat standing still
+        candidates = self._truncate(iterates, damping)
+        if not (math.isfinite(scale) and all(math.isfinite(each.value) for each in candidates)):
+            self._warn("a product with the curvature is not finite. Check the batch and the loss.")
+            return []
+        shared["scale"] = scale
+        return candidates
+
+    def _truncate(self, iterates: Iterator[Iterate], damping: float) -> list[_Candidate]:
+        """Run CG until it stalls."""
+        candidates, values, next_kept = [], [], 1
+        for count, iterate in enumerate(iterates):
+            values.append(iterate.value)
+            window = max(10, count // 10)
+            gain = values[max(count - window, 0)] - iterate.value
+            stalled = count > window and gain < -iterate.value * window * self._shared["tolerance"]
+            if stalled or count == self._shared["max_iterations"]:
+                break
+            if count == next_kept:
+                candidates.append(_Candidate(iterate.solution, iterate.value))
+                next_kept = math.ceil(1.3 * count)
+        self._shared["iterations"] = count
+        if iterate.flat_direction is not None and iterate.value == 0:
+            # CG met negative curvature before it could move, so the line search gets the direction of descent.
+            step = iterate.flat_direction * (norm(iterate.residual) / norm(iterate.flat_direction) / damping)
+            return [_Candidate(step, -float(step @ iterate.residual))]
+        earlier = [each for each in candidates if each.step is not iterate.solution]
+        return [*earlier, _Candidate(iterate.solution, iterate.value)]
+
+    # Trials.
+
+    def _mean(self, loss: Tensor | None) -> float:
+        """The loss over all ranks, which must take the same decisions."""
+        like = self._like(self._parameters()[0]).double()
+        return float(self._ranks.mean(like.new_full((1,), math.inf) if loss is None else flatten([loss], like)))
+
+    def _descend(
+        self,
+        trials: Trials,
+        start: float,
+        groups: dict[Tensor, dict[str, Any]],
+        gradient: Tensor,
+        candidates: list[_Candidate],
+    ) -> None:
+        """Backtrack over the iterates, search along the best, and adapt the damping."""
+        best, lowest = candidates[-1], self._mean(trials.evaluate(candidates[-1].step))
+        for candidate in reversed(candidates[:-1]):
+            loss = self._mean(trials.evaluate(candidate.step))
+            if loss >= lowest and lowest < start:
+                break
+            if loss <= lowest:
+                best, lowest = candidate, loss
+        ratio = reduction_ratio(start - lowest, -best.value)
+
+        parts = unflatten(best.step, list(groups))
+        direction = flatten([part * group["lr"] for part, group in zip(parts, groups.values())], gradient)
+        with without_autocast():
+            slope, size = float(direction @ gradient), 0.0
+        is_known = all(group["lr"] == 1 for group in groups.values())
+        for trial in (0.5**halvings for halvings in range(_HALVINGS if slope < 0 else 0)):
+            loss = lowest if is_known and trial == 1 else self._mean(trials.evaluate(trial * direction))
+            if loss < start + _SUFFICIENT_DECREASE * trial * slope:
+                size = trial
+                break
+
+        for parameter, part in zip(groups, unflatten(candidates[-1].step, list(groups))):
+            self.state[parameter]["solution"] = part.to(parameter.device) * bool(size)
+        if size:
+            trials.take(size * direction)
+            for parameter, group in groups.items():
+                parameter.detach().mul_(1 - group["lr"] * group["weight_decay"])
+        low, high = max(_DAMPING_RANGE[0], self._shared["min_damping"]), _DAMPING_RANGE[1]
+        self.damping = adapt_damping(self.damping, ratio if size else 0.0, 1.5 if size > 0.25 else 4.0, low, high)
+        self._shared.update(steps=self.steps + 1, accepted=size > 0, reduction_ratio=ratio, step_size=size)
