@@ -6,6 +6,7 @@ import math
 import random
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 
 TOLERANCE = 1e-2  # leaves room for TF32, and for a ReLU that rounds to the other side of zero
 EACH_ESTIMATE, ALL_ESTIMATES = 1.5, 1.15  # the factors by which a random estimate, and their geometric mean, may be off
-MIN_ROUNDS, MAX_ROUNDS, SECONDS_PER_RACE = 5, 400, 2.5
+MIN_ROUNDS, MAX_ROUNDS, SECONDS_PER_RACE = 5, 400, 2
+FAR_BEHIND = 1.5
 
 
 class Problem(NamedTuple):
@@ -92,6 +94,11 @@ class Outcome:
     bias: float | None = None  #: the geometric mean of the random estimates over those expected
 
 
+def silence_peers():
+    """They warn of their own inner workings. backjac's warnings still show."""
+    warnings.filterwarnings("ignore", module="torch|backpack|opacus|curvlinops|benchmarks.contestants.(peers|func)")
+
+
 def reason(exception):
     return f"cannot run: {type(exception).__name__}: {' '.join(str(exception).split())[:160]}"
 
@@ -119,10 +126,11 @@ def compare(found, expected):
     return Outcome(error=max(errors, default=None), bias=bias)
 
 
-def race(entries, rounds=None):
+def race(entries, rounds=None, rivals=()):
     """The median seconds of each entry, all of which have run before. They take turns, in a shuffled order.
 
-    By default there are as many rounds as fit into `SECONDS_PER_RACE`, and at least `MIN_ROUNDS`.
+    By default there are as many rounds as fit into `SECONDS_PER_RACE`, and at least `MIN_ROUNDS`. Those of the
+    ``rivals`` that are far behind the fastest of them after two rounds sit out the rest.
     """
     times, order, shuffler = {name: [] for name in entries}, list(entries), random.Random(0)
     deadline = math.inf if rounds else time.perf_counter() + SECONDS_PER_RACE
@@ -130,6 +138,9 @@ def race(entries, rounds=None):
     for done in range(rounds or MAX_ROUNDS):
         if done >= MIN_ROUNDS and time.perf_counter() > deadline:
             break
+        if done == 2 and not rounds:
+            best = {name: min(times[name]) for name in entries if name in rivals}
+            order = [name for name in order if name not in best or best[name] <= FAR_BEHIND * min(best.values())]
         shuffler.shuffle(order)  # each run inherits the caches and the heap of the one before
         for name in order:
             times[name].append(entries[name].seconds())

@@ -11,7 +11,6 @@ import ctypes
 import multiprocessing
 import re
 import sys
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,7 @@ import torch
 from torch import nn
 
 from benchmarks import report, workloads
-from benchmarks.contest import Entry, race, reason
+from benchmarks.contest import Entry, race, reason, silence_peers
 from benchmarks.contestants import plain
 from benchmarks.report import figure, verdict
 from benchmarks.tasks import GRADIENT, OURS, TASKS, WORKLOADS
@@ -62,7 +61,7 @@ def _resident(field):
 
 
 def _peak(task, name, workload, batch, device, absolute):
-    warnings.filterwarnings("ignore", module="torch|backpack|opacus")
+    silence_peers()
     if not absolute:
         if device.type == "cpu":
             ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 << 10)

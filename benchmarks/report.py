@@ -51,6 +51,7 @@ def save(path, content):
 def draw_chart(path, rows, caption):
     """One line per row, on a logarithmic axis of plain gradients: backjac's cost and that of the fastest peer."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullLocator
 
     ours, theirs, faint = "#1f6fb4", "#d9822b", "#666666"
     tasks = list(dict.fromkeys(row["task"] for row in rows))
@@ -66,7 +67,7 @@ def draw_chart(path, rows, caption):
     costs = [row[key] for row in rows for key in ("cost", "peer_cost")]
     axes.set(xscale="log", xlim=(0.8 * min(1, *costs), 4 * max(costs)), ylim=(heights[-1] + 1, -1))
     axes.set_xlabel("Time in plain gradients; less is better")
-    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_locator=NullLocator())
     axes.set_yticks(heights, [f"{row['task']}, {row['workload']}" for row in rows], fontsize=9)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x", color="#eeeeee")

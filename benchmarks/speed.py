@@ -2,18 +2,18 @@
 
 The contestants of a cell take turns in one process, each on its own copy of the model. Times are medians, include the
 forward pass (a repeated GGN product aside), and count only once the result has passed its check. Costs are in plain
-gradients, which are timed in the same turns.
+gradients, which are timed in the same turns. A cell has two goals: a speed-up over the fastest peer, and a budget in
+plain gradients (see targets.py).
 """
 
 import argparse
-import warnings
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from benchmarks import report
-from benchmarks.contest import Entry, Outcome, compare, race, reason
+from benchmarks.contest import Entry, Outcome, compare, race, reason, silence_peers
 from benchmarks.contestants import plain
 from benchmarks.report import figure, verdict
 from benchmarks.targets import CELLS
@@ -45,14 +45,15 @@ def measure(cell, args):
     task = TASKS[cell.task]
     problem = task.problem(WORKLOADS[cell.workload], args.device)
     peers = task.peers if args.all_modes else {name: task.peers[name] for name in cell.peers}
+    rivals = peers | task.baselines
     if args.no_peers:
         entries, outcomes = {OURS: Entry(task.ours, problem)}, {OURS: Outcome()}
         entries[OURS].seconds()
     else:
-        entries, outcomes = check(task, problem, peers | task.baselines)
+        entries, outcomes = check(task, problem, rivals)
     entries[GRADIENT], outcomes[GRADIENT] = Entry(plain.gradient, problem), Outcome()
     entries[GRADIENT].seconds()
-    for name, seconds in race(entries, args.repeats or cell.repeats).items():
+    for name, seconds in race(entries, args.repeats or cell.repeats, rivals).items():
         outcomes[name].seconds = seconds
 
     costs = {name: outcomes[name].seconds / outcomes[GRADIENT].seconds for name in entries}
@@ -102,12 +103,12 @@ def main():
     parser.add_argument("--out", type=Path, default="out")
     field = parser.add_mutually_exclusive_group()
     field.add_argument("--no-peers", action="store_true", help="for tuning: backjac and a plain gradient, unchecked")
-    field.add_argument("--all-modes", action="store_true", help="also the peers' uncompetitive modes; needs 16 GB")
+    field.add_argument("--all-modes", action="store_true", help="also the peers' uncompetitive modes")
     args = parser.parse_args()
     cells = [cell for cell in CELLS if cell.task in args.task and cell.workload in args.workload]
     if not cells:
         parser.error("None of these tasks is measured on these workloads; benchmarks/targets.py lists the pairs.")
-    warnings.filterwarnings("ignore", module="torch|backpack|opacus|curvlinops")
+    silence_peers()
 
     hardware, rows = report.hardware(args.device), []
     print(hardware)

@@ -18,7 +18,10 @@ class Cell(NamedTuple):
 
 
 def _over(task, workload, speedup, peer_cost, peers, note=None):
-    """``peer_cost`` is that of the fastest peer known when the target was set, on two CPU cores."""
+    """``peer_cost`` is that of the fastest peer known when the target was set, on two CPU cores.
+
+    The budget is what the speed-up meant then. Faster modes of the peers have been added since.
+    """
     return Cell(task, workload, speedup, peer_cost / speedup, peers, note)
 
 
