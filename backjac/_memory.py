@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
 import mmap
 import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -24,26 +26,87 @@ _limit: int | None = None
 
 
 def empty(shape: Sequence[int], like: Tensor) -> Tensor:
-    """An uninitialised tensor with the dtype and device of ``like``, for a result that may be large.
+    """An uninitialised tensor with the dtype and device of ``like``, for a result that may be very large.
 
-    Page faults dominate the first write to a large tensor, so on Linux it asks for huge pages.
+    Page faults dominate the first write to such a tensor, so on Linux it takes over the pages of an earlier one
+    that has died. Then, like a tensor that came from NumPy, it cannot be resized to hold more.
     """
+    size = math.prod(shape) * like.element_size()
+    if not (like.is_cpu and size >= 2 * _HUGE_PAGE and _huge_page_adviser()):
+        return fresh(shape, like)
+    storage = torch.frombuffer(_POOL.lend(size), dtype=like.dtype).untyped_storage()
+    return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage, 0, tuple(shape))  # type: ignore[call-overload,no-any-return]
+
+
+def fresh(shape: Sequence[int], like: Tensor) -> Tensor:
+    """`empty`, but from PyTorch's own allocator. On Linux it asks for huge pages, which fault less often."""
     result = torch.empty(tuple(shape), dtype=like.dtype, device=like.device)
     if result.is_cpu and result.nbytes > _HUGE_PAGE and (advise := _huge_page_adviser()):
         start = result.data_ptr()
-        advise(start - start % mmap.PAGESIZE, result.nbytes)
+        advise(start - start % mmap.PAGESIZE, result.nbytes, mmap.MADV_HUGEPAGE)
     return result
 
 
+class _Pool:
+    """Anonymous mappings, kept for reuse: never more than were in use at once.
+
+    The kernel is told that it may take back an idle mapping's pages whenever it needs them. A mapping comes back
+    from a finalizer, at any moment in any thread, so each change to the two tables is one atomic operation.
+    """
+
+    def __init__(self) -> None:
+        self._idle: dict[mmap.mmap, int] = {}
+        self._lent: dict[mmap.mmap, int] = {}
+        self._peak = 0
+
+    def lend(self, size: int) -> memoryview:
+        """``size`` bytes, which are the borrower's until the view dies."""
+        length = -(-size // _HUGE_PAGE) * _HUGE_PAGE
+        newest_first = reversed(self._idle.copy().items())
+        idle = (mapping for mapping, its in newest_first if its == length and self._idle.pop(mapping, 0))
+        if (mapping := next(idle, None)) is None:
+            try:
+                mapping = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+            except OSError as error:
+                raise MemoryLimitError(f"The system has no room for a result of {_readable(size)}.") from error
+            _advise(mapping, mmap.MADV_HUGEPAGE)
+        self._lent[mapping] = length
+        self._peak = max(self._peak, sum(self._lent.copy().values()))
+        view = memoryview(mapping)[:size]
+        weakref.finalize(view, self._take_back, mapping).atexit = False
+        return view
+
+    def _take_back(self, mapping: mmap.mmap) -> None:
+        length = self._lent.pop(mapping)
+        if _advise(mapping, getattr(mmap, "MADV_FREE", None)):
+            self._idle[mapping] = length
+        idle = self._idle.copy()
+        excess = sum(idle.values()) - self._peak
+        for oldest in idle:
+            if excess > 0:
+                excess -= self._idle.pop(oldest, 0)
+
+
+_POOL = _Pool()
+
+
+def _advise(mapping: mmap.mmap, advice: int | None) -> bool:
+    """Whether the kernel took the hint."""
+    if advice is not None:
+        with contextlib.suppress(OSError):
+            mapping.madvise(advice)
+            return True
+    return False
+
+
 @functools.cache
-def _huge_page_adviser() -> Callable[[int, int], object] | None:
-    """``madvise(address, length, MADV_HUGEPAGE)`` where there is one. It is only a hint, so it may fail."""
-    advice = getattr(mmap, "MADV_HUGEPAGE", None)
-    if sys.platform != "linux" or advice is None:
+def _huge_page_adviser() -> Callable[[int, int, int], object] | None:
+    """``madvise(address, length, advice)``, where it knows of huge pages. That is only a hint, so it may fail."""
+    if sys.platform != "linux" or not hasattr(mmap, "MADV_HUGEPAGE"):
         return None
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return lambda address, length: madvise(address, length, advice)
+    return madvise
 
 
 def working_bytes(device: torch.device) -> int:

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from backjac._memory import empty
+from backjac._memory import fresh
 from backjac.blocks import cost
 
 
@@ -30,7 +30,7 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
         return multiply(left, right) if out is None else out.copy_(multiply(left, right))
     if out is None:
         batch = (mine if theirs == 1 else theirs for mine, theirs in zip(left.shape[:-2], right.shape[:-2]))
-        out = empty((*batch, left.shape[-2], right.shape[-1]), left)
+        out = fresh((*batch, left.shape[-2], right.shape[-1]), left)
     return multiply(left, right, out=out)
 
 
@@ -68,6 +68,16 @@ def add_squares(sums: Tensor, vectors: Tensor) -> None:
             sums.addcmul_(vector, vector)
 
 
+def column_squares(stack: Tensor) -> Tensor:
+    """The sum of squares over axis 0."""
+    if len(stack) != 1 and not (len(stack) and cost.worth_a_call(4 * stack.shape[1:].numel(), stack.device)):
+        return stack.square().sum(0)
+    sums = stack[0].square()
+    for column in stack[1:]:
+        sums.addcmul_(column, column)
+    return sums
+
+
 def squared_norms(vectors: Tensor) -> Tensor:
     """``[..., D] -> [...]``, without a temporary where autograd allows."""
     if tracked(vectors) or vectors.stride(-1) != 1:
@@ -79,7 +89,7 @@ class SymmetricSum:
     """A running sum of ``scale * rowsᵀ rows`` in each of several groups, computed in one triangle only."""
 
     def __init__(self, groups: int, size: int, depth: int, like: Tensor, scale: float = 1.0) -> None:
-        self._sum = empty((groups, size, size), like)
+        self._sum = fresh((groups, size, size), like)
         self._strips = cost.strips(size, depth, like.device)
         self._scale, self._started = scale, False
 
@@ -98,7 +108,7 @@ class SymmetricSum:
         if not self._started:
             return self._sum.zero_()
         for strip in self._strips[1:]:
-            self._sum[:, : strip.start, strip] = self._sum[:, strip, : strip.start].mT
+            self._sum[:, : strip.start, strip] = packed(self._sum[:, strip, : strip.start].contiguous().mT)
         return self._sum
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from backjac._memory import empty, require_room
 from backjac.blocks import cost, regrouping
-from backjac.blocks.algebra import SymmetricSum, add_squares, pair, squared_norms
+from backjac.blocks.algebra import SymmetricSum, add_squares, column_squares, pair, squared_norms
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
 from backjac.blocks.regrouping import Regrouping
 
@@ -65,6 +65,14 @@ class Block(ABC):
         """``[V, N, *shape]``: g itself."""
         return self._moment(Moment.DENSE)
 
+    def write_to(self, target: Tensor) -> None:
+        """Put g, flattened, into ``[V, N, P]``: a view, of any dtype, whose last axis is contiguous."""
+        for columns, rows, tile in self._tiles():
+            if target.dtype == self.dtype:
+                tile._write(target[columns, rows])
+            else:
+                target[columns, rows] = tile._ordered()
+
     def total(self) -> Tensor:
         """``[V, *shape]``: the sum over samples."""
         return self._moment(Moment.TOTAL)
@@ -88,7 +96,7 @@ class Block(ABC):
         """``[N, *shape]``: the sum of g² over columns."""
         result = self._allocate(self.samples).zero_()
         for _, rows, tile in self._tiles():
-            result[rows].add_(tile._flat().square().sum(0))
+            result[rows].add_(column_squares(tile._flat()))
         return self._unflatten(result).contiguous()
 
     def gram(self, other: Block) -> Tensor:
@@ -206,7 +214,7 @@ class Block(ABC):
         return 0
 
     def _write(self, target: Tensor) -> Tensor:
-        """Put all values into ``[V, N, P]`` in row-major order, and return them in that form."""
+        """Put all values into a contiguous ``[V, N, P]`` in row-major order, and return them in that form."""
         ordered = self._ordered()
         target.copy_(ordered)
         return ordered

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -38,6 +38,10 @@ class ConvolutionBlock(OuterBlock):
     @property
     def _shared_footprint(self) -> int:
         return super()._shared_footprint if self.method == "unfold" else 0
+
+    def _tiles(self, by_column: bool = False, count: int | None = None) -> Iterator[tuple[slice, slice, Block]]:
+        # Several columns in one grouped convolution would each need a copy of the input.
+        return super()._tiles(by_column or self.method == "grouped", count)
 
     def _flat(self) -> Tensor:
         if self.method == "unfold" or not self.positions:

@@ -8,8 +8,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from backjac._memory import empty
-from backjac.blocks.algebra import accumulator, squared_norms
+from backjac._memory import fresh
+from backjac.blocks.algebra import accumulator, column_squares, squared_norms
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.outer import OuterBlock
 from backjac.blocks.sides import Side, join
@@ -108,7 +108,7 @@ class EmbeddingBlock(OuterBlock):
     def sample_squares(self) -> Tensor:
         rows, terms = self._distinct()
         result = self._allocate(1, self.samples).zero_()
-        return self._unflatten(self._scatter(result, rows, terms.square().sum(0, keepdim=True))[0]).contiguous()
+        return self._unflatten(self._scatter(result, rows, column_squares(terms)[None])[0]).contiguous()
 
     def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
         axis = int(self.left.stacked)
@@ -125,6 +125,9 @@ class EmbeddingBlock(OuterBlock):
     def _unflatten(self, flat: Tensor) -> Tensor:
         table = torch.unflatten(flat, -1, (self.lookups.features, self.gradients.features))
         return (table.mT if self.left.stacked else table).reshape(flat.shape[:-1] + self.shape)
+
+    def _write(self, target: Tensor) -> Tensor:
+        return Block._write(self, target)
 
     def _add_to(self, ordered: Tensor) -> None:
         if self.left.stacked:
@@ -163,11 +166,11 @@ class EmbeddingBlock(OuterBlock):
         return rows, sums.index_add_(1, slots.flatten(), terms.flatten(1, 2)).view(terms.shape)
 
     def _table_squares(self, rows: Tensor, terms: Tensor) -> Tensor:
-        return self._table(rows, terms.square().sum(0, keepdim=True))[0]
+        return self._table(rows, column_squares(terms)[None])[0]
 
     def _table(self, rows: Tensor, terms: Tensor) -> Tensor:
         """``[V, *shape]``: the terms of all samples, added to their rows."""
-        flat = empty((len(terms), 1, self.shape.numel()), self._like).zero_()
+        flat = fresh((len(terms), 1, self.shape.numel()), self._like).zero_()
         flat = self._scatter(flat, rows.flatten()[None], terms.flatten(1, 2)[:, None])
         return self._unflatten(flat[:, 0]).contiguous()
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import cost
-from backjac.blocks.algebra import pooled, product, squared_norms, tracked
+from backjac.blocks.algebra import column_squares, pooled, product, squared_norms, tracked
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
 from backjac.blocks.regrouping import Regrouping
@@ -74,7 +74,7 @@ class OuterBlock(Block):
         if self.positions != 1:
             return super().sample_squares()
         result = self._allocate(self.samples, shape=self.shape)
-        left, right = _column_squares(self.left.ordered), _column_squares(self.right.ordered)
+        left, right = column_squares(self.left.ordered), column_squares(self.right.ordered)
         product(left.mT, right, result.view(self.samples, *self.layout))
         return result
 
@@ -107,7 +107,7 @@ class OuterBlock(Block):
         for _, _, tile in self._outer_tiles():
             # An eigenvector of the left factor may mix the groups, so then it has to act on the values.
             left, right = rotated(tile.left, bases[0] if groups == 1 else None), rotated(tile.right, bases[1])
-            block = OuterBlock(left, right, (self._height, right.features))
+            block = OuterBlock(left, right, (groups * left.features, right.features))
             result += block.squares() if groups == 1 else Block.eigenbasis_squares(block, [bases[0], None])
         return result
 
@@ -183,7 +183,7 @@ class OuterBlock(Block):
         if Moment.TOTAL in moments:
             results[Moment.TOTAL] = product(left.mT, right).view(self.columns, *self.shape)
         if Moment.SQUARES in moments:
-            results[Moment.SQUARES] = product(_column_squares(left).mT, _column_squares(right)).view(self.shape)
+            results[Moment.SQUARES] = product(column_squares(left).mT, column_squares(right)).view(self.shape)
         if Moment.NORMS in moments:
             results[Moment.NORMS] = (squared_norms(left) * squared_norms(right)).sum(1)
         return results
@@ -289,10 +289,6 @@ class OuterBlock(Block):
             factor = side.second_moment(diagonal) / rows.clamp_min(1)
         folds = self.folds_bias and (sharing != "backpack" or self.positions == 1)
         return Product([factor], None, side.first_moment().mean(0) / (rows + (rows == 0)) if folds else None, rows)
-
-
-def _column_squares(stack: Tensor) -> Tensor:
-    return stack[0].square() if len(stack) == 1 else stack.square().sum(0)
 
 
 def _over_groups(factors: Tensor, axis: int) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac._memory import empty
+from backjac._memory import fresh
 from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator, with_channels
 from backjac.blocks.sides import Side
@@ -75,9 +75,9 @@ class Patches(Side):
         leading = *self.source.shape[:2], self.groups
         if self._planar:
             patches = patches.permute(0, 1, 3, 4, *kernel, 2, *stops)
-            return empty(patches.shape, patches).copy_(patches).view(*leading, self.features, self.positions).mT
+            return fresh(patches.shape, patches).copy_(patches).view(*leading, self.features, self.positions).mT
         patches = patches.permute(0, 1, 3, 2, *stops, *kernel, 4)
-        patches = patches if patches.is_contiguous() else empty(patches.shape, patches).copy_(patches)
+        patches = patches if patches.is_contiguous() else fresh(patches.shape, patches).copy_(patches)
         return patches.view(*leading, self.positions, self.features)
 
     def second_moment(self, diagonal: bool, scale: float = 1.0) -> Tensor:

@@ -97,6 +97,14 @@ class SumBlock(Block):
             part._add_to(flat)
         return flat
 
+    def _write(self, target: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or self.parts[0].dtype != self.dtype:
+            return super()._write(target)
+        self.parts[0]._write(target)
+        for part in self.parts[1:]:
+            part._add_to(target)
+        return target
+
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
         if moments & (Moment.DENSE | Moment.SQUARES) or (Moment.NORMS in moments and not self._factored()):
             return super()._reduce(moments)

@@ -18,7 +18,7 @@ def build(request):
 def tiling(request, monkeypatch):
     """Chunks so small that the tiny blocks of these tests need several."""
     if request.param != "whole":
-        count = {"rows": 4, "single values": 1}[request.param]
+        count = {"rows": 3, "single values": 1}[request.param]
         monkeypatch.setattr(cost, "fitting", lambda *_: count)
         monkeypatch.setattr(cost, "DEPTH", 1)
         monkeypatch.setattr(cost, "strips", lambda size, *_: cost.slices(size, 5))

@@ -139,7 +139,7 @@ def test_exact_for_one_sample_and_position(make, name, sharing):
     assert_close(functools.reduce(torch.kron, factors), flat.square().sum(0))
 
 
-@sharings
+@pytest.mark.parametrize("sharing", ["expand", "reduce"])
 def test_columns_may_come_in_chunks(build, make, sharing):
     block, values = build(make)
     nothing, sums = ZeroBlock(1, SAMPLES, values[0, 0]), None
@@ -203,7 +203,10 @@ def test_eigenbasis_squares_with_the_bias_folded_in(make, layer, shape, tiling):
     d, x, mat = make.call(layer, *shape)
     values = torch.cat([per_sample(layer, x, mat).flatten(3), per_sample(layer, x, mat, "bias")[..., None]], 3)
     bases = [orthogonal(make, size) for size in values.shape[2:]]
-    assert_close(d.weight_block(mat).eigenbasis_squares(bases, True), rotated_squares(values, bases, values.shape[2:]))
+    expected = rotated_squares(values, bases, values.shape[2:])
+    assert_close(d.weight_block(mat).eigenbasis_squares(bases, True), expected)
+    if isinstance(layer, nn.Linear):
+        assert_close(d.weight_block(mat).transposed().eigenbasis_squares(bases[::-1], True), expected.T)
 
 
 def test_refusals(make):

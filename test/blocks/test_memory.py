@@ -1,3 +1,4 @@
+import copy
 import io
 
 import pytest
@@ -14,14 +15,49 @@ def _default_limit():
     _memory.set_memory_limit(None)
 
 
+@pytest.mark.parametrize("allocate", [_memory.empty, _memory.fresh])
 @pytest.mark.parametrize("size", [3, 3_000_000])
-def test_results_are_ordinary_tensors(device, size):
-    result = _memory.empty((size, 1), torch.zeros(1, dtype=torch.float16, device=device)).fill_(2)
+def test_results_are_ordinary_tensors(device, allocate, size):
+    result = allocate((size, 1), torch.zeros(1, dtype=torch.float16, device=device)).fill_(2)
     assert (result.shape, result.dtype, result.device) == ((size, 1), torch.float16, device)
+    assert result.untyped_storage().nbytes() == 2 * size
     saved = io.BytesIO()
-    torch.save(result.detach_().resize_(size + 1).fill_(3), saved)
+    torch.save(copy.deepcopy(result.detach_()), saved)
     saved.seek(0)
-    assert torch.load(saved).eq(3).all()
+    assert torch.load(saved).eq(2).all() and result.share_memory_().eq(2).all()
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    if not _memory._huge_page_adviser():
+        pytest.skip("Pages are reused only on Linux.")
+    monkeypatch.setattr(_memory, "_POOL", _memory._Pool())
+    return _memory._POOL
+
+
+def test_pages_are_reused_only_when_nothing_refers_to_them(pool):
+    def allocate(value):
+        return _memory.empty([2_000_000], torch.zeros(1)).fill_(value)
+
+    for refer in (lambda x: x[5:]), torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage:
+        first = allocate(1)
+        address, reference = first.data_ptr(), refer(first)
+        del first
+        second = allocate(2)
+        assert second.data_ptr() != address
+        del reference
+        assert allocate(3).data_ptr() == address and second.eq(2).all()
+
+
+def test_no_more_is_kept_than_was_once_in_use(pool, monkeypatch):
+    for millions in range(2, 8):
+        _memory.empty([millions * 10**6], torch.zeros(1))
+    assert 0 < sum(pool._idle.values()) < 30 * 10**6
+    monkeypatch.setattr("mmap.MADV_FREE", -1)  # A kernel that cannot take idle pages back gets them at once.
+    _memory.empty([7 * 10**6], torch.zeros(1))
+    assert not pool._idle
+    with pytest.raises(MemoryLimitError, match="no room"):
+        _memory.empty([10**18], torch.zeros(1))
 
 
 def test_other_platforms_get_no_advice(monkeypatch):

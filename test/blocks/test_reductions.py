@@ -60,7 +60,8 @@ def test_moments_prepared_together_are_cached_contiguous_and_independent(build, 
     for count in (2, 3, 4):
         for moments in itertools.combinations(MOMENTS, count):
             block = original.select(slice(None))
-            block.prepare(functools.reduce(operator.or_, moments))
+            with torch.no_grad():
+                block.prepare(functools.reduce(operator.or_, moments))
             for name in MOMENTS.values():
                 result = getattr(block, name)()
                 assert result is getattr(block, name)() and result.is_contiguous()
@@ -105,6 +106,7 @@ def test_inner_products_between_kinds(make, monkeypatch, pairing):
         assert_close(add_blocks([first, second]).norms(), (mine + theirs).square().sum((2, 3)))
 
 
+@pytest.mark.parametrize("tiling", ["whole", "rows"], indirect=True)
 def test_inner_products_by_positions(build, make, monkeypatch, tiling):
     monkeypatch.setattr(cost, "pairing", lambda *_: 0)
     assert_stands_for(*build(make))
@@ -140,6 +142,7 @@ def test_meta_device(build):
     assert all(result.is_meta for result in [*results.values(), *block.kronecker("reduce", 15).factors()])
 
 
+@pytest.mark.parametrize("tiling", ["rows"], indirect=True)
 def test_differentiable(build, device, tiling):
     """Scaling each operand by s makes a polynomial in s, whose derivative a central difference gives."""
 
@@ -161,6 +164,11 @@ def test_differentiable(build, device, tiling):
     torch.testing.assert_close(
         torch.autograd.grad(outputs, scale, weights)[0], weights @ expected, rtol=1e-6, atol=1e-6
     )
+
+
+def test_large_values_take_loops_in_place_of_temporaries(build, make, monkeypatch):
+    monkeypatch.setattr(cost, "worth_a_call", lambda *_: True)
+    assert_stands_for(*build(make))
 
 
 def test_what_stays_factored(make):
