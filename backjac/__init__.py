@@ -1,6 +1,6 @@
 """More out of a backward pass: per-sample gradients and Jacobians, curvature, and second-order optimizers."""
 
-from backjac import derivatives, errors, extensions, losses
+from backjac import derivatives, distributed, errors, extensions, losses, operators
 from backjac._memory import set_memory_limit
 from backjac.derivatives import check_derivatives, derivatives_of, register
 from backjac.diagnostics import explain, verify
@@ -31,6 +31,7 @@ __all__ = [
     "derivatives",
     "derivatives_of",
     "disable",
+    "distributed",
     "errors",
     "explain",
     "extend",
@@ -43,6 +44,7 @@ __all__ = [
     "losses",
     "ntk",
     "param_jacobian",
+    "operators",
     "register",
     "register_loss",
     "set_memory_limit",

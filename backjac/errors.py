@@ -45,9 +45,17 @@ class NonFiniteError(BackjacError):
     """A NaN or an infinity could have crossed from one sample into the results of another."""
 
 
+class NondeterminismError(BackjacError):
+    """The model or the data differ from one pass to the next, so they define no single matrix."""
+
+
 class MemoryLimitError(BackjacError, MemoryError):
     """A result would not fit in memory. Raised before anything is allocated."""
 
 
 class SlowPathWarning(UserWarning):
     """A parameter is handled one sample at a time: right, but slow."""
+
+
+class ConvergenceWarning(UserWarning):
+    """An iterative solver stopped short of its tolerance, and returned its best iterate."""

@@ -23,10 +23,12 @@ from backjac.extensions.base import Extension, Result
 
 
 class _Pass(NamedTuple):
-    """What ``accumulate=True`` needs to know of the last pass over a parameter. Values stay on the parameter alone."""
+    """What ``accumulate=True`` and `all_reduce` need of a parameter's last pass. Values stay on the parameter alone."""
 
     results: dict[str, Result]
     grad: tuple[weakref.ref[Tensor], int] | None
+    extensions: Sequence[Extension]
+    reduced: bool = False  #: whether the values are now those of all ranks
 
     def was_cleared(self, grad: Tensor | None) -> bool:
         """Whether ``zero_grad`` has been called since."""
@@ -35,7 +37,7 @@ class _Pass(NamedTuple):
         return (self.grad[0]() is not grad or self.grad[1] != version(grad)) and not grad.any()
 
 
-_passes = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+last_passes = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 class extract(Listener, contextlib.AbstractContextManager["extract"]):
@@ -108,12 +110,17 @@ class extract(Listener, contextlib.AbstractContextManager["extract"]):
 
     def _earlier_results(self, objective: Objective) -> dict[tuple[Tensor, str], Result]:
         """The results that this pass continues."""
-        passes: dict[Tensor, _Pass] = {p: _passes[p] for p in objective.parameters.values() if p in _passes}
+        passes: dict[Tensor, _Pass] = {p: last_passes[p] for p in objective.parameters.values() if p in last_passes}
         if not self._accumulate:
             return {}
         with_grad = [last.was_cleared(p.grad) for p, last in passes.items() if last.grad]
         if not self._has_run and with_grad and all(with_grad):
             return {}
+        if any(last.reduced for last in passes.values()):
+            raise UnsupportedError(
+                "accumulate=True cannot continue results that were reduced across ranks. Call all_reduce after the "
+                "last micro-batch, and zero_grad() to start a new batch."
+            )
         earlier = {}
         for parameter, last in passes.items():
             stored = {name: result for name, result in last.results.items() if hasattr(parameter, name)}
@@ -137,7 +144,9 @@ class extract(Listener, contextlib.AbstractContextManager["extract"]):
                 setattr(parameter, extension.attribute, result.value)
                 summaries[extension.attribute] = result._replace(value=None)
             grad = parameter.grad
-            _passes[parameter] = _Pass(summaries, None if grad is None else (weakref.ref(grad), version(grad)))
+            last_passes[parameter] = _Pass(
+                summaries, None if grad is None else (weakref.ref(grad), version(grad)), self._extensions
+            )
         self._has_run = True
         if self._hook:
             for module in reversed(dict.fromkeys(part for model in objective.models for part in model.modules())):

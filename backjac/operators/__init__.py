@@ -1,1 +1,7 @@
-"""Curvature matrices as linear operators."""
+"""Curvature matrices as linear operators, each built from ``(model, lossfunc, data)``."""
+
+from backjac.operators.approximations import Diagonal, Kronecker
+from backjac.operators.base import Operator
+from backjac.operators.curvature import GGN, Fisher, Hessian
+
+__all__ = ["GGN", "Diagonal", "Fisher", "Hessian", "Kronecker", "Operator"]

@@ -91,7 +91,7 @@ class Objective:
         """The models' trainable parameters, each once."""
         named: dict[Tensor, str] = {}
         for index, model in enumerate(self.models):
-            _refuse_sharded(model)
+            refuse_sharded(model)
             for name, parameter in model.named_parameters():
                 if parameter.requires_grad and (self._only is None or parameter in self._only):
                     named.setdefault(parameter, f"{type(model).__name__}#{index}.{name}" if index else name)
@@ -164,7 +164,7 @@ def batch_among(inputs: Sequence[Tensor], samples: int) -> list[Tensor]:
     return [x for x in dense if x.dim() > (not x.is_floating_point()) and len(x) == samples]
 
 
-def _refuse_sharded(model: nn.Module) -> None:
+def refuse_sharded(model: nn.Module) -> None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for name, part in [*model.named_modules(), *model.named_parameters()]:
             packages = ("torch.distributed.fsdp", "torch.distributed.tensor")

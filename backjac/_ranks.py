@@ -1,0 +1,56 @@
+"""Communication between the processes of `torch.distributed`."""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """The processes that share one model. With no group it is this one alone, and nothing is sent."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._group = group
+        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+
+    def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Each tensor's sum over the ranks, in one message for each device and dtype."""
+        totals = list(tensors)
+        if self.size == 1:
+            return totals
+        buckets = defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            buckets[tensor.device, tensor.dtype].append(index)
+        for indices in buckets.values():
+            flat = torch.cat([tensors[index].flatten() for index in indices])
+            dist.all_reduce(flat, group=self._group)
+            for index, part in zip(indices, flat.split([tensors[index].numel() for index in indices])):
+                totals[index] = part.view(tensors[index].shape).clone()
+        return totals
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's small Python value, in the order of the ranks."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def each(self, value: T, device: torch.device) -> Iterator[T]:
+        """Every rank's value, whose tensors arrive on ``device``. One at a time, since they may be large."""
+        for rank in range(self.size):
+            packed = io.BytesIO()
+            if self.size > 1:
+                if rank == self.rank:
+                    torch.save(value, packed)
+                message = [packed.getvalue()]
+                dist.broadcast_object_list(message, group=self._group, group_src=rank)
+                packed = io.BytesIO(message[0])
+            yield value if rank == self.rank else torch.load(packed, device, weights_only=False)

@@ -1,0 +1,60 @@
+"""Batches: telling one from many, and changing the tensors inside them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+Data = tuple[Any, Any] | Iterable[Any]
+
+_FORMS = "data must be one batch (x, y), or a DataLoader or list of such batches"
+
+
+def batches_of(data: Data) -> Iterable[Any]:
+    """Something that can be gone through any number of times. An iterator is stored for that."""
+    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+        raise TypeError(f"{_FORMS}, but got a Dataset, whose items have no batch axis. Wrap it in a DataLoader.")
+    if isinstance(data, Tensor | Mapping | str) or not isinstance(data, Iterable):
+        raise TypeError(f"{_FORMS}, but got a {type(data).__name__}. If there are no targets, pass (x, None).")
+    # A DataLoader yields a batch as a list, so [x, y] is one batch, and [(x, y), (x, y)] is two.
+    if _is_pair(data) and (isinstance(data, tuple) or not all(map(_is_pair, data))):
+        return [data]
+    return list(data) if isinstance(data, Iterator) else data
+
+
+def split(batch: Any) -> tuple[Any, Any]:
+    """x and y."""
+    if not _is_pair(batch):
+        kind = f"{len(batch)} items" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
+        raise TypeError(f"{_FORMS}, but one batch is {kind}. Group a model's inputs in a tuple or a dict, as x.")
+    return batch[0], batch[1]
+
+
+def call(model: Callable[..., Any], x: Any) -> Any:
+    """A tuple or list holds positional arguments, and a dict holds keyword arguments."""
+    return model(**x) if isinstance(x, Mapping) else model(*x) if isinstance(x, tuple | list) else model(x)
+
+
+def mapped(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """``tree`` with each tensor in its nested tuples, lists and dicts changed."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if isinstance(tree, tuple | list):
+        items = [mapped(change, item) for item in tree]
+        if all(new is old for new, old in zip(items, tree)):
+            return tree
+        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
+    if isinstance(tree, MutableMapping):
+        result = copy.copy(tree)
+        for key, value in tree.items():
+            result[key] = mapped(change, value)
+        return result
+    return tree
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2

@@ -1,0 +1,131 @@
+"""Whether a loss is a sum or a mean, and what a mean divides by. That sets the weight of each batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from backjac.engine import Objective, _torch
+from backjac.operators._data import mapped
+
+Stated = Literal["sum", "mean"] | Callable[[Any, Any], float | Tensor] | None
+
+_MEAN = 1  # how ATen writes reduction="mean"
+_REMEDY = (
+    'Pass reduction="sum" or "mean", or a function (x, y) -> the number that the loss divides by on that batch. '
+    "Under a sum, a weight penalty inside the loss then counts once for each batch."
+)
+
+
+class Forward(NamedTuple):
+    """One batch's recorded forward pass."""
+
+    x: Any
+    y: Any
+    output: Any
+    loss: Tensor
+    objective: Objective
+
+
+class Reduction:
+    """The reduction of ``lossfunc``, as stated or else as found out.
+
+    Repeating a batch doubles a sum and leaves a mean as it is. The denominator of a mean is then that divisor in the
+    loss's graph which has doubled, so ignored labels, class weights and masks need no rules of their own.
+
+    Attributes:
+        is_mean: None until a batch has shown it.
+    """
+
+    def __init__(self, lossfunc: Callable[..., Tensor], stated: Stated) -> None:
+        if not (stated in ("sum", "mean", None) or callable(stated)):
+            raise ValueError(f'reduction must be "sum", "mean", a function of (x, y) or None, but got {stated!r}.')
+        self._lossfunc, self._stated = lossfunc, stated
+        self.is_mean = None if stated is None else stated != "sum"
+        self._denominators: dict[int, float] = {}  # by position among the divisors, for the batch that showed them
+        self._divisors = 0
+
+    def denominator(self, batch: Forward) -> float:
+        """What the loss divides by on this batch: 1 for a sum, and 0 for a mean over nothing."""
+        if callable(self._stated):
+            count = float(self._stated(batch.x, batch.y))
+            if not 0 <= count < math.inf:
+                raise ValueError(f"The function given as reduction must return a count, but returned {count}.")
+            return count
+        if self.is_mean is False:
+            return 1.0
+        divisors = _divisors(batch.objective)
+        if self._stated == "mean":
+            labels = [value for kind, value in divisors if kind.startswith("NllLoss")]
+            return labels[0] if len(labels) == 1 else batch.objective.samples
+        values = [value for _, value in divisors]
+        if 0 in values and batch.loss.isnan():
+            return 0.0
+        if self.is_mean is None:
+            self._find_out(batch, values)
+        if not self.is_mean:
+            return 1.0
+        if len(values) != self._divisors:
+            raise _unknown("it runs other operations on some batches")
+        ratios = [values[index] / first for index, first in self._denominators.items()]
+        if not all(math.isclose(ratio, ratios[0], rel_tol=_slack(batch.loss)) for ratio in ratios):
+            raise _unknown("its terms are means with unrelated denominators")
+        return values[min(self._denominators)]
+
+    def _find_out(self, batch: Forward, divisors: list[float]) -> None:
+        twice = mapped(lambda tensor: torch.cat([tensor, tensor]) if tensor.dim() else tensor, (batch.output, batch.y))
+        try:
+            with torch.enable_grad():
+                loss = self._lossfunc(*twice)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise _unknown("it fails on a batch that is repeated along axis 0") from error
+        repeated, slack = Objective([loss], [torch.ones_like(loss)]), _slack(loss)
+        once, again = (_total(batch.objective, each) for each in (batch.objective, repeated))
+        larger = [value for _, value in _divisors(repeated)]
+        pairs = enumerate(zip(divisors, larger) if len(larger) == len(divisors) else ())
+        doubled = {index: old for index, (old, new) in pairs if math.isclose(new, 2 * old, rel_tol=slack) and old > 0}
+        # The value alone cannot tell if it is zero or mostly a penalty, nor the gradient alone if it is zero.
+        values = float(batch.loss.detach()), float(loss.detach())
+        factor = 1 if doubled else 2
+        if not all(math.isclose(new, factor * old, rel_tol=slack) for old, new in [values, (once, again)]):
+            raise _unknown("on a repeated batch it behaves as neither")
+        self.is_mean, self._denominators, self._divisors = bool(doubled), doubled, len(divisors)
+        if not doubled and not once:
+            raise _unknown("its gradient is zero")
+
+
+def _total(original: Objective, objective: Objective) -> float:
+    """The size of the gradient by the model's outputs."""
+    with torch.no_grad():
+        gradients = objective.gradients(list(original.outputs))
+    return sum(float(each.abs().sum(dtype=torch.float64)) for each in gradients if each is not None)
+
+
+def _divisors(objective: Objective) -> list[tuple[str, float]]:
+    """Every number that an operation of the loss divides by, with the kind of that operation."""
+    found = []
+    for node in objective.loss_nodes:
+        kind, inputs = _torch.kind_of(node), node.next_functions
+        is_mean = _torch.option(node, "reduction") == _MEAN
+        if is_mean and kind.startswith("NllLoss"):
+            found.append((kind, float(_torch.saved(node, "total_weight").detach())))
+        elif is_mean or kind == "Mean":
+            size = next(_torch.layouts(source)[index].shape.numel() for source, index in inputs if source is not None)
+            found.append((kind, size / max(1, _torch.layouts(node)[0].shape.numel())))
+        elif kind == "Div" and not any(source for source, _ in inputs[1:]):
+            other = _torch.option(node, "other")
+            if not isinstance(other, Tensor) or other.numel() == 1:
+                found.append((kind, float(other)))
+    return found
+
+
+def _slack(loss: Tensor) -> float:
+    return float(torch.finfo(loss.dtype).eps ** 0.5 if loss.dtype != torch.float64 else 1e-5)
+
+
+def _unknown(why: str) -> ValueError:
+    return ValueError(f"Cannot tell whether the loss is a sum or a mean over the samples: {why}. {_REMEDY}")

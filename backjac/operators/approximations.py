@@ -1,0 +1,153 @@
+"""Kronecker-factored and diagonal approximations of the curvature."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from backjac import extensions
+from backjac.blocks import Block, KroneckerSums, Sharing
+from backjac.engine import ExactRoot, Gradient, Objective, Quantity, SampledRoot, compute
+from backjac.engine.backward.seeds import Seed
+from backjac.extensions.base import plus
+from backjac.extensions.kronecker import MAX_FACTOR_SIZE
+from backjac.operators._data import Data
+from backjac.operators._model import Params
+from backjac.operators._problem import Options, Problem
+from backjac.operators.base import check_kind
+from backjac.operators.curvature import check_draws
+from backjac.operators.matrix_free import summed
+from backjac.operators.stored import Product, Stored
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_SEEDS: dict[str, Callable[[int, torch.Generator], Seed]] = {
+    "sampled": SampledRoot,
+    "ggn": lambda *_: ExactRoot(),
+    "empirical": lambda *_: Gradient(),
+}
+_DIAGONALS: dict[str, Callable[[int, torch.Generator], Quantity]] = {
+    "ggn": lambda *_: extensions.DiagGGNExact(),
+    "sampled": extensions.DiagGGNMC,
+    "empirical": lambda *_: extensions.SumGradSquared(),
+    "hessian": lambda *_: extensions.DiagHessian(),
+    "hutchinson": extensions.DiagHessianMC,
+}
+
+
+class Kronecker(Stored):
+    """One block ``kron(B, A)`` for each weight, and ``B`` for each bias, as `backjac.extensions.KFAC` defines them.
+
+    It is computed once, for the parameters at that time. Arguments not listed here are those of `GGN`.
+
+    Args:
+        kind: What is approximated: the "sampled" Fisher (KFAC), the exact "ggn" (KFLR) or the "empirical" Fisher.
+        ekfac: Keep the eigenvectors, and measure the exact diagonal in that basis in a second pass (George et al.,
+            2018). It needs independent samples.
+        mc_samples: Draws per sample.
+        sharing: How the positions of a convolution or a sequence enter: "expand", "reduce" or "backpack".
+        max_size: A larger factor is reduced to its diagonal.
+        generator: As for `Fisher`.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        lossfunc: Callable[..., Tensor],
+        data: Data,
+        params: Params = None,
+        *,
+        kind: Literal["sampled", "ggn", "empirical"] = "sampled",
+        ekfac: bool = False,
+        mc_samples: int = 1,
+        sharing: Sharing = "expand",
+        max_size: int = MAX_FACTOR_SIZE,
+        generator: torch.Generator | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        check_kind(kind, list(_SEEDS))
+        check_draws(kind == "sampled", mc_samples, generator)
+        factors = extensions.KFLR(sharing, max_size)
+        factors.independent = ekfac or kind != "sampled" or sharing != "expand"
+        problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
+        seed, parameters = functools.partial(_SEEDS[kind], mc_samples), problem.model.parameters
+        sums = _over_batches(problem, factors, seed, KroneckerSums.joined, "Summing the factors")
+        products = {}
+        for parameter in parameters.values():
+            shards = filter(None, problem.ranks.each(sums.pop(parameter, None), parameter.device))
+            products[parameter] = Product(functools.reduce(KroneckerSums.joined, shards).factors())
+        self._store({name: p.shape for name, p in parameters.items()}, list(products.values()))
+        if ekfac:
+            moments = _over_batches(problem, _Moments(products), seed, torch.add, "Correcting the eigenvalues")
+            own = [moments.get(p, torch.zeros_like(product.eigenvalues())) for p, product in products.items()]
+            for product, spectrum in zip(products.values(), problem.ranks.sum(own)):
+                product.spectrum, product.corrected = spectrum, True
+
+    @property
+    def factors(self) -> dict[str, list[Tensor]]:
+        """Each parameter's factors, by its name. A 1-D factor is a diagonal."""
+        return {name: list(product.factors) for name, product in zip(self.shapes, self._products)}
+
+
+class _Moments(Quantity):
+    """The sum of g² in the eigenbasis of each parameter's product."""
+
+    def __init__(self, products: Mapping[Tensor, Product]) -> None:
+        self._products = products
+
+    def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
+        product = self._products[parameter]
+        shape = product.eigenvalues().shape
+        return plus(previous, block.eigenbasis_squares(product.bases).reshape(shape))
+
+
+def _over_batches(
+    problem: Problem,
+    quantity: Quantity,
+    seed: Callable[[torch.Generator], Seed],
+    join: Callable[[Any, Any], Any],
+    description: str,
+) -> dict[Tensor, Any]:
+    totals: dict[Tensor, Any] = {}
+
+    def visit(objective: Objective, generator: torch.Generator) -> None:
+        quantity.seed = seed(generator)
+        for parameter, value in compute([quantity], objective)[0].items():
+            totals[parameter] = join(totals[parameter], value) if parameter in totals else value
+
+    problem.visit(visit, description)
+    return totals
+
+
+class Diagonal(Stored):
+    """The diagonal of a curvature matrix, computed once. Arguments not listed here are those of `GGN`.
+
+    Args:
+        kind: The exact "ggn" or "hessian", their estimates "sampled" and "hutchinson", or the "empirical" `Fisher`.
+        mc_samples: The number of draws, for an estimate.
+        generator: As for `Fisher`.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        lossfunc: Callable[..., Tensor],
+        data: Data,
+        params: Params = None,
+        *,
+        kind: Literal["ggn", "sampled", "empirical", "hessian", "hutchinson"] = "ggn",
+        mc_samples: int = 1,
+        generator: torch.Generator | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        check_kind(kind, list(_DIAGONALS))
+        check_draws(kind in ("sampled", "hutchinson"), mc_samples, generator)
+        problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
+        diagonals = summed(problem, functools.partial(_DIAGONALS[kind], mc_samples))
+        shapes = {name: p.shape for name, p in problem.model.parameters.items()}
+        self._store(shapes, [Product([diagonal.flatten()]) for diagonal in diagonals])

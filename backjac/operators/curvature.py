@@ -1,0 +1,155 @@
+"""The GGN, the Hessian and the Fisher matrix of the loss over all the data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from backjac import extensions
+from backjac.engine import Curvature, Gradient, Linearization, Objective, Quantity, SampledRoot, without_autocast
+from backjac.errors import IndefiniteLossError
+from backjac.operators._data import Data
+from backjac.operators._model import Params
+from backjac.operators._problem import Options, Problem
+from backjac.operators.base import Stacks, check_kind
+from backjac.operators.matrix_free import MatrixFree, Product
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class GGN(MatrixFree):
+    """The generalised Gauss-Newton matrix Jᵀ H J of ``lossfunc(model(x), y)``, with all the data as one batch.
+
+    J is the Jacobian of what enters the loss, and H the Hessian of the loss by that. Samples may be coupled. One batch
+    is linearised once, and again only after it or the model has changed; several take a forward pass in each product.
+
+    Args:
+        model: A module, or a function together with ``params``. Under `DistributedDataParallel`, the operator sums
+            over the ranks' data.
+        lossfunc: A module or a function, from the model's output and y to one number.
+        data: One batch ``(x, y)``, or a `DataLoader` or list of them. A tuple x holds the model's positional
+            arguments, and a dict its keyword arguments.
+        params: Parameters or their names. By default, all that are trainable.
+        **options: ``reduction`` is "sum", "mean" or a function ``(x, y) -> denominator``, for a loss that cannot be
+            found out. ``check_deterministic=False`` accepts dropout and augmentation. ``progress=True`` shows progress
+            bars. ``group`` is a process group to sum over.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        lossfunc: Callable[..., Tensor],
+        data: Data,
+        params: Params = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(Problem(model, lossfunc, data, params, **options))
+
+    def _product(self, objective: Objective, generator: torch.Generator) -> Product:
+        return Curvature(objective, self._parameters).ggn
+
+    def _diagonal(self, generator: torch.Generator) -> Quantity:
+        return extensions.DiagGGNExact()
+
+
+class Hessian(MatrixFree):
+    """The Hessian of the loss, weight penalties included. It may be indefinite. The arguments are those of `GGN`."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        lossfunc: Callable[..., Tensor],
+        data: Data,
+        params: Params = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(Problem(model, lossfunc, data, params, **options))
+
+    def _product(self, objective: Objective, generator: torch.Generator) -> Product:
+        return Curvature(objective, self._parameters).hessian
+
+    def _diagonal(self, generator: torch.Generator) -> Quantity:
+        return extensions.DiagHessian()
+
+
+class Fisher(MatrixFree):
+    """Outer products of per-sample gradients, reduced as the loss is.
+
+    For a loss ``Σ_n ℓ_n / D``, the empirical Fisher is ``Σ_n ∇ℓ_n ∇ℓ_nᵀ / D``; a sum has D = 1. The sampled Fisher has
+    random vectors in place of the gradients by the outputs, such as those for labels drawn from the model, and its
+    expectation is the `GGN`. Every product uses the same draws. Arguments not listed here are those of `GGN`.
+
+    Args:
+        kind: "empirical" or "sampled".
+        mc_samples: Draws per sample.
+        generator: The source of their seed. The global one, by default, is read but not advanced.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        lossfunc: Callable[..., Tensor],
+        data: Data,
+        params: Params = None,
+        *,
+        kind: Literal["empirical", "sampled"] = "empirical",
+        mc_samples: int = 1,
+        generator: torch.Generator | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        check_kind(kind, ("empirical", "sampled"))
+        check_draws(kind == "sampled", mc_samples, generator)
+        self._mc_samples = mc_samples if kind == "sampled" else 0
+        super().__init__(
+            Problem(model, lossfunc, data, params, kind == "empirical", generator, kind == "sampled", **options)
+        )
+
+    @without_autocast()
+    def _product(self, objective: Objective, generator: torch.Generator) -> Product:
+        objective.check()
+        seed = SampledRoot(self._mc_samples, generator) if self._mc_samples else Gradient()
+        columns, *negative = seed.columns(objective, independent=False)
+        if negative:
+            raise IndefiniteLossError(
+                "The loss's Hessian by the model's outputs has negative eigenvalues, so nothing can be drawn from it. "
+                'Use GGN, or kind="empirical".'
+            )
+        edges, owners = zip(*columns.jacobian.outputs)
+        model, roots = Linearization(edges, self._parameters, plain=True), columns.chunk(0, columns.count)
+        owner_of = [None if root is None else o.each(root.shape[1:], root.device) for root, o in zip(roots, owners)]
+
+        @without_autocast()
+        def product(stacks: Stacks) -> Stacks:
+            model.graph.check_intact()
+            parts = zip(model.push(stacks), roots, owner_of)
+            pulled = model.pull(_project(list(parts), objective.samples))
+            return [torch.zeros_like(stack) if found is None else found for stack, found in zip(stacks, pulled)]
+
+        return product
+
+    def _diagonal(self, generator: torch.Generator) -> Quantity:
+        return extensions.DiagGGNMC(self._mc_samples, generator) if self._mc_samples else extensions.SumGradSquared()
+
+
+def _project(parts: list[tuple[Any, Any, Any]], samples: int) -> list[Tensor | None]:
+    """``Σ_m s_mn ⟨s_mn, u_n⟩`` for each sample n, from each output's u ``[V, ...]``, s ``[M, ...]`` and owners."""
+    live = {index: part for index, part in enumerate(parts) if part[0] is not None and part[1] is not None}
+    results: dict[int, Tensor] = {}
+    for draw in range(max((len(root) for _, root, _ in live.values()), default=0)):
+        dots: Any = 0
+        for stack, root, owner in live.values():
+            terms = (stack * root[draw]).to(torch.promote_types(stack.dtype, torch.float32)).reshape(len(stack), -1)
+            dots = dots + terms.new_zeros(len(stack), samples + 1).index_add_(1, owner.flatten() % (samples + 1), terms)
+        for index, (_, root, owner) in live.items():
+            results[index] = dots[:, owner] * root[draw] + results.get(index, 0)
+    return [results.get(index) for index in range(len(parts))]
+
+
+def check_draws(draws: bool, mc_samples: int, generator: torch.Generator | None) -> None:
+    SampledRoot(mc_samples, generator)
+    if not draws and (mc_samples != 1 or generator is not None):
+        raise ValueError('This kind draws nothing, so mc_samples and generator have no effect. Pass kind="sampled".')
