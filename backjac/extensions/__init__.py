@@ -11,24 +11,31 @@ from backjac.extensions.first_order import (
     Variance,
 )
 from backjac.extensions.ggn import BatchDiagGGNExact, BatchDiagGGNMC, DiagGGNExact, DiagGGNMC, SqrtGGNExact, SqrtGGNMC
-from backjac.extensions.hessian import DiagHessianMC
+from backjac.extensions.hessian import BatchDiagHessian, DiagHessian, DiagHessianMC
+from backjac.extensions.kfra import KFRA
 from backjac.extensions.kronecker import KFAC, KFLR
+from backjac.extensions.products import GGNMP, HMP
 
 __all__ = [
     "BatchDiagGGNExact",
     "BatchDiagGGNMC",
+    "BatchDiagHessian",
     "BatchDotGrad",
     "BatchGrad",
     "BatchL2Grad",
     "ClippedGradSum",
     "DiagGGNExact",
     "DiagGGNMC",
+    "DiagHessian",
     "DiagHessianMC",
     "ExactRoot",
     "Extension",
+    "GGNMP",
     "Gradient",
+    "HMP",
     "KFAC",
     "KFLR",
+    "KFRA",
     "SampledRoot",
     "SqrtGGNExact",
     "SqrtGGNMC",

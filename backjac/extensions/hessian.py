@@ -6,8 +6,36 @@ import torch
 
 from backjac._memory import working_bytes
 from backjac.engine import Curvature, Objective, Results, SampledRoot
-from backjac.extensions.base import Summed
+from backjac.engine.second_order.diagonal import HessianDiagonal
+from backjac.extensions.base import PerSample, Summed, require_copies
 from backjac.losses.hessians import random_signs
+
+
+class DiagHessian(Summed):
+    """``diag_h``, ``[*p.shape]``: the exact diagonal of the Hessian, weight penalties included.
+
+    Under ReLUs it costs as much as `DiagGGNExact`. A smooth activation adds one column for each of a sample's units,
+    and a parameter under normalisation, attention or gating takes Hessian products; see `DiagHessianMC`.
+    """
+
+    attribute = "diag_h"
+    seed = None
+
+    def finish(self, partials: Results, objective: Objective) -> Results:
+        return HessianDiagonal(objective, per_sample=False).compute()
+
+
+class BatchDiagHessian(PerSample):
+    """``diag_h_batch``, ``[N, *p.shape]``: each sample's share of `DiagHessian`. A weight penalty belongs to none."""
+
+    attribute = "diag_h_batch"
+    seed = None
+
+    def check(self, objective: Objective, columns: int) -> None:
+        require_copies(self, objective, objective.samples, "DiagHessian")
+
+    def finish(self, partials: Results, objective: Objective) -> Results:
+        return HessianDiagonal(objective, per_sample=True).compute()
 
 
 class DiagHessianMC(Summed):

@@ -22,7 +22,7 @@ def rebuild(node: Node, kind: str, plain: bool) -> list[Tensor] | None:
     """The node's outputs from plain operations, or None if the node serves as it is.
 
     Recurrent layers are always rebuilt, to expose their weights as Linear layers. With ``plain``, so are
-    attention, which has no second derivative, and weight norm, whose second derivative is wrong.
+    attention and Hardsigmoid, which have no second derivative, and weight norm, whose second derivative is wrong.
     """
     rule = _RECURRENT.get(kind) or (_SECOND_ORDER.get(kind) if plain else None)
     if rule is None:
@@ -45,6 +45,10 @@ def _attention(node: Node) -> list[Tensor] | None:
 def _weight_norm(node: Node) -> list[Tensor]:
     direction = saved(node, "v")
     return [direction * (saved(node, "g") / torch.norm_except_dim(direction, 2, option(node, "dim")))]
+
+
+def _hardsigmoid(node: Node) -> list[Tensor]:
+    return [F.hardtanh(saved(node, "self"), -3, 3) / 6 + 0.5]
 
 
 def _lstm_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
@@ -107,4 +111,5 @@ def _cudnn_rnn(node: Node) -> list[Tensor] | None:
 
 _Rules = dict[str, Callable[[Node], list[Tensor] | None]]
 _RECURRENT: _Rules = {"MkldnnRnnLayer": _mkldnn_layer, "CudnnRnn": _cudnn_rnn}
-_SECOND_ORDER: _Rules = {"WeightNormInterface": _weight_norm, **dict.fromkeys(kinds.ATTENTION, _attention)}
+_SECOND_ORDER: _Rules = {"WeightNormInterface": _weight_norm, "Hardsigmoid": _hardsigmoid}
+_SECOND_ORDER.update(dict.fromkeys(kinds.ATTENTION, _attention))

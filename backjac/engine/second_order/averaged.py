@@ -145,7 +145,9 @@ class Chain:
         by_rule = isinstance(operand_owners(step, slots[0], value.output, self._owners(value)), Owners)
         if samples == 1 or (by_rule and len(slots) == 1 and step.kind in _UNIFORM and not uses_batch_statistics(step)):
             for _ in range(2):  # Each sample's place carries another row.
-                parts = [pull(_packed(rows, samples)).flatten(0, 1)[: len(rows)] for rows in matrix.split(chunk * samples)]
+                parts = [
+                    pull(_packed(rows, samples)).flatten(0, 1)[: len(rows)] for rows in matrix.split(chunk * samples)
+                ]
                 matrix = torch.cat(parts).T
             return matrix
         total = matrix.new_zeros(bottom.size, bottom.size)

@@ -76,7 +76,9 @@ def _curved(step: Step, masks: dict[int, int]) -> int:
     """The parameters in which the step has a second derivative of its own, given those under each slot."""
     if step.kind in kinds.PIECEWISE_LINEAR:
         return 0
-    groups = _LINEAR_GROUPS["NativeGroupNorm"] if uses_batch_statistics(step) else _LINEAR_GROUPS.get(step.kind, [set()])
+    groups = (
+        _LINEAR_GROUPS["NativeGroupNorm"] if uses_batch_statistics(step) else _LINEAR_GROUPS.get(step.kind, [set()])
+    )
     outside = (_union(mask for slot, mask in masks.items() if slot not in group) for group in groups)
     return functools.reduce(operator.and_, outside)
 

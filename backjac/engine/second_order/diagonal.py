@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from backjac._memory import working_bytes
-from backjac.engine._torch import Edge
+from backjac.engine._torch import Edge, edge_of
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots, owners_at
@@ -205,17 +205,10 @@ def _diagonal_by_entries(gradient: Tensor | None, parameter: Tensor) -> Tensor:
 def _diagonal_if_all(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
     """`_diagonal_by_entries` from two products, if they show that the other entries are zero, or mere rounding."""
     hessian = Linearization([(None, 0) if gradient is None else gradient], [parameter])
-    noise = torch.rand((2, 1, *parameter.shape), generator=torch.Generator().manual_seed(0), device="cpu")
-    # Signs and powers of two divide out exactly.
-    vectors = ((noise * 4).floor().exp2() * (1 - 2 * (noise * 8 % 2).floor())).to(parameter)
-    vectors[0] = 1
-    (products,) = hessian.pull([vectors])
+    noise = layout_of(edge_of(parameter)).noise(torch.Generator().manual_seed(0))
+    (products,) = hessian.pull([torch.stack([torch.ones_like(noise), noise])])
     if products is None:
         return torch.zeros_like(parameter)
-    first, second = products / vectors[:, 0]
-    is_diagonal = parameter.numel() > 64 and (first.is_meta or _agree(first, second))
-    return first if is_diagonal else None
-
-
-def _agree(first: Tensor, second: Tensor) -> bool:
-    return torch.allclose(first, second, rtol=min(1e-3, 64 * torch.finfo(first.dtype).eps), atol=0)
+    first, second = products[0], products[1] / noise[0]
+    agree = first.is_meta or torch.allclose(first, second, rtol=torch.finfo(first.dtype).eps ** 0.75, atol=0)
+    return first.clone() if agree else None

@@ -1,0 +1,75 @@
+"""Functions that multiply by each parameter's block of a curvature matrix."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backjac.engine import Objective, Results
+from backjac.engine.second_order.products import BlockProducts, GGNBlocks, HessianBlocks
+from backjac.extensions.base import Extension, Result
+
+
+class _Product:
+    """``[V, *p.shape] -> [V, *p.shape]``, summed over the graphs of one or more micro-batches."""
+
+    def __init__(self, name: str, parameter: Tensor, batches: Sequence[BlockProducts], module: nn.Module) -> None:
+        self.name, self.parameter, self.batches = name, parameter, list(batches)
+        # The graph holds the parameter, which holds this function: a cycle that no garbage collector can see.
+        self._module = weakref.ref(module, functools.partial(_forget, weakref.ref(parameter), name))
+
+    def __call__(self, mat: Tensor) -> Tensor:
+        if not isinstance(mat, Tensor) or mat.dim() == 0 or mat.shape[1:] != self.parameter.shape:
+            got = f"shape {tuple(mat.shape)}" if isinstance(mat, Tensor) else type(mat).__name__
+            raise ValueError(
+                f"{self.name} takes a stack of V vectors of shape {tuple(self.parameter.shape)}, but got {got}. "
+                "For a single vector, pass vector[None]."
+            )
+        return functools.reduce(torch.add, (batch.multiply(self.parameter, mat) for batch in self.batches))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a graph cannot be stored
+
+
+def _forget(parameter: weakref.ref[Tensor], name: str, _: object) -> None:
+    if (alive := parameter()) is not None:
+        vars(alive).pop(name, None)
+
+
+class _BlockProduct(Extension):
+    seed = None
+    retains_graph = True
+    _blocks: type[BlockProducts]
+
+    def finish(self, partials: Results, objective: Objective) -> Results:
+        parameters = list(objective.parameters.values())
+        blocks = self._blocks(objective, parameters)
+        modules = {p: part for model in objective.models for part in model.modules() for p in part.parameters(False)}
+        return {p: _Product(self.attribute, p, [blocks], modules[p]) for p in parameters}
+
+    def merge(self, old: Result, new: Result) -> Result:
+        new.value.batches += old.value.batches
+        return Result(new.value, old.samples + new.samples)
+
+
+class GGNMP(_BlockProduct):
+    """``ggnmp``: a function ``[V, *p.shape] -> [V, *p.shape]`` that multiplies by the parameter's block of the GGN.
+
+    It keeps the graph until the next pass replaces it, and refuses once the parameter has changed. Samples may be
+    coupled. A pickled or copied model leaves it out.
+    """
+
+    attribute = "ggnmp"
+    _blocks = GGNBlocks
+
+
+class HMP(_BlockProduct):
+    """``hmp``: as `GGNMP`, with the parameter's block of the Hessian, weight penalties included."""
+
+    attribute = "hmp"
+    _blocks = HessianBlocks

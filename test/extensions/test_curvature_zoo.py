@@ -1,0 +1,75 @@
+"""Every model of the zoo, with the Hessian diagonals, the block products and the Kronecker factors."""
+
+import math
+
+import pytest
+import torch
+
+import backjac
+from backjac.errors import UnsupportedError
+from backjac.extensions import GGNMP, HMP, KFAC, KFLR, BatchDiagHessian, DiagHessian, DiagHessianMC
+from test import reference
+from test.extensions.curvature import assert_same, extracted, ggn_blocks
+from test.zoo import CASES, FLOAT32_INSIDE
+
+REFUSED = "graph/checkpoint_reentrant"
+
+pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
+
+
+def backward(case, *extensions):
+    backjac.extend(case.model), backjac.extend(case.loss)
+    with backjac.extract(*extensions):
+        case.loss(case.model(case.x), case.y).backward()
+    return reference.trainable(case.model)
+
+
+def hessian_products(case, vectors):
+    """By parameter, [V, N, *p.shape]: its block of each sample's Hessian, times its ``vectors``."""
+    with reference._plain(case.model):
+        shares = reference.loss_shares(case.loss, case.model(case.x), case.y)
+    parameters = reference.trainable(case.model)
+    gradients = [reference._grad(share, parameters, create_graph=True) for share in shares]
+
+    def products(name, v):
+        return torch.stack([reference._grad((v * g[name]).sum(), {name: parameters[name]})[name] for g in gradients])
+
+    return {name: torch.stack([products(name, v) for v in vectors[name]]) for name in parameters}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != REFUSED])
+def test_curvature(name, device):
+    plain, tolerance = CASES[name]().to(device), 1e-4 if name in FLOAT32_INSIDE else 1e-9
+    case = CASES[name]().to(device)
+    found = backward(case, DiagHessian(), BatchDiagHessian(), GGNMP(), HMP(), KFAC())
+    # For each parameter, one random vector and two unit vectors.
+    entries = {key: torch.randint(p.numel(), (2,), device=device) for key, p in found.items()}
+    vectors = {
+        key: torch.cat([torch.randn_like(p)[None], torch.eye(p.numel()).to(p)[entries[key]].view(2, *p.shape)])
+        for key, p in found.items()
+    }
+    products = hessian_products(plain, vectors)
+    with reference._plain(plain.model):
+        if isinstance(plain.loss, torch.nn.NLLLoss):
+            ggn = ggn_blocks(plain.model, plain.model[:-1](plain.x), lambda f: plain.loss(plain.model[-1](f), plain.y))
+        else:
+            ggn = ggn_blocks(plain.model, plain.model(plain.x), lambda f: plain.loss(f, plain.y))
+    for key, p in found.items():
+        assert_same(p.hmp(vectors[key]), products[key].sum(1), tolerance)
+        assert_same(p.ggnmp(vectors[key]).reshape(3, -1), vectors[key].reshape(3, -1) @ ggn[key], tolerance)
+        for product, entry in zip(products[key][1:], entries[key]):
+            samples = len(product)
+            assert_same(
+                p.diag_h_batch.reshape(samples, -1)[:, entry], product.reshape(samples, -1)[:, entry], tolerance
+            )
+        assert_same(p.diag_h, p.diag_h_batch.sum(0), tolerance)
+        assert math.prod(map(len, p.kfac)) == p.numel()
+        assert all(factor.isfinite().all() for factor in p.kfac)
+
+
+@pytest.mark.parametrize("extension", [DiagHessian, BatchDiagHessian, DiagHessianMC, GGNMP, HMP, KFAC, KFLR])
+def test_reentrant_checkpointing_is_refused(extension, device):
+    case = CASES[REFUSED]().to(device)
+    with pytest.raises(UnsupportedError, match="use_reentrant=False"):
+        extracted(case.model, lambda: case.loss(case.model(case.x), case.y), extension())
+    assert all(p.grad is None for p in case.model.parameters())
