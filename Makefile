@@ -9,8 +9,7 @@ READY    := $(VENV)/.ready
 PEERS    := $(VENV)/.peers
 PIP      := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST   := $(BIN)/python -m pytest -n 2 --device $(DEVICE)
-# pretrained.py downloads its models, so it is run by hand.
-EXAMPLES := $(filter-out examples/pretrained.py examples/_%,$(wildcard examples/*.py))
+EXAMPLES := $(filter-out examples/_%,$(wildcard examples/*.py))
 
 .PHONY: help demo test coverage lint docs dist examples bench bench-optim parity peers
 
@@ -39,7 +38,7 @@ dist: $(READY) ## Build a wheel and an sdist into dist/
 	rm -rf dist
 	$(BIN)/python -m build $(ARGS)
 
-examples: $(READY) ## Run the quick form of every example that needs no download
+examples: $(READY) ## Run the quick form of every example
 	@set -e; for example in $(EXAMPLES); do echo "== $$example"; $(BIN)/python $$example --quick $(ARGS); done
 
 bench: $(PEERS) ## Measure speed and memory against other libraries
