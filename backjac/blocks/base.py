@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from backjac._memory import empty, require_room
+from backjac._memory import empty, fresh, require_room
 from backjac.blocks import cost, regrouping
 from backjac.blocks.algebra import SymmetricSum, add_squares, column_squares, pair, squared_norms
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
@@ -214,7 +214,7 @@ class Block(ABC):
         return 0
 
     def _write(self, target: Tensor) -> Tensor:
-        """Put all values into a contiguous ``[V, N, P]`` in row-major order, and return them in that form."""
+        """Put all values into ``[V, N, P]`` in row-major order, and return them in that form."""
         ordered = self._ordered()
         target.copy_(ordered)
         return ordered
@@ -228,8 +228,8 @@ class Block(ABC):
         size = self.shape.numel()
         dense = self._allocate(self.columns, self.samples, shape=self.shape) if Moment.DENSE in moments else None
         norms = self._like.new_empty(self.columns, self.samples) if Moment.NORMS in moments else None
-        total = self._like.new_zeros(self.columns, size) if Moment.TOTAL in moments else None
-        squares = self._like.new_zeros(size) if Moment.SQUARES in moments else None
+        total = fresh((self.columns, size), self._like).zero_() if Moment.TOTAL in moments else None
+        squares = fresh((size,), self._like).zero_() if Moment.SQUARES in moments else None
         for columns, rows, tile in self._tiles(by_column=dense is not None or total is not None):
             if dense is None:
                 flat = tile._flat()

@@ -10,9 +10,10 @@ from torch import Tensor
 from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator, squared_norms
 from backjac.blocks.base import Block, Moment
+from backjac.blocks.factors import block_diagonal
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
 from backjac.blocks.regrouping import Regrouping
-from backjac.blocks.sides import Side, block_diagonal
+from backjac.blocks.sides import Side
 
 
 class _Unfactored(Block):

@@ -12,9 +12,10 @@ from torch import Tensor
 from backjac.blocks import cost
 from backjac.blocks.algebra import column_squares, pooled, product, squared_norms, tracked
 from backjac.blocks.base import Block, Moment
-from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
+from backjac.blocks.factors import two_factors
+from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.regrouping import Regrouping
-from backjac.blocks.sides import Joined, Side, block_diagonal, join
+from backjac.blocks.sides import Joined, Side, join
 
 
 class OuterBlock(Block):
@@ -70,6 +71,12 @@ class OuterBlock(Block):
     def weighted_total(self, weights: Tensor) -> Tensor:
         return self._total(weights.to(self.dtype))
 
+    def write_to(self, target: Tensor) -> None:
+        if self.positions == 1 and self._explicit and target.dtype == self.dtype:
+            self._write(target)  # Nothing is laid out on the way, so tiles would only cost calls.
+        else:
+            super().write_to(target)
+
     def sample_squares(self) -> Tensor:
         if self.positions != 1:
             return super().sample_squares()
@@ -80,14 +87,9 @@ class OuterBlock(Block):
 
     def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
         check_sharing(sharing)
-        axis = int(self.left.stacked)
-        diagonal = self._height > max_size, self.right.features > max_size
         earlier = previous.products.get(self.use) if previous else None
-        known = earlier or self._input_factor(sharing, diagonal[axis])
-        inputs = known.factors[axis] if earlier else _over_groups(known.factors[0], axis)
-        gradients = _over_groups(self.gradients.gradient_factor(sharing != "expand", diagonal[1 - axis]), 1 - axis)
-        factors = [gradients, inputs] if axis else [inputs, gradients]
-        return KroneckerSums.after(previous, {self.use: known._replace(factors=factors, input_axis=axis)})
+        factors = two_factors(self.left, self.right, self.counts, self.folds_bias, sharing, max_size, earlier)
+        return KroneckerSums.after(previous, {self.use: factors})
 
     def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
         if len(bases) == 1 or (bias and not self.folds_bias):
@@ -274,23 +276,3 @@ class OuterBlock(Block):
         if all(block.counts is None for block in blocks):
             return None
         return torch.stack([block._counts() for block in blocks]).sum(0)
-
-    def _input_factor(self, sharing: Sharing, diagonal: bool) -> Product:
-        """A product with one factor: each group's input factor."""
-        side, counts = self.inputs, self.counts
-        if sharing == "reduce" and self.positions != 1:
-            side = side.position_means(self._counts().clamp_min(1))
-        if counts is None:
-            count = self.samples * (self.positions if sharing == "expand" else min(self.positions, 1))
-            rows: Tensor | int = count
-            factor = side.second_moment(diagonal, 1 / max(count, 1))
-        else:
-            rows = (counts if sharing == "expand" else counts > 0).sum()
-            factor = side.second_moment(diagonal) / rows.clamp_min(1)
-        folds = self.folds_bias and (sharing != "backpack" or self.positions == 1)
-        return Product([factor], None, side.first_moment().mean(0) / (rows + (rows == 0)) if folds else None, rows)
-
-
-def _over_groups(factors: Tensor, axis: int) -> Tensor:
-    """One factor from those of the groups, which split the rows of the parameter and share its columns."""
-    return factors.mean(0) if axis == 1 and len(factors) > 1 else block_diagonal(factors)

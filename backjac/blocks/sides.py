@@ -111,7 +111,7 @@ class Side:
         return Side(sums, self.stacked, self.dtype, self.groups)
 
     def position_means(self, counts: Tensor) -> Side:
-        """`position_sums`, divided by each sample's number of positions, ``[1, N, 1]``."""
+        """`position_sums`, divided by each sample's number of real positions, ``[1, N, 1]``."""
         sums = self.position_sums()
         return sums.on(sums.source / counts[..., None])
 
@@ -215,13 +215,3 @@ def join(sides: Sequence[Side], dtype: torch.dtype) -> Side:
     """One side with the positions of all of these, which hold their vectors explicitly."""
     source = torch.cat([side.source.flatten(2, -2) for side in sides], 2)
     return Side(source, sides[0].stacked, dtype, sides[0].groups)
-
-
-def block_diagonal(factors: Tensor) -> Tensor:
-    """One factor over all groups, from ``[G, D, D]`` or from diagonals ``[G, D]``."""
-    if factors.dim() == 2:
-        return factors.flatten()
-    groups, size, _ = factors.shape
-    if groups == 1:
-        return factors[0]
-    return torch.diag_embed(factors.permute(1, 2, 0), dim1=0, dim2=2).reshape(groups * size, groups * size)

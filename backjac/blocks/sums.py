@@ -98,7 +98,7 @@ class SumBlock(Block):
         return flat
 
     def _write(self, target: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or self.parts[0].dtype != self.dtype:
+        if torch.is_grad_enabled() or self.parts[0].dtype != self.dtype or not target.is_contiguous():
             return super()._write(target)
         self.parts[0]._write(target)
         for part in self.parts[1:]:

@@ -180,6 +180,15 @@ def test_weight_and_bias_compute_their_factor_once(make, monkeypatch, layer, sha
     assert_close(factor("bias", 2 * mat), doubled * 2)
 
 
+def test_weight_and_bias_share_their_inner_products(make):
+    d, x, mat = make.call(nn.Linear(300, 20), 300)
+    for stack in mat, mat, 2 * mat:
+        weight, bias = d.weight_block(stack), d.bias_block(stack)
+        products = torch.einsum("vno,wmo->vnwm", stack, stack)
+        assert_close(weight.gram(weight), products * (x @ x.T)[:, None])
+        assert_close(bias.gram(bias).mul_(2), 2 * products)
+
+
 def orthogonal(make, size):
     return torch.linalg.qr(make.randn(size, size)).Q
 

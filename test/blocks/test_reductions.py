@@ -71,6 +71,16 @@ def test_moments_prepared_together_are_cached_contiguous_and_independent(build, 
             assert_close(block.total(), expected["total"] + 1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_writing_into_part_of_a_larger_result(build, make, dtype):
+    block, values = build(make)
+    flat = values.reshape(COLUMNS, SAMPLES, -1).to(dtype)
+    larger = flat.new_zeros(SAMPLES, COLUMNS + 1, flat.shape[2] + 1)
+    with torch.no_grad():
+        block.write_to(larger[:, 1:, 1:].transpose(0, 1))
+    torch.testing.assert_close(larger, torch.nn.functional.pad(flat.transpose(0, 1), (1, 0, 1, 0)))
+
+
 def test_regroupings(build, make):
     block, values = build(make)
     index = torch.tensor([4, -1, 0, 4], device=make.device)

@@ -1,0 +1,62 @@
+"""The Kronecker factors of a sum of outer products, from its two sides. `Sharing` states the conventions."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from backjac.blocks.kronecker import Product, Sharing
+from backjac.blocks.sides import Side
+
+
+def two_factors(
+    left: Side,
+    right: Side,
+    counts: Tensor | None,
+    folds_bias: bool,
+    sharing: Sharing,
+    max_size: int,
+    earlier: Product | None,
+) -> Product:
+    """One factor for each side of an `OuterBlock`. The input factor is taken from ``earlier`` columns, if any."""
+    axis = int(left.stacked)
+    gradients, inputs = (left, right) if axis else (right, left)
+    diagonal = left.groups * left.features > max_size, right.features > max_size
+    known = earlier or _input_factor(inputs, axis, counts, folds_bias, sharing, diagonal[axis])
+    factor = _over_groups(gradients.gradient_factor(sharing != "expand", diagonal[1 - axis]), 1 - axis)
+    return known._replace(factors=[factor, known.factors[-1]] if axis else [known.factors[0], factor])
+
+
+def block_diagonal(factors: Tensor) -> Tensor:
+    """One factor over all groups, from ``[G, D, D]`` or from diagonals ``[G, D]``."""
+    if factors.dim() == 2:
+        return factors.flatten()
+    groups, size, _ = factors.shape
+    if groups == 1:
+        return factors[0]
+    return torch.diag_embed(factors.permute(1, 2, 0), dim1=0, dim2=2).reshape(groups * size, groups * size)
+
+
+def _over_groups(factors: Tensor, axis: int) -> Tensor:
+    """One factor from those of the groups, which split the rows of the parameter and share its columns."""
+    return factors.mean(0) if axis == 1 and len(factors) > 1 else block_diagonal(factors)
+
+
+def _input_factor(
+    side: Side, axis: int, counts: Tensor | None, folds_bias: bool, sharing: Sharing, diagonal: bool
+) -> Product:
+    """A product that holds only the input factor so far."""
+    samples, positions = side.source.shape[1], side.positions
+    if sharing == "reduce" and positions != 1:
+        real = torch.full((1, samples, 1), positions, device=side.source.device) if counts is None else counts
+        side = side.position_means(real.clamp_min(1))
+    rows: Tensor | int
+    if counts is None:
+        rows = samples * (positions if sharing == "expand" else min(positions, 1))
+        factor = side.second_moment(diagonal, 1 / max(rows, 1))
+    else:
+        rows = (counts if sharing == "expand" else counts > 0).sum()
+        factor = side.second_moment(diagonal) / rows.clamp_min(1)
+    folds = folds_bias and (sharing != "backpack" or positions == 1)
+    mean = side.first_moment().mean(0) / (rows + (rows == 0)) if folds else None
+    return Product([_over_groups(factor, axis)], axis, mean, rows)
