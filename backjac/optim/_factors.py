@@ -65,7 +65,6 @@ class Measured(NamedTuple):
     """One parameter's results from the columns so far."""
 
     sums: KroneckerSums
-    terms: int
     squares: Tensor | None
 
 
@@ -103,19 +102,19 @@ class Factors(Quantity):
             squares = block.eigenbasis_squares(state["bases"], bias="bias_axis" in state)
             if previous and previous.squares is not None:
                 squares = squares + previous.squares
-        return Measured(sums, block.samples * block.positions, squares)
+        return Measured(sums, squares)
 
     def summands(self, parameter: Tensor, measured: Measured) -> list[Tensor]:
         """``[counts, *factors, squares if any]``, in a form that adds up over batches.
 
-        The input factor is a mean, so it comes multiplied by the count of its terms. The other counts are zero.
+        The input factor is a mean, so it comes multiplied by the count of its rows. The other counts are zero.
         """
         factors = self._folded(parameter, measured.sums)
         counts = factors[0].new_zeros(len(factors))
         if len(factors) == 2:
             axis = 0 if measured.sums.input_axis == 0 else 1  # with tied uses, the second factor is normalised
-            counts[axis] = measured.terms
-            factors[axis] = factors[axis] * measured.terms
+            counts[axis] = rows = sum(product.rows for product in measured.sums.products.values())
+            factors[axis] = factors[axis] * rows
         return [counts, *factors, *([] if measured.squares is None else [measured.squares])]
 
     def _folded(self, parameter: Tensor, sums: KroneckerSums) -> list[Tensor]:

@@ -191,6 +191,7 @@ class ObservingOptimizer(SecondOrderOptimizer):
                 yield
         finally:
             self._forget()
+            torch.clear_autocast_cache()  # or an enclosing autocast block would go on with its copies of the weights
 
     def _gradients(self) -> dict[Tensor, Tensor]:
         """The unscaled gradients of the parameters that have one. Empty if the step must be skipped."""
@@ -271,6 +272,12 @@ class ObservingOptimizer(SecondOrderOptimizer):
             yield
         finally:
             self._paused = False
+
+    @contextlib.contextmanager
+    def _unmeasured(self, replay: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+        """The context of a trial evaluation of the closure."""
+        with replay(), self._pause():
+            yield
 
     def _warn(self, cause: str, what: str = "a step") -> None:
         warnings.warn(f"{type(self).__name__} skipped {what}: {cause}", SkippedStepWarning, stacklevel=6)

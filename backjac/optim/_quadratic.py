@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from backjac.engine import Curvature
 from backjac.optim._observing import widened
 from backjac.optim._ranks import Ranks
+from backjac.optim._trials import Trials, flatten
 
 
 def subspace_step(
@@ -46,6 +47,17 @@ def subspace_step(
     return step, -float(weights @ (slopes + matrix @ weights / 2))
 
 
+def backtrack(trials: Trials, loss: Tensor, step: Sequence[Tensor], ranks: Ranks) -> tuple[float, float]:
+    """The longest of a few fractions of ``step`` that lowers the loss, or 0; and the decrease under all of it."""
+    whole, decreases = flatten(step, step[0]), []
+    for fraction in (1.0, 1 / 4, 1 / 16):
+        trial = trials.evaluate(fraction * whole)
+        decreases.append(float(ranks.mean(flatten([loss - (torch.inf if trial is None else trial)], whole))))
+        if decreases[-1] > 0:
+            return fraction, decreases[0]
+    return 0.0, decreases[0]
+
+
 class Replay:
     """Lets a closure run a second time, with the same random numbers and without a trace."""
 
@@ -58,7 +70,7 @@ class Replay:
     def __call__(self) -> Iterator[None]:
         """Rewind the generators; afterwards restore them, the gradients and the buffers."""
         states, gradients = self._random_states(), [parameter.grad for parameter in self._parameters]
-        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers() if _is_writable(buffer)]
         for parameter in self._parameters:
             parameter.grad = None
         self._set_random_states(self._start)
@@ -69,8 +81,7 @@ class Replay:
             for parameter, gradient in zip(self._parameters, gradients):
                 parameter.grad = gradient
             for buffer, value in buffers:
-                if buffer.is_contiguous():  # an expanded buffer is a constant, and cannot be written to
-                    buffer.detach().copy_(value)
+                buffer.detach().copy_(value)
 
     def _random_states(self) -> list[Tensor]:
         return [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in self._devices)]
@@ -79,3 +90,8 @@ class Replay:
         torch.set_rng_state(states[0])
         for device, state in zip(self._devices, states[1:]):
             torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    """Sparse and expanded buffers are constants."""
+    return buffer.layout == torch.strided and 0 not in buffer.stride()

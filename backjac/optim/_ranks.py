@@ -2,38 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+from backjac import _ranks
 
 Sums = dict[int, list[Tensor]]
 """Measurements that add up over batches and ranks, by the index of their parameter."""
 
 
-class Ranks:
-    """The processes that train one model. With no group it is this one alone, and nothing is sent."""
-
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._group = group
-        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
-
-    def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Each tensor's sum over the ranks, in one message for each device and dtype."""
-        totals = list(tensors)
-        if self.size == 1:
-            return totals
-        buckets = defaultdict(list)
-        for index, tensor in enumerate(tensors):
-            buckets[tensor.device, tensor.dtype].append(index)
-        for indices in buckets.values():
-            flat = torch.cat([tensors[index].flatten() for index in indices])
-            dist.all_reduce(flat, group=self._group)
-            for index, part in zip(indices, flat.split_with_sizes([tensors[index].numel() for index in indices])):
-                totals[index] = part.view(tensors[index].shape).clone()
-        return totals
+class Ranks(_ranks.Ranks):
+    """The processes that train one model."""
 
     def mean(self, tensor: Tensor) -> Tensor:
         """The mean over the ranks."""

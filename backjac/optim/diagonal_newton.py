@@ -56,11 +56,11 @@ class DiagonalNewton(ObservingOptimizer):
     def __init__(
         self,
         model: nn.Module,
-        lr: float = 1e-2,
+        lr: float = 3e-3,
         *,
         params: Iterable[Any] | None = None,
         momentum: float = 0.9,
-        rho: float = 0.3,
+        rho: float = 0.03,
         weight_decay: float = 0.0,
         damping: float = 1e-2,
         curvature: Literal["ggn", "hessian"] = "ggn",

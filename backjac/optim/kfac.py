@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from backjac.engine import ExactRoot, Quantity, SampledRoot
 from backjac.optim._base import adapt_damping, check_choice, check_count, check_range, reduction_ratio
 from backjac.optim._factors import Factors, Layer, absorb, drop_curvature, find_biases
-from backjac.optim._observing import ObservingOptimizer, is_due
+from backjac.optim._observing import ObservingOptimizer, average_in, is_due
 from backjac.optim._preconditioner import precondition, refresh
-from backjac.optim._quadratic import Replay, subspace_step
+from backjac.optim._quadratic import Replay, backtrack, subspace_step
 from backjac.optim._ranks import Sums
+from backjac.optim._trials import Trials
 
 
 class KFAC(ObservingOptimizer):
@@ -57,8 +58,8 @@ class KFAC(ObservingOptimizer):
         weight_decay: float = 0.0,
         damping: float = 1e-2,
         norm_constraint: float | None = 0.3,
-        factor_decay: float = 0.85,
-        factor_period: int = 5,
+        factor_decay: float = 0.8,
+        factor_period: int = 10,
         inverse_period: int = 10,
         ekfac: bool = False,
         fisher: Literal["sampled", "exact"] = "sampled",
@@ -84,7 +85,7 @@ class KFAC(ObservingOptimizer):
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         super().__init__(model, params, defaults, {**options, "ekfac": ekfac, "fisher": fisher}, seed, grad_scaler)
         self._shared.update(
-            loss_trace=0.0,  # the largest so far: it shrinks as a classifier grows confident
+            loss_unit=0.0,
             mean_eigenvalue=0.0,
             inverted_damping=damping,
             widening=1.0,
@@ -110,7 +111,7 @@ class KFAC(ObservingOptimizer):
 
     @property
     def reduction_ratio(self) -> float | None:
-        """The actual over the predicted decrease of the loss, in the latest step with a closure."""
+        """The actual over the predicted decrease of the loss, for the latest closure step before any cut."""
         return self._shared["reduction_ratio"]  # type: ignore[no-any-return]
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:  # type: ignore[override]
@@ -119,7 +120,7 @@ class KFAC(ObservingOptimizer):
         Args:
             closure: Evaluates the loss on one batch and returns it, with or without calling ``backward``. Step size
                 and momentum then minimise the batch's exact quadratic model, in place of ``momentum`` and the norm
-                constraint. A second call checks the step, undoes it if the loss rose, and adapts the damping.
+                constraint. A second call checks the step and adapts the damping; a step that raised the loss is cut.
                 A group's ``lr`` counts relative to the optimizer's initial one, so schedulers shorten the step.
 
         Returns:
@@ -168,7 +169,10 @@ class KFAC(ObservingOptimizer):
         shared, parameters = self._shared, self._parameters()
         sums, excess = self._measurements()
         if -1 in sums:
-            shared["loss_trace"] = max(shared["loss_trace"], float(sums.pop(-1)[0]) / excess)
+            average_in(shared, "loss_trace", [sums.pop(-1)[0] / excess], shared["factor_decay"])
+            # The trace shrinks as a classifier grows confident, so the unit follows it down only from afar.
+            trace = float(shared["loss_trace"][0])
+            shared["loss_unit"] = min(max(shared["loss_unit"], trace), 100 * trace)
         fresh = False
         for index, summands in sums.items():
             fresh |= absorb(self.state[parameters[index]], parameters[index], summands, excess, shared["factor_decay"])
@@ -229,7 +233,7 @@ class KFAC(ObservingOptimizer):
                 # On a fresh batch, only signal leaves a slope. If much of it is left, the bound held the step back.
                 remaining = min(max(slope / shared["squared_norm"] - 0.1, -1.0), float(self.clip_factor < 1))
                 shared["widening"] = max(1.0, shared["widening"] * 1.5**remaining)
-            bound = shared["norm_constraint"] * shared["widening"] * math.sqrt(shared["loss_trace"])
+            bound = shared["norm_constraint"] * shared["widening"] * math.sqrt(shared["loss_unit"])
             if squared_norm > bound**2:
                 clip = bound / math.sqrt(squared_norm)
         shared.update(squared_norm=squared_norm, clip_factor=clip)
@@ -243,28 +247,19 @@ class KFAC(ObservingOptimizer):
             if not (gradients and self._update_curvature()):
                 return loss.detach()
             step, predicted = self._proposal(loss, gradients)
-            loss, start = loss.detach(), {parameter: parameter.clone() for parameter in step}
-        ratio = -math.inf
-        try:
-            for parameter, change in step.items():
-                parameter.detach().add_(change)
-            with replay(), self._pause(), torch.enable_grad():
-                decrease = float(self._ranks.mean((loss - closure().detach()).reshape(1)))
+            loss = loss.detach()
+        ratio, fraction = None, 0.0
+        if predicted > 0:  # outside the block above, as the closure must see the caller's autocast
+            trials = Trials(closure, list(step), lambda: self._unmeasured(replay))
+            fraction, decrease = backtrack(trials, loss, list(step.values()), self._ranks)
             ratio = reduction_ratio(decrease, predicted)
-        finally:
-            if not ratio > 0:
-                for parameter, value in start.items():
-                    parameter.detach().copy_(value)
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if ratio > 0 and parameter in step:
-                    self.state[parameter]["update"] = step[parameter]
-                    parameter.detach().mul_(1 - group["lr"] * group["weight_decay"])
-                else:
-                    self.state.get(parameter, {}).pop("update", None)
-        if predicted != 0:
             self.damping = adapt_damping(self.damping, ratio, 1.2 if ratio > 0 else 4.0, low=1e-8, high=1e8)
-        self._shared.update(steps=self.steps + 1, accepted=ratio > 0, reduction_ratio=ratio)
+        for group in self.param_groups:
+            for parameter in (p for p in group["params"] if p in step):
+                self.state[parameter]["update"] = fraction * step[parameter]
+                if fraction:
+                    self._move(parameter.detach(), group, step[parameter], fraction)
+        self._shared.update(steps=self.steps + 1, accepted=fraction > 0, reduction_ratio=ratio)
         return loss
 
     def _proposal(self, loss: Tensor, gradients: dict[Tensor, Tensor]) -> tuple[dict[Tensor, Tensor], float]:

@@ -49,5 +49,5 @@ def test_batch_norm_in_training_mode(curvature, device):
     model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 3)).to(device, torch.float64)
     x, y = batch(device, size=200, seed=999)
     before = F.cross_entropy(model(x), y)
-    train(model, DiagonalNewton(model, curvature=curvature), range(50))
+    train(model, DiagonalNewton(model, lr=0.01, curvature=curvature), range(50))
     assert F.cross_entropy(model(x), y) < 0.6 * before

@@ -8,6 +8,7 @@ from torch import nn
 
 from backjac.optim import KFAC, SkippedStepWarning
 from test.optim.training import batch, flat, jacobian_and_hessian, mlp, train
+from test.zoo import CASES
 
 PLAIN = {"fisher": "exact", "momentum": 0.0, "norm_constraint": None}
 
@@ -203,6 +204,22 @@ def test_every_parameter_is_trained(kind, options, device):
         assert "num_batches" not in name or buffer == 25
 
 
+@pytest.mark.filterwarnings("error::backjac.optim.SkippedStepWarning", "ignore:Using padding='same'")
+@pytest.mark.parametrize("name", sorted(set(CASES) - {"graph/checkpoint_reentrant"}))
+def test_the_zoo_is_trained(name, device):
+    case = CASES[name]().to(device)
+    optimizer, losses = KFAC(case.model, lr=0.01, ekfac=True), []
+    start = [parameter.detach().clone() for parameter in case.model.parameters()]
+    for _ in range(2):
+        optimizer.zero_grad()
+        losses.append(case.loss(case.model(case.x), case.y))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[1] < losses[0]
+    for old, new in zip(start, case.model.parameters()):
+        assert new.grad is None or new.grad.to_dense().abs().max() < 1e-9 or not torch.equal(old, new)
+
+
 def test_a_weight_that_starts_at_zero(device):
     model = mlp(device)
     nn.init.zeros_(model[2].weight)
@@ -309,6 +326,15 @@ def test_a_bad_trial_is_undone(trial, device):
         optimizer.step(closure)
         assert optimizer.damping == pytest.approx(0.04)
     assert torch.equal(flat(model), start) and not optimizer.accepted
+
+
+def test_a_step_that_is_too_long_is_cut(device):
+    model, other, (x, y) = mlp(device), mlp(device), batch(device)
+    optimizer, start = KFAC(model, damping=3.0), flat(model)
+    full = train(other, KFAC(other, damping=3.0), [0], closure=True) - start
+    optimizer.step(lambda: F.cross_entropy(model(x), y) + 9.0 * ((flat(model) - start).norm() > full.norm() / 2))
+    torch.testing.assert_close(flat(model) - start, full / 4)
+    assert optimizer.accepted and optimizer.reduction_ratio < 0 and optimizer.damping == 12
 
 
 def test_a_trial_sees_the_same_dropout_and_leaves_no_trace(device):

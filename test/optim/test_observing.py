@@ -20,8 +20,8 @@ from test.optim.training import batch, flat, mlp, train
 OPTIMIZERS = {
     "kfac": KFAC,
     "ekfac": partial(KFAC, ekfac=True),
-    "ggn diagonal": DiagonalNewton,
-    "hessian diagonal": partial(DiagonalNewton, curvature="hessian"),
+    "ggn diagonal": partial(DiagonalNewton, lr=0.01),
+    "hessian diagonal": partial(DiagonalNewton, lr=0.01, curvature="hessian"),
 }
 every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 both_classes = pytest.mark.parametrize("make", [KFAC, DiagonalNewton])

@@ -1,0 +1,1 @@
+"""The optimizers against their targets: ``python -m benchmarks.optim --help``."""
