@@ -158,6 +158,14 @@ class GroupNormDerivatives(_Normalization):
         return groups.mean(-dims - 1, keepdim=True).expand_as(groups).flatten(-dims - 2, -dims - 1)
 
 
+class BatchStatisticsDerivatives(_Normalization):
+    """Mean and variance over all axes but the channels: the operation that InstanceNorm runs, on one folded row."""
+
+    def _mean(self, tensor: Tensor) -> Tensor:
+        dims = self.input.dim() - 2
+        return _spatial_mean(tensor, dims).mean(-dims - 2, keepdim=True)
+
+
 class _RunningNormalization(_Normalization):
     """A layer that may use stored statistics. It is then an affine map of each channel."""
 

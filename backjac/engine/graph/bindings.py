@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac.derivatives import Derivatives
+from backjac.derivatives.normalization import BatchStatisticsDerivatives
 from backjac.derivatives.registry import RULES
 from backjac.engine._torch import option, saved
 from backjac.engine.graph import kinds
@@ -171,20 +172,18 @@ def uses_batch_statistics(step: Step) -> bool:
 
 
 def _batch_norm(step: Step) -> Binding:
-    node, shape, training = step.node, step.layouts[0].shape, uses_batch_statistics(step)
+    node, shape = step.node, step.layouts[0].shape
+    eps = option(node, "eps", option(node, "epsilon"))
 
-    def settings(x: Tensor) -> dict[str, Any]:
-        if training:
-            wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            variance, mean = torch.var_mean(wide, [0, *range(2, x.dim())], correction=0)
-        else:
-            variance, mean = saved(node, "running_var"), saved(node, "running_mean")
-        eps = option(node, "eps", option(node, "epsilon"))
-        return {"running_mean": mean, "running_var": variance, "eps": eps, "training": False}
+    def stored(_: Tensor) -> dict[str, Any]:
+        return {"eps": eps, "training": False} | {name: saved(node, name) for name in ("running_mean", "running_var")}
 
-    binding = _norm(step, nn.BatchNorm2d, shape, settings)
-    # The parameters see batch statistics as they would see stored ones. The input does not.
-    return binding._replace(roles={1: "weight", 2: "bias"}) if training else binding
+    def measured() -> Derivatives:  # not by the node, whose second derivative cannot be differentiated again
+        module = SimpleNamespace(weight=saved(node, "weight"), bias=_operand(step, 2), eps=eps)
+        return BatchStatisticsDerivatives(module, saved(node, "input"), _blank(step, *shape))
+
+    binding = _norm(step, nn.BatchNorm2d, shape, stored)
+    return binding._replace(build=measured) if uses_batch_statistics(step) else binding
 
 
 def _span(step: Step) -> Binding:
