@@ -84,25 +84,31 @@ class Tiles:
         return self._last
 
     def check_cut(self, rows: slice) -> None:
-        """Raise if the first sample's output changes with its company, even by a path that autograd cannot see."""
-        expected = self.run(rows).output.detach()[0]
-        company = torch.tensor([0] + [self.samples - 1] * (rows.stop - 1), device="cpu")
-        call = self._part(lambda tensor, axis: tensor.index_select(axis, company.to(tensor.device)))
-        with self._same_draws(rows), call.made(call.x) as (output, _):
-            found = output.detach()[0]
-        if expected.numel() and not expected.is_meta:
-            slack = max(torch.finfo(expected.dtype).eps, torch.finfo(torch.float32).eps) ** 0.5
-            if found.shape != expected.shape or (found - expected).abs().max() > slack * expected.abs().max():
+        """Raise if a sample's output changes with its company, even by a path that autograd cannot see.
+
+        Both ends of the tile are tried, since a recurrence over the batch would spare one of them.
+        """
+        outputs = self.run(rows).output.detach()
+        for kept in (rows.start, rows.stop - 1):
+            company = [row if row == kept else self.samples - 1 for row in range(rows.start, rows.stop)]
+            if _differs(self._output_of(company, rows)[kept - rows.start], outputs[kept - rows.start]):
                 raise CoupledSamplesError(
                     "A sample's output changes with the other samples in its tile, or from run to run, so the tiles "
-                    "would not add up to one kernel. Remove operations across the batch, and random numbers that are "
-                    f"not from PyTorch's default generator; or run all samples at once, with tile_size={self.samples}."
+                    "would not add up to one kernel. If the samples are not on axis 0, say so with batch_dim=. Else "
+                    "remove operations across the batch, and random numbers that are not from PyTorch's default "
+                    f"generator; or run all samples at once, with tile_size={self.samples}."
                 )
 
     def sample_axis(self, tensor: Tensor) -> int | None:
         """Where a further argument has its samples: on the same axis as x, or else first. None if it is shared."""
         axes = (axis for axis in (self._axis, 0) if -tensor.dim() <= axis < tensor.dim())
         return next((axis for axis in axes if tensor.shape[axis] == self.samples), None)
+
+    def _output_of(self, samples: list[int], rows: slice) -> Tensor:
+        """With these samples in the place of ``rows``."""
+        call = self._part(lambda tensor, axis: tensor.index_select(axis, torch.tensor(samples, device=tensor.device)))
+        with self._same_draws(rows), call.made(call.x) as (output, _):
+            return output.detach()
 
     def _part(self, select: Callable[[Tensor, int], Tensor]) -> Call:
         def part(tensor: Tensor) -> Tensor:
@@ -127,3 +133,11 @@ class Tiles:
             for generator, earlier, current in zip(generators, first, now) if first is not now else ():
                 stack.callback(generator.set_state(earlier).set_state, current)
             yield
+
+
+def _differs(found: Tensor, expected: Tensor) -> bool:
+    """By more than rounding, which may be that of float32 inside any model."""
+    if found.shape != expected.shape or not expected.numel() or expected.is_meta:
+        return found.shape != expected.shape
+    slack = max(torch.finfo(expected.dtype).eps, torch.finfo(torch.float32).eps) ** 0.5
+    return bool((found - expected).abs().max() > slack * expected.abs().max())

@@ -90,11 +90,10 @@ def hessian(
             f"hessian takes a scalar, but got the shape {list(scalar.shape)}. Sum it, or use backjac.batch_hessian."
         )
     with sweeps.running():
-        first = Linearization([scalar], inputs, plain=True, rules=False)
+        first = _first_order(scalar, inputs, create_graph)
         _check(first, scalar, inputs, allow_unused)
-        require_differentiable(first.graph)
         shapes = [[*row.shape, *column.shape] for row in inputs for column in inputs]
-        remedy = "Use products with it: backjac.operators.HessianOperator."
+        remedy = "Use products with it: backjac.operators.Hessian."
         results = allocate(shapes, inputs * len(inputs), "The Hessian", remedy)
         rows = [tuple(results[start : start + len(inputs)]) for start in range(0, len(results), len(inputs))]
         for row, gradient in zip(rows, _gradients(first, torch.ones_like(scalar), inputs)):
@@ -124,8 +123,7 @@ def batch_hessian(
     sweeps = Sweeps("batch_hessian", chunk_size, create_graph, progress)
     with sweeps.running():
         chosen, entries = InputJacobian(output, input, sweeps, outputs, allow_unused).chosen, Entries(input, True)
-        first = Linearization([output], [input], plain=True, rules=False)
-        require_differentiable(first.graph)
+        first = _first_order(output, [input], create_graph)
         shape = [len(input), *chosen.shape, *entries.shape, *entries.shape]
         (result,) = allocate([shape], [input], f"A Hessian of shape {shape}", "Ask for fewer entries with outputs=.")
         inner = replace(sweeps, progress=progress and len(chosen) == 1)
@@ -157,6 +155,13 @@ def _check(linearization: Linearization, output: Tensor, inputs: Sequence[Tensor
         what = f"Input {position}" if len(inputs) > 1 else "The input"
         require_used(target is not None, output, input, allow_unused, what)
     linearization.graph.check_intact()
+
+
+def _first_order(output: Tensor, inputs: Sequence[Tensor], create_graph: bool) -> Linearization:
+    # Autograd's own nodes leave the leaner graph, but the third derivatives of its normalisations are wrong.
+    first = Linearization([output], inputs, plain=True, rules=create_graph)
+    require_differentiable(first.graph)
+    return first
 
 
 def _gradients(first: Linearization, seed: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
