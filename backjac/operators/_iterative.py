@@ -45,7 +45,7 @@ def _iterates(multiply: Multiply, b: Tensor, precondition: Multiply | None) -> I
 
 
 def top_eigenpairs(multiply: Multiply, k: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """By SciPy's Lanczos method, for products of vectors ``like``: values ``[k]``, descending, and vectors ``[P, k]``."""
+    """Values ``[k]``, descending, and vectors ``[P, k]``, by SciPy's Lanczos method on vectors such as ``like``."""
     linalg, random = require("scipy.sparse.linalg", extra="scipy"), require("numpy.random", extra="scipy")
     generator, tolerance = random.default_rng(0), torch.finfo(like.dtype).eps ** 0.7
 

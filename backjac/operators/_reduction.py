@@ -76,11 +76,11 @@ class Reduction:
             raise _unknown("its terms are means with unrelated denominators")
         return values[min(self._denominators)]
 
+    @torch.enable_grad()
     def _find_out(self, batch: Forward, divisors: list[float]) -> None:
         twice = mapped(lambda tensor: torch.cat([tensor, tensor]) if tensor.dim() else tensor, (batch.output, batch.y))
         try:
-            with torch.enable_grad():
-                loss = self._lossfunc(*twice)
+            loss = self._lossfunc(*twice)
         except (RuntimeError, ValueError, IndexError) as error:
             raise _unknown("it fails on a batch that is repeated along axis 0") from error
         repeated, slack = Objective([loss], [torch.ones_like(loss)]), _slack(loss)

@@ -1,0 +1,186 @@
+"""Which parameters an operator covers, that it leaves no trace on the model, and that it is never stale."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import backjac
+from backjac.errors import CoupledSamplesError, ModifiedValueError, UnsupportedError
+from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
+from test.operators import dense
+from test.zoo import Net
+
+KINDS = [GGN, Hessian, Fisher, Kronecker, Diagonal]
+
+
+@pytest.fixture
+def case(device):
+    return dense.small(device)
+
+
+@pytest.mark.parametrize("kind", [GGN, Hessian, Fisher, Diagonal])
+def test_chosen_parameters_keep_their_order(kind, case):
+    index = torch.tensor([*range(40, 44), *range(15)])
+    operator = dense.build(kind, case, params=["2.bias", case.model[0].weight])
+    assert list(operator.shapes) == ["2.bias", "0.weight"]
+    whole = dense.matrix(dense.build(kind, case))
+    dense.close(dense.matrix(operator), whole[index][:, index])
+    dense.close(operator.diagonal(), whole.diagonal()[index])
+
+
+def test_a_function_of_plain_tensors(case):
+    w, b, v, c = params = [p.detach().clone().requires_grad_() for p in case.model.parameters()]
+    operator = GGN(lambda x: F.linear(F.linear(x, w, b).tanh(), v, c), case.loss, dense.batches(case), params)
+    dense.close(dense.matrix(operator), dense.ggn(case))
+    dense.close(operator.diagonal(), dense.ggn(case).diagonal())
+
+
+def test_an_extended_model_keeps_its_sample_axis(case):
+    expected = dense.fisher(case)
+    model = backjac.extend(Net(lambda m, x: m.net(x).T, net=case.model), batch_dim=1)
+    dense.close(
+        dense.matrix(Fisher(model, lambda f, y: case.loss(f.T, y), (case.x, case.y), reduction="mean")), expected
+    )
+
+
+def test_coupled_samples(case, monkeypatch):
+    case.model.insert(1, nn.BatchNorm1d(5).to(case.x))
+    for kind, reference in ((GGN, dense.ggn), (Hessian, dense.hessian), (Fisher, dense.fisher)):
+        operator, expected = dense.build(kind, case), reference(case)
+        dense.close(dense.matrix(operator), expected)
+        dense.close(operator.diagonal(), expected.diagonal())
+    assert dense.build(Kronecker, case).trace() > 0
+    monkeypatch.setattr("backjac.operators.matrix_free._AFFORDABLE_COLUMNS", 10)
+    for refused in (operator.diagonal, lambda: dense.build(Kronecker, case, ekfac=True)):
+        with pytest.raises(CoupledSamplesError):
+            refused()
+
+
+@pytest.mark.parametrize("kind", [GGN, Hessian, Fisher, Kronecker])
+def test_nothing_is_left_behind(kind, case):
+    case.model.insert(1, nn.BatchNorm1d(5).to(case.x))
+    case.model = Net(lambda m, x: checkpoint(m.net, x, use_reentrant=False), net=case.model)
+    case.loss(case.model(case.x), case.y).backward()
+    before, random = copy.deepcopy(case.model.state_dict()), torch.get_rng_state()
+    grads, buffers = [p.grad.clone() for p in case.model.parameters()], list(case.model.buffers())
+    with torch.no_grad():
+        operator = dense.build(kind, case)
+        operator.solve(operator @ grads, 10.0)
+    torch.testing.assert_close(case.model.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close([p.grad for p in case.model.parameters()], grads, rtol=0, atol=0)
+    assert all(new is old for new, old in zip(case.model.buffers(), buffers))
+    assert torch.equal(torch.get_rng_state(), random)
+    assert not any(module._forward_hooks for module in case.model.modules())
+
+
+@pytest.mark.parametrize("kind", [GGN, Hessian, Fisher])
+def test_one_batch_takes_no_new_forward_pass(kind, case):
+    operator, calls = dense.build(kind, case), []
+    vector = dense.matrix(operator)[0]
+    case.model.register_forward_hook(lambda *_: calls.append(1))
+    operator.solve(operator @ vector, 1.0)
+    assert not calls
+
+
+CHANGES = {
+    "in place": lambda c: c.model[0].weight.mul_(2),
+    "one entry, through .data": lambda c: c.model[0].weight.data[0, 0].add_(1e-3),
+    "new .data": lambda c: setattr(c.model[0].bias, "data", c.model[0].bias + 1),
+    "buffer": lambda c: c.model[1].running_mean.add_(1),
+    "mode": lambda c: c.model.train(),
+    "input": lambda c: c.x.mul_(2),
+    "labels": lambda c: c.y.copy_((c.y + 1) % 4),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_followed(change, case):
+    case.model.insert(1, nn.BatchNorm1d(5).to(case.x).eval())
+    operator = dense.build(Hessian, case)
+    dense.matrix(operator)
+    with torch.no_grad():
+        CHANGES[change](case)
+    dense.close(dense.matrix(operator), dense.hessian(case))
+
+
+def test_a_change_is_followed_over_batches(case):
+    operator = dense.build(GGN, case, dense.batches(case))
+    case.model[0].weight.data.mul_(2)
+    dense.close(operator.diagonal(), dense.ggn(case).diagonal())
+
+
+def test_a_replaced_parameter_is_refused(case):
+    operator = dense.build(GGN, case)
+    case.model[0].weight = nn.Parameter(case.model[0].weight.detach())
+    with pytest.raises(ModifiedValueError, match="replaced"):
+        dense.matrix(operator)
+
+
+@pytest.mark.parametrize("kind", [Kronecker, Diagonal])
+def test_a_stored_operator_lets_go_of_the_model(kind, case):
+    operator, model = dense.build(kind, case), weakref.ref(case.model)
+    expected, case.model = dense.matrix(operator), None
+    gc.collect()
+    assert model() is None
+    assert torch.equal(dense.matrix(operator), expected)
+
+
+def test_a_hidden_second_derivative_is_refused(case):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, grad):
+            return 2 * ctx.saved_tensors[0] * grad
+
+    case.model = Net(lambda m, x: Square.apply(m.net(x)), net=case.model)
+    for kind in (GGN, Hessian):
+        with pytest.raises(UnsupportedError):
+            dense.matrix(dense.build(kind, case))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_lower_precision(kind, dtype, case):
+    options = {"kind": "ggn"} if kind is Kronecker else {}
+    expected = dense.matrix(dense.build(kind, case, **options))
+    case.model, case.x = case.model.to(dtype), case.x.to(dtype)
+    found = dense.matrix(dense.build(kind, case, dense.batches(case), **options))
+    assert found.dtype == torch.float32
+    dense.close(found.double(), expected, 10 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("params", "match"),
+    [
+        (["1.weight"], "'1.weight' is no parameter"),
+        ([torch.ones(2, requires_grad=True)], "Item 0 of params"),
+        (["0.weight", "0.weight"], "twice"),
+        ("2.bias", "requires grad"),
+        ([], "no trainable"),
+    ],
+)
+def test_bad_parameters(params, match, case):
+    case.model[2].bias.requires_grad_(False)
+    with pytest.raises(ValueError, match=match):
+        dense.build(GGN, case, params=params)
+
+
+def test_bad_losses(case):
+    data = case.x, case.y
+    with pytest.raises(TypeError, match="lossfunc must be"):
+        GGN(case.model, nn.CrossEntropyLoss, data)
+    with pytest.raises(ValueError, match="must be one number"):
+        GGN(case.model, nn.CrossEntropyLoss(reduction="none"), data)
+    with pytest.raises(ValueError, match="no autograd graph"):
+        GGN(case.model, lambda f, y: f.detach().sum(), data)
