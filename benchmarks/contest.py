@@ -96,7 +96,7 @@ class Outcome:
 
 def silence_peers():
     """They warn of their own inner workings. backjac's warnings still show."""
-    warnings.filterwarnings("ignore", module="torch|backpack|opacus|curvlinops|benchmarks.contestants.(peers|func)")
+    warnings.filterwarnings("ignore", module="torch|backpack|opacus|curvlinops|benchmarks.*(peers|func|workloads)")
 
 
 def reason(exception):

@@ -55,7 +55,7 @@ class _OutOfPlaceResidual(Residual):
 
 class _BatchedPositionsGPT(GPT):
     def forward(self, ids):
-        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
         return self.head(self.norm(self.blocks(self.tokens(ids) + self.positions(positions)))).transpose(1, 2)
 
 
