@@ -163,7 +163,8 @@ class Layer(Operation):
 def operation_for(step: Step, rules: bool = True) -> Operation:
     if step.kind in kinds.IDENTITIES:
         return Identity(step)
-    if rules and (binding := bind(step)):
+    # A class knows one output. The backward pass of GroupNorm also reads its others, the statistics.
+    if rules and step.used <= {0} and (binding := bind(step)):
         return Layer(step, binding)
     if any(value.layout.dtype.is_complex for _, value in step.operands) or step.layouts[0].dtype.is_complex:
         return Operation(step)
