@@ -32,7 +32,7 @@ class Ranks:
         for indices in buckets.values():
             flat = torch.cat([tensors[index].flatten() for index in indices])
             dist.all_reduce(flat, group=self._group)
-            for index, part in zip(indices, flat.split([tensors[index].numel() for index in indices])):
+            for index, part in zip(indices, flat.split_with_sizes([tensors[index].numel() for index in indices])):
                 totals[index] = part.view(tensors[index].shape).clone()
         return totals
 

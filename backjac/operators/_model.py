@@ -87,7 +87,7 @@ class Model:
 
     def state(self, data: Sequence[Tensor]) -> list[Any]:
         """Differs from an earlier one if a parameter, a buffer, a mode or one of the tensors ``data`` has changed."""
-        parameters = dict.fromkeys(p for module in self._modules for p in module.parameters())
+        parameters: dict[Tensor, None] = dict.fromkeys(p for module in self._modules for p in module.parameters())
         if not self._registered <= parameters.keys() or not all(p.requires_grad for p in self.parameters.values()):
             raise ModifiedValueError("A parameter of this operator was replaced or frozen. Build a new operator.")
         parameters.update(dict.fromkeys(self.parameters.values()))

@@ -63,7 +63,7 @@ class Problem:
         group: dist.ProcessGroup | None = None,
     ) -> None:
         if isinstance(model, DistributedDataParallel):
-            model, group = model.module, group or model.process_group
+            group, model = group or model.process_group, model.module
         self.model, self.ranks, self.progress = Model(model, lossfunc, params), Ranks(group), progress
         self._batches, self._reduction = batches_of(data), Reduction(lossfunc, reduction)
         self._squared, self._ordered, self._checks = squared, ordered, check_deterministic
@@ -98,7 +98,8 @@ class Problem:
 
     def _survey(self) -> None:
         """A pass with other random numbers than `visit` has, so that whatever depends on them shows there."""
-        self._losses, self._order, counts, refusal = [], [], [], None
+        counts: list[float] = []
+        self._losses, self._order, refusal = [], [], None
         try:
             with self._pass(self._seed + 1):
                 for batch, count in self._forwards("Reading the data"):

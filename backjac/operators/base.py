@@ -10,6 +10,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from backjac._memory import empty
 from backjac._optional import require
 from backjac.errors import UnsupportedError
 
@@ -105,7 +106,7 @@ class Operator(ABC):
 
     def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         """``[P]``, from a tensor for each parameter."""
-        return self._joined(self._stacks(tensors))[0]
+        return self._joined([stack.detach() for stack in self._stacks(tensors)])[0]
 
     def unflatten(self, vector: Tensor) -> list[Tensor]:
         """A tensor for each parameter, from ``[P]``. From ``[P, K]``, each is ``[K, *p.shape]``."""
@@ -143,18 +144,20 @@ class Operator(ABC):
 
     def _like(self, vector: Tensor | Sequence[Tensor], stacks: Stacks) -> Tensor | list[Tensor]:
         if not isinstance(vector, Tensor):
-            return [stack[0].to(self.dtype) for stack in stacks]
+            return [stack[0].to(self.dtype).contiguous() for stack in stacks]
         return self._joined(stacks)[0] if vector.dim() == 1 else self._joined(stacks).mT
 
     def _split(self, rows: Tensor) -> Stacks:
         """From ``[V, P]``."""
-        parts = zip(rows.split(self._sizes, 1), self.shapes.values())
+        parts = zip(rows.split_with_sizes(self._sizes, 1), self.shapes.values())
         return self._placed([part.reshape(len(rows), *shape) for part, shape in parts])
 
     def _joined(self, stacks: Stacks) -> Tensor:
         """``[V, P]``."""
-        parts = zip(stacks, self._sizes)
-        return torch.cat([stack.reshape(len(stack), size).to(self.device, self.dtype) for stack, size in parts], 1)
+        rows = empty((len(stacks[0]), self.shape[0]), stacks[0].new_empty(0, dtype=self.dtype, device=self.device))
+        for part, stack in zip(rows.split_with_sizes(self._sizes, 1), stacks):
+            part.view(stack.shape).copy_(stack)
+        return rows
 
     def _placed(self, stacks: Stacks) -> Stacks:
         if any(stack.is_complex() for stack in stacks):

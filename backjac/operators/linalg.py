@@ -20,7 +20,7 @@ def decompose(factor: Tensor) -> tuple[Tensor, Tensor]:
     for dtype, shift in ((wide.dtype, 0.0), (torch.float64, 0.0), (torch.float64, 1e-3)):
         matrix = wide.to(dtype) / scale
         matrix.diagonal().add_(shift)
-        with contextlib.suppress(torch.linalg.LinAlgError):
+        with contextlib.suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
             values, vectors = torch.linalg.eigh(matrix)
             if (values.sum() + vectors.sum()).isfinite():
                 return ((values - shift).clamp_min(0) * scale).to(wide.dtype), vectors.to(wide.dtype).contiguous()

@@ -41,7 +41,7 @@ class _Batch:
     def __call__(self, stacks: Stacks) -> Stacks:
         if len(stacks[0]) == 1 or len(stacks[0]) <= self._width:
             return self._product(stacks)
-        chunks = [self._product(list(chunk)) for chunk in zip(*(stack.split(self._width) for stack in stacks))]
+        chunks = [self._product(list(chunk)) for chunk in zip(*(torch.split(stack, self._width) for stack in stacks))]
         return [torch.cat(parts) for parts in zip(*chunks)]
 
 
