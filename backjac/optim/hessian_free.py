@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from backjac.engine import Curvature, Quantity, SampledRoot, without_autocast
 from backjac.operators.solvers import Iterate, Multiply, conjugate_gradients, norm
-from backjac.optim._base import adapt_damping, check_choice, check_count, check_range, reduction_ratio
+from backjac.optim._base import adapt_damping, all_finite, check_choice, check_count, check_range, reduction_ratio
 from backjac.optim._observing import ObservingOptimizer
 from backjac.optim._quadratic import Replay
 from backjac.optim._ranks import Sums
@@ -29,6 +29,10 @@ class _Candidate(NamedTuple):
 
     step: Tensor
     value: float
+
+
+class _Diagonal(_SampledDiagonal):
+    signed = True  # the loss need not be convex in the model's outputs
 
 
 class HessianFree(ObservingOptimizer):
@@ -151,7 +155,7 @@ class HessianFree(ObservingOptimizer):
         return bool(self._shared["precondition"])
 
     def _quantities(self, generator: torch.Generator) -> Sequence[Quantity]:
-        return [_SampledDiagonal(SampledRoot(1, generator))]
+        return [_Diagonal(SampledRoot(1, generator))]
 
     def _sums(self, quantities: Sequence[Any], results: Sequence[dict[Any, Any]]) -> Sums:
         (values,) = results
@@ -190,16 +194,21 @@ class HessianFree(ObservingOptimizer):
         start = flatten(previous, gradient)
         iterates = run(start if start.any() else None)
         first = next(iterates)
-        iterates = itertools.chain([first], iterates) if first.value <= 0 else run(None)  # it must beat standing still
-        candidates = self._truncate(iterates, damping)
-        if not (math.isfinite(scale) and all(math.isfinite(each.value) for each in candidates)):
+        is_useful = first.value < 0 or not start.any()  # a warm start must beat standing still
+        iterates = itertools.chain([first], iterates) if is_useful else run(None)
+        candidates, last = self._truncate(iterates)
+        flat = last.flat_direction
+        if not math.isfinite(scale + last.value) or (flat is not None and not all_finite([curved(flat)])):
             self._warn("a product with the curvature is not finite. Check the batch and the loss.")
             return []
         shared["scale"] = scale
+        if flat is not None and last.value == 0:  # CG could not move, so the line search gets a direction of descent
+            step = flat * (norm(gradient) / norm(flat) / damping)
+            return [_Candidate(step, float(step @ gradient))]
         return candidates
 
-    def _truncate(self, iterates: Iterator[Iterate], damping: float) -> list[_Candidate]:
-        """Run CG until it stalls."""
+    def _truncate(self, iterates: Iterator[Iterate]) -> tuple[list[_Candidate], Iterate]:
+        """Run CG until it stalls. Returns the candidates, and its last iterate."""
         candidates, values, next_kept = [], [], 1
         for count, iterate in enumerate(iterates):
             values.append(iterate.value)
@@ -212,12 +221,8 @@ class HessianFree(ObservingOptimizer):
                 candidates.append(_Candidate(iterate.solution, iterate.value))
                 next_kept = math.ceil(1.3 * count)
         self._shared["iterations"] = count
-        if iterate.flat_direction is not None and iterate.value == 0:
-            # CG met negative curvature before it could move, so the line search gets the direction of descent.
-            step = iterate.flat_direction * (norm(iterate.residual) / norm(iterate.flat_direction) / damping)
-            return [_Candidate(step, -float(step @ iterate.residual))]
         earlier = [each for each in candidates if each.step is not iterate.solution]
-        return [*earlier, _Candidate(iterate.solution, iterate.value)]
+        return [*earlier, _Candidate(iterate.solution, iterate.value)], iterate
 
     # Trials.
 

@@ -1,0 +1,231 @@
+"""Nonlinear least squares, for a residual that any closure computes."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from backjac.engine import unheard, without_autocast
+from backjac.operators.solvers import norm
+from backjac.optim._base import SecondOrderOptimizer, SkippedStepWarning, all_finite, check_choice, check_range
+from backjac.optim._damped import DampedSystem, ParameterSpace, SampleSpace
+from backjac.optim._marquardt import Outcome, Search, half_square
+from backjac.optim._quadratic import Replay
+from backjac.optim._residual_jacobian import ResidualJacobian
+from backjac.optim._trials import Trials, flatten
+
+_ByParameter = dict[Tensor, Tensor]
+
+_SCALE_MEMORY = 0.8  # the most that a scale shrinks in one step, unless its column all but vanishes
+
+
+class LevenbergMarquardt(SecondOrderOptimizer):
+    """Minimises the loss ``‖r‖² / 2`` of a residual r by damped Gauss-Newton steps.
+
+    A step solves ``(JᵀJ + damping D²) s = -Jᵀr``, in parameter space or in sample space, whichever is smaller. D holds
+    the norms of J's columns, so the units of the residual and of the parameters do not matter. The linear algebra is
+    in float64. ``.grad`` is neither read nor written.
+
+    Args:
+        params: Tensors, or groups with their own ``lr``.
+        lr: The fraction of each step that is tried. A group with a lower one than others is damped that much more,
+            and one with 0 stays fixed.
+        damping: The initial one. It adapts.
+        scaling: Whether each ``"entry"`` has its own scale in D, or each ``"tensor"``, as always in sample space.
+            ``"auto"`` is ``"tensor"`` if any parameter is a matrix, as in a network. With ``"none"``, D is 1.
+    """
+
+    _FORMAT = ("LevenbergMarquardt", 1)
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1.0,
+        *,
+        damping: float = 1e-2,
+        scaling: Literal["auto", "entry", "tensor", "none"] = "auto",
+    ) -> None:
+        check_range("damping", damping, closed="neither")
+        check_choice("scaling", scaling, ("auto", "entry", "tensor", "none"))
+        shared = {"damping": damping, "scaling": scaling, "steps": 0, "promise": math.inf}
+        super().__init__(params, {"lr": lr}, shared | self._blank_log())
+
+    @property
+    def damping(self) -> float:
+        """The damping with which the next step starts. It may be set."""
+        return float(self._shared["damping"])
+
+    @damping.setter
+    def damping(self, value: float) -> None:
+        check_range("damping", value, closed="neither")
+        self._shared["damping"] = value
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been accepted."""
+        return int(self._shared["steps"])
+
+    @property
+    def accepted(self) -> bool:
+        """Whether the latest call of `step` moved the parameters."""
+        return bool(self._shared["accepted"])
+
+    @property
+    def converged(self) -> bool:
+        """Whether the latest call of `step` found that no progress is possible, to within rounding."""
+        return bool(self._shared["converged"])
+
+    @property
+    def loss(self) -> float | None:
+        """The loss after the latest call of `step`."""
+        return self._shared["loss"]  # type: ignore[no-any-return]
+
+    @property
+    def reduction_ratio(self) -> float | None:
+        """The actual over the predicted decrease of the loss, in the latest step's last trial."""
+        return self._shared["reduction_ratio"]  # type: ignore[no-any-return]
+
+    @property
+    def rejections(self) -> int:
+        """How often the latest step had to raise the damping."""
+        return int(self._shared["rejections"])
+
+    @property
+    def space(self) -> Literal["parameter", "sample"] | None:
+        """Where the latest step solved its system."""
+        return self._shared["space"]  # type: ignore[no-any-return]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of real parameters."""
+        super().add_param_group(param_group)
+        if not all(parameter.is_floating_point() for parameter in self.param_groups[-1]["params"]):
+            self.param_groups.pop()
+            raise ValueError("LevenbergMarquardt needs real floating-point parameters. Store complex ones as real.")
+
+    def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor:  # type: ignore[override]
+        """Raise the damping until a trial is accepted or no progress is possible.
+
+        Args:
+            closure: Returns the residual, a real or complex tensor of any shape, and does not call ``backward``. It
+                is called several times, with the same random numbers.
+
+        Returns:
+            The loss before the step. See `loss` for the one after it.
+        """
+        if closure is None:
+            raise TypeError("LevenbergMarquardt.step needs a closure that returns the residual tensor.")
+        replay = Replay(nn.Module(), self._parameters())
+        with torch.enable_grad():
+            output = _real(closure())
+        residual = output.detach().flatten().to(torch.float64, copy=True)
+        loss = half_square(residual)
+        self._shared.update(self._blank_log(), loss=loss)
+        groups = self.param_groups
+        rates = {p: float(g["lr"]) for g in groups for p in g["params"] if g["lr"] and p.requires_grad and p.numel()}
+        if not math.isfinite(loss):
+            _warn("the residual, or its square, is not finite. Check the data and the starting point.")
+        elif rates:
+            self._descend(Trials(lambda: _real(closure()), list(rates), replay), rates, output, residual)
+        return residual.new_tensor(loss, dtype=torch.promote_types(output.dtype, torch.float32))
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        check_range("lr", group["lr"], 0, 2)
+        for name in {"damping", "scaling"} & group.keys():
+            raise ValueError(f"{name} holds for all parameters. Pass it to LevenbergMarquardt, not to a group.")
+
+    @staticmethod
+    def _blank_log() -> dict[str, Any]:
+        log = {"accepted": False, "converged": False, "rejections": 0}
+        return log | dict.fromkeys(["loss", "reduction_ratio", "space"])
+
+    def _descend(self, trials: Trials, rates: dict[Tensor, float], output: Tensor, residual: Tensor) -> None:
+        parameters = list(rates)
+        with torch.no_grad(), without_autocast(), unheard():
+            jacobian = ResidualJacobian(output, parameters)
+            if not jacobian.is_connected:
+                raise ValueError(
+                    "The residual was not computed from any of the parameters. Do not detach it, and pass "
+                    "create_graph=True where it takes derivatives."
+                )
+            system, norms, scales = self._system(jacobian, rates)
+        if not all_finite([system.gram, *scales.values()]):
+            _warn("the Jacobian is not finite. Look for a root, a power or a norm at zero, or for a masked NaN.")
+            return
+
+        def evaluate(step: Tensor) -> Tensor | None:
+            moved = trials.evaluate(step * system.weights)
+            if moved is not None and moved.shape != output.shape:
+                raise ValueError(
+                    f"The residual had shape {list(output.shape)}, and {list(moved.shape)} in a trial of the same "
+                    "step. Choose the batch outside the closure, and set unwanted entries to zero."
+                )
+            return None if moved is None else moved.flatten().double()
+
+        size, magnitude = (
+            norm(flatten([p.detach().flatten().to(residual) * factors[p] for p in parameters], residual))
+            for factors in (scales, norms)
+        )
+        search = Search(system, residual, evaluate, max(rates.values()), size, magnitude, jacobian.eps)
+        outcome = search.run(self.damping, self._shared["promise"])
+        if outcome is None:
+            _warn("no damping gave a system that could be solved and a finite trial. Check the closure's values.")
+            return
+        if outcome.step is not None:
+            trials.take(outcome.step * system.weights)
+            for parameter, scale in scales.items():
+                self.state[parameter]["scale"] = scale.to(parameter.device)
+        self._record(outcome, "parameter" if isinstance(system, ParameterSpace) else "sample")
+
+    def _system(
+        self, jacobian: ResidualJacobian, rates: dict[Tensor, float]
+    ) -> tuple[DampedSystem, _ByParameter, _ByParameter]:
+        """The linear model in scaled parameters, the norms of J's columns, and D."""
+        parameters, fastest, scaling = list(rates), max(rates.values()), self._shared["scaling"]
+        if scaling == "auto":  # in a network, a scale of its own would let a saturated unit run away
+            scaling = "tensor" if any(parameter.dim() > 1 for parameter in parameters) else "entry"
+        measured: _ByParameter = {}
+        scales: _ByParameter = {}
+
+        def weigh(index: int, norms: Tensor) -> Tensor:
+            parameter, count = parameters[index], len(norms)
+            measured[parameter] = norms
+            if scaling == "none":
+                norms = norms.new_ones(1)
+            elif scaling == "tensor":
+                norms = norms.square().mean(0, keepdim=True).sqrt()
+            # A column that shrinks must not set its parameter loose at once (Moré, 1978), nor hold it back for ever.
+            earlier = self.state.get(parameter, {}).get("scale", norms).to(norms)
+            earlier = earlier if len(earlier) <= count else earlier.amax()
+            scale = scales[parameter] = (_SCALE_MEMORY * earlier).clamp(norms, norms * jacobian.eps ** (-1 / 3))
+            return (math.sqrt(rates[parameter] / fastest) / scale.where(scale > 0, math.inf)).expand(count)
+
+        rows, columns = jacobian.shape
+        return (ParameterSpace if columns <= rows else SampleSpace)(jacobian, weigh), measured, scales
+
+    def _record(self, outcome: Outcome, space: str) -> None:
+        accepted = outcome.step is not None
+        if accepted:
+            self._shared.update(steps=self.steps + 1, damping=outcome.damping, promise=outcome.promise)
+        self._shared.update(accepted=accepted, converged=not accepted, loss=outcome.loss, space=space)
+        self._shared.update(reduction_ratio=outcome.ratio, rejections=outcome.rejections)
+
+
+def _real(residual: Any) -> Tensor:
+    """The closure's result, once it is known to be a residual."""
+    if not isinstance(residual, Tensor):
+        raise TypeError(
+            f"The closure must return the residual as one tensor, not a {type(residual).__name__}. Join several with "
+            "torch.cat([part.flatten() for part in parts])."
+        )
+    if not residual.numel():
+        raise ValueError("The residual is empty, so there is nothing to fit. Skip empty batches.")
+    return torch.view_as_real(residual.resolve_conj()) if residual.is_complex() else residual
+
+
+def _warn(cause: str) -> None:
+    warnings.warn(f"LevenbergMarquardt skipped a step: {cause}", SkippedStepWarning, stacklevel=5)
