@@ -23,17 +23,22 @@ class KFRA(KroneckerExtension):
     merge = Extension.merge  # the recursion is not linear in the samples
 
     def finish(self, partials: Results, objective: Objective) -> Results:
-        sums: dict[int, Results] = {1: {}, -1: {}}
+        sums: Results = {}
         for name, sign, block in Chain(objective).blocks():
-            parameter = objective.parameters[name]
-            sums[sign][parameter] = self.reduce(parameter, block, sums[sign].get(parameter))
-        return sums[1] | {p: _difference(sums[1][p], negative) for p, negative in sums[-1].items()}
+            p = objective.parameters[name]
+            if sign > 0:
+                sums[p] = self.reduce(p, block, sums.get(p))
+            else:  # B - b = -(-B + b)
+                sums[p] = _negated(self.reduce(p, block, _negated(sums[p])))
+        return sums
 
 
-def _difference(positive: KroneckerSums, negative: KroneckerSums) -> KroneckerSums:
-    """Gradient factors subtract, and the input factor is the same on both sides."""
-    products = {}
-    for use, product in positive.products.items():
-        pairs = enumerate(zip(product.factors, negative.products[use].factors))
-        products[use] = product._replace(factors=[a if axis == product.input_axis else a - b for axis, (a, b) in pairs])
-    return replace(positive, products=products)
+def _negated(sums: KroneckerSums) -> KroneckerSums:
+    """With the sign of the gradient factors turned."""
+    products = {
+        use: product._replace(
+            factors=[f if axis == product.input_axis else -f for axis, f in enumerate(product.factors)]
+        )
+        for use, product in sums.products.items()
+    }
+    return replace(sums, products=products)

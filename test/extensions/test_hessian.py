@@ -9,7 +9,7 @@ from torch import nn
 
 import backjac
 from backjac.engine.second_order import diagonal
-from backjac.errors import CoupledSamplesError, MemoryLimitError, NonFiniteError, SlowPathWarning
+from backjac.errors import CoupledSamplesError, MemoryLimitError, NonFiniteError, SlowPathWarning, UnsupportedError
 from backjac.extensions import BatchDiagHessian, DiagGGNExact, DiagHessian, DiagHessianMC
 from test import reference
 from test.extensions.curvature import (
@@ -35,6 +35,7 @@ MODELS = {
     "used_twice_with_nothing_between": lambda: Net(lambda m, x: m.b(m.a(m.a(x))), a=L(3, 3), b=L(3, 4)),
     "used_side_by_side": lambda: Net(lambda m, x: m.a(x).sin() + m.a(x.flip(1)).cos(), a=L(3, 4)),
     "curved_weight": lambda: Net(lambda m, x: F.linear(x, m.a.weight.exp(), m.a.bias).tanh(), a=L(3, 4)),
+    "complex_inside": lambda: Net(lambda m, x: torch.fft.fft(m.a(x)).abs(), a=L(3, 4)),
     "gated": lambda: Net(lambda m, x: m.b(m.a(x) * m.a(x).sigmoid()), a=L(3, 2), b=L(2, 4)),
 }
 
@@ -274,3 +275,24 @@ def test_hutchinson_checks_its_arguments():
         DiagHessianMC(0)
     with pytest.raises(TypeError, match="generator"):
         DiagHessianMC(generator=3)
+
+
+class OnceDifferentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, grad):
+        return 3 * ctx.saved_tensors[0] ** 2 * grad
+
+
+@pytest.mark.parametrize("extension", [DiagHessian, BatchDiagHessian, DiagHessianMC])
+@pytest.mark.parametrize("where", ["model", "loss"])
+def test_a_backward_with_no_derivative_is_refused(where, extension, data):
+    inner, outer = (OnceDifferentiable.apply, torch.clone)[:: 1 if where == "model" else -1]
+    model = Net(lambda m, x: inner(m.a(x)), a=L(3, 4)).to(data[0])
+    with pytest.raises(UnsupportedError, match="once_differentiable"):
+        extracted(model, lambda: outer(model(data[0])).sum(), extension())

@@ -263,6 +263,7 @@ NO_CHAINS = {
     "reused": (lambda m, x: m.a(m.a(x)), "has no single layer"),
     "split": (lambda m, x: torch.mul(*m.a(x).chunk(3, 1)[:2]), "branches"),
     "sorted": (lambda m, x: m.a(x)[x[:, 0].argsort()], "reordered"),
+    "idle_branch": (lambda m, x: torch.cat([m.a(x), m.b(x[:0])]) + m.a(x), "has no single layer"),
     "two_outputs": (lambda m, x: (m.a(x), m.b(x)), "several tensors"),
 }
 
@@ -274,6 +275,12 @@ def test_kfra_refuses_other_graphs(name, device):
     with pytest.raises(UnsupportedError, match=f"only for a chain of layers, but .*{cause}"):
         extracted(model, lambda: sum(map(squares, model(x))), KFRA())
     assert all(p.grad is None for p in model.parameters())
+
+
+def test_kfra_refuses_complex_activations(device):
+    model, x = Net(lambda m, x: torch.fft.fft(m.a(x)).abs(), a=L(3, 4)).to(device, torch.float64), randn(device, 6, 3)
+    with pytest.raises(UnsupportedError, match="complex dtype"):
+        extracted(model, lambda: squares(model(x)), KFRA())
 
 
 def test_kfra_refuses_a_matrix_that_cannot_fit(device):

@@ -12,7 +12,7 @@ from backjac.engine import _torch
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.run import without_autocast
-from backjac.engine.graph.linearization import Linearization, columns_per_chunk
+from backjac.engine.graph.linearization import Linearization, columns_per_chunk, require_differentiable
 from backjac.errors import NotExtendedError
 
 
@@ -65,6 +65,7 @@ class Curvature:
     @functools.cached_property
     def _gradient(self) -> Linearization:
         first = Linearization(self.objective.roots, self.parameters, plain=True, rules=False)
+        require_differentiable(first.graph)
         with torch.enable_grad():
             stacks = first.pull([grad[None] for grad in self.objective.grads])
             gradients = [(None, 0) if stack is None else stack.squeeze(0) for stack in stacks]

@@ -12,7 +12,7 @@ from torch import Tensor
 from backjac.engine._torch import Edge, kind_of, option, saved
 from backjac.engine.backward.objective import Objective
 from backjac.engine.graph import kinds
-from backjac.engine.graph.linearization import Linearization
+from backjac.engine.graph.linearization import Linearization, require_differentiable
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.hooks import LOSS, Loss
 from backjac.losses import DiagonalHessian, LossHessian, SoftmaxHessian
@@ -50,6 +50,7 @@ class LossCurvature:
 
     @functools.cached_property
     def _second_derivative(self) -> Linearization:
+        require_differentiable(self._reached(self.edges)[0])
         with torch.enable_grad():
             stacks = self._objective.gradients(self.edges)
             gradients = [(None, 0) if stack is None else stack[0] for stack in stacks]

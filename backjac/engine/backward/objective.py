@@ -103,7 +103,7 @@ class Objective:
         owners = {edge: each for edge, each in self.outputs.items() if each is not None}
         if len(owners) < len(self.outputs):
             raise BatchError("An output of the model has no axis batch_dim. Pass extend the axis that counts samples.")
-        return owners
+        return _unfolded(owners)
 
     @functools.cached_property
     def samples(self) -> int:
@@ -156,6 +156,20 @@ class Objective:
                 list(at.items()), self.parameters, (), self.batch, independent, plain=torch.is_grad_enabled()
             )
         return self._jacobians[key]
+
+
+def _unfolded(owners: dict[Edge, Owners]) -> dict[Edge, Owners]:
+    """Outputs with several rows for each sample, as a router's logits have, as owned by those samples.
+
+    Only where the other outputs were computed from them, so that the plan checks which rows are whose.
+    """
+    samples = min((each.samples for each in owners.values()), default=0)
+    folded = {edge: each for edge, each in owners.items() if 0 < samples < each.samples and each.samples % samples == 0}
+    sources = walk(node for (node, _), each in owners.items() if each.samples == samples) if folded else ()
+    below = {edge for node in sources for edge in node.next_functions}
+    return owners | {
+        edge: Owners(samples, each.inner * each.samples // samples) for edge, each in folded.items() if edge in below
+    }
 
 
 def batch_among(inputs: Sequence[Tensor], samples: int) -> list[Tensor]:

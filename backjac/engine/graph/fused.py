@@ -21,10 +21,10 @@ Cell = Callable[[Tensor, Tensor, State], State]
 def rebuild(node: Node, kind: str, plain: bool) -> list[Tensor] | None:
     """The node's outputs from plain operations, or None if the node serves as it is.
 
-    Recurrent layers are always rebuilt, to expose their weights as Linear layers. With ``plain``, so are
-    attention and Hardsigmoid, which have no second derivative, and weight norm, whose second derivative is wrong.
+    Recurrent layers and grouped products are always rebuilt, to expose their weights as Linear layers. With ``plain``,
+    so are attention and Hardsigmoid, which have no second derivative, and weight norm, whose second derivative is wrong.
     """
-    rule = _RECURRENT.get(kind) or (_SECOND_ORDER.get(kind) if plain else None)
+    rule = _LAYERS.get(kind) or (_SECOND_ORDER.get(kind) if plain else None)
     if rule is None:
         return None
     with torch.enable_grad(), torch.autocast(layouts(node)[0].device.type, enabled=False):
@@ -49,6 +49,16 @@ def _weight_norm(node: Node) -> list[Tensor]:
 
 def _hardsigmoid(node: Node) -> list[Tensor]:
     return [F.hardtanh(saved(node, "self"), -3, 3) / 6 + 0.5]
+
+
+def _experts(node: Node) -> list[Tensor] | None:
+    """Consecutive runs of the rows of ``x [R, I]``, each times its own matrix of ``weights [E, I, O]``."""
+    x, weights = saved(node, "self"), saved(node, "mat2")
+    if x is None or weights is None or (x.dim(), weights.dim()) != (2, 3):
+        return None
+    *runs, rest = x.tensor_split(saved(node, "offs").tolist())
+    products = [run @ weight for run, weight in zip(runs, weights)]
+    return [torch.cat([*products, x.new_zeros(len(rest), weights.shape[2])])]
 
 
 def _lstm_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
@@ -110,6 +120,6 @@ def _cudnn_rnn(node: Node) -> list[Tensor] | None:
 
 
 _Rules = dict[str, Callable[[Node], list[Tensor] | None]]
-_RECURRENT: _Rules = {"MkldnnRnnLayer": _mkldnn_layer, "CudnnRnn": _cudnn_rnn}
+_LAYERS: _Rules = {"MkldnnRnnLayer": _mkldnn_layer, "CudnnRnn": _cudnn_rnn, "GroupedMm": _experts}
 _SECOND_ORDER: _Rules = {"WeightNormInterface": _weight_norm, "Hardsigmoid": _hardsigmoid}
 _SECOND_ORDER.update(dict.fromkeys(kinds.ATTENTION, _attention))

@@ -90,4 +90,6 @@ VECTORIZED = (
     | (ALONG_AN_AXIS - {"Cumprod", "Unfold", "Glu"})
     | MATMULS
     | _names("Stack Repeat Index ConstantPadNd Dot Mv")
+    | _names("TanhBackward SigmoidBackward ThresholdBackward GeluBackward SelectBackward SliceBackward")
+    | _names("SoftmaxBackwardData LogSoftmaxBackwardData NativeLayerNormBackward MseLossBackward")
 )

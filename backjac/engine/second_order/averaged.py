@@ -18,7 +18,7 @@ from backjac.engine.graph.operations import fitted
 from backjac.engine.graph.steps import Step, Value
 from backjac.engine.samples.axis_rules import operand_owners
 from backjac.engine.samples.coordinates import Coordinates
-from backjac.engine.samples.jacobian import SampleJacobian
+from backjac.engine.samples.jacobian import SampleJacobian, complex_dtype
 from backjac.engine.samples.owners import Owners
 from backjac.engine.samples.plan import Split
 from backjac.engine.second_order.columns import polarised, unit_vectors
@@ -47,10 +47,11 @@ class Chain:
         self._plan, self._detours = jacobian.plan, jacobian.plan.detours()
         self._users: dict[Step, dict[str, Step]] = {}
         for target, name in jacobian.names.items():
-            users = {origin.step for origin in self._plan.origins[target]}
+            users = {origin.step for origin in self._plan.origins.get(target, ())}
             if len(users) > 1 or not users <= self._plan.owners.keys():
                 raise _no_chain(f"parameter '{name}' has no single layer")
-            self._users.setdefault(users.pop(), {})[name] = target
+            if users:  # none for a layer that got no rows
+                self._users.setdefault(users.pop(), {})[name] = target
         self._values = list(self._descend(jacobian.graph.roots[0]))
         for value in self._values:
             at, remedy = self._coordinates(value), "Use KFLR or KFAC."
@@ -58,7 +59,7 @@ class Chain:
             require_room(3 * at.size**2 * at.dtype.itemsize, at.layout.device, what, remedy)
 
     def blocks(self) -> Iterator[tuple[str, int, Block]]:
-        """For each parameter, signed blocks whose gradient factors add up to those of G at its layer's output."""
+        """For each parameter, signed blocks whose gradient factors add up to G's. The first is positive."""
         matrix = self._loss_hessian() if self._values else None
         for value, below in zip(self._values, [*self._values[1:], None]):
             assert matrix is not None
@@ -81,6 +82,8 @@ class Chain:
                 raise _no_chain(f"the graph branches at {step.describe()}")
             if self._plan.owners[step][value.output].ids is not None:
                 raise _no_chain(f"the samples are reordered or routed after {step.describe()}")
+            if value.layout.dtype.is_complex:
+                raise complex_dtype(f"For KFRA, the result of {step.describe()}")
             yield value
             left.discard(step)
             owned = {operand for _, operand in step.operands if operand.step in self._plan.owners}

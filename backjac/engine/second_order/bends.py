@@ -74,6 +74,8 @@ def _union(masks: Iterable[int]) -> int:
 
 def _curved(step: Step, masks: dict[int, int]) -> int:
     """The parameters in which the step has a second derivative of its own, given those under each slot."""
+    if _is_complex(step):  # even Abs is curved there
+        return _union(masks.values())
     if step.kind in kinds.PIECEWISE_LINEAR:
         return 0
     groups = (
@@ -83,6 +85,12 @@ def _curved(step: Step, masks: dict[int, int]) -> int:
     return functools.reduce(operator.and_, outside)
 
 
+def _is_complex(step: Step) -> bool:
+    return any(layout.dtype.is_complex for layout in (*step.layouts, *(value.layout for _, value in step.operands)))
+
+
 def _is_entrywise(step: Step) -> bool:
     shapes = [value.layout.shape for _, value in step.operands]
-    return step.kind in kinds.ELEMENTWISE and shapes == [step.layouts[0].shape] and not step.rebuilt
+    return (
+        step.kind in kinds.ELEMENTWISE and shapes == [step.layouts[0].shape] and not (step.rebuilt or _is_complex(step))
+    )

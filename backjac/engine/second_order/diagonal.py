@@ -10,17 +10,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from backjac._memory import working_bytes
-from backjac.engine._torch import Edge, edge_of
+from backjac.engine._torch import Edge
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots, owners_at
-from backjac.engine.graph.linearization import Linearization, columns_per_chunk
+from backjac.engine.graph.linearization import Linearization, columns_per_chunk, require_differentiable
 from backjac.engine.graph.operations import Operation
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.coordinates import Coordinates, layout_of
@@ -29,6 +28,7 @@ from backjac.engine.samples.owners import Owners
 from backjac.engine.samples.probe import non_finite
 from backjac.engine.second_order.bends import Bends
 from backjac.engine.second_order.columns import polarised, unit_vectors
+from backjac.engine.second_order.entries import diagonal_if_alone, diagonals_by_entries
 from backjac.errors import SlowPathWarning
 
 MANY_PRODUCTS = 10_000
@@ -46,6 +46,7 @@ class HessianDiagonal:
         self._objective, self._parameters, self._per_sample = objective, objective.parameters, per_sample
         self._cut = {edge: owners_at(edge, objective, True) for edge in LossCurvature(objective).cut}
         self._plan = (jacobian := objective.jacobian(True, self._cut)).plan
+        require_differentiable(jacobian.graph)
         self._roots, self._bends = loss_roots(objective, True), Bends(jacobian)
         self._sums: dict[str, Tensor] = {}
 
@@ -123,7 +124,7 @@ class HessianDiagonal:
         for sample in (range(self._objective.samples) if self._per_sample else [None]) if names else ():
             with torch.enable_grad():
                 gradients = self._gradients(parameters, sample)
-            rows.append(list(map(_diagonal_by_entries, gradients, parameters)))
+            rows.append(diagonals_by_entries(gradients, parameters, columns_per_chunk(self._plan.graph)))
         for name, diagonals in zip(names, zip(*rows)):
             self._sums[name] = value = torch.stack(diagonals) if self._per_sample else diagonals[0]
             if self._per_sample and not value.is_meta and not value.isfinite().all():
@@ -133,14 +134,15 @@ class HessianDiagonal:
         objective = self._objective
         penalized = {name: p for name, p in self._parameters.items() if p in objective.penalized}
         first = Linearization(objective.roots, list(penalized.values()), objective.outputs, plain=True, rules=False)
+        require_differentiable(first.graph)
         with torch.enable_grad():
             gradients = first.pull([grad[None] for grad in objective.grads])
         for (name, parameter), gradient in zip(penalized.items(), gradients):
-            diagonal = _diagonal_if_all(gradient, parameter)
+            diagonal = diagonal_if_alone(gradient, parameter)
             if diagonal is None and parameter.numel() > MANY_PRODUCTS:
                 message = f"The penalty on '{name}' is no sum over entries, so each takes a Hessian product of its own."
                 warnings.warn(message, SlowPathWarning, stacklevel=2)
-            self._add(name, _diagonal_by_entries(gradient, parameter) if diagonal is None else diagonal, 1)
+            self._add(name, diagonals_by_entries([gradient], [parameter], 1)[0] if diagonal is None else diagonal, 1)
 
     def _gradients(self, inputs: Sequence[Tensor | Edge], sample: int | None = None) -> list[Tensor | None]:
         """``[1, *shape]`` each: of the data's loss, or of one sample's. Differentiable in grad mode."""
@@ -158,7 +160,9 @@ class HessianDiagonal:
         ((output, owners),) = self._plan.owners[step].items()
         return (step.node, output), owners
 
-    def _jacobian(self, at: dict[Edge, Owners], names: Iterable[str]) -> SampleJacobian:
+    def _jacobian(self, at: dict[Edge, Owners], names: Sequence[str]) -> SampleJacobian:
+        if len(names) == len(self._parameters) and at.keys() == self._cut.keys():
+            return self._objective.jacobian(True, at)
         return SampleJacobian(list(at.items()), {name: self._parameters[name] for name in names})
 
     def _sweep(self, jacobian: SampleJacobian, stacks: Sequence[Tensor], sign: int) -> None:
@@ -187,28 +191,3 @@ def _diagonal_root(diagonal: Tensor, chunk: int) -> Iterator[Tensor]:
     values = diagonal.gather(1, order).clamp(min=0).sqrt()
     for index, entries in zip(order.T[:count].split(chunk), values.T[:count].split(chunk)) if count else ():
         yield diagonal.new_zeros(len(index), *diagonal.shape).scatter_(2, index[..., None], entries[..., None])
-
-
-def _diagonal_by_entries(gradient: Tensor | None, parameter: Tensor) -> Tensor:
-    """The diagonal of the Jacobian of ``gradient``, ``[1, *p.shape]``, by ``parameter``."""
-    diagonal = parameter.new_zeros(parameter.numel())
-    hessian = Linearization([(None, 0) if gradient is None else gradient], [parameter])
-    chunk = min(columns_per_chunk(hessian.graph), working_bytes(parameter.device) // max(1, parameter.nbytes) or 1)
-    for rows, units in unit_vectors(parameter.numel(), chunk, parameter):
-        (product,) = hessian.pull([units.view(len(units), 1, *parameter.shape)])
-        if product is None:
-            break
-        diagonal[rows] = product.reshape(units.shape)[:, rows].diagonal()
-    return diagonal.view(parameter.shape)
-
-
-def _diagonal_if_all(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
-    """`_diagonal_by_entries` from two products, if they show that the other entries are zero, or mere rounding."""
-    hessian = Linearization([(None, 0) if gradient is None else gradient], [parameter])
-    noise = layout_of(edge_of(parameter)).noise(torch.Generator().manual_seed(0))
-    (products,) = hessian.pull([torch.stack([torch.ones_like(noise), noise])])
-    if products is None:
-        return torch.zeros_like(parameter)
-    first, second = products[0], products[1] / noise[0]
-    agree = first.is_meta or torch.allclose(first, second, rtol=torch.finfo(first.dtype).eps ** 0.75, atol=0)
-    return first.clone() if agree else None

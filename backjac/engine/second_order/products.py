@@ -12,7 +12,7 @@ from backjac.engine._torch import version
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.run import without_autocast
-from backjac.engine.graph.linearization import Linearization, as_edges
+from backjac.engine.graph.linearization import Linearization, as_edges, require_differentiable
 from backjac.engine.graph.steps import Graph
 from backjac.errors import ModifiedValueError
 
@@ -71,6 +71,7 @@ class HessianBlocks(BlockProducts):
     @functools.cached_property
     def _gradients(self) -> dict[Tensor, Tensor | None]:
         first = Linearization(self._objective.roots, list(self._versions), plain=True, rules=False)
+        require_differentiable(first.graph)
         with torch.enable_grad():
             return dict(zip(self._versions, first.pull([grad[None] for grad in self._objective.grads])))
 

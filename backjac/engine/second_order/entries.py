@@ -1,0 +1,56 @@
+"""The diagonal of a Hessian from its products with vectors. Each gradient is ``[1, *p.shape]`` and differentiable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from backjac._memory import working_bytes
+from backjac.engine._torch import edge_of
+from backjac.engine.graph.linearization import Linearization, columns_per_chunk
+from backjac.engine.samples.coordinates import layout_of
+from backjac.engine.second_order.columns import unit_vectors
+
+
+def diagonals_by_entries(gradients: Sequence[Tensor | None], parameters: Sequence[Tensor], chunk: int) -> list[Tensor]:
+    """One product for each entry. Parameters that together fill no more than a ``chunk`` of columns share a sweep."""
+    groups = _groups([p.numel() for p in parameters], min(chunk, 1024))
+    return [diagonal for group in groups for diagonal in _jointly(gradients[group], parameters[group])]
+
+
+def _groups(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    start = 0
+    for stop in range(1, len(sizes) + 1):
+        if stop == len(sizes) or sum(sizes[start : stop + 1]) > limit:
+            yield slice(start, stop)
+            start = stop
+
+
+def _jointly(gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]) -> list[Tensor]:
+    hessian = Linearization([(None, 0) if gradient is None else gradient for gradient in gradients], parameters)
+    sizes, like = [p.numel() for p in parameters], parameters[0]
+    diagonals = [p.new_zeros(p.numel()) for p in parameters]
+    chunk = min(columns_per_chunk(hessian.graph), working_bytes(like.device) // max(1, sum(sizes) * like.itemsize) or 1)
+    for rows, units in unit_vectors(sum(sizes), chunk, like) if hessian.graph.steps else ():
+        stacks = [part.view(len(units), 1, *p.shape) for part, p in zip(units.split(sizes, 1), parameters)]
+        first = rows.start  # the chunk's first entry, counted from the start of each parameter in turn
+        for diagonal, product in zip(diagonals, hessian.pull(stacks)):
+            if product is not None:
+                found = product.reshape(len(units), -1).diagonal(first)
+                diagonal[max(first, 0) :][: len(found)] = found
+            first -= len(diagonal)
+    return [diagonal.view(p.shape) for diagonal, p in zip(diagonals, parameters)]
+
+
+def diagonal_if_alone(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
+    """The diagonal from two products, if they show that the other entries are zero, or mere rounding."""
+    hessian = Linearization([(None, 0) if gradient is None else gradient], [parameter])
+    noise = layout_of(edge_of(parameter)).noise(torch.Generator().manual_seed(0))
+    (products,) = hessian.pull([torch.stack([torch.ones_like(noise), noise])])
+    if products is None:
+        return torch.zeros_like(parameter)
+    first, second = products[0], products[1] / noise[0]
+    agree = first.is_meta or torch.allclose(first, second, rtol=torch.finfo(first.dtype).eps ** 0.75, atol=0)
+    return first.clone() if agree else None
