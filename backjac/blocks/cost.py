@@ -62,6 +62,12 @@ def pairing(position_pairs: int, features: float) -> float:
     return position_pairs * (features + 2 * MEMORY)
 
 
+def mixing(positions: tuple[int, int], columns: tuple[int, int], gradients: int, inputs: int) -> float:
+    """One inner product by way of `mixed_gram`, whose small matrix products run at half speed."""
+    (mine, theirs), (v, w) = positions, columns
+    return 2 * mine * (theirs * inputs / (v * w) + (theirs + MEMORY) * gradients / v + gradients)
+
+
 def strips(size: int, depth: int, device: torch.device) -> list[slice]:
     """Row strips for a symmetric product with ``depth`` terms per entry. One strip is the full product."""
     worthwhile = device.type == "cpu" and depth > 2 * MEMORY

@@ -14,6 +14,7 @@ from backjac.blocks.algebra import column_squares, pooled, product, squared_norm
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.factors import two_factors
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
+from backjac.blocks.mixing import mixed_gram
 from backjac.blocks.regrouping import Regrouping
 from backjac.blocks.sides import Joined, Side, join
 
@@ -247,7 +248,22 @@ class OuterBlock(Block):
         values = height * width + cost.forming(self.positions, height, width) / partners
         return cost.pairing(self.positions * other.positions, features) < values
 
+    def _mixes_with(self, other: OuterBlock) -> bool:
+        """Whether `mixed_gram` applies, and is cheaper than both pairs of positions and values."""
+        groups, height, width = self.layout
+        positions, columns = (self.positions, other.positions), (self.columns, other.columns)
+        alike = other.layout == self.layout and other.left.stacked == self.left.stacked
+        has_lookups = any(block.inputs.terms < block.inputs.features for block in (self, other))
+        if not alike or has_lookups or groups > 1 or min(*positions, *columns) < 2:
+            return False
+        sizes = self.gradients.features, self.inputs.features
+        mixing = cost.mixing(positions, columns, *sizes)
+        is_cheapest = mixing < min(height * width, cost.pairing(self.positions * other.positions, sizes[0]))
+        return is_cheapest and cost.worth_a_call(int(mixing) * self.columns * other.columns, self.device)
+
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
+        if not (same_column or same_sample) and isinstance(other, OuterBlock) and self._mixes_with(other):
+            return mixed_gram(self, other, self._pairs(other, False, False))
         if self.pairs_with(other, same_column, same_sample):
             return self._paired(cast(OuterBlock, other), same_column, same_sample)
         return super()._inner(other, same_column, same_sample)
