@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, get_args
 
 from torch import Tensor
@@ -14,6 +15,18 @@ from backjac.jacobians._checks import require_real, require_same_batch, require_
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
 
 Mode = Literal["auto", "forward", "reverse"]
+
+
+def in_mode(mode: Mode, forward: Callable[[], None], reverse: Callable[[], None], forward_is_cheaper: bool) -> None:
+    """Fill a result in one of the two ways."""
+    if mode not in get_args(Mode):
+        raise ValueError(f"mode must be one of {get_args(Mode)}, but got {mode!r}.")
+    if mode == "forward":
+        return forward()
+    if mode == "auto" and forward_is_cheaper:
+        with contextlib.suppress(UnsupportedError):  # from an operation whose backward pass has no derivative
+            return forward()
+    return reverse()
 
 
 class InputJacobian:
@@ -61,21 +74,19 @@ class InputJacobian:
         return None if pushed is None else self.chosen.pick(pushed)
 
     def dense(self, mode: Mode) -> Tensor:
-        """``[N, *chosen, *in]``, in the direction that takes fewer columns."""
-        if mode not in get_args(Mode):
-            raise ValueError(f"mode must be one of {get_args(Mode)}, but got {mode!r}.")
-        samples, inputs, step = len(self.input), Entries(self.input, True), self.reverse.chunk_size
-        shape = [samples, *self.chosen.shape, *inputs.shape]
+        """``[N, *chosen, *in]``."""
+        samples, chosen, inputs = len(self.input), self.chosen, Entries(self.input, True)
+        shape, step = [samples, *chosen.shape, *inputs.shape], self.reverse.chunk_size
         remedy = "Ask for fewer entries with outputs=, or for products with backjac.vjp or backjac.jvp."
         (result,) = allocate([shape], [self.input], f"A Jacobian of shape {shape}", remedy)
-        if mode == "forward" or (mode == "auto" and len(inputs) < len(self.chosen)):
-            try:
-                columns = result.view(samples, len(self.chosen), len(inputs)).movedim(2, 0)
-                self.sweeps.fill(columns, self.push, inputs.basis, step)
-                return result
-            except UnsupportedError:  # a custom backward that has no transpose
-                if mode == "forward":
-                    raise
-        rows = result.view(samples, len(self.chosen), *inputs.shape).movedim(1, 0)
-        self.sweeps.fill(rows, self.pull, self.chosen.basis, step)
+
+        def forward() -> None:
+            columns = result.view(samples, len(chosen), len(inputs)).movedim(2, 0)
+            self.sweeps.fill(columns, self.push, inputs.basis, step)
+
+        def reverse() -> None:
+            rows = result.view(samples, len(chosen), *inputs.shape).movedim(1, 0)
+            self.sweeps.fill(rows, self.pull, chosen.basis, step)
+
+        in_mode(mode, forward, reverse, len(inputs) < len(chosen))
         return result

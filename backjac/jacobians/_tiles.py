@@ -57,6 +57,7 @@ class Tiles:
         require_batch(call.x, "The input", self._axis)
         self.samples: int = call.x.shape[self._axis]
         self._last: Tile | None = None
+        self._shape: torch.Size | None = None
         self._states: dict[tuple[int, int], list[Tensor]] = {}
 
     def cut(self, size: int) -> list[slice]:
@@ -75,11 +76,7 @@ class Tiles:
             self._last, count = None, rows.stop - rows.start
             call = self._part(lambda tensor, axis: tensor.narrow(axis, rows.start, count))
             with self._same_draws(rows), call.by_parameters(self._parameters, self._sweeps) as (output, jacobian):
-                if len(output) != count:
-                    raise BatchError(
-                        f"{count} samples went into the model, but {len(output)} came out. Say on which axes the "
-                        "input and the output have them, with batch_dim=."
-                    )
+                self._check_shape(output, count)
                 self._last = Tile(rows, output, Entries(output, True, self._outputs), jacobian)
         return self._last
 
@@ -103,6 +100,19 @@ class Tiles:
         """Where a further argument has its samples: on the same axis as x, or else first. None if it is shared."""
         axes = (axis for axis in (self._axis, 0) if -tensor.dim() <= axis < tensor.dim())
         return next((axis for axis in axes if tensor.shape[axis] == self.samples), None)
+
+    def _check_shape(self, output: Tensor, count: int) -> None:
+        if len(output) != count:
+            raise BatchError(
+                f"{count} samples went into the model, but {len(output)} came out. Say on which axes the input and "
+                "the output have them, with batch_dim=."
+            )
+        self._shape = output.shape[1:] if self._shape is None else self._shape
+        if output.shape[1:] != self._shape:
+            raise BatchError(
+                f"A sample's output has the shape {list(self._shape)} in one tile, but {list(output.shape[1:])} in "
+                f"another. Pad it to a fixed size, or run all samples at once, with tile_size={self.samples}."
+            )
 
     def _output_of(self, samples: list[int], rows: slice) -> Tensor:
         """With these samples in the place of ``rows``."""

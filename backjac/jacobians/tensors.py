@@ -13,7 +13,7 @@ from backjac import _optional
 from backjac.engine import Linearization, columns_per_chunk, require_differentiable
 from backjac.jacobians._checks import require_real, require_used
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate, write
-from backjac.jacobians._samples import InputJacobian, Mode
+from backjac.jacobians._samples import InputJacobian, Mode, in_mode
 
 
 def batch_jacobian(
@@ -45,6 +45,7 @@ def jacobian(
     input: Tensor | Iterable[Tensor],
     *,
     outputs: Outputs = None,
+    mode: Mode = "auto",
     allow_unused: bool = False,
     create_graph: bool = False,
     chunk_size: int | None = None,
@@ -65,7 +66,12 @@ def jacobian(
         chosen = Entries(output, False, outputs)
         remedy = "Ask for fewer entries with outputs=, or use backjac.batch_jacobian if the samples are independent."
         results = allocate([[*chosen.shape, *each.shape] for each in inputs], inputs, "The Jacobian", remedy)
-        _fill_rows(results, linearization, chosen, inputs, sweeps)
+        in_mode(
+            mode,
+            lambda: _fill_columns(results, Linearization([output], inputs, plain=True), chosen, inputs, sweeps),
+            lambda: _fill_rows(results, linearization, chosen, inputs, sweeps),
+            sum(each.numel() for each in inputs) < len(chosen),
+        )
     return results[0] if isinstance(input, Tensor) else tuple(results)
 
 
@@ -177,3 +183,15 @@ def _fill_rows(
     for columns in sweeps.chunks(len(chosen), columns_per_chunk(linearization.graph)):
         for result, input, stack in zip(results, inputs, linearization.pull([chosen.basis(columns)])):
             write(result.view(len(chosen), *input.shape)[columns], stack)
+
+
+def _fill_columns(
+    results: Sequence[Tensor], linearization: Linearization, chosen: Entries, inputs: Sequence[Tensor], sweeps: Sweeps
+) -> None:
+    for position, (result, input) in enumerate(zip(results, inputs)):
+        entries = Entries(input, False)
+        for columns in sweeps.chunks(len(entries), columns_per_chunk(linearization.graph)):
+            (stack,) = linearization.push(
+                [entries.basis(columns) if i == position else None for i in range(len(inputs))]
+            )
+            write(result.view(len(chosen), len(entries))[:, columns].mT, None if stack is None else chosen.pick(stack))

@@ -1,9 +1,11 @@
 """Plain autograd, one entry at a time."""
 
+import copy
+
 import torch
 
 from test import reference
-from test.zoo import FLOAT32_INSIDE
+from test.zoo import FLOAT32_INSIDE, Case
 
 
 def assert_close(actual, expected, name=""):
@@ -30,8 +32,9 @@ def input_jacobian(model, x):
 
 
 def param_jacobian(model, x):
-    output = model(x.clone())
-    return {name: jacobian(output, p) for name, p in reference.trainable(model).items()}
+    """{name: [N, *out, *p.shape]}"""
+    shape, flat = copy.deepcopy(model)(x.clone()).shape, reference.jacobians(Case(model, x, None, None))
+    return {name: J.reshape(shape + J.shape[2:]) for name, J in flat.items()}
 
 
 def kernel(first, second=None):

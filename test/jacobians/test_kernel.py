@@ -107,6 +107,12 @@ def test_one_tile_accepts_a_preparation_across_the_batch(model, x):
     assert_close(backjac.ntk(centred, x, tile_size=6), expected_kernel(centred, x))
 
 
+def test_outputs_that_are_padded_to_the_tile_are_refused(model, x):
+    padded = Net(lambda m, x: m.core(x).flatten(1)[:, : len(x)], core=model)
+    with pytest.raises(BatchError, match=r"\[2\] in one tile, but \[3\]"):
+        backjac.ntk(padded, x[:5], tile_size=2)
+
+
 def test_bad_arguments(model, x, build, randn):
     with pytest.raises(ValueError, match="kind must be"):
         backjac.ntk(model, x, kind="diag")

@@ -39,13 +39,14 @@ def test_an_intermediate_activation_and_a_graph_that_stays_usable(mode, model, x
     output.sum().backward()
 
 
-def test_several_inputs_and_coupled_samples(model, x):
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_several_inputs_and_coupled_samples(mode, model, x):
     hidden = model[0](x.requires_grad_())
     output = model[1:](hidden - hidden.mean(0))
     inputs = [x, hidden, model[0].weight, x]
-    for found, input in zip(backjac.jacobian(output, iter(inputs), chunk_size=5), inputs, strict=True):
+    for found, input in zip(backjac.jacobian(output, iter(inputs), mode=mode, chunk_size=5), inputs, strict=True):
         assert_close(found, oracle.jacobian(output, input))
-    assert_close(backjac.jacobian(output, x, outputs=[7, 0]), oracle.jacobian(output.flatten()[[7, 0]], x))
+    assert_close(backjac.jacobian(output, x, outputs=[7, 0], mode=mode), oracle.jacobian(output.flatten()[[7, 0]], x))
     for function in (backjac.batch_jacobian, backjac.batch_hessian):
         with pytest.raises(CoupledSamplesError):
             function(output, x)
@@ -59,6 +60,22 @@ def test_batch_norm_in_training_has_a_jacobian_and_a_hessian(build, randn):
     assert_close(backjac.jacobian(output, inputs), tuple(oracle.jacobian(output, each) for each in inputs))
     expected = oracle.jacobian(oracle.jacobian(output.sum(), x, create_graph=True), x)
     assert_close(backjac.hessian(output.sum(), x), expected)
+
+
+@pytest.mark.parametrize("mode", ["auto", "forward", "reverse"])
+def test_code_that_is_no_network(mode, randn):
+    x = randn(3, 3, requires_grad=True)
+    parts = torch.linalg.eigvalsh(x @ x.T), torch.fft.fft(x).abs(), x.inverse(), x.sort().values, x.cumprod(1)
+    output = torch.cat([part.flatten() for part in parts])
+    assert_close(backjac.jacobian(output, x, mode=mode), oracle.jacobian(output, x))
+
+
+def test_auto_mode_goes_round_an_operation_without_a_second_derivative(randn):
+    x = randn(1, 2, requires_grad=True)
+    output = torch.cdist(x, randn(5, 2), p=3)
+    assert_close(backjac.jacobian(output, x), oracle.jacobian(output, x))
+    with pytest.raises(UnsupportedError):
+        backjac.hessian(output.sum(), x)
 
 
 def test_hessian(model, x):
