@@ -189,7 +189,7 @@ def run_checks(rank, folder):
         try:
             check(rank)
             outcome = "passed"
-        except (Exception, pytest.fail.Exception):
+        except (Exception, pytest.fail.Exception):  # noqa: BLE001 (the parent reports it)
             outcome = traceback.format_exc()
         (folder / f"{name}.{rank}").write_text(outcome)
         dist.destroy_process_group()

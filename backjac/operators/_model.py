@@ -26,7 +26,10 @@ class _Function(nn.Module):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
 
 
 class Model:
@@ -45,15 +48,17 @@ class Model:
         self.device = next(iter(self.parameters.values())).device
         self._devices = {p.device for p in (*named.values(), *self.parameters.values())}
         self._registered = set(named.values()) & set(self.parameters.values())
+        kind = self.device.type
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         takes_hooks = isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule)
-        self._model, self._lossfunc = model if takes_hooks else _Function(model), lossfunc
+        self._model, self.lossfunc = model if takes_hooks else _Function(model), lossfunc
 
     def forward(self, batch: Any) -> Forward:
-        """Call it within `untouched`."""
+        """Call it within `untouched` and `precision`."""
         x, y = split(mapped(lambda tensor: tensor.to(self.device), batch) if len(self._devices) == 1 else batch)
-        with recording(self._model, self._lossfunc):
+        with recording(self._model, self.lossfunc):
             output = call(self._model, x)
-            loss = self._lossfunc(output, y)
+            loss = self.lossfunc(output, y)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"lossfunc(model(x), y) must be one number, but is {found}. Reduce it by a sum or a mean.")
@@ -66,6 +71,10 @@ class Model:
         if any(owners and not owners.samples for owners in objective.outputs.values()):
             raise BatchError("A batch is empty, so it has no curvature. Leave out empty batches.")
         return Forward(x, y, output, loss, objective)
+
+    def precision(self) -> torch.autocast:
+        """Autocast as it was at first. Its cache would keep casts of parameters that have changed since."""
+        return torch.autocast(*self._autocast, cache_enabled=False)
 
     @contextlib.contextmanager
     def untouched(self, seed: int | None = None) -> Iterator[None]:
@@ -85,16 +94,19 @@ class Model:
                 for part, name, buffer in buffers:
                     setattr(part, name, buffer)
 
-    def state(self, data: Sequence[Tensor]) -> list[Any]:
-        """Differs from an earlier one if a parameter, a buffer, a mode or one of the tensors ``data`` has changed."""
+    def state(self, others: Sequence[Tensor]) -> list[Any]:
+        """Differs from an earlier one if a parameter, a buffer, a mode, the loss or one of ``others`` has changed."""
         parameters: dict[Tensor, None] = dict.fromkeys(p for module in self._modules for p in module.parameters())
         if not self._registered <= parameters.keys() or not all(p.requires_grad for p in self.parameters.values()):
             raise ModifiedValueError("A parameter of this operator was replaced or frozen. Build a new operator.")
-        parameters.update(dict.fromkeys(self.parameters.values()))
-        tensors = [*parameters, *(buffer for module in self._modules for buffer in module.buffers()), *data]
+        buffers = [buffer for module in self._modules for buffer in module.buffers()]
+        tensors = list(dict.fromkeys([*parameters, *self.parameters.values(), *buffers, *others]))
         # A change through .data leaves no other trace than the values.
         versions = [0 if tensor.is_inference() else version(tensor) for tensor in tensors]
-        return [[part.training for part in self._parts()], versions, checksums(tensors)]
+        settings = [
+            value for value in getattr(self.lossfunc, "__dict__", {}).values() if isinstance(value, float | int | str)
+        ]
+        return [[part.training for part in self._parts()], settings, versions, checksums(tensors)]
 
     def _parts(self) -> list[nn.Module]:
         return [part for module in self._modules for part in module.modules()]

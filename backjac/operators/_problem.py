@@ -65,13 +65,14 @@ class Problem:
         if isinstance(model, DistributedDataParallel):
             group, model = group or model.process_group, model.module
         self.model, self.ranks, self.progress = Model(model, lossfunc, params), Ranks(group), progress
-        self._batches, self._reduction = batches_of(data), Reduction(lossfunc, reduction)
+        self._batches, self._stated = batches_of(data), reduction
         self._squared, self._ordered, self._checks = squared, ordered, check_deterministic
         self._seed = _seed_from(generator) + (self.ranks.rank << 22)
         self.is_single = isinstance(self._batches, list) and len(self._batches) == 1
         self._needs_weights = not self.is_single or self.ranks.size > 1 or squared
         self.epoch = 0
         self._state: list[Any] = []
+        self._watched: list[Tensor] = []
         self._losses: list[float] = []
         self._order: list[float] = []
         self._total, self._slack = 1.0, 0.0
@@ -79,10 +80,10 @@ class Problem:
 
     def refresh(self) -> None:
         """Take the measure of the data again if anything has changed, on any rank."""
-        state = self.model.state(tensors_in(self._batches) if self.is_single else [])
-        if any(self.ranks.gather(state != self._state)):
+        if any(self.ranks.gather(self.model.state(self._watched) != self._state)):
+            self._state = []
             self._survey()
-            self._state, self.epoch = state, self.epoch + 1
+            self._state, self.epoch = self.model.state(self._watched), self.epoch + 1
 
     def visit(self, visit: Visit, description: str | None) -> None:
         """One pass over this rank's batches, with a progress bar if it has a description."""
@@ -98,6 +99,7 @@ class Problem:
 
     def _survey(self) -> None:
         """A pass with other random numbers than `visit` has, so that whatever depends on them shows there."""
+        self._reduction = Reduction(self.model.lossfunc, self._stated)
         counts: list[float] = []
         self._losses, self._order, refusal = [], [], None
         try:
@@ -118,7 +120,8 @@ class Problem:
         self._total = sum(count for count, _ in found) if any(is_mean for _, is_mean in found) else 1.0
 
     def _examine(self, batch: Forward) -> None:
-        """Note the precision of the forward pass, and refuse one that is random."""
+        """Note what the forward pass reads and how precise it is, and refuse one that is random."""
+        self._watched = [*batch.objective.leaves, *(tensors_in(self._batches) if self.is_single else ())]
         first = [tensor.detach() for tensor in tensors_in((batch.output, batch.loss)) if tensor.requires_grad]
         self._slack = max(torch.finfo(tensor.dtype).eps for tensor in first) ** (2 / 3)
         if not self._checks:
@@ -167,7 +170,7 @@ class Problem:
     def _pass(self, seed: int) -> Iterator[None]:
         """A loader's own generator is put back too, so that it shuffles in the same way each time."""
         generator = getattr(self._batches, "generator", None)
-        with self.model.untouched(seed), contextlib.ExitStack() as stack:
+        with self.model.untouched(seed), self.model.precision(), contextlib.ExitStack() as stack:
             if isinstance(generator, torch.Generator):
                 stack.callback(generator.set_state, generator.get_state())
             yield

@@ -44,6 +44,12 @@ class Reduction:
     def __init__(self, lossfunc: Callable[..., Tensor], stated: Stated) -> None:
         if not (stated in ("sum", "mean", None) or callable(stated)):
             raise ValueError(f'reduction must be "sum", "mean", a function of (x, y) or None, but got {stated!r}.')
+        if (
+            stated is None
+            and type(lossfunc).__module__ == "torch.nn.modules.loss"
+            and vars(lossfunc)["reduction"] == "sum"
+        ):
+            stated = "sum"  # even where a perfect fit leaves nothing to double
         self._lossfunc, self._stated = lossfunc, stated
         self.is_mean = None if stated is None else stated != "sum"
         self._denominators: dict[int, float] = {}  # by position among the divisors, for the batch that showed them

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from backjac._memory import empty
 from backjac._optional import require
+from backjac.engine import without_autocast
 from backjac.errors import UnsupportedError
 
 Stacks = list[Tensor]  #: ``[V, *p.shape]`` for each parameter
@@ -45,6 +46,7 @@ class Operator(ABC):
     @overload
     def __matmul__(self, vector: Sequence[Tensor]) -> list[Tensor]: ...
     @torch.no_grad()
+    @without_autocast()
     def __matmul__(self, vector: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
         """The product with a vector, or with each column of a matrix."""
         return self._like(vector, self._multiply(self._stacks(vector)))
@@ -54,6 +56,7 @@ class Operator(ABC):
     @overload
     def solve(self, vector: Sequence[Tensor], damping: float = 0.0, **options: Any) -> list[Tensor]: ...
     @torch.no_grad()
+    @without_autocast()
     def solve(self, vector: Tensor | Sequence[Tensor], damping: float = 0.0, **options: Any) -> Tensor | list[Tensor]:
         """x with ``(A + damping I) x = vector``.
 
@@ -78,6 +81,7 @@ class Operator(ABC):
         return self.diagonal().sum()
 
     @torch.no_grad()
+    @without_autocast()
     def eigenpairs(self, k: int = 1, largest: bool = True) -> tuple[Tensor, Tensor]:
         """The ``k`` largest eigenvalues ``[k]``, largest first, and their orthonormal eigenvectors ``[P, k]``.
 
@@ -88,6 +92,7 @@ class Operator(ABC):
         return self._eigenpairs(k, largest)
 
     @torch.no_grad()
+    @without_autocast()
     def logdet(self, damping: float = 0.0) -> Tensor:
         """``log det(A + damping I)``, for `Kronecker` and `Diagonal`."""
         return self._logdet(_checked(damping))

@@ -101,7 +101,7 @@ class MatrixFree(Operator):
                 f"solve stopped at a relative residual of {max(errors):.1e}, above rtol={rtol:.1e}. Raise the damping "
                 "or max_iter, pass a preconditioner, or use float64."
             )
-            warnings.warn(message, ConvergenceWarning, stacklevel=5)
+            warnings.warn(message, ConvergenceWarning, stacklevel=6)
         return torch.stack(solutions)
 
     def _eigenpairs(self, k: int, largest: bool) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from backjac.engine import without_autocast
 from backjac.errors import NonFiniteError
 from backjac.operators.base import Operator, Stacks
 from backjac.operators.linalg import decompose
@@ -89,6 +90,7 @@ class Stored(Operator):
         self._products = list(products)
         self._describe(shapes, [product.factors[0] for product in products])
 
+    @without_autocast()
     def diagonal(self) -> Tensor:
         """``[P]``: the diagonal of this approximation."""
         return self._joined([product.diagonal()[None] for product in self._products])[0]

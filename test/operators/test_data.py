@@ -75,6 +75,13 @@ def test_the_reduction_of_a_function_is_found_out(name, case):
     dense.close(dense.matrix(dense.build(GGN, case, dense.batches(case))), dense.ggn(case))
 
 
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_perfect_fit(reduction, case):
+    case.loss, case.y = nn.MSELoss(reduction=reduction), case.model(case.x).detach()
+    data = [(x, case.model(x).detach()) for x in case.x.split(4)]
+    dense.close(dense.matrix(dense.build(GGN, case, data)), dense.ggn(case))
+
+
 def test_a_penalty_under_a_mean_counts_once(case):
     case.loss = lambda f, y: F.cross_entropy(f, y) + case.model[0].weight.square().mean()
     dense.close(dense.matrix(dense.build(Hessian, case, dense.batches(case))), dense.hessian(case))

@@ -94,6 +94,7 @@ CHANGES = {
     "new .data": lambda c: setattr(c.model[0].bias, "data", c.model[0].bias + 1),
     "buffer": lambda c: c.model[1].running_mean.add_(1),
     "mode": lambda c: c.model.train(),
+    "loss": lambda c: setattr(c.loss, "reduction", "sum"),
     "input": lambda c: c.x.mul_(2),
     "labels": lambda c: c.y.copy_((c.y + 1) % 4),
 }
@@ -107,6 +108,33 @@ def test_a_change_is_followed(change, case):
     with torch.no_grad():
         CHANGES[change](case)
     dense.close(dense.matrix(operator), dense.hessian(case))
+
+
+def test_a_change_outside_the_model_is_followed(case):
+    temperature = case.x.new_ones(()).requires_grad_()
+    case.loss = lambda f, y: F.cross_entropy(f / temperature, y)
+    operator = dense.build(Hessian, case)
+    dense.matrix(operator)
+    temperature.data.mul_(2)
+    dense.close(dense.matrix(operator), dense.hessian(case))
+
+
+@pytest.mark.parametrize("kind", [GGN, Kronecker])
+def test_autocast_counts_only_when_the_operator_is_built(kind, case):
+    case.model, case.x = case.model.float(), case.x.float()
+    vector, autocast = case.x.new_ones(44), torch.autocast(case.x.device.type, torch.bfloat16)
+    plain = dense.build(kind, case, dense.batches(case, 4))
+    with autocast:
+        mixed = dense.build(kind, case, dense.batches(case, 4))
+        inside = [plain.solve(vector, 1.0), mixed @ vector]
+    torch.testing.assert_close(inside, [plain.solve(vector, 1.0), mixed @ vector], rtol=0, atol=0)
+    assert not torch.equal(mixed @ vector, plain @ vector)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model(case):
+    operator = GGN(torch.jit.script(case.model), case.loss, (case.x, case.y))
+    dense.close(dense.matrix(operator), dense.ggn(case))
 
 
 def test_a_change_is_followed_over_batches(case):
