@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backjac._memory import require_room
 from backjac.blocks import Block
-from backjac.engine import Linearization, Owners, SampleJacobian, columns_per_chunk
+from backjac.engine import Linearization, Owners, SampleJacobian, columns_per_chunk, without_autocast
 from backjac.engine.samples.plan import Split
 from backjac.errors import CoupledSamplesError, NonFiniteError, SlowPathWarning
 
@@ -46,6 +46,8 @@ class ResidualJacobian:
         """Whether the residual was computed from any of the parameters."""
         return any(self._backward.graph.targets)
 
+    @torch.no_grad()
+    @without_autocast()
     def dense(self) -> Tensor:
         """J itself."""
         if self._dense is None:
@@ -57,11 +59,13 @@ class ResidualJacobian:
         """The index of each parameter, with its term ``[M, M]`` of J Jᵀ. Layers keep their Jacobians factored."""
         self._require_room("kernel", self.shape[0], self.shape[0])
         if self._by_sample is None:
-            yield from enumerate(part @ part.mT for part in self.dense().split(self.sizes, 1))
+            yield from enumerate(part @ part.mT for part in self.dense().split_with_sizes(self.sizes, 1))
             return
         for index, block in self._blocks(self._by_sample, range(self._width)):
             yield index, rearrange(block.gram(block), "v n w m -> (n v) (m w)").to(self._residual.device, torch.float64)
 
+    @torch.no_grad()
+    @without_autocast()
     def pull(self, vector: Tensor) -> Tensor:
         """Jᵀ vector."""
         if self._dense is not None:
@@ -94,7 +98,7 @@ class ResidualJacobian:
     def _from_blocks(self, jacobian: SampleJacobian) -> Tensor:
         result = self._residual.new_empty(jacobian.samples, self._width, self.shape[1], dtype=torch.float64)
         for columns in _chunks(self._width, jacobian.chunk_size):
-            parts = result[:, columns.start : columns.stop].transpose(0, 1).split(self.sizes, 2)
+            parts = result[:, columns.start : columns.stop].transpose(0, 1).split_with_sizes(self.sizes, 2)
             for index, block in self._blocks(jacobian, columns):
                 parts[index].copy_(block.dense().reshape(parts[index].shape))
         return result.view(self.shape)
@@ -111,7 +115,7 @@ class ResidualJacobian:
         return torch.cat([self._pull(self._units(chunk, rows)) for chunk in _chunks(rows, size)])
 
     def _push(self, forward: Linearization, vectors: Tensor) -> Tensor:
-        parts = zip(vectors.split(self.sizes, 1), self._parameters)
+        parts = zip(vectors.split_with_sizes(self.sizes, 1), self._parameters)
         (stack,) = forward.push([part.to(p).reshape(len(vectors), *p.shape) for part, p in parts])
         return _rows(stack, self.shape[0], vectors)
 

@@ -66,4 +66,6 @@ def flatten(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
 
 def unflatten(vector: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
     """Views of the vector's parts, in the shapes of ``likes``."""
-    return [part.view(like.shape) for part, like in zip(vector.split([like.numel() for like in likes]), likes)]
+    return [
+        part.view(like.shape) for part, like in zip(vector.split_with_sizes([like.numel() for like in likes]), likes)
+    ]

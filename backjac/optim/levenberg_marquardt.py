@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from backjac.engine import unheard, without_autocast
+from backjac.engine import without_autocast
 from backjac.operators.solvers import norm
 from backjac.optim._base import SecondOrderOptimizer, SkippedStepWarning, all_finite, check_choice, check_range
 from backjac.optim._damped import DampedSystem, ParameterSpace, SampleSpace
@@ -145,7 +145,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
 
     def _descend(self, trials: Trials, rates: dict[Tensor, float], output: Tensor, residual: Tensor) -> None:
         parameters = list(rates)
-        with torch.no_grad(), without_autocast(), unheard():
+        with torch.no_grad(), without_autocast():
             jacobian = ResidualJacobian(output, parameters)
             if not jacobian.is_connected:
                 raise ValueError(
@@ -201,8 +201,9 @@ class LevenbergMarquardt(SecondOrderOptimizer):
             # A column that shrinks must not set its parameter loose at once (Moré, 1978), nor hold it back for ever.
             earlier = self.state.get(parameter, {}).get("scale", norms).to(norms)
             earlier = earlier if len(earlier) <= count else earlier.amax()
-            scale = scales[parameter] = (_SCALE_MEMORY * earlier).clamp(norms, norms * jacobian.eps ** (-1 / 3))
-            return (math.sqrt(rates[parameter] / fastest) / scale.where(scale > 0, math.inf)).expand(count)
+            scale: Tensor = (_SCALE_MEMORY * earlier).clamp(norms, norms * jacobian.eps ** (-1 / 3))
+            scales[parameter] = scale
+            return scale.where(scale > 0, math.inf).reciprocal().expand(count) * math.sqrt(rates[parameter] / fastest)
 
         rows, columns = jacobian.shape
         return (ParameterSpace if columns <= rows else SampleSpace)(jacobian, weigh), measured, scales

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, atan, cos, exp, sin
 
@@ -70,7 +71,7 @@ class Problem(NamedTuple):
 
     def residual(self, b: Tensor) -> Tensor:
         y, *predictors = self.data
-        return MODELS[self.name](b, *predictors) - (y.log() if self.name == "Nelson" else y)
+        return MODELS[self.name](b, *predictors).sub(y.log() if self.name == "Nelson" else y)
 
     def digits(self, b: Tensor) -> float:
         """The correct digits of the worst parameter."""
@@ -120,7 +121,8 @@ def fit_scipy(problem: Problem, start: Tensor) -> tuple[Tensor, int]:
         return torch.func.jacfwd(problem.residual)(torch.tensor(b)).numpy()
 
     tolerances = dict.fromkeys(["ftol", "xtol", "gtol"], 1e-15)
-    result = least_squares(residual, start.numpy(), jacobian, method="trf", max_nfev=10 * MAX_STEPS, **tolerances)
+    with np.errstate(over="ignore"):  # in trials that it rejects
+        result = least_squares(residual, start.numpy(), jacobian, method="trf", max_nfev=10 * MAX_STEPS, **tolerances)
     return torch.tensor(result.x), result.njev
 
 

@@ -80,7 +80,7 @@ def levenberg_marquardt(problem: Poisson) -> Callable[[float], object]:
 
 
 def lbfgs(problem: Poisson) -> Callable[[float], object]:
-    optimizer = torch.optim.LBFGS(
+    optimizer: torch.optim.Optimizer = torch.optim.LBFGS(
         problem.net.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
     )
     return lambda _: optimizer.step(problem.backward)

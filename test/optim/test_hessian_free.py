@@ -160,7 +160,7 @@ def test_groups_schedulers_and_weight_decay(device):
 
 @pytest.mark.parametrize("cause", ["a gradient", "the loss", "a product"])
 def test_values_that_are_not_finite_change_nothing(cause, device):
-    model, (x, y) = mlp(device), batch(device)
+    model, (x, _) = mlp(device), batch(device)
     optimizer = HessianFree(model, max_iterations=3, precondition=False)
     before, state = train(model, optimizer, [0], closure=True), optimizer.state_dict()
     losses = {

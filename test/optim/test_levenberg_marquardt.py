@@ -13,6 +13,8 @@ from backjac.errors import BackjacError
 from backjac.optim import LevenbergMarquardt, SkippedStepWarning
 from test.optim.training import batch, flat, mlp
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 
 @pytest.fixture
 def vector(device):
