@@ -6,14 +6,16 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
-from backjac.errors import ModifiedValueError
+from backjac.errors import ModifiedValueError, UnsupportedError
 
 T = TypeVar("T")
 Node = Any  # autograd generates a class for each operation, and they share no static type
@@ -123,7 +125,39 @@ def saved(node: Node, name: str) -> Any:
         with _intact():
             return getattr(node, "saved_tensors" if is_custom(node) else f"_saved_{name}")
 
-    return _in_own_task(read) if _is_recomputed(node, name) else read()
+    if not _is_recomputed(node, name):
+        return read()
+    shared = _recomputation.get()
+    with shared.first_read(node, name) if shared else contextlib.nullcontext():
+        return _in_own_task(read)
+
+
+class Recomputation:
+    """Lets reads of saved tensors share one recomputation of each checkpointed region, rather than cause one each.
+
+    What is recomputed and never read stays until its node is freed, so this suits only a pass that frees the graph.
+    """
+
+    def __init__(self) -> None:
+        self._group = getattr(torch.utils.checkpoint, "GraphExecGroup", contextlib.nullcontext)()
+        self._read: set[tuple[Node, str]] = set()
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        token = _recomputation.set(self)
+        try:
+            yield
+        finally:
+            _recomputation.reset(token)
+
+    def first_read(self, node: Node, name: str) -> contextlib.AbstractContextManager[Any]:
+        """A recomputation gives each tensor only once."""
+        is_first = (node, name) not in self._read
+        self._read.add((node, name))
+        return self._group if is_first else contextlib.nullcontext()
+
+
+_recomputation: ContextVar[Recomputation | None] = ContextVar("recomputation", default=None)
 
 
 def stored_tensors(node: Node) -> Iterator[Tensor]:
@@ -148,6 +182,11 @@ def _intact() -> Iterator[None]:
             raise ModifiedValueError(
                 "An earlier backward pass freed the tensors that its derivative needs. Pass retain_graph=True "
                 "to that pass, or run the forward pass again."
+            ) from error
+        if re.match(r"(the )?derivative for .* is not implemented", str(error)):
+            raise UnsupportedError(
+                f"This needs a derivative that PyTorch lacks: {error}. If it is a second derivative, ask for a "
+                "first-order quantity, or write that operation in plain ones."
             ) from error
         raise
 
@@ -205,11 +244,15 @@ def call_stacked(node: Node, stacks: Sequence[Tensor | None], slots: Sequence[in
         results: dict[int, Tensor] = _in_own_task(lambda: torch.vmap(column)(present))
     else:
         columns = [
-            _in_own_task(functools.partial(column, {index: stack[v] for index, stack in present.items()}))
+            _in_own_task(functools.partial(column, {index: _column(stack, v) for index, stack in present.items()}))
             for v in range(count)
         ]
         results = {s: torch.stack([c[s] for c in columns]) if count > 1 else g[None] for s, g in columns[0].items()}
     return [results.get(slot) for slot in slots]
+
+
+def _column(stack: Tensor, index: int) -> Tensor:
+    return stack.squeeze(0) if len(stack) == 1 else stack[index]  # a squeeze costs nothing to differentiate
 
 
 def has_saved_tensor_hooks(node: Node) -> bool:

@@ -63,6 +63,7 @@ def test_backward_from_a_tensor_with_a_gradient(device):
         lambda m: sum(p.square().sum() for p in m.parameters()),
         lambda m: torch.stack([p.norm() for p in [*m.parameters(), m[0].bias]]).sum(),
         lambda m: (m[0].weight @ m[0].weight.T - 1).square().mean(),
+        lambda m: ((bias := m[0].bias[:5])[:, None] - bias).square().sum(),  # as long as the batch
         lambda m: F.mse_loss(m[2].weight, torch.ones_like(m[2].weight)),
     ],
 )
@@ -320,3 +321,32 @@ def test_paths_that_read_no_values_run_on_the_meta_device(name):
     for p in case.model.parameters():
         assert p.grad_batch.shape == (len(case.x), *p.shape) and p.diag_ggn_exact.shape == p.shape
         assert all(t.is_meta for t in (p.grad, p.grad_batch, p.variance, p.batch_l2, p.clipped_grad_sum, *p.kfac))
+
+
+@pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.a(x.to_sparse()),
+        lambda m, x: (p := torch.eye(4).to(x).roll(1, 0)).T.to_sparse() @ m.a(p @ x),
+        lambda m, x: torch.cdist(x, F.normalize(m.a.weight)),
+    ],
+)
+def test_sparse_factors_and_a_computed_weight_in_the_shape_of_the_output(forward, device):
+    model = backjac.extend(Net(forward, a=nn.Linear(4, 4)).to(device, torch.float64))
+    assert_batch_grad(model, model(torch.randn(4, 4, dtype=torch.float64).to(device)).square().sum(1))
+
+
+@pytest.mark.skipif(not hasattr(torch.utils.checkpoint, "GraphExecGroup"), reason="needs a newer PyTorch")
+def test_a_checkpointed_region_is_recomputed_once_more_however_deep(device):
+    core, runs = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(6, 6), nn.LayerNorm(6)))), []
+    core[0].register_forward_hook(lambda *_: runs.append(None))
+    region = Net(lambda m, x: torch.utils.checkpoint.checkpoint(m.core, x, use_reentrant=False), core=core)
+    model, x, y = mlp(device, region)
+    shares = shares_of(model(x), y)
+    expected = loop(shares, model)
+    runs.clear()
+    with backjac.extract(BatchGrad()):
+        shares.sum().backward()
+    close(stored(model), expected)
+    assert len(runs) == 2

@@ -82,6 +82,30 @@ def test_hugging_face_models_called_the_usual_way(kind, attention, checkpointing
     assert_batch_grad(model, shares, out.loss, tolerance=1e-5)
 
 
+@pytest.mark.parametrize("balanced", [False, True])
+@FAST
+def test_a_mixture_of_experts_with_its_grouped_products_and_router_loss(balanced, device):
+    model = backjac.extend(_language_model("mixtral", "sdpa").to(device))
+    ids = torch.randint(11, (3, 4), device=device)
+    out = model(input_ids=ids, labels=ids, output_router_logits=balanced)
+    outputs = [out.logits, *(out.router_logits or ())]
+    seeds = torch.autograd.grad(out.loss, out.logits, retain_graph=True)
+    if balanced:  # partial derivatives, so by copies that nothing else reads
+        from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+        copies = tuple(logits.detach().requires_grad_() for logits in out.router_logits)
+        balance = load_balancing_loss_func(copies, model.num_experts, model.num_experts_per_tok)
+        seeds += torch.autograd.grad(model.router_aux_loss_coef * balance, copies)
+    shares = sum((output * seed).view(3, -1).sum(1) for output, seed in zip(outputs, seeds))
+    assert_batch_grad(model, shares, out.loss, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("name", ["awkward/indexed_biases", "awkward/selected_matrices"])
+def test_a_lookup_in_a_bare_table_is_an_embedding(name):
+    case = AWKWARD[name]()
+    assert backjac.explain(case.model, case.x)["1.p"][:2] == ("Embedding", "structured")
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"num_layers": 2, "bidirectional": True, "batch_first": True}, {"bias": False}]
 )

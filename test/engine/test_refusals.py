@@ -37,6 +37,7 @@ COUPLINGS = {
     "faint": lambda m, x: x + 1e-30 * x.roll(1, 0),
     "similarities": lambda m, x: x @ x.T @ x,
     "adjacency": lambda m, x: torch.ones(5, 5).to(x).triu() @ x,
+    "sparse adjacency": lambda m, x: torch.ones(5, 5).to(x).triu().to_sparse() @ x,
     "attention": lambda m, x: F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0],
     "scrambled": lambda m, x: x.T.reshape(5, 6) + x,
     "custom function": lambda m, x: Center.apply(x),
@@ -84,6 +85,11 @@ BYPASSES = [
     lambda model, x, out: F.linear(x + 1, model[0].weight).sum(),
     lambda model, x, out: (x[:, :1] + model[0].bias).square().sum(),
     lambda model, x, out: (x @ model[0].weight[0]).sum(),
+    lambda model, x, out: (out.detach().T * model[2].bias[:, None]).sum(),
+    lambda model, x, out: (model[0].weight @ (x.detach() + 1).T).sum(),
+    lambda model, x, out: torch.cdist(x.detach() + 1, model[0].weight).sum(),
+    lambda model, x, out: model[0].weight.tanh()[out.argmax(1)].sum(),
+    lambda model, x, out: model[2].bias.gather(0, out.argmax(1)).sum(),
     lambda model, x, out: (out * model[2].bias).sum(),
     lambda model, x, out: (out + model[2].bias).sum(),
     lambda model, x, out: (out + model[2].bias[0]).square().sum(),
@@ -204,3 +210,15 @@ def test_the_last_resort_warns_once_and_raises_on_nan(device, recwarn):
     with pytest.raises(errors.NonFiniteError, match="one sample at a time"), backjac.extract(BatchGrad()):
         model(x).sum().backward()
     torch.testing.assert_close([(p.grad, p.grad_batch) for p in model.parameters()], before)
+
+
+def test_a_summary_of_the_batch_is_no_batch_of_one(device):
+    model, x, _ = mlp(device)
+    backjac.extend(model.append(Net(lambda m, x: (x, x.square().mean(0, keepdim=True)))))
+    assert_refused(model, sum(out.sum() for out in model(x)), errors.BatchError, r"\[1, 5\]")
+
+
+def test_a_loss_without_a_second_derivative(device):
+    model, x, y = mlp(device)
+    loss = F.ctc_loss(model(x).log_softmax(1).expand(2, -1, -1), y[:, None].clamp(min=1), [2] * 5, [1] * 5)
+    assert_refused(model, loss, errors.UnsupportedError, "ctc_loss.*first-order", DiagGGNExact())

@@ -39,6 +39,8 @@ on_sequences("scaled_addmm", lambda m, x: torch.addmm(m.b, x[:, 0], m.w, alpha=2
 on_sequences("merged_lora", lambda m, x: F.linear(x, m.a.weight + m.u @ m.v), a=linear(), u=table(4, 1), v=table(1, 4))
 on_sequences("indexed_table", lambda m, x: x + m.p[x.detach().argmax(-1)], p=table(4, 4))
 on_sequences("indexed_scaled_table", lambda m, x: x + (2 * m.p)[x.detach().argmax(-1)] + x @ m.p, p=table(4, 4))
+on_sequences("indexed_biases", lambda m, x: x + m.p[x.detach().argmax(-1).int()][..., None], p=table(4))
+on_sequences("selected_matrices", lambda m, x: x @ m.p.index_select(0, x[:, 0].argmax(-1)), p=table(4, 4, 2))
 on_sequences("bilinear", lambda m, x: m.b(x, x.tanh()), b=lambda: nn.Bilinear(4, 4, 2))
 on_sequences("two_biases", lambda m, x: x + m.a + m.b, a=table(4), b=table(4))
 on_sequences(

@@ -103,7 +103,7 @@ class Objective:
         owners = {edge: each for edge, each in self.outputs.items() if each is not None}
         if len(owners) < len(self.outputs):
             raise BatchError("An output of the model has no axis batch_dim. Pass extend the axis that counts samples.")
-        return _unfolded(owners)
+        return _unfolded(owners, {len(x) for x in self._inputs if x.dim() and not x.is_nested})
 
     @functools.cached_property
     def samples(self) -> int:
@@ -111,9 +111,11 @@ class Objective:
 
     @functools.cached_property
     def batch(self) -> list[Tensor]:
-        return batch_among(
-            [tensor for call in self.calls for ref in call.inputs if (tensor := ref()) is not None], self.samples
-        )
+        return batch_among(self._inputs, self.samples)
+
+    @property
+    def _inputs(self) -> list[Tensor]:
+        return [tensor for call in self.calls for ref in call.inputs if (tensor := ref()) is not None]
 
     @functools.cached_property
     def penalized(self) -> set[Tensor]:
@@ -158,17 +160,22 @@ class Objective:
         return self._jacobians[key]
 
 
-def _unfolded(owners: dict[Edge, Owners]) -> dict[Edge, Owners]:
-    """Outputs with several rows for each sample, as a router's logits have, as owned by those samples.
+def _unfolded(owners: dict[Edge, Owners], lengths: Collection[int]) -> dict[Edge, Owners]:
+    """Give outputs with several rows for each sample, as a router's logits have, to those samples.
 
-    Only where the other outputs were computed from them, so that the plan checks which rows are whose.
+    Only if the ``lengths`` of the inputs tell the samples from the rows, and the other outputs were computed from
+    these, so that the plan checks which rows are whose.
     """
     samples = min((each.samples for each in owners.values()), default=0)
-    folded = {edge: each for edge, each in owners.items() if 0 < samples < each.samples and each.samples % samples == 0}
-    sources = walk(node for (node, _), each in owners.items() if each.samples == samples) if folded else ()
+    folded = {edge: each for edge, each in owners.items() if each.samples not in lengths}
+    if not samples or samples not in lengths or not folded:
+        return owners
+    sources = walk(node for (node, _), each in owners.items() if each.samples == samples)
     below = {edge for node in sources for edge in node.next_functions}
     return owners | {
-        edge: Owners(samples, each.inner * each.samples // samples) for edge, each in folded.items() if edge in below
+        edge: Owners(samples, each.inner * each.samples // samples)
+        for edge, each in folded.items()
+        if edge in below and each.samples % samples == 0
     }
 
 

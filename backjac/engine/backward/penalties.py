@@ -13,6 +13,8 @@ from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.hooks import OUTPUTS
 from backjac.errors import UnattributableError
 
+_PAIRWISE = kinds.MATMULS | {"Cdist", "EuclideanDist"}
+
 
 def check_penalties(
     roots: Sequence[Edge],
@@ -51,8 +53,14 @@ def _reads_data(step: Step, batch: Sequence[Tensor], samples: int) -> bool:
     """Whether a step that is computed from parameters also shows a sign of the data."""
     if step.node.metadata.get(OUTPUTS) or step.saved_any(batch):
         return True
-    if binding := bind(step):
-        return not any(role == INPUT and step.inputs[slot] for slot, role in binding.roles.items())
-    shape = step.layouts[0].shape
-    grows = all(value.layout.shape.numel() < shape.numel() for _, value in step.operands)
-    return step.kind in kinds.ELEMENTWISE and grows and shape[0] == samples
+    binding = bind(step)
+    if binding and not any(role == INPUT and step.inputs[slot] for slot, role in binding.roles.items()):
+        return True
+    shape, operands = step.layouts[0].shape, [value.layout.shape for _, value in step.operands]
+    if step.kind in kinds.LOOKUPS or step.kind in ("Expand", "Repeat", "Where", "MaskedFill"):
+        return samples in shape and shape not in operands
+    # Data is a constant to the parameters, and brings an axis with one or several entries for each sample.
+    constant = [value is None for value in step.inputs]
+    grows = step.kind in kinds.ELEMENTWISE and shape not in operands and shape.numel() > 1
+    meets_constant = any(constant[-2:]) if step.kind in _PAIRWISE else grows and any(constant)
+    return meets_constant and any(size % samples == 0 for size in shape)

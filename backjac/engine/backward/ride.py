@@ -66,7 +66,8 @@ class Ride:
             leaves = [edge for leaf, edge in self._objective.leaves.items() if leaf not in self._totals]
             edges = [*leaves, *((step.node, 0) for step in self._hooked)]
             backward = backward._replace(inputs=tuple(GradientEdge(*edge) for edge in edges))
-        handles = [step.node.register_prehook(functools.partial(self._visit, step)) for step in self._hooked]
+        visit = self._visit if backward.retain_graph else _torch.Recomputation().shared()(self._visit)
+        handles = [step.node.register_prehook(functools.partial(visit, step)) for step in self._hooked]
         try:
             result = backward.run()
         finally:

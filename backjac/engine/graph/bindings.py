@@ -123,24 +123,26 @@ def _embedding(step: Step) -> Binding | None:
 
 
 def _indexed_table(step: Step) -> Binding | None:
-    """``table[indices]`` on a bare parameter."""
+    """``table[indices]`` or ``table.index_select(0, indices)`` on a bare parameter."""
     table = getattr(step.node.next_functions[0][0], "variable", None)
-    if not isinstance(table, nn.Parameter) or table.dim() != 2:
+    if not isinstance(table, nn.Parameter) or not table.dim() or option(step.node, "dim", 0) % table.dim():
         return None
-    indices, *others = saved(step.node, "indices")
-    if others or indices is None or indices.dtype != torch.long:
+    indices, *others = saved(step.node, "indices") if step.kind == "Index" else [saved(step.node, "index")]
+    if others or indices is None or indices.dtype not in (torch.int, torch.long):
         return None
-    return _lookup(step, lambda: indices.to(table.device) % len(table), None)
+    return _lookup(step, lambda: indices.to(table.device, torch.long) % len(table), None)
 
 
 def _lookup(step: Step, indices: Callable[[], Tensor], padding: int | None) -> Binding:
-    *leading, width = step.layouts[0].shape
+    length, *entry = step.operands[0][1].layout.shape
+    shape, width = step.layouts[0].shape, math.prod(entry)
+    rows = math.prod(shape[: len(shape) - len(entry)])
 
     def build() -> Derivatives:
-        settings = {"weight": _operand(step, 0), "padding_idx": padding, "scale_grad_by_freq": False}
-        return _layer(nn.Embedding, indices().flatten(), _blank(step, math.prod(leading), width), **settings)
+        settings = {"weight": _blank(step, length, width), "padding_idx": padding, "scale_grad_by_freq": False}
+        return _layer(nn.Embedding, indices().flatten(), _blank(step, rows, width), **settings)
 
-    return Binding("Embedding", build, {0: "weight"}, math.prod(leading))
+    return Binding("Embedding", build, {0: "weight"}, rows)
 
 
 def _norm(step: Step, layer: type[nn.Module], shape: tuple[int, ...], settings: Callable[[Tensor], Any]) -> Binding:
@@ -215,6 +217,7 @@ _BINDERS: dict[str, Callable[[Step], Binding | None]] = {
     "Convolution": _convolution,
     "Embedding": _embedding,
     "Index": _indexed_table,
+    "IndexSelect": _indexed_table,
     "NativeLayerNorm": _layer_norm,
     "NativeGroupNorm": _group_norm,
     **dict.fromkeys(kinds.BATCH_NORMS, _batch_norm),

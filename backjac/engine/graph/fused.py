@@ -22,7 +22,7 @@ def rebuild(node: Node, kind: str, plain: bool) -> list[Tensor] | None:
     """The node's outputs from plain operations, or None if the node serves as it is.
 
     Recurrent layers and grouped products are always rebuilt, to expose their weights as Linear layers. With ``plain``,
-    so are attention and Hardsigmoid, which have no second derivative, and weight norm, whose second derivative is wrong.
+    so are attention and Hardsigmoid, which have no second derivative, and weight norm, whose own is wrong.
     """
     rule = _LAYERS.get(kind) or (_SECOND_ORDER.get(kind) if plain else None)
     if rule is None:

@@ -32,6 +32,9 @@ ELEMENTWISE = _names("""
 SELECTIONS = _names("Slice Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes Gather IndexSelect Topk Unfold")
 ALONG_AN_AXIS = SELECTIONS | _names("Softmax LogSoftmax SafeSoftmax Cat Cumsum Cumprod Flip Roll Glu Sort")
 
+#: These pick entries by integers, which may be data though autograd does not count them as operands.
+LOOKUPS = _names("Embedding EmbeddingBag Gather Index IndexSelect")
+
 #: These remove ``dim``, unless ``keepdim`` is set.
 REDUCTIONS = _names("""
     Sum Mean Max Min Amax Amin Logsumexp Var Std VarMean StdMean LinalgVectorNorm Norm Prod Select Unbind

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from backjac.engine import _torch
@@ -165,6 +167,8 @@ class _Builder:
             step.kind, edges = "Clone", edges[:1]
         elif step.kind == kinds.SPAN:
             edges = ((None, 0), *edges[1:])  # the layer's own rule replaces the operations inside it
+        elif step.kind in kinds.MATMULS and _has_sparse_factor(node):
+            step.kind = f"Sparse{step.kind}"  # a name that no rule for dense products applies to
         elif outputs := fused.rebuild(node, step.kind, self.plain):
             step.kind, edges, rebuilt_from = kinds.REBUILT, [_torch.edge_of(output) for output in outputs], set(edges)
         _refuse_opaque(step)
@@ -191,6 +195,12 @@ def _pruned(order: list[Step]) -> list[Step]:
         heights = [value.step.height + 1 for value in step.inputs if value]
         step.height = max(heights, default=0 if step.kind == kinds.TARGET else -1)
     return [step for step in order if step.height >= 0]
+
+
+def _has_sparse_factor(node: Node) -> bool:
+    with contextlib.suppress(ModifiedValueError):  # `check_intact` reports it, with the step's name
+        return any(tensor.layout != torch.strided for tensor in _torch.stored_tensors(node))
+    return False
 
 
 def _refuse_opaque(step: Step) -> None:

@@ -157,12 +157,26 @@ class Plan:
             or (self._wary and isinstance(route, Split) and _operand(step, slot).step not in self._parameters)
         ]
         for slot, owners in self._measure(step, doubtful).items() if doubtful else ():
-            # An operation that is not known to broadcast, and spreads each entry over a tensor like its own, mixes rows.
+            # An operation that has no rule, and spreads each entry over a tensor like its own, mixes rows.
             mixes = not owners and slot not in known and _operand(step, slot).layout.shape == step.layouts[0].shape
-            if mixes and self.independent:
+            if mixes and self.independent and not self._is_weight(_operand(step, slot)):
                 raise _coupled(step)
             known[slot] = owners or known.get(slot, Split.ONE_BY_ONE)
         return known
+
+    def _is_weight(self, value: Value) -> bool:
+        """Whether ``value`` is a parameter reworked, with no layer or broadcast that could bring in the batch."""
+        todo, seen = [value], {value}
+        for step, output in todo:
+            if step in self._parameters:
+                return True
+            if step.kind in kinds.LOOKUPS or (len(step.inputs) > 1 and step.kind not in kinds.ELEMENTWISE):
+                continue
+            least = 0 if step.kind == "Expand" else step.layouts[output].shape.numel()
+            sources = {source for _, source in step.operands if source.layout.shape.numel() >= least} - seen
+            seen |= sources
+            todo += sources
+        return False
 
     def _route_by_rule(self, step: Step, slot: int) -> Route | None:
         value, outputs, operation = _operand(step, slot), self.owners[step], self.operations[step]
