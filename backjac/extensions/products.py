@@ -49,7 +49,8 @@ class _BlockProduct(Extension):
     def finish(self, partials: Results, objective: Objective) -> Results:
         parameters = list(objective.parameters.values())
         blocks = self._blocks(objective, parameters)
-        modules = {p: part for model in objective.models for part in model.modules() for p in part.parameters(False)}
+        parts = [part for model in objective.models for part in model.modules()]
+        modules: dict[Tensor, nn.Module] = {p: part for part in parts for p in part.parameters(recurse=False)}
         return {p: _Product(self.attribute, p, [blocks], modules[p]) for p in parameters}
 
     def merge(self, old: Result, new: Result) -> Result:

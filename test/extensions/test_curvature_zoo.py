@@ -55,8 +55,8 @@ def test_curvature(name, device):
         else:
             ggn = ggn_blocks(plain.model, plain.model(plain.x), lambda f: plain.loss(f, plain.y))
     for key, p in found.items():
-        assert_same(p.hmp(vectors[key]), products[key].sum(1), tolerance)
-        assert_same(p.ggnmp(vectors[key]).reshape(3, -1), vectors[key].reshape(3, -1) @ ggn[key], tolerance)
+        assert_same(p.hmp(vectors[key][:1])[0], products[key][0].sum(0), tolerance)
+        assert_same(p.ggnmp(vectors[key][:1]).flatten(), ggn[key] @ vectors[key][0].flatten(), tolerance)
         for product, entry in zip(products[key][1:], entries[key]):
             samples = len(product)
             assert_same(

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import backjac
-from backjac.engine.second_order import diagonal
+from backjac.engine.graph import linearization
+from backjac.engine.second_order import diagonal, entries
 from backjac.errors import CoupledSamplesError, MemoryLimitError, NonFiniteError, SlowPathWarning, UnsupportedError
 from backjac.extensions import BatchDiagHessian, DiagGGNExact, DiagHessian, DiagHessianMC
 from test import reference
@@ -129,6 +130,16 @@ def test_a_penalty_enters_the_sum_but_no_sample(data, penalty, device):
         model,
         lambda: F.cross_entropy(model(x), y, reduction="none"),
         lambda: 0.3 * sum(map(PENALTIES[penalty], model.parameters())),
+    )
+
+
+def test_small_chunks(model, data, monkeypatch):
+    for module in (linearization, entries):
+        monkeypatch.setattr(module, "working_bytes", lambda device: 600)
+    check_both(
+        model,
+        lambda: F.cross_entropy(model(data[0]), data[1], reduction="none"),
+        lambda: sum((p + 1).norm() for p in model.parameters()),
     )
 
 

@@ -93,7 +93,7 @@ def measured_roots(multiply: Multiply, owners: dict[Edge, Owners]) -> list[Root]
     """Roots of a symmetric map on these tensors that is known only by its products: diagonal, or dense by sample."""
     layouts, samples = [layout_of(edge) for edge in owners], next(iter(owners.values())).samples
     sizes = [layout.shape.numel() for layout in layouts]
-    entries = torch.arange(sum(sizes), device=layouts[0].device).split(sizes)
+    entries = torch.split(torch.arange(sum(sizes), device=layouts[0].device), sizes)
     if _stays_apart(multiply, layouts, [e.view(x.shape) for e, x in zip(entries, layouts)], sum(sizes)):
         diagonals = multiply([layout.zeros(1) + 1 for layout in layouts])
         terms = [
@@ -118,7 +118,7 @@ def _dense_roots(multiply: Multiply, coordinates: JointCoordinates, samples: int
     remedy = "Write the loss with F.cross_entropy, or as a sum over entries, or use backjac.register_loss."
     require_room(3 * samples * size**2 * dtype.itemsize, like.device, what, remedy)
     units = torch.eye(size, dtype=dtype, device=like.device)[:, None].expand(-1, samples, -1)
-    chunks = units.split(max(1, working_bytes(like.device) // (samples * size * dtype.itemsize)))
+    chunks = torch.split(units, max(1, working_bytes(like.device) // (samples * size * dtype.itemsize)))
     rows = [coordinates.gather(multiply(list(coordinates.scatter(chunk).values())), len(chunk)) for chunk in chunks]
     blocks = torch.cat(rows).transpose(0, 1).to(dtype)
     finite = blocks.isfinite().all(1, keepdim=True).all(2, keepdim=True)

@@ -30,14 +30,14 @@ class Coordinates:
         """``[V, *shape] -> [V, N, D]``, in at least float32."""
         flat = stack.reshape(len(stack), -1).to(self.dtype)
         if self._table is None:
-            return flat.unflatten(1, (-1, self.samples, self._inner)).transpose(1, 2).flatten(2)
+            return torch.unflatten(flat, 1, (-1, self.samples, self._inner)).transpose(1, 2).flatten(2)
         return torch.nn.functional.pad(flat, (0, 1))[:, self._table]
 
     def scatter(self, values: Tensor) -> Tensor:
         """``[V, N, D] -> [V, *shape]``. An axis N of length 1 gives every sample the same values."""
         values, shape = values.expand(-1, self.samples, -1), self.layout.shape
         if self._table is None:
-            return values.unflatten(2, (-1, self._inner)).transpose(1, 2).reshape(len(values), *shape)
+            return torch.unflatten(values, 2, (-1, self._inner)).transpose(1, 2).reshape(len(values), *shape)
         flat = values.new_zeros(len(values), shape.numel() + 1)  # the last entry takes the padding
         flat[:, self._table] = values
         return flat[:, :-1].reshape(len(values), *shape)
@@ -54,4 +54,6 @@ class JointCoordinates:
         return torch.cat([x.gather(x.layout.zeros(columns) if s is None else s) for x, s in zip(self.parts, stacks)], 2)
 
     def scatter(self, values: Tensor) -> dict[Edge, Tensor]:
-        return {edge: x.scatter(part) for edge, x, part in zip(self.owners, self.parts, values.split(self.sizes, 2))}
+        return {
+            edge: x.scatter(part) for edge, x, part in zip(self.owners, self.parts, torch.split(values, self.sizes, 2))
+        }

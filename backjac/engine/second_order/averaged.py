@@ -149,7 +149,8 @@ class Chain:
         if samples == 1 or (by_rule and len(slots) == 1 and step.kind in _UNIFORM and not uses_batch_statistics(step)):
             for _ in range(2):  # Each sample's place carries another row.
                 parts = [
-                    pull(_packed(rows, samples)).flatten(0, 1)[: len(rows)] for rows in matrix.split(chunk * samples)
+                    pull(_packed(rows, samples)).flatten(0, 1)[: len(rows)]
+                    for rows in torch.split(matrix, chunk * samples)
                 ]
                 matrix = torch.cat(parts).T
             return matrix
@@ -165,7 +166,7 @@ class Chain:
 
 def _packed(rows: Tensor, samples: int) -> Tensor:
     """``[R, D] -> [ceil(R / N), N, D]``, padded with zeros."""
-    return torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % samples)).unflatten(0, (-1, samples))
+    return torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % samples)).reshape(-1, samples, rows.shape[1])
 
 
 def _chosen_entries(step: Step, operand: Value) -> Tensor:

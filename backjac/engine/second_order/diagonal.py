@@ -189,5 +189,6 @@ def _diagonal_root(diagonal: Tensor, chunk: int) -> Iterator[Tensor]:
     absent, order = (diagonal <= 0).sort(stable=True)
     count = diagonal.shape[1] if diagonal.is_meta else int((~absent).sum(1).max())
     values = diagonal.gather(1, order).clamp(min=0).sqrt()
-    for index, entries in zip(order.T[:count].split(chunk), values.T[:count].split(chunk)) if count else ():
+    for start in range(0, count, chunk):
+        index, entries = (part.T[start : min(start + chunk, count)] for part in (order, values))
         yield diagonal.new_zeros(len(index), *diagonal.shape).scatter_(2, index[..., None], entries[..., None])

@@ -34,7 +34,7 @@ def _jointly(gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]) -
     diagonals = [p.new_zeros(p.numel()) for p in parameters]
     chunk = min(columns_per_chunk(hessian.graph), working_bytes(like.device) // max(1, sum(sizes) * like.itemsize) or 1)
     for rows, units in unit_vectors(sum(sizes), chunk, like) if hessian.graph.steps else ():
-        stacks = [part.view(len(units), 1, *p.shape) for part, p in zip(units.split(sizes, 1), parameters)]
+        stacks = [part.view(len(units), 1, *p.shape) for part, p in zip(torch.split(units, sizes, 1), parameters)]
         first = rows.start  # the chunk's first entry, counted from the start of each parameter in turn
         for diagonal, product in zip(diagonals, hessian.pull(stacks)):
             if product is not None:
