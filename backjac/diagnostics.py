@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backjac._buffers import spare_buffers
 from backjac.engine import Objective, Observer, Results, compute, recording, tensors_in, unheard
 from backjac.engine.explanation import Explanation, tabulate
 from backjac.errors import CoupledSamplesError, NotExtendedError
@@ -136,12 +137,5 @@ def _undisturbed(model: nn.Module) -> Iterator[None]:
     """Let a forward pass update copies of the buffers, and draw from a copy of the random state."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected an instance of nn.Module, but got {model!r}.")
-    buffers = [(part, *named) for part in model.modules() for named in part.named_buffers(recurse=False)]
-    for part, name, buffer in buffers:
-        setattr(part, name, buffer.clone())
-    try:
-        with torch.random.fork_rng({p.device for p in model.parameters() if p.is_cuda}):
-            yield
-    finally:
-        for part, name, buffer in buffers:
-            setattr(part, name, buffer)
+    with spare_buffers(model.modules()), torch.random.fork_rng({p.device for p in model.parameters() if p.is_cuda}):
+        yield

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from backjac._buffers import spare_buffers
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import rule_for
 from backjac.errors import ModifiedValueError, UnsupportedError
@@ -68,7 +67,7 @@ def derivatives_of(
 
 def run_forward(module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The output of the layer's own ``forward``, which gets copies of ``x`` and of its buffers to write to."""
-    with _spare_buffers(module):
+    with spare_buffers(module.modules()):
         output = module.forward(x.clone(), *args, **kwargs)
     if getattr(module, "return_indices", False):
         output = output[0]
@@ -78,16 +77,3 @@ def run_forward(module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tens
             "one output tensor. Register a layer that returns one."
         )
     return output
-
-
-@contextmanager
-def _spare_buffers(module: nn.Module) -> Iterator[None]:
-    # Swapped rather than restored: writing to a buffer would break a backward pass that has saved it.
-    buffers = [(owner, *item) for owner in module.modules() for item in owner.named_buffers(recurse=False)]
-    try:
-        for owner, name, buffer in buffers:
-            setattr(owner, name, buffer.clone())
-        yield
-    finally:
-        for owner, name, buffer in buffers:
-            setattr(owner, name, buffer)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backjac._buffers import spare_buffers
 from backjac.engine import Owners, SampleJacobian, batch_among, batch_dim_of, recording, tensors_in
 from backjac.engine.graph.linearization import as_edges
 from backjac.errors import UnusedInputError
@@ -172,18 +173,5 @@ def _thawed(parameters: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _spare_buffers(module: nn.Module | None) -> Iterator[None]:
-    """Layers in training mode update copies of their buffers. Writing old values back would spoil the graph."""
-    parts = [part for part in module.modules() if part.training] if module is not None else []
-    buffers = [(part, *named) for part in parts for named in part.named_buffers(recurse=False)]
-    buffers = [(part, name, buffer) for part, name, buffer in buffers if not nn.parameter.is_lazy(buffer)]
-    try:
-        with torch.inference_mode(False):
-            for part, name, buffer in buffers:
-                setattr(part, name, buffer.clone())
-        yield
-    finally:
-        for part, name, buffer in buffers:
-            if getattr(getattr(part, name), "shape", None) == buffer.shape:  # or else it is a cache that has grown
-                setattr(part, name, buffer)
+def _spare_buffers(module: nn.Module | None) -> contextlib.AbstractContextManager[None]:
+    return spare_buffers(part for part in (module.modules() if module is not None else ()) if part.training)

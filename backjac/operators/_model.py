@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backjac._buffers import spare_buffers
 from backjac.engine import Objective, recording
 from backjac.engine._torch import version
 from backjac.engine.backward.objective import refuse_sharded
@@ -79,20 +80,13 @@ class Model:
     @contextlib.contextmanager
     def untouched(self, seed: int | None = None) -> Iterator[None]:
         """The block works on copies of the buffers and, given a seed, on random numbers of its own."""
-        buffers = [(part, *item) for part in self._parts() for item in part.named_buffers("", False, False)]
-        copies = {buffer: buffer.clone() for _, _, buffer in buffers}
         cuda = [device.index for device in self._devices if device.type == "cuda"]
         with torch.random.fork_rng(cuda) if seed is not None else contextlib.nullcontext():
             if seed is not None:
                 for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in cuda)):
                     generator.manual_seed(seed)
-            try:
-                for part, name, buffer in buffers:
-                    setattr(part, name, copies[buffer])
+            with spare_buffers(self._parts()):
                 yield
-            finally:
-                for part, name, buffer in buffers:
-                    setattr(part, name, buffer)
 
     def state(self, others: Sequence[Tensor]) -> list[Any]:
         """Differs from an earlier one if a parameter, a buffer, a mode, the loss or one of ``others`` has changed."""
