@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from backjac.optim import LevenbergMarquardt
 
 SECONDS = 8.0  # for each run
+PATIENCE = 60.0  # for LevenbergMarquardt to reach the target
 GRID, BOUNDARY_WEIGHT, TARGET = 20, 30.0, 1e-6
 ADAM_RATES = (3e-3, 1e-2, 3e-2)
 
@@ -80,10 +81,10 @@ def levenberg_marquardt(problem: Poisson) -> Callable[[float], object]:
 
 
 def lbfgs(problem: Poisson) -> Callable[[float], object]:
-    optimizer: torch.optim.Optimizer = torch.optim.LBFGS(
+    optimizer = torch.optim.LBFGS(
         problem.net.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
     )
-    return lambda _: optimizer.step(problem.backward)
+    return lambda _: optimizer.step(problem.backward)  # type: ignore[no-untyped-call]
 
 
 def adam(rate: float) -> Method:
@@ -101,12 +102,12 @@ def adam(rate: float) -> Method:
     return method
 
 
-def run(method: Method, seed: int, device: str, budget: float) -> list[Point]:
-    """About 80 points of one run. Measuring them is not timed."""
+def run(method: Method, seed: int, device: str, budget: float, patience: float = 0.0) -> list[Point]:
+    """About 80 points within the budget, and more until the target or ``patience``. Measuring them is not timed."""
     problem = Poisson(seed, device)
     step, count, seconds = method(problem), 0, 0.0
     curve = [Point(0, 0.0, problem.loss().item(), problem.error())]
-    while seconds < budget:
+    while seconds < budget or (seconds < patience and min(point.error for point in curve) >= TARGET):
         began = time.perf_counter()
         while (now := seconds + time.perf_counter() - began) < seconds + budget / 80:
             step(now / budget)
@@ -136,21 +137,25 @@ def chart(results: dict[str, list[list[Point]]], path: Path) -> None:
 
 def main(args: argparse.Namespace) -> None:
     """Give each optimizer the same time, print a table and save a chart. Adam's rate is chosen on the first seed."""
-    budget, seeds = (SECONDS / 10, 1) if args.quick else (SECONDS, args.seeds)
+    budget, patience, seeds = (SECONDS / 10, 0.0, 1) if args.quick else (SECONDS, PATIENCE, args.seeds)
     tuning = {rate: run(adam(rate), 0, args.device, budget) for rate in ADAM_RATES}
     rate = min(tuning, key=lambda rate: tuning[rate][-1].error)
     results = {
-        "LevenbergMarquardt": [run(levenberg_marquardt, seed, args.device, budget) for seed in range(seeds)],
+        "LevenbergMarquardt": [run(levenberg_marquardt, seed, args.device, budget, patience) for seed in range(seeds)],
         "L-BFGS": [run(lbfgs, seed, args.device, budget) for seed in range(seeds)],
         f"Adam, lr {rate:g}": [tuning[rate], *(run(adam(rate), seed, args.device, budget) for seed in range(1, seeds))],
     }
     print(f"\n| Poisson, {budget:g} s each | Steps | Training loss | Relative L2 error | Seconds to {TARGET:g} |")
     print("|---|---|---|---|---|")
     for name, curves in results.items():
-        errors = ", ".join(f"{curve[-1].error:.1e}" for curve in curves)
+        ends = [next(point for point in curve if point.seconds >= budget) for curve in curves]
+        errors = ", ".join(f"{end.error:.1e}" for end in ends)
         times = ", ".join(next((f"{p.seconds:.1f}" for p in curve if p.error < TARGET), "missed") for curve in curves)
-        steps, loss = median(curve[-1].step for curve in curves), median(curve[-1].loss for curve in curves)
+        steps, loss = median(end.step for end in ends), median(end.loss for end in ends)
         print(f"| {name} | {steps:.0f} | {loss:.1e} | {errors} | {times} |")
     args.out.mkdir(parents=True, exist_ok=True)
     chart(results, args.out / "poisson.png")
-    print(f"\nSteps and losses are medians; errors and times are for each seed. Saved {args.out / 'poisson.png'}")
+    print("\nSteps and losses are medians; errors and times are for each seed.")
+    print(
+        f"Only for the last column, LevenbergMarquardt goes on for up to {patience:g} s. Saved {args.out / 'poisson.png'}"
+    )
