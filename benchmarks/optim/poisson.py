@@ -154,8 +154,6 @@ def main(args: argparse.Namespace) -> None:
         steps, loss = median(end.step for end in ends), median(end.loss for end in ends)
         print(f"| {name} | {steps:.0f} | {loss:.1e} | {errors} | {times} |")
     args.out.mkdir(parents=True, exist_ok=True)
-    chart(results, args.out / "poisson.png")
+    chart(results, path := args.out / "poisson.png")
     print("\nSteps and losses are medians; errors and times are for each seed.")
-    print(
-        f"Only for the last column, LevenbergMarquardt goes on for up to {patience:g} s. Saved {args.out / 'poisson.png'}"
-    )
+    print(f"For the last column, LevenbergMarquardt may take {max(budget, patience):g} s. Saved {path}")
