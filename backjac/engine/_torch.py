@@ -191,6 +191,20 @@ def _intact() -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def refusing_selective_checkpoints() -> Iterator[None]:
+    """The graph shows no sign of one, until its second recomputation fails."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "selective activation checkpoint" in str(error):
+            raise UnsupportedError(
+                "A region under selective checkpointing can be recomputed only once, and this needs it again. Call "
+                "checkpoint(..., use_reentrant=False) without context_fn. Part of .grad may be written: zero it."
+            ) from error
+        raise
+
+
 # ---- calling nodes ----
 
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import create_selective_checkpoint_contexts as selective
 
 import backjac
 from backjac import errors
@@ -222,3 +224,13 @@ def test_a_loss_without_a_second_derivative(device):
     model, x, y = mlp(device)
     loss = F.ctc_loss(model(x).log_softmax(1).expand(2, -1, -1), y[:, None].clamp(min=1), [2] * 5, [1] * 5)
     assert_refused(model, loss, errors.UnsupportedError, "ctc_loss.*first-order", DiagGGNExact())
+
+
+@pytest.mark.parametrize("extension", [BatchGrad(), DiagGGNExact()])
+@pytest.mark.parametrize("layers", [2, 3])
+def test_selective_checkpointing(layers, extension, device):
+    def forward(m, x):
+        return checkpoint(m.core, x, use_reentrant=False, context_fn=lambda: selective([torch.ops.aten.addmm.default]))
+
+    model, x, y = mlp(device, Net(forward, core=nn.Sequential(nn.Linear(6, 6), nn.GELU(), nn.Linear(6, 6))[:layers]))
+    assert_refused(model, F.cross_entropy(model(x), y), errors.UnsupportedError, "selective.*context_fn", extension)
