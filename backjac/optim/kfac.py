@@ -172,7 +172,7 @@ class KFAC(ObservingOptimizer):
             average_in(shared, "loss_trace", [sums.pop(-1)[0] / excess], shared["factor_decay"])
             # The trace shrinks as a classifier grows confident, so the unit follows it down only from afar.
             trace = float(shared["loss_trace"][0])
-            shared["loss_unit"] = min(max(shared["loss_unit"], trace), 100 * trace)
+            shared["loss_unit"] = min(max(shared["loss_unit"], trace), 10 * trace)
         fresh = False
         for index, summands in sums.items():
             fresh |= absorb(self.state[parameters[index]], parameters[index], summands, excess, shared["factor_decay"])
