@@ -156,8 +156,6 @@ class ObservingOptimizer(SecondOrderOptimizer):
         return self._chosen
 
     def _receive(self, results: Sequence[dict[Any, Any]]) -> None:
-        if not self._chosen:
-            return
         parameters = self._parameters()
         for index, tensors in self._sums(self._chosen, results).items():
             like = self._like(parameters[max(index, 0)])

@@ -28,6 +28,7 @@ class Problem:
     steps: int
     adam_rates: tuple[float, ...]
     probe: int = 2048  # the training loss is measured on this many training samples
+    patience: float = 2.0  # a rival's time limit, as a multiple of Adam's time
 
     def batches(self, seed: int, device: str) -> Iterator[Data]:
         """Shuffled full batches, without end."""
@@ -55,7 +56,9 @@ def fashion(folder: Path) -> Problem:
         for part in ("train", "t10k")
     )
     model = lambda: _mlp([784, 256, 128, 10], nn.ReLU)  # noqa: E731
-    return Problem(model, F.cross_entropy, train, test, 512, 20 * (60000 // 512), (3e-4, 1e-3, 3e-3), probe=10000)
+    return Problem(
+        model, F.cross_entropy, train, test, 512, 20 * (60000 // 512), (3e-4, 1e-3, 3e-3), 10000, patience=1.0
+    )
 
 
 def _digits() -> tuple[Data, Data]:

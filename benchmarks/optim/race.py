@@ -2,7 +2,8 @@
 
 Adam gets the best of three constant learning rates, chosen on the first seed. backjac's optimizers run with their
 defaults, except that HessianFree is held to 20 iterations of CG. A rival stops at the target, after Adam's number
-of steps, or after `PATIENCE` times Adam's time. The clock stands still while the loss is measured.
+of steps, or after the problem's `patience` times Adam's time.
+The clock stands still while the loss is measured.
 """
 
 from __future__ import annotations
@@ -19,7 +20,6 @@ from tqdm.auto import tqdm
 from backjac import optim
 from benchmarks.optim.problems import Data, Problem
 
-PATIENCE = 2.0
 MEASUREMENTS = 60
 
 Step = Callable[[Tensor, Tensor], object]
@@ -126,7 +126,7 @@ def compare(name: str, problem: Problem, rivals: list[str], seeds: int, device: 
 def _train(model: nn.Module, step: Step, problem: Problem, seed: int, device: str, adam: Run | None) -> Run:
     probe = tuple(tensor[: problem.probe].to(device) for tensor in problem.train)
     test = tuple(tensor.to(device) for tensor in problem.test)
-    target, limit = (adam.best.loss, PATIENCE * adam.curve[-1].seconds) if adam else (-math.inf, math.inf)
+    target, limit = (adam.best.loss, problem.patience * adam.curve[-1].seconds) if adam else (-math.inf, math.inf)
     curve = [Point(0, 0.0, _evaluate(model, problem, probe, training=True)[0])]
     metrics, seconds, period = _evaluate(model, problem, test, training=False), 0.0, -(-problem.steps // MEASUREMENTS)
     for count, batch in zip(range(1, problem.steps + 1), problem.batches(seed, device)):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from backjac import extend, extract
-from backjac.errors import NotExtendedError, UnsupportedError
+from backjac.errors import IndefiniteLossError, NotExtendedError, UnsupportedError
 from backjac.extensions import BatchGrad
 from backjac.optim import KFAC, DiagonalNewton, SkippedStepWarning
 from test.optim.training import batch, flat, mlp, train
@@ -240,6 +240,16 @@ def test_a_closure_need_not_call_backward(make, device):
     assert torch.equal(flat(model), run(make, device, 1, closure=True))
     with pytest.raises(ValueError, match="not detached"):
         optimizer.step(lambda: 1.0)
+
+
+@both_classes
+def test_sampling_refuses_a_loss_that_is_not_convex(make, device):
+    model, (x, _) = mlp(device), batch(device)
+    optimizer = make(model)
+    with pytest.raises(IndefiniteLossError):
+        model(x).cos().sum().backward()
+    optimizer.step()
+    assert not optimizer.accepted
 
 
 @both_classes
