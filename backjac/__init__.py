@@ -1,6 +1,6 @@
 """More out of a backward pass: per-sample gradients and Jacobians, curvature, and second-order optimizers."""
 
-from backjac import derivatives, distributed, errors, extensions, losses, operators
+from backjac import derivatives, distributed, errors, extensions, losses, operators, optim
 from backjac._memory import set_memory_limit
 from backjac.derivatives import check_derivatives, derivatives_of, register
 from backjac.diagnostics import explain, verify
@@ -45,6 +45,7 @@ __all__ = [
     "ntk",
     "param_jacobian",
     "operators",
+    "optim",
     "register",
     "register_loss",
     "set_memory_limit",

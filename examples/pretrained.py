@@ -59,9 +59,8 @@ def compare(model, batch, alone, shares, names):
     with backjac.extract(backjac.extensions.BatchL2Grad()):
         model(**batch).loss.backward()
     norms = sum(p.batch_l2 for p in parameters).sqrt()
-    print(
-        f"{type(model).__name__}, {sum(p.numel() for p in parameters):,} parameters, {time.perf_counter() - start:.1f} s"
-    )
+    seconds, size = time.perf_counter() - start, sum(p.numel() for p in parameters)
+    print(f"{type(model).__name__}, {size:,} parameters, {seconds:.1f} s")
     for name, norm, sample, share in zip(names, norms, alone, shares):
         expected = torch.nn.utils.get_total_norm(torch.autograd.grad(share * model(**sample).loss, parameters))
         print(f"  {name:<42} norm {norm:9.4f}   relative error against the loop {abs(norm / expected - 1):.0e}")

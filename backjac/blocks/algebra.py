@@ -60,7 +60,7 @@ def pooled(vectors: Tensor) -> Tensor:
 
 def add_squares(sums: Tensor, vectors: Tensor) -> None:
     """Add the squares of ``[V, N, P]`` to ``[P]``."""
-    if not cost.worth_a_call(len(sums), sums.device):
+    if not cost.worth_a_call(4 * len(sums), sums.device):
         sums.add_(vectors.square().sum((0, 1)))
         return
     for column in vectors:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from backjac._memory import fresh
 from backjac.blocks import cost
-from backjac.blocks.algebra import accumulator, squared_norms
+from backjac.blocks.algebra import accumulator, column_squares, squared_norms
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.factors import block_diagonal
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
@@ -28,7 +29,7 @@ class _Unfactored(Block):
         if Moment.TOTAL in moments:
             results[Moment.TOTAL] = self._unflatten(flat.sum(1))
         if Moment.SQUARES in moments:
-            results[Moment.SQUARES] = self._unflatten(flat.square().sum((0, 1)))
+            results[Moment.SQUARES] = self._unflatten(column_squares(flat).sum(0))
         if Moment.NORMS in moments:
             results[Moment.NORMS] = squared_norms(flat)
         return results
@@ -84,6 +85,8 @@ class BiasBlock(_Unfactored):
 
     def _flat(self) -> Tensor:
         terms = self.terms.source
+        if self.positions == 1:  # A sum would first fill its result with zeros.
+            return fresh(terms.shape, self._like).copy_(terms).flatten(2)
         return terms.sum(tuple(range(2, terms.dim() - 1)), dtype=self.dtype)
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:

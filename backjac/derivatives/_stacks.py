@@ -8,6 +8,10 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from backjac._memory import fresh
+from backjac.blocks import cost
+from backjac.blocks.algebra import tracked
+
 
 class _Kernels(Protocol):
     def __getattr__(self, name: str) -> Callable[..., Tensor]: ...
@@ -33,6 +37,19 @@ def arranged(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
         pixels = tensor.view(len(tensor), 1, 1, -1).permute(0, 3, 1, 2)
         permuted = torch.channel_shuffle(pixels, tensor.shape[1]).view(permuted.shape)
     return from_memory_order(permuted.contiguous(), order)
+
+
+def room_for(mat: Tensor, *operands: Tensor) -> Tensor | None:
+    """Memory for a result laid out like ``mat`` that is cheap to touch; None where autograd forbids ``out=``."""
+    if tracked(mat, *operands) or not cost.worth_a_call(mat.numel(), mat.device):
+        return None
+    order = (0, *(axis + 1 for axis in memory_order(mat)))
+    return from_memory_order(fresh(mat.permute(order).shape, mat), order)
+
+
+def times(mat: Tensor, factor: Tensor) -> Tensor:
+    """``mat * factor``, in the shape and dtype of ``mat``."""
+    return torch.mul(mat, factor, out=room_for(mat, factor)).to(mat.dtype)
 
 
 def from_memory_order(permuted: Tensor, order: tuple[int, ...]) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from backjac.blocks import Block
 from backjac.derivatives._broadcast import BroadcastParameters
-from backjac.derivatives._stacks import aten, widened
+from backjac.derivatives._stacks import aten, room_for, times, widened
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
 
@@ -28,20 +28,22 @@ class ElementwiseDerivatives(Derivatives):
 
     def _scaled(self, mat: Tensor) -> Tensor:
         slope = self._cached_like(mat, "slope", lambda: self.slope(widened(self.input)))
-        return (mat * slope).to(mat.dtype)
+        return times(mat, slope)
 
 
 class _FusedDerivatives(ElementwiseDerivatives):
     """A slope so cheap that one fused kernel finds it and multiplies by it, with nothing to store."""
 
-    def _kernel(self, mat: Tensor, saved: Tensor) -> Tensor:
+    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _scaled(self, mat: Tensor) -> Tensor:
         saved = self.input if self.reads_input else self.output
         dtype = torch.promote_types(mat.dtype, saved.dtype)
         point = self._cached_like(mat, "point", lambda: saved.to(dtype))
-        return self._kernel(mat.to(dtype), point.expand_as(mat)).to(mat.dtype)
+        wide = mat.to(dtype)
+        out = {} if (room := room_for(wide, point)) is None else {"grad_input": room}
+        return self._kernel(wide, point.expand_as(mat), **out).to(mat.dtype)
 
 
 @register(nn.ReLU)
@@ -50,8 +52,8 @@ class ReLUDerivatives(_FusedDerivatives):
 
     reads_input = False
 
-    def _kernel(self, mat: Tensor, saved: Tensor) -> Tensor:
-        return aten.threshold_backward(mat, saved, 0)
+    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
+        return aten.threshold_backward(mat, saved, 0, **out)
 
 
 @register(nn.Sigmoid)
@@ -60,8 +62,8 @@ class SigmoidDerivatives(_FusedDerivatives):
 
     reads_input = False
 
-    def _kernel(self, mat: Tensor, saved: Tensor) -> Tensor:
-        return aten.sigmoid_backward(mat, saved)
+    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
+        return aten.sigmoid_backward(mat, saved, **out)
 
 
 @register(nn.Tanh)
@@ -70,33 +72,33 @@ class TanhDerivatives(_FusedDerivatives):
 
     reads_input = False
 
-    def _kernel(self, mat: Tensor, saved: Tensor) -> Tensor:
-        return aten.tanh_backward(mat, saved)
+    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
+        return aten.tanh_backward(mat, saved, **out)
 
 
 @register(nn.LeakyReLU)
 class LeakyReLUDerivatives(_FusedDerivatives):
     """f' = 1 where x > 0, else ``negative_slope``."""
 
-    def _kernel(self, mat: Tensor, saved: Tensor) -> Tensor:
-        return aten.leaky_relu_backward(mat, saved, self.module.negative_slope, False)
+    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
+        return aten.leaky_relu_backward(mat, saved, self.module.negative_slope, False, **out)
 
 
 @register(nn.Hardtanh, nn.ReLU6)
 class HardtanhDerivatives(_FusedDerivatives):
     """f' = 1 strictly between ``min_val`` and ``max_val``, else 0."""
 
-    def _kernel(self, mat: Tensor, saved: Tensor) -> Tensor:
+    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
         low, high = self.module.min_val, self.module.max_val
-        return aten.hardtanh_backward(mat, saved, low, high)
+        return aten.hardtanh_backward(mat, saved, low, high, **out)
 
 
 @register(nn.Hardswish)
 class HardswishDerivatives(_FusedDerivatives):
     """f' = x / 3 + 1 / 2 between -3 and 3; 0 below and 1 above."""
 
-    def _kernel(self, mat: Tensor, saved: Tensor) -> Tensor:
-        return aten.hardswish_backward(mat, saved)
+    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
+        return aten.hardswish_backward(mat, saved)  # it has no form that writes in place
 
 
 @register(nn.ELU)

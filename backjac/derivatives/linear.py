@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac.blocks import BiasBlock, Block
-from backjac.blocks.algebra import accumulator
+from backjac.blocks.algebra import accumulator, product
 from backjac.blocks.outer import OuterBlock
 from backjac.blocks.sides import Side
 from backjac.derivatives.base import Derivatives
@@ -36,15 +36,20 @@ def promoted(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return first.to(dtype), second.to(dtype)
 
 
+def _times_matrix(mat: Tensor, matrix: Tensor) -> Tensor:
+    rows = mat.reshape(mat.shape[:-1].numel(), mat.shape[-1])
+    return product(*promoted(rows, matrix)).view(*mat.shape[:-1], matrix.shape[1])
+
+
 @register(nn.Linear)
 class LinearDerivatives(AffineDerivatives):
     """``y = x Wᵀ + b``, for an input with any number of leading axes. A 1-D input is one sample."""
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return torch.matmul(*promoted(mat, self.module.weight.mT))
+        return _times_matrix(mat, self.module.weight.mT)
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        return torch.matmul(*promoted(mat, self.module.weight))
+        return _times_matrix(mat, self.module.weight)
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         products = torch.matmul(*promoted(self.input, mat.flatten(0, 1).mT))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from backjac.blocks import Block, DenseBlock
 from backjac.derivatives._broadcast import BroadcastParameters
 from backjac.derivatives._spatial import SpatialDerivatives, register_1d_2d_3d
-from backjac.derivatives._stacks import widened
+from backjac.derivatives._stacks import times, widened
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
 from backjac.errors import CoupledSamplesError
@@ -198,7 +198,7 @@ class _RunningNormalization(_Normalization):
         return widened(tensor) - self._aligned(self.module.running_mean) if self._stored else super()._centered(tensor)
 
     def _rescaled(self, mat: Tensor) -> Tensor:
-        return (mat * self._cached("scale", lambda: self._weighted(self._inverse_deviation()))).to(mat.dtype)
+        return times(mat, self._cached("scale", lambda: self._weighted(self._inverse_deviation())))
 
 
 @register(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

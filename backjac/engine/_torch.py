@@ -113,23 +113,23 @@ def can_save(node: Node, name: str) -> bool:
 
 def _is_recomputed(node: Node, name: str) -> bool:
     """Whether a hook supplies the saved tensor, as under checkpointing."""
-    with _intact():
+    with _INTACT:
         raw = getattr(node, f"_raw_saved_{name}")
-    return any(getattr(item, "unpack_hook", None) for item in (raw if isinstance(raw, tuple) else [raw]))
+    return any(item.unpack_hook for item in raw if item) if isinstance(raw, tuple) else bool(raw and raw.unpack_hook)
+
+
+def _read(node: Node, name: str) -> Any:
+    with _INTACT:
+        return getattr(node, "saved_tensors" if is_custom(node) else f"_saved_{name}")
 
 
 def saved(node: Node, name: str) -> Any:
     """A tensor that the forward operation saved, still attached to the graph; None if none was needed."""
-
-    def read() -> Any:
-        with _intact():
-            return getattr(node, "saved_tensors" if is_custom(node) else f"_saved_{name}")
-
     if not _is_recomputed(node, name):
-        return read()
+        return _read(node, name)
     shared = _recomputation.get()
     with shared.first_read(node, name) if shared else contextlib.nullcontext():
-        return _in_own_task(read)
+        return _in_own_task(functools.partial(_read, node, name))
 
 
 class Recomputation:
@@ -164,15 +164,16 @@ def stored_tensors(node: Node) -> Iterator[Tensor]:
     """The saved tensors that cost nothing to read. Raises if one was freed or changed in place."""
     for name in _tensor_names(node):
         if not _is_recomputed(node, name):
-            value = saved(node, name)
+            value = _read(node, name)
             yield from (item for item in (value if isinstance(value, tuple) else [value]) if item is not None)
 
 
-@contextlib.contextmanager
-def _intact() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
+class _Intact(contextlib.AbstractContextManager[None]):
+    """Rewords the errors of autograd that have a cause and a remedy."""
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if not isinstance(error, RuntimeError):
+            return
         if "modified by an inplace operation" in str(error):
             raise ModifiedValueError(
                 "A tensor that its derivative needs was changed in place after it was used. Change a copy, make "
@@ -188,7 +189,9 @@ def _intact() -> Iterator[None]:
                 f"This needs a derivative that PyTorch lacks: {error}. If it is a second derivative, ask for a "
                 "first-order quantity, or write that operation in plain ones."
             ) from error
-        raise
+
+
+_INTACT = _Intact()
 
 
 @contextlib.contextmanager
@@ -210,7 +213,7 @@ def refusing_selective_checkpoints() -> Iterator[None]:
 
 def call(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     """One gradient per entry of ``node.next_functions``, before any sum over broadcast axes."""
-    with _intact():
+    with _INTACT:
         if not is_custom(node):
             results = node(*grads)
             return list(results) if isinstance(results, tuple) else [results]

@@ -34,12 +34,11 @@ OUTPUTS, LOSS = "backjac.outputs", "backjac.loss"  #: keys in ``node.metadata``
 _ATTRIBUTE = "_backjac_recorder"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     """One call of an extended module. It holds nothing strongly that could hold the graph."""
 
     module: weakref.ref[nn.Module]
-    name: str
     parent: Call | None
     thread: int
     inputs: list[weakref.ref[Tensor]] = field(default_factory=list)
@@ -88,7 +87,9 @@ class Recorder:
     """The pair of hooks on one module."""
 
     def __init__(self, module: nn.Module, name: str, batch_dim: int) -> None:
-        self.name, self.batch_dim = name, batch_dim
+        kind = type(module).__name__
+        self.label = f"module '{name}' ({kind})" if name else f"the model ({kind})"
+        self.batch_dim = batch_dim
         self.handles = [
             module.register_forward_pre_hook(self.before, prepend=True),
             module.register_forward_hook(self.after, with_kwargs=True, always_call=True),
@@ -109,7 +110,7 @@ class Recorder:
         if not calls:
             _torch.run_hook_last(module, self.handles[1])
         parent = calls[-1][0] if calls else None
-        calls.append((Call(weakref.ref(module), self.name, parent, threading.get_ident()), frame))
+        calls.append((Call(weakref.ref(module), parent, threading.get_ident()), frame))
 
     def after(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         if torch.compiler.is_compiling() or not _state.calls or _state.calls[-1][0].module() is not module:
@@ -120,7 +121,7 @@ class Recorder:
         if call.parent is None:
             call.inputs = [weakref.ref(tensor) for tensor in tensors_in((args, kwargs))]
         for output in outputs:
-            self._mark(output, call, module)
+            self._mark(output, call)
         if tensors and not outputs:
             call.wraps_model = any(p.requires_grad for child in module.children() for p in child.parameters())
             call.is_loss = not call.wraps_model
@@ -132,13 +133,13 @@ class Recorder:
             return result
         return record_span(module, args, kwargs, result)
 
-    def _mark(self, output: Tensor, call: Call, module: nn.Module) -> None:
+    def _mark(self, output: Tensor, call: Call) -> None:
         node, index = _torch.edge_of(output)
-        has_axis = not output.is_nested and -output.dim() <= self.batch_dim < output.dim()
-        owners = Owners.along(output.shape, self.batch_dim % output.dim()) if has_axis else None
-        node.metadata.setdefault(OUTPUTS, []).append(Output(index, call, owners))
-        kind = type(module).__name__
-        node.metadata.setdefault(MODULE_LABEL, f"module '{self.name}' ({kind})" if self.name else f"the model ({kind})")
+        rank, metadata = output.dim(), node.metadata
+        has_axis = -rank <= self.batch_dim < rank and not output.is_nested
+        owners = Owners.along(output.shape, self.batch_dim % rank) if has_axis else None
+        metadata.setdefault(OUTPUTS, []).append(Output(index, call, owners))
+        metadata.setdefault(MODULE_LABEL, self.label)
         # An in-place operation on a view drops the view's node from the graph, but keeps that of its base.
         base = _torch.base_of(output) if owners and call.parent is None else None
         if owners and base is not None and base.grad_fn is not None and base.is_contiguous():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import weakref
@@ -37,10 +36,10 @@ class _Pass(NamedTuple):
         return (self.grad[0]() is not grad or self.grad[1] != version(grad)) and not grad.any()
 
 
-last_passes = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+last_passes = WeakIdKeyDictionary()
 
 
-class extract(Listener, contextlib.AbstractContextManager["extract"]):
+class extract:
     """Within this block, a backward pass also stores each extension on every trainable parameter.
 
     Args:
@@ -73,20 +72,36 @@ class extract(Listener, contextlib.AbstractContextManager["extract"]):
             raise ValueError(f"Several extensions would write the attribute '{repeated.pop()}'. Ask for it once.")
         if extension_hook is not None and not callable(extension_hook):
             raise TypeError(f"extension_hook must be a function of a module, but got {extension_hook!r}.")
-        self._extensions, self._hook, self._debug = extensions, extension_hook, debug
-        self._retain_graph, self._accumulate = retain_graph, accumulate
+        self._new = functools.partial(_Extraction, extensions, extension_hook, debug, retain_graph, accumulate)
+        self._open: dict[int, list[_Extraction]] = {}  # by thread, since threads may share this object
 
     def __enter__(self) -> extract:
-        self._thread, self._has_run = threading.get_ident(), False
-        self.listen()
+        self._open.setdefault(threading.get_ident(), []).append(self._new())
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._open[threading.get_ident()].pop().close()
+
+
+class _Extraction(Listener):
+    """One open `extract` block."""
+
+    def __init__(
+        self,
+        extensions: Sequence[Extension],
+        hook: Callable[[nn.Module], Any] | None,
+        debug: bool,
+        retain_graph: bool,
+        accumulate: bool,
+    ) -> None:
+        self._extensions, self._hook, self._debug = extensions, hook, debug
+        self._retain_graph, self._accumulate = retain_graph, accumulate
+        self._thread, self._has_run = threading.get_ident(), False
+        self.listen()
 
     def request(self, backward: Backward) -> Request | None:
         # A pass belongs to the innermost block of its own thread or else, to that of the thread of the forward pass.
-        innermost = {block._thread: block for block in listeners() if isinstance(block, extract)}
+        innermost = {block._thread: block for block in listeners() if isinstance(block, _Extraction)}
         own = innermost.get(threading.get_ident())
         if innermost[self._thread] is not self or own not in (self, None):
             return None
@@ -97,7 +112,7 @@ class extract(Listener, contextlib.AbstractContextManager["extract"]):
             raise NotExtendedError(
                 "This backward pass under extract met no output of an extended model. Call backjac.extend(model) "
                 "before the forward pass, and make that pass with model(x), outside backjac.disable() and without "
-                "torch.compile."
+                "torch.compile. The model must return its tensors bare, or in tuples, lists, mappings or dataclasses."
             )
         if not objective.parameters:
             return None

@@ -26,6 +26,7 @@ ELEMENTWISE = _names("""
     Lgamma Log Log10 Log1P Log2 LogSigmoid Logaddexp Logit MaskedFill Maximum Minimum Mish Mul NanToNum NativeDropout
     Neg Pow PreluKernel Reciprocal Relu Round Rsqrt Rsub Sgn Sigmoid Sign Silu Sin Sinh Softplus Softshrink Sqrt Sub
     Tan Tanh Threshold Tril Triu Where Xlogy
+    EluBackward GeluBackward SigmoidBackward SoftplusBackward TanhBackward ThresholdBackward
 """)
 
 #: These act along ``dim`` and keep the other axes where they are.
@@ -93,6 +94,6 @@ VECTORIZED = (
     | (ALONG_AN_AXIS - {"Cumprod", "Unfold", "Glu"})
     | MATMULS
     | _names("Stack Repeat Index ConstantPadNd Dot Mv")
-    | _names("TanhBackward SigmoidBackward ThresholdBackward GeluBackward SelectBackward SliceBackward")
+    | _names("SelectBackward SliceBackward")
     | _names("SoftmaxBackwardData LogSoftmaxBackwardData NativeLayerNormBackward MseLossBackward")
 )

@@ -20,7 +20,7 @@ from backjac.engine.samples.plan import Split, plan_for
 from backjac.engine.samples.sweep import Sweep
 from backjac.errors import BatchError, SlowPathWarning, UnsupportedError
 
-_warned = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_warned = WeakIdKeyDictionary()
 
 
 class SampleJacobian:

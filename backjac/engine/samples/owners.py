@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from backjac.engine._torch import Layout
 NOBODY = -1  #: the owner of an entry that affects no output
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Owners:
     """Entry i, in row-major order, belongs to sample ``ids[i // inner % len(ids)]``.
 
@@ -55,13 +55,14 @@ class Owners:
     def moved(self, shape: Sequence[int], axis: int, new_shape: Sequence[int], new_axis: int) -> Owners:
         """The owners of a tensor that has this one's ``axis`` as its ``new_axis``."""
         inner = self.inner // math.prod(shape[axis + 1 :]) * math.prod(new_shape[new_axis + 1 :])
-        return replace(self, inner=inner)
+        return Owners(self.samples, inner, self.ids)
 
     def of_rows(self, rows: int, entries: int) -> Owners | None:
         """The owners of the rows, if ``entries`` entries are cut into ``rows`` rows with one owner each."""
         if self.samples == 1:
             return Owners(1, rows)
-        return None if self.inner % (entries // rows) else replace(self, inner=self.inner // (entries // rows))
+        inner, remainder = divmod(self.inner, entries // rows)
+        return None if remainder else Owners(self.samples, inner, self.ids)
 
     def each(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """The owner of every entry."""

@@ -1,0 +1,75 @@
+"""The public names and signatures are a promise: `public.txt` may grow, and its lines must not change.
+
+After adding to the interface, run ``python -m test.test_public`` to write the file anew.
+"""
+
+import importlib
+import inspect
+import sys
+from pathlib import Path
+
+import pytest
+
+import backjac
+from backjac import _optional
+
+PINNED = Path(__file__).with_name("public.txt")
+PACKAGES = "", ".derivatives", ".distributed", ".errors", ".extensions", ".losses", ".operators", ".optim"
+
+
+def signature(function):
+    found = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+
+
+def is_ours(thing):
+    return getattr(thing, "__module__", "").startswith("backjac")
+
+
+def describe(name, thing, known):
+    if not callable(thing):
+        yield name
+    elif not inspect.isclass(thing):
+        yield name + signature(thing)
+    elif issubclass(thing, BaseException):
+        yield f"{name}: {', '.join(base.__name__ for base in thing.__bases__)}"
+    else:
+        yield name + (signature(thing.__init__) if is_ours(thing.__init__) else "()")
+        inherited = {member for base in thing.__mro__[1:] if base in known for member in dir(base)}
+        for member, value in inspect.getmembers(thing):
+            if member.startswith("_") or member in inherited or member.endswith("_block"):
+                continue
+            if isinstance(value, property) and is_ours(value.fget):
+                yield f"{name}.{member}"
+            elif inspect.isroutine(value) and is_ours(value):
+                yield f"{name}.{member}{signature(value)}"
+
+
+def interface():
+    exported = {}
+    for package in PACKAGES:
+        module = importlib.import_module("backjac" + package)
+        names = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
+        exported.update({f"backjac{package}.{name}": getattr(module, name) for name in sorted(names)})
+    known = [thing for thing in exported.values() if inspect.isclass(thing)]
+    return [line for name, thing in exported.items() for line in describe(name, thing, known)]
+
+
+def test_names_and_signatures():
+    assert interface() == PINNED.read_text().splitlines()
+
+
+def test_import_gives_the_subpackages():
+    assert all(inspect.ismodule(getattr(backjac, package[1:])) for package in PACKAGES[1:])
+
+
+def test_a_missing_optional_dependency_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tqdm.auto", None)
+    assert list(_optional.progress([1], False, "quiet")) == [1]
+    with pytest.raises(ModuleNotFoundError, match=r"tqdm.*\[progress\]"):
+        _optional.progress([1], True, "shown")
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(interface()) + "\n")
