@@ -60,7 +60,7 @@ class Reduction:
         for quantity in quantities:
             if not quantity.signed and any(columns.sign < 0 for columns in self.columns):
                 raise IndefiniteLossError(
-                    "Roots, samples and Kronecker factors need a real square root of the loss's Hessian by the outputs, "
+                    "Roots, samples and Kronecker factors need a real square root of the Hessian of the loss, "
                     "but that has negative eigenvalues. Use DiagGGNExact, BatchDiagGGNExact or backjac.operators.GGN, "
                     "or move the part of the loss that is not convex into the model."
                 )
