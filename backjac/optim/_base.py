@@ -10,6 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from backjac.errors import UnsupportedError
+
 
 class SkippedStepWarning(UserWarning):
     """An optimizer left out a step, or part of one, to keep its parameters and state finite."""
@@ -26,26 +28,41 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any], shared: dict[str, Any]) -> None:
         self._check_group(defaults)
-        self._shared = shared  # the state that belongs to no one parameter
-        super().__init__(params, defaults)
+        self._shared: dict[str, Any] = _copy(shared)  # the state that belongs to no one parameter
+        super().__init__(params, _copy(defaults))
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Raise a ValueError if the options of a parameter group are invalid."""
+
+    def _check_parameter(self, parameter: Tensor) -> None:
+        """Raise if this optimizer cannot train the parameter."""
+        if {"DTensor", "FlatParameter"} & {kind.__name__ for kind in type(parameter).__mro__}:
+            raise UnsupportedError(
+                f"{type(self).__name__} needs parameters that are whole on each rank, but got a sharded one. "
+                "Use DistributedDataParallel."
+            )
 
     def _parameters(self) -> list[Tensor]:
         """The parameters of all groups, in order."""
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group of parameters, after checking its options."""
+        """Add a group of parameters, after checking them and its options."""
         self._check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        group = self.param_groups.pop()
+        for parameter in group["params"]:
+            self._check_parameter(parameter)
+        group.update({name: _plain(group[name]) for name in self.defaults})
+        self.param_groups.append(group)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of everything that is needed to resume the run. Later steps do not change it."""
         name, version = self._FORMAT
         shapes = [list(parameter.shape) for parameter in self._parameters()]
-        saved = {**super().state_dict(), "shared": self._shared, "shapes": shapes, "format": name, "version": version}
+        defaults = {key: value for key, value in self.defaults.items() if key != "differentiable"}  # PyTorch's own
+        saved = {**super().state_dict(), "shared": self._shared, "defaults": defaults}
+        saved.update(shapes=shapes, format=name, version=version)
         return _copy(saved)  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -70,6 +87,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
             if key in state_dict["state"]:
                 self.state[parameter] = _copy(state_dict["state"][key], parameter.device)
         self._shared = _copy(state_dict["shared"], parameters[0].device)
+        self.defaults.update(state_dict.get("defaults", {}))  # an optional entry
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_shared": self._shared}
@@ -83,7 +101,12 @@ def _copy(value: Any, device: torch.device | None = None) -> Any:
         return {key: _copy(item, device) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return type(value)(_copy(item, device) for item in value)
-    return value
+    return _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy scalar, as a sweep or a schedule may give, as Python's own, which loads with ``weights_only=True``."""
+    return value.item() if type(value).__module__ == "numpy" and not value.shape else value
 
 
 def check_range(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, closed: str = "left") -> None:
