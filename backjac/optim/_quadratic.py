@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from backjac.engine import Curvature
 from backjac.optim._observing import widened
 from backjac.optim._ranks import Ranks
+from backjac.optim._replay import Replay as Replay
 from backjac.optim._trials import Trials, flatten
 
 
@@ -56,42 +56,3 @@ def backtrack(trials: Trials, loss: Tensor, step: Sequence[Tensor], ranks: Ranks
         if decreases[-1] > 0:
             return fraction, decreases[0]
     return 0.0, decreases[0]
-
-
-class Replay:
-    """Lets a closure run a second time, with the same random numbers and without a trace."""
-
-    def __init__(self, model: nn.Module, parameters: Sequence[Tensor]) -> None:
-        self._model, self._parameters = model, list(dict.fromkeys([*parameters, *model.parameters()]))
-        self._devices = list({p.device for p in self._parameters if p.device.type != "cpu"})
-        self._start = self._random_states()
-
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        """Rewind the generators; afterwards restore them, the gradients and the buffers."""
-        states, gradients = self._random_states(), [parameter.grad for parameter in self._parameters]
-        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers() if _is_writable(buffer)]
-        for parameter in self._parameters:
-            parameter.grad = None
-        self._set_random_states(self._start)
-        try:
-            yield
-        finally:
-            self._set_random_states(states)
-            for parameter, gradient in zip(self._parameters, gradients):
-                parameter.grad = gradient
-            for buffer, value in buffers:
-                buffer.detach().copy_(value)
-
-    def _random_states(self) -> list[Tensor]:
-        return [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in self._devices)]
-
-    def _set_random_states(self, states: Sequence[Tensor]) -> None:
-        torch.set_rng_state(states[0])
-        for device, state in zip(self._devices, states[1:]):
-            torch.get_device_module(device).set_rng_state(state, device)
-
-
-def _is_writable(buffer: Tensor) -> bool:
-    """Sparse and expanded buffers are constants."""
-    return buffer.layout == torch.strided and 0 not in buffer.stride()
