@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from backjac.engine import Observer, Quantity, without_autocast
+from backjac.engine import Quantity, without_autocast
 from backjac.errors import NotExtendedError, UnsupportedError
 from backjac.optim._base import SecondOrderOptimizer, SkippedStepWarning, all_finite, check_count, check_range
-from backjac.optim._ranks import Ranks, Sums
+from backjac.optim._passes import Passes
+from backjac.optim._ranks import Ranks, Sums, is_distributed, watch_wrappers
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -66,30 +66,18 @@ class ObservingOptimizer(SecondOrderOptimizer):
 
     def close(self) -> None:
         """Stop watching the model. This also happens when the optimizer is deleted."""
-        self._observer.close()
+        self._passes.close()
         self._stop_search()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients, and the curvature that was measured with them."""
-        self._forget()
+        self._passes.forget()
         super().zero_grad(set_to_none)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group of the model's parameters."""
-        super().add_param_group(param_group)
-        for parameter in self.param_groups[-1]["params"]:
-            sharded = {"DTensor", "FlatParameter"} & {kind.__name__ for kind in type(parameter).__mro__}
-            if sharded or parameter.is_complex():
-                self.param_groups.pop()
-                raise UnsupportedError(
-                    f"{type(self).__name__} needs real parameters that are whole on each rank, but got a "
-                    + ("sharded one. Use DistributedDataParallel." if sharded else "complex one. Store it as real.")
-                )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a `state_dict`, which also restores the hyperparameters and the sampling."""
         super().load_state_dict(state_dict)
-        self._forget()
+        self._passes.forget()
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("_model", "_grad_scaler", "_options")}
@@ -117,53 +105,47 @@ class ObservingOptimizer(SecondOrderOptimizer):
     # Watching.
 
     def _attach(self) -> None:
-        # The observer must not keep this optimizer alive, or a discarded one would go on measuring.
+        # Hooks must not keep this optimizer alive, or a discarded one would go on measuring.
         this = weakref.proxy(self)
-        self._observer = Observer(self._model, lambda: this._choose(), lambda results: this._receive(results))
-        self._chosen: Sequence[Quantity] = ()
-        self._paused = False
-        self._forget()
+        self._passes = Passes(
+            self._model, lambda: this._parameters(), lambda count: this._choose(count), lambda *a: this._summands(*a)
+        )
         wrappers = [module for module in self._model.modules() if isinstance(module, DistributedDataParallel)]
         self._ranks = Ranks(wrappers[0].process_group if wrappers else None)
+        self._was_distributed = is_distributed()
         self._search: weakref.finalize[[], Any] | None = None
-        if not wrappers and dist.is_available() and dist.is_initialized():
+        if self._was_distributed and not wrappers:
             # We may have got the inside of a wrapper. Unless we find it, the ranks would drift apart in silence.
-            hook = nn.modules.module.register_module_forward_pre_hook(lambda module, _: this._inspect(module))
+            hook = watch_wrappers(lambda: this._parameters(), lambda ranks: setattr(this, "_ranks", ranks))
             self._search = weakref.finalize(self, hook.remove)
-
-    def _inspect(self, module: nn.Module) -> None:
-        if isinstance(module, DistributedDataParallel) and set(module.parameters()) & set(self._parameters()):
-            self._ranks = Ranks(module.process_group)
 
     def _stop_search(self) -> None:
         if self._search is not None:
             self._search()
 
-    def _forget(self) -> None:
-        self._pending: Sums = {}
-        self._passes = 0
+    def _settle_ranks(self) -> None:
+        self._stop_search()
+        if is_distributed() and not self._was_distributed:
+            raise UnsupportedError(
+                f"{type(self).__name__} was built before init_process_group, so it cannot tell which ranks share its "
+                "model. Build it afterwards."
+            )
+        if not self.steps:  # ranks are often seeded apart, yet the checkpoint of one must serve all
+            self._shared["seed"] = self._ranks.gather(self._shared["seed"])[0]
 
-    def _choose(self) -> Sequence[Quantity]:
-        parameters = self._parameters()
-        if all(parameter.grad is None for parameter in parameters):  # as after model.zero_grad()
-            self._forget()
-        self._passes += 1
-        self._chosen = ()
-        if not self._paused and (self._due() or not self._shared["measured"]):
-            # A seed for each pass makes a checkpoint valid on any device and rank, with no generator state in it.
-            seed = hash((self._shared["seed"], self.steps, self._passes, self._ranks.rank)) % 2**63
-            self._chosen = self._quantities(torch.Generator(parameters[0].device).manual_seed(seed))
-        return self._chosen
+    def _choose(self, count: int) -> Sequence[Quantity]:
+        if not self._due() and self._shared["measured"]:
+            return ()
+        # A seed for each pass makes a checkpoint valid on any device and rank, with no generator state in it.
+        seed = hash((self._shared["seed"], self.steps, count, self._ranks.rank)) % 2**63
+        return self._quantities(torch.Generator(self._parameters()[0].device).manual_seed(seed))
 
-    def _receive(self, results: Sequence[dict[Any, Any]]) -> None:
+    def _summands(self, quantities: Sequence[Quantity], results: Sequence[dict[Any, Any]]) -> Sums:
         parameters = self._parameters()
-        for index, tensors in self._sums(self._chosen, results).items():
-            like = self._like(parameters[max(index, 0)])
-            tensors = [tensor.detach().to(like) for tensor in tensors]
-            earlier = self._pending.get(index, [])
-            if [tensor.shape for tensor in earlier] == [tensor.shape for tensor in tensors]:
-                tensors = [old + new for old, new in zip(earlier, tensors)]
-            self._pending[index] = tensors
+        return {
+            index: [tensor.detach().to(self._like(parameters[max(index, 0)])) for tensor in tensors]
+            for index, tensors in self._sums(quantities, results).items()
+        }
 
     # The parts of a step.
 
@@ -175,6 +157,11 @@ class ObservingOptimizer(SecondOrderOptimizer):
             if name in group:
                 raise ValueError(f"{name} holds for all parameters. Pass it to {type(self).__name__}, not to a group.")
 
+    def _check_parameter(self, parameter: Tensor) -> None:
+        super()._check_parameter(parameter)
+        if parameter.is_complex():
+            raise UnsupportedError(f"{type(self).__name__} needs real parameters. Store complex ones as real.")
+
     @staticmethod
     def _like(parameter: Tensor) -> Tensor:
         return widened(parameter.new_empty(0))
@@ -182,13 +169,13 @@ class ObservingOptimizer(SecondOrderOptimizer):
     @contextlib.contextmanager
     def _stepping(self) -> Iterator[None]:
         """Arithmetic in the state's own precision, after which this step's measurements are spent."""
-        self._stop_search()
+        self._settle_ranks()
         self._shared["accepted"] = False
         try:
             with torch.no_grad(), without_autocast():
                 yield
         finally:
-            self._forget()
+            self._passes.forget()
             torch.clear_autocast_cache()  # or an enclosing autocast block would go on with its copies of the weights
 
     def _gradients(self) -> dict[Tensor, Tensor]:
@@ -209,7 +196,7 @@ class ObservingOptimizer(SecondOrderOptimizer):
             return {}, 1.0
         parameters, scale = self._parameters(), self._loss_scale()
         likes = [self._like(parameter) for parameter in (*parameters, parameters[0])]
-        pooled = self._ranks.pool({index % len(likes): sums for index, sums in self._pending.items()}, likes)
+        pooled = self._ranks.pool({index % len(likes): sums for index, sums in self._passes.sums.items()}, likes)
         if not pooled and not self._shared["measured"]:
             raise NotExtendedError(
                 f"{type(self).__name__} has seen no backward pass through its model. Build the optimizer before the "
@@ -249,32 +236,12 @@ class ObservingOptimizer(SecondOrderOptimizer):
     def _evaluate(self, closure: Callable[[], Tensor], retain_graph: bool = False) -> Tensor:
         """The closure's loss, with fresh gradients, whether or not the closure calls ``backward``."""
         self.zero_grad()
-        self._observer.retain_graph = retain_graph
-        try:
-            with torch.enable_grad():
-                loss = closure()
-                ran_backward = any(parameter.grad is not None for parameter in self._parameters())
-                if (retain_graph or not ran_backward) and not (isinstance(loss, Tensor) and loss.requires_grad):
-                    raise ValueError("The closure must return the loss as it was computed: not detached, not a float.")
-                if not ran_backward:
-                    torch.autograd.backward(loss, retain_graph=retain_graph)
-        finally:
-            self._observer.retain_graph = False
-        return loss
-
-    @contextlib.contextmanager
-    def _pause(self) -> Iterator[None]:
-        """Measure nothing for a while."""
-        self._paused = True
-        try:
-            yield
-        finally:
-            self._paused = False
+        return self._passes.evaluate(closure, retain_graph)
 
     @contextlib.contextmanager
     def _unmeasured(self, replay: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
         """The context of a trial evaluation of the closure."""
-        with replay(), self._pause():
+        with replay(), self._passes.paused():
             yield
 
     def _warn(self, cause: str, what: str = "a step") -> None:

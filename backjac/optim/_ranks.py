@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from backjac import _ranks
 
@@ -51,3 +54,18 @@ class Ranks(_ranks.Ranks):
             loads[rank] += costs[job]
             mine[job] = rank == self.rank
         return mine
+
+
+def is_distributed() -> bool:
+    """Whether this process is one of several."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def watch_wrappers(parameters: Callable[[], Sequence[Tensor]], found: Callable[[Ranks], None]) -> RemovableHandle:
+    """Report the ranks of each `DistributedDataParallel` that runs with any of the parameters, until removed."""
+
+    def inspect(module: nn.Module, _: object) -> None:
+        if isinstance(module, DistributedDataParallel) and set(module.parameters()) & set(parameters()):
+            found(Ranks(module.process_group))
+
+    return nn.modules.module.register_module_forward_pre_hook(inspect)

@@ -8,24 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from backjac.blocks import Block
 from backjac.engine import Quantity, SampledRoot
 from backjac.extensions import DiagHessianMC
 from backjac.optim._base import check_choice, check_count, check_range
+from backjac.optim._diagonal import SampledDiagonal, diagonal_sums
 from backjac.optim._observing import ObservingOptimizer, average_in, is_due
 from backjac.optim._ranks import Sums
-
-
-class _SampledDiagonal(Quantity):
-    """The sampled GGN diagonal. Unlike the extension, it lets BatchNorm's rows pass as independent."""
-
-    independent = False
-
-    def __init__(self, seed: SampledRoot) -> None:
-        self.seed = seed
-
-    def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
-        return block.squares() if previous is None else previous + block.squares()
 
 
 class DiagonalNewton(ObservingOptimizer):
@@ -110,11 +98,10 @@ class DiagonalNewton(ObservingOptimizer):
     def _quantities(self, generator: torch.Generator) -> Sequence[Quantity]:
         if self._shared["curvature"] == "hessian":
             return [DiagHessianMC(self._shared["mc_samples"], generator=generator)]
-        return [_SampledDiagonal(SampledRoot(self._shared["mc_samples"], generator))]
+        return [SampledDiagonal(SampledRoot(self._shared["mc_samples"], generator))]
 
     def _sums(self, quantities: Sequence[Any], results: Sequence[dict[Any, Any]]) -> Sums:
-        (values,) = results
-        return {i: [values[p].flatten()] for i, p in enumerate(self._parameters()) if p in values and p.numel()}
+        return diagonal_sums(results[0], self._parameters())
 
     def _update_curvature(self) -> None:
         sums, excess = self._measurements()

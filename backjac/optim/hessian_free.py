@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,25 +13,14 @@ from torch import Tensor, nn
 from backjac.engine import Curvature, Quantity, SampledRoot, without_autocast
 from backjac.operators.solvers import Iterate, Multiply, conjugate_gradients, norm
 from backjac.optim._base import adapt_damping, all_finite, check_choice, check_count, check_range, reduction_ratio
+from backjac.optim._diagonal import SignedDiagonal, diagonal_sums
 from backjac.optim._observing import ObservingOptimizer
-from backjac.optim._quadratic import Replay
 from backjac.optim._ranks import Sums
+from backjac.optim._replay import Replay
 from backjac.optim._trials import Trials, flatten, unflatten
-from backjac.optim.diagonal_newton import _SampledDiagonal
+from backjac.optim._truncated import Candidate, best_candidate, line_search, truncate
 
-_SUFFICIENT_DECREASE, _HALVINGS = 1e-2, 12  # of the line search
 _DAMPING_RANGE = 1e-12, 1e8
-
-
-class _Candidate(NamedTuple):
-    """An iterate of CG, and the damped quadratic model's value there."""
-
-    step: Tensor
-    value: float
-
-
-class _Diagonal(_SampledDiagonal):
-    signed = True  # the loss need not be convex in the model's outputs
 
 
 class HessianFree(ObservingOptimizer):
@@ -139,14 +127,9 @@ class HessianFree(ObservingOptimizer):
                 return loss.detach()
             gradient = flatten([gradients[p] for p in groups], next(iter(gradients.values())))
             candidates = self._solve(loss, groups, gradient) if gradient.any() else []
-
-        @contextlib.contextmanager
-        def unmeasured() -> Iterator[None]:
-            with replay(), self._pause():
-                yield
-
         if candidates:  # outside the block above, as the closure must see the caller's autocast
-            self._descend(Trials(closure, list(groups), unmeasured), start, groups, gradient, candidates)
+            trials = Trials(closure, list(groups), lambda: self._unmeasured(replay))
+            self._descend(trials, start, groups, gradient, candidates)
         return loss.detach()
 
     # The preconditioner's diagonal.
@@ -155,11 +138,10 @@ class HessianFree(ObservingOptimizer):
         return bool(self._shared["precondition"])
 
     def _quantities(self, generator: torch.Generator) -> Sequence[Quantity]:
-        return [_Diagonal(SampledRoot(1, generator))]
+        return [SignedDiagonal(SampledRoot(1, generator))]
 
     def _sums(self, quantities: Sequence[Any], results: Sequence[dict[Any, Any]]) -> Sums:
-        (values,) = results
-        return {i: [values[p].flatten()] for i, p in enumerate(self._parameters()) if p in values and p.numel()}
+        return diagonal_sums(results[0], self._parameters())
 
     def _preconditioner(self, parameters: Sequence[Tensor], damping: float, like: Tensor) -> Multiply | None:
         sums, excess = self._measurements()
@@ -172,7 +154,7 @@ class HessianFree(ObservingOptimizer):
 
     # The linear system.
 
-    def _solve(self, loss: Tensor, groups: dict[Tensor, dict[str, Any]], gradient: Tensor) -> list[_Candidate]:
+    def _solve(self, loss: Tensor, groups: dict[Tensor, dict[str, Any]], gradient: Tensor) -> list[Candidate]:
         """Iterates of CG at growing intervals, the last one included. Empty if the step must be skipped."""
         shared, parameters = self._shared, list(groups)
         product = getattr(Curvature(loss, parameters), shared["curvature"])
@@ -196,7 +178,7 @@ class HessianFree(ObservingOptimizer):
         first = next(iterates)
         is_useful = first.value < 0 or not start.any()  # a warm start must beat standing still
         iterates = itertools.chain([first], iterates) if is_useful else run(None)
-        candidates, last = self._truncate(iterates)
+        candidates, last, shared["iterations"] = truncate(iterates, shared["max_iterations"], shared["tolerance"])
         flat = last.flat_direction
         if not math.isfinite(scale + last.value) or (flat is not None and not all_finite([curved(flat)])):
             self._warn("a product with the curvature is not finite. Check the batch and the loss.")
@@ -204,25 +186,8 @@ class HessianFree(ObservingOptimizer):
         shared["scale"] = scale
         if flat is not None and last.value == 0:  # CG could not move, so the line search gets a direction of descent
             step = flat * (norm(gradient) / norm(flat) / damping)
-            return [_Candidate(step, float(step @ gradient))]
+            return [Candidate(step, float(step @ gradient))]
         return candidates
-
-    def _truncate(self, iterates: Iterator[Iterate]) -> tuple[list[_Candidate], Iterate]:
-        """Run CG until it stalls. Returns the candidates, and its last iterate."""
-        candidates, values, next_kept = [], [], 1
-        for count, iterate in enumerate(iterates):
-            values.append(iterate.value)
-            window = max(10, count // 10)
-            gain = values[max(count - window, 0)] - iterate.value
-            stalled = count > window and gain < -iterate.value * window * self._shared["tolerance"]
-            if stalled or count == self._shared["max_iterations"]:
-                break
-            if count == next_kept:
-                candidates.append(_Candidate(iterate.solution, iterate.value))
-                next_kept = math.ceil(1.3 * count)
-        self._shared["iterations"] = count
-        earlier = [each for each in candidates if each.step is not iterate.solution]
-        return [*earlier, _Candidate(iterate.solution, iterate.value)], iterate
 
     # Trials.
 
@@ -237,28 +202,22 @@ class HessianFree(ObservingOptimizer):
         start: float,
         groups: dict[Tensor, dict[str, Any]],
         gradient: Tensor,
-        candidates: list[_Candidate],
+        candidates: list[Candidate],
     ) -> None:
         """Backtrack over the iterates, search along the best, and adapt the damping."""
-        best, lowest = candidates[-1], self._mean(trials.evaluate(candidates[-1].step))
-        for candidate in reversed(candidates[:-1]):
-            loss = self._mean(trials.evaluate(candidate.step))
-            if loss >= lowest and lowest < start:
-                break
-            if loss <= lowest:
-                best, lowest = candidate, loss
+
+        def evaluate(step: Tensor) -> float:
+            return self._mean(trials.evaluate(step))
+
+        best, lowest = best_candidate(candidates, evaluate, start)
         ratio = reduction_ratio(start - lowest, -best.value)
 
         parts = unflatten(best.step, list(groups))
         direction = flatten([part * group["lr"] for part, group in zip(parts, groups.values())], gradient)
         with without_autocast():
-            slope, size = float(direction @ gradient), 0.0
+            slope = float(direction @ gradient)
         is_known = all(group["lr"] == 1 for group in groups.values())
-        for trial in (0.5**halvings for halvings in range(_HALVINGS if slope < 0 else 0)):
-            loss = lowest if is_known and trial == 1 else self._mean(trials.evaluate(trial * direction))
-            if loss < start + _SUFFICIENT_DECREASE * trial * slope:
-                size = trial
-                break
+        size = line_search(lambda size: lowest if is_known and size == 1 else evaluate(size * direction), start, slope)
 
         for parameter, part in zip(groups, unflatten(candidates[-1].step, list(groups))):
             self.state[parameter]["solution"] = part.to(parameter.device) * bool(size)

@@ -135,6 +135,30 @@ def test_curvature_is_forgotten_with_its_gradients(make, owner, device):
 
 
 @every_optimizer
+@pytest.mark.parametrize("style", ["zeroed", "logged before", "logged after", "assigned"])
+def test_curvature_belongs_to_the_gradients_that_are_used(make, style, device):
+    model, (x, y) = mlp(device), batch(device)
+    optimizer, parameters = make(model), list(model.parameters())
+    if style == "zeroed":
+        model(x).square().sum().backward()
+        model.zero_grad(set_to_none=False)
+    if style == "logged before":
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        torch.autograd.grad(model(x).square().sum(), parameters)
+    loss = F.cross_entropy(model(x), y)
+    if style == "assigned":
+        for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters)):
+            parameter.grad = gradient
+    else:
+        loss.backward()
+    if style == "logged after":
+        torch.autograd.grad(model(x).square().sum(), parameters)
+    optimizer.step()
+    assert torch.equal(flat(model), run(make, device, 1))
+
+
+@every_optimizer
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_a_non_finite_batch_leaves_no_trace(make, value, device):
     model = mlp(device)
