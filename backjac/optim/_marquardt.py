@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from backjac.operators.solvers import norm
@@ -90,6 +91,12 @@ class Search:
                     return Outcome(step, reached, ratio, promise, max(damping, least), rejections)
             damping, growth, rejections = damping * growth, 2 * growth, rejections + 1
         return None
+
+    def is_repeatable(self) -> bool:
+        """Whether a step of zero gives the same residual again. If not, a search that found nothing proves nothing."""
+        again = self.evaluate(torch.zeros_like(self.system.weights))
+        rounding = math.sqrt(self.eps) * (norm(self.residual) + self.magnitude)
+        return again is not None and norm(again - self.residual) <= rounding
 
     def _corrected(self, solve: Solver, step: Tensor, image: Tensor, aim: float, slack: float) -> tuple[Tensor, float]:
         """Bend a step along the valley until its loss is within ``slack`` of ``aim``. Infinite for one not to trust.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterable
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from backjac.engine import without_autocast
+from backjac.errors import ModifiedValueError, UnsupportedError
 from backjac.operators.solvers import norm
 from backjac.optim._base import SecondOrderOptimizer, SkippedStepWarning, all_finite, check_choice, check_range
 from backjac.optim._damped import DampedSystem, ParameterSpace, SampleSpace
 from backjac.optim._marquardt import Outcome, Search, half_square
-from backjac.optim._quadratic import Replay
+from backjac.optim._ranks import Ranks, is_distributed, watch_wrappers
+from backjac.optim._replay import Replay
 from backjac.optim._residual_jacobian import ResidualJacobian
 from backjac.optim._trials import Trials, flatten
 
@@ -100,13 +103,6 @@ class LevenbergMarquardt(SecondOrderOptimizer):
         """Where the latest step solved its system."""
         return self._shared["space"]  # type: ignore[no-any-return]
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group of real parameters."""
-        super().add_param_group(param_group)
-        if not all(parameter.is_floating_point() for parameter in self.param_groups[-1]["params"]):
-            self.param_groups.pop()
-            raise ValueError("LevenbergMarquardt needs real floating-point parameters. Store complex ones as real.")
-
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor:  # type: ignore[override]
         """Raise the damping until a trial is accepted or no progress is possible.
 
@@ -120,10 +116,14 @@ class LevenbergMarquardt(SecondOrderOptimizer):
         if closure is None:
             raise TypeError("LevenbergMarquardt.step needs a closure that returns the residual tensor.")
         replay = Replay(nn.Module(), self._parameters())
-        with torch.enable_grad():
+        wrappers: list[Ranks] = []
+        search = watch_wrappers(self._parameters, wrappers.append) if is_distributed() else contextlib.nullcontext()
+        with search, torch.enable_grad():
             output = _real(closure())
         residual = output.detach().flatten().to(torch.float64, copy=True)
         loss = half_square(residual)
+        if wrappers:
+            _require_one_problem(wrappers[0], loss)
         self._shared.update(self._blank_log(), loss=loss)
         groups = self.param_groups
         rates = {p: float(g["lr"]) for g in groups for p in g["params"] if g["lr"] and p.requires_grad and p.numel()}
@@ -138,6 +138,11 @@ class LevenbergMarquardt(SecondOrderOptimizer):
         for name in {"damping", "scaling"} & group.keys():
             raise ValueError(f"{name} holds for all parameters. Pass it to LevenbergMarquardt, not to a group.")
 
+    def _check_parameter(self, parameter: Tensor) -> None:
+        super()._check_parameter(parameter)
+        if not parameter.is_floating_point():
+            raise ValueError("LevenbergMarquardt needs real floating-point parameters. Store complex ones as real.")
+
     @staticmethod
     def _blank_log() -> dict[str, Any]:
         log = {"accepted": False, "converged": False, "rejections": 0}
@@ -146,12 +151,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
     def _descend(self, trials: Trials, rates: dict[Tensor, float], output: Tensor, residual: Tensor) -> None:
         parameters = list(rates)
         with torch.no_grad(), without_autocast():
-            jacobian = ResidualJacobian(output, parameters)
-            if not jacobian.is_connected:
-                raise ValueError(
-                    "The residual was not computed from any of the parameters. Do not detach it, and pass "
-                    "create_graph=True where it takes derivatives."
-                )
+            jacobian = _jacobian(output, parameters)
             system, norms, scales = self._system(jacobian, rates)
         if not all_finite([system.gram, *scales.values()]):
             _warn("the Jacobian is not finite. Look for a root, a power or a norm at zero, or for a masked NaN.")
@@ -174,6 +174,12 @@ class LevenbergMarquardt(SecondOrderOptimizer):
         outcome = search.run(self.damping, self._shared["promise"])
         if outcome is None:
             _warn("no damping gave a system that could be solved and a finite trial. Check the closure's values.")
+            return
+        if outcome.step is None and not search.is_repeatable():
+            _warn(
+                "the closure gave another residual for the same parameters, so trials cannot be compared. Draw the "
+                "batch outside it, and put layers that change as they run in eval mode."
+            )
             return
         if outcome.step is not None:
             trials.take(outcome.step * system.weights)
@@ -226,6 +232,32 @@ def _real(residual: Any) -> Tensor:
     if not residual.numel():
         raise ValueError("The residual is empty, so there is nothing to fit. Skip empty batches.")
     return torch.view_as_real(residual.resolve_conj()) if residual.is_complex() else residual
+
+
+def _jacobian(residual: Tensor, parameters: list[Tensor]) -> ResidualJacobian:
+    try:
+        jacobian = ResidualJacobian(residual, parameters)
+    except ModifiedValueError as error:
+        raise ModifiedValueError(
+            "The residual's graph was freed or overwritten. The closure must return the residual, not a loss, must "
+            "not call backward, and needs create_graph=True where it takes derivatives. Failing that, look for an "
+            "in-place operation, which the error above names."
+        ) from error
+    if not jacobian.is_connected:
+        raise ValueError(
+            "The residual was not computed from any of the parameters. Do not detach it, and pass "
+            "create_graph=True where it takes derivatives."
+        )
+    return jacobian
+
+
+def _require_one_problem(ranks: Ranks, loss: float) -> None:
+    losses = [each if math.isfinite(each) else math.inf for each in ranks.gather(loss)]
+    if not math.isclose(min(losses), max(losses), rel_tol=1e-6):
+        raise UnsupportedError(
+            f"The ranks of DistributedDataParallel have different residuals, with the losses {losses}, and "
+            "LevenbergMarquardt would let their parameters drift apart. Give each all the data, or use HessianFree."
+        )
 
 
 def _warn(cause: str) -> None:

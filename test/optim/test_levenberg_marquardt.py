@@ -1,5 +1,6 @@
 import copy
 import io
+import itertools
 import math
 from unittest import mock
 
@@ -268,3 +269,23 @@ def test_bad_use(vector):
         with pytest.raises(error, match=message):
             optimizer.step(closure)
     assert b.tolist() == [1, 2] and len(optimizer.param_groups) == 1
+
+
+def test_a_closure_that_changes_is_no_convergence(vector):
+    b, calls = vector(1, 2).requires_grad_(), itertools.count()
+    optimizer = LevenbergMarquardt([b])
+    with pytest.warns(SkippedStepWarning, match="another residual"):
+        optimizer.step(lambda: b + 100 * next(calls))
+    assert not optimizer.converged and b.tolist() == [1, 2]
+
+
+def test_a_closure_for_another_optimizer_is_explained(vector):
+    b = vector(1, 2).requires_grad_()
+
+    def closure():
+        loss = b.square().sum()
+        loss.backward()
+        return loss
+
+    with pytest.raises(BackjacError, match="the residual, not a loss"):
+        LevenbergMarquardt([b]).step(closure)

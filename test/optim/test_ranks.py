@@ -14,8 +14,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from backjac.errors import UnsupportedError
-from backjac.optim import KFAC, DiagonalNewton
-from test.optim.training import batch, flat, mlp
+from backjac.optim import KFAC, DiagonalNewton, LevenbergMarquardt
+from test.optim.training import batch, flat, mlp, train
 
 pytestmark = pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="needs gloo")
 
@@ -69,19 +69,48 @@ def run(rank=None, make=KFAC, shards=(3, 9), closure=False, inside=False, accumu
     return flat(model)
 
 
+def resumes_from_the_first_rank(rank):
+    model, twin = DistributedDataParallel(mlp()), DistributedDataParallel(mlp())
+    optimizer, resumed = KFAC(model, seed=rank), KFAC(twin)
+    train(model, optimizer, [rank])
+    states = [optimizer.state_dict()]
+    dist.broadcast_object_list(states)
+    twin.load_state_dict(model.state_dict())
+    resumed.load_state_dict(states[0])
+    return torch.equal(train(model, optimizer, [2 + rank]), train(twin, resumed, [2 + rank]))
+
+
+def least_squares(model, seed=0):
+    optimizer, (x, _) = LevenbergMarquardt(model.parameters()), batch(seed=seed)
+    for _ in range(2):
+        optimizer.step(lambda: model(x) - x[:, :3])
+    return flat(model)
+
+
+def refusal(function, *arguments):
+    with pytest.raises(UnsupportedError) as error:
+        function(*arguments)
+    return str(error.value)
+
+
 def worker(rank, folder):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     timeout = datetime.timedelta(seconds=90)
+    early = mlp()
+    too_early = KFAC(early)
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2, timeout=timeout)
     results = {name: run(rank, **options) for name, options in {**JOINABLE, **SAMPLED}.items()}
     with mock.patch("torch.linalg.cholesky_ex", wraps=torch.linalg.cholesky_ex) as cholesky:
         run(rank)
     results["decomposed"] = sorted(len(call.args[0]) for call in cholesky.call_args_list)
-    try:
-        KFAC(fully_shard(mlp(), mesh=dist.device_mesh.init_device_mesh("cpu", (2,))))
-    except UnsupportedError as error:
-        results["sharded"] = str(error)
+    results["resumed"] = resumes_from_the_first_rank(rank)
+    results["built early"] = refusal(train, DistributedDataParallel(early), too_early, [rank])
+    results["least squares"] = least_squares(DistributedDataParallel(mlp()))
+    results["least squares on shards"] = refusal(least_squares, DistributedDataParallel(mlp()), rank)
+    sharded = fully_shard(mlp(), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    results["sharded"] = refusal(KFAC, sharded)
+    results["sharded least squares"] = refusal(least_squares, sharded)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -102,3 +131,9 @@ def test_two_ranks(ranks):
             torch.testing.assert_close(first[name], run(**options), msg=lambda text, name=name: f"{name}: {text}")
     assert (first["decomposed"], second["decomposed"]) == ([7] * 4, [3] * 4 + [5] * 4 + [6] * 4)
     assert "sharded" in first["sharded"]
+    for results in ranks:
+        assert results["resumed"]
+        assert "before init_process_group" in results["built early"]
+        assert "different residuals" in results["least squares on shards"]
+        assert "sharded" in results["sharded least squares"]
+        assert torch.equal(results["least squares"], least_squares(mlp()))
