@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from backjac._buffers import spare_buffers
 from backjac.engine import Owners, SampleJacobian, batch_among, batch_dim_of, recording, tensors_in
 from backjac.engine.graph.linearization import as_edges
 from backjac.errors import UnusedInputError
+from backjac.jacobians._arguments import Model, Params, map_tensors, module_of, modules_in, named_parameters
 from backjac.jacobians._checks import require_batch, require_real
 from backjac.jacobians._columns import Outputs, Sweeps
 from backjac.jacobians._samples import InputJacobian
 
-Model = Callable[..., Any]
 BatchDim = int | tuple[int, int] | None
-Params = str | Tensor | Iterable[str | Tensor] | Mapping[str, Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -80,9 +78,8 @@ class Call:
     @contextlib.contextmanager
     def made(self, x: Any) -> Iterator[tuple[Tensor, list[Tensor]]]:
         """The output, samples first, and the tensors passed in. Stay in the block while the graph is in use."""
-        module = module_of(self.model)
-        with _spare_buffers(module):
-            with torch.inference_mode(False), recording(module):
+        with _spare_buffers(self.model):
+            with torch.inference_mode(False), recording(module_of(self.model)):
                 torch.clear_autocast_cache()  # it may hold casts of the weights that were made without a graph
                 x = map_tensors(Tensor.clone, x)  # the first layer may work in place
                 args, kwargs = map_tensors(_normal, (self.args, self.kwargs))
@@ -95,54 +92,16 @@ class Call:
 @contextlib.contextmanager
 def borrowed(model: Model, parameters: Iterable[Tensor]) -> Iterator[None]:
     """Keeps the graphs of several calls usable: a checkpoint runs a part of the model again."""
-    with _thawed(parameters), _spare_buffers(module_of(model)):
+    with _thawed(parameters), _spare_buffers(model):
         yield
 
 
-def module_of(model: Model) -> nn.Module | None:
-    """The module itself, or the one behind a method or a `functools.partial`."""
-    if isinstance(model, functools.partial):
-        return module_of(model.func)
-    return next((each for each in (model, getattr(model, "__self__", None)) if isinstance(each, nn.Module)), None)
-
-
 def chosen_parameters(model: Model, params: Params) -> dict[str, Tensor]:
-    """``params`` by name. A tensor that the model has no name for is named by its position."""
-    module = module_of(model)
-    if params is None:
-        named = module.named_parameters() if module is not None else ()
-        chosen: dict[str, Tensor] = {name: p for name, p in named if p.requires_grad}
-    elif isinstance(params, Mapping):
-        chosen = dict(params)
-    else:
-        known = dict(module.named_parameters(remove_duplicate=False)) if module is not None else {}
-        names = {id(parameter): name for name, parameter in reversed(known.items())}
-        chosen = {}
-        for position, item in enumerate([params] if isinstance(params, (str, Tensor)) else params):
-            if isinstance(item, str) and item not in known:
-                raise ValueError(f"The model has no parameter '{item}'. Use the names of its named_parameters().")
-            name = item if isinstance(item, str) else names.get(id(item), str(position))
-            chosen[name] = known[item] if isinstance(item, str) else item
-    if not chosen:
-        raise ValueError(
-            "There are no parameters to differentiate by. For a frozen model, or for a function that is no module, "
-            "pass them: params=dict(model.named_parameters())."
-        )
-    first: dict[int, str] = {}
+    """``params`` by name. Frozen ones may be among them."""
+    chosen = named_parameters(model, params)
     for name, parameter in chosen.items():
         require_real(parameter, f"Parameter '{name}'")
-        if first.setdefault(id(parameter), name) != name:
-            raise ValueError(f"'{first[id(parameter)]}' and '{name}' are the same tensor. Choose it only once.")
     return chosen
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """``tree``, with ``function`` applied to the tensors in its plain tuples, lists and dictionaries."""
-    if isinstance(tree, Tensor):
-        return function(tree)
-    if type(tree) in (tuple, list):
-        return type(tree)(map_tensors(function, item) for item in tree)
-    return {key: map_tensors(function, item) for key, item in tree.items()} if type(tree) is dict else tree
 
 
 def _normal(tensor: Tensor) -> Tensor:
@@ -173,5 +132,5 @@ def _thawed(parameters: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def _spare_buffers(module: nn.Module | None) -> contextlib.AbstractContextManager[None]:
-    return spare_buffers(part for part in (module.modules() if module is not None else ()) if part.training)
+def _spare_buffers(model: Model) -> contextlib.AbstractContextManager[None]:
+    return spare_buffers(part for part in modules_in(model) if part.training)

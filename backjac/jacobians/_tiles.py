@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from backjac._memory import working_bytes
 from backjac.blocks import Block
-from backjac.engine import SampleJacobian
+from backjac.engine import SampleJacobian, tensors_in
 from backjac.engine.samples.plan import Split
 from backjac.errors import BatchError, CoupledSamplesError
+from backjac.jacobians._arguments import map_tensors
 from backjac.jacobians._checks import require_batch
 from backjac.jacobians._columns import Entries, Outputs, Sweeps
-from backjac.jacobians._forward import Call, map_tensors
+from backjac.jacobians._forward import Call
 
 _SMALL_BATCH = 64  #: up to this many small samples run at once even before their needs are known
 
@@ -59,6 +60,7 @@ class Tiles:
         self._last: Tile | None = None
         self._shape: torch.Size | None = None
         self._states: dict[tuple[int, int], list[Tensor]] = {}
+        self._is_random = False
 
     def cut(self, size: int) -> list[slice]:
         """Even tiles of about that size. None has a single sample, which would hide that samples are coupled."""
@@ -74,27 +76,36 @@ class Tiles:
     def run(self, rows: slice) -> Tile:
         if self._last is None or self._last.rows != rows:
             self._last, count = None, rows.stop - rows.start
-            call = self._part(lambda tensor, axis: tensor.narrow(axis, rows.start, count))
+            call = self._part(range(rows.start, rows.stop))
             with self._same_draws(rows), call.by_parameters(self._parameters, self._sweeps) as (output, jacobian):
                 self._check_shape(output, count)
                 self._last = Tile(rows, output, Entries(output, True, self._outputs), jacobian)
         return self._last
 
     def check_cut(self, rows: slice) -> None:
-        """Raise if a sample's output changes with its company, even by a path that autograd cannot see.
+        """Raise if a sample's output changes with its company or its place, even by a path that autograd cannot see.
 
-        Both ends of the tile are tried, since a recurrence over the batch would spare one of them.
+        Both ends of the tile are tried, since a recurrence over the batch would spare one of them. The samples keep
+        their order, which a model for sequences sorted by length insists on.
         """
         outputs = self.run(rows).output.detach()
-        for kept in (rows.start, rows.stop - 1):
-            company = [row if row == kept else self.samples - 1 for row in range(rows.start, rows.stop)]
-            if _differs(self._output_of(company, rows)[kept - rows.start], outputs[kept - rows.start]):
-                raise CoupledSamplesError(
-                    "A sample's output changes with the other samples in its tile, or from run to run, so the tiles "
-                    "would not add up to one kernel. If the samples are not on axis 0, say so with batch_dim=. Else "
-                    "remove operations across the batch, and random numbers that are not from PyTorch's default "
-                    f"generator; or run all samples at once, with tile_size={self.samples}."
-                )
+        first = self._output_of([rows.start] + [self.samples - 1] * (len(outputs) - 1), rows)[0]
+        last = self._output_of([rows.stop - 1] * len(outputs), rows)
+        places = last[-1:] if self._is_random else last  # each place has its own dropout mask
+        if _differs(first, outputs[0]) or any(_differs(found, outputs[-1]) for found in places):
+            raise CoupledSamplesError(
+                "A sample's output changes with the other samples in its tile, with its place there, or from run to "
+                "run, so the tiles would not add up to one kernel. If the samples are not on axis 0, say so with "
+                "batch_dim=. Else pass whatever belongs to the samples as an argument, and remove operations across "
+                "the batch and random numbers that are not from PyTorch's default generator; or run all samples at "
+                f"once, with tile_size={self.samples}."
+            )
+
+    def is_listed(self, argument: Any) -> bool:
+        """Whether a further argument is a list, tuple or NumPy array with a plain value for each sample."""
+        is_array = hasattr(argument, "__array_interface__") and getattr(argument, "ndim", 0) > 0
+        is_sequence = is_array or type(argument) in (list, tuple)
+        return is_sequence and len(argument) == self.samples and not tensors_in(argument)
 
     def sample_axis(self, tensor: Tensor) -> int | None:
         """Where a further argument has its samples: on the same axis as x, or else first. None if it is shared."""
@@ -116,20 +127,30 @@ class Tiles:
 
     def _output_of(self, samples: list[int], rows: slice) -> Tensor:
         """With these samples in the place of ``rows``."""
-        call = self._part(lambda tensor, axis: tensor.index_select(axis, torch.tensor(samples, device=tensor.device)))
+        call = self._part(samples)
         with self._same_draws(rows), call.made(call.x) as (output, _):
             return output.detach()
 
-    def _part(self, select: Callable[[Tensor, int], Tensor]) -> Call:
-        def part(tensor: Tensor) -> Tensor:
+    def _part(self, samples: Sequence[int]) -> Call:
+        def of_tensor(tensor: Tensor) -> Tensor:
             axis = self.sample_axis(tensor)
-            return (
-                tensor if axis is None or any(tensor is p for p in self._parameters.values()) else select(tensor, axis)
-            )
+            if axis is None or any(tensor is parameter for parameter in self._parameters.values()):
+                return tensor
+            if isinstance(samples, range):
+                return tensor.narrow(axis, samples.start, len(samples))
+            return tensor.index_select(axis, torch.tensor(samples, device=tensor.device))
 
+        def part(argument: Any) -> Any:
+            if not self.is_listed(argument):
+                return map_tensors(of_tensor, argument)
+            if isinstance(argument, list | tuple):
+                return type(argument)(argument[sample] for sample in samples)
+            return argument[list(samples)]
+
+        call = self.call
         with torch.inference_mode(False), torch.set_grad_enabled(self._sweeps.create_graph):
-            x, args, kwargs = map_tensors(part, (self.call.x, self.call.args, self.call.kwargs))
-        return replace(self.call, x=x, args=args, kwargs=kwargs)
+            kwargs = {key: part(argument) for key, argument in call.kwargs.items()}
+            return replace(call, x=part(call.x), args=tuple(map(part, call.args)), kwargs=kwargs)
 
     @contextlib.contextmanager
     def _same_draws(self, rows: slice) -> Iterator[None]:
@@ -143,6 +164,7 @@ class Tiles:
             for generator, earlier, current in zip(generators, first, now) if first is not now else ():
                 stack.callback(generator.set_state(earlier).set_state, current)
             yield
+            self._is_random |= not all(torch.equal(g.get_state(), state) for g, state in zip(generators, first))
 
 
 def _differs(found: Tensor, expected: Tensor) -> bool:

@@ -17,9 +17,10 @@ from backjac.blocks import Block
 from backjac.blocks.algebra import accumulator
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.engine import tensors_in
+from backjac.jacobians._arguments import Model, Params
 from backjac.jacobians._checks import require_tensor
 from backjac.jacobians._columns import Outputs, Sweeps, allocate, require_count
-from backjac.jacobians._forward import BatchDim, Call, Model, Params, borrowed, chosen_parameters
+from backjac.jacobians._forward import BatchDim, Call, borrowed, chosen_parameters
 from backjac.jacobians._tiles import Tile, Tiles
 
 Kind = Literal["full", "trace", "diagonal"]
@@ -50,7 +51,7 @@ def ntk(
         model: As in `input_jacobian`, which also describes the remaining options.
         x1: ``[N1, ...]``.
         x2: ``[N2, ...]``. By default x1, at half the cost.
-        *args: Passed on to the model. A tensor with as many samples as x1 is cut into tiles with it.
+        *args: Passed on to the model. A tensor, array or list with as many samples as x1 is cut into tiles with it.
         kind: "full" pairs all C flattened outputs. "diagonal" pairs each only with itself, and "trace" sums those.
         params: As in `param_jacobian`.
         outputs: Indices into each sample's flattened output. C is then their number.
@@ -93,13 +94,12 @@ def ntk(
 def _second_call(first: Tiles, x2: Tensor, args2: Sequence[Any] | None, kwargs2: Mapping[str, Any]) -> Call:
     require_tensor(x2, "x2")
     call = first.call
-    inherited = [call.args if args2 is None else (), [item for key, item in call.kwargs.items() if key not in kwargs2]]
-    for tensor in tensors_in(inherited):
-        if first.sample_axis(tensor) is not None:
-            raise ValueError(
-                f"An argument of shape {list(tensor.shape)} has one entry for each sample of x1, so x2 needs its own. "
-                "Pass it in args2= or kwargs2=. If all samples share it, bind it to the model with functools.partial."
-            )
+    inherited = [*(call.args if args2 is None else ()), *(v for key, v in call.kwargs.items() if key not in kwargs2)]
+    if any(map(first.is_listed, inherited)) or any(first.sample_axis(t) is not None for t in tensors_in(inherited)):
+        raise ValueError(
+            f"An argument has one entry for each of the {first.samples} samples of x1, so x2 needs its own. Pass it "
+            "in args2= or kwargs2=. If all samples share it, bind it to the model with functools.partial."
+        )
     return replace(call, x=x2, args=call.args if args2 is None else tuple(args2), kwargs={**call.kwargs, **kwargs2})
 
 

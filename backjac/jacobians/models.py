@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from backjac.engine.samples.jacobian import complex_dtype
+from backjac.jacobians._arguments import Model, Params
 from backjac.jacobians._checks import require_tensor
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
-from backjac.jacobians._forward import BatchDim, Call, Model, Params, chosen_parameters
+from backjac.jacobians._forward import BatchDim, Call, chosen_parameters
 from backjac.jacobians._samples import Mode
 
 

@@ -1,9 +1,8 @@
-"""Batches: telling one from many, and changing the tensors inside them."""
+"""Batches: telling one from many, and calling the model on one."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -37,23 +36,6 @@ def split(batch: Any) -> tuple[Any, Any]:
 def call(model: Callable[..., Any], x: Any) -> Any:
     """A tuple or list holds positional arguments, and a dict holds keyword arguments."""
     return model(**x) if isinstance(x, Mapping) else model(*x) if isinstance(x, tuple | list) else model(x)
-
-
-def mapped(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """``tree`` with each tensor in its nested tuples, lists and dicts changed."""
-    if isinstance(tree, Tensor):
-        return change(tree)
-    if isinstance(tree, tuple | list):
-        items = [mapped(change, item) for item in tree]
-        if all(new is old for new, old in zip(items, tree)):
-            return tree
-        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    if isinstance(tree, MutableMapping):
-        result = copy.copy(tree)
-        for key, value in tree.items():
-            result[key] = mapped(change, value)
-        return result
-    return tree
 
 
 def _is_pair(item: Any) -> bool:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from backjac._buffers import spare_buffers
-from backjac.engine import Objective, recording
+from backjac.engine import Objective, recording, without_autocast
 from backjac.engine._torch import version
 from backjac.engine.backward.objective import refuse_sharded
 from backjac.errors import BatchError, ModifiedValueError
-from backjac.operators._data import call, mapped, split
+from backjac.jacobians._arguments import Params, map_tensors, module_of, modules_in, named_parameters
+from backjac.operators._data import call, split
 from backjac.operators._reduction import Forward
-
-Params = Iterable[Tensor | str] | None
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -40,15 +40,20 @@ class Model:
         for name, function in (("model", model), ("lossfunc", lossfunc)):
             if not callable(function) or isinstance(function, type):
                 raise TypeError(f"{name} must be a module or a function, but got {function!r}.")
-        owners = [getattr(each, "__self__", each) for each in (model, lossfunc)]
-        self._modules = [owner for owner in owners if isinstance(owner, nn.Module)]
-        for module in self._modules:
-            refuse_sharded(module)
-        named = dict(owners[0].named_parameters()) if isinstance(owners[0], nn.Module) else {}
-        self.parameters = _chosen(named, params)
+        for module in (module_of(model), module_of(lossfunc)):
+            if module is not None:
+                refuse_sharded(module)
+        self._functions, owner = (model, lossfunc), module_of(model)
+        own = set(owner.parameters()) if owner is not None else set()
+        self.parameters, held = named_parameters(model, params), _parameters_of(modules_in(model, lossfunc))
+        for name, parameter in self.parameters.items():
+            if own and parameter not in own:
+                raise ValueError(f"Item {name} of params is no parameter of the model. Pass those of its parameters().")
+            if not (parameter.requires_grad and parameter.is_leaf and parameter.is_floating_point()):
+                raise ValueError(f"Parameter '{name}' is no real leaf that requires grad. Leave it out of params.")
         self.device = next(iter(self.parameters.values())).device
-        self._devices = {p.device for p in (*named.values(), *self.parameters.values())}
-        self._registered = set(named.values()) & set(self.parameters.values())
+        self._devices = {p.device for p in (*own, *self.parameters.values())}
+        self._registered = held.keys() & set(self.parameters.values())
         kind = self.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         takes_hooks = isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule)
@@ -56,10 +61,11 @@ class Model:
 
     def forward(self, batch: Any) -> Forward:
         """Call it within `untouched` and `precision`."""
-        x, y = split(mapped(lambda tensor: tensor.to(self.device), batch) if len(self._devices) == 1 else batch)
+        x, y = split(map_tensors(lambda t: t.to(self.device), batch) if len(self._devices) == 1 else batch)
         with recording(self._model, self.lossfunc):
-            output = call(self._model, x)
-            loss = self.lossfunc(output, y)
+            inputs, targets = map_tensors(Tensor.clone, (x, y))  # the first layer, or the loss, may work in place
+            output = call(self._model, inputs)
+            loss = self.lossfunc(output, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"lossfunc(model(x), y) must be one number, but is {found}. Reduce it by a sum or a mean.")
@@ -85,53 +91,59 @@ class Model:
             if seed is not None:
                 for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in cuda)):
                     generator.manual_seed(seed)
-            with spare_buffers(self._parts()):
+            with spare_buffers(modules_in(*self._functions)):
                 yield
 
     def state(self, others: Sequence[Tensor]) -> list[Any]:
         """Differs from an earlier one if a parameter, a buffer, a mode, the loss or one of ``others`` has changed."""
-        parameters: dict[Tensor, None] = dict.fromkeys(p for module in self._modules for p in module.parameters())
+        parts = modules_in(*self._functions)
+        parameters = _parameters_of(parts)
         if not self._registered <= parameters.keys() or not all(p.requires_grad for p in self.parameters.values()):
             raise ModifiedValueError("A parameter of this operator was replaced or frozen. Build a new operator.")
-        buffers = [buffer for module in self._modules for buffer in module.buffers()]
+        buffers = [buffer for part in parts for buffer in part.buffers(recurse=False)]
         tensors = list(dict.fromkeys([*parameters, *self.parameters.values(), *buffers, *others]))
+        tensors = [tensor for tensor in tensors if not (nn.parameter.is_lazy(tensor) or tensor.is_meta)]
         # A change through .data leaves no other trace than the values.
         versions = [0 if tensor.is_inference() else version(tensor) for tensor in tensors]
         settings = [
             value for value in getattr(self.lossfunc, "__dict__", {}).values() if isinstance(value, float | int | str)
         ]
-        return [[part.training for part in self._parts()], settings, versions, checksums(tensors)]
-
-    def _parts(self) -> list[nn.Module]:
-        return [part for module in self._modules for part in module.modules()]
+        return [[part.training for part in parts], settings, versions, checksums(tensors), _projections(tensors)]
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """The sum of each dense tensor's bits, read as integers, which no rounding can hide a change from."""
     sums = []
-    for tensor in tensors:
-        if tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_complex() or tensor.is_quantized):
-            integer = _INTEGERS.get(tensor.element_size(), torch.int64)
-            sums.append(tensor.detach().view(integer).sum(dtype=integer).to(tensors[0].device, torch.int64))
+    for tensor in filter(_is_dense, tensors):
+        integer = _INTEGERS.get(tensor.element_size(), torch.int64)
+        sums.append(tensor.detach().view(integer).sum(dtype=integer).to(tensors[0].device, torch.int64))
     return torch.stack(sums).tolist()
 
 
-def _chosen(named: dict[str, nn.Parameter], params: Params) -> dict[str, Tensor]:
-    if params is None:
-        params = [parameter for parameter in named.values() if parameter.requires_grad]
-    names: dict[Tensor, str] = {parameter: name for name, parameter in named.items()}
-    chosen: dict[str, Tensor] = {}
-    for index, item in enumerate([params] if isinstance(params, Tensor | str) else params):
-        parameter = named.get(item) if isinstance(item, str) else item
-        if not isinstance(parameter, Tensor) or (names and parameter not in names):
-            what = f"'{item}'" if isinstance(item, str) else f"Item {index} of params"
-            raise ValueError(f"{what} is no parameter of the model. Pass names or values of model.named_parameters().")
-        name = names.get(parameter, str(index))
-        if not (parameter.requires_grad and parameter.is_leaf and parameter.is_floating_point()):
-            raise ValueError(f"Parameter '{name}' is no real leaf that requires grad. Leave it out of params.")
-        if any(parameter is other for other in chosen.values()):
-            raise ValueError(f"Parameter '{name}' is in params twice. Name a tied parameter once.")
-        chosen[name] = parameter
-    if not chosen:
-        raise ValueError("There are no trainable parameters. If the model is a plain function, pass them as params.")
-    return chosen
+@without_autocast()
+def _projections(tensors: Sequence[Tensor]) -> list[int]:
+    """The bits of ``aᵀ T b`` for each tensor T and fixed, irregular a and b.
+
+    They show what a checksum misses: a new order, and changes of sign or by powers of two, which add up to its modulus.
+    """
+    found = []
+    for tensor in filter(_is_dense, tensors):
+        if tensor.dim() and tensor.numel():
+            dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+            matrix = tensor.detach().reshape(len(tensor), -1).to(dtype)
+            left, right = (_irregular(size, dtype, tensor.device) for size in matrix.shape)
+            found.append(left.dot(matrix.mv(right)).to(tensors[0].device, torch.float64))
+    return torch.stack(found).view(torch.int64).tolist() if found else []
+
+
+@functools.lru_cache(maxsize=64)
+def _irregular(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(size, dtype=dtype, device=device).sin() + 2
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_complex() or tensor.is_quantized)
+
+
+def _parameters_of(parts: Sequence[nn.Module]) -> dict[Tensor, None]:
+    return dict.fromkeys(parameter for part in parts for parameter in part.parameters(recurse=False))

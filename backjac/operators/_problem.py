@@ -16,8 +16,9 @@ from backjac import _optional
 from backjac._ranks import Ranks
 from backjac.engine import Objective, tensors_in
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
+from backjac.jacobians._arguments import Params
 from backjac.operators._data import Data, batches_of
-from backjac.operators._model import Model, Params
+from backjac.operators._model import Model
 from backjac.operators._reduction import Forward, Reduction, Stated
 
 Visit = Callable[[Objective, torch.Generator], None]

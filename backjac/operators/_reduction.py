@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.engine import Objective, _torch
-from backjac.operators._data import mapped
+from backjac.engine import Linearization, Objective, _torch, tensors_in
+from backjac.jacobians._arguments import map_tensors
 
 Stated = Literal["sum", "mean"] | Callable[[Any, Any], float | Tensor] | None
 
@@ -80,20 +80,18 @@ class Reduction:
         ratios = [values[index] / first for index, first in self._denominators.items()]
         if not all(math.isclose(ratio, ratios[0], rel_tol=_slack(batch.loss)) for ratio in ratios):
             raise _unknown("its terms are means with unrelated denominators")
-        return values[min(self._denominators)]
+        index = min(self._denominators)
+        if divisors[index] == ("Div", 1) and index not in _doubled(values, *self._extended(batch.output, batch)):
+            # A count that is clamped to 1, as the usual guard against an empty mask.
+            if _total(batch.objective, batch.objective):
+                raise _unknown("on some batch its denominator is no count")
+            return 0.0
+        return values[index]
 
-    @torch.enable_grad()
     def _find_out(self, batch: Forward, divisors: list[float]) -> None:
-        twice = mapped(lambda tensor: torch.cat([tensor, tensor]) if tensor.dim() else tensor, (batch.output, batch.y))
-        try:
-            loss = self._lossfunc(*twice)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise _unknown("it fails on a batch that is repeated along axis 0") from error
-        repeated, slack = Objective([loss], [torch.ones_like(loss)]), _slack(loss)
+        loss, repeated = self._extended(batch.output, batch)
         once, again = (_total(batch.objective, each) for each in (batch.objective, repeated))
-        larger = [value for _, value in _divisors(repeated)]
-        pairs = enumerate(zip(divisors, larger) if len(larger) == len(divisors) else ())
-        doubled = {index: old for index, (old, new) in pairs if math.isclose(new, 2 * old, rel_tol=slack) and old > 0}
+        doubled, slack = _doubled(divisors, loss, repeated), _slack(loss)
         # The value alone cannot tell if it is zero or mostly a penalty, nor the gradient alone if it is zero.
         values = float(batch.loss.detach()), float(loss.detach())
         factor = 1 if doubled else 2
@@ -102,12 +100,54 @@ class Reduction:
         self.is_mean, self._denominators, self._divisors = bool(doubled), doubled, len(divisors)
         if not doubled and not once:
             raise _unknown("its gradient is zero")
+        # The root of a mean passes for a mean so far. Another company shows it, and keeps values within [0, 1].
+        same, other = (self._numerator_gradient(batch, change) for change in (Tensor.clone, lambda t: t / 2 + 0.25))
+        if not math.isclose(same, other, rel_tol=slack):
+            raise _unknown("the gradient of one sample depends on the others, as under the root of a mean")
+
+    @torch.enable_grad()
+    def _extended(
+        self, output: Any, batch: Forward, change: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, Objective]:
+        """The loss of the batch and a copy of it, whose outputs are changed constants if there is a ``change``."""
+
+        def twice(tensor: Tensor, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+            copy = change(tensor.detach()) if change and tensor.requires_grad else tensor
+            return torch.cat([tensor, copy]) if tensor.dim() else tensor
+
+        try:
+            loss = self._lossfunc(map_tensors(lambda t: twice(t, change), output), map_tensors(twice, batch.y))
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise _unknown("it fails on a batch that is repeated along axis 0") from error
+        return loss, Objective([loss], [torch.ones_like(loss)])
+
+    def _numerator_gradient(self, batch: Forward, change: Callable[[Tensor], Tensor]) -> float:
+        """The size of the gradient by the batch's outputs, times the denominator, beside a changed copy."""
+        output = map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad) if t.dim() else t, batch.output)
+        leaves = [tensor for tensor in tensors_in(output) if tensor.dim() and tensor.requires_grad]
+        loss, objective = self._extended(output, batch, change)
+        with torch.no_grad():
+            size = _size(Linearization([loss], leaves, rules=False).pull([torch.ones_like(loss)[None]]))
+        divisors = _divisors(objective)
+        if self._denominators and len(divisors) == self._divisors:
+            return size * divisors[min(self._denominators)][1]
+        return size
+
+
+def _doubled(divisors: list[float], loss: Tensor, repeated: Objective) -> dict[int, float]:
+    """Those divisors, by position, that are twice as large in the loss of the repeated batch."""
+    larger = [value for _, value in _divisors(repeated)]
+    pairs = enumerate(zip(divisors, larger) if len(larger) == len(divisors) else ())
+    return {index: old for index, (old, new) in pairs if math.isclose(new, 2 * old, rel_tol=_slack(loss)) and old > 0}
 
 
 def _total(original: Objective, objective: Objective) -> float:
     """The size of the gradient by the model's outputs."""
     with torch.no_grad():
-        gradients = objective.gradients(list(original.outputs))
+        return _size(objective.gradients(list(original.outputs)))
+
+
+def _size(gradients: list[Tensor | None]) -> float:
     return sum(float(each.abs().sum(dtype=torch.float64)) for each in gradients if each is not None)
 
 

@@ -70,6 +70,10 @@ class Operator(ABC):
                 in float64), ``max_iter`` the products for each column (1000), and ``preconditioner`` is a `Kronecker`
                 or a `Diagonal`.
         """
+        if unknown := options.keys() - {"rtol", "max_iter", "preconditioner"}:
+            raise TypeError(
+                f"solve got an unexpected keyword argument '{unknown.pop()}'. Use rtol, max_iter or preconditioner."
+            )
         return self._like(vector, self._solve(self._stacks(vector), _checked(damping), **options))
 
     @abstractmethod

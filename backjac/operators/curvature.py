@@ -11,8 +11,8 @@ from torch import Tensor
 from backjac import extensions
 from backjac.engine import Curvature, Gradient, Linearization, Objective, Quantity, SampledRoot, without_autocast
 from backjac.errors import IndefiniteLossError
+from backjac.jacobians._arguments import Params
 from backjac.operators._data import Data
-from backjac.operators._model import Params
 from backjac.operators._problem import Options, Problem
 from backjac.operators.base import Stacks, check_kind
 from backjac.operators.matrix_free import MatrixFree, Product

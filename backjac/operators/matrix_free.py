@@ -91,6 +91,8 @@ class MatrixFree(Operator):
         rtol = (1e-10 if self.dtype == torch.float64 else 1e-4) if rtol is None else rtol
         if not (rtol > 0 and max_iter > 0):
             raise ValueError(f"rtol and max_iter must be positive, but got {rtol!r} and {max_iter!r}.")
+        if preconditioner is not None and not isinstance(preconditioner, Operator):
+            raise TypeError(f"preconditioner must be a Kronecker or a Diagonal, but got {preconditioner!r}.")
         if not rows.isfinite().all():
             raise NonFiniteError("The right-hand side holds a NaN or an infinity, so there is no solution.")
         precondition = None if preconditioner is None else lambda r: preconditioner.solve(r, damping).to(r)

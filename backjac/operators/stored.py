@@ -128,8 +128,6 @@ class Stored(Operator):
         return [product.multiply(stack).reshape(stack.shape) for product, stack in zip(self._products, stacks)]
 
     def _solve(self, stacks: Stacks, damping: float, **options: Any) -> Stacks:
-        if unknown := options.keys() - {"rtol", "max_iter", "preconditioner"}:
-            raise TypeError(f"solve got an unexpected keyword argument '{unknown.pop()}'.")
         spectra = [product.eigenvalues() + damping for product in self._products]
         self._require([(spectrum != 0).all() for spectrum in spectra], "singular", damping)
         return [

@@ -1,6 +1,9 @@
+import collections
+import dataclasses
 import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -75,6 +78,52 @@ def test_further_arguments_are_cut_with_the_samples(model, x, randn):
         backjac.ntk(masked, x, x, mask)
     with pytest.raises(ValueError, match="no x2"):
         backjac.ntk(masked, x, None, mask, args2=[other])
+
+
+class Scaled(Masked):
+    def forward(self, x, scales):
+        scales = getattr(scales, "scales", scales)
+        return self.core(torch.stack([row * float(scale) for row, scale in zip(x, scales)]))
+
+
+HOLDERS = {
+    "list": list,
+    "tuple": tuple,
+    "array": np.array,
+    "named tuple": lambda values: collections.namedtuple("Box", "scales")(torch.tensor(values)),
+    "dataclass": lambda values: dataclasses.make_dataclass("Box", ["scales"], frozen=True)(torch.tensor(values)),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_whatever_holds_a_value_for_each_sample_is_cut(holder, model, x):
+    values = [1, 1, 2, 3, 4, 5]
+    scales, expected = HOLDERS[holder](values), expected_kernel(model, x * x.new_tensor(values)[:, None])
+    assert_close(backjac.ntk(Scaled(model), x, scales=scales, tile_size=2), expected)
+    with pytest.raises(ValueError, match="x2 needs its own"):
+        backjac.ntk(Scaled(model), x, x, scales)
+
+
+def test_hidden_values_for_each_sample_are_refused(model, x):
+    hidden = Net(lambda m, x: m.core(x, range(1, 7)), core=Scaled(model))
+    with pytest.raises(CoupledSamplesError, match="its place"):
+        backjac.ntk(hidden, x, tile_size=2)
+
+
+def test_sequences_that_are_sorted_by_length(build, randn):
+    gru, x, lengths = build(nn.GRU(3, 2))[0], randn(4, 4, 3), [4, 3, 2, 1]
+
+    def last(x, lengths):
+        return gru(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))[1][0]
+
+    expected = oracle.kernel({name: oracle.jacobian(last(x, lengths), p) for name, p in gru.named_parameters()})
+    assert_close(backjac.ntk(last, x, None, lengths, params=gru.named_parameters(), tile_size=2), expected)
+
+
+def test_a_module_behind_a_function_keeps_its_buffers(build, randn):
+    model = build(nn.InstanceNorm1d(2, affine=True, track_running_stats=True))
+    backjac.ntk(lambda x: model(x), randn(4, 2, 3), params=model.parameters(), tile_size=2)
+    assert not model[0].running_mean.any()
 
 
 def test_a_parameter_among_the_arguments_is_not_cut(randn):

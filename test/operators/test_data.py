@@ -2,7 +2,7 @@
 
 import collections
 import random
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 
 import pytest
 import torch
@@ -82,6 +82,34 @@ def test_a_perfect_fit(reduction, case):
     dense.close(dense.matrix(dense.build(GGN, case, data)), dense.ggn(case))
 
 
+@pytest.mark.parametrize("guard", [lambda count: count.clamp(min=1), lambda count: max(int(count), 1)])
+def test_a_batch_with_an_empty_mask_counts_for_nothing(guard, case):
+    case.y = case.y.new_tensor([0, 2, 1, 1, 1, 3, 0])
+    case.loss = lambda f, y: F.cross_entropy(f, y, ignore_index=1, reduction="sum") / guard((y != 1).sum())
+    dense.close(dense.matrix(dense.build(GGN, case, dense.batches(case))), dense.ggn(case))
+
+
+def test_a_denominator_that_depends_on_the_outputs(case):
+    case.loss = lambda f, y: (f - y[:, None]).square()[f < f.new_tensor([9, 0.2, 0.2, 0.2])].mean()
+    dense.close(dense.matrix(dense.build(Hessian, case, dense.batches(case))), dense.hessian(case))
+
+
+@pytest.mark.parametrize("size", [2, 7])
+def test_data_that_the_model_changes_in_place(size, case):
+    case.model.insert(0, nn.LeakyReLU(0.3))
+    expected, before, case.model[0].inplace = dense.ggn(case), case.x.clone(), True
+    dense.close(dense.matrix(dense.build(GGN, case, dense.batches(case, size))), expected)
+    assert torch.equal(case.x, before)
+
+
+def test_dataclasses_and_data_from_inference_mode(case):
+    box = make_dataclass("box", ["value"], frozen=True)
+    with torch.inference_mode():
+        data = [(box(x.clone()), box(y.clone())) for x, y in dense.batches(case)]
+    model = Net(lambda m, x: box(m.net(x.value)), net=case.model)
+    dense.close(dense.matrix(GGN(model, lambda f, y: case.loss(f.value, y.value), data)), dense.ggn(case))
+
+
 def test_a_penalty_under_a_mean_counts_once(case):
     case.loss = lambda f, y: F.cross_entropy(f, y) + case.model[0].weight.square().mean()
     dense.close(dense.matrix(dense.build(Hessian, case, dense.batches(case))), dense.hessian(case))
@@ -92,6 +120,8 @@ UNCLEAR = {
     "unrelated denominators": lambda f, y: F.cross_entropy(f, y, ignore_index=1) + f.square().mean(),
     "fails on a batch": lambda f, y: F.cross_entropy(f.view(2, 4), y),
     "gradient is zero": lambda f, y: (f - f.detach()).square().sum(),
+    "root of a mean": lambda f, y: F.cross_entropy(f, y).sqrt(),
+    "depends on the others": lambda f, y: F.cross_entropy(f - f.mean(0), y),
     "other operations": lambda f, y: F.cross_entropy(f, y) if y[0] else F.cross_entropy(f / 2, y),
 }
 

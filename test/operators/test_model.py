@@ -1,6 +1,7 @@
 """Which parameters an operator covers, that it leaves no trace on the model, and that it is never stale."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -110,6 +111,36 @@ def test_a_change_is_followed(change, case):
     dense.close(dense.matrix(operator), dense.hessian(case))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("change", [torch.neg, lambda w: w * 2, lambda w: w.flip(0), lambda w: w.flip(1)])
+def test_a_change_that_keeps_the_sum_of_the_bits_is_followed(change, dtype, device):
+    case = dense.small(device, hidden=1024)
+    model = copy.deepcopy(case.model).to(dtype)
+    operator = Hessian(model, case.loss, (case.x.to(dtype), case.y))
+    vector = case.x.new_empty(operator.shape[0], 1).normal_()
+    operator @ vector
+    for weight in (model[2].weight, case.model[2].weight):
+        weight.data.copy_(change(weight.data))
+    dense.close((operator @ vector).double(), dense.hessian_times(case, vector), 1000 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("wrap", [functools.partial, lambda model: lambda x: model(x)])
+def test_a_module_behind_a_function_is_spared_and_watched(wrap, case):
+    case.model.insert(1, nn.BatchNorm1d(5).to(case.x))
+    operator = Hessian(wrap(case.model), case.loss, (case.x, case.y), dict(case.model.named_parameters()))
+    dense.matrix(operator)
+    assert case.model[1].num_batches_tracked == 0
+    case.model.eval()
+    dense.close(dense.matrix(operator), dense.hessian(case))
+
+
+def test_a_tied_parameter_has_both_its_names(case):
+    case.model.extend([nn.Linear(4, 4).to(case.x), nn.Linear(4, 4).to(case.x)])
+    case.model[4].bias = case.model[2].bias
+    dense.close(dense.matrix(dense.build(GGN, case, params="4.bias")), dense.ggn(case)[40:44, 40:44])
+    assert list(dense.build(GGN, case, params=case.model[0].named_parameters()).shapes) == ["weight", "bias"]
+
+
 def test_a_change_outside_the_model_is_followed(case):
     temperature = case.x.new_ones(()).requires_grad_()
     case.loss = lambda f, y: F.cross_entropy(f / temperature, y)
@@ -191,7 +222,7 @@ def test_lower_precision(kind, dtype, case):
 @pytest.mark.parametrize(
     ("params", "match"),
     [
-        (["1.weight"], "'1.weight' is no parameter"),
+        (["1.weight"], "no parameter '1.weight'"),
         ([torch.ones(2, requires_grad=True)], "Item 0 of params"),
         (["0.weight", "0.weight"], "twice"),
         ("2.bias", "requires grad"),

@@ -1,0 +1,97 @@
+"""What a caller passes: the modules behind a function, the chosen parameters, and structures of tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from backjac.engine import tensors_in
+
+Model = Callable[..., Any]
+Params = str | Tensor | Iterable[str | Tensor | tuple[str, Tensor]] | Mapping[str, Tensor] | None
+
+
+def module_of(model: Model) -> nn.Module | None:
+    """The module itself, or the one behind a method or a `functools.partial`."""
+    if isinstance(model, functools.partial):
+        return module_of(model.func)
+    return next((each for each in (model, getattr(model, "__self__", None)) if isinstance(each, nn.Module)), None)
+
+
+def modules_in(*functions: Model) -> list[nn.Module]:
+    """Every module, children included, that these are, are bound to, or name as a variable."""
+    found = (each for function in functions for each in _variables(function) if isinstance(each, nn.Module))
+    return list(dict.fromkeys(part for module in found for part in module.modules()))
+
+
+def _variables(function: Model) -> list[Any]:
+    if isinstance(function, functools.partial):
+        return [*_variables(function.func), *function.args, *function.keywords.values()]
+    if not inspect.isfunction(function):
+        return [module_of(function)]
+    found = [*(function.__defaults__ or ()), *map(function.__globals__.get, function.__code__.co_names)]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            found.append(cell.cell_contents)
+    return found
+
+
+def named_parameters(model: Model, params: Params) -> dict[str, Tensor]:
+    """``params`` by name; by default the trainable ones. A tensor that has no name is named by its position."""
+    module = module_of(model)
+    known: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False)) if module is not None else {}
+    names = {id(parameter): name for name, parameter in reversed(known.items())}
+    if params is None:
+        params = [(name, p) for name, p in known.items() if p.requires_grad and names[id(p)] == name]
+    items = [params] if isinstance(params, str | Tensor) else params.items() if isinstance(params, Mapping) else params
+    chosen: dict[str, Tensor] = {}
+    first: dict[int, str] = {}
+    for position, item in enumerate(items):
+        if isinstance(item, str):
+            if item not in known:
+                raise ValueError(f"The model has no parameter '{item}'. Use the names of its named_parameters().")
+            name, parameter = item, known[item]
+        elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str):
+            name, parameter = item
+        else:
+            name, parameter = names.get(id(item), str(position)), item
+        if not isinstance(parameter, Tensor):
+            raise TypeError(f"Parameter '{name}' must be a tensor, but got {type(parameter).__name__}.")
+        if id(parameter) in first:
+            raise ValueError(f"'{first[id(parameter)]}' and '{name}' are the same tensor. Do not choose it twice.")
+        if name in chosen:
+            raise ValueError(f"Two parameters are named '{name}'. Give each a name of its own.")
+        chosen[name], first[id(parameter)] = parameter, name
+    if not chosen:
+        raise ValueError(
+            "There are no parameters to differentiate by. If the model has no trainable ones, or is a function, "
+            "pass them: params=dict(model.named_parameters())."
+        )
+    return chosen
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """``tree`` with each tensor in its nested tuples, lists, dictionaries and dataclasses changed."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if not tensors_in(tree):
+        return tree
+    if isinstance(tree, tuple | list):
+        items = [map_tensors(change, item) for item in tree]
+        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
+    if isinstance(tree, MutableMapping):
+        tree = copy.copy(tree)
+        for key in list(tree):
+            tree[key] = map_tensors(change, tree[key])
+    elif dataclasses.is_dataclass(tree):
+        tree = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            object.__setattr__(tree, field.name, map_tensors(change, getattr(tree, field.name, None)))  # even if frozen
+    return tree
