@@ -16,6 +16,8 @@ MAX_FACTOR_SIZE = 4096
 class KroneckerExtension(Extension):
     """What KFAC, KFLR and KFRA share."""
 
+    sees_all_uses = True  # the input factor is a mean over them
+
     def __init__(self, sharing: Sharing = "expand", max_size: int = MAX_FACTOR_SIZE) -> None:
         check_sharing(sharing)
         if not isinstance(max_size, int) or max_size < 1:

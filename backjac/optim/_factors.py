@@ -55,7 +55,9 @@ def find_biases(model: nn.Module, parameters: Sequence[Tensor]) -> dict[Tensor, 
         own = dict(module.named_parameters(recurse=False))
         for name, weight in own.items():
             bias = own.get(name.replace("weight", "bias"))
-            if bias is not None and weight.dim() > 1 and bias.dim() == 1 and {weight, bias} <= free:
+            if bias is None or not {weight, bias} <= free:
+                continue
+            if nn.parameter.is_lazy(weight) or (weight.dim() > 1 and bias.dim() == 1):
                 free -= {weight, bias}
                 biases[weight] = bias
     return biases
@@ -76,6 +78,7 @@ class Factors(Quantity):
     """
 
     independent = False
+    sees_all_uses = True
 
     def __init__(
         self,

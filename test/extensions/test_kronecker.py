@@ -174,6 +174,19 @@ def test_the_uses_of_a_weight_count_as_positions(sharing, device):
     assert_same(extracted(model, lambda: entropy(model(x)), KFLR(sharing)), {"a.weight": weight, "a.bias": bias})
 
 
+@pytest.mark.parametrize("sharing", SHARINGS)
+def test_a_term_of_the_loss_that_reaches_one_use_alone(sharing, device):
+    model, x = L(3, 4).to(device, torch.float64), randn(device, 5, 2, 3)
+
+    def loss(z):
+        return entropy(z[0]) + squares(z[1])
+
+    z = model(x)
+    weight, bias = defined_factors(model, x, z, summed_ggn(z, z, lambda z: loss(z.unbind(1))), sharing)
+    found = extracted(model, lambda: loss([model(part) for part in x.unbind(1)]), KFLR(sharing))
+    assert_same(found, {"weight": weight, "bias": bias})
+
+
 def test_a_tied_embedding_has_the_partial_traces_of_its_two_uses(device):
     untied = Seq(nn.Embedding(5, 3), nn.Tanh(), L(3, 5, bias=False)).to(device, torch.float64)
     untied[2].weight.data.copy_(untied[0].weight)

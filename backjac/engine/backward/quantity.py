@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backjac.blocks import Block, Moment
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.seeds import Columns, Gradient, Seed
+from backjac.engine.backward.seeds import Columns, Gradient, Seed, from_all_outputs
 from backjac.errors import IndefiniteLossError
 
 Results = dict[Tensor, Any]  #: by parameter
@@ -26,6 +26,7 @@ class Quantity:
         independent: Whether coupled samples must be refused.
         signed: Whether `reduce` is a sum of squares, so that the negative part of a Hessian can be subtracted.
         retains_graph: Whether the results go on using the graph after the backward pass.
+        sees_all_uses: Whether every block must hold all uses of its parameter, even those that its columns miss.
     """
 
     seed: Seed | None = Gradient()
@@ -33,6 +34,7 @@ class Quantity:
     independent = True
     signed = False
     retains_graph = False
+    sees_all_uses = False
 
     def check(self, objective: Objective, columns: int) -> None:
         """Raise now, before anything is computed or written, if the quantity cannot be had."""
@@ -54,7 +56,10 @@ class Reduction:
 
     def __init__(self, seed: Seed | None, quantities: Sequence[Quantity], objective: Objective) -> None:
         self.quantities, self.objective = quantities, objective
-        self.columns: list[Columns] = seed.columns(objective, any(q.independent for q in quantities)) if seed else []
+        independent = any(quantity.independent for quantity in quantities)
+        self.columns: list[Columns] = seed.columns(objective, independent) if seed else []
+        if any(quantity.sees_all_uses for quantity in quantities):
+            self.columns = from_all_outputs(self.columns, objective, independent)
         self._moments = functools.reduce(operator.or_, (quantity.moments for quantity in quantities))
         self._partials: dict[int, list[Results]] = {sign: [{} for _ in quantities] for sign in (1, -1)}
         for quantity in quantities:

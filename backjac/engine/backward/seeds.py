@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import EdgeStacks, Root, loss_roots
+from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.jacobian import SampleJacobian
 
 
@@ -25,6 +27,20 @@ class Columns(NamedTuple):
     def chunks(self) -> Iterator[list[Tensor | None]]:
         size = self.jacobian.chunk_size
         return (self.chunk(start, min(start + size, self.count)) for start in range(0, self.count, size))
+
+
+def from_all_outputs(parts: list[Columns], objective: Objective, independent: bool) -> list[Columns]:
+    """The same columns, each with zeros for the tensors that only the others start from."""
+    owners = {edge: each for part in parts for edge, each in part.jacobian.outputs if not isinstance(edge, Tensor)}
+
+    def padded(part: Columns, start: int, stop: int) -> list[Tensor | None]:
+        own = {edge: stack for (edge, _), stack in zip(part.jacobian.outputs, part.chunk(start, stop))}
+        return [own[edge] if edge in own else layout_of(edge).zeros(stop - start) for edge in owners]
+
+    return [
+        part._replace(jacobian=objective.jacobian(independent, owners), chunk=functools.partial(padded, part))
+        for part in parts
+    ]
 
 
 class Seed(Protocol):
