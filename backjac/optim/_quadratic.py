@@ -10,7 +10,6 @@ from torch import Tensor
 from backjac.engine import Curvature
 from backjac.optim._observing import widened
 from backjac.optim._ranks import Ranks
-from backjac.optim._replay import Replay as Replay
 from backjac.optim._trials import Trials, flatten
 
 

@@ -14,8 +14,9 @@ from backjac.optim._base import adapt_damping, check_choice, check_count, check_
 from backjac.optim._factors import Factors, Layer, absorb, drop_curvature, find_biases
 from backjac.optim._observing import ObservingOptimizer, average_in, is_due
 from backjac.optim._preconditioner import precondition, refresh
-from backjac.optim._quadratic import Replay, backtrack, subspace_step
+from backjac.optim._quadratic import backtrack, subspace_step
 from backjac.optim._ranks import Sums
+from backjac.optim._replay import Replay
 from backjac.optim._trials import Trials
 
 

@@ -360,3 +360,11 @@ def test_a_scheduler_shortens_a_closure_step(factor, device):
     full = train(other, KFAC(other, damping=3.0), [0], closure=True) - start
     assert full.all()
     torch.testing.assert_close(train(model, optimizer, [0], closure=True) - start, factor * full)
+
+
+def test_a_lazy_layer_steps_as_the_one_that_it_becomes(device):
+    plain, lazy = mlp(device), mlp(device)
+    lazy[0] = nn.LazyLinear(6, device=device, dtype=torch.float64)
+    optimizer = KFAC(lazy, **PLAIN)
+    lazy.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(train(lazy, optimizer, range(3)), train(plain, KFAC(plain, **PLAIN), range(3)))
