@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac._buffers import spare_buffers
-from backjac.engine import Objective, recording, without_autocast
+from backjac.engine import Objective, batch_dim_of, recording, without_autocast
 from backjac.engine._torch import version
 from backjac.engine.backward.objective import refuse_sharded
 from backjac.errors import BatchError, ModifiedValueError
@@ -44,6 +44,7 @@ class Model:
             if module is not None:
                 refuse_sharded(module)
         self._functions, owner = (model, lossfunc), module_of(model)
+        self.sample_axis = batch_dim_of(owner)
         own = set(owner.parameters()) if owner is not None else set()
         self.parameters, held = named_parameters(model, params), _parameters_of(modules_in(model, lossfunc))
         for name, parameter in self.parameters.items():

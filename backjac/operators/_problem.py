@@ -100,7 +100,7 @@ class Problem:
 
     def _survey(self) -> None:
         """A pass with other random numbers than `visit` has, so that whatever depends on them shows there."""
-        self._reduction = Reduction(self.model.lossfunc, self._stated)
+        self._reduction = Reduction(self.model.lossfunc, self._stated, self.model.sample_axis)
         counts: list[float] = []
         self._losses, self._order, refusal = [], [], None
         try:

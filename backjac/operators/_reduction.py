@@ -37,11 +37,14 @@ class Reduction:
     Repeating a batch doubles a sum and leaves a mean as it is. The denominator of a mean is then that divisor in the
     loss's graph which has doubled, so ignored labels, class weights and masks need no rules of their own.
 
+    Args:
+        axis: Where the model has its samples. A tensor that does not have them there is repeated along axis 0.
+
     Attributes:
         is_mean: None until a batch has shown it.
     """
 
-    def __init__(self, lossfunc: Callable[..., Tensor], stated: Stated) -> None:
+    def __init__(self, lossfunc: Callable[..., Tensor], stated: Stated, axis: int) -> None:
         if not (stated in ("sum", "mean", None) or callable(stated)):
             raise ValueError(f'reduction must be "sum", "mean", a function of (x, y) or None, but got {stated!r}.')
         if (
@@ -50,7 +53,7 @@ class Reduction:
             and vars(lossfunc)["reduction"] == "sum"
         ):
             stated = "sum"  # even where a perfect fit leaves nothing to double
-        self._lossfunc, self._stated = lossfunc, stated
+        self._lossfunc, self._stated, self._axis = lossfunc, stated, axis
         self.is_mean = None if stated is None else stated != "sum"
         self._denominators: dict[int, float] = {}  # by position among the divisors, for the batch that showed them
         self._divisors = 0
@@ -100,6 +103,8 @@ class Reduction:
         self.is_mean, self._denominators, self._divisors = bool(doubled), doubled, len(divisors)
         if not doubled and not once:
             raise _unknown("its gradient is zero")
+        if not doubled and _has_penalty(batch.objective):
+            raise _unknown("it adds a weight penalty to a sum")
         # The root of a mean passes for a mean so far. Another company shows it, and keeps values within [0, 1].
         same, other = (self._numerator_gradient(batch, change) for change in (Tensor.clone, lambda t: t / 2 + 0.25))
         if not math.isclose(same, other, rel_tol=slack):
@@ -113,12 +118,13 @@ class Reduction:
 
         def twice(tensor: Tensor, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
             copy = change(tensor.detach()) if change and tensor.requires_grad else tensor
-            return torch.cat([tensor, copy]) if tensor.dim() else tensor
+            fits = -tensor.dim() <= self._axis < tensor.dim() and tensor.shape[self._axis] == batch.objective.samples
+            return torch.cat([tensor, copy], self._axis if fits else 0) if tensor.dim() else tensor
 
         try:
             loss = self._lossfunc(map_tensors(lambda t: twice(t, change), output), map_tensors(twice, batch.y))
         except (RuntimeError, ValueError, IndexError) as error:
-            raise _unknown("it fails on a batch that is repeated along axis 0") from error
+            raise _unknown("it fails on a batch whose samples are repeated") from error
         return loss, Objective([loss], [torch.ones_like(loss)])
 
     def _numerator_gradient(self, batch: Forward, change: Callable[[Tensor], Tensor]) -> float:
@@ -139,6 +145,12 @@ def _doubled(divisors: list[float], loss: Tensor, repeated: Objective) -> dict[i
     larger = [value for _, value in _divisors(repeated)]
     pairs = enumerate(zip(divisors, larger) if len(larger) == len(divisors) else ())
     return {index: old for index, (old, new) in pairs if math.isclose(new, 2 * old, rel_tol=_slack(loss)) and old > 0}
+
+
+def _has_penalty(objective: Objective) -> bool:
+    """Whether the loss reads a parameter past the model's outputs. Its value may be too small to show that."""
+    parameters = list(objective.parameters.values())
+    return any(Linearization(objective.roots, parameters, set(objective.outputs), rules=False).graph.targets)
 
 
 def _total(original: Objective, objective: Objective) -> float:

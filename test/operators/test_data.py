@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import backjac
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
 from test.operators import dense
@@ -110,9 +111,23 @@ def test_dataclasses_and_data_from_inference_mode(case):
     dense.close(dense.matrix(GGN(model, lambda f, y: case.loss(f.value, y.value), data)), dense.ggn(case))
 
 
+@pytest.mark.parametrize("reduce", [torch.mean, lambda e: e.mean(0).sum(), lambda e: e.sum(0).mean()])
+def test_samples_on_another_axis(reduce, case):
+    x, y = case.x.new_empty(2, 7, 3).normal_(), case.x.new_empty(2, 7, 4).normal_()
+    case = replace(case, x=x, y=y, loss=lambda f, y: reduce((f - y).square()))
+    expected, data = dense.hessian(case), list(zip(x.split(3, 1), y.split(3, 1)))
+    dense.close(dense.matrix(Hessian(backjac.extend(case.model, batch_dim=1), case.loss, data)), expected)
+
+
 def test_a_penalty_under_a_mean_counts_once(case):
     case.loss = lambda f, y: F.cross_entropy(f, y) + case.model[0].weight.square().mean()
     dense.close(dense.matrix(dense.build(Hessian, case, dense.batches(case))), dense.hessian(case))
+
+
+def test_a_small_penalty_under_a_sum_is_not_counted_for_each_batch(case):
+    case.loss = lambda f, y: F.cross_entropy(f, y, reduction="sum") + 1e-6 * case.model[0].weight.square().sum()
+    with pytest.raises(ValueError, match="penalty to a sum"):
+        dense.build(Hessian, case, dense.batches(case))
 
 
 UNCLEAR = {
