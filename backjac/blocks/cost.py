@@ -70,7 +70,7 @@ def mixing(positions: tuple[int, int], columns: tuple[int, int], gradients: int,
 
 def strips(size: int, depth: int, device: torch.device) -> list[slice]:
     """Row strips for a symmetric product with ``depth`` terms per entry. One strip is the full product."""
-    worthwhile = device.type == "cpu" and depth > 2 * MEMORY
+    worthwhile = device.type == "cpu" and depth >= DEPTH  # or mirroring the triangle costs more than it saves
     return slices(size, max(STRIP, size // 8) if worthwhile else max(size, 1))
 
 
@@ -113,4 +113,5 @@ def convolution_method(weight: torch.Size, groups: int, positions: int, area: in
         return "unfold"  # One batched matrix product fills the device, whatever the number of groups.
     unfold = forming(positions, filters, patch) + MEMORY * positions * patch / max(reuse, 1)
     converting = 1.5 * filters * patch + 0.5 * (positions * filters + area * channels)
-    return "grouped" if GROUPED * positions * filters * patch + MEMORY * converting < unfold else "unfold"
+    multiplying = GROUPED * positions * filters * patch * (1 if channels >= LANES else 2)  # half-empty lanes
+    return "grouped" if multiplying + MEMORY * converting < unfold else "unfold"

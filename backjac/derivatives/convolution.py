@@ -18,7 +18,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from backjac.blocks import BiasBlock, Block, cost
-from backjac.blocks.algebra import accumulator
+from backjac.blocks.algebra import accumulator, with_channels
 from backjac.blocks.convolution import ConvolutionBlock
 from backjac.blocks.cost import Method
 from backjac.blocks.patches import Patches, Window, overlap_add
@@ -158,6 +158,11 @@ class _SlidingDerivatives(AffineDerivatives):
         options = window.stride, window.padding, window.dilation, True, unreached, self.module.groups
         return self._unpad(torch.convolution(pixels, weight, None, *options))
 
+    def _own_images(self) -> Tensor:
+        """``[N, C, *space]``: the input, in the layout in which the device convolves it without converting."""
+        images = self._fold(self.input[None])
+        return self._cached("images", lambda: with_channels(images, 1, last=True)) if images.is_cpu else images
+
     def _fold(self, stack: Tensor) -> Tensor:
         """``[V, N, C, *space] -> [V * N, C, *space]``."""
         return stack.flatten(0, 1) if self._batched else stack
@@ -199,7 +204,7 @@ class ConvDerivatives(_SlidingDerivatives):
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         filters = rearrange(mat, "column (group out) ... -> (group column out) ...", group=self.module.groups)
-        return self._split_filters(self._slide(self._fold(self.input[None]), filters), len(mat))
+        return self._split_filters(self._slide(self._own_images(), filters), len(mat))
 
     def weight_block(self, mat: Tensor) -> Block:
         """``g[v, n] = sum over positions t of outer(mat[v, n, :, t], patch t of x[n])``."""
@@ -222,7 +227,7 @@ class ConvTransposeDerivatives(_SlidingDerivatives):
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         filters = rearrange(mat, "column channel out ... -> channel (column out) ...")
-        return self._split_filters(self._slide_back(self._fold(self.input[None]), filters), len(mat))
+        return self._split_filters(self._slide_back(self._own_images(), filters), len(mat))
 
     def weight_block(self, mat: Tensor) -> Block:
         """``g[v, n] = sum over input positions t of outer(x[n, :, t], patch t of mat[v, n])``."""

@@ -81,7 +81,8 @@ def _linear(step: Step) -> Binding | None:
         depth = x.shape[1] if x is not None else 1 if weight is None else weight.shape[0]
         x = _blank(step, rows, depth) if x is None else x
         weight = _blank(step, depth, width) if weight is None else weight
-        return _layer(nn.Linear, x, _blank(step, rows, width), weight=weight.T, bias=_blank(step, width))
+        bias = _operand(step, 0) if 0 in roles and biased else None
+        return _layer(nn.Linear, x, _blank(step, rows, width), weight=weight.T, bias=bias)
 
     roles = {int(biased): INPUT, biased + 1: "weight"}
     if biased and step.inputs[0] and step.inputs[0].layout.shape == (width,):
@@ -108,7 +109,7 @@ def _convolution(step: Step) -> Binding:
     def build() -> Derivatives:
         settings = _options(step, "stride", "padding", "dilation")
         settings = {name: value * ((len(output.shape) - 2) // len(value)) for name, value in settings.items()}
-        parameters = {"weight": saved(step.node, "weight"), "bias": _blank(step, output.shape[1])}
+        parameters = {"weight": saved(step.node, "weight"), "bias": _operand(step, 2)}
         settings.update(parameters, groups=option(step.node, "groups"), padding_mode="zeros")
         return _layer(layer, saved(step.node, "input"), output.placeholder(), **settings)
 
