@@ -2,12 +2,14 @@
 
 ``<g[v, n], g'[w, m]> = sum over t of <u[v, n, t], sum over s of <x[n, t], x'[m, s]> u'[w, m, s]>``: the inner
 products of the inputs x, which all columns share, mix the positions of one side's gradients u before those are paired.
+Which side is cheaper to mix depends on their columns and positions, so opt_einsum orders the contraction.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import opt_einsum
 from torch import Tensor
 
 from backjac.blocks import cost
@@ -25,8 +27,8 @@ def mixed_gram(first: OuterBlock, second: OuterBlock, result: Tensor) -> Tensor:
         for rows in cost.slices(others.stop if first is second else first.samples, len(their_inputs)):
             for row, inputs, gradients in zip(range(rows.start, rows.stop), *_vectors(first, rows, result)):
                 skip = max(row - others.start, 0) if first is second else 0  # symmetry gives these
-                mixed = (their_inputs[skip:] @ inputs.mT).mT[:, None] @ their_gradients[skip:]
-                products = (mixed.flatten(2) @ gradients.flatten(1).mT).permute(2, 1, 0)
+                operands = inputs, their_inputs[skip:], their_gradients[skip:], gradients
+                products = opt_einsum.contract("tr,msr,mwsl,vtl->vwm", *operands)
                 result[:, row, :, others.start + skip : others.stop] = products
                 if first is second:
                     result[:, others.start + skip : others.stop, :, row] = products.permute(1, 2, 0)
