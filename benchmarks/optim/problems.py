@@ -90,7 +90,7 @@ def cnn() -> Problem:
 
     train, test = (shifted(*part) for part in _digits())
     order = torch.randperm(len(train[0]), generator=torch.Generator().manual_seed(0))
-    return Problem(model, F.cross_entropy, (train[0][order], train[1][order]), test, 256, 450, (1e-2, 3e-2, 1e-1))
+    return Problem(model, F.cross_entropy, (train[0][order], train[1][order]), test, 256, 450, (0.01, 0.03, 0.1, 0.3))
 
 
 class Decoder(nn.Module):

@@ -1,6 +1,6 @@
 """Training runs that race to the lowest training loss that tuned Adam attains.
 
-Adam gets the best of three constant learning rates, chosen on the first seed. backjac's optimizers run with their
+Adam gets the best of three or four constant learning rates, on the first seed. backjac's optimizers run with their
 defaults, except that HessianFree is held to 20 iterations of CG. A rival stops at the target, after Adam's number
 of steps, or after the problem's `patience` times Adam's time.
 The clock stands still while the loss is measured.
