@@ -47,6 +47,7 @@ def train(args):
         args.out.mkdir(parents=True, exist_ok=True)
         torch.save({"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}, args.out / "kfac.pt")
         print("Saved", args.out / "kfac.pt")
+    dist.barrier()  # or gloo's threads may still be freeing tensors when Python exits, which aborts it
     dist.destroy_process_group()
 
 

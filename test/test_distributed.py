@@ -4,9 +4,6 @@ Each function ``on_ranks`` runs in both processes. They are started once for all
 """
 
 import copy
-import datetime
-import os
-import sys
 import traceback
 from dataclasses import replace
 
@@ -21,7 +18,7 @@ from backjac import extensions
 from backjac.distributed import all_reduce
 from backjac.errors import BatchError, NondeterminismError, UnsupportedError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
-from test import reference
+from test import processes, reference
 from test.operators import dense
 from test.zoo import CASES, Net
 
@@ -179,15 +176,12 @@ def sharded_parameters_are_refused(rank):
 
 
 def run_checks(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), 2)
     for name, check in CHECKS.items():
-        own = dist.PrefixStore(name, store)  # a group for each, so that one failure leaves the others in step
-        dist.init_process_group("gloo", store=own, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=60))
+        processes.join(rank, folder, name)  # a group for each, so that one failure leaves the others in step
         torch.manual_seed(0)
         try:
             check(rank)
+            dist.barrier()
             outcome = "passed"
         except (Exception, pytest.fail.Exception):  # noqa: BLE001 (the parent reports it)
             outcome = traceback.format_exc()
@@ -197,7 +191,7 @@ def run_checks(rank, folder):
 
 @pytest.mark.skipif(not dist.is_available(), reason="this build of PyTorch has no torch.distributed")
 def test_two_processes(tmp_path):
-    torch.multiprocessing.spawn(run_checks, (tmp_path,), nprocs=2)
+    processes.spawn(run_checks, tmp_path)
     outcomes = {file.name: file.read_text() for file in tmp_path.glob("*.[01]")}
     assert len(outcomes) == 2 * len(CHECKS)
     failures = "\n".join(f"{name}: {outcome}" for name, outcome in sorted(outcomes.items()) if outcome != "passed")

@@ -1,8 +1,6 @@
 import copy
-import datetime
 import io
 import math
-import sys
 from unittest import mock
 
 import pytest
@@ -13,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from backjac.optim import HessianFree, SkippedStepWarning
+from test import processes
 from test.optim.training import batch, flat, jacobian_and_hessian, mlp, train
 
 EXACT = {"max_iterations": 100, "tolerance": 0.0}
@@ -229,22 +228,19 @@ def test_bad_closures():
 def run_shard(rank=None, folder=None):
     model, (x, y) = mlp(), batch()
     if rank is not None:
-        timeout = datetime.timedelta(seconds=120)
-        dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+        processes.join(rank, folder)
         model, x, y = DistributedDataParallel(model), x.split([3, 9])[rank], y.split([3, 9])[rank]
     optimizer = HessianFree(model, **EXACT)
     for _ in range(2):
         optimizer.step(lambda: F.cross_entropy(model(x), y, reduction="sum") / (12 if rank is None else 6))
     if rank is not None:
         torch.save(flat(model), folder / f"{rank}.pt")
-        dist.destroy_process_group()
     return flat(model)
 
 
 @pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="needs gloo")
-def test_two_processes_with_uneven_shards(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    torch.multiprocessing.spawn(run_shard, (tmp_path,), nprocs=2)
+def test_two_processes_with_uneven_shards(tmp_path):
+    processes.spawn(run_shard, tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert torch.equal(first, second)
     torch.testing.assert_close(first, run_shard(), rtol=0, atol=1e-5)

@@ -1,8 +1,5 @@
 """Two gloo processes on loopback, against one process on the joined batch."""
 
-import datetime
-import os
-import sys
 from unittest import mock
 
 import pytest
@@ -15,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from backjac.errors import UnsupportedError
 from backjac.optim import KFAC, DiagonalNewton, LevenbergMarquardt
+from test import processes
 from test.optim.training import batch, flat, mlp, train
 
 pytestmark = pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="needs gloo")
@@ -94,12 +92,9 @@ def refusal(function, *arguments):
 
 
 def worker(rank, folder):
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    timeout = datetime.timedelta(seconds=90)
     early = mlp()
     too_early = KFAC(early)
-    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2, timeout=timeout)
+    processes.join(rank, folder)
     results = {name: run(rank, **options) for name, options in {**JOINABLE, **SAMPLED}.items()}
     with mock.patch("torch.linalg.cholesky_ex", wraps=torch.linalg.cholesky_ex) as cholesky:
         run(rank)
@@ -112,13 +107,12 @@ def worker(rank, folder):
     results["sharded"] = refusal(KFAC, sharded)
     results["sharded least squares"] = refusal(least_squares, sharded)
     torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(worker, (folder,), nprocs=2)
+    processes.spawn(worker, folder)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
