@@ -19,6 +19,7 @@ from torch import Tensor
 from backjac.errors import MemoryLimitError
 
 _HUGE_PAGE = 2 << 20
+_MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # Linux's number: a Python built on old headers lacks the name
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _NOT_WORTH_A_DRIVER_CALL = 64 << 20
 
@@ -78,7 +79,7 @@ class _Pool:
 
     def _take_back(self, mapping: mmap.mmap) -> None:
         length = self._lent.pop(mapping)
-        if _advise(mapping, getattr(mmap, "MADV_FREE", None)):
+        if _advise(mapping, _MADV_FREE):
             self._idle[mapping] = length
         idle = self._idle.copy()
         excess = sum(idle.values()) - self._peak
@@ -90,12 +91,11 @@ class _Pool:
 _POOL = _Pool()
 
 
-def _advise(mapping: mmap.mmap, advice: int | None) -> bool:
+def _advise(mapping: mmap.mmap, advice: int) -> bool:
     """Whether the kernel took the hint."""
-    if advice is not None:
-        with contextlib.suppress(OSError):
-            mapping.madvise(advice)
-            return True
+    with contextlib.suppress(OSError):
+        mapping.madvise(advice)
+        return True
     return False
 
 

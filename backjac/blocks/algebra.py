@@ -82,7 +82,8 @@ def squared_norms(vectors: Tensor) -> Tensor:
     """``[..., D] -> [...]``, without a temporary where autograd allows."""
     if tracked(vectors) or vectors.stride(-1) != 1:
         return vectors.square().sum(-1)
-    return torch.linalg.vector_norm(vectors, dim=-1).square_()  # type: ignore[no-any-return]
+    last = vectors.dim() - 1  # given -1, torch 2.11 keeps an axis of length 1 on the meta device
+    return torch.linalg.vector_norm(vectors, dim=last).square_()  # type: ignore[no-any-return]
 
 
 class SymmetricSum:

@@ -23,6 +23,7 @@ class _Normalization(BroadcastParameters):
     """Statistics of the input itself, over the entries that `_mean` averages.
 
     Then dx̂/dx is the symmetric map ``v -> (v - mean(v) - x̂ mean(x̂ v)) / sqrt(variance + eps)``.
+    Autograd does not always keep ``eps``, so the ``module.inverse_deviation`` that it saved may stand in for it.
     """
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
@@ -55,8 +56,15 @@ class _Normalization(BroadcastParameters):
         return float(self.module.eps)
 
     def _inverse_deviation(self) -> Tensor:
+        saved: Tensor | None = getattr(self.module, "inverse_deviation", None)
+        if saved is not None and not torch.is_grad_enabled():
+            return widened(saved)
+
         def compute() -> Tensor:
-            return (self._mean(self._centered(widened(self.input)).square()) + self._eps).rsqrt()
+            variance = self._mean(self._centered(widened(self.input)).square())
+            if saved is None:
+                return (variance + self._eps).rsqrt()
+            return (widened(saved).pow(-2) + (variance - variance.detach())).rsqrt()  # the formula's derivatives
 
         return self._cached("inverse deviation", compute)
 
@@ -90,19 +98,10 @@ class _TrailingNormalization(_Normalization):
 
 @register(nn.LayerNorm)
 class LayerNormDerivatives(_TrailingNormalization):
-    """Mean and variance over the last axes.
-
-    Autograd keeps no ``eps``, so ``module.statistics``, the mean and the inverse deviation, may stand in for it.
-    """
+    """Mean and variance over the last axes. A saved ``module.inverse_deviation`` comes with its ``module.mean``."""
 
     def _inverse_deviation(self) -> Tensor:
-        if not torch.is_grad_enabled():
-            return self._statistics()[1]
-        if not hasattr(self.module, "statistics"):
-            return super()._inverse_deviation()
-        # The saved value, with the derivatives of the formula.
-        variance = self._mean(self._centered(widened(self.input)).square())
-        return (self._statistics()[1].pow(-2) + (variance - variance.detach())).rsqrt()
+        return super()._inverse_deviation() if torch.is_grad_enabled() else self._statistics()[1]
 
     def _normalized(self) -> Tensor:
         if torch.is_grad_enabled():  # some higher derivatives of the fused kernels are wrong
@@ -125,8 +124,8 @@ class LayerNormDerivatives(_TrailingNormalization):
             shape = self.module.normalized_shape
             return torch.stack(torch.native_layer_norm(widened(self.input), shape, None, None, self._eps)[1:])
 
-        if hasattr(self.module, "statistics"):
-            return tuple(map(widened, self.module.statistics))
+        if hasattr(self.module, "inverse_deviation"):
+            return widened(self.module.mean), widened(self.module.inverse_deviation)
         return self._cached("statistics", compute).unbind()
 
 

@@ -7,6 +7,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -86,9 +87,14 @@ def _stem(name: str) -> str:
     return re.sub(r"Backward\d*$", "", name)
 
 
-def option(node: Node, name: str, default: Any = None) -> Any:
-    """An argument of the forward operation that is no tensor."""
+def option(node: Node, name: str, default: Any = ...) -> Any:
+    """An argument of the forward operation that is no tensor. Give a ``default`` only where it may be absent."""
     value = getattr(node, f"_saved_{name}", default)
+    if value is ...:
+        raise UnsupportedError(
+            f"torch {torch.__version__} does not record {name!r} for {kind_of(node)}, which backjac needs. "
+            "Upgrade backjac, or use a release of torch that its README names."
+        )
     return tuple(map(_signed, value)) if isinstance(value, tuple) else _signed(value)
 
 
@@ -115,7 +121,25 @@ def _is_recomputed(node: Node, name: str) -> bool:
     """Whether a hook supplies the saved tensor, as under checkpointing."""
     with _INTACT:
         raw = getattr(node, f"_raw_saved_{name}")
-    return any(item.unpack_hook for item in raw if item) if isinstance(raw, tuple) else bool(raw and raw.unpack_hook)
+    hooks = [item.unpack_hook for item in (raw if isinstance(raw, tuple) else [raw]) if item and item.unpack_hook]
+    if any(map(_is_selective, hooks)):
+        raise UnsupportedError(
+            f"{kind_of(node)} ran under selective checkpointing, which can recompute its region only once, and this "
+            "may need it again. Call checkpoint(..., use_reentrant=False) without context_fn."
+        )
+    return bool(hooks)
+
+
+def _is_selective(unpack_hook: Any) -> bool:
+    """A second recomputation is no way to find out: torch 2.11 may hand it the cached result of another operation."""
+    recompute = getattr(_captured(unpack_hook, "frame"), "recompute_fn", None)
+    return isinstance(_captured(recompute, "recompute_context"), torch.utils.checkpoint._CachedTorchDispatchMode)
+
+
+def _captured(function: Any, name: str) -> Any:
+    """A variable in the closure of ``function``, or None."""
+    names = function.__code__.co_freevars if isinstance(function, FunctionType) else ()
+    return function.__closure__[names.index(name)].cell_contents if name in names else None
 
 
 def _read(node: Node, name: str) -> Any:
@@ -192,20 +216,6 @@ class _Intact(contextlib.AbstractContextManager[None]):
 
 
 _INTACT = _Intact()
-
-
-@contextlib.contextmanager
-def refusing_selective_checkpoints() -> Iterator[None]:
-    """The graph shows no sign of one, until its second recomputation fails."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "selective activation checkpoint" in str(error):
-            raise UnsupportedError(
-                "A region under selective checkpointing can be recomputed only once, and this needs it again. Call "
-                "checkpoint(..., use_reentrant=False) without context_fn. Part of .grad may be written: zero it."
-            ) from error
-        raise
 
 
 # ---- calling nodes ----

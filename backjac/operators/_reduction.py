@@ -168,7 +168,7 @@ def _divisors(objective: Objective) -> list[tuple[str, float]]:
     found = []
     for node in objective.loss_nodes:
         kind, inputs = _torch.kind_of(node), node.next_functions
-        is_mean = _torch.option(node, "reduction") == _MEAN
+        is_mean = _torch.option(node, "reduction", None) == _MEAN
         if is_mean and kind.startswith("NllLoss"):
             found.append((kind, float(_torch.saved(node, "total_weight").detach())))
         elif is_mean or kind == "Mean":

@@ -53,7 +53,7 @@ def test_no_more_is_kept_than_was_once_in_use(pool, monkeypatch):
     for millions in range(2, 8):
         _memory.empty([millions * 10**6], torch.zeros(1))
     assert 0 < sum(pool._idle.values()) < 30 * 10**6
-    monkeypatch.setattr("mmap.MADV_FREE", -1)  # A kernel that cannot take idle pages back gets them at once.
+    monkeypatch.setattr(_memory, "_MADV_FREE", -1)  # A kernel that cannot take idle pages back gets them at once.
     _memory.empty([7 * 10**6], torch.zeros(1))
     assert not pool._idle
     with pytest.raises(MemoryLimitError, match="no room"):

@@ -140,8 +140,8 @@ def test_max_pooling_takes_saved_indices(device):
 @pytest.mark.parametrize("count", [1, 2])
 def test_layer_norm_takes_saved_statistics_in_place_of_eps(device, count):
     layer, x = fresh(nn.LayerNorm(3, eps=0.3), device), randn(*SHAPE, device=device).requires_grad_()
-    output, *statistics = torch.native_layer_norm(x.detach(), (3,), layer.weight, layer.bias, layer.eps)
-    saved = SimpleNamespace(normalized_shape=(3,), statistics=statistics, **dict(layer.named_parameters()))
+    output, mean, scale = torch.native_layer_norm(x.detach(), (3,), layer.weight, layer.bias, layer.eps)
+    saved = SimpleNamespace(normalized_shape=(3,), mean=mean, inverse_deviation=scale, **dict(layer.named_parameters()))
     pair = derivatives.LayerNormDerivatives(saved, x, placeholder(output)), derivatives_of(layer, x)
     with torch.no_grad():
         torch.testing.assert_close(*(products(d, layer, count) for d in pair))

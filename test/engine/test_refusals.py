@@ -9,6 +9,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts as selec
 
 import backjac
 from backjac import errors
+from backjac.engine import _torch
 from backjac.extensions import BatchDotGrad, BatchGrad, BatchL2Grad, DiagGGNExact
 from test.engine.helpers import assert_batch_grad, assert_refused, loop, mlp, shares_of
 from test.zoo import Net
@@ -234,3 +235,15 @@ def test_selective_checkpointing(layers, extension, device):
 
     model, x, y = mlp(device, Net(forward, core=nn.Sequential(nn.Linear(6, 6), nn.GELU(), nn.Linear(6, 6))[:layers]))
     assert_refused(model, F.cross_entropy(model(x), y), errors.UnsupportedError, "selective.*context_fn", extension)
+    for function in backjac.input_jacobian, backjac.param_jacobian, backjac.ntk:
+        with pytest.raises(errors.UnsupportedError, match=r"selective.*context_fn"):
+            function(model, x)
+    with pytest.raises(errors.UnsupportedError, match=r"selective.*context_fn"):
+        backjac.jacobian(model(x.requires_grad_()), x)
+
+
+def test_a_setting_that_autograd_does_not_record_is_not_guessed():
+    node = F.leaky_relu(torch.ones(1, requires_grad=True), 0.5).grad_fn
+    assert (_torch.option(node, "negative_slope"), _torch.option(node, "slope", None)) == (0.5, None)
+    with pytest.raises(errors.UnsupportedError, match="'slope' for LeakyRelu"):
+        _torch.option(node, "slope")

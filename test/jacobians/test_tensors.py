@@ -72,7 +72,7 @@ def test_code_that_is_no_network(mode, randn):
 
 def test_auto_mode_goes_round_an_operation_without_a_second_derivative(randn):
     x = randn(1, 2, requires_grad=True)
-    output = torch.cdist(x, randn(5, 2), p=3)
+    output = F.multi_margin_loss(x * randn(5, 2), torch.arange(5, device=x.device) % 2, p=2, reduction="none")
     assert_close(backjac.jacobian(output, x), oracle.jacobian(output, x))
     with pytest.raises(UnsupportedError):
         backjac.hessian(output.sum(), x)

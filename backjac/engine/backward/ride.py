@@ -110,7 +110,7 @@ class Ride:
             and step not in indirect
             and (parameter := self._objective.parameters[name]) not in self._objective.penalized
             and all(
-                how is Split.LAYER and by in self._driven and not _torch.option(by.node, "sparse")
+                how is Split.LAYER and by in self._driven and not _torch.option(by.node, "sparse", False)
                 for how, by in self._plan.origins[step]
             )
         ]

@@ -40,7 +40,7 @@ def run(backward: Backward, requests: Sequence[Request]) -> Any:
             ((reduction.objective, id(q)), found) for q, found in zip(reduction.quantities, reduction.finish())
         )
 
-    with torch.no_grad(), without_autocast(), _torch.refusing_selective_checkpoints():
+    with torch.no_grad(), without_autocast():
         reductions = [each for request in requests for each in _reductions(*request[:2], backward.create_graph)]
         riders = [reduction for reduction, is_first_order in reductions if is_first_order and not backward.create_graph]
         ride = Ride(riders[0]) if riders else None

@@ -159,24 +159,29 @@ def _layer_norm(step: Step) -> Binding:
     trailing, shape = option(step.node, "normalized_shape"), step.layouts[0].shape
 
     def settings(x: Tensor) -> dict[str, Any]:
-        statistics = [saved(step.node, name).reshape(len(x), *[1] * len(trailing)) for name in ("result1", "result2")]
-        return {"normalized_shape": trailing, "statistics": statistics}
+        mean, scale = (saved(step.node, name).reshape(len(x), *[1] * len(trailing)) for name in ("result1", "result2"))
+        return {"normalized_shape": trailing, "mean": mean, "inverse_deviation": scale}
 
     return _norm(step, nn.LayerNorm, (math.prod(shape[: -len(trailing)]), *trailing), settings)
 
 
 def _group_norm(step: Step) -> Binding:
-    settings = {"num_groups": option(step.node, "group"), "eps": option(step.node, "eps")}
-    return _norm(step, nn.GroupNorm, step.layouts[0].shape, lambda _: settings)
+    groups = option(step.node, "group")
+
+    def settings(x: Tensor) -> dict[str, Any]:
+        deviations = saved(step.node, "result2").detach().repeat_interleave(x.shape[1] // groups, 1)
+        return {"num_groups": groups, "inverse_deviation": deviations.view(*x.shape[:2], *[1] * (x.dim() - 2))}
+
+    return _norm(step, nn.GroupNorm, step.layouts[0].shape, settings)
 
 
 def uses_batch_statistics(step: Step) -> bool:
-    return step.kind in kinds.BATCH_NORMS and bool(option(step.node, "training"))
+    return step.kind in kinds.BATCH_NORMS and not step.kind.endswith("NoTraining") and option(step.node, "training")
 
 
 def _batch_norm(step: Step) -> Binding:
     node, shape = step.node, step.layouts[0].shape
-    eps = option(node, "eps", option(node, "epsilon"))
+    eps = option(node, "eps" if step.kind.startswith("Native") else "epsilon")
 
     def stored(_: Tensor) -> dict[str, Any]:
         return {"eps": eps, "training": False} | {name: saved(node, name) for name in ("running_mean", "running_var")}

@@ -124,13 +124,13 @@ class Graph:
         self.targets = [builder.steps.get(target) for target in targets]
 
     def check_intact(self) -> None:
-        """Raise if a tensor that some step saved has been freed or changed in place."""
+        """Raise if a tensor that some step saved has been freed or changed in place, or cannot be recomputed."""
         for step in self.steps:
             try:
                 for _ in _torch.stored_tensors(step.node):
                     pass
-            except ModifiedValueError as error:
-                raise ModifiedValueError(f"Cannot differentiate {step.describe()}. {error}") from error
+            except (ModifiedValueError, UnsupportedError) as error:
+                raise type(error)(f"Cannot differentiate {step.describe()}. {error}") from error
 
 
 class _Builder:

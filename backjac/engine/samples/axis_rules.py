@@ -96,5 +96,5 @@ def _keeps(step: Step, slot: int, axis: int, rank: int, operand_rank: int) -> bo
 
 def _dims(step: Step, rank: int) -> set[int]:
     """The axes that the step acts along. None named means all."""
-    dims = next((d for name in ("dim", "dims", "dimension") if (d := option(step.node, name)) is not None), ())
+    dims = next((d for name in ("dim", "dims", "dimension") if (d := option(step.node, name, None)) is not None), ())
     return {dim % rank for dim in ((dims,) if isinstance(dims, int) else dims)} or set(range(rank))
