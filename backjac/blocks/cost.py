@@ -22,7 +22,7 @@ MEMORY = 32
 LANES = 8
 """PyTorch's CPU convolutions work on this many channels at once."""
 
-GROUPED = 1.25
+GROUPED = 1.17
 """What a multiply-add costs inside PyTorch's weight gradient of a convolution."""
 
 DEPTH = 1024
