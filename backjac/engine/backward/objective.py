@@ -140,9 +140,9 @@ class Objective:
         """Whether the loss divides by the size of the batch, as far as its operations tell."""
         scalars = [step for step in self._loss.graph.steps if step.layouts[0].shape.numel() == 1]
         divisors = [_torch.option(step.node, "other", None) for step in scalars if step.kind == "Div"]
-        return any(
-            step.kind == "Mean" or _torch.option(step.node, "reduction", None) == _MEAN for step in scalars
-        ) or any(divisor == self.samples > 1 for divisor in divisors if not getattr(divisor, "is_meta", False))
+        if any(step.kind == "Mean" or _torch.option(step.node, "reduction", None) == _MEAN for step in scalars):
+            return True
+        return any(divisor == self.samples > 1 for divisor in divisors if not getattr(divisor, "is_meta", False))
 
     def gradients(self, edges: Sequence[Edge], stop: Collection[Edge] = ()) -> list[Tensor | None]:
         """``[1, *shape]`` each: the partial derivatives by these tensors of the loss. Differentiable in grad mode."""
