@@ -14,6 +14,7 @@ from torch import nn
 
 import backjac
 from backjac import operators, optim
+from backjac.engine import tensors_in
 from backjac.extensions import KFLR, BatchGrad
 from test.engine.helpers import assert_batch_grad, shares_of
 
@@ -60,12 +61,6 @@ def write(path):
     torch.save({**content, "model": model}, path)
 
 
-def tensors(tree):
-    if isinstance(tree, dict | list | tuple):
-        return [tensor for item in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors(item)]
-    return [tree] if isinstance(tree, torch.Tensor) else []
-
-
 @pytest.fixture(params=sorted(Path(__file__).with_name("stored").glob("*.pt")), ids=lambda path: path.stem)
 def stored(request):
     return torch.load(request.param, weights_only=False)
@@ -85,8 +80,8 @@ def test_an_optimizer(name, stored):
     model.load_state_dict(weights)
     optimizer = OPTIMIZERS[name](model)
     optimizer.load_state_dict(state)
-    loaded = tensors(optimizer.state_dict())
-    assert all(any(torch.equal(old, new) for new in loaded if new.dtype == old.dtype) for old in tensors(state))
+    loaded = tensors_in(optimizer.state_dict())
+    assert all(any(torch.equal(old, new) for new in loaded if new.dtype == old.dtype) for old in tensors_in(state))
     step(optimizer, model, *stored["data"])
     assert optimizer.steps == 3 and not torch.equal(model[0].weight, weights["0.weight"])
 

@@ -22,6 +22,8 @@ T = TypeVar("T")
 Node = Any  # autograd generates a class for each operation, and they share no static type
 Edge = tuple[Node, int]  # a tensor in the graph: the node that made it, and which of its outputs it is
 
+MEAN = 1  # how ATen writes reduction="mean"
+
 _C: Any = torch._C
 _autograd: Any = torch.autograd
 

@@ -14,7 +14,6 @@ from backjac.jacobians._arguments import map_tensors
 
 Stated = Literal["sum", "mean"] | Callable[[Any, Any], float | Tensor] | None
 
-_MEAN = 1  # how ATen writes reduction="mean"
 _REMEDY = (
     'Pass reduction="sum" or "mean", or a function (x, y) -> the number that the loss divides by on that batch. '
     "Under a sum, a weight penalty inside the loss then counts once for each batch."
@@ -168,7 +167,7 @@ def _divisors(objective: Objective) -> list[tuple[str, float]]:
     found = []
     for node in objective.loss_nodes:
         kind, inputs = _torch.kind_of(node), node.next_functions
-        is_mean = _torch.option(node, "reduction", None) == _MEAN
+        is_mean = _torch.option(node, "reduction", None) == _torch.MEAN
         if is_mean and kind.startswith("NllLoss"):
             found.append((kind, float(_torch.saved(node, "total_weight").detach())))
         elif is_mean or kind == "Mean":

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from backjac.blocks import Block
 from backjac.engine import Quantity, Results, SampledRoot
+from backjac.extensions.base import plus
 from backjac.optim._ranks import Sums
 
 
@@ -20,7 +21,7 @@ class SampledDiagonal(Quantity):
         self.seed = seed
 
     def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
-        return block.squares() if previous is None else previous + block.squares()
+        return plus(previous, block.squares())
 
 
 class SignedDiagonal(SampledDiagonal):

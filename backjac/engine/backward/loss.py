@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.engine._torch import Edge, kind_of, option, saved
+from backjac.engine._torch import MEAN, Edge, kind_of, option, saved
 from backjac.engine.backward.objective import Objective
 from backjac.engine.graph import kinds
 from backjac.engine.graph.linearization import Linearization, require_differentiable
@@ -122,7 +122,7 @@ def _log_softmax(step: Step, weight: Tensor) -> LossHessian:
 def _per_entry(step: Step, weight: Tensor) -> Tensor:
     """The weight of each entry's own loss in the scalar."""
     shape = torch.broadcast_shapes(saved(step.node, "self").shape, saved(step.node, "target").shape)
-    return (weight / shape.numel() if option(step.node, "reduction") == 1 else weight).expand(shape)
+    return (weight / shape.numel() if option(step.node, "reduction") == MEAN else weight).expand(shape)
 
 
 def _squared_error(step: Step, weight: Tensor) -> LossHessian:

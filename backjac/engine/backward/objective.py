@@ -18,8 +18,6 @@ from backjac.engine.samples.jacobian import SampleJacobian, batch_size
 from backjac.engine.samples.owners import Owners
 from backjac.errors import BatchError, UnsupportedError
 
-_MEAN = 1  # how ATen writes reduction="mean"
-
 
 class Objective:
     """``sum(root * grad)`` over the roots of a backward pass.
@@ -140,7 +138,7 @@ class Objective:
         """Whether the loss divides by the size of the batch, as far as its operations tell."""
         scalars = [step for step in self._loss.graph.steps if step.layouts[0].shape.numel() == 1]
         divisors = [_torch.option(step.node, "other", None) for step in scalars if step.kind == "Div"]
-        if any(step.kind == "Mean" or _torch.option(step.node, "reduction", None) == _MEAN for step in scalars):
+        if any(step.kind == "Mean" or _torch.option(step.node, "reduction", None) == _torch.MEAN for step in scalars):
             return True
         return any(divisor == self.samples > 1 for divisor in divisors if not getattr(divisor, "is_meta", False))
 

@@ -169,8 +169,8 @@ def _group_norm(step: Step) -> Binding:
     groups = option(step.node, "group")
 
     def settings(x: Tensor) -> dict[str, Any]:
-        deviations = saved(step.node, "result2").detach().repeat_interleave(x.shape[1] // groups, 1)
-        return {"num_groups": groups, "inverse_deviation": deviations.view(*x.shape[:2], *[1] * (x.dim() - 2))}
+        scale = saved(step.node, "result2").detach().repeat_interleave(x.shape[1] // groups, 1)
+        return {"num_groups": groups, "inverse_deviation": scale.view(*x.shape[:2], *[1] * (x.dim() - 2))}
 
     return _norm(step, nn.GroupNorm, step.layouts[0].shape, settings)
 
