@@ -91,7 +91,7 @@ class SymmetricSum:
 
     def __init__(self, groups: int, size: int, depth: int, like: Tensor, scale: float = 1.0) -> None:
         self._sum = fresh((groups, size, size), like)
-        self._strips = cost.strips(size, depth, like.device)
+        self._strips = cost.triangle_slices(size, depth, like.device)
         self._scale, self._started = scale, False
 
     def add(self, rows: Tensor) -> None:

@@ -260,7 +260,7 @@ class Block(ABC):
         """``[V, N, V' or 1, N' or 1]``: inner products, through panels of the values."""
         result = self._pairs(other, same_column, same_sample)
         chunks = 1 if same_sample else cost.PANEL_CHUNKS
-        step = cost.fitting(max(self.columns, other.columns) * self.shape.numel(), self._like, chunks)
+        step = cost.items_per_chunk(max(self.columns, other.columns) * self.shape.numel(), self._like, chunks)
         for rows in cost.slices(self.samples, step):
             mine = self.select(rows).dense().reshape(self.columns, rows.stop - rows.start, 1, 1, self.shape.numel())
             for others in [rows] if same_sample else cost.slices(other.samples, step):
@@ -297,11 +297,11 @@ class Block(ABC):
         """
         own, shared = self._footprint, self._shared_footprint
         if by_column:
-            height = count or cost.fitting(own + shared, self._like)
+            height = count or cost.items_per_chunk(own + shared, self._like)
             width = max(1, height // max(1, self.samples))
         else:
-            width = max(1, min(self.columns, cost.fitting(own, self._like)))
-            height = cost.fitting(width * own + shared, self._like)
+            width = max(1, min(self.columns, cost.items_per_chunk(own, self._like)))
+            height = cost.items_per_chunk(width * own + shared, self._like)
         for rows in cost.slices(self.samples, height):
             strip = self._tile(None, rows)
             for columns in cost.slices(self.columns, width):

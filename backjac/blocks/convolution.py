@@ -10,9 +10,9 @@ from torch import Tensor
 from backjac.blocks.algebra import with_channels
 from backjac.blocks.base import Block
 from backjac.blocks.cost import Method
+from backjac.blocks.operands import OuterOperand
 from backjac.blocks.outer import OuterBlock
 from backjac.blocks.patches import Patches
-from backjac.blocks.sides import Side
 
 
 class ConvolutionBlock(OuterBlock):
@@ -25,7 +25,7 @@ class ConvolutionBlock(OuterBlock):
 
     right: Patches
 
-    def __init__(self, pixels: Side, patches: Patches, shape: Sequence[int], method: Method) -> None:
+    def __init__(self, pixels: OuterOperand, patches: Patches, shape: Sequence[int], method: Method) -> None:
         super().__init__(pixels, patches, shape, folds_bias=pixels.stacked)
         self.method = method
 

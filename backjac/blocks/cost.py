@@ -35,14 +35,14 @@ STRIP = 128
 """Least height of the strips in which one triangle of a symmetric product is computed."""
 
 
-def fitting(elements: int, like: Tensor, chunks: int = 1) -> int:
+def items_per_chunk(elements: int, like: Tensor, chunks: int = 1) -> int:
     """How many items, of that many elements like those of ``like``, fit into ``chunks`` chunks: at least 1."""
     return max(1, chunks * working_bytes(like.device) // max(1, elements * like.element_size()))
 
 
-def deep_fitting(elements: int, positions: int, like: Tensor) -> int:
-    """`fitting`, but enough items of that many positions to give a matrix product over them its `DEPTH`."""
-    return max(fitting(elements, like), DEPTH // max(positions, 1))
+def items_per_product(elements: int, positions: int, like: Tensor) -> int:
+    """`items_per_chunk`, but enough items of that many positions to give a matrix product over them its `DEPTH`."""
+    return max(items_per_chunk(elements, like), DEPTH // max(positions, 1))
 
 
 def slices(length: int, step: int) -> list[slice]:
@@ -52,23 +52,23 @@ def slices(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, max(step, 1))]
 
 
-def forming(positions: int, rows: int, columns: int) -> int:
+def materialize_cost(positions: int, rows: int, columns: int) -> int:
     """Forming one value from its factors: ``L R (T + MEMORY)``."""
     return rows * columns * (positions + MEMORY)
 
 
-def pairing(position_pairs: int, features: float) -> float:
+def gram_cost(position_pairs: int, features: float) -> float:
     """One inner product of two values, from the Gram matrices of their positions: ``T T' (features + 2 MEMORY)``."""
     return position_pairs * (features + 2 * MEMORY)
 
 
-def mixing(positions: tuple[int, int], columns: tuple[int, int], gradients: int, inputs: int) -> float:
+def mixed_gram_cost(positions: tuple[int, int], columns: tuple[int, int], gradients: int, inputs: int) -> float:
     """One inner product by way of `mixed_gram`, whose small matrix products run at half speed."""
     (mine, theirs), (v, w) = positions, columns
     return 2 * mine * (theirs * inputs / (v * w) + (theirs + MEMORY) * gradients / v + gradients)
 
 
-def strips(size: int, depth: int, device: torch.device) -> list[slice]:
+def triangle_slices(size: int, depth: int, device: torch.device) -> list[slice]:
     """Row strips for a symmetric product with ``depth`` terms per entry. One strip is the full product."""
     worthwhile = device.type == "cpu" and depth >= DEPTH  # or mirroring the triangle costs more than it saves
     return slices(size, max(STRIP, size // 8) if worthwhile else max(size, 1))
@@ -111,7 +111,7 @@ def convolution_method(weight: torch.Size, groups: int, positions: int, area: in
         return "unfold" if on_cpu and len(weight) == 3 and patch > 3 else "grouped"
     if not on_cpu:
         return "unfold"  # One batched matrix product fills the device, whatever the number of groups.
-    unfold = forming(positions, filters, patch) + MEMORY * positions * patch / max(reuse, 1)
+    unfold = materialize_cost(positions, filters, patch) + MEMORY * positions * patch / max(reuse, 1)
     converting = 1.5 * filters * patch + 0.5 * (positions * filters + area * channels)
     multiplying = GROUPED * positions * filters * patch * (1 if channels >= LANES else 2)  # half-empty lanes
     return "grouped" if multiplying + MEMORY * converting < unfold else "unfold"

@@ -13,15 +13,15 @@ from backjac.blocks.algebra import accumulator, column_squares, squared_norms
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.factors import block_diagonal
 from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
+from backjac.blocks.operands import OuterOperand
 from backjac.blocks.regrouping import Regrouping
-from backjac.blocks.sides import Side
 
 
 class _Unfactored(Block):
     """A block that is usually so small that tiles would be its whole cost."""
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
-        if self.columns * self.samples > cost.fitting(self.shape.numel(), self._like):
+        if self.columns * self.samples > cost.items_per_chunk(self.shape.numel(), self._like):
             return super()._reduce(moments)
         flat, results = self._flat().contiguous(), {}
         if Moment.DENSE in moments:
@@ -67,8 +67,8 @@ class DenseBlock(_Unfactored):
 class BiasBlock(_Unfactored):
     """The sum over T of ``terms``, ``[V, N, T, O]``, which are kept for Kronecker factors."""
 
-    def __init__(self, terms: Tensor | Side) -> None:
-        self.terms = side = Side(terms, True, accumulator(terms).dtype) if isinstance(terms, Tensor) else terms
+    def __init__(self, terms: Tensor | OuterOperand) -> None:
+        self.terms = side = OuterOperand(terms, True, accumulator(terms).dtype) if isinstance(terms, Tensor) else terms
         columns, samples, *_, size = side.source.shape
         super().__init__(columns, samples, [size], side.source.new_empty(0, dtype=side.dtype))
         self.positions = side.positions

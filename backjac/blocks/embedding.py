@@ -11,11 +11,11 @@ from torch import Tensor
 from backjac._memory import fresh
 from backjac.blocks.algebra import accumulator, column_squares, squared_norms
 from backjac.blocks.base import Block, Moment
+from backjac.blocks.operands import OuterOperand, join
 from backjac.blocks.outer import OuterBlock
-from backjac.blocks.sides import Side, join
 
 
-class OneHot(Side):
+class OneHot(OuterOperand):
     """One-hot vectors of length ``size``. The source ``[1, N, T]`` holds index + 1, or 0 for a vector of zeros."""
 
     def __init__(self, source: Tensor, size: int, dtype: torch.dtype, scales: Tensor | None = None) -> None:
@@ -45,7 +45,7 @@ class OneHot(Side):
         ordered = rows.sort(1).values
         return ordered, torch.searchsorted(ordered, rows)
 
-    def position_means(self, counts: Tensor) -> Side:
+    def position_means(self, counts: Tensor) -> OuterOperand:
         """The same side, standing for its means: only `second_moment` is ever asked of them."""
         return OneHot(self.source, self._size, self.dtype, 1 / counts[0].to(self.dtype))
 
@@ -57,12 +57,12 @@ class OneHot(Side):
             weights = torch.zeros_like(weights).scatter_add_(1, slots, weights * self._scales).square()
         return weights.new_zeros(self._size).index_add_(0, rows.flatten(), weights.flatten(), alpha=scale)[None]
 
-    def inner(self, other: Side, same_column: bool, same_sample: bool) -> Tensor:
+    def inner(self, other: OuterOperand, same_column: bool, same_sample: bool) -> Tensor:
         products = self._inner_from(other, same_column, same_sample).mT
         products = products if same_column else products.transpose(0, 2)
         return products if same_sample else products.transpose(1, 3)
 
-    def _inner_from(self, other: Side, same_column: bool, same_sample: bool) -> Tensor:
+    def _inner_from(self, other: OuterOperand, same_column: bool, same_sample: bool) -> Tensor:
         rows = self.rows[:, None] if same_sample else self.rows[None]
         rows = rows[None, :, None, :, None, None, :]
         if isinstance(other, OneHot):
@@ -83,7 +83,7 @@ class EmbeddingBlock(OuterBlock):
             padding = indices == padding_idx
             source, terms = source.masked_fill(padding, 0), terms.masked_fill(padding[..., None], 0)
             counts = (source > 0).sum(2, keepdim=True)
-        return cls(OneHot(source, size, dtype), Side(terms, True, dtype), (size, terms.shape[3]), counts, False)
+        return cls(OneHot(source, size, dtype), OuterOperand(terms, True, dtype), (size, terms.shape[3]), counts, False)
 
     @property
     def lookups(self) -> OneHot:

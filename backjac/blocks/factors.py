@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from backjac.blocks.kronecker import Product, Sharing
-from backjac.blocks.sides import Side
+from backjac.blocks.operands import OuterOperand
 
 
 def two_factors(
-    left: Side,
-    right: Side,
+    left: OuterOperand,
+    right: OuterOperand,
     counts: Tensor | None,
     folds_bias: bool,
     sharing: Sharing,
@@ -43,7 +43,7 @@ def _over_groups(factors: Tensor, axis: int) -> Tensor:
 
 
 def _input_factor(
-    side: Side, axis: int, counts: Tensor | None, folds_bias: bool, sharing: Sharing, diagonal: bool
+    side: OuterOperand, axis: int, counts: Tensor | None, folds_bias: bool, sharing: Sharing, diagonal: bool
 ) -> Product:
     """A product that holds only the input factor so far."""
     samples, positions = side.source.shape[1], side.positions

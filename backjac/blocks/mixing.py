@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def mixed_gram(first: OuterBlock, second: OuterBlock, result: Tensor) -> Tensor:
     """Fill ``result``, ``[V, N, W, M]``, for two blocks in one group that have their gradients on the same side."""
     held = second.columns * max(first.positions, second.positions) * second.gradients.features
-    for others in cost.slices(second.samples, cost.fitting(held + second.inputs.footprint, result, 2)):
+    for others in cost.slices(second.samples, cost.items_per_chunk(held + second.inputs.footprint, result, 2)):
         their_inputs, their_gradients = _vectors(second, others, result)
         for rows in cost.slices(others.stop if first is second else first.samples, len(their_inputs)):
             for row, inputs, gradients in zip(range(rows.start, rows.stop), *_vectors(first, rows, result)):

@@ -15,8 +15,8 @@ from backjac.blocks.base import Block, Moment
 from backjac.blocks.factors import two_factors
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.mixing import mixed_gram
+from backjac.blocks.operands import Joined, OuterOperand, join
 from backjac.blocks.regrouping import Regrouping
-from backjac.blocks.sides import Joined, Side, join
 
 
 class OuterBlock(Block):
@@ -30,7 +30,12 @@ class OuterBlock(Block):
     """
 
     def __init__(
-        self, left: Side, right: Side, shape: Sequence[int], counts: Tensor | None = None, folds_bias: bool = True
+        self,
+        left: OuterOperand,
+        right: OuterOperand,
+        shape: Sequence[int],
+        counts: Tensor | None = None,
+        folds_bias: bool = True,
     ) -> None:
         source = (left if left.stacked else right).source
         super().__init__(source.shape[0], source.shape[1], shape, source.new_empty(0, dtype=left.dtype))
@@ -38,12 +43,12 @@ class OuterBlock(Block):
         self.positions = left.positions
 
     @property
-    def gradients(self) -> Side:
+    def gradients(self) -> OuterOperand:
         """The stacked side."""
         return self.left if self.left.stacked else self.right
 
     @property
-    def inputs(self) -> Side:
+    def inputs(self) -> OuterOperand:
         """The side that all columns share."""
         return self.right if self.left.stacked else self.left
 
@@ -97,12 +102,12 @@ class OuterBlock(Block):
             return super().eigenbasis_squares(bases, bias)
         groups = self.left.groups
 
-        def rotated(side: Side, basis: Tensor | None) -> Side:
+        def rotated(side: OuterOperand, basis: Tensor | None) -> OuterOperand:
             vectors = side.ordered
             if bias and not side.stacked:
                 vectors = torch.nn.functional.pad(vectors, (0, 1), value=1.0)
             vectors = vectors if basis is None else vectors @ basis.to(self.dtype)
-            return Side(vectors.transpose(2, 3).flatten(3), side.stacked, self.dtype, groups)
+            return OuterOperand(vectors.transpose(2, 3).flatten(3), side.stacked, self.dtype, groups)
 
         result = self._like.new_zeros(
             self._height + (bias and self.right.stacked), self.right.features + (bias and self.left.stacked)
@@ -117,7 +122,7 @@ class OuterBlock(Block):
     @property
     def _explicit(self) -> bool:
         """Whether both sides are plain tensors of vectors, in one group."""
-        return type(self.left) is type(self.right) is Side and self.left.groups == 1
+        return type(self.left) is type(self.right) is OuterOperand and self.left.groups == 1
 
     @property
     def _height(self) -> int:
@@ -133,8 +138,8 @@ class OuterBlock(Block):
 
     def _outer_tiles(self, extra: int = 0) -> Iterator[tuple[slice, slice, OuterBlock]]:
         """Tiles for work on the sides that never forms the values, but ``extra`` elements for each."""
-        count = cost.deep_fitting(self.left.footprint + self.right.footprint, self.positions, self._like)
-        count = min(count, cost.fitting(extra, self._like))
+        count = cost.items_per_product(self.left.footprint + self.right.footprint, self.positions, self._like)
+        count = min(count, cost.items_per_chunk(extra, self._like))
         return cast(Iterator[tuple[slice, slice, OuterBlock]], self._tiles(True, count))
 
     def _regrouped(self, how: Regrouping) -> Block:
@@ -193,7 +198,7 @@ class OuterBlock(Block):
 
     def _reduce_values(self, moments: Moment) -> dict[Moment, Tensor]:
         """`_reduce` by forming the values: in bands of rows, if even one value is larger than a chunk."""
-        bands = cost.slices(self.left.features, cost.fitting(self.right.features, self._like))
+        bands = cost.slices(self.left.features, cost.items_per_chunk(self.right.features, self._like))
         if Moment.DENSE in moments or len(bands) < 2 or not self._explicit:
             return super()._reduce(moments)
         parts = []
@@ -216,7 +221,9 @@ class OuterBlock(Block):
         _, height, width = self.layout
         total = self.positions * height * width if Moment.TOTAL in moments else 0
         features = self.gradients.features + self.inputs.features / max(self.columns, 1)
-        return total + cost.pairing(self.positions**2, features) < cost.forming(self.positions, height, width)
+        return total + cost.gram_cost(self.positions**2, features) < cost.materialize_cost(
+            self.positions, height, width
+        )
 
     def _total(self, weights: Tensor | None) -> Tensor:
         """The weighted sum over samples, as one matrix product over samples and positions."""
@@ -245,8 +252,8 @@ class OuterBlock(Block):
             min(mine.terms, theirs.terms) / (1 if mine.stacked else sharing)
             for mine, theirs in ((self.left, other.left), (self.right, other.right))
         )
-        values = height * width + cost.forming(self.positions, height, width) / partners
-        return cost.pairing(self.positions * other.positions, features) < values
+        values = height * width + cost.materialize_cost(self.positions, height, width) / partners
+        return cost.gram_cost(self.positions * other.positions, features) < values
 
     def _mixes_with(self, other: OuterBlock) -> bool:
         """Whether `mixed_gram` applies, and is cheaper than both pairs of positions and values."""
@@ -257,8 +264,8 @@ class OuterBlock(Block):
         if not alike or has_lookups or groups > 1 or min(*positions, *columns) < 2:
             return False
         sizes = self.gradients.features, self.inputs.features
-        mixing = cost.mixing(positions, columns, *sizes)
-        is_cheapest = mixing < min(height * width, cost.pairing(self.positions * other.positions, sizes[0]))
+        mixing = cost.mixed_gram_cost(positions, columns, *sizes)
+        is_cheapest = mixing < min(height * width, cost.gram_cost(self.positions * other.positions, sizes[0]))
         return is_cheapest and cost.worth_a_call(int(mixing) * self.columns * other.columns, self.device)
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from backjac._memory import fresh
 from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator, with_channels
-from backjac.blocks.sides import Side
+from backjac.blocks.operands import OuterOperand
 
 
 class Window(NamedTuple):
@@ -36,7 +36,7 @@ class Window(NamedTuple):
         return tuple((size + 2 * padding - reach) // stride + 1 for size, padding, reach, stride in axes)
 
 
-class Patches(Side):
+class Patches(OuterOperand):
     """The patches of images ``[V, N, term, channel, *space]``."""
 
     def __init__(
@@ -57,11 +57,11 @@ class Patches(Side):
     def features(self) -> int:
         return self.channels * math.prod(self.window.kernel)
 
-    def position_sums(self) -> Side:
+    def position_sums(self) -> OuterOperand:
         sums = self._padded(self.source.stride(3) != 1).sum(2, keepdim=True)
         for axis in range(len(self.stops)):  # One axis at a time, so that no patch is ever formed.
             sums = self._slide(sums, axis).sum(5 + axis, keepdim=True)
-        return Side(sums.flatten(3), self.stacked, self.dtype, self.groups)
+        return OuterOperand(sums.flatten(3), self.stacked, self.dtype, self.groups)
 
     def first_moment(self) -> Tensor:
         summed = self.on(self.source.sum((0, 1, 2), keepdim=True, dtype=self.dtype))
@@ -139,7 +139,7 @@ def overlap_add(pixels: Tensor, weight: Tensor, window: Window, size: Sequence[i
         [slice(offset * dilation, offset * dilation + (count - 1) * stride + 1, stride) for offset in range(kernel)]
         for kernel, stride, dilation, count in zip(window.kernel, window.stride, window.dilation, stops)
     ]
-    for rows in cost.slices(len(pixels), cost.fitting(len(filters) * stops.numel(), like)):
+    for rows in cost.slices(len(pixels), cost.items_per_chunk(len(filters) * stops.numel(), like)):
         chunk = pixels[rows].flatten(2).to(like.dtype)
         patches = torch.bmm(filters.expand(len(chunk), -1, -1), chunk).view(len(chunk), -1, channels, *stops)
         for place, patch in zip(itertools.product(*places), patches.unbind(1)):

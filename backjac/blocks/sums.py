@@ -14,9 +14,9 @@ from backjac.blocks.algebra import accumulator
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
+from backjac.blocks.operands import OuterOperand, join
 from backjac.blocks.outer import OuterBlock
 from backjac.blocks.regrouping import Regrouping
-from backjac.blocks.sides import Side, join
 
 
 def add_blocks(blocks: Iterable[Block]) -> Block:
@@ -46,7 +46,7 @@ def _combine(alike: list[Block]) -> list[Block]:
     if isinstance(first, BiasBlock):
         terms = [block.terms for block in alike if isinstance(block, BiasBlock)]
         if len({side.groups for side in terms}) > 1:
-            terms = [Side(side.source, True, dtype) for side in terms]
+            terms = [OuterOperand(side.source, True, dtype) for side in terms]
         return [BiasBlock(join(terms, dtype)).reshaped(first.shape)]
     if isinstance(first, DenseBlock):
         values = (block.values.to(dtype) for block in alike if isinstance(block, DenseBlock))

@@ -21,8 +21,8 @@ from backjac.blocks import BiasBlock, Block, cost
 from backjac.blocks.algebra import accumulator, with_channels
 from backjac.blocks.convolution import ConvolutionBlock
 from backjac.blocks.cost import Method
+from backjac.blocks.operands import OuterOperand
 from backjac.blocks.patches import Patches, Window, overlap_add
-from backjac.blocks.sides import Side
 from backjac.derivatives.linear import AffineDerivatives, promoted
 from backjac.derivatives.registry import register
 
@@ -179,9 +179,9 @@ class _SlidingDerivatives(AffineDerivatives):
         """``[V, N, 1, C, *space]``."""
         return stack[:, :, None] if self._batched else stack[:, None, None]
 
-    def _pixels(self, stack: Tensor, stacked: bool, dtype: torch.dtype) -> Side:
+    def _pixels(self, stack: Tensor, stacked: bool, dtype: torch.dtype) -> OuterOperand:
         spare = self._spare(stack) if stacked and not self._transposed else None
-        return Side(self._by_sample(stack).movedim(3, -1), stacked, dtype, self.module.groups, spare)
+        return OuterOperand(self._by_sample(stack).movedim(3, -1), stacked, dtype, self.module.groups, spare)
 
     def _patches(self, stack: Tensor, stacked: bool, dtype: torch.dtype) -> Patches:
         window, margins = self._geometry

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from backjac.blocks import BiasBlock, Block
 from backjac.blocks.algebra import accumulator, product
+from backjac.blocks.operands import OuterOperand
 from backjac.blocks.outer import OuterBlock
-from backjac.blocks.sides import Side
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
 
@@ -62,14 +62,14 @@ class LinearDerivatives(AffineDerivatives):
     def weight_block(self, mat: Tensor) -> Block:
         """``g[v, n] = sum over positions t of outer(mat[v, n, t], x[n, t])``."""
         dtype = accumulator(mat, self.input).dtype
-        gradients = Side(self._by_sample(mat), True, dtype, spare=self._spare(mat))
-        inputs = Side(self._by_sample(self.input[None]), False, dtype)
+        gradients = OuterOperand(self._by_sample(mat), True, dtype, spare=self._spare(mat))
+        inputs = OuterOperand(self._by_sample(self.input[None]), False, dtype)
         return OuterBlock(gradients, inputs, (gradients.features, inputs.features))
 
     def bias_block(self, mat: Tensor) -> Block:
         """``g[v, n] = sum over positions t of mat[v, n, t]``."""
         self.parameter("bias")
-        return BiasBlock(Side(self._by_sample(mat), True, accumulator(mat).dtype, spare=self._spare(mat)))
+        return BiasBlock(OuterOperand(self._by_sample(mat), True, accumulator(mat).dtype, spare=self._spare(mat)))
 
     @staticmethod
     def _by_sample(stack: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from backjac.engine.backward.seeds import ExactRoot, Gradient, SampledRoot
 from backjac.engine.graph.linearization import Linearization, columns_per_chunk, require_differentiable
 from backjac.engine.hooks import batch_dim_of, disable, extend, recording, unextend
 from backjac.engine.samples.jacobian import SampleJacobian
-from backjac.engine.samples.owners import Owners
+from backjac.engine.samples.sample_index import SampleIndex
 
 __all__ = [
     "Curvature",
@@ -22,7 +22,7 @@ __all__ = [
     "Linearization",
     "Objective",
     "Observer",
-    "Owners",
+    "SampleIndex",
     "Quantity",
     "Results",
     "SampleJacobian",

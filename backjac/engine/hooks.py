@@ -22,9 +22,9 @@ from torch.nn.utils.parametrize import ParametrizationList
 from backjac.engine import _torch
 from backjac.engine._torch import Edge
 from backjac.engine._trees import tensors_in
-from backjac.engine.graph.spans import has_own_rule, record_span
+from backjac.engine.graph.registered_calls import has_own_rule, record_registered_call
 from backjac.engine.graph.steps import MODULE_LABEL
-from backjac.engine.samples.owners import Owners
+from backjac.engine.samples.sample_index import SampleIndex
 from backjac.losses import LossHessian
 from backjac.losses.registry import HESSIANS
 
@@ -63,7 +63,7 @@ class Output(NamedTuple):
 
     index: int  # type: ignore[assignment]
     call: Call
-    owners: Owners | None
+    owners: SampleIndex | None
 
 
 class Loss(NamedTuple):
@@ -131,13 +131,13 @@ class Recorder:
     def span(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
         if torch.compiler.is_compiling() or not _is_recording():
             return result
-        return record_span(module, args, kwargs, result)
+        return record_registered_call(module, args, kwargs, result)
 
     def _mark(self, output: Tensor, call: Call) -> None:
         node, index = _torch.edge_of(output)
         rank, metadata = output.dim(), node.metadata
         has_axis = -rank <= self.batch_dim < rank and not output.is_nested
-        owners = Owners.along(output.shape, self.batch_dim % rank) if has_axis else None
+        owners = SampleIndex.along(output.shape, self.batch_dim % rank) if has_axis else None
         metadata.setdefault(OUTPUTS, []).append(Output(index, call, owners))
         metadata.setdefault(MODULE_LABEL, self.label)
         # An in-place operation on a view drops the view's node from the graph, but keeps that of its base.
@@ -146,7 +146,7 @@ class Recorder:
             stride = output.stride(self.batch_dim)
             if stride and (base.numel() == output.numel() or base.numel() == stride * owners.samples):
                 node, index = _torch.edge_of(base)
-                node.metadata.setdefault(OUTPUTS, []).append(Output(index, call, Owners(owners.samples, stride)))
+                node.metadata.setdefault(OUTPUTS, []).append(Output(index, call, SampleIndex(owners.samples, stride)))
 
 
 def _mark_loss(results: list[Tensor], call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:

@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac.engine import Objective, Results
 from backjac.engine._torch import version
+from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.listeners import Listener, listeners, objective_of
-from backjac.engine.backward.ride import Backward
 from backjac.engine.backward.run import Request
 from backjac.engine.explanation import tabulate
 from backjac.errors import NotExtendedError, UnsupportedError

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from backjac.blocks import KroneckerSums
 from backjac.engine import Objective, Results
-from backjac.engine.second_order.averaged import Chain
+from backjac.engine.second_order.kfra import Chain
 from backjac.extensions.base import Extension
 from backjac.extensions.kronecker import KroneckerExtension
 

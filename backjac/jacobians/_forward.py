@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from backjac._buffers import spare_buffers
-from backjac.engine import Owners, SampleJacobian, batch_among, batch_dim_of, recording, tensors_in
+from backjac.engine import SampleIndex, SampleJacobian, batch_among, batch_dim_of, recording, tensors_in
 from backjac.engine.graph.linearization import as_edges
 from backjac.errors import UnusedInputError
 from backjac.jacobians._arguments import Model, Params, map_tensors, module_of, modules_in, named_parameters
@@ -69,7 +69,7 @@ class Call:
                     "The output depends on none of the parameters. Remove a detach() or no_grad from the model, "
                     "or choose other params=."
                 )
-            roots, batch = [(output, Owners.along(output.shape, 0))], batch_among(given, len(output))
+            roots, batch = [(output, SampleIndex.along(output.shape, 0))], batch_among(given, len(output))
             stop = as_edges([tensor for tensor in given if tensor.grad_fn is not None])
             jacobian = SampleJacobian(roots, parameters, batch=batch, plain=sweeps.create_graph, stop=stop)
             sweeps.check(jacobian.graph)

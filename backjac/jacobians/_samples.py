@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from backjac.engine import Linearization, Owners, SampleJacobian, batch_among
+from backjac.engine import Linearization, SampleIndex, SampleJacobian, batch_among
 from backjac.errors import UnsupportedError
 from backjac.jacobians._checks import require_real, require_same_batch, require_used
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
@@ -50,9 +50,9 @@ class InputJacobian:
         require_same_batch(output, input)
         self.output, self.input, self.sweeps = output, input, sweeps
         self.reverse = SampleJacobian(
-            [(output, Owners.along(output.shape, 0))],
+            [(output, SampleIndex.along(output.shape, 0))],
             {},
-            [(input, Owners.along(input.shape, 0))],
+            [(input, SampleIndex.along(input.shape, 0))],
             batch_among(given, len(output)),
             plain=sweeps.create_graph,
         )
@@ -64,13 +64,13 @@ class InputJacobian:
     def _forward(self) -> Linearization:
         return Linearization([self.output], [self.input], plain=True)
 
-    def pull(self, stack: Tensor) -> Tensor | None:
+    def vjp(self, stack: Tensor) -> Tensor | None:
         """``[V, N, *out] -> [V, N, *in]``."""
-        return self.reverse.pull([stack])[0]
+        return self.reverse.vjp([stack])[0]
 
-    def push(self, stack: Tensor) -> Tensor | None:
+    def jvp(self, stack: Tensor) -> Tensor | None:
         """``[V, N, *in] -> [V, N, K]``, for the chosen entries."""
-        pushed = self._forward.push([stack])[0]
+        pushed = self._forward.jvp([stack])[0]
         return None if pushed is None else self.chosen.pick(pushed)
 
     def dense(self, mode: Mode) -> Tensor:
@@ -82,11 +82,11 @@ class InputJacobian:
 
         def forward() -> None:
             columns = result.view(samples, len(chosen), len(inputs)).movedim(2, 0)
-            self.sweeps.fill(columns, self.push, inputs.basis, step)
+            self.sweeps.fill(columns, self.jvp, inputs.basis, step)
 
         def reverse() -> None:
             rows = result.view(samples, len(chosen), *inputs.shape).movedim(1, 0)
-            self.sweeps.fill(rows, self.pull, chosen.basis, step)
+            self.sweeps.fill(rows, self.vjp, chosen.basis, step)
 
         in_mode(mode, forward, reverse, len(inputs) < len(chosen))
         return result

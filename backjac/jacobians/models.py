@@ -114,7 +114,7 @@ def jvp(
         stack = _stack(v, "v", list(jacobian.input.shape))
         result = _room_for_product([*v.shape[: v.dim() - x.dim()], samples, *chosen.shape], jacobian.output)
         target = result.view(len(stack), samples, len(chosen))
-        sweeps.fill(target, jacobian.push, stack.__getitem__, jacobian.reverse.chunk_size)
+        sweeps.fill(target, jacobian.jvp, stack.__getitem__, jacobian.reverse.chunk_size)
         return result
 
 
@@ -145,7 +145,7 @@ def vjp(
         stack = _stack(u, "u", [shape[0], *chosen.shape]).to(jacobian.output.device)
         result = _room_for_product([*u.shape[: u.dim() - 1 - len(chosen.shape)], *shape], x)
         target, step = result.view(len(stack), *shape), jacobian.reverse.chunk_size
-        sweeps.fill(target, jacobian.pull, lambda columns: chosen.place(stack[columns]), step)
+        sweeps.fill(target, jacobian.vjp, lambda columns: chosen.place(stack[columns]), step)
         return result
 
 

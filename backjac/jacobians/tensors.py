@@ -138,7 +138,7 @@ def batch_hessian(
             second = Linearization([gradient], [input], plain=create_graph)
             for columns in inner.chunks(len(entries), columns_per_chunk(second.graph)):
                 rows = result.view(len(input), len(chosen), len(entries), *entries.shape)[:, entry, columns]
-                write(rows.transpose(0, 1), second.pull([entries.basis(columns)])[0])
+                write(rows.transpose(0, 1), second.vjp([entries.basis(columns)])[0])
         return result
 
 
@@ -173,7 +173,7 @@ def _first_order(output: Tensor, inputs: Sequence[Tensor], create_graph: bool) -
 def _gradients(first: Linearization, seed: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Jᵀ seed for each input, with a graph."""
     with torch.enable_grad():
-        stacks = first.pull([seed[None]])
+        stacks = first.vjp([seed[None]])
         return [torch.zeros_like(input) if stack is None else stack[0] for stack, input in zip(stacks, inputs)]
 
 
@@ -181,7 +181,7 @@ def _fill_rows(
     results: Sequence[Tensor], linearization: Linearization, chosen: Entries, inputs: Sequence[Tensor], sweeps: Sweeps
 ) -> None:
     for columns in sweeps.chunks(len(chosen), columns_per_chunk(linearization.graph)):
-        for result, input, stack in zip(results, inputs, linearization.pull([chosen.basis(columns)])):
+        for result, input, stack in zip(results, inputs, linearization.vjp([chosen.basis(columns)])):
             write(result.view(len(chosen), *input.shape)[columns], stack)
 
 
@@ -191,7 +191,7 @@ def _fill_columns(
     for position, (result, input) in enumerate(zip(results, inputs)):
         entries = Entries(input, False)
         for columns in sweeps.chunks(len(entries), columns_per_chunk(linearization.graph)):
-            (stack,) = linearization.push(
+            (stack,) = linearization.jvp(
                 [entries.basis(columns) if i == position else None for i in range(len(inputs))]
             )
             write(result.view(len(chosen), len(entries))[:, columns].mT, None if stack is None else chosen.pick(stack))

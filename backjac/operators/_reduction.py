@@ -132,7 +132,7 @@ class Reduction:
         leaves = [tensor for tensor in tensors_in(output) if tensor.dim() and tensor.requires_grad]
         loss, objective = self._extended(output, batch, change)
         with torch.no_grad():
-            size = _size(Linearization([loss], leaves, rules=False).pull([torch.ones_like(loss)[None]]))
+            size = _size(Linearization([loss], leaves, rules=False).vjp([torch.ones_like(loss)[None]]))
         divisors = _divisors(objective)
         if self._denominators and len(divisors) == self._divisors:
             return size * divisors[min(self._denominators)][1]

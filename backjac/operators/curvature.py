@@ -125,8 +125,8 @@ class Fisher(MatrixFree):
         @without_autocast()
         def product(stacks: Stacks) -> Stacks:
             model.graph.check_intact()
-            parts = zip(model.push(stacks), roots, owner_of)
-            pulled = model.pull(_project(list(parts), objective.samples))
+            parts = zip(model.jvp(stacks), roots, owner_of)
+            pulled = model.vjp(_project(list(parts), objective.samples))
             return [torch.zeros_like(stack) if found is None else found for stack, found in zip(stacks, pulled)]
 
         return product

@@ -108,7 +108,7 @@ class SampleSpace(DampedSystem):
 
     def _solve(self, inverse: Callable[[Tensor], Tensor], b: Tensor) -> tuple[Tensor, Tensor]:
         dual = -inverse(b)
-        return self._jacobian.pull(dual) * self.weights, self.gram @ dual
+        return self._jacobian.vjp(dual) * self.weights, self.gram @ dual
 
     def _matrix(self) -> Tensor | None:
         rows, columns = self._jacobian.shape

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac.engine import Observer, Quantity, Results
-from backjac.engine.backward.ride import Backward
+from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.run import Request
 from backjac.optim._ranks import Sums
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backjac._memory import require_room
 from backjac.blocks import Block
-from backjac.engine import Linearization, Owners, SampleJacobian, columns_per_chunk, without_autocast
+from backjac.engine import Linearization, SampleIndex, SampleJacobian, columns_per_chunk, without_autocast
 from backjac.engine.samples.plan import Split
 from backjac.errors import CoupledSamplesError, NonFiniteError, SlowPathWarning
 
@@ -66,7 +66,7 @@ class ResidualJacobian:
 
     @torch.no_grad()
     @without_autocast()
-    def pull(self, vector: Tensor) -> Tensor:
+    def vjp(self, vector: Tensor) -> Tensor:
         """Jᵀ vector."""
         if self._dense is not None:
             return vector @ self._dense
@@ -80,7 +80,7 @@ class ResidualJacobian:
     def _sample_jacobian(self) -> SampleJacobian | None:
         if min(self.shape) <= _PROOF_COST + self._width:
             return None
-        outputs = [(self._residual, Owners.along(self._residual.shape, 0))]
+        outputs = [(self._residual, SampleIndex.along(self._residual.shape, 0))]
         try:
             jacobian = SampleJacobian(outputs, {str(index): p for index, p in enumerate(self._parameters)})
         except (CoupledSamplesError, NonFiniteError):  # plain sweeps need no proof, and give the same matrix
@@ -116,11 +116,11 @@ class ResidualJacobian:
 
     def _push(self, forward: Linearization, vectors: Tensor) -> Tensor:
         parts = zip(vectors.split_with_sizes(self.sizes, 1), self._parameters)
-        (stack,) = forward.push([part.to(p).reshape(len(vectors), *p.shape) for part, p in parts])
+        (stack,) = forward.jvp([part.to(p).reshape(len(vectors), *p.shape) for part, p in parts])
         return _rows(stack, self.shape[0], vectors)
 
     def _pull(self, vectors: Tensor) -> Tensor:
-        stacks = self._backward.pull([vectors.to(self._residual).view(len(vectors), *self._residual.shape)])
+        stacks = self._backward.vjp([vectors.to(self._residual).view(len(vectors), *self._residual.shape)])
         return torch.cat([_rows(stack, size, vectors) for stack, size in zip(stacks, self.sizes)], 1)
 
     def _units(self, rows: range, size: int) -> Tensor:

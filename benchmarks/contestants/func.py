@@ -100,7 +100,7 @@ def diag_ggn_mc(model, x, y, lossfunc, chunk=None):
 
 
 def ggn_product(model, x, y, lossfunc, push="jvp"):
-    """Keeps the pull-back between products. ``push`` is "jvp", "linearize", or "vjp" of the pull-back."""
+    """Keeps the pull-back between products. ``jvp`` is "jvp", "linearize", or "vjp" of the pull-back."""
     (parameters, _), vector = _functional(model), direction(model)
 
     def forward(parameters):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from backjac.blocks import ZeroBlock, add_blocks
-from backjac.blocks.sides import Side
+from backjac.blocks.operands import OuterOperand
 from test.blocks.cases import CASES, SAMPLES, assert_close, patches_of, per_sample
 
 sharings = pytest.mark.parametrize("sharing", ["expand", "reduce", "backpack"])
@@ -166,8 +166,10 @@ def test_batches_join_with_a_given_share(make):
 @pytest.mark.parametrize(("layer", "shape"), [(nn.Linear(3, 2), (3,)), (nn.Conv1d(3, 2, 2), (3, 4))])
 def test_weight_and_bias_compute_their_factor_once(make, monkeypatch, layer, shape):
     d, _, mat = make.call(layer, *shape)
-    calls, second_moment = [], Side.second_moment
-    monkeypatch.setattr(Side, "second_moment", lambda *args: calls.append(args[0].stacked) or second_moment(*args))
+    calls, second_moment = [], OuterOperand.second_moment
+    monkeypatch.setattr(
+        OuterOperand, "second_moment", lambda *args: calls.append(args[0].stacked) or second_moment(*args)
+    )
     index = torch.tensor([0, 1, -1, 5])
 
     def factor(name, mat):

@@ -199,7 +199,7 @@ def test_a_registered_layer_takes_the_fast_path_for_every_quantity(rule, device)
         F.cross_entropy(model(x), y).backward()
     with recording(model):
         tangent = torch.randn(1, 6).to(x)
-        (pushed,) = Linearization([model(x)], [model[1].gain], plain=True).push([tangent])
+        (pushed,) = Linearization([model(x)], [model[1].gain], plain=True).jvp([tangent])
     case = Case(backjac.unextend(model), x, y, nn.CrossEntropyLoss())
     close(stored(model, "diag_ggn_exact"), reference.diag_ggn(case))
     close(pushed[0], reference.jacobians(case)["1.gain"] @ tangent[0])
@@ -241,7 +241,7 @@ def test_forward_sweeps_through_operations_without_a_rule(name, device):
     case, jacobians = AWKWARD[name]().to(device), reference.jacobians(AWKWARD[name]())
     parameters = reference.trainable(case.model)
     tangents = [torch.randn(2, *p.shape).double() for p in parameters.values()]
-    (pushed,) = Linearization([case.model(case.x)], list(parameters.values()), plain=True).push(
+    (pushed,) = Linearization([case.model(case.x)], list(parameters.values()), plain=True).jvp(
         [t.to(device) for t in tangents]
     )
     expected = sum(
@@ -263,4 +263,4 @@ def test_a_backward_that_cannot_be_differentiated_has_no_forward_sweep(backward,
     model, x, y = mlp(device, Net(lambda m, x: double.apply(x)))
     assert_batch_grad(model, shares_of(model(x), y))
     with pytest.raises(UnsupportedError, match="reverse"):
-        Linearization([model(x)], [model[0].bias], plain=True).push([model[0].bias.detach()[None]])
+        Linearization([model(x)], [model[0].bias], plain=True).jvp([model[0].bias.detach()[None]])

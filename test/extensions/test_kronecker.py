@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import backjac
-from backjac.engine.second_order import averaged
+from backjac.engine.second_order import kfra
 from backjac.errors import CoupledSamplesError, IndefiniteLossError, MemoryLimitError, UnsupportedError
 from backjac.extensions import KFAC, KFLR, KFRA
 from test.extensions.curvature import (
@@ -267,7 +267,7 @@ def test_kfra_in_small_chunks(device, monkeypatch):
     model, x = Seq(L(3, 9), nn.LayerNorm(9), L(9, 8), L(8, 4)).to(device, torch.float64), randn(device, 2, 3)
     expected = averaged_ggn(model[1:], model[0](x), entropy)
     whole = extracted(model, lambda: entropy(model(x)), KFRA())
-    monkeypatch.setattr(averaged, "working_bytes", lambda device: 300)
+    monkeypatch.setattr(kfra, "working_bytes", lambda device: 300)
     assert_same(extracted(model, lambda: entropy(model(x)), KFRA()), whole)
     assert_same(whole["0.bias"], [expected])
 

@@ -63,12 +63,12 @@ def test_jacobian_kernel_and_product(name, samples, device):
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("error")
         jacobian = ResidualJacobian(residual, parameters)
-        torch.testing.assert_close(jacobian.pull(expected[:, -1]), expected[:, -1] @ expected)
+        torch.testing.assert_close(jacobian.vjp(expected[:, -1]), expected[:, -1] @ expected)
         kernels = dict(jacobian.kernels())
         for index, part in enumerate(expected.split(jacobian.sizes, 1)):
             torch.testing.assert_close(kernels[index], part @ part.T)
         torch.testing.assert_close(jacobian.dense(), expected)
-        torch.testing.assert_close(jacobian.pull(expected[:, 0]), expected[:, 0] @ expected)
+        torch.testing.assert_close(jacobian.vjp(expected[:, 0]), expected[:, 0] @ expected)
 
 
 @pytest.mark.parametrize("name", ["outputs", "pde"])

@@ -41,14 +41,14 @@ class Curvature:
         """Jᵀ H J v."""
         loss, model = self._split
         model.graph.check_intact()
-        return self._filled(model.pull(loss.multiply(model.push(stacks))), stacks)
+        return self._filled(model.vjp(loss.multiply(model.jvp(stacks))), stacks)
 
     @torch.no_grad()
     @without_autocast()
     def hessian(self, stacks: Sequence[Tensor | None]) -> list[Tensor]:
         """∇²loss v, weight penalties included."""
         self._gradient.graph.check_intact()
-        return self._filled(self._gradient.pull(stacks), stacks)
+        return self._filled(self._gradient.vjp(stacks), stacks)
 
     @property
     def chunk_size(self) -> int:
@@ -67,7 +67,7 @@ class Curvature:
         first = Linearization(self.objective.roots, self.parameters, plain=True, rules=False)
         require_differentiable(first.graph)
         with torch.enable_grad():
-            stacks = first.pull([grad[None] for grad in self.objective.grads])
+            stacks = first.vjp([grad[None] for grad in self.objective.grads])
             gradients = [(None, 0) if stack is None else stack.squeeze(0) for stack in stacks]
         return Linearization(gradients, self.parameters)
 

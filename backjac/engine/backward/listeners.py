@@ -16,9 +16,9 @@ from typing import Any
 from torch import nn
 
 from backjac.engine import _torch
+from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.quantity import Quantity, Results
-from backjac.engine.backward.ride import Backward
 from backjac.engine.backward.run import Request, run
 from backjac.engine.hooks import Recorder, attach
 

@@ -46,7 +46,7 @@ class LossCurvature:
         """H v, for one stack ``[V, *shape]`` per edge. None stands for zeros."""
         if self.terms:
             return [None if stack is None else term.hessian.mat_prod(stack) for term, stack in zip(self.terms, stacks)]
-        return self._second_derivative.pull(stacks)
+        return self._second_derivative.vjp(stacks)
 
     @functools.cached_property
     def _second_derivative(self) -> Linearization:

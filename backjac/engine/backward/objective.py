@@ -15,7 +15,7 @@ from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import walk
 from backjac.engine.hooks import OUTPUTS, Call, Output
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
-from backjac.engine.samples.owners import Owners
+from backjac.engine.samples.sample_index import SampleIndex
 from backjac.errors import BatchError, UnsupportedError
 
 
@@ -42,7 +42,7 @@ class Objective:
     ) -> None:
         self._alive, self._only, self._accepts = roots, only, accepts
         self.roots, self.grads = [_torch.edge_of(root) for root in roots], list(grads)
-        self.outputs: dict[Edge, Owners | None] = {}
+        self.outputs: dict[Edge, SampleIndex | None] = {}
         self.loss_nodes: dict[Node, None] = {}
         self._jacobians: dict[tuple[tuple[Edge, ...], bool, bool], SampleJacobian] = {}
         edges = list(self.roots)
@@ -96,7 +96,7 @@ class Objective:
         return {name: parameter for parameter, name in named.items()}
 
     @functools.cached_property
-    def owners(self) -> dict[Edge, Owners]:
+    def owners(self) -> dict[Edge, SampleIndex]:
         """`outputs`, once each is known to have a sample axis."""
         owners = {edge: each for edge, each in self.outputs.items() if each is not None}
         if len(owners) < len(self.outputs):
@@ -145,9 +145,9 @@ class Objective:
     def gradients(self, edges: Sequence[Edge], stop: Collection[Edge] = ()) -> list[Tensor | None]:
         """``[1, *shape]`` each: the partial derivatives by these tensors of the loss. Differentiable in grad mode."""
         linear = Linearization(self.roots, edges, {*edges, *stop}, plain=torch.is_grad_enabled(), rules=False)
-        return linear.pull([grad[None] for grad in self.grads])
+        return linear.vjp([grad[None] for grad in self.grads])
 
-    def jacobian(self, independent: bool = True, at: dict[Edge, Owners] | None = None) -> SampleJacobian:
+    def jacobian(self, independent: bool = True, at: dict[Edge, SampleIndex] | None = None) -> SampleJacobian:
         """Of the outputs, or of the tensors ``at``, by the parameters. Differentiable in grad mode."""
         at = self.owners if at is None else at
         key = tuple(at), independent, torch.is_grad_enabled()
@@ -158,7 +158,7 @@ class Objective:
         return self._jacobians[key]
 
 
-def _unfolded(owners: dict[Edge, Owners], lengths: Collection[int]) -> dict[Edge, Owners]:
+def _unfolded(owners: dict[Edge, SampleIndex], lengths: Collection[int]) -> dict[Edge, SampleIndex]:
     """Give outputs with several rows for each sample, as a router's logits have, to those samples.
 
     Only if the ``lengths`` of the inputs tell the samples from the rows, and the other outputs were computed from
@@ -171,7 +171,7 @@ def _unfolded(owners: dict[Edge, Owners], lengths: Collection[int]) -> dict[Edge
     sources = walk(node for (node, _), each in owners.items() if each.samples == samples)
     below = {edge for node in sources for edge in node.next_functions}
     return owners | {
-        edge: Owners(samples, each.inner * each.samples // samples)
+        edge: SampleIndex(samples, each.inner * each.samples // samples)
         for edge, each in folded.items()
         if edge in below and each.samples % samples == 0
     }

@@ -15,9 +15,9 @@ from backjac.engine.backward.loss import LossCurvature, Term
 from backjac.engine.backward.objective import Objective
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.samples.coordinates import JointCoordinates, layout_of
-from backjac.engine.samples.owners import NOBODY, Owners, compressed
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.probe import probe
+from backjac.engine.samples.sample_index import NOBODY, SampleIndex, compressed
 from backjac.errors import CoupledSamplesError
 from backjac.losses import DiagonalHessian, LossHessian
 from backjac.losses.hessians import random_signs
@@ -28,7 +28,7 @@ EdgeStacks = dict[Edge, Tensor]
 class Root(ABC):
     """One S, for the tensors in ``owners``, with ``count`` columns. It enters H with its ``sign``."""
 
-    owners: dict[Edge, Owners]
+    owners: dict[Edge, SampleIndex]
     count: int
     sign: int
 
@@ -44,7 +44,7 @@ class Root(ABC):
 class TermRoot(Root):
     """A sample may own many blocks of a closed form, one per token or pixel. Each gets columns of its own."""
 
-    def __init__(self, edge: Edge, hessian: LossHessian, owners: Owners, sign: int = 1) -> None:
+    def __init__(self, edge: Edge, hessian: LossHessian, owners: SampleIndex, sign: int = 1) -> None:
         self._edge, self._hessian, self.owners, self.sign = edge, hessian, {edge: owners}, sign
         weights = hessian.weights
         self._table = _block_owners(owners, layout_of(edge), hessian.axis).table(weights.numel(), weights.device)
@@ -89,7 +89,7 @@ def loss_roots(objective: Objective, independent: bool) -> list[Root]:
 Multiply = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
 
 
-def measured_roots(multiply: Multiply, owners: dict[Edge, Owners]) -> list[Root]:
+def measured_roots(multiply: Multiply, owners: dict[Edge, SampleIndex]) -> list[Root]:
     """Roots of a symmetric map on these tensors that is known only by its products: diagonal, or dense by sample."""
     layouts, samples = [layout_of(edge) for edge in owners], next(iter(owners.values())).samples
     sizes = [layout.shape.numel() for layout in layouts]
@@ -149,7 +149,7 @@ def _stays_apart(multiply: Multiply, layouts: Sequence[Layout], labels: Sequence
     return True
 
 
-def _block_owners(owners: Owners, layout: Layout, axis: int | None) -> Owners:
+def _block_owners(owners: SampleIndex, layout: Layout, axis: int | None) -> SampleIndex:
     """The owners of the lines along ``axis``, in row-major order of the other axes."""
     if axis is None or owners.samples == 1:
         return owners
@@ -161,29 +161,29 @@ def _block_owners(owners: Owners, layout: Layout, axis: int | None) -> Owners:
     owner = owners.each(layout.shape, layout.device)
     if ((owner != owner.amax(axis, keepdim=True)) & (owner != NOBODY)).any():
         raise _coupled_loss()
-    return Owners(owners.samples, 1, owner.amax(axis).flatten())
+    return SampleIndex(owners.samples, 1, owner.amax(axis).flatten())
 
 
-def owners_at(edge: Edge, objective: Objective, independent: bool) -> Owners:
+def owners_at(edge: Edge, objective: Objective, independent: bool) -> SampleIndex:
     """The owners of a tensor near the outputs: one of them, one computed from them, or one just before them."""
     if edge in objective.owners:
         return objective.owners[edge]
     if objective.samples == 1:
-        return Owners(1, 1)
+        return SampleIndex(1, 1)
     outputs, layout = list(objective.owners), layout_of(edge)
     glue = Linearization([edge], outputs, stop=outputs, plain=True)
     if glue.graph.roots[0] is None:
         plan = objective.jacobian(independent).plan
         found = [owners[edge[1]] for step, owners in plan.owners.items() if step.node is edge[0]]
-        return found[0] if found else Owners(objective.samples, layout.shape.numel() // objective.samples)
+        return found[0] if found else SampleIndex(objective.samples, layout.shape.numel() // objective.samples)
     if layout.shape.numel() % objective.samples == 0:  # most often the samples are still in order
-        guess = Owners(objective.samples, layout.shape.numel() // objective.samples)
+        guess = SampleIndex(objective.samples, layout.shape.numel() // objective.samples)
         with contextlib.suppress(CoupledSamplesError):
             if not Plan(glue.graph, [guess], list(objective.owners.values())).origins:
                 return guess
 
     def push(stacks: dict[int, Tensor]) -> dict[int, Tensor]:
-        (stack,) = glue.push(list(stacks.values()))
+        (stack,) = glue.jvp(list(stacks.values()))
         return {0: layout.zeros(2) if stack is None else stack}
 
     known = {i: (owners, layout_of(output)) for i, (output, owners) in enumerate(objective.owners.items())}

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from backjac.engine import _torch
+from backjac.engine.backward.gradient_hooks import Backward, GradientHooks
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.quantity import Quantity, Reduction, Results
-from backjac.engine.backward.ride import Backward, Ride
 from backjac.engine.backward.seeds import Gradient
 from backjac.engine.samples.jacobian import refusing_gradients
 from backjac.errors import UnsupportedError
@@ -43,7 +43,7 @@ def run(backward: Backward, requests: Sequence[Request]) -> Any:
     with torch.no_grad(), without_autocast():
         reductions = [each for request in requests for each in _reductions(*request[:2], backward.create_graph)]
         riders = [reduction for reduction, is_first_order in reductions if is_first_order and not backward.create_graph]
-        ride = Ride(riders[0]) if riders else None
+        ride = GradientHooks(riders[0]) if riders else None
         ride = ride if ride and ride.is_possible else None
         for reduction, is_first_order in reductions:
             if not (ride and reduction is riders[0]):

@@ -19,7 +19,7 @@ from backjac.derivatives.normalization import BatchStatisticsDerivatives
 from backjac.derivatives.registry import RULES
 from backjac.engine._torch import option, saved
 from backjac.engine.graph import kinds
-from backjac.engine.graph.spans import bind_span
+from backjac.engine.graph.registered_calls import bind_registered_call
 from backjac.engine.graph.steps import Step
 
 INPUT = "input"
@@ -196,7 +196,9 @@ def _batch_norm(step: Step) -> Binding:
 
 def _span(step: Step) -> Binding:
     roles = {1: INPUT} | dict(enumerate(step.node.names, 2))
-    return Binding(step.node.rule.__name__, lambda: bind_span(step.node), roles, (*step.layouts[0].shape, 1)[0])
+    return Binding(
+        step.node.rule.__name__, lambda: bind_registered_call(step.node), roles, (*step.layouts[0].shape, 1)[0]
+    )
 
 
 def _plain(layer: type[nn.Module], *options: str, **tensors: str) -> Callable[[Step], Binding]:
@@ -227,7 +229,7 @@ _BINDERS: dict[str, Callable[[Step], Binding | None]] = {
     "NativeLayerNorm": _layer_norm,
     "NativeGroupNorm": _group_norm,
     **dict.fromkeys(kinds.BATCH_NORMS, _batch_norm),
-    kinds.SPAN: _span,
+    kinds.REGISTERED_CALL: _span,
     "Relu": _plain(nn.ReLU, output="result"),
     "Sigmoid": _plain(nn.Sigmoid, output="result"),
     "Tanh": _plain(nn.Tanh, output="result"),

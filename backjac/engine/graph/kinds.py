@@ -10,7 +10,7 @@ def _names(text: str) -> frozenset[str]:
 
 TARGET = "Target"  #: stands for a tensor that derivatives are wanted for
 REBUILT = "Rebuilt"  #: stands for a fused operation that was written out again in plain ones
-SPAN = "Span.apply"  #: stands for a whole call of a layer that the user registered
+REGISTERED_CALL = "RegisteredCall.apply"  #: stands for a whole call of a layer that the user registered
 
 #: Output i is input i.
 IDENTITIES = _names("BackwardHookFunction.apply _DDPSink.apply") | {TARGET, REBUILT}
@@ -49,7 +49,7 @@ ROW_WISE = _names("""
     ReflectionPad1D ReflectionPad2D ReflectionPad3D ReplicationPad1D ReplicationPad2D ReplicationPad3D
     UpsampleNearest1D UpsampleNearest2D UpsampleNearest3D UpsampleLinear1D UpsampleBilinear2D UpsampleBicubic2D
     UpsampleTrilinear3D
-""") | {SPAN}
+""") | {REGISTERED_CALL}
 
 MATMULS = _names("Mm Addmm Bmm Baddbmm")
 BATCH_NORMS = _names(

@@ -11,7 +11,7 @@ from backjac._memory import working_bytes
 from backjac.engine import _torch
 from backjac.engine._torch import Edge, Layout
 from backjac.engine.graph import kinds
-from backjac.engine.graph.operations import Operation, Operations, Stacks, fitted
+from backjac.engine.graph.operations import Operation, Operations, Stacks, unbroadcast
 from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.errors import UnsupportedError
 
@@ -44,7 +44,7 @@ class Linearization:
         outputs: The tensors to differentiate.
         inputs: Leaves or intermediate tensors.
         stop: Tensors to treat as constants or, if they are inputs, as independent variables.
-        plain: Write out fused operations. Needed for `push`, and for products that will be differentiated.
+        plain: Write out fused operations. Needed for `jvp`, and for products that will be differentiated.
         rules: Whether to use the derivative classes. Autograd's own nodes leave a leaner graph to differentiate.
     """
 
@@ -61,26 +61,26 @@ class Linearization:
         self.operations = Operations(rules)
         self._transposes: dict[Step, _Transpose] = {}
 
-    def pull(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Jᵀ u: from ``[V, *output.shape]`` per output to ``[V, *input.shape]`` per input. None stands for zeros."""
         pending: dict[Step, Stacks] = {}
         for root, stack in zip(self.graph.roots, stacks, strict=True):
             if root and stack is not None:
-                add_to(pending, root, fitted(stack, root.layout))
+                add_to(pending, root, unbroadcast(stack, root.layout))
         targets = set(self.graph.targets)
         for step in self.graph.steps:
             arrived = pending.get(step) if step in targets else pending.pop(step, None)
             if arrived and (operands := dict(step.operands)):
-                for slot, stack in self.operations[step].pull(arrived, list(operands)).items():
+                for slot, stack in self.operations[step].vjp(arrived, list(operands)).items():
                     add_to(pending, operands[slot], stack)
         return [pending[target][0] if target in pending else None for target in self.graph.targets]
 
-    def push(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def jvp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """J v: from ``[V, *input.shape]`` per input to ``[V, *output.shape]`` per output. None stands for zeros."""
         known: dict[Step, Stacks] = {}
         for target, stack in zip(self.graph.targets, stacks, strict=True):
             if target and stack is not None:
-                add_to(known, Value(target, 0), fitted(stack, target.layouts[0]))
+                add_to(known, Value(target, 0), unbroadcast(stack, target.layouts[0]))
         last_use: dict[Step, Step | None] = {
             value.step: step for step in reversed(self.graph.steps) for _, value in step.operands
         }
@@ -88,26 +88,26 @@ class Linearization:
         for step in reversed(self.graph.steps):
             arrived = {slot: known[s][output] for slot, (s, output) in step.operands if output in known.get(s, ())}
             if arrived:
-                for output, stack in self._push_step(step, arrived).items():
+                for output, stack in self._jvp_step(step, arrived).items():
                     add_to(known, Value(step, output), stack)
             for _, value in step.operands:
                 if last_use[value.step] is step:
                     known.pop(value.step, None)
         return [known.get(root.step, {}).get(root.output) if root else None for root in self.graph.roots]
 
-    def _push_step(self, step: Step, stacks: Stacks) -> Stacks:
-        results = self.operations[step].push(stacks)
+    def _jvp_step(self, step: Step, stacks: Stacks) -> Stacks:
+        results = self.operations[step].jvp(stacks)
         if results is not None:
             return results
         if step not in self._transposes:
             self._transposes[step] = _Transpose(step)
-        return self._transposes[step].push(stacks)
+        return self._transposes[step].jvp(stacks)
 
 
 def require_differentiable(graph: Graph) -> None:
     """Raise if the backward pass of a custom function hides from autograd, which would take it for a constant."""
     for step in graph.steps:
-        if step.kind.endswith(".apply") and step.kind != kinds.SPAN:
+        if step.kind.endswith(".apply") and step.kind != kinds.REGISTERED_CALL:
             try:
                 _Transpose(step)
             except UnsupportedError as error:
@@ -128,7 +128,7 @@ class _Transpose:
             i: step.layouts[i].noise(generator) if custom else step.layouts[i].placeholder()[None] for i in self.outputs
         }
         with torch.enable_grad():
-            self.pulled = operation.pull({i: seed.requires_grad_() for i, seed in seeds.items()}, slots)
+            self.pulled = operation.vjp({i: seed.requires_grad_() for i, seed in seeds.items()}, slots)
         outside = {*step.node.next_functions, *((step.node, output) for output in range(len(step.layouts)))}
         self.linear = Linearization(list(self.pulled.values()), list(seeds.values()), outside)
         missing = any(inner.kind == "NotImplemented" for inner in self.linear.graph.steps)
@@ -138,8 +138,8 @@ class _Transpose:
                 'Write it in differentiable operations, or use a quantity that needs only mode="reverse".'
             )
 
-    def push(self, stacks: Stacks) -> Stacks:
-        results = self.linear.pull([stacks[slot][:, None] if slot in stacks else None for slot in self.pulled])
+    def jvp(self, stacks: Stacks) -> Stacks:
+        results = self.linear.vjp([stacks[slot][:, None] if slot in stacks else None for slot in self.pulled])
         return {output: stack[:, 0] for output, stack in zip(self.outputs, results) if stack is not None}
 
     @torch.no_grad()
@@ -147,7 +147,7 @@ class _Transpose:
         """Whether <u, J v> = <Jᵀ u, v>. A custom backward may leave autograd's sight without telling."""
         vectors = {slot: inputs[slot].noise(generator) for slot in self.pulled}
         right = [(stack.conj() * vectors[slot]).real for slot, stack in self.pulled.items()]
-        left = [(seeds[output].conj() * stack).real for output, stack in self.push(vectors).items()]
+        left = [(seeds[output].conj() * stack).real for output, stack in self.jvp(vectors).items()]
         self.linear.operations.clear()  # what they cached is not differentiable
         gap = sum(float(terms.sum()) for terms in left) - sum(float(terms.sum()) for terms in right)
         slack = sum(float(terms.abs().sum()) * torch.finfo(terms.dtype).eps ** 0.5 for terms in right)

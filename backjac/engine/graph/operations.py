@@ -19,7 +19,7 @@ from backjac.engine.graph.steps import Step
 Stacks = dict[int, Tensor]  #: ``[V, *shape]`` for some of a step's slots or outputs. A missing entry is zero.
 
 
-def fitted(stack: Tensor, layout: Layout) -> Tensor:
+def unbroadcast(stack: Tensor, layout: Layout) -> Tensor:
     """Sum a stack over the axes that its tensor was broadcast along, and give it that tensor's dtype and device."""
     if stack.shape[1:] != layout.shape:
         padded = (len(stack), *[1] * (stack.dim() - 1 - len(layout.shape)), *layout.shape)
@@ -34,12 +34,12 @@ class Operation:
         self.step = step
         self.inputs = {slot: value.layout for slot, value in step.operands}
 
-    def pull(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
+    def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
         """Jᵀ u: from stacks for the outputs to stacks for these slots."""
-        return {slot: fitted(stack, self.inputs[slot]) for slot, stack in self.pull_unsummed(stacks, slots).items()}
+        return {slot: unbroadcast(stack, self.inputs[slot]) for slot, stack in self.vjp_unsummed(stacks, slots).items()}
 
-    def pull_unsummed(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
-        """`pull` by the node, which leaves a broadcast operand in the shape of the output."""
+    def vjp_unsummed(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
+        """`vjp` by the node, which leaves a broadcast operand in the shape of the output."""
         if not slots:
             return {}
         step = self.step
@@ -48,66 +48,66 @@ class Operation:
         results = _torch.call_stacked(step.node, grads, slots, vmap)
         return {slot: result for slot, result in zip(slots, results) if result is not None}
 
-    def push(self, stacks: Stacks) -> Stacks | None:
+    def jvp(self, stacks: Stacks) -> Stacks | None:
         """J v: from stacks for the slots to stacks for the outputs. None if there is no rule for it."""
         return None
 
-    def pull_block(self, block: Block) -> Block | None:
-        """`pull` for a step with one operand, if it can keep a block factored."""
+    def vjp_block(self, block: Block) -> Block | None:
+        """`vjp` for a step with one operand, if it can keep a block factored."""
         return None
 
 
 class Identity(Operation):
     """Output i is operand i."""
 
-    def pull(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
-        return {slot: fitted(stacks[slot], self.inputs[slot]) for slot in slots if slot in stacks}
+    def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
+        return {slot: unbroadcast(stacks[slot], self.inputs[slot]) for slot in slots if slot in stacks}
 
-    def push(self, stacks: Stacks) -> Stacks:
-        return {slot: fitted(stack, self.step.layouts[slot]) for slot, stack in stacks.items()}
+    def jvp(self, stacks: Stacks) -> Stacks:
+        return {slot: unbroadcast(stack, self.step.layouts[slot]) for slot, stack in stacks.items()}
 
 
 class Reshape(Operation):
     """A view, a copy or a cast."""
 
-    def pull(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
+    def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
         return self._into(stacks[0], self.inputs[0])
 
-    def push(self, stacks: Stacks) -> Stacks:
+    def jvp(self, stacks: Stacks) -> Stacks:
         return self._into(stacks[0], self.step.layouts[0])
 
-    def pull_block(self, block: Block) -> Block | None:
+    def vjp_block(self, block: Block) -> Block | None:
         return block.reshaped(self.inputs[0].shape) if block.device == self.inputs[0].device else None
 
     def _into(self, stack: Tensor, layout: Layout) -> Stacks:
-        return {0: fitted(stack.reshape(len(stack), *layout.shape), layout)}
+        return {0: unbroadcast(stack.reshape(len(stack), *layout.shape), layout)}
 
 
 class MatrixTranspose(Operation):
     """What lies between a Linear layer and its weight."""
 
-    def pull(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
-        return self.push(stacks)
+    def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
+        return self.jvp(stacks)
 
-    def push(self, stacks: Stacks) -> Stacks:
+    def jvp(self, stacks: Stacks) -> Stacks:
         return {0: stacks[0].mT}
 
-    def pull_block(self, block: Block) -> Block:
+    def vjp_block(self, block: Block) -> Block:
         return block.transposed()
 
 
 class Sum(Operation):
     """``a + b``, as in a residual connection. Passing the stack on keeps its memory layout."""
 
-    def pull_unsummed(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
+    def vjp_unsummed(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
         return dict.fromkeys(slots, stacks[0])
 
-    def push(self, stacks: Stacks) -> Stacks:
+    def jvp(self, stacks: Stacks) -> Stacks:
         output = self.step.layouts[0]
         padding = (slice(None), *[None] * len(output.shape))
         terms = [stack[padding[: len(padding) + 1 - stack.dim()]] for stack in stacks.values()]
         total = functools.reduce(torch.add, terms)
-        return {0: fitted(total.expand(len(total), *output.shape), output)}
+        return {0: unbroadcast(total.expand(len(total), *output.shape), output)}
 
 
 class Layer(Operation):
@@ -121,16 +121,16 @@ class Layer(Operation):
     def derivatives(self) -> Derivatives:
         return self.binding.build()
 
-    def pull(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
+    def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
         roles, layer, mat = self.binding.roles, self.derivatives, self._mat(stacks)
-        results = super().pull(stacks, [slot for slot in slots if slot not in roles])
+        results = super().vjp(stacks, [slot for slot in slots if slot not in roles])
         for slot in filter(roles.__contains__, slots):
             stack = layer.jac_t_mat_prod(mat) if roles[slot] == INPUT else layer.param_jac_t_mat_prod(roles[slot], mat)
             stack = stack.mT if slot == self.binding.transposed else stack
-            results[slot] = fitted(stack.reshape(len(mat), *self.inputs[slot].shape), self.inputs[slot])
+            results[slot] = unbroadcast(stack.reshape(len(mat), *self.inputs[slot].shape), self.inputs[slot])
         return results
 
-    def push(self, stacks: Stacks) -> Stacks | None:
+    def jvp(self, stacks: Stacks) -> Stacks | None:
         roles, layer, output = self.binding.roles, self.derivatives, self.step.layouts[0]
         if not stacks.keys() <= roles.keys():
             return None
@@ -142,13 +142,13 @@ class Layer(Operation):
             else:
                 terms.append(layer.param_jac_mat_prod(role, stack.reshape(len(stack), *layer.parameter(role).shape)))
         total = functools.reduce(torch.add, terms)
-        return {0: fitted(total.reshape(len(total), *output.shape), output)}
+        return {0: unbroadcast(total.reshape(len(total), *output.shape), output)}
 
     def is_parameter(self, slot: int) -> bool:
         return self.binding.roles.get(slot, INPUT) != INPUT
 
     def blocks(self, stacks: Stacks, slots: Sequence[int]) -> Mapping[int, Block]:
-        """For slots that hold parameters: `pull`, row by row and factored."""
+        """For slots that hold parameters: `vjp`, row by row and factored."""
         mat, blocks = self._mat(stacks), {}
         for slot in slots:
             block, shape = self.derivatives.param_block(self.binding.roles[slot], mat), self.inputs[slot].shape

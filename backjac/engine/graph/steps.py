@@ -163,9 +163,9 @@ class _Builder:
     def _add(self, node: Node, rebuilt_from: Collection[Edge] | None) -> None:
         step = self.steps[node] = Step(node, _torch.kind_of(node), rebuilt_from is not None)
         edges = node.next_functions
-        if step.kind == kinds.SPAN and not self.rules:
+        if step.kind == kinds.REGISTERED_CALL and not self.rules:
             step.kind, edges = "Clone", edges[:1]
-        elif step.kind == kinds.SPAN:
+        elif step.kind == kinds.REGISTERED_CALL:
             edges = ((None, 0), *edges[1:])  # the layer's own rule replaces the operations inside it
         elif step.kind in kinds.MATMULS and _has_sparse_factor(node):
             step.kind = f"Sparse{step.kind}"  # a name that no rule for dense products applies to

@@ -8,7 +8,7 @@ from backjac.engine._torch import option
 from backjac.engine.graph import kinds
 from backjac.engine.graph.bindings import uses_batch_statistics
 from backjac.engine.graph.steps import Step
-from backjac.engine.samples.owners import Owners
+from backjac.engine.samples.sample_index import SampleIndex
 
 
 class NoAxis(enum.Enum):
@@ -19,7 +19,9 @@ class NoAxis(enum.Enum):
     UNKNOWN = "there is no rule"
 
 
-def operand_owners(step: Step, slot: int, output: int, owners: Owners, rows_mix: bool = True) -> Owners | NoAxis:
+def operand_owners(
+    step: Step, slot: int, output: int, owners: SampleIndex, rows_mix: bool = True
+) -> SampleIndex | NoAxis:
     """The owners of an operand, as far as they follow from those of one output.
 
     With ``rows_mix=False``, batch statistics count as constants.
@@ -84,7 +86,7 @@ def _keeps(step: Step, slot: int, axis: int, rank: int, operand_rank: int) -> bo
     if kind in kinds.ALONG_AN_AXIS or kind in kinds.REDUCTIONS:
         return axis < operand_rank and axis not in _dims(step, operand_rank)
     if kind in kinds.ROW_WISE:
-        return axis == 0 and slot == (kind == kinds.SPAN)
+        return axis == 0 and slot == (kind == kinds.REGISTERED_CALL)
     if kind in kinds.TRAILING_NORMS:
         return slot == 0 and axis < rank - len(option(node, "normalized_shape"))
     if kind in kinds.ATTENTION:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from backjac.engine import _torch
 from backjac.engine._torch import Edge, Layout
-from backjac.engine.samples.owners import Owners
+from backjac.engine.samples.sample_index import SampleIndex
 
 
 def layout_of(edge: Edge) -> Layout:
@@ -19,7 +19,7 @@ def layout_of(edge: Edge) -> Layout:
 class Coordinates:
     """The D entries of one tensor that each sample owns, as ``[V, N, D]``. A sample with fewer is padded with zeros."""
 
-    def __init__(self, layout: Layout, owners: Owners) -> None:
+    def __init__(self, layout: Layout, owners: SampleIndex) -> None:
         self.layout, self.samples, count = layout, owners.samples, layout.shape.numel()
         self._inner = owners.inner if owners.samples > 1 else count
         self._table = None if owners.ids is None else owners.table(count, layout.device)
@@ -46,7 +46,7 @@ class Coordinates:
 class JointCoordinates:
     """The `Coordinates` of several tensors, side by side."""
 
-    def __init__(self, owners: dict[Edge, Owners]) -> None:
+    def __init__(self, owners: dict[Edge, SampleIndex]) -> None:
         self.owners, self.parts = owners, [Coordinates(layout_of(edge), each) for edge, each in owners.items()]
         self.sizes = [part.size for part in self.parts]
 

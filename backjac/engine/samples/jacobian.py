@@ -15,8 +15,8 @@ from backjac.engine import _torch
 from backjac.engine._torch import Edge
 from backjac.engine.graph.linearization import as_edges, columns_per_chunk
 from backjac.engine.graph.steps import Graph, Value
-from backjac.engine.samples.owners import Owners
 from backjac.engine.samples.plan import Split, plan_for
+from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.samples.sweep import Sweep
 from backjac.errors import BatchError, SlowPathWarning, UnsupportedError
 
@@ -41,9 +41,9 @@ class SampleJacobian:
 
     def __init__(
         self,
-        outputs: Sequence[tuple[Tensor | Edge, Owners]],
+        outputs: Sequence[tuple[Tensor | Edge, SampleIndex]],
         parameters: Mapping[str, Tensor],
-        inputs: Sequence[tuple[Tensor | Edge, Owners]] = (),
+        inputs: Sequence[tuple[Tensor | Edge, SampleIndex]] = (),
         batch: Sequence[Tensor] = (),
         independent: bool = True,
         plain: bool = False,
@@ -84,7 +84,7 @@ class SampleJacobian:
         for name, parameter in missing.items():
             yield name, ZeroBlock(columns, self.samples, parameter)
 
-    def pull(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """J_nᵀ u for the inputs: ``[V, *input.shape]`` each, or None for zeros."""
         found = {step: stack for step, stack in Sweep(self.plan).run(self._roots(stacks)) if isinstance(stack, Tensor)}
         return [found.get(step) if step else None for step in self.graph.targets[len(self.parameters) :]]
@@ -101,8 +101,8 @@ class SampleJacobian:
                 )
                 warnings.warn(message, SlowPathWarning, stacklevel=2)
 
-    def _roots(self, stacks: Sequence[Tensor | None]) -> dict[Value, tuple[Tensor, Owners]]:
-        roots: dict[Value, tuple[Tensor, Owners]] = {}
+    def _roots(self, stacks: Sequence[Tensor | None]) -> dict[Value, tuple[Tensor, SampleIndex]]:
+        roots: dict[Value, tuple[Tensor, SampleIndex]] = {}
         for root, stack, (_, owners) in zip(self.graph.roots, stacks, self.outputs, strict=True):
             if root and stack is not None:
                 roots[root] = (roots[root][0] + stack if root in roots else stack, owners)
@@ -126,7 +126,7 @@ def refusing_gradients(absent: Mapping[str, Tensor]) -> Iterator[None]:
         yield
 
 
-def batch_size(owners: Sequence[Owners]) -> int:
+def batch_size(owners: Sequence[SampleIndex]) -> int:
     sizes = sorted({each.samples for each in owners})
     if len(sizes) > 1:
         raise BatchError(

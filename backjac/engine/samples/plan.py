@@ -18,8 +18,8 @@ from backjac.engine.graph.bindings import uses_batch_statistics
 from backjac.engine.graph.operations import Layer, Operations, operation_for
 from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.engine.samples.axis_rules import NoAxis, operand_owners
-from backjac.engine.samples.owners import NOBODY, Owners, agreed, compressed
 from backjac.engine.samples.probe import probe
+from backjac.engine.samples.sample_index import NOBODY, SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError
 
 
@@ -34,7 +34,7 @@ class Split(enum.IntEnum):
     ONE_BY_ONE = enum.auto()  #: the last resort: the step runs once per sample
 
 
-Route = Owners | Split
+Route = SampleIndex | Split
 
 
 class Origin(NamedTuple):
@@ -45,14 +45,18 @@ class Origin(NamedTuple):
 
 
 def plan_for(
-    graph: Graph, roots: Sequence[Owners], inputs: Sequence[Owners], batch: Sequence[Tensor], independent: bool
+    graph: Graph,
+    roots: Sequence[SampleIndex],
+    inputs: Sequence[SampleIndex],
+    batch: Sequence[Tensor],
+    independent: bool,
 ) -> Plan:
-    """The quick plan or, where that finds the samples coupled, a wary one, whose verdict stands."""
+    """The plan by rules or, where that finds the samples coupled, one by measuring, whose verdict stands."""
     try:
         return Plan(graph, roots, inputs, batch, independent)
     except CoupledSamplesError:
         pass
-    return Plan(graph, roots, inputs, batch, independent, wary=True)
+    return Plan(graph, roots, inputs, batch, independent, probe_shared=True)
 
 
 class Plan:
@@ -64,8 +68,8 @@ class Plan:
         inputs: The owners that those other targets must turn out to have.
         batch: The tensors that the model was called with, as evidence of what derives from the batch.
         independent: Refuse coupled samples. Otherwise an entry counts as its own row's, whatever else it affects.
-        wary: Measure before calling a computed operand shared. A product with a one-hot matrix looks like a layer
-            whose weight derives from the batch, but only moves rows about.
+        probe_shared: Measure before calling a computed operand shared. A product with a one-hot matrix looks like a
+            layer whose weight derives from the batch, but only moves rows about.
 
     Attributes:
         owners: For each owned step, the owners of its outputs.
@@ -76,18 +80,18 @@ class Plan:
     def __init__(
         self,
         graph: Graph,
-        roots: Sequence[Owners],
-        inputs: Sequence[Owners] = (),
+        roots: Sequence[SampleIndex],
+        inputs: Sequence[SampleIndex] = (),
         batch: Sequence[Tensor] = (),
         independent: bool = True,
-        wary: bool = False,
+        probe_shared: bool = False,
     ) -> None:
-        self.graph, self.operations, self._wary = graph, Operations(), wary
+        self.graph, self.operations, self._probe_shared = graph, Operations(), probe_shared
         self.samples, self.independent, self._batch = roots[0].samples, independent, batch
-        self.owners: dict[Step, dict[int, Owners]] = {}
+        self.owners: dict[Step, dict[int, SampleIndex]] = {}
         self.routes: dict[Step, dict[int, Route]] = {}
         self.origins: dict[Step, set[Origin]] = {}
-        self._claims: dict[Step, list[tuple[int, Owners, Step]]] = {}
+        self._claims: dict[Step, list[tuple[int, SampleIndex, Step]]] = {}
         count = len(graph.targets) - len(inputs)
         self._parameters = set(graph.targets[:count])
         expected = [Value(target, 0) if target else None for target in graph.targets[count:]]
@@ -115,7 +119,7 @@ class Plan:
         return found
 
     def _claim(self, value: Value, route: Route, by: Step) -> None:
-        if isinstance(route, Owners):
+        if isinstance(route, SampleIndex):
             self._claims.setdefault(value.step, []).append((value.output, route, by))
         else:
             self.origins.setdefault(value.step, set()).add(Origin(route, by))
@@ -124,7 +128,7 @@ class Plan:
         """Decide, from all uses of its outputs, whether ``step`` is owned or shared."""
         claims = self._claims.pop(step, [])
         if claims and step not in self._parameters:
-            outputs: dict[int, list[Owners]] = {}
+            outputs: dict[int, list[SampleIndex]] = {}
             for output, claim, _ in claims:
                 outputs.setdefault(output, []).append(claim)
             owners = {i: found for i, own in outputs.items() if (found := agreed(own, step.layouts[i]))}
@@ -154,7 +158,7 @@ class Plan:
             slot
             for slot, route in routes.items()
             if route is None
-            or (self._wary and isinstance(route, Split) and _operand(step, slot).step not in self._parameters)
+            or (self._probe_shared and isinstance(route, Split) and _operand(step, slot).step not in self._parameters)
         ]
         for slot, owners in self._measure(step, doubtful).items() if doubtful else ():
             # An operation that has no rule, and spreads each entry over a tensor like its own, mixes rows.
@@ -191,8 +195,8 @@ class Plan:
         if self.samples == 1:
             return owners
         found = [operand_owners(step, slot, output, own, self.independent) for output, own in outputs.items()]
-        if isinstance(found[0], Owners):
-            if all(isinstance(other, Owners) and other.same_as(found[0]) for other in found):
+        if isinstance(found[0], SampleIndex):
+            if all(isinstance(other, SampleIndex) and other.same_as(found[0]) for other in found):
                 return found[0]
         elif found[0] is NoAxis.BROADCAST:
             return Split.BROADCAST
@@ -200,11 +204,11 @@ class Plan:
             return Split.FACTOR
         return Split.ONE_BY_ONE if is_parameter else None
 
-    def _measure(self, step: Step, slots: Sequence[int]) -> Mapping[int, Owners | None]:
+    def _measure(self, step: Step, slots: Sequence[int]) -> Mapping[int, SampleIndex | None]:
         known = {output: (owners, step.layouts[output]) for output, owners in self.owners[step].items()}
         # An operation of its own, since what it caches now is not differentiable.
         operation = operation_for(step)
-        return probe(lambda stacks: operation.pull(stacks, slots), known, step.describe)
+        return probe(lambda stacks: operation.vjp(stacks, slots), known, step.describe)
 
 
 def _operand(step: Step, slot: int) -> Value:
@@ -213,7 +217,7 @@ def _operand(step: Step, slot: int) -> Value:
     return value
 
 
-def _is_batch(claim: Owners, step: Step, output: int) -> bool:
+def _is_batch(claim: SampleIndex, step: Step, output: int) -> bool:
     """Whether a use gives each sample its own slice of the whole tensor, as no lookup in a shared table does."""
     if claim.ids is None:
         return True
@@ -221,7 +225,7 @@ def _is_batch(claim: Owners, step: Step, output: int) -> bool:
     return not (owner == NOBODY).any() and compressed(owner, claim.samples).ids is None
 
 
-def _refuse_batch_statistics(step: Step, owners: Owners) -> None:
+def _refuse_batch_statistics(step: Step, owners: SampleIndex) -> None:
     if owners.axis(step.layouts[0].shape) != 1:
         raise CoupledSamplesError(
             f"BatchNorm in training mode ({step.describe()}) normalises by statistics of the batch, so each sample's "

@@ -8,14 +8,14 @@ import torch
 
 from backjac.engine._torch import Layout
 from backjac.engine.graph.operations import Stacks
-from backjac.engine.samples.owners import NOBODY, Owners, compressed, measured
+from backjac.engine.samples.sample_index import NOBODY, SampleIndex, compressed, measured
 from backjac.errors import NonFiniteError
 
 
 @torch.no_grad()
 def probe(
-    linear: Callable[[Stacks], Stacks], known: Mapping[int, tuple[Owners, Layout]], where: Callable[[], str]
-) -> dict[int, Owners | None]:
+    linear: Callable[[Stacks], Stacks], known: Mapping[int, tuple[SampleIndex, Layout]], where: Callable[[], str]
+) -> dict[int, SampleIndex | None]:
     """The owners of each result of ``linear``, given those of its arguments; None if an entry has several.
 
     For each bit of the sample index, two random columns go through the map: one for the samples that have the bit,
@@ -44,7 +44,7 @@ def probe(
             reached[key] = reached.get(key, False) | without | with_bit
             several[key] = several.get(key, False) | (without & with_bit).any()
             spoilt[key] = spoilt.get(key, False) | ~finite
-    results: dict[int, Owners | None] = {}
+    results: dict[int, SampleIndex | None] = {}
     for key in owner:
         ids = owner[key].masked_fill(~reached[key] | spoilt[key], NOBODY)
         results[key] = None if several[key] else measured(ids, samples)

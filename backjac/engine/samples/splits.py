@@ -12,13 +12,13 @@ from backjac._memory import require_room
 from backjac.blocks import BiasBlock, Block, DenseBlock
 from backjac.engine._torch import Layout, option, saved
 from backjac.engine.graph.operations import Layer, Operation, Stacks
-from backjac.engine.samples.owners import Owners
 from backjac.engine.samples.plan import Split
 from backjac.engine.samples.probe import non_finite
+from backjac.engine.samples.sample_index import SampleIndex
 
 
 def split(
-    how: Split, operation: Operation, stacks: Stacks, owners: Mapping[int, Owners], slots: Sequence[int]
+    how: Split, operation: Operation, stacks: Stacks, owners: Mapping[int, SampleIndex], slots: Sequence[int]
 ) -> Mapping[int, Block]:
     """Blocks for these operands of a step, from the stacks and the owners of its outputs."""
     if how is Split.ONE_BY_ONE:
@@ -29,7 +29,7 @@ def split(
     if how is Split.FACTOR:
         return {slot: _factor(operation, stacks[0], owners[0], slot) for slot in slots}
     repeats = operation.step.kind in ("Expand", "Repeat")  # their nodes would sum
-    terms = dict.fromkeys(slots, stacks[0]) if repeats else operation.pull_unsummed(stacks, slots)
+    terms = dict.fromkeys(slots, stacks[0]) if repeats else operation.vjp_unsummed(stacks, slots)
     blocks: dict[int, Block] = {}
     for slot, stack in terms.items():
         if stack.shape != stacks[0].shape:
@@ -42,7 +42,7 @@ def split(
     return blocks
 
 
-def by_entries(stack: Tensor, owners: Owners) -> Block:
+def by_entries(stack: Tensor, owners: SampleIndex) -> Block:
     """Each sample gets the entries that it owns."""
     if owners.samples == 1:
         return DenseBlock(stack[:, None].clone())
@@ -52,20 +52,20 @@ def by_entries(stack: Tensor, owners: Owners) -> Block:
     return DenseBlock(torch.where(owner == samples, stack[:, None], 0))
 
 
-def _rows(owners: Owners, rows: int, entries: int) -> Owners:
+def _rows(owners: SampleIndex, rows: int, entries: int) -> SampleIndex:
     found = owners.of_rows(rows, entries)
     assert found is not None  # the plan chose this split because they exist
     return found
 
 
-def _sample_axis(owners: Owners, shape: torch.Size) -> tuple[int, Owners]:
+def _sample_axis(owners: SampleIndex, shape: torch.Size) -> tuple[int, SampleIndex]:
     """The axis, and the owners of its indices."""
     axis = owners.axis(shape)
     assert axis is not None
     return axis, owners.moved(shape, axis, [shape[axis]], 0)
 
 
-def _broadcast(stack: Tensor, owners: Owners, shape: torch.Size) -> Block:
+def _broadcast(stack: Tensor, owners: SampleIndex, shape: torch.Size) -> Block:
     """Sum, sample by sample, over the copies of an operand of this shape that tile the stack's tensor."""
     full = stack.shape[1:]
     axis, rows = _sample_axis(owners, full)
@@ -78,7 +78,7 @@ def _broadcast(stack: Tensor, owners: Owners, shape: torch.Size) -> Block:
     return _rows(rows, values.shape[1], full[axis]).gather(DenseBlock(values))
 
 
-def _factor(operation: Operation, stack: Tensor, owners: Owners, slot: int) -> Block:
+def _factor(operation: Operation, stack: Tensor, owners: SampleIndex, slot: int) -> Block:
     """For ``A @ B``: B's block if the samples own the rows of A, and A's if they own the columns of B."""
     step, layout = operation.step, operation.inputs[slot]
     left = slot == len(step.inputs) - 2
@@ -101,14 +101,14 @@ def _factor(operation: Operation, stack: Tensor, owners: Owners, slot: int) -> B
 
 
 def _one_by_one(
-    operation: Operation, stacks: Stacks, owners: Mapping[int, Owners], slots: Sequence[int]
+    operation: Operation, stacks: Stacks, owners: Mapping[int, SampleIndex], slots: Sequence[int]
 ) -> dict[int, Block]:
     columns, samples = len(next(iter(stacks.values()))), next(iter(owners.values())).samples
     for slot in slots:
         _require_room(columns, samples, operation.inputs[slot])
     owner = {output: owners[output].each(stack.shape[1:], stack.device) for output, stack in stacks.items()}
     pulled = [
-        operation.pull({output: torch.where(owner[output] == n, stack, 0) for output, stack in stacks.items()}, slots)
+        operation.vjp({output: torch.where(owner[output] == n, stack, 0) for output, stack in stacks.items()}, slots)
         for n in range(samples)
     ]
     values = {slot: torch.stack([results[slot] for results in pulled], 1) for slot in pulled[0]}

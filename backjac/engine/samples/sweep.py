@@ -11,10 +11,10 @@ from torch import Tensor
 
 from backjac.blocks import Block, DenseBlock, add_blocks
 from backjac.engine.graph.linearization import add_to
-from backjac.engine.graph.operations import Layer, Stacks, fitted
+from backjac.engine.graph.operations import Layer, Stacks, unbroadcast
 from backjac.engine.graph.steps import Step, Value
-from backjac.engine.samples.owners import Owners
 from backjac.engine.samples.plan import Plan, Split
+from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.samples.splits import by_entries, split
 
 
@@ -38,10 +38,10 @@ class Sweep:
         self._tickets = itertools.count()
         self._waiting = Counter(value.step for step in plan.graph.steps for value in self.operands(step).values())
 
-    def run(self, roots: Mapping[Value, tuple[Tensor, Owners]]) -> Iterator[tuple[Step, Block | Tensor]]:
+    def run(self, roots: Mapping[Value, tuple[Tensor, SampleIndex]]) -> Iterator[tuple[Step, Block | Tensor]]:
         """Sweep from the roots. Yields each target that is reached: a block if it is shared, else its stack."""
         for value, (stack, owners) in roots.items():
-            self._deliver(value, fitted(stack, value.layout), owners)
+            self._deliver(value, unbroadcast(stack, value.layout), owners)
         for step in dict.fromkeys(root.step for root in self.plan.graph.roots if root):
             self._schedule(step)
         yield from self.drain()
@@ -77,8 +77,8 @@ class Sweep:
         operands, operation, routes = self.operands(step), self.plan.operations[step], self.plan.routes[step]
         stacks = {output: stack for output, stack in stacks.items() if output in self.plan.owners[step]}
         if stacks:
-            carried = {slot: route for slot in operands if isinstance(route := routes[slot], Owners)}
-            for slot, stack in operation.pull(stacks, list(carried)).items() if carried else ():
+            carried = {slot: route for slot in operands if isinstance(route := routes[slot], SampleIndex)}
+            for slot, stack in operation.vjp(stacks, list(carried)).items() if carried else ():
                 self._deliver(operands[slot], stack, carried[slot])
             for how in {route for slot in operands if isinstance(route := routes[slot], Split)}:
                 slots = [slot for slot in operands if routes[slot] is how]
@@ -89,24 +89,24 @@ class Sweep:
     def _visit_shared(self, step: Step, blocks: Mapping[int, Block]) -> None:
         operands = self.operands(step)
         if blocks and operands:
-            for slot, block in self._pull_blocks(step, blocks, list(operands)).items():
+            for slot, block in self._vjp_blocks(step, blocks, list(operands)).items():
                 self._deliver_block(operands[slot], block)
         self._release(operands)
 
-    def _pull_blocks(self, step: Step, blocks: Mapping[int, Block], slots: list[int]) -> Mapping[int, Block]:
+    def _vjp_blocks(self, step: Step, blocks: Mapping[int, Block], slots: list[int]) -> Mapping[int, Block]:
         """Across a shared step, each sample of each column is a column of its own."""
         operation, samples = self.plan.operations[step], self.plan.samples
-        if 0 in blocks and (factored := operation.pull_block(blocks[0])):
+        if 0 in blocks and (factored := operation.vjp_block(blocks[0])):
             return {0: factored}
-        stacks = {i: fitted(block.dense().flatten(0, 1), step.layouts[i]) for i, block in blocks.items()}
+        stacks = {i: unbroadcast(block.dense().flatten(0, 1), step.layouts[i]) for i, block in blocks.items()}
         results: dict[int, Block] = {}
         if isinstance(operation, Layer):
             by_row = operation.blocks(stacks, list(filter(operation.is_parameter, slots)))
             results = {slot: block.spread(samples) for slot, block in by_row.items()}
-        pulled = operation.pull(stacks, [slot for slot in slots if slot not in results])
+        pulled = operation.vjp(stacks, [slot for slot in slots if slot not in results])
         return results | {slot: DenseBlock(stack.unflatten(0, (-1, samples))) for slot, stack in pulled.items()}
 
-    def _deliver(self, value: Value, stack: Tensor, owners: Owners) -> None:
+    def _deliver(self, value: Value, stack: Tensor, owners: SampleIndex) -> None:
         if value.step in self.plan.owners:
             add_to(self._stacks, value, stack)
         else:
@@ -114,7 +114,7 @@ class Sweep:
 
     def _deliver_block(self, value: Value, block: Block) -> None:
         if value.step in self.plan.owners:  # a batch of one, or a coupling that the plan was told to let pass
-            add_to(self._stacks, value, fitted(block.total(), value.layout))
+            add_to(self._stacks, value, unbroadcast(block.total(), value.layout))
         else:
             self._blocks.setdefault(value.step, {}).setdefault(value.output, []).append(block)
 

@@ -24,11 +24,11 @@ from backjac.engine.graph.operations import Operation
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.coordinates import Coordinates, layout_of
 from backjac.engine.samples.jacobian import SampleJacobian
-from backjac.engine.samples.owners import Owners
 from backjac.engine.samples.probe import non_finite
-from backjac.engine.second_order.bends import Bends
+from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.second_order.columns import polarised, unit_vectors
 from backjac.engine.second_order.entries import diagonal_if_alone, diagonals_by_entries
+from backjac.engine.second_order.nonlinearities import Nonlinearities
 from backjac.errors import SlowPathWarning
 
 MANY_PRODUCTS = 10_000
@@ -47,14 +47,14 @@ class HessianDiagonal:
         self._cut = {edge: owners_at(edge, objective, True) for edge in LossCurvature(objective).cut}
         self._plan = (jacobian := objective.jacobian(True, self._cut)).plan
         require_differentiable(jacobian.graph)
-        self._roots, self._bends = loss_roots(objective, True), Bends(jacobian)
+        self._roots, self._nonlinearities = loss_roots(objective, True), Nonlinearities(jacobian)
         self._sums: dict[str, Tensor] = {}
 
     def compute(self) -> dict[Tensor, Tensor]:
         """``[*p.shape]`` or ``[N, *p.shape]`` for each parameter."""
         layers, others = self._cheaper_ways()
-        self._add_ggn(self._bends.plain)
-        self._add_entrywise_steps(self._bends.smooth)
+        self._add_ggn(self._nonlinearities.plain)
+        self._add_entrywise_steps(self._nonlinearities.smooth)
         self._add_layers(layers)
         self._add_entries(others)
         if not self._per_sample:
@@ -67,10 +67,10 @@ class HessianDiagonal:
 
     def _cheaper_ways(self) -> tuple[dict[Step, list[str]], list[str]]:
         """Who takes the second way and who the third. Warns if they come to many products."""
-        samples, others = self._objective.samples, list(self._bends.others)
+        samples, others = self._objective.samples, list(self._nonlinearities.others)
         costs = {name: p.numel() * (samples if self._per_sample else 1) for name, p in self._parameters.items()}
         layers, products = {}, 0
-        for step, names in self._bends.by_layer.items():
+        for step, names in self._nonlinearities.by_layer.items():
             size = layout_of(self._output(step)[0]).shape.numel() // samples
             if self._per_sample or size < sum(costs[name] for name in names):
                 layers[step], products = names, products + size
@@ -113,7 +113,7 @@ class HessianDiagonal:
             jacobian, coordinates = self._jacobian({edge: owners}, names), Coordinates(layout_of(edge), owners)
             like = coordinates.layout.placeholder().new_empty(0, dtype=coordinates.dtype)
             for _, units in unit_vectors(coordinates.size, columns_per_chunk(hessian.graph), like):
-                (product,) = hessian.pull([coordinates.scatter(units[:, None])[:, None]])
+                (product,) = hessian.vjp([coordinates.scatter(units[:, None])[:, None]])
                 if product is None:
                     break
                 for sign, columns in polarised(units[:, None], coordinates.gather(product)).items():
@@ -136,7 +136,7 @@ class HessianDiagonal:
         first = Linearization(objective.roots, list(penalized.values()), objective.outputs, plain=True, rules=False)
         require_differentiable(first.graph)
         with torch.enable_grad():
-            gradients = first.pull([grad[None] for grad in objective.grads])
+            gradients = first.vjp([grad[None] for grad in objective.grads])
         for (name, parameter), gradient in zip(penalized.items(), gradients):
             diagonal = diagonal_if_alone(gradient, parameter)
             if diagonal is None and parameter.numel() > MANY_PRODUCTS:
@@ -154,13 +154,13 @@ class HessianDiagonal:
                 None if seed is None else seed.where(owners.each(seed.shape[1:], seed.device) == sample, 0)
                 for seed, owners in zip(seeds, self._cut.values())
             ]
-        return Linearization(list(self._cut), inputs, plain=torch.is_grad_enabled(), rules=False).pull(seeds)
+        return Linearization(list(self._cut), inputs, plain=torch.is_grad_enabled(), rules=False).vjp(seeds)
 
-    def _output(self, step: Step) -> tuple[Edge, Owners]:
+    def _output(self, step: Step) -> tuple[Edge, SampleIndex]:
         ((output, owners),) = self._plan.owners[step].items()
         return (step.node, output), owners
 
-    def _jacobian(self, at: dict[Edge, Owners], names: Sequence[str]) -> SampleJacobian:
+    def _jacobian(self, at: dict[Edge, SampleIndex], names: Sequence[str]) -> SampleJacobian:
         if len(names) == len(self._parameters) and at.keys() == self._cut.keys():
             return self._objective.jacobian(True, at)
         return SampleJacobian(list(at.items()), {name: self._parameters[name] for name in names})
@@ -177,8 +177,8 @@ def _second_derivative(step: Step, slot: int, gradient: Tensor) -> Tensor | None
     """``[1, *shape]``: f''(x) times the gradient by f(x), for an entrywise f."""
     edge = step.node.next_functions[slot]
     with torch.enable_grad():
-        pulled = Operation(step).pull({0: gradient}, [slot])[slot]
-    return Linearization([pulled], [edge]).pull([torch.ones_like(pulled)[None]])[0]
+        pulled = Operation(step).vjp({0: gradient}, [slot])[slot]
+    return Linearization([pulled], [edge]).vjp([torch.ones_like(pulled)[None]])[0]
 
 
 def _diagonal_root(diagonal: Tensor, chunk: int) -> Iterator[Tensor]:

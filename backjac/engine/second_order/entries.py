@@ -36,7 +36,7 @@ def _jointly(gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]) -
     for rows, units in unit_vectors(sum(sizes), chunk, like) if hessian.graph.steps else ():
         stacks = [part.view(len(units), 1, *p.shape) for part, p in zip(torch.split(units, sizes, 1), parameters)]
         first = rows.start  # the chunk's first entry, counted from the start of each parameter in turn
-        for diagonal, product in zip(diagonals, hessian.pull(stacks)):
+        for diagonal, product in zip(diagonals, hessian.vjp(stacks)):
             if product is not None:
                 found = product.reshape(len(units), -1).diagonal(first)
                 diagonal[max(first, 0) :][: len(found)] = found
@@ -48,7 +48,7 @@ def diagonal_if_alone(gradient: Tensor | None, parameter: Tensor) -> Tensor | No
     """The diagonal from two products, if they show that the other entries are zero, or mere rounding."""
     hessian = Linearization([(None, 0) if gradient is None else gradient], [parameter])
     noise = layout_of(edge_of(parameter)).noise(torch.Generator().manual_seed(0))
-    (products,) = hessian.pull([torch.stack([torch.ones_like(noise), noise])])
+    (products,) = hessian.vjp([torch.stack([torch.ones_like(noise), noise])])
     if products is None:
         return torch.zeros_like(parameter)
     first, second = products[0], products[1] / noise[0]

@@ -62,7 +62,7 @@ class GGNBlocks(BlockProducts):
         return Linearization(self._loss.edges, [parameter], plain=True)
 
     def _multiply(self, linear: Linearization, stack: Tensor) -> Tensor | None:
-        return linear.pull(self._loss.multiply(linear.push([stack])))[0]
+        return linear.vjp(self._loss.multiply(linear.jvp([stack])))[0]
 
 
 class HessianBlocks(BlockProducts):
@@ -73,11 +73,11 @@ class HessianBlocks(BlockProducts):
         first = Linearization(self._objective.roots, list(self._versions), plain=True, rules=False)
         require_differentiable(first.graph)
         with torch.enable_grad():
-            return dict(zip(self._versions, first.pull([grad[None] for grad in self._objective.grads])))
+            return dict(zip(self._versions, first.vjp([grad[None] for grad in self._objective.grads])))
 
     def _linearize(self, parameter: Tensor) -> Linearization:
         gradient = self._gradients[parameter]
         return Linearization([(None, 0) if gradient is None else gradient], [parameter])
 
     def _multiply(self, linear: Linearization, stack: Tensor) -> Tensor | None:
-        return linear.pull([stack[:, None]])[0]
+        return linear.vjp([stack[:, None]])[0]

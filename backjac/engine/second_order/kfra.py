@@ -14,13 +14,13 @@ from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots
 from backjac.engine.graph import kinds
 from backjac.engine.graph.bindings import uses_batch_statistics
-from backjac.engine.graph.operations import fitted
+from backjac.engine.graph.operations import unbroadcast
 from backjac.engine.graph.steps import Step, Value
 from backjac.engine.samples.axis_rules import operand_owners
 from backjac.engine.samples.coordinates import Coordinates
 from backjac.engine.samples.jacobian import SampleJacobian, complex_dtype
-from backjac.engine.samples.owners import Owners
 from backjac.engine.samples.plan import Split
+from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.second_order.columns import polarised, unit_vectors
 from backjac.errors import IndefiniteLossError, UnsupportedError
 
@@ -91,7 +91,7 @@ class Chain:
                 raise _no_chain(f"branches meet at {step.describe()}")
             value = owned.pop() if owned else None
 
-    def _owners(self, value: Value) -> Owners:
+    def _owners(self, value: Value) -> SampleIndex:
         return self._plan.owners[value.step][value.output]
 
     def _coordinates(self, value: Value) -> Coordinates:
@@ -136,8 +136,8 @@ class Chain:
         chunk, samples = self._chunk(value, below), top.samples
 
         def pull(rows: Tensor) -> Tensor:
-            stack = fitted(top.scatter(rows), top.layout)
-            pulled = self._plan.operations[step].pull({value.output: stack}, slots).values()
+            stack = unbroadcast(top.scatter(rows), top.layout)
+            pulled = self._plan.operations[step].vjp({value.output: stack}, slots).values()
             return bottom.gather(sum(pulled, bottom.layout.zeros(1)).expand(len(rows), *bottom.layout.shape))
 
         if step.kind in kinds.RESHAPES or step.kind in kinds.IDENTITIES:
@@ -145,7 +145,7 @@ class Chain:
         if step.kind in kinds.ELEMENTWISE and top.layout.shape == bottom.layout.shape:
             slopes = pull(matrix.new_ones(1, 1, top.size))[0]
             return (slopes.T @ slopes).div_(samples).mul_(matrix)
-        by_rule = isinstance(operand_owners(step, slots[0], value.output, self._owners(value)), Owners)
+        by_rule = isinstance(operand_owners(step, slots[0], value.output, self._owners(value)), SampleIndex)
         if samples == 1 or (by_rule and len(slots) == 1 and step.kind in _UNIFORM and not uses_batch_statistics(step)):
             for _ in range(2):  # Each sample's place carries another row.
                 parts = [

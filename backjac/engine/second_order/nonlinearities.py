@@ -24,7 +24,7 @@ _LINEAR_GROUPS: dict[str, Sequence[set[int]]] = {
 }
 
 
-class Bends:
+class Nonlinearities:
     """Sorts the parameters of a Jacobian by what lies between them and the outputs. Sets of them are bit masks.
 
     Attributes:

@@ -13,7 +13,7 @@ from backjac.derivatives.registry import rule_for
 from backjac.engine import _torch
 
 
-class Span(torch.autograd.Function):
+class RegisteredCall(torch.autograd.Function):
     """The identity on a layer's output, with further edges to its input and parameters.
 
     Autograd still runs the layer's own operations. Sweeps follow the other edges, with the layer's rule.
@@ -39,7 +39,7 @@ def has_own_rule(module: nn.Module) -> bool:
     return rule is not None and not rule.__module__.startswith("backjac.")
 
 
-def record_span(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+def record_registered_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
     """``output``, as a span if the layer's rule describes this call: one tensor in, one new tensor out."""
     given = [*args, *kwargs.values()]
     if len(given) != 1 or not isinstance(given[0], Tensor) or not isinstance(output, Tensor) or output is given[0]:
@@ -49,7 +49,7 @@ def record_span(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     # A checkpoint must save the same tensors when it recomputes, which may be after the hooks are gone.
     if output.grad_fn is None or _torch.saves_through_hooks() or not _depends_only_on(output, operands):
         return output
-    span: Tensor = Span.apply(output, *operands)  # type: ignore[no-untyped-call]
+    span: Tensor = RegisteredCall.apply(output, *operands)  # type: ignore[no-untyped-call]
     # A module may keep its own output, and the collector cannot see a cycle through the graph.
     vars(span.grad_fn).update(module=weakref.ref(module), rule=rule_for(module), names=list(parameters))
     return span
@@ -68,6 +68,6 @@ def _depends_only_on(output: Tensor, operands: list[Tensor]) -> bool:
     return True
 
 
-def bind_span(node: _torch.Node) -> Derivatives:
+def bind_registered_call(node: _torch.Node) -> Derivatives:
     output, x, *_ = _torch.saved(node, "tensors")
     return node.rule(node.module(), x, output)  # type: ignore[no-any-return]

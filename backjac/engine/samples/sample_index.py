@@ -16,7 +16,7 @@ NOBODY = -1  #: the owner of an entry that affects no output
 
 
 @dataclass(eq=False, slots=True)
-class Owners:
+class SampleIndex:
     """Entry i, in row-major order, belongs to sample ``ids[i // inner % len(ids)]``.
 
     No shape enters, so a reshape changes nothing. A batch-first ``[N, T, D]`` and its fold ``[N * T, D]`` both have
@@ -33,7 +33,7 @@ class Owners:
     ids: Tensor | None = None
 
     @classmethod
-    def along(cls, shape: Sequence[int], axis: int) -> Owners:
+    def along(cls, shape: Sequence[int], axis: int) -> SampleIndex:
         """The samples are the indices on ``axis``."""
         return cls(shape[axis], math.prod(shape[axis + 1 :]))
 
@@ -41,7 +41,7 @@ class Owners:
     def period(self) -> int:
         return self.samples if self.ids is None else len(self.ids)
 
-    def same_as(self, other: Owners) -> bool:
+    def same_as(self, other: SampleIndex) -> bool:
         return self.samples == 1 or (self.inner == other.inner and self.ids is other.ids)
 
     def axis(self, shape: Sequence[int]) -> int | None:
@@ -52,17 +52,17 @@ class Owners:
                 return axis
         return None
 
-    def moved(self, shape: Sequence[int], axis: int, new_shape: Sequence[int], new_axis: int) -> Owners:
+    def moved(self, shape: Sequence[int], axis: int, new_shape: Sequence[int], new_axis: int) -> SampleIndex:
         """The owners of a tensor that has this one's ``axis`` as its ``new_axis``."""
         inner = self.inner // math.prod(shape[axis + 1 :]) * math.prod(new_shape[new_axis + 1 :])
-        return Owners(self.samples, inner, self.ids)
+        return SampleIndex(self.samples, inner, self.ids)
 
-    def of_rows(self, rows: int, entries: int) -> Owners | None:
+    def of_rows(self, rows: int, entries: int) -> SampleIndex | None:
         """The owners of the rows, if ``entries`` entries are cut into ``rows`` rows with one owner each."""
         if self.samples == 1:
-            return Owners(1, rows)
+            return SampleIndex(1, rows)
         inner, remainder = divmod(self.inner, entries // rows)
-        return None if remainder else Owners(self.samples, inner, self.ids)
+        return None if remainder else SampleIndex(self.samples, inner, self.ids)
 
     def each(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """The owner of every entry."""
@@ -95,12 +95,12 @@ class Owners:
         return block.select(table.flatten()).merge(table.shape[1])
 
 
-def measured(owner: Tensor, samples: int) -> Owners:
-    """Owners given entry by entry, kept exactly so."""
-    return Owners(samples, 1, owner.flatten())
+def measured(owner: Tensor, samples: int) -> SampleIndex:
+    """Samples given entry by entry, kept exactly so."""
+    return SampleIndex(samples, 1, owner.flatten())
 
 
-def agreed(claims: Sequence[Owners], layout: Layout) -> Owners | None:
+def agreed(claims: Sequence[SampleIndex], layout: Layout) -> SampleIndex | None:
     """What several uses of one tensor say of its owners together; None if they give an entry to two samples."""
     first = claims[0]
     if all(first.same_as(claim) for claim in claims) and (first.ids is None or first.period < layout.shape.numel()):
@@ -116,7 +116,7 @@ def agreed(claims: Sequence[Owners], layout: Layout) -> Owners | None:
     return next((claim for claim in claims if claim.ids is None), None) or compressed(owner, first.samples)
 
 
-def compressed(owner: Tensor, samples: int) -> Owners:
+def compressed(owner: Tensor, samples: int) -> SampleIndex:
     """The simplest owners that agree with ``owner``, so that rules can take over from a measurement."""
     shape, unowned = owner.shape, owner == NOBODY
     strides = {
@@ -125,7 +125,7 @@ def compressed(owner: Tensor, samples: int) -> Owners:
         if size % samples == 0
         for run in (1, size // samples)
     }
-    candidates = [Owners(samples, stride) for stride in strides]
+    candidates = [SampleIndex(samples, stride) for stride in strides]
     fitting = [c for c in candidates if ((c.each(shape, owner.device) == owner) | unowned).all()]
     if len(fitting) == 1:  # with two, the unowned entries leave it open which is the sample axis
         return fitting[0]
@@ -136,4 +136,4 @@ def compressed(owner: Tensor, samples: int) -> Owners:
     inner = shape.numel() // owner.numel()
     while owner.dim() > 1 and (owner == owner[:1]).all():
         owner = owner[0]
-    return Owners(samples, inner, owner.flatten())
+    return SampleIndex(samples, inner, owner.flatten())

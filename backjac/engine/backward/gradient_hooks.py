@@ -34,7 +34,7 @@ class Backward(NamedTuple):
         return _torch.run_backward(*self)
 
 
-class Ride:
+class GradientHooks:
     """Feeds a `Reduction` of the loss gradient while autograd runs."""
 
     def __init__(self, reduction: Reduction) -> None:

@@ -19,10 +19,10 @@ from backjac.blocks import cost, regrouping
 from backjac.blocks.algebra import SymmetricSum, packed, pair, pooled
 from backjac.blocks.regrouping import Regrouping
 
-AnySide = TypeVar("AnySide", bound="Side")
+AnyOperand = TypeVar("AnyOperand", bound="OuterOperand")
 
 
-class Side:
+class OuterOperand:
     """Vectors that are the entries of a tensor ``[V, N, term, *more positions, group * feature]``.
 
     Attributes:
@@ -89,12 +89,12 @@ class Side:
             else packed(torch.unflatten(tensor, -1, (self.interleave, -1)).mT).flatten(-2)
         )
 
-    def regrouped(self: AnySide, how: Regrouping) -> AnySide:
+    def regrouped(self: AnyOperand, how: Regrouping) -> AnyOperand:
         """The same kind of side, with its rows rearranged."""
         rearrange = how.stacked if self.stacked else how.shared
         return self if rearrange is None else self.on(rearrange(self.source), how.key)
 
-    def on(self: AnySide, source: Tensor, key: Hashable = None) -> AnySide:
+    def on(self: AnyOperand, source: Tensor, key: Hashable = None) -> AnyOperand:
         """The same kind of side on another tensor, which ``key`` identifies if it came by a regrouping."""
         side = copy.copy(self)
         for cached in "vectors", "ordered":
@@ -103,19 +103,19 @@ class Side:
         side.spare = None if key is None else self.spare
         return side
 
-    def position_sums(self) -> Side:
+    def position_sums(self) -> OuterOperand:
         """The side with one position per sample: the sum of these."""
         sums = self._like().new_empty(*self.source.shape[:2], 1, self.groups * self.features)
         for columns, rows, tile in self._tiles():
             sums[columns, rows, 0] = self.in_order(tile.vectors.sum(3)).flatten(2)
-        return Side(sums, self.stacked, self.dtype, self.groups)
+        return OuterOperand(sums, self.stacked, self.dtype, self.groups)
 
-    def position_means(self, counts: Tensor) -> Side:
+    def position_means(self, counts: Tensor) -> OuterOperand:
         """`position_sums`, divided by each sample's number of real positions, ``[1, N, 1]``."""
         sums = self.position_sums()
         return sums.on(sums.source / counts[..., None])
 
-    def inner(self, other: Side, same_column: bool, same_sample: bool) -> Tensor:
+    def inner(self, other: OuterOperand, same_column: bool, same_sample: bool) -> Tensor:
         """``[V, N, W, M, G, T, S]``: inner products with the vectors of ``other``, as in `pair`."""
         if other is not self or self.spare is None or self.positions != 1 or same_sample:
             return other._inner_from(self, same_column, same_sample)
@@ -125,7 +125,7 @@ class Side:
         self.spare[key] = self._inner_from(self, same_column, same_sample)
         return self.spare[key]
 
-    def _inner_from(self, other: Side, same_column: bool, same_sample: bool) -> Tensor:
+    def _inner_from(self, other: OuterOperand, same_column: bool, same_sample: bool) -> Tensor:
         """``other.inner(self)``, so that either side can bring a shortcut."""
         mine, theirs = self.vectors, other.vectors
         if self.interleave != other.interleave:
@@ -175,19 +175,19 @@ class Side:
     def _like(self) -> Tensor:
         return self.source.new_empty(0, dtype=self.dtype)
 
-    def _tiles(self, footprint: int | None = None) -> Iterator[tuple[slice, slice, Side]]:
+    def _tiles(self, footprint: int | None = None) -> Iterator[tuple[slice, slice, OuterOperand]]:
         n_columns, n_samples = self.source.shape[:2]
-        count = cost.deep_fitting(footprint or self.footprint, self.positions, self._like())
+        count = cost.items_per_product(footprint or self.footprint, self.positions, self._like())
         for rows in cost.slices(n_samples, count):
             strip = self.regrouped(regrouping.select_rows(n_columns, n_samples, rows))
             for columns in cost.slices(n_columns, max(1, count // n_samples)):
                 yield columns, rows, strip.regrouped(regrouping.select_columns(n_columns, n_samples, columns))
 
 
-class Joined(Side):
+class Joined(OuterOperand):
     """The positions of several sides, one after another, each laid out only when a tile needs it."""
 
-    def __init__(self, parts: Sequence[Side], dtype: torch.dtype) -> None:
+    def __init__(self, parts: Sequence[OuterOperand], dtype: torch.dtype) -> None:
         super().__init__(parts[0].source, parts[0].stacked, dtype, parts[0].groups)
         self._parts = parts
 
@@ -211,7 +211,7 @@ class Joined(Side):
         return Joined([part.regrouped(how) for part in self._parts], self.dtype)
 
 
-def join(sides: Sequence[Side], dtype: torch.dtype) -> Side:
+def join(sides: Sequence[OuterOperand], dtype: torch.dtype) -> OuterOperand:
     """One side with the positions of all of these, which hold their vectors explicitly."""
     source = torch.cat([side.source.flatten(2, -2) for side in sides], 2)
-    return Side(source, sides[0].stacked, dtype, sides[0].groups)
+    return OuterOperand(source, sides[0].stacked, dtype, sides[0].groups)
