@@ -12,7 +12,7 @@ from test.blocks.cases import CASES, assert_close
 @pytest.fixture
 def mixed_gram(monkeypatch):
     """Taken wherever it applies."""
-    monkeypatch.setattr(cost, "mixing", lambda *_: 0)
+    monkeypatch.setattr(cost, "mixed_gram_cost", lambda *_: 0)
     monkeypatch.setattr(cost, "worth_a_call", lambda *_: True)
     monkeypatch.setattr(outer, "mixed_gram", spy := mock.Mock(wraps=outer.mixed_gram))
     return spy

@@ -106,7 +106,7 @@ def test_no_rows(build, make):
 
 @pytest.mark.parametrize("pairing", [0, float("inf")], ids=["positions", "values"])
 def test_inner_products_between_kinds(make, monkeypatch, pairing):
-    monkeypatch.setattr(cost, "pairing", lambda *_: pairing)
+    monkeypatch.setattr(cost, "gram_cost", lambda *_: pairing)
     cases = [case for case in (build(make) for build in CASES.values()) if case[0].shape == (12, 18)]
     assert len(cases) > 10
     for (first, mine), (second, theirs) in itertools.product(cases, repeat=2):
@@ -118,7 +118,7 @@ def test_inner_products_between_kinds(make, monkeypatch, pairing):
 
 @pytest.mark.parametrize("tiling", ["whole", "rows"], indirect=True)
 def test_inner_products_by_positions(build, make, monkeypatch, tiling):
-    monkeypatch.setattr(cost, "pairing", lambda *_: 0)
+    monkeypatch.setattr(cost, "gram_cost", lambda *_: 0)
     assert_stands_for(*build(make))
 
 
