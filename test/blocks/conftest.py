@@ -19,6 +19,6 @@ def tiling(request, monkeypatch):
     """Chunks so small that the tiny blocks of these tests need several."""
     if request.param != "whole":
         count = {"rows": 3, "single values": 1}[request.param]
-        monkeypatch.setattr(cost, "fitting", lambda *_: count)
+        monkeypatch.setattr(cost, "items_per_chunk", lambda *_: count)
         monkeypatch.setattr(cost, "DEPTH", 1)
-        monkeypatch.setattr(cost, "strips", lambda size, *_: cost.slices(size, 5))
+        monkeypatch.setattr(cost, "triangle_slices", lambda size, *_: cost.slices(size, 5))
