@@ -130,9 +130,5 @@ def _variances(results: Sequence[Result], weight: float, share: float, ranks: Ra
 
 def _factors(parameter: Tensor, sums: KroneckerSums, weight: float, ranks: Ranks) -> list[Tensor]:
     """The gradient factor carries the scale of the loss. Ranks may differ in how they used the parameter, if at all."""
-    scaled = {}
-    for use, product in sums.products.items():
-        factors = [each if axis == product.input_axis else each * weight for axis, each in enumerate(product.factors)]
-        scaled[use] = product._replace(factors=factors)
-    joined = functools.reduce(KroneckerSums.joined, ranks.each(KroneckerSums(scaled), parameter.device))
+    joined = functools.reduce(KroneckerSums.joined, ranks.each(sums.scaled(weight), parameter.device))
     return [factor.to(parameter.dtype) for factor in joined.factors()]

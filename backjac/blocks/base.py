@@ -18,7 +18,8 @@ from torch import Tensor
 from backjac._memory import empty, fresh, require_room
 from backjac.blocks import cost, regrouping
 from backjac.blocks.algebra import SymmetricSum, add_squares, column_squares, pair, squared_norms
-from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
+from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
+from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.regrouping import Regrouping
 
 
@@ -128,7 +129,7 @@ class Block(ABC):
             for _, _, tile in self._tiles():
                 exact.add(tile._ordered().flatten(0, 1)[None])
             factor = exact.result()[0]
-        return KroneckerSums.after(previous, {"single": Product([factor])})
+        return KroneckerSums.after(previous, {"single": KroneckerProduct([factor])})
 
     def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
         """The sum of g² over columns and samples, after rotating g into a Kronecker eigenbasis.

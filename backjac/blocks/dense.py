@@ -12,7 +12,8 @@ from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator, column_squares, squared_norms
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.factors import block_diagonal
-from backjac.blocks.kronecker import KroneckerSums, Product, Sharing, check_sharing
+from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
+from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.regrouping import Regrouping
 
@@ -76,7 +77,7 @@ class BiasBlock(_Unfactored):
     def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
         check_sharing(sharing)
         factor = self.terms.gradient_factor(sharing != "expand", self.shape.numel() > max_size)
-        return KroneckerSums.after(previous, {"single": Product([block_diagonal(factor)])})
+        return KroneckerSums.after(previous, {"single": KroneckerProduct([block_diagonal(factor)])})
 
     def _regrouped(self, how: Regrouping) -> Block:
         block = BiasBlock(self.terms.regrouped(how))
@@ -111,7 +112,7 @@ class ZeroBlock(Block):
         check_sharing(sharing)
         sizes = [self.shape[0], self.shape[1:].numel()] if len(self.shape) > 1 else [self.shape.numel()]
         zeros = (self._like.new_zeros((size,) if size > max_size else (size, size)) for size in sizes)
-        return previous or KroneckerSums({None: Product(list(zeros))})
+        return previous or KroneckerSums({None: KroneckerProduct(list(zeros))})
 
     def transposed(self) -> Block:
         return self.reshaped(self.shape[::-1])

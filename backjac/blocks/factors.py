@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from backjac.blocks.kronecker import Product, Sharing
+from backjac.blocks.kronecker import Sharing
+from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.operands import OuterOperand
 
 
@@ -16,8 +17,8 @@ def two_factors(
     folds_bias: bool,
     sharing: Sharing,
     max_size: int,
-    earlier: Product | None,
-) -> Product:
+    earlier: KroneckerProduct | None,
+) -> KroneckerProduct:
     """One factor for each side of an `OuterBlock`. The input factor is taken from ``earlier`` columns, if any."""
     axis = int(left.stacked)
     gradients, inputs = (left, right) if axis else (right, left)
@@ -44,7 +45,7 @@ def _over_groups(factors: Tensor, axis: int) -> Tensor:
 
 def _input_factor(
     side: OuterOperand, axis: int, counts: Tensor | None, folds_bias: bool, sharing: Sharing, diagonal: bool
-) -> Product:
+) -> KroneckerProduct:
     """A product that holds only the input factor so far."""
     samples, positions = side.source.shape[1], side.positions
     if sharing == "reduce" and positions != 1:
@@ -59,4 +60,4 @@ def _input_factor(
         factor = side.second_moment(diagonal) / rows.clamp_min(1)
     folds = folds_bias and (sharing != "backpack" or positions == 1)
     mean = side.first_moment().mean(0) / (rows + (rows == 0)) if folds else None
-    return Product([_over_groups(factor, axis)], axis, mean, rows)
+    return KroneckerProduct([_over_groups(factor, axis)], axis, mean, rows)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
+
+from backjac.blocks.kronecker_product import KroneckerProduct, diagonal_of
 
 Sharing = Literal["expand", "reduce", "backpack"]
 """How the positions that share a weight enter its factors, with inputs a and output gradients g.
@@ -29,15 +31,6 @@ def check_sharing(sharing: str) -> None:
         raise ValueError(f"sharing must be one of {get_args(Sharing)}, but got {sharing!r}.")
 
 
-class Product(NamedTuple):
-    """One Kronecker product. A 1-D factor is a diagonal. The input factor is a mean over ``rows`` rows."""
-
-    factors: list[Tensor]
-    input_axis: int | None = None
-    input_mean: Tensor | None = None
-    rows: Tensor | int = 0
-
-
 @dataclass(frozen=True)
 class KroneckerSums:
     """The factors so far: one product for each way in which the parameter is used.
@@ -46,10 +39,10 @@ class KroneckerSums:
         products: By kind of use. The key None holds the zeros of a parameter that nothing has reached yet.
     """
 
-    products: Mapping[Hashable, Product]
+    products: Mapping[Hashable, KroneckerProduct]
 
     @classmethod
-    def after(cls, previous: KroneckerSums | None, products: Mapping[Hashable, Product]) -> KroneckerSums:
+    def after(cls, previous: KroneckerSums | None, products: Mapping[Hashable, KroneckerProduct]) -> KroneckerSums:
         """``products``, with the gradient factors of the ``previous`` columns added."""
         return cls(products) if previous is None else previous._merged(products, 0.0)
 
@@ -62,13 +55,13 @@ class KroneckerSums:
         """
         return self._merged(other.products, share)
 
-    def _merged(self, products: Mapping[Hashable, Product], share: float | None) -> KroneckerSums:
+    def _merged(self, products: Mapping[Hashable, KroneckerProduct], share: float | None) -> KroneckerSums:
         merged = dict(self.products)
         for use, new in products.items():
-            merged[use] = _merged(merged[use], new, share) if use in merged else new
+            merged[use] = merged[use].merged(new, share) if use in merged else new
         if len(merged) > 1:
             merged.pop(None, None)
-        if len({tuple(map(len, product.factors)) for product in merged.values()}) > 1:
+        if len({tuple(product.sizes) for product in merged.values()}) > 1:
             raise ValueError("These Kronecker factors differ in size from the earlier ones of the same parameter.")
         return KroneckerSums(merged)
 
@@ -84,37 +77,30 @@ class KroneckerSums:
         first, *others = self.products.values()
         return None if others else first.input_mean
 
+    def scaled(self, scale: float) -> KroneckerSums:
+        """The factors for a loss that is multiplied by ``scale``."""
+        return KroneckerSums({use: product.scaled(scale) for use, product in self.products.items()})
+
     def factors(self) -> list[Tensor]:
-        """Factors whose Kronecker product approximates the block of the row-major flattened parameter.
+        """Those of `product`."""
+        return list(self.product().factors)
+
+    def product(self) -> KroneckerProduct:
+        """The one product that approximates the block of the row-major flattened parameter.
 
         Several products ``L_k ⊗ R_k`` become the one with the same partial traces as their sum:
         ``(Σ tr(R_k) L_k) ⊗ (Σ tr(L_k) R_k) / Σ tr(L_k) tr(R_k)``.
         """
+        if len(self.products) == 1:
+            return next(iter(self.products.values()))
         products = [product.factors for product in self.products.values()]
-        if len(products) == 1:
-            return list(products[0])
         left = _sum([left * _trace(right) for left, right in products])
         right = _sum([right * _trace(left) for left, right in products])
-        return [left, right / _trace(left).clamp_min(torch.finfo(left.dtype).tiny)]
-
-
-def _merged(old: Product, new: Product, share: float | None) -> Product:
-    """Add the gradient factors, and move the input factor by ``share`` of the way to the new one."""
-    rows = old.rows if share == 0 else old.rows + new.rows
-
-    def mean(first: Tensor, second: Tensor) -> Tensor:
-        if share is None:
-            return first + (second - first) * new.rows / (rows + (rows == 0))
-        return first.lerp(second, share) if share else first
-
-    pairs = enumerate(zip(old.factors, new.factors))
-    factors = [mean(first, second) if axis == old.input_axis else first + second for axis, (first, second) in pairs]
-    means = None if old.input_mean is None or new.input_mean is None else mean(old.input_mean, new.input_mean)
-    return Product(factors, old.input_axis, means, rows)
+        return KroneckerProduct([left, right / _trace(left).clamp_min(torch.finfo(left.dtype).tiny)])
 
 
 def _trace(factor: Tensor) -> Tensor:
-    return (factor if factor.dim() == 1 else factor.diagonal()).sum()
+    return diagonal_of(factor).sum()
 
 
 def _sum(factors: list[Tensor]) -> Tensor:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from backjac.blocks import KroneckerSums
 from backjac.engine import Objective, Results
 from backjac.engine.second_order.kfra import Chain
 from backjac.extensions.base import Extension
@@ -29,16 +26,5 @@ class KFRA(KroneckerExtension):
             if sign > 0:
                 sums[p] = self.reduce(p, block, sums.get(p))
             else:  # B - b = -(-B + b)
-                sums[p] = _negated(self.reduce(p, block, _negated(sums[p])))
+                sums[p] = self.reduce(p, block, sums[p].scaled(-1)).scaled(-1)
         return sums
-
-
-def _negated(sums: KroneckerSums) -> KroneckerSums:
-    """With the sign of the gradient factors turned."""
-    products = {
-        use: product._replace(
-            factors=[f if axis == product.input_axis else -f for axis, f in enumerate(product.factors)]
-        )
-        for use, product in sums.products.items()
-    }
-    return replace(sums, products=products)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backjac import extensions
-from backjac.blocks import Block, KroneckerSums, Sharing
+from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
 from backjac.engine import ExactRoot, Gradient, Objective, Quantity, SampledRoot, compute
 from backjac.engine.backward.seeds import Seed
 from backjac.extensions.base import plus
@@ -21,7 +21,7 @@ from backjac.operators._problem import Options, Problem
 from backjac.operators.base import check_kind
 from backjac.operators.curvature import check_draws
 from backjac.operators.matrix_free import summed
-from backjac.operators.stored import Product, Stored
+from backjac.operators.stored import Stored
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -80,13 +80,14 @@ class Kronecker(Stored):
         products = {}
         for parameter in parameters.values():
             shards = filter(None, problem.ranks.each(sums.pop(parameter, None), parameter.device))
-            products[parameter] = Product(functools.reduce(KroneckerSums.joined, shards).factors())
+            products[parameter] = functools.reduce(KroneckerSums.joined, shards).product()
         self._store({name: p.shape for name, p in parameters.items()}, list(products.values()))
         if ekfac:
+            products = dict(zip(products, self._decomposed()))
             moments = _over_batches(problem, _Moments(products), seed, torch.add, "Correcting the eigenvalues")
             own = [moments.get(p, torch.zeros_like(product.eigenvalues())) for p, product in products.items()]
-            for product, spectrum in zip(products.values(), problem.ranks.sum(own)):
-                product.spectrum, product.corrected = spectrum, True
+            pairs = zip(self._products, problem.ranks.sum(own))
+            self._products = [product._replace(spectrum=spectrum, corrected=True) for product, spectrum in pairs]
 
     @property
     def factors(self) -> dict[str, list[Tensor]]:
@@ -97,13 +98,12 @@ class Kronecker(Stored):
 class _Moments(Quantity):
     """The sum of g² in the eigenbasis of each parameter's product."""
 
-    def __init__(self, products: Mapping[Tensor, Product]) -> None:
+    def __init__(self, products: Mapping[Tensor, KroneckerProduct]) -> None:
         self._products = products
 
     def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
         product = self._products[parameter]
-        shape = product.eigenvalues().shape
-        return plus(previous, block.eigenbasis_squares(product.bases).reshape(shape))
+        return plus(previous, block.eigenbasis_squares(product.bases).reshape(product.sizes))
 
 
 def _over_batches(
@@ -150,4 +150,4 @@ class Diagonal(Stored):
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
         diagonals = summed(problem, functools.partial(_DIAGONALS[kind], mc_samples))
         shapes = {name: p.shape for name, p in problem.model.parameters.items()}
-        self._store(shapes, [Product([diagonal.flatten()]) for diagonal in diagonals])
+        self._store(shapes, [KroneckerProduct([diagonal.flatten()]) for diagonal in diagonals])

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from backjac.blocks import Block, KroneckerSums, ZeroBlock
@@ -122,13 +121,8 @@ class Factors(Quantity):
 
     def _folded(self, parameter: Tensor, sums: KroneckerSums) -> list[Tensor]:
         """The factors, with a constant 1 among the inputs if the parameter's bias acts as its weight."""
-        factors, axis, mean, bias = sums.factors(), sums.input_axis, sums.input_mean, self._biases.get(parameter)
-        if bias is None or axis is None or mean is None:
-            return factors
-        if factors[axis].dim() == 2 and len(factors[1 - axis]) == bias.numel():
-            factors[axis] = folded = F.pad(factors[axis], (0, 1, 0, 1), value=1.0)
-            folded[-1, :-1] = folded[:-1, -1] = mean
-        return factors
+        product, bias = sums.product(), self._biases.get(parameter)
+        return list((product if bias is None else product.with_bias(bias.numel())).factors)
 
 
 def absorb(state: dict[str, Any], parameter: Tensor, summands: list[Tensor], excess: float, decay: float) -> bool:

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backjac.operators.linalg import decompose
+from backjac.blocks.kronecker_product import KroneckerProduct, decompose, diagonal_of
 from backjac.optim._base import all_finite
 from backjac.optim._ranks import Ranks
 
@@ -40,7 +40,7 @@ def refresh(states: Sequence[State], damping: float, eigen: bool, ranks: Ranks) 
     factors = [factor for state in states for factor in state["factors"]]
     if not factors:
         return 0.0
-    flat = iter(torch.stack([_diagonal(factor).mean().to(factors[0].device) for factor in factors]).tolist())
+    flat = iter(torch.stack([diagonal_of(factor).mean().to(factors[0].device) for factor in factors]).tolist())
     means = [[next(flat) for _ in state["factors"]] for state in states]
     sizes = [math.prod(map(len, state["factors"])) for state in states]
     overall = sum(math.prod(mean) * size for mean, size in zip(means, sizes)) / sum(sizes)
@@ -71,11 +71,9 @@ def refresh(states: Sequence[State], damping: float, eigen: bool, ranks: Ranks) 
 def precondition(state: State, matrix: Tensor, mean_eigenvalue: float) -> Tensor:
     """Solve with a layer's damped curvature. Until it has any, the model's mean eigenvalue stands in."""
     if "inverses" in state:
-        return _multiply(matrix, *state["inverses"])
+        return KroneckerProduct(state["inverses"]).multiply(matrix)
     if "bases" in state:
-        left, right = state["bases"]
-        rotated = _multiply(matrix, _transposed(left), right) / (state["moments"][0] + state["shifts"])
-        return _multiply(rotated, left, _transposed(right))
+        return _corrected(state).solve(matrix, state["shifts"])
     return matrix / mean_eigenvalue
 
 
@@ -98,7 +96,7 @@ def _decompose_all(jobs: Sequence[tuple[Tensor, float, float | None]], ranks: Ra
 def _decompose(factor: Tensor, scale: float, shift: float | None, extra: float = 0.0) -> Tensor:
     """The inverse of ``factor + shift * scale * I``, or its eigenvectors if there is no shift. NaN on failure."""
     shifted = factor / scale  # normalised, so that the scale of the loss cannot overflow anything
-    _diagonal(shifted).add_((shift or 0.0) + extra)
+    diagonal_of(shifted).add_((shift or 0.0) + extra)
     if factor.dim() == 1:
         return shifted if shift is None else shifted.reciprocal() / scale
     if shift is None:
@@ -115,27 +113,10 @@ def _change_basis(state: State, vectors: Sequence[Tensor], means: Sequence[float
         factor if basis is None else (factor @ basis * basis).sum(0).clamp_min(0)
         for factor, basis in zip(state["factors"], bases)
     )
-    if "bases" in state:
-        overlaps = [None if new is None else (old.mT @ new).square() for old, new in zip(state["bases"], bases)]
-        moments = _multiply(state["moments"][0], _transposed(overlaps[0]), overlaps[1])
-    else:
-        moments = torch.outer(left, right)
+    moments = _corrected(state).spectrum_in(bases) if "bases" in state else torch.outer(left, right)
     shifts = root * (left[:, None] * means[1] + right * means[0] + root * math.prod(means))
     state.update(bases=bases, moments=[moments], shifts=shifts)
 
 
-def _multiply(matrix: Tensor, left: Tensor | None, right: Tensor | None = None) -> Tensor:
-    """``left @ matrix @ right``, where a vector is a diagonal and None is the identity."""
-    if left is not None:
-        matrix = left @ matrix if left.dim() == 2 else left[:, None] * matrix
-    if right is not None:
-        matrix = matrix @ right if right.dim() == 2 else matrix * right
-    return matrix
-
-
-def _transposed(matrix: Tensor | None) -> Tensor | None:
-    return None if matrix is None else matrix.mT
-
-
-def _diagonal(factor: Tensor) -> Tensor:
-    return factor if factor.dim() == 1 else factor.diagonal()
+def _corrected(state: State) -> KroneckerProduct:
+    return KroneckerProduct(state["factors"], bases=state["bases"], spectrum=state["moments"][0], corrected=True)

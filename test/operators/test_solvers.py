@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from backjac.operators.linalg import decompose
+from backjac.blocks.kronecker_product import decompose
 from backjac.operators.solvers import conjugate_gradients, minimal_residuals
 from test.operators import dense
 

@@ -1,0 +1,168 @@
+"""A Kronecker product and its algebra: what blocks measure, operators store and the optimizer inverts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class KroneckerProduct(NamedTuple):
+    """The symmetric matrix ``kron(*factors)``, over the entries of one parameter in row-major order.
+
+    Methods that take ``vectors`` accept one vector or a stack of them, in any shape. `multiply` and `solve` keep it.
+
+    Attributes:
+        factors: One or two. A 1-D factor is a diagonal.
+        input_axis: Which factor is a mean over the layer's inputs, if any. The others are sums.
+        input_mean: The mean of those inputs, if a bias can be folded in.
+        rows: How many inputs these means are over.
+        bases: Each factor's eigenvectors as columns, or None for a diagonal. Empty until `decomposed`.
+        spectrum: The eigenvalues, with an axis for each factor. None until `decomposed`.
+        corrected: The spectrum was measured in the bases (EKFAC), so these two define the matrix, not the factors.
+    """
+
+    factors: list[Tensor]
+    input_axis: int | None = None
+    input_mean: Tensor | None = None
+    rows: Tensor | int = 0
+    bases: Sequence[Tensor | None] = ()
+    spectrum: Tensor | None = None
+    corrected: bool = False
+
+    @property
+    def sizes(self) -> list[int]:
+        """The size of each factor."""
+        return [len(factor) for factor in self.factors]
+
+    # Measuring.
+
+    def merged(self, other: KroneckerProduct, share: float | None = None) -> KroneckerProduct:
+        """Add the factors that are sums, and move the input factor by ``share`` of the way to that of ``other``.
+
+        By default, ``share`` is the other's share of the rows.
+        """
+        rows = self.rows if share == 0 else self.rows + other.rows
+
+        def mean(old: Tensor, new: Tensor) -> Tensor:
+            if share is None:
+                return old + (new - old) * other.rows / (rows + (rows == 0))
+            return old.lerp(new, share) if share else old
+
+        pairs = enumerate(zip(self.factors, other.factors))
+        factors = [mean(old, new) if axis == self.input_axis else old + new for axis, (old, new) in pairs]
+        means = None if self.input_mean is None or other.input_mean is None else mean(self.input_mean, other.input_mean)
+        return KroneckerProduct(factors, self.input_axis, means, rows)
+
+    def scaled(self, scale: float) -> KroneckerProduct:
+        """With every factor but the input factor multiplied by ``scale``, as for a loss that is."""
+        factors = [factor if axis == self.input_axis else factor * scale for axis, factor in enumerate(self.factors)]
+        return KroneckerProduct(factors, self.input_axis, self.input_mean, self.rows)
+
+    def with_bias(self, size: int) -> KroneckerProduct:
+        """With a bias of ``size`` entries folded in as the weight of a last input that is 1. Itself if it cannot be."""
+        axis, factors = self.input_axis, list(self.factors)
+        if axis is None or self.input_mean is None or factors[axis].dim() != 2 or len(factors[1 - axis]) != size:
+            return self
+        factors[axis] = folded = F.pad(factors[axis], (0, 1, 0, 1), value=1.0)
+        folded[-1, :-1] = folded[:-1, -1] = self.input_mean
+        return KroneckerProduct(factors, axis, None, self.rows)
+
+    # Algebra.
+
+    def multiply(self, vectors: Tensor) -> Tensor:
+        """``A v``."""
+        if self.corrected:
+            return self.from_eigenbasis(self.to_eigenbasis(vectors) * self.eigenvalues()).reshape(vectors.shape)
+        return self._apply(self.factors, vectors).reshape(vectors.shape)
+
+    def solve(self, vectors: Tensor, damping: float | Tensor) -> Tensor:
+        """``(A + damping)⁻¹ v``, once `decomposed`. The damping may differ from one eigenvalue to the next."""
+        return self.from_eigenbasis(self.to_eigenbasis(vectors) / (self.eigenvalues() + damping)).reshape(vectors.shape)
+
+    def diagonal(self) -> Tensor:
+        """``[*sizes]``."""
+        if self.corrected:
+            squares = [None if basis is None else basis.square() for basis in self.bases]
+            return self._apply(squares, self.eigenvalues())[0]
+        return functools.reduce(torch.outer, map(diagonal_of, self.factors))
+
+    # The eigenbasis.
+
+    def decomposed(self) -> KroneckerProduct:
+        """The same matrix with its ``bases`` and ``spectrum``, found in float64."""
+        if self.spectrum is not None:
+            return self
+        values, bases = zip(*map(_significant_eigenpairs, self.factors))
+        return self._replace(bases=bases, spectrum=functools.reduce(torch.outer, values))
+
+    def eigenvalues(self) -> Tensor:
+        """``[*sizes]``, once `decomposed`."""
+        assert self.spectrum is not None, "The product is not decomposed."
+        return self.spectrum
+
+    def to_eigenbasis(self, vectors: Tensor) -> Tensor:
+        """``[V, *sizes]``: the coordinates of the vectors along the eigenvectors."""
+        return self._apply([None if basis is None else basis.mT for basis in self.bases], vectors)
+
+    def from_eigenbasis(self, coordinates: Tensor) -> Tensor:
+        """``[V, *sizes]``: undo `to_eigenbasis`."""
+        return self._apply(self.bases, coordinates)
+
+    def spectrum_in(self, bases: Sequence[Tensor | None]) -> Tensor:
+        """``[*sizes]``: the diagonal of this `decomposed` matrix in other bases."""
+        overlaps = [
+            None if old is None or new is None else (new.mT @ old).square() for old, new in zip(self.bases, bases)
+        ]
+        return self._apply(overlaps, self.eigenvalues())[0]
+
+    def _apply(self, matrices: Sequence[Tensor | None], vectors: Tensor) -> Tensor:
+        """``[V, *sizes]``: each matrix acts on its own axis. None is the identity."""
+        sizes = self.sizes
+        stack = vectors.reshape(-1 if all(sizes) else 1, *sizes).to(self.factors[0].dtype)
+        for axis, matrix in zip(range(-len(sizes), 0), matrices, strict=True):
+            if matrix is None:
+                continue
+            if matrix.dim() == 1:
+                stack = stack * (matrix if axis == -1 else matrix[:, None])
+            else:
+                stack = stack @ matrix.mT if axis == -1 else matrix.expand(len(stack), -1, -1) @ stack
+        return stack
+
+
+def diagonal_of(factor: Tensor) -> Tensor:
+    """A view of the diagonal of a factor, which may be 1-D."""
+    return factor if factor.dim() == 1 else factor.diagonal()
+
+
+def _significant_eigenpairs(factor: Tensor) -> tuple[Tensor, Tensor | None]:
+    if factor.dim() == 1 or not len(factor):
+        return factor.flatten(), None
+    values, vectors = decompose(factor.double())
+    # The rest is the rounding of a rank-deficient factor, which the other factor would blow up beyond the damping.
+    significant = values > values[-1] * max(torch.finfo(factor.dtype).eps, len(values) * torch.finfo(values.dtype).eps)
+    return (values * significant).to(factor.dtype), vectors.to(factor.dtype)
+
+
+def decompose(factor: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues, ascending and never negative, and the eigenvectors of a positive semi-definite matrix.
+
+    LAPACK may fail on a rank-deficient or badly scaled matrix, so this scales it, and if need be tries again in
+    float64 and then with a shift, which leaves the eigenvectors as they are. If all that fails, both are NaN.
+    """
+    wide = factor.to(torch.promote_types(factor.dtype, torch.float32))
+    scale = wide.diagonal().amax().clamp_min(torch.finfo(wide.dtype).tiny)
+    for dtype, shift in ((wide.dtype, 0.0), (torch.float64, 0.0), (torch.float64, 1e-3)):
+        matrix = wide.to(dtype) / scale
+        matrix.diagonal().add_(shift)
+        with contextlib.suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+            values, vectors = torch.linalg.eigh(matrix)
+            if (values.sum() + vectors.sum()).isfinite():
+                return ((values - shift).clamp_min(0) * scale).to(wide.dtype), vectors.to(wide.dtype).contiguous()
+    return wide.new_full(wide.shape[:1], math.nan), torch.full_like(wide, math.nan)
