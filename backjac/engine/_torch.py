@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from backjac.errors import ModifiedValueError, UnsupportedError
 
@@ -26,6 +28,8 @@ MEAN = 1  # how ATen writes reduction="mean"
 
 _C: Any = torch._C
 _autograd: Any = torch.autograd
+
+AccumulateGrad: type = _C._functions.AccumulateGrad  #: the node of a leaf, which it holds as ``variable``
 
 
 class Layout(NamedTuple):
@@ -74,6 +78,15 @@ def layouts(node: Node) -> list[Layout]:
     return [Layout(torch.Size(meta.shape), meta.dtype, meta.device) for meta in node._input_metadata]
 
 
+def plain_layouts(node: Node) -> tuple[tuple[tuple[int, ...], torch.dtype, torch.device], ...]:
+    """`layouts` as bare tuples, which are quicker to make."""
+    outputs = node._input_metadata
+    if len(outputs) == 1:
+        meta = outputs[0]
+        return ((tuple(meta.shape), meta.dtype, meta.device),)
+    return tuple([(tuple(meta.shape), meta.dtype, meta.device) for meta in outputs])
+
+
 def is_custom(node: Node) -> bool:
     """Whether the node belongs to an `autograd.Function` written in Python."""
     return isinstance(node, BackwardCFunction)
@@ -100,19 +113,35 @@ def option(node: Node, name: str, default: Any = ...) -> Any:
     return tuple(map(_signed, value)) if isinstance(value, tuple) else _signed(value)
 
 
+def options_reader(node: Node, names: Sequence[str] | None) -> Callable[[Node], Any] | None:
+    """Reads in one call those of these options (None: all) that nodes of this type have. None if they have none."""
+    recorded = {name.removeprefix("_saved_") for name in dir(type(node)) if name.startswith("_saved_")}
+    present = sorted((recorded if names is None else recorded & {*names}) - {*_tensor_names(node)})
+    return operator.attrgetter(*(f"_saved_{name}" for name in present)) if present else None
+
+
 def _signed(value: Any) -> Any:
     # Autograd hands negative integers over as unsigned ones.
     return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
 
 
-_TENSOR_NAMES: dict[type, list[str]] = {}
+@functools.cache
+def _tensor_attributes(cls: type) -> dict[str, tuple[str, str]]:
+    """For each tensor that nodes of this type can save, the attributes that hold it packed and unpacked."""
+    names = [name.removeprefix("_raw_saved_") for name in dir(cls) if name.startswith("_raw_saved_")]
+    return {name: (f"_raw_saved_{name}", f"_saved_{name}") for name in names}
 
 
-def _tensor_names(node: Node) -> list[str]:
-    if type(node) not in _TENSOR_NAMES:
-        raw = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
-        _TENSOR_NAMES[type(node)] = [name.removeprefix("_raw_saved_") for name in raw]
-    return _TENSOR_NAMES[type(node)]
+_CUSTOM_ATTRIBUTES = {"tensors": ("_raw_saved_tensors", "saved_tensors")}
+
+
+def _tensor_names(node: Node) -> dict[str, tuple[str, str]]:
+    return _CUSTOM_ATTRIBUTES if isinstance(node, BackwardCFunction) else _tensor_attributes(type(node))
+
+
+def saves_tensors(node: Node) -> bool:
+    """Whether nodes of this type ever do."""
+    return bool(_tensor_names(node))
 
 
 def can_save(node: Node, name: str) -> bool:
@@ -122,7 +151,12 @@ def can_save(node: Node, name: str) -> bool:
 def _is_recomputed(node: Node, name: str) -> bool:
     """Whether a hook supplies the saved tensor, as under checkpointing."""
     with _INTACT:
-        raw = getattr(node, f"_raw_saved_{name}")
+        return _has_hook(node, getattr(node, f"_raw_saved_{name}"))
+
+
+def _has_hook(node: Node, raw: Any) -> bool:
+    if raw is None or (type(raw) is not tuple and raw.unpack_hook is None):
+        return False
     hooks = [item.unpack_hook for item in (raw if isinstance(raw, tuple) else [raw]) if item and item.unpack_hook]
     if any(map(_is_selective, hooks)):
         raise UnsupportedError(
@@ -151,8 +185,10 @@ def _read(node: Node, name: str) -> Any:
 
 def saved(node: Node, name: str) -> Any:
     """A tensor that the forward operation saved, still attached to the graph; None if none was needed."""
-    if not _is_recomputed(node, name):
-        return _read(node, name)
+    packed, unpacked = _tensor_names(node)[name]
+    with _INTACT:
+        if not _has_hook(node, getattr(node, packed)):
+            return getattr(node, unpacked)
     shared = _recomputation.get()
     with shared.first_read(node, name) if shared else contextlib.nullcontext():
         return _in_own_task(functools.partial(_read, node, name))
@@ -186,12 +222,14 @@ class Recomputation:
 _recomputation: ContextVar[Recomputation | None] = ContextVar("recomputation", default=None)
 
 
-def stored_tensors(node: Node) -> Iterator[Tensor]:
+def stored_tensors(node: Node) -> list[Tensor]:
     """The saved tensors that cost nothing to read. Raises if one was freed or changed in place."""
-    for name in _tensor_names(node):
-        if not _is_recomputed(node, name):
-            value = _read(node, name)
-            yield from (item for item in (value if isinstance(value, tuple) else [value]) if item is not None)
+    found = []
+    with _INTACT:
+        for packed, unpacked in _tensor_names(node).values():
+            if not _has_hook(node, getattr(node, packed)) and (value := getattr(node, unpacked)) is not None:
+                found += [item for item in value if item is not None] if type(value) is tuple else [value]
+    return found
 
 
 class _Intact(contextlib.AbstractContextManager[None]):
@@ -299,6 +337,25 @@ def math_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
 
 #: (roots, their gradients, retain_graph, create_graph, inputs, allow_unreachable, accumulate_grad)
 run_backward: Callable[..., Any] = _autograd._engine_run_backward
+
+
+def backward_entry() -> Callable[..., Any]:
+    """`run_backward`, or what `route_backward` or another library has put in its place."""
+    return _autograd._engine_run_backward  # type: ignore[no-any-return]
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each ATen call of this thread between `push` and `pop`, which may be called from two hooks."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call would import the compiler
+
+    def push(self) -> None:
+        _C._push_on_torch_dispatch_stack(self)
+
+    def pop(self) -> None:
+        _C._pop_torch_dispatch_stack(None)
 
 
 def route_backward(through: Callable[..., Any]) -> None:
