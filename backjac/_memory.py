@@ -128,20 +128,22 @@ def set_memory_limit(n_bytes: int | None) -> None:
 
 def require_room(n_bytes: int, device: torch.device, what: str, remedy: str) -> None:
     """Raise `MemoryLimitError` if ``n_bytes`` for ``what`` exceed the limit on ``device``."""
-    if device.type == "meta":
+    if device.type == "meta" or (device.type == "cuda" and _limit is None and n_bytes <= _NOT_WORTH_A_DRIVER_CALL):
         return
-    limit: float
-    if _limit is not None:
-        limit, source = _limit, "the limit given to backjac.set_memory_limit"
-    elif device.type == "cpu":
-        limit, source = _host_bytes(), "this machine's memory"
-    elif device.type == "cuda" and n_bytes > _NOT_WORTH_A_DRIVER_CALL:
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        limit, source = torch.cuda.mem_get_info(device)[0] + cached, f"the free memory of {device}"
-    else:
-        return
-    if n_bytes > limit:
+    if n_bytes > (limit := room(device)):
+        source = "this machine's memory" if device.type == "cpu" else f"the free memory of {device}"
+        source = source if _limit is None else "the limit given to backjac.set_memory_limit"
         raise MemoryLimitError(f"{what} would take {_readable(n_bytes)}, but {source} is {_readable(limit)}. {remedy}")
+
+
+def room(device: torch.device) -> float:
+    """The bytes that one result may take on ``device``; infinite where that is not known."""
+    if _limit is not None:
+        return _limit
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return _host_bytes() if device.type == "cpu" else math.inf
 
 
 @functools.cache
