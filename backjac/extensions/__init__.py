@@ -15,6 +15,7 @@ from backjac.extensions.hessian import BatchDiagHessian, DiagHessian, DiagHessia
 from backjac.extensions.kfra import KFRA
 from backjac.extensions.kronecker import KFAC, KFLR
 from backjac.extensions.products import GGNMP, HMP
+from backjac.extensions.projections import GradDot, ProjectedGrad
 
 __all__ = [
     "BatchDiagGGNExact",
@@ -31,11 +32,13 @@ __all__ = [
     "ExactRoot",
     "Extension",
     "GGNMP",
+    "GradDot",
     "Gradient",
     "HMP",
     "KFAC",
     "KFLR",
     "KFRA",
+    "ProjectedGrad",
     "SampledRoot",
     "SqrtGGNExact",
     "SqrtGGNMC",

@@ -10,11 +10,13 @@ from backjac import extensions
 from benchmarks.contestants.common import MAX_NORM
 
 QUANTITIES = {
-    "BatchL2Grad": extensions.BatchL2Grad,
-    "ClippedGradSum": partial(extensions.ClippedGradSum, MAX_NORM),
-    "Variance": extensions.Variance,
-    "DiagGGNMC": extensions.DiagGGNMC,
-    "KFAC": extensions.KFAC,
+    "BatchL2Grad": lambda _: extensions.BatchL2Grad(),
+    "ClippedGradSum": lambda _: extensions.ClippedGradSum(MAX_NORM),
+    "Variance": lambda _: extensions.Variance(),
+    "DiagGGNMC": lambda _: extensions.DiagGGNMC(),
+    "KFAC": lambda _: extensions.KFAC(),
+    "GradDot": lambda model: extensions.GradDot({p: torch.randn_like(p)[None] for p in model.parameters()}),
+    "ProjectedGrad": lambda _: extensions.ProjectedGrad(1024),
 }
 
 
@@ -28,11 +30,11 @@ def extended_gradient(workload):
 
 
 def quantity(name, workload):
-    backjac.extend(workload.model)
+    extension = QUANTITIES[name](backjac.extend(workload.model))
 
     def run(batch=workload):
         loss = batch.loss()
-        with backjac.extract(QUANTITIES[name]()):
+        with backjac.extract(extension):
             loss.backward()
 
     return run

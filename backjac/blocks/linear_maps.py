@@ -1,0 +1,152 @@
+"""Linear functions of a block's values, applied to its factors: products with given vectors, and random projections."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from backjac.blocks import cost
+from backjac.blocks.base import Block
+from backjac.blocks.dense import ZeroBlock
+from backjac.blocks.embedding import OneHot
+from backjac.blocks.operands import OuterOperand
+from backjac.blocks.outer import OuterBlock
+from backjac.blocks.sums import SumBlock
+
+OVERSAMPLING = 4
+"""Each side of a matrix is projected to this many times √size, and the product is then folded to size.
+
+Two sides of √size alone leave an inner product of rank-one matrices a relative variance of 4 / √size. This gives
+a quarter of that, and the wider products still take about as long as reading their operands.
+"""
+
+
+def dots(block: Block, vectors: Tensor) -> Tensor:
+    """``[V, N, K]``: the inner products of the block's values with ``vectors``, ``[K, *shape]``."""
+    if isinstance(block, SumBlock):
+        return functools.reduce(torch.add, (dots(part, vectors) for part in block.parts))
+    count, result = len(vectors), _zeros(block, len(vectors))
+    if isinstance(block, OuterBlock) and _dots_by_factors(block, count):
+        matrices = vectors.reshape(count, *block.layout)
+        # The wider side goes through the matrices, so that the intermediate result is as narrow as the other.
+        flip = block.left.stacked if isinstance(block.inputs, OneHot) else block.left.features < block.right.features
+        kept = block.left if flip else block.right
+        for columns, rows, tile in block._outer_tiles(count * kept.footprint):
+            wide, narrow = (tile.right, tile.left) if flip else (tile.left, tile.right)
+            products = _times(wide, matrices.mT if flip else matrices) * _operand(narrow)
+            result[columns, rows] = products.flatten(3).sum(3, dtype=block.dtype).movedim(0, 2)
+        return result
+    flat = vectors.reshape(count, block.shape.numel()).to(block.dtype)
+    for rows, values in _panels(block, count):
+        result[:, rows] = values @ flat.mT
+    return result
+
+
+def _dots_by_factors(block: OuterBlock, count: int) -> bool:
+    """Each vector costs as much as one more weight gradient, so many are better met by forming a few values."""
+    is_lookup = isinstance(block.inputs, OneHot)
+    return is_lookup or count * block.positions <= block.positions + cost.MEMORY
+
+
+def projected(block: Block, size: int, seed: int) -> Tensor:
+    """``[V, N, at most size]``: ``fold(Aᵀ g B)``, with g seen as a matrix of ``shape[0]`` rows.
+
+    A and B hold random signs, scaled so that ``E[A Aᵀ] = I``, and `_folded` keeps inner products in expectation too.
+    The map depends on the shape, the size and the seed alone, however the block is factored. Values that have at most
+    ``size`` entries stay as they are.
+    """
+    shape = (block.shape[:1].numel(), block.shape[1:].numel())
+    widths = _widths(*shape, size)
+    scale = math.prod(width for width, length in zip(widths, shape) if width < length) ** -0.5
+    return _folded(_two_sided(block, shape, widths, seed).flatten(2) * scale, size, seed)
+
+
+def _widths(rows: int, columns: int, size: int) -> tuple[int, int]:
+    """What each side is projected to. A vector is only folded, and a thin matrix fills the size with its long side."""
+    if min(rows, columns) <= 1:
+        return rows, columns
+    width = max(OVERSAMPLING * math.isqrt(size), -(-size // min(rows, columns)))
+    return min(rows, width), min(columns, width)
+
+
+def _two_sided(block: Block, shape: tuple[int, int], widths: tuple[int, int], seed: int) -> Tensor:
+    """``[V, N, *widths]``: ``Aᵀ g B`` for matrices of signs."""
+    if isinstance(block, SumBlock):
+        return functools.reduce(torch.add, (_two_sided(part, shape, widths, seed) for part in block.parts))
+
+    def signs(axis: int, like: Tensor) -> Tensor:
+        return _signs((seed, axis), shape[axis], widths[axis], like.dtype, block.device)
+
+    result = _zeros(block, *widths)
+    if isinstance(block, OuterBlock) and block.right.features == shape[1] and widths != shape:
+        for columns, rows, tile in block._outer_tiles(math.prod(widths)):
+            like = _operand(tile.gradients)
+            left = _narrowed(tile.left, signs(0, like).unflatten(0, (tile.left.groups, -1)))
+            right = _narrowed(tile.right, signs(1, like)[None])
+            result[columns, rows] = left.flatten(2, 3).mT @ right.flatten(2, 3).to(left.dtype)
+        return result
+    for rows, values in _panels(block, 1):
+        values = values.unflatten(2, shape)
+        values = values if widths[1] == shape[1] else values @ signs(1, values)
+        result[:, rows] = values if widths[0] == shape[0] else (values.mT @ signs(0, values)).mT
+    return result
+
+
+def _narrowed(side: OuterOperand, signs: Tensor) -> Tensor:
+    """``[V, N, G, T, width]``: the side's vectors times ``signs``, ``[G or 1, D, width]``."""
+    if signs.shape[:2] == (1, signs.shape[2]) and not isinstance(side, OneHot):
+        return _operand(side)  # the identity
+    return _times(side, signs.expand(side.groups, -1, -1)[None])[0]
+
+
+def _folded(values: Tensor, size: int, seed: int) -> Tensor:
+    """``[..., D] -> [..., at most size]``, as in a count sketch: entry i, with a random sign, is added to i % size."""
+    length = values.shape[-1]
+    if length <= size:
+        return values
+    signed = values * _signs((seed, 2), length, 1, values.dtype, values.device)[:, 0]
+    return (F.pad(signed, (0, -length % size)) if length % size else signed).unflatten(-1, (-1, size)).sum(-2)
+
+
+@functools.lru_cache(maxsize=64)
+def _signs(key: tuple[int, int], length: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """``[length, width]``: ±1, drawn on the CPU so that every device has the same. The identity if it is square."""
+    with torch.inference_mode(False):
+        if length == width:
+            return torch.eye(length, dtype=dtype, device=device)
+        generator = torch.Generator().manual_seed(zlib.crc32(repr((key, length, width)).encode()))
+        bits = torch.randint(2, (length, width), generator=generator, dtype=torch.int8, device="cpu")
+        return (2 * bits - 1).to(device, dtype)
+
+
+def _times(side: OuterOperand, matrices: Tensor) -> Tensor:
+    """``[K, V, N, G, T, E]``: the side's vectors times each of ``matrices``, ``[K, G, D, E]``."""
+    if isinstance(side, OneHot):
+        return matrices[:, 0, side.rows][:, None, :, None]
+    vectors = _operand(side)
+    return torch.einsum("vngtd,kgde->kvngte", vectors, matrices.to(vectors.dtype))
+
+
+def _operand(side: OuterOperand) -> Tensor:
+    """``[V, N, G, T, D]``. Neither the user's vectors nor unscaled sums need fit into the range of float16."""
+    return side.ordered.float() if side.ordered.dtype == torch.float16 else side.ordered
+
+
+def _panels(block: Block, partners: int) -> Iterator[tuple[slice, Tensor]]:
+    """The values ``[V, n, P]`` of a few samples at a time: enough to be worth reading that many vectors for."""
+    if isinstance(block, ZeroBlock):
+        return
+    size, like = block.shape.numel(), _zeros(block, 0)
+    least, most = (cost.items_per_chunk(block.columns * size, like, chunks) for chunks in (1, cost.PANEL_CHUNKS))
+    for rows in cost.slices(block.samples, max(least, min(partners, most))):
+        yield rows, block.select(rows).dense().reshape(block.columns, rows.stop - rows.start, size)
+
+
+def _zeros(block: Block, *shape: int) -> Tensor:
+    return torch.zeros(block.columns, block.samples, *shape, dtype=block.dtype, device=block.device)

@@ -1,0 +1,80 @@
+"""Each per-sample gradient g_n, seen along a few directions: given ones, or random ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from backjac.blocks import Block, linear_maps
+from backjac.engine import Objective
+from backjac.extensions.base import PerSample
+
+
+class GradDot(PerSample):
+    """``grad_dot``, ``[N, K]``: the inner products ⟨g_n, v_k⟩ with K vectors, without holding the g_n.
+
+    Sum it over the parameters for the inner products of the whole gradients.
+
+    Args:
+        vectors: ``[K, *p.shape]`` for each parameter p, as ``{p: tensor}``. A parameter that is left out gets zeros.
+    """
+
+    attribute = "grad_dot"
+
+    def __init__(self, vectors: Mapping[Tensor, Tensor]) -> None:
+        form = "GradDot takes a dictionary from each parameter p to its vectors [K, *p.shape]"
+        if not isinstance(vectors, Mapping):
+            raise TypeError(f"{form}, but got a {type(vectors).__name__}. Pass dict(zip(model.parameters(), vectors)).")
+        for parameter, stack in vectors.items():
+            if not isinstance(parameter, Tensor):
+                raise TypeError(f"{form}, but has the key {parameter!r}. Use the parameter itself, not its name.")
+            if not isinstance(stack, Tensor) or stack.is_complex():
+                raise TypeError(f"{form}, but one value is no real tensor.")
+            if not stack.dim() or stack.shape[1:] != parameter.shape:
+                raise ValueError(
+                    f"{form}, but a parameter of shape {list(parameter.shape)} has {list(stack.shape)}. "
+                    "For one vector v, pass v[None]."
+                )
+        if len(counts := sorted({len(stack) for stack in vectors.values()})) != 1:
+            raise ValueError(
+                f"{form}, with the same K for all, but " + (f"K is {counts}." if counts else "it is empty.")
+            )
+        self.vectors, self._count = dict(vectors), counts[0]
+
+    def check(self, objective: Objective, columns: int) -> None:
+        if self.vectors.keys().isdisjoint(objective.parameters.values()):
+            raise ValueError(
+                "None of the keys of GradDot's vectors is a trainable parameter of this model. Use the tensors of its "
+                "parameters(), not copies or those of another model."
+            )
+
+    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
+        if parameter not in self.vectors:
+            return torch.zeros(block.samples, self._count, dtype=block.dtype, device=block.device)
+        return linear_maps.dots(block, self.vectors[parameter].to_dense().to(block.device))[0]
+
+
+class ProjectedGrad(PerSample):
+    """``projected_grad``, ``[N, at most size]``: a random projection of each g_n, with unbiased inner products.
+
+    Neither the g_n nor a matrix ``[size, P]`` is held. A parameter with at most ``size`` entries keeps its exact g_n.
+
+    Args:
+        size: How many numbers to keep of each parameter's gradient.
+        seed: With the parameter's shape and ``size``, it fixes the projection: in every pass, process and device.
+    """
+
+    attribute = "projected_grad"
+
+    def __init__(self, size: int, seed: int = 0) -> None:
+        if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
+            raise ValueError(f"size must be a positive integer, but got {size!r}.")
+        if not isinstance(seed, Integral):
+            raise TypeError(f"seed must be an integer, but got {seed!r}.")
+        self.size, self._projection_seed = int(size), int(seed)  # `seed` is what the sweep starts from
+
+    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
+        return linear_maps.projected(block, self.size, self._projection_seed)[0]

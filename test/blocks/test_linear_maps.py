@@ -1,0 +1,57 @@
+"""Dot products and projections of every kind of block, against those of the values that autograd gives."""
+
+import pytest
+import torch
+from torch import nn
+
+from backjac.blocks import Block, DenseBlock
+from backjac.blocks.linear_maps import dots, projected
+from test.blocks.cases import COLUMNS, SAMPLES, added, assert_close, transposed
+
+
+def flat(values, leading):
+    return values.reshape(*values.shape[:leading], -1)
+
+
+def projection_matrix(shape, size, seed, device="cpu"):
+    """``[P, at most size]``: the image of each unit vector."""
+    count = torch.Size(shape).numel()
+    units = torch.eye(count, dtype=torch.float64, device=device).view(1, count, *shape)
+    return projected(DenseBlock(units), size, seed)[0]
+
+
+@pytest.mark.parametrize("count", [1, 3, 40])
+def test_dots(build, make, tiling, count):
+    block, values = build(make)
+    vectors = make.randn(count, *block.shape)
+    assert_close(dots(block, vectors), flat(values, 2) @ flat(vectors, 1).T)
+
+
+@pytest.mark.parametrize("size", [1, 5, 14, 216])
+def test_every_factoring_has_the_same_projection(build, make, tiling, size):
+    block, values = build(make)
+    found = projected(block, size, 3)
+    assert found.shape == (COLUMNS, SAMPLES, min(size, block.shape.numel()))
+    assert_close(found, flat(values, 2) @ projection_matrix(block.shape, size, 3, make.device))
+
+
+@pytest.mark.parametrize(("shape", "size"), [((11,), 4), ((5, 6), 1), ((2, 9), 3), ((9, 9), 4), ((3, 1, 2), 4)])
+def test_projections_are_unbiased(shape, size):
+    """An entry of M Mᵀ has a variance of at most 1, so a mean over 400 seeds is within 0.25 of the identity's."""
+    grams = torch.stack([(m := projection_matrix(shape, size, seed)) @ m.T for seed in range(400)])
+    assert (grams.mean(0) - torch.eye(len(m))).abs().max() < 0.25
+    assert grams.mean(0).diagonal().mean() == pytest.approx(1, abs=0.02)
+
+
+def test_small_values_stay_as_they_are():
+    assert_close(projection_matrix((3, 4), 12, 0), torch.eye(12, dtype=torch.float64))
+
+
+def test_large_factors_are_never_multiplied_out(make, monkeypatch):
+    tied = added(make.layer(nn.Embedding(40, 30), 3), make.layer(nn.Linear(30, 40), 3, 30))
+    cases = [tied, transposed(make.layer(nn.Linear(40, 30), 50, 40)), make.layer(nn.Conv2d(4, 40, 3), 4, 5, 5)]
+    monkeypatch.setattr(Block, "dense", None)
+    for block, values in cases:
+        vector = make.randn(1, *block.shape)
+        assert_close(dots(block, vector), flat(values, 2) @ flat(vector, 1).T)
+        assert projected(block, 16, 0).shape == (COLUMNS, SAMPLES, 16)
