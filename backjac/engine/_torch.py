@@ -92,6 +92,13 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
+def aligned_edges(node: Node) -> list[Edge]:
+    """For a custom function that returns its last arguments: the edge of each output. Only tensors have edges."""
+    edges = (edge for edge in node.next_functions if edge[0] is not None)
+    by_argument = [next(edges) if needed else (None, 0) for needed in node.needs_input_grad]
+    return by_argument[len(by_argument) - len(node._input_metadata) :]
+
+
 def kind_of(node: Node) -> str:
     """The operation's name: "Addmm" for AddmmBackward0, "Cube.apply" for a custom function."""
     return f"{_stem(type(node).__name__)}.apply" if is_custom(node) else _stem(type(node).__name__)

@@ -12,26 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backjac.engine._torch import Node, can_save, layouts, math_attention, option, saved
-from backjac.engine.graph import kinds
+from backjac.engine.graph.rule import Rule
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
 
 
-def rebuild(node: Node, kind: str, plain: bool) -> list[Tensor] | None:
-    """The node's outputs from plain operations, or None if the node serves as it is.
-
-    Recurrent layers and grouped products are always rebuilt, to expose their weights as Linear layers. With ``plain``,
-    so are attention and Hardsigmoid, which have no second derivative, and weight norm, whose own is wrong.
-    """
-    rule = _LAYERS.get(kind) or (_SECOND_ORDER.get(kind) if plain else None)
-    if rule is None:
+def rebuild(node: Node, rule: Rule, plain: bool) -> list[Tensor] | None:
+    """The node's outputs from plain operations, or None if the node serves as it is."""
+    write_out = rule.write_out or (rule.write_out_plain if plain else None)
+    if write_out is None:
         return None
     with torch.enable_grad(), torch.autocast(layouts(node)[0].device.type, enabled=False):
-        return rule(node)
+        return write_out(node)
 
 
-def _attention(node: Node) -> list[Tensor] | None:
+def attention(node: Node) -> list[Tensor] | None:
     if option(node, "dropout_p"):
         return None  # the kernel's random mask cannot be drawn again
     query, key, value = (saved(node, name) for name in ("query", "key", "value"))
@@ -42,16 +38,16 @@ def _attention(node: Node) -> list[Tensor] | None:
     return [math_attention(query, key, value, mask, option(node, "scale"))]
 
 
-def _weight_norm(node: Node) -> list[Tensor]:
+def weight_norm(node: Node) -> list[Tensor]:
     direction = saved(node, "v")
     return [direction * (saved(node, "g") / torch.norm_except_dim(direction, 2, option(node, "dim")))]
 
 
-def _hardsigmoid(node: Node) -> list[Tensor]:
+def hardsigmoid(node: Node) -> list[Tensor]:
     return [F.hardtanh(saved(node, "self"), -3, 3) / 6 + 0.5]
 
 
-def _experts(node: Node) -> list[Tensor] | None:
+def experts(node: Node) -> list[Tensor] | None:
     """Consecutive runs of the rows of ``x [R, I]``, each times its own matrix of ``weights [E, I, O]``."""
     x, weights = saved(node, "self"), saved(node, "mat2")
     if x is None or weights is None or (x.dim(), weights.dim()) != (2, 3):
@@ -92,7 +88,7 @@ def _unroll(cell: Cell, x: Tensor, state: State, weights: Sequence[Tensor], reve
     return torch.stack(outputs[::-1] if reverse else outputs), *state
 
 
-def _mkldnn_layer(node: Node) -> list[Tensor]:
+def mkldnn_layer(node: Node) -> list[Tensor]:
     x = saved(node, "input")
     weights = [saved(node, f"weight{i}").to(x.dtype) for i in range(4 if option(node, "has_biases") else 2)]
     state = saved(node, "hx_").to(x.dtype), saved(node, "cx_").to(x.dtype)
@@ -117,9 +113,3 @@ def _cudnn_rnn(node: Node) -> list[Tensor] | None:
             last.append(tuple(final))
         x = torch.cat(outputs, 2)
     return [x.transpose(0, 1) if option(node, "batch_first") else x, *map(torch.stack, zip(*last))]
-
-
-_Rules = dict[str, Callable[[Node], list[Tensor] | None]]
-_LAYERS: _Rules = {"MkldnnRnnLayer": _mkldnn_layer, "CudnnRnn": _cudnn_rnn, "GroupedMm": _experts}
-_SECOND_ORDER: _Rules = {"WeightNormInterface": _weight_norm, "Hardsigmoid": _hardsigmoid}
-_SECOND_ORDER.update(dict.fromkeys(kinds.ATTENTION, _attention))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,9 +12,7 @@ from backjac.blocks import Block
 from backjac.derivatives import Derivatives
 from backjac.engine import _torch
 from backjac.engine._torch import Layout
-from backjac.engine.graph import kinds
-from backjac.engine.graph.bindings import INPUT, Binding, bind
-from backjac.engine.graph.steps import Step
+from backjac.engine.graph.rule import INPUT, Binding, Call
 
 Stacks = dict[int, Tensor]  #: ``[V, *shape]`` for some of a step's slots or outputs. A missing entry is zero.
 
@@ -30,9 +28,14 @@ def unbroadcast(stack: Tensor, layout: Layout) -> Tensor:
 class Operation:
     """A step that only its node knows how to differentiate."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Call) -> None:
         self.step = step
         self.inputs = {slot: value.layout for slot, value in step.operands}
+
+    @staticmethod
+    def serves(step: Call) -> bool:
+        """Whether the class is right for this step of its operation. It reads only the rule's ``settings``."""
+        return not is_complex(step)
 
     def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
         """Jᵀ u: from stacks for the outputs to stacks for these slots."""
@@ -44,7 +47,7 @@ class Operation:
             return {}
         step = self.step
         grads = [stacks.get(output) for output in range(len(step.layouts))]
-        vmap = step.kind in kinds.VECTORIZED and not _torch.has_saved_tensor_hooks(step.node)
+        vmap = step.rule.vmap and not _torch.has_saved_tensor_hooks(step.node)
         results = _torch.call_stacked(step.node, grads, slots, vmap)
         return {slot: result for slot, result in zip(slots, results) if result is not None}
 
@@ -57,69 +60,16 @@ class Operation:
         return None
 
 
-class Identity(Operation):
-    """Output i is operand i."""
-
-    def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
-        return {slot: unbroadcast(stacks[slot], self.inputs[slot]) for slot in slots if slot in stacks}
-
-    def jvp(self, stacks: Stacks) -> Stacks:
-        return {slot: unbroadcast(stack, self.step.layouts[slot]) for slot, stack in stacks.items()}
-
-
-class Reshape(Operation):
-    """A view, a copy or a cast."""
-
-    def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
-        return self._into(stacks[0], self.inputs[0])
-
-    def jvp(self, stacks: Stacks) -> Stacks:
-        return self._into(stacks[0], self.step.layouts[0])
-
-    def vjp_block(self, block: Block) -> Block | None:
-        return block.reshaped(self.inputs[0].shape) if block.device == self.inputs[0].device else None
-
-    def _into(self, stack: Tensor, layout: Layout) -> Stacks:
-        return {0: unbroadcast(stack.reshape(len(stack), *layout.shape), layout)}
-
-
-class MatrixTranspose(Operation):
-    """What lies between a Linear layer and its weight."""
-
-    def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
-        return self.jvp(stacks)
-
-    def jvp(self, stacks: Stacks) -> Stacks:
-        return {0: stacks[0].mT}
-
-    def vjp_block(self, block: Block) -> Block:
-        return block.transposed()
-
-
-class Sum(Operation):
-    """``a + b``, as in a residual connection. Passing the stack on keeps its memory layout."""
-
-    def vjp_unsummed(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
-        return dict.fromkeys(slots, stacks[0])
-
-    def jvp(self, stacks: Stacks) -> Stacks:
-        output = self.step.layouts[0]
-        padding = (slice(None), *[None] * len(output.shape))
-        terms = [stack[padding[: len(padding) + 1 - stack.dim()]] for stack in stacks.values()]
-        total = functools.reduce(torch.add, terms)
-        return {0: unbroadcast(total.expand(len(total), *output.shape), output)}
-
-
 class Layer(Operation):
     """A step that a derivative class is bound to. Slots that the class does not serve go through the node."""
 
-    def __init__(self, step: Step, binding: Binding) -> None:
+    def __init__(self, step: Call, binding: Binding) -> None:
         super().__init__(step)
         self.binding = binding
 
     @functools.cached_property
     def derivatives(self) -> Derivatives:
-        return self.binding.build()
+        return self.binding.build(self.step)
 
     def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
         roles, layer, mat = self.binding.roles, self.derivatives, self._mat(stacks)
@@ -160,30 +110,35 @@ class Layer(Operation):
         return stacks[0].reshape(len(stacks[0]), *self.derivatives.output.shape)
 
 
-def operation_for(step: Step, rules: bool = True) -> Operation:
-    if step.kind in kinds.IDENTITIES:
-        return Identity(step)
+def is_complex(step: Call) -> bool:
+    return step.layouts[0].dtype.is_complex or any(value.layout.dtype.is_complex for _, value in step.operands)
+
+
+def bind(step: Call) -> Binding | None:
+    """The layer that ``step`` is, if it is one. Saved tensors are read only when its class is built."""
     # A class knows one output. The backward pass of GroupNorm also reads its others, the statistics.
-    if rules and step.used <= {0} and (binding := bind(step)):
-        return Layer(step, binding)
-    if any(value.layout.dtype.is_complex for _, value in step.operands) or step.layouts[0].dtype.is_complex:
-        return Operation(step)
-    if step.kind in kinds.RESHAPES:
-        return Reshape(step)
-    if step.kind == "T" and len(step.layouts[0].shape) == 2:
-        return MatrixTranspose(step)
-    if step.kind == "Add" and _torch.option(step.node, "alpha", 1) == 1:
-        return Sum(step)
-    return Operation(step)
+    return step.rule.layer(step) if step.rule.layer and step.used <= {0} and not is_complex(step) else None
 
 
-class Operations(dict[Step, Operation]):
+def choose_operation(step: Call, rules: bool = True) -> Callable[[Call], Operation]:
+    """What makes the step's operation. It holds no node, so it serves this step in every graph of the same form."""
+    if rules and (binding := bind(step)):
+        return functools.partial(Layer, binding=binding)
+    direct = step.rule.direct
+    return direct if direct and direct.serves(step) else Operation
+
+
+def operation_for(step: Call, rules: bool = True) -> Operation:
+    return choose_operation(step, rules)(step)
+
+
+class Operations(dict[Call, Operation]):
     """Each step's operation, made on first use and then kept, with whatever it has cached."""
 
     def __init__(self, rules: bool = True) -> None:
         super().__init__()
         self._rules = rules
 
-    def __missing__(self, step: Step) -> Operation:
+    def __missing__(self, step: Call) -> Operation:
         self[step] = operation_for(step, self._rules)
         return self[step]

@@ -14,6 +14,8 @@ from torch import Tensor
 from backjac.engine import _torch
 from backjac.engine._torch import Edge, Layout, Node
 from backjac.engine.graph import fused, kinds
+from backjac.engine.graph.rule import Rule
+from backjac.engine.graph.table import rule_of
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 
@@ -33,7 +35,7 @@ class Step:
 
     Attributes:
         node: Autograd's node.
-        kind: The operation's name, as in `kinds`.
+        kind: The operation's name, as in `table`.
         inputs: Per operand ("slot"), where it came from; None if it leads to no target.
         used: The outputs that lead to a root.
         height: The length of the longest path to a target.
@@ -45,6 +47,10 @@ class Step:
         self.inputs: list[Value | None] = []
         self.used: set[int] = set()
         self.height = -1
+
+    @property
+    def rule(self) -> Rule:
+        return rule_of(self.kind)
 
     @functools.cached_property
     def layouts(self) -> list[Layout]:
@@ -58,9 +64,7 @@ class Step:
     @property
     def is_linear(self) -> bool:
         """Whether the step is a linear function of its `operands`."""
-        slots = [slot for slot, _ in self.operands]
-        one_factor = self.kind in kinds.BILINEAR and len(slots) == 1
-        return self.kind in kinds.LINEAR or one_factor or (self.kind == "Div" and slots == [0])
+        return self.rule.is_linear(self)
 
     def saved_any(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the step saved one of ``tensors``, in whatever shape."""
@@ -165,13 +169,14 @@ class _Builder:
         edges = node.next_functions
         if step.kind == kinds.REGISTERED_CALL and not self.rules:
             step.kind, edges = "Clone", edges[:1]
-        elif step.kind == kinds.REGISTERED_CALL:
-            edges = ((None, 0), *edges[1:])  # the layer's own rule replaces the operations inside it
-        elif step.kind in kinds.MATMULS and _has_sparse_factor(node):
+        elif step.rule.edges:
+            edges = step.rule.edges(node)
+        elif step.rule.factors and _has_sparse_factor(node):
             step.kind = f"Sparse{step.kind}"  # a name that no rule for dense products applies to
-        elif outputs := fused.rebuild(node, step.kind, self.plain):
+        elif outputs := fused.rebuild(node, step.rule, self.plain):
             step.kind, edges, rebuilt_from = kinds.REBUILT, [_torch.edge_of(output) for output in outputs], set(edges)
-        _refuse_opaque(step)
+        if step.rule.refusal:
+            raise UnsupportedError(step.rule.refusal.format(step.describe()))
         self.todo.append((step, edges, rebuilt_from))
 
     def finish(self) -> list[Step]:
@@ -201,18 +206,3 @@ def _has_sparse_factor(node: Node) -> bool:
     with contextlib.suppress(ModifiedValueError):  # `check_intact` reports it, with the step's name
         return any(tensor.layout != torch.strided for tensor in _torch.stored_tensors(node))
     return False
-
-
-def _refuse_opaque(step: Step) -> None:
-    """These nodes hide a dependence, so leaving them out would give a wrong result without a sign of it."""
-    if step.kind == "CheckpointFunction.apply":
-        raise UnsupportedError(
-            f"Reentrant checkpointing ({step.describe()}) hides its layers from the autograd graph. "
-            "Pass use_reentrant=False to torch.utils.checkpoint.checkpoint."
-        )
-    if step.kind == "Error":
-        raise UnsupportedError(
-            "This needs the derivative of a backward pass, but a custom autograd Function in the graph is "
-            "marked once_differentiable. Write its backward in differentiable operations, or use a quantity "
-            'that needs only a reverse pass (mode="reverse").'
-        )

@@ -7,34 +7,17 @@ computed from the batch couples the samples.
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from backjac.engine.graph import kinds
-from backjac.engine.graph.bindings import uses_batch_statistics
-from backjac.engine.graph.operations import Layer, Operations, operation_for
+from backjac.engine.graph.operations import Operations
 from backjac.engine.graph.steps import Graph, Step, Value
-from backjac.engine.samples.axis_rules import NoAxis, operand_owners
-from backjac.engine.samples.probe import probe
+from backjac.engine.samples.routes import Route, is_weight, measure, route_by_rule, shared_split
+from backjac.engine.samples.routes import Split as Split
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError
-
-
-class Split(enum.IntEnum):
-    """How one stack for all samples becomes one per sample, from the cheapest way to the dearest."""
-
-    LAYER = enum.auto()  #: a derivative class gives a factored block
-    BIAS = enum.auto()  #: a vector added to every row, which is a Linear layer's bias written out
-    BROADCAST = enum.auto()  #: the node's result, before autograd's sum over the samples
-    FACTOR = enum.auto()  #: outer products, for a factor of a matrix product
-    ENTRIES = enum.auto()  #: the operand's entries have owners, so its stack is taken apart
-    ONE_BY_ONE = enum.auto()  #: the last resort: the step runs once per sample
-
-
-Route = SampleIndex | Split
 
 
 class Origin(NamedTuple):
@@ -113,8 +96,7 @@ class Plan:
         """The shared steps that lie behind more than views of a parameter, each with such an operation."""
         found: dict[Step, Step] = {}
         for step in self.graph.steps:
-            is_view = step.kind in kinds.RESHAPES or step.kind == "T"
-            if step in self.origins and (step in found or not is_view):
+            if step in self.origins and (step in found or not step.rule.keeps_factors):
                 found.update((value.step, found.get(step, step)) for _, value in step.operands)
         return found
 
@@ -148,11 +130,15 @@ class Plan:
 
     def _routes(self, step: Step) -> dict[int, Route]:
         slots = [slot for slot, value in step.operands if value.layout.shape.numel()]
-        if step.kind in kinds.IDENTITIES:
+        if step.rule.identity:
             return {slot: self.owners[step][slot] for slot in slots if slot in self.owners[step]}
-        if uses_batch_statistics(step) and self.independent and self.samples > 1:
+        if step.rule.couples_rows(step) and self.independent and self.samples > 1:
             _refuse_batch_statistics(step, self.owners[step][0])
-        routes = {slot: self._route_by_rule(step, slot) for slot in slots}
+        outputs = self.owners[step]
+        routes = {
+            slot: route_by_rule(step, slot, outputs, _operand(step, slot).step in self._parameters, self.independent)
+            for slot in slots
+        }
         known = {slot: route for slot, route in routes.items() if route is not None}
         doubtful = [
             slot
@@ -160,55 +146,13 @@ class Plan:
             if route is None
             or (self._probe_shared and isinstance(route, Split) and _operand(step, slot).step not in self._parameters)
         ]
-        for slot, owners in self._measure(step, doubtful).items() if doubtful else ():
+        for slot, owners in measure(step, doubtful, outputs).items() if doubtful else ():
             # An operation that has no rule, and spreads each entry over a tensor like its own, mixes rows.
             mixes = not owners and slot not in known and _operand(step, slot).layout.shape == step.layouts[0].shape
-            if mixes and self.independent and not self._is_weight(_operand(step, slot)):
+            if mixes and self.independent and not is_weight(_operand(step, slot), self._parameters):
                 raise _coupled(step)
-            known[slot] = owners or known.get(slot, Split.ONE_BY_ONE)
+            known[slot] = owners or known.get(slot) or shared_split(step, slot, outputs)
         return known
-
-    def _is_weight(self, value: Value) -> bool:
-        """Whether ``value`` is a parameter reworked, with no layer or broadcast that could bring in the batch."""
-        todo, seen = [value], {value}
-        for step, output in todo:
-            if step in self._parameters:
-                return True
-            if step.kind in kinds.LOOKUPS or (len(step.inputs) > 1 and step.kind not in kinds.ELEMENTWISE):
-                continue
-            least = 0 if step.kind == "Expand" else step.layouts[output].shape.numel()
-            sources = {source for _, source in step.operands if source.layout.shape.numel() >= least} - seen
-            seen |= sources
-            todo += sources
-        return False
-
-    def _route_by_rule(self, step: Step, slot: int) -> Route | None:
-        value, outputs, operation = _operand(step, slot), self.owners[step], self.operations[step]
-        owners, shape = next(iter(outputs.values())), step.layouts[0].shape
-        is_parameter = value.step in self._parameters
-        layer = operation if isinstance(operation, Layer) and operation.is_parameter(slot) else None
-        if layer and owners.of_rows(layer.binding.rows, shape.numel()):
-            return Split.LAYER
-        is_bias = step.kind == "Add" and is_parameter and len(shape) > 1 and value.layout.shape == shape[-1:]
-        if is_bias and owners.of_rows(shape[:-1].numel(), shape.numel()):
-            return Split.BIAS
-        if self.samples == 1:
-            return owners
-        found = [operand_owners(step, slot, output, own, self.independent) for output, own in outputs.items()]
-        if isinstance(found[0], SampleIndex):
-            if all(isinstance(other, SampleIndex) and other.same_as(found[0]) for other in found):
-                return found[0]
-        elif found[0] is NoAxis.BROADCAST:
-            return Split.BROADCAST
-        elif found[0] is NoAxis.FACTOR and not step.layouts[0].dtype.is_complex:
-            return Split.FACTOR
-        return Split.ONE_BY_ONE if is_parameter else None
-
-    def _measure(self, step: Step, slots: Sequence[int]) -> Mapping[int, SampleIndex | None]:
-        known = {output: (owners, step.layouts[output]) for output, owners in self.owners[step].items()}
-        # An operation of its own, since what it caches now is not differentiable.
-        operation = operation_for(step)
-        return probe(lambda stacks: operation.vjp(stacks, slots), known, step.describe)
 
 
 def _operand(step: Step, slot: int) -> Value:

@@ -12,8 +12,8 @@ from backjac._memory import require_room
 from backjac.blocks import BiasBlock, Block, DenseBlock
 from backjac.engine._torch import Layout, option, saved
 from backjac.engine.graph.operations import Layer, Operation, Stacks
-from backjac.engine.samples.plan import Split
 from backjac.engine.samples.probe import non_finite
+from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
 
 
@@ -28,7 +28,7 @@ def split(
         return {slot: rows.gather(block) for slot, block in operation.blocks(stacks, slots).items()}
     if how is Split.FACTOR:
         return {slot: _factor(operation, stacks[0], owners[0], slot) for slot in slots}
-    repeats = operation.step.kind in ("Expand", "Repeat")  # their nodes would sum
+    repeats = operation.step.rule.repeats
     terms = dict.fromkeys(slots, stacks[0]) if repeats else operation.vjp_unsummed(stacks, slots)
     blocks: dict[int, Block] = {}
     for slot, stack in terms.items():
@@ -82,8 +82,8 @@ def _factor(operation: Operation, stack: Tensor, owners: SampleIndex, slot: int)
     """For ``A @ B``: B's block if the samples own the rows of A, and A's if they own the columns of B."""
     step, layout = operation.step, operation.inputs[slot]
     left = slot == len(step.inputs) - 2
-    names = {"Addmm": ("mat1", "mat2"), "Baddbmm": ("batch1", "batch2")}.get(step.kind, ("self", "mat2"))
-    other = saved(step.node, names[left])
+    assert step.rule.factors
+    other = saved(step.node, step.rule.factors[left])
     _, rows = _sample_axis(owners, stack.shape[1:])
     _require_room(len(stack), owners.samples, layout)
 

@@ -13,21 +13,14 @@ from backjac.engine._torch import Edge, saved
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots
 from backjac.engine.graph import kinds
-from backjac.engine.graph.bindings import uses_batch_statistics
 from backjac.engine.graph.operations import unbroadcast
 from backjac.engine.graph.steps import Step, Value
-from backjac.engine.samples.axis_rules import operand_owners
 from backjac.engine.samples.coordinates import Coordinates
 from backjac.engine.samples.jacobian import SampleJacobian, complex_dtype
-from backjac.engine.samples.plan import Split
+from backjac.engine.samples.routes import Split, operand_owners
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.second_order.columns import polarised, unit_vectors
 from backjac.errors import IndefiniteLossError, UnsupportedError
-
-_LAYERS = {"Mm", "Addmm", "Convolution"}
-#: Steps whose Jacobian is the same for all samples, provided that they keep the sample axis.
-_UNIFORM = _LAYERS | kinds.BATCH_NORMS | kinds.PERMUTATIONS | kinds.RESHAPES | kinds.RESAMPLING
-_UNIFORM |= {"ConstantPadNd", "Slice", "Select", "Sum", "Mean"}
 
 
 class Chain:
@@ -115,7 +108,8 @@ class Chain:
     def _ignores_sample(self, target: Step) -> bool:
         """Whether a parameter's gradient factor is the same function of each sample's gradient."""
         return target not in self._detours and all(
-            how is Split.BIAS or (how is Split.LAYER and by.kind in _LAYERS) for how, by in self._plan.origins[target]
+            how is Split.BIAS or (how is Split.LAYER and by.rule.uniform and not by.rule.batch_norm)
+            for how, by in self._plan.origins[target]
         )
 
     def _layer_blocks(
@@ -140,13 +134,13 @@ class Chain:
             pulled = self._plan.operations[step].vjp({value.output: stack}, slots).values()
             return bottom.gather(sum(pulled, bottom.layout.zeros(1)).expand(len(rows), *bottom.layout.shape))
 
-        if step.kind in kinds.RESHAPES or step.kind in kinds.IDENTITIES:
+        if step.rule.reshapes or step.rule.identity:
             return matrix.to(bottom.layout.device, bottom.dtype)
-        if step.kind in kinds.ELEMENTWISE and top.layout.shape == bottom.layout.shape:
+        if step.rule.elementwise and top.layout.shape == bottom.layout.shape:
             slopes = pull(matrix.new_ones(1, 1, top.size))[0]
             return (slopes.T @ slopes).div_(samples).mul_(matrix)
         by_rule = isinstance(operand_owners(step, slots[0], value.output, self._owners(value)), SampleIndex)
-        if samples == 1 or (by_rule and len(slots) == 1 and step.kind in _UNIFORM and not uses_batch_statistics(step)):
+        if samples == 1 or (by_rule and len(slots) == 1 and step.rule.uniform and not step.rule.couples_rows(step)):
             for _ in range(2):  # Each sample's place carries another row.
                 parts = [
                     pull(_packed(rows, samples)).flatten(0, 1)[: len(rows)]
@@ -155,7 +149,7 @@ class Chain:
                 matrix = torch.cat(parts).T
             return matrix
         total = matrix.new_zeros(bottom.size, bottom.size)
-        if step.kind in kinds.MAX_POOLS and self._owners(value).inner == top.size:
+        if step.rule.max_pools and self._owners(value).inner == top.size:
             for chosen in _chosen_entries(step, below).view(samples, -1) % bottom.size:
                 total.view(-1).index_add_(0, (chosen[:, None] * bottom.size + chosen).flatten(), matrix.flatten())
         else:
@@ -171,7 +165,7 @@ def _packed(rows: Tensor, samples: int) -> Tensor:
 
 def _chosen_entries(step: Step, operand: Value) -> Tensor:
     """For each output entry of a max pooling, the row-major index of the operand's entry that it copies."""
-    dims = kinds.MAX_POOLS[step.kind]
+    dims = step.rule.max_pools
     indices = saved(step.node, "result1").flatten(-dims).flatten(0, -2)
     planes = torch.arange(len(indices), device=indices.device) * operand.layout.shape[-dims:].numel()
     return (indices + planes[:, None]).contiguous()  # type: ignore[no-any-return]

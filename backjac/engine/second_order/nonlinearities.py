@@ -1,27 +1,16 @@
 """Where a graph has second derivatives, parameter by parameter.
 
-A step that is not listed as linear here counts as curved, which costs speed but never correctness.
+A step that is not linear by its rule counts as curved, which costs speed but never correctness.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
-from backjac.engine.graph import kinds
-from backjac.engine.graph.bindings import uses_batch_statistics
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.jacobian import SampleJacobian
-
-#: For a product, the groups of slots that it is linear in while the other slots stand still.
-_LINEAR_GROUPS: dict[str, Sequence[set[int]]] = {
-    **dict.fromkeys([*kinds.BILINEAR, "PreluKernel"], ({0}, {1})),
-    **dict.fromkeys(["Addmm", "Baddbmm", "Addcmul"], ({0, 1}, {0, 2})),
-    **dict.fromkeys(["Convolution", *kinds.BATCH_NORMS], ({0, 2}, {1, 2})),
-    **dict.fromkeys(["NativeGroupNorm", *kinds.TRAILING_NORMS], ({1, 2},)),
-    "Div": ({0},),
-}
 
 
 class Nonlinearities:
@@ -76,11 +65,7 @@ def _curved(step: Step, masks: dict[int, int]) -> int:
     """The parameters in which the step has a second derivative of its own, given those under each slot."""
     if _is_complex(step):  # even Abs is curved there
         return _union(masks.values())
-    if step.kind in kinds.PIECEWISE_LINEAR:
-        return 0
-    groups = (
-        _LINEAR_GROUPS["NativeGroupNorm"] if uses_batch_statistics(step) else _LINEAR_GROUPS.get(step.kind, [set()])
-    )
+    groups = step.rule.linear_groups(step) or [()]
     outside = (_union(mask for slot, mask in masks.items() if slot not in group) for group in groups)
     return functools.reduce(operator.and_, outside)
 
@@ -91,6 +76,4 @@ def _is_complex(step: Step) -> bool:
 
 def _is_entrywise(step: Step) -> bool:
     shapes = [value.layout.shape for _, value in step.operands]
-    return (
-        step.kind in kinds.ELEMENTWISE and shapes == [step.layouts[0].shape] and not (step.rebuilt or _is_complex(step))
-    )
+    return step.rule.elementwise and shapes == [step.layouts[0].shape] and not (step.rebuilt or _is_complex(step))

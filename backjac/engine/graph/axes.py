@@ -1,0 +1,84 @@
+"""Axis rules: which axis of an operand lies along an axis of the output. See `Rule.axis`."""
+
+from __future__ import annotations
+
+from backjac.engine._torch import option
+from backjac.engine.graph.rule import Axis, NoAxis
+
+Found = int | NoAxis
+
+
+def _kept(at: Axis, is_kept: bool) -> Found:
+    return at.index if is_kept else NoAxis.UNKNOWN
+
+
+def _dims(at: Axis) -> set[int]:
+    """The axes that the step acts along. None named means all."""
+    node = at.step.node
+    dims = next((d for name in ("dim", "dims", "dimension") if (d := option(node, name, None)) is not None), ())
+    return {dim % at.operand_rank for dim in ((dims,) if isinstance(dims, int) else dims)} or {*range(at.operand_rank)}
+
+
+def sliced(at: Axis) -> Found:
+    """If the sizes agree, a slice took the whole axis."""
+    return at.index
+
+
+def permuted(at: Axis) -> Found:
+    return int(option(at.step.node, "dims")[at.index] % at.rank)
+
+
+def transposed(at: Axis) -> Found:
+    first, second = option(at.step.node, "dim0", 0) % at.rank, option(at.step.node, "dim1", -1) % at.rank
+    return int({first: second, second: first}.get(at.index, at.index))
+
+
+def along_dim(at: Axis) -> Found:
+    """The step acts along ``dim``, and keeps the other axes where they are."""
+    return _kept(at, at.index < at.operand_rank and at.index not in _dims(at))
+
+
+def reduced(at: Axis) -> Found:
+    """The step removes ``dim``, unless ``keepdim`` is set."""
+    if at.rank >= at.operand_rank:
+        return along_dim(at)
+    dims = _dims(at)
+    return [kept for kept in range(at.operand_rank) if kept not in dims][at.index]
+
+
+def stacked(at: Axis) -> Found:
+    dim = option(at.step.node, "dim") % at.rank
+    return NoAxis.UNKNOWN if at.index == dim else at.index - (at.index > dim)
+
+
+def padded(at: Axis) -> Found:
+    return _kept(at, not any(option(at.step.node, "pad")[2 * (at.rank - 1 - at.index) :][:2]))
+
+
+def matrix_product(at: Axis) -> Found:
+    left = at.slot == len(at.step.inputs) - 2
+    return NoAxis.FACTOR if at.index == (at.rank - 1 if left else at.rank - 2) else at.index
+
+
+def rows(at: Axis) -> Found:
+    """The rows on axis 0 of the first operand are independent."""
+    return _kept(at, at.index == 0 and at.slot == 0)
+
+
+def registered_rows(at: Axis) -> Found:
+    """The same for a registered layer, whose input is its second operand."""
+    return _kept(at, at.index == 0 and at.slot == 1)
+
+
+def trailing_norm(at: Axis) -> Found:
+    return _kept(at, at.slot == 0 and at.index < at.rank - len(option(at.step.node, "normalized_shape")))
+
+
+def batch_norm(at: Axis) -> Found:
+    if at.slot == 0:
+        return at.index
+    return 0 if at.index == 1 else NoAxis.UNKNOWN  # InstanceNorm folds its samples into the channels
+
+
+def attention(at: Axis) -> Found:
+    return _kept(at, at.slot < 3 and at.index == 0)

@@ -1,0 +1,158 @@
+"""What the engine can know of one operation. The entries themselves are in `table`."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from backjac.derivatives import Derivatives
+from backjac.engine._torch import Edge, Layout, Node, option
+
+EVERY = range(sys.maxsize)  #: as a group of slots: all of them
+INPUT = "input"  #: the role of a layer's operand that is no parameter
+
+
+class Operand(Protocol):
+    @property
+    def layout(self) -> Layout: ...
+
+
+class Call(Protocol):
+    """What a rule sees of a `Step`."""
+
+    @property
+    def node(self) -> Node: ...
+    @property
+    def rule(self) -> Rule: ...
+    @property
+    def layouts(self) -> Sequence[Layout]: ...
+    @property
+    def inputs(self) -> Sequence[Operand | None]: ...
+    @property
+    def operands(self) -> Sequence[tuple[int, Operand]]: ...
+    @property
+    def used(self) -> Set[int]: ...
+    def describe(self) -> str: ...
+
+
+class NoAxis(enum.Enum):
+    """Why an operand has no sample axis."""
+
+    BROADCAST = "it is repeated along that axis"
+    FACTOR = "it multiplies every sample"
+    UNKNOWN = "there is no rule"
+
+
+class Axis(NamedTuple):
+    """The question to an axis rule: where does the operand in ``slot`` have the output's axis ``index``?"""
+
+    step: Call
+    slot: int
+    index: int
+    rank: int
+    operand_rank: int
+
+
+class Binding(NamedTuple):
+    """How a node is a layer. It holds no node and no tensor, so it serves every pass over a graph of one form.
+
+    Attributes:
+        layer: The layer's name.
+        build: Binds the derivative class to a step. Its input and output may have their leading axes flattened.
+        roles: For each slot that the class serves, `INPUT` or the name of the parameter.
+        rows: How many independent rows the class sees on axis 0.
+        transposed: The slot, if any, that holds the transpose of the class's parameter.
+    """
+
+    layer: str
+    build: Callable[[Call], Derivatives]
+    roles: Mapping[int, str]
+    rows: int = 1
+    transposed: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """One operation. Each default claims nothing, so a missing entry costs speed and never correctness."""
+
+    # ---- where the samples are ----
+
+    #: The operand's axis whose index i affects only index i on an axis of the output. The caller compares sizes.
+    axis: Callable[[Axis], int | NoAxis] | None = None
+    #: Output i is operand i.
+    identity: bool = False
+    #: Entries keep their values and their row-major order.
+    reshapes: bool = False
+    #: The axes change places.
+    permutes: bool = False
+    #: Each output entry depends on the entry of each operand that broadcasts to it.
+    elementwise: bool = False
+    #: The slots whose operands are repeated to fill the output.
+    broadcasts: Container[int] = ()
+    #: The output is copies of the operand, which the node itself adds up.
+    repeats: bool = False
+    #: Some entries of the operand may reach no output.
+    selects: bool = False
+    #: Entries are picked by integers, which may be data though autograd does not count them as operands.
+    looks_up: bool = False
+    #: The operation adds its operands, so a vector among them is a bias.
+    adds: bool = False
+    #: For a matrix product, the names under which its node saves the two factors, which are its last two operands.
+    factors: tuple[str, str] | None = None
+    #: It normalises each channel, by statistics of the batch if its setting ``training`` says so.
+    batch_norm: bool = False
+
+    # ---- derivatives ----
+
+    #: The groups of slots that it is linear in while the other slots stand still.
+    linear: Sequence[Container[int]] = ()
+    #: It is so only between kinks, as ReLU is.
+    kinked: bool = False
+    #: Where it keeps the sample axis, its Jacobian by the first operand is the same for all samples.
+    uniform: bool = False
+    #: For a max pooling, the number of axes that it pools over.
+    max_pools: int = 0
+    #: `torch.vmap` runs its node in one go. Any other node is called once per column.
+    vmap: bool = False
+    #: A block passes through it factored, as through what lies between a layer and its weight.
+    keeps_factors: bool = False
+    #: Which derivative class serves a step, if one does.
+    layer: Callable[[Call], Binding | None] | None = None
+    #: The `Operation` that computes its products without the node, for the steps that it says it ``serves``.
+    direct: type[Any] | None = None
+
+    # ---- what takes its place in the graph ----
+
+    #: The edges to follow in place of the node's own.
+    edges: Callable[[Node], Sequence[Edge]] | None = None
+    #: Its outputs again, from plain operations that expose its weights; None if this node cannot be written out.
+    write_out: Callable[[Node], list[Tensor] | None] | None = None
+    #: The same, needed only for second derivatives and forward sweeps.
+    write_out_plain: Callable[[Node], list[Tensor] | None] | None = None
+    #: Why no graph with this node can be differentiated. ``{}`` stands for where it is.
+    refusal: str | None = None
+
+    # ---- what a cached plan depends on, besides wiring, shapes and dtypes ----
+
+    #: The node's settings that `axis`, `layer` and `direct` decide by.
+    settings: Sequence[str] = ()
+    #: Whatever else they decide by.
+    key: Callable[[Node], Hashable] | None = None
+
+    def couples_rows(self, step: Call) -> bool:
+        """Whether the step normalises by statistics of the batch."""
+        return self.batch_norm and "training" in self.settings and bool(option(step.node, "training"))
+
+    def linear_groups(self, step: Call) -> Sequence[Container[int]]:
+        """`linear`, for this step."""
+        return ({1, 2},) if self.couples_rows(step) else self.linear
+
+    def is_linear(self, step: Call) -> bool:
+        """Whether the step is a linear function of all its operands that lead to a target."""
+        slots = [slot for slot, _ in step.operands]
+        return not self.kinked and any(all(slot in group for slot in slots) for group in self.linear_groups(step))

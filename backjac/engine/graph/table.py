@@ -1,0 +1,201 @@
+"""One `Rule` for each operation, under the name that autograd gives it: "Addmm" for ``AddmmBackward0``.
+
+To teach the engine an operation, add it here. No other file of the engine names one.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+from backjac.engine._torch import Node, aligned_edges, kind_of
+from backjac.engine.graph import axes, bindings, direct, fused, kinds
+from backjac.engine.graph.rule import EVERY, Rule
+
+_RULES: dict[str, Rule] = {}
+_UNKNOWN = Rule()
+
+
+def rule_of(kind: str) -> Rule:
+    return _RULES.get(kind, _UNKNOWN)
+
+
+def settings_reader(node: Node) -> Callable[[Node], Hashable] | None:
+    """For all nodes of this one's type: what their rule decides by, besides wiring, shapes and dtypes."""
+    rule = rule_of(kind_of(node))
+    names = [attribute for name in rule.settings if hasattr(type(node), attribute := f"_saved_{name}")]
+    if not names:
+        return rule.key
+    settings, key = operator.attrgetter(*names), rule.key
+    return settings if key is None else lambda node: (settings(node), key(node))
+
+
+def _add(names: str, family: Rule = _UNKNOWN, **fields: Any) -> None:
+    for name in names.split():
+        assert name not in _RULES, name
+        _RULES[name] = replace(family, **fields)
+
+
+_LINEAR: dict[str, Any] = {"linear": (EVERY,)}
+_KINKED: dict[str, Any] = {"linear": (EVERY,), "kinked": True}
+_BILINEAR = ({0}, {1})
+_DIM = ("dim", "dims", "dimension")
+
+# ---- stand-ins, and nodes that PyTorch adds around a model ----
+
+_identity = Rule(identity=True, direct=direct.Identity, **_LINEAR)
+_add(f"{kinds.TARGET} {kinds.REBUILT}", _identity)
+_add("BackwardHookFunction.apply _DDPSink.apply", _identity, edges=aligned_edges)
+_add(
+    kinds.REGISTERED_CALL,
+    axis=axes.registered_rows,
+    layer=bindings.registered_call,
+    edges=lambda node: ((None, 0), *node.next_functions[1:]),  # the layer's rule replaces the operations inside it
+    key=lambda node: (node.rule, *node.names),
+)
+_add(
+    "CheckpointFunction.apply",
+    refusal="Reentrant checkpointing ({}) hides its layers from the autograd graph. "
+    "Pass use_reentrant=False to torch.utils.checkpoint.checkpoint.",
+)
+_add(
+    "Error",
+    refusal="This needs the derivative of a backward pass, but a custom autograd Function in the graph is marked "
+    "once_differentiable. Write its backward in differentiable operations, or use a quantity that needs only a "
+    'reverse pass (mode="reverse").',
+)
+
+# ---- views and copies ----
+
+_view = Rule(uniform=True, vmap=True, **_LINEAR)
+_add(
+    "View UnsafeView ReshapeAlias ReshapeCopy Squeeze Unsqueeze Alias Clone ToCopy",
+    _view,
+    reshapes=True,
+    keeps_factors=True,
+    vmap=False,
+    direct=direct.Reshape,
+)
+_add("T", _view, permutes=True, axis=axes.transposed, keeps_factors=True, direct=direct.MatrixTranspose)
+_add("Transpose", _view, permutes=True, axis=axes.transposed, settings=("dim0", "dim1"))
+_add("Permute", _view, permutes=True, axis=axes.permuted, settings=("dims",))
+_add("Slice", _view, selects=True, axis=axes.sliced)
+_add("Select", _view, selects=True, axis=axes.reduced, settings=_DIM)
+_add("ConstantPadNd", _view, axis=axes.padded, settings=("pad",))
+_add("Stack", axis=axes.stacked, settings=_DIM, vmap=True, **_LINEAR)
+_add("Repeat", broadcasts=EVERY, repeats=True, vmap=True, **_LINEAR)
+_add("AsStrided Diagonal MaskedSelect", **_LINEAR)
+_add("SelectBackward SliceBackward", vmap=True)
+
+# ---- entry by entry ----
+
+_entrywise = Rule(elementwise=True, broadcasts=EVERY, vmap=True)
+_add(
+    """Acos Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Digamma Elu Erf Erfc Exp Exp2 Expm1 Floor Lerp Lgamma Log Log10
+    Log1P Log2 Logaddexp NanToNum Pow Reciprocal Round Rsqrt Sgn Sign Sin Sinh Sqrt Tan Xlogy
+    EluBackward GeluBackward SigmoidBackward SoftplusBackward TanhBackward ThresholdBackward""",
+    _entrywise,
+)
+_add("Celu Logit", _entrywise, vmap=False)
+_add("Add", _entrywise, adds=True, direct=direct.Sum, settings=("alpha",), **_LINEAR)
+_add("Sub Rsub Neg MaskedFill Where NativeDropout Tril Triu", _entrywise, **_LINEAR)
+_add("Expand", _entrywise, repeats=True, **_LINEAR)
+_add("CopyBackwards", _entrywise, vmap=False, **_LINEAR)
+_add("Mul", _entrywise, linear=_BILINEAR)
+_add("Div", _entrywise, linear=({0},))
+_add("Addcmul", _entrywise, linear=({0, 1}, {0, 2}))
+_add("Addcdiv", _entrywise)
+_add("PreluKernel", _entrywise, linear=_BILINEAR, kinked=True)
+_add("Abs Clamp ClampMax ClampMin Maximum Minimum Threshold", _entrywise, **_KINKED)
+_add("Hardshrink Softshrink", _entrywise, vmap=False, **_KINKED)
+_add("Hardsigmoid", _entrywise, vmap=False, write_out_plain=fused.hardsigmoid, **_KINKED)
+_add("Relu LeakyRelu Hardtanh", _entrywise, layer=bindings.plain_layer, **_KINKED)
+_add("Sigmoid Tanh Hardswish Gelu Softplus Silu", _entrywise, layer=bindings.plain_layer)
+_add("Mish LogSigmoid", _entrywise, layer=bindings.plain_layer, vmap=False)
+
+# ---- along an axis ----
+
+_along = Rule(axis=axes.along_dim, settings=_DIM, vmap=True)
+_add("Softmax LogSoftmax SafeSoftmax", _along, layer=bindings.plain_layer)
+_add("Cat Cumsum Flip Roll", _along, **_LINEAR)
+_add("Cumprod Glu", _along, vmap=False)
+_add("Sort", _along, **_KINKED)
+_add("Topk", _along, selects=True, **_KINKED)
+_add("Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes", _along, selects=True, **_LINEAR)
+_add("Unfold", _along, selects=True, vmap=False, **_LINEAR)
+_add("SoftmaxBackwardData LogSoftmaxBackwardData NativeLayerNormBackward MseLossBackward", vmap=True)
+
+_reduction = Rule(axis=axes.reduced, settings=_DIM, vmap=True)
+_add("Sum Mean", _reduction, uniform=True, **_LINEAR)
+_add("Unbind", _reduction, **_LINEAR)
+_add("Max Min Amax Amin", _reduction, **_KINKED)
+_add("Logsumexp Var Std VarMean StdMean LinalgVectorNorm Norm", _reduction)
+_add("Prod", _reduction, vmap=False)
+
+# ---- by indices ----
+
+_add("Gather", _along, selects=True, looks_up=True, **_LINEAR)
+_table: dict[str, Any] = {"looks_up": True, "layer": bindings.indexed_table, "key": bindings.table_key, **_LINEAR}
+_add("IndexSelect", _along, selects=True, **_table)
+_add("Index", vmap=True, **_table)
+_add("IndexAdd IndexPut ScatterAdd", **_LINEAR)
+_add("Embedding", looks_up=True, layer=bindings.embedding, settings=("scale_grad_by_freq", "sparse"), **_LINEAR)
+_add("EmbeddingBag", looks_up=True)
+
+# ---- products ----
+
+_product = Rule(axis=axes.matrix_product, factors=("self", "mat2"), linear=_BILINEAR, vmap=True)
+_biased: dict[str, Any] = {"broadcasts": {0}, "linear": ({0, 1}, {0, 2}), "settings": ("alpha", "beta")}
+_add("Mm", _product, layer=bindings.linear, uniform=True)
+_add("Addmm", _product, factors=("mat1", "mat2"), layer=bindings.linear, uniform=True, **_biased)
+_add("Bmm", _product)
+_add("Baddbmm", _product, factors=("batch1", "batch2"), **_biased)
+_add("Mv", axis=axes.rows, linear=_BILINEAR, vmap=True, layer=bindings.matrix_vector)
+_add("Dot", linear=_BILINEAR, vmap=True)
+_add("GroupedMm", write_out=fused.experts)
+
+# ---- images ----
+
+_rows = Rule(axis=axes.rows)
+_resampling = replace(_rows, uniform=True, **_LINEAR)
+_add("Convolution", _rows, linear=({0, 2}, {1, 2}), uniform=True, layer=bindings.convolution, settings=("transposed",))
+_add(
+    """Im2Col Col2Im PixelShuffle PixelUnshuffle ChannelShuffle UpsampleNearest1D UpsampleNearest2D UpsampleNearest3D
+    UpsampleLinear1D UpsampleBilinear2D UpsampleBicubic2D UpsampleTrilinear3D""",
+    _resampling,
+)
+_add(
+    """AvgPool2D AvgPool3D AdaptiveAvgPool2D AdaptiveAvgPool3D ReflectionPad1D ReflectionPad2D ReflectionPad3D
+    ReplicationPad1D ReplicationPad2D ReplicationPad3D""",
+    _resampling,
+    layer=bindings.plain_layer,
+)
+_add("MaxPool2DWithIndices AdaptiveMaxPool2D", _rows, max_pools=2, layer=bindings.plain_layer, **_KINKED)
+_add("MaxPool3DWithIndices AdaptiveMaxPool3D", _rows, max_pools=3, layer=bindings.plain_layer, **_KINKED)
+_add("MaxUnpool2D MaxUnpool3D NllLoss NllLoss2D", _rows, **_LINEAR)
+
+# ---- normalisation ----
+
+_batch_norm = Rule(
+    batch_norm=True, axis=axes.batch_norm, linear=({0, 2}, {1, 2}), uniform=True, layer=bindings.batch_norm
+)
+_add("NativeBatchNormLegitNoTraining", _batch_norm)
+_add("NativeBatchNorm NativeBatchNormLegit CudnnBatchNorm MiopenBatchNorm", _batch_norm, settings=("training",))
+_trailing = Rule(axis=axes.trailing_norm, linear=({1, 2},), settings=("normalized_shape",))
+_add("NativeLayerNorm", _trailing, layer=bindings.layer_norm)
+_add("FusedRmsNorm", _trailing)
+_add("NativeGroupNorm", _rows, linear=({1, 2},), layer=bindings.group_norm)
+_add("WeightNormInterface", write_out_plain=fused.weight_norm)
+
+# ---- attention and recurrent layers ----
+
+_add(
+    """ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention ScaledDotProductEfficientAttention
+    ScaledDotProductCudnnAttention""",
+    axis=axes.attention,
+    write_out_plain=fused.attention,
+)
+_add("MkldnnRnnLayer", write_out=fused.mkldnn_layer)
+_add("CudnnRnn", write_out=fused._cudnn_rnn)

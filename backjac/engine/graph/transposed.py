@@ -1,0 +1,66 @@
+"""J v for a node that knows only Jᵀ u. That map is linear in u, so its own Jᵀ is J: the double-backward trick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from backjac.engine import _torch
+from backjac.engine._torch import Layout
+from backjac.engine.graph.operations import Operation, Stacks
+from backjac.engine.graph.rule import Call
+from backjac.errors import UnsupportedError
+
+Linearize = Callable[..., Any]  #: `Linearization`, which in turn needs this module for its forward sweeps
+
+
+def require_differentiable(steps: Iterable[Call], linearize: Linearize) -> None:
+    """Raise if the backward pass of a custom function hides from autograd, which would take it for a constant."""
+    for step in steps:
+        if _torch.is_custom(step.node) and not (step.rule.identity or step.rule.reshapes or step.rule.layer):
+            try:
+                Transposed(step, linearize)
+            except UnsupportedError as error:
+                raise UnsupportedError(
+                    f"This needs the backward pass of {step.describe()} to be differentiable, and it is not. Write it "
+                    "in differentiable operations, without once_differentiable."
+                ) from error
+
+
+class Transposed:
+    """The forward product of one step, from the graph of its backward product."""
+
+    def __init__(self, step: Call, linearize: Linearize) -> None:
+        self.outputs, slots = sorted(step.used), [slot for slot, _ in step.operands]
+        custom, operation = _torch.is_custom(step.node), Operation(step)
+        generator = torch.Generator().manual_seed(0)
+        seeds = {
+            i: step.layouts[i].noise(generator) if custom else step.layouts[i].placeholder()[None] for i in self.outputs
+        }
+        with torch.enable_grad():
+            self.pulled = operation.vjp({i: seed.requires_grad_() for i, seed in seeds.items()}, slots)
+        outside = {*step.node.next_functions, *((step.node, output) for output in range(len(step.layouts)))}
+        self.linear = linearize(list(self.pulled.values()), list(seeds.values()), outside)
+        missing = any(inner.kind == "NotImplemented" for inner in self.linear.graph.steps)
+        if missing or (custom and not self._is_adjoint(seeds, operation.inputs, generator)):
+            raise UnsupportedError(
+                f"A forward sweep needs the backward pass of {step.describe()} to be differentiable, and it is not. "
+                'Write it in differentiable operations, or use a quantity that needs only mode="reverse".'
+            )
+
+    def jvp(self, stacks: Stacks) -> Stacks:
+        results = self.linear.vjp([stacks[slot][:, None] if slot in stacks else None for slot in self.pulled])
+        return {output: stack[:, 0] for output, stack in zip(self.outputs, results) if stack is not None}
+
+    @torch.no_grad()
+    def _is_adjoint(self, seeds: Stacks, inputs: dict[int, Layout], generator: torch.Generator) -> bool:
+        """Whether <u, J v> = <Jᵀ u, v>. A custom backward may leave autograd's sight without telling."""
+        vectors = {slot: inputs[slot].noise(generator) for slot in self.pulled}
+        right = [(stack.conj() * vectors[slot]).real for slot, stack in self.pulled.items()]
+        left = [(seeds[output].conj() * stack).real for output, stack in self.jvp(vectors).items()]
+        self.linear.operations.clear()  # what they cached is not differentiable
+        gap = sum(float(terms.sum()) for terms in left) - sum(float(terms.sum()) for terms in right)
+        slack = sum(float(terms.abs().sum()) * torch.finfo(terms.dtype).eps ** 0.5 for terms in right)
+        return not abs(gap) > slack

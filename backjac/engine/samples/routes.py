@@ -1,0 +1,114 @@
+"""How the per-sample information of one step reaches one of its operands: by rule, or else by measuring."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Container, Mapping, Sequence
+
+import torch
+
+from backjac.engine.graph.operations import bind, operation_for
+from backjac.engine.graph.rule import INPUT, Axis, Call, NoAxis
+from backjac.engine.graph.steps import Step, Value
+from backjac.engine.samples.probe import probe
+from backjac.engine.samples.sample_index import SampleIndex
+
+
+class Split(enum.IntEnum):
+    """How one stack for all samples becomes one per sample, from the cheapest way to the dearest."""
+
+    LAYER = enum.auto()  #: a derivative class gives a factored block
+    BIAS = enum.auto()  #: a vector added to every row, which is a Linear layer's bias written out
+    BROADCAST = enum.auto()  #: the node's result, before autograd's sum over the samples
+    FACTOR = enum.auto()  #: outer products, for a factor of a matrix product
+    ENTRIES = enum.auto()  #: the operand's entries have owners, so its stack is taken apart
+    ONE_BY_ONE = enum.auto()  #: the last resort: the step runs once per sample
+
+
+Route = SampleIndex | Split
+Outputs = Mapping[int, SampleIndex]  #: the owners of a step's outputs
+
+
+def route_by_rule(step: Call, slot: int, outputs: Outputs, is_parameter: bool, independent: bool) -> Route | None:
+    """The route that follows from shapes and settings, with no value read; None if it has to be measured."""
+    owners, shape, operand = next(iter(outputs.values())), step.layouts[0].shape, _shape(step, slot)
+    binding = bind(step)
+    if binding and binding.roles.get(slot, INPUT) != INPUT and owners.of_rows(binding.rows, shape.numel()):
+        return Split.LAYER
+    is_bias = step.rule.adds and is_parameter and len(shape) > 1 and operand == shape[-1:]
+    if is_bias and owners.of_rows(shape[:-1].numel(), shape.numel()):
+        return Split.BIAS
+    if owners.samples == 1:
+        return owners
+    found = [operand_owners(step, slot, output, own, independent) for output, own in outputs.items()]
+    if isinstance(found[0], SampleIndex):
+        if all(isinstance(other, SampleIndex) and other.same_as(found[0]) for other in found):
+            return found[0]
+    elif found[0] is NoAxis.BROADCAST:
+        return Split.BROADCAST
+    elif found[0] is NoAxis.FACTOR and not step.layouts[0].dtype.is_complex:
+        return Split.FACTOR
+    return shared_split(step, slot, outputs) if is_parameter else None
+
+
+def shared_split(step: Call, slot: int, outputs: Outputs) -> Split:
+    """For an operand that serves several samples, where `route_by_rule` has no split."""
+    return Split.ONE_BY_ONE
+
+
+def measure(step: Call, slots: Sequence[int], outputs: Outputs) -> Mapping[int, SampleIndex | None]:
+    """The owners of these operands in this very forward pass; None for one with an entry that has several."""
+    known = {output: (owners, step.layouts[output]) for output, owners in outputs.items()}
+    operation = operation_for(step)  # one of its own, since what it caches now is not differentiable
+    return probe(lambda stacks: operation.vjp(stacks, slots), known, step.describe)
+
+
+def operand_owners(
+    step: Call, slot: int, output: int, owners: SampleIndex, rows_mix: bool = True
+) -> SampleIndex | NoAxis:
+    """The owners of an operand, as far as they follow from those of one output.
+
+    With ``rows_mix=False``, batch statistics count as constants.
+    """
+    rule, shape, operand = step.rule, step.layouts[output].shape, _shape(step, slot)
+    if rule.reshapes or rule.identity or (rule.elementwise and shape == operand):
+        return owners
+    # Entries that a selection passes over may belong to other samples, if the order is irregular.
+    axis = None if rule.selects and owners.ids is not None else owners.axis(shape)
+    if axis is None or (rows_mix and axis != 1 and rule.couples_rows(step)):
+        return NoAxis.UNKNOWN
+    broadcasts = slot in rule.broadcasts
+    if broadcasts:
+        found: int | NoAxis = axis - len(shape) + len(operand)
+    else:
+        found = rule.axis(Axis(step, slot, axis, len(shape), len(operand))) if rule.axis else NoAxis.UNKNOWN
+    if isinstance(found, NoAxis):
+        return found
+    if found >= 0 and operand[found] == shape[axis]:
+        return owners.moved(shape, axis, operand, found)
+    # `repeat` tiles whole copies, and each copy must lie within one sample.
+    copy = operand[found] if found >= 0 else 1
+    tiles = broadcasts and owners.moved(shape, axis, [shape[axis]], 0).inner % copy == 0
+    return NoAxis.BROADCAST if tiles else NoAxis.UNKNOWN
+
+
+def is_weight(value: Value, parameters: Container[Step]) -> bool:
+    """Whether ``value`` is a parameter reworked, with no layer or broadcast that could bring in the batch."""
+    todo, seen = [value], {value}
+    for step, output in todo:
+        if step in parameters:
+            return True
+        rule = step.rule
+        if rule.looks_up or (len(step.inputs) > 1 and not rule.elementwise):
+            continue
+        least = 0 if rule.repeats and rule.elementwise else step.layouts[output].shape.numel()
+        sources = {source for _, source in step.operands if source.layout.shape.numel() >= least} - seen
+        seen |= sources
+        todo += sources
+    return False
+
+
+def _shape(step: Call, slot: int) -> torch.Size:
+    operand = step.inputs[slot]
+    assert operand is not None
+    return operand.layout.shape
