@@ -17,7 +17,7 @@ from backjac.blocks import KroneckerSums
 from backjac.engine.backward.objective import refuse_sharded
 from backjac.errors import BatchError, UnsupportedError
 from backjac.extensions.base import Extension, Result, Summed
-from backjac.extensions.extraction import last_passes
+from backjac.extensions.batches import store_reduced, unreduced_results
 from backjac.extensions.kronecker import KroneckerExtension
 
 __all__ = ["all_reduce"]
@@ -61,14 +61,8 @@ def all_reduce(
         group = group or model.process_group
     ranks = Ranks(group or (dist.group.WORLD if dist.is_available() and dist.is_initialized() else None))
 
-    passes = {p: last_passes[p] for p in model.parameters() if p in last_passes and not last_passes[p].reduced}
-    jobs = [
-        (parameter, extension, last.results[extension.attribute]._replace(value=value))
-        for parameter, last in passes.items()
-        for extension in last.extensions
-        if isinstance(extension, Summed | extensions.Variance | KroneckerExtension)
-        and (value := getattr(parameter, extension.attribute, None)) is not None
-    ]
+    kinds = Summed, extensions.Variance, KroneckerExtension
+    jobs = [job for job in unreduced_results(model.parameters()) if isinstance(job[1], kinds)]
     samples = jobs[0][2].samples if jobs else 0
     layout = [(tuple(parameter.shape), extension.attribute) for parameter, extension, _ in jobs]
     count = samples if denominator is None else float(denominator)
@@ -84,10 +78,7 @@ def all_reduce(
         *_variances([result for _, _, result in variances], weight, samples / sum(sizes), ranks),
         *(_factors(parameter, result.extra, weight, ranks) for parameter, _, result in factors),
     ]
-    for (parameter, extension, _), value in zip([*sums, *variances, *factors], values):
-        setattr(parameter, extension.attribute, value)
-    for parameter, last in passes.items():
-        last_passes[parameter] = last._replace(reduced=True)
+    store_reduced([(*job[:2], value) for job, value in zip([*sums, *variances, *factors], values)])
 
 
 def _check(layouts: Sequence[object], counts: Sequence[float], asked: Sequence[Extension], reduction: str) -> None:
@@ -125,10 +116,10 @@ def _variances(results: Sequence[Result], weight: float, share: float, ranks: Ra
         (result.value.detach().to(mean.dtype) * weight**2 + (mean - centre).square()) * share
         for result, mean, centre in zip(results, means, overall)
     ]
-    return [total.to(result.value.dtype) for total, result in zip(ranks.sum(parts), results)]
+    return ranks.sum(parts)
 
 
 def _factors(parameter: Tensor, sums: KroneckerSums, weight: float, ranks: Ranks) -> list[Tensor]:
     """The gradient factor carries the scale of the loss. Ranks may differ in how they used the parameter, if at all."""
     joined = functools.reduce(KroneckerSums.joined, ranks.each(sums.scaled(weight), parameter.device))
-    return [factor.to(parameter.dtype) for factor in joined.factors()]
+    return joined.factors()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from backjac._memory import require_room
-from backjac.blocks import Block
-from backjac.engine import Objective, Quantity
+from backjac.blocks import Block, ZeroBlock
+from backjac.engine import Objective, Quantity, Results
 from backjac.errors import SubsamplingError, UnsupportedError
 
 
@@ -21,6 +21,7 @@ class Result(NamedTuple):
     value: Any
     samples: int
     extra: Any = None
+    is_unrounded: bool = False  #: whether `extract` is to cast the value to the dtype of its results
 
 
 class Extension(Quantity):
@@ -31,6 +32,8 @@ class Extension(Quantity):
     """
 
     attribute: str
+    _counts_samples = False  #: whether a sample whose gradient is zero still changes the value
+    _concatenates = False  #: whether `merge` puts values side by side, and so adds nothing up
 
     @property
     def savefield(self) -> str:
@@ -39,7 +42,7 @@ class Extension(Quantity):
 
     def result(self, parameter: Tensor, value: Any, samples: int) -> Result:
         """What to store for a parameter, given what ``finish`` returned for it."""
-        return Result(value.to(parameter.dtype) if isinstance(value, Tensor) else value, samples)
+        return Result(value, samples, None, isinstance(value, Tensor))
 
     def merge(self, old: Result, new: Result) -> Result:
         """The result for two micro-batches as one batch. Leave it undefined to refuse ``accumulate=True``."""
@@ -53,6 +56,10 @@ class Extension(Quantity):
                 "Leave out accumulate=True, and pass the batch in one piece."
             )
 
+    def _zeros(self, parameters: Sequence[Tensor], samples: int, objective: Objective) -> Results:
+        """What ``finish`` returns for samples that do not depend on these parameters."""
+        return self.finish({p: self.reduce(p, ZeroBlock(1, samples, p), None) for p in parameters}, objective)
+
 
 class Summed(Extension):
     """A sum over samples, in the parameter's shape."""
@@ -63,6 +70,8 @@ class Summed(Extension):
 
 class PerSample(Extension):
     """One value for each sample, on axis 0."""
+
+    _counts_samples = _concatenates = True
 
     def merge(self, old: Result, new: Result) -> Result:
         return Result(torch.cat([old.value, new.value]), old.samples + new.samples)

@@ -4,39 +4,22 @@ from __future__ import annotations
 
 import functools
 import threading
-import weakref
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from backjac.engine import Objective, Results
-from backjac.engine._torch import version
+from backjac.engine import Gradient, Objective, Results, compute
 from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.listeners import Listener, listeners, objective_of
 from backjac.engine.backward.run import Request
 from backjac.engine.explanation import tabulate
 from backjac.errors import NotExtendedError, UnsupportedError
-from backjac.extensions.base import Extension, Result
-
-
-class _Pass(NamedTuple):
-    """What ``accumulate=True`` and `all_reduce` need of a parameter's last pass. Values stay on the parameter alone."""
-
-    results: dict[str, Result]
-    grad: tuple[weakref.ref[Tensor], int] | None
-    extensions: Sequence[Extension]
-    reduced: bool = False  #: whether the values are now those of all ranks
-
-    def was_cleared(self, grad: Tensor | None) -> bool:
-        """Whether ``zero_grad`` has been called since."""
-        if self.grad is None or grad is None:
-            return self.grad is not None
-        return (self.grad[0]() is not grad or self.grad[1] != version(grad)) and not grad.any()
-
-
-last_passes = WeakIdKeyDictionary()
+from backjac.extensions.base import Extension
+from backjac.extensions.batches import Batch, Earlier, Pass, batches_of, continued, was_cleared, was_stepped
+from backjac.extensions.precision import narrows_range
 
 
 class extract:
@@ -47,8 +30,10 @@ class extract:
         extension_hook: Called with each module of the model, the last first, once the results are stored.
         debug: Print how each parameter is handled, as `explain` does.
         retain_graph: Keep the graph, as ``backward(retain_graph=True)`` does.
-        accumulate: Treat successive passes as one batch, whose loss is the sum of their scalars. The batch goes on
-            through the block, and from earlier blocks unless ``zero_grad`` has been called since.
+        accumulate: Treat successive passes as one batch, whose loss is the sum of their scalars. The batch goes on,
+            also from earlier blocks, until ``zero_grad`` is called. Inside one block that also takes a step.
+        dtype: Of the results; by default each parameter's. They are computed and added up in at least float32 either
+            way. One that would overflow or underflow by being stored is refused.
     """
 
     def __init__(
@@ -58,6 +43,7 @@ class extract:
         debug: bool = False,
         retain_graph: bool = False,
         accumulate: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> None:
         for extension in extensions:
             if isinstance(extension, type) and issubclass(extension, Extension):
@@ -72,31 +58,42 @@ class extract:
             raise ValueError(f"Several extensions would write the attribute '{repeated.pop()}'. Ask for it once.")
         if extension_hook is not None and not callable(extension_hook):
             raise TypeError(f"extension_hook must be a function of a module, but got {extension_hook!r}.")
-        self._new = functools.partial(_Extraction, extensions, extension_hook, debug, retain_graph, accumulate)
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be a floating-point dtype such as torch.float32, but got {dtype!r}.")
+        self._options = _Options(extensions, extension_hook, debug, retain_graph, accumulate, dtype)
         self._open: dict[int, list[_Extraction]] = {}  # by thread, since threads may share this object
 
     def __enter__(self) -> extract:
-        self._open.setdefault(threading.get_ident(), []).append(self._new())
+        self._open.setdefault(threading.get_ident(), []).append(_Extraction(self._options))
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._open[threading.get_ident()].pop().close()
 
 
+class _Options(NamedTuple):
+    extensions: Sequence[Extension]
+    hook: Callable[[nn.Module], Any] | None
+    debug: bool
+    retain_graph: bool
+    accumulate: bool
+    dtype: torch.dtype | None
+
+
+class _Retained(NamedTuple):
+    """The last backward pass, if it kept its graph: another may add a term to the loss of the same samples."""
+
+    backward: Backward
+    earlier: Earlier
+
+
 class _Extraction(Listener):
     """One open `extract` block."""
 
-    def __init__(
-        self,
-        extensions: Sequence[Extension],
-        hook: Callable[[nn.Module], Any] | None,
-        debug: bool,
-        retain_graph: bool,
-        accumulate: bool,
-    ) -> None:
-        self._extensions, self._hook, self._debug = extensions, hook, debug
-        self._retain_graph, self._accumulate = retain_graph, accumulate
-        self._thread, self._has_run = threading.get_ident(), False
+    def __init__(self, options: _Options) -> None:
+        self._options, self._thread = options, threading.get_ident()
+        self._batch: Batch | None = None
+        self._retained: _Retained | None = None
         self.listen()
 
     def request(self, backward: Backward) -> Request | None:
@@ -116,56 +113,84 @@ class _Extraction(Listener):
             )
         if not objective.parameters:
             return None
-        if self._debug:
+        if self._options.debug:
             print(tabulate(objective.jacobian(independent=False)))
-        earlier = self._earlier_results(objective)
-        return Request(
-            objective, self._extensions, functools.partial(self._store, objective, earlier), self._retain_graph
+        return self._request(backward, objective)
+
+    def _request(self, backward: Backward, objective: Objective) -> Request:
+        extensions, _, _, retain_graph, accumulate, dtype = self._options
+        earlier = self._earlier(objective) if accumulate else Earlier()
+        found = None
+        if retained := self._same_samples(backward, objective, earlier):
+            # The gradients of the two terms add up before anything is squared, so start again from their sum.
+            (first, earlier), second = retained, backward
+            backward = second._replace(roots=(*first.roots, *second.roots), grads=(*first.grads, *second.grads))
+            found = compute(extensions, objective := objective_of(backward))
+        keeps = accumulate and (backward.retain_graph or retain_graph) and not backward.inputs
+        this = Pass(objective, objective.samples, extensions, dtype, accumulate, bool(backward.inputs), earlier)
+        store = functools.partial(
+            self._store, this, _Retained(backward, earlier) if keeps else None, _gradients_at_risk(objective, dtype)
         )
+        if found is None:
+            return Request(objective, extensions, store, retain_graph)
+        return Request(objective, (), lambda _: store(found), retain_graph or any(e.retains_graph for e in extensions))
 
-    def _earlier_results(self, objective: Objective) -> dict[tuple[Tensor, str], Result]:
-        """The results that this pass continues."""
-        passes: dict[Tensor, _Pass] = {p: last_passes[p] for p in objective.parameters.values() if p in last_passes}
-        if not self._accumulate:
-            return {}
-        with_grad = [last.was_cleared(p.grad) for p, last in passes.items() if last.grad]
-        if not self._has_run and with_grad and all(with_grad):
-            return {}
-        if any(last.reduced for last in passes.values()):
+    def _earlier(self, objective: Objective) -> Earlier:
+        """The results that this pass continues: those of the last passes, unless ``zero_grad`` has been called."""
+        batches = batches_of(objective.parameters.values())
+        for batch in batches:
+            if was_cleared(records := batch.records()):
+                if batch is not self._batch or was_stepped(records):
+                    return Earlier()
+                warnings.warn(
+                    "zero_grad was called between two backward passes of one extract(..., accumulate=True) block, with "
+                    "no optimizer step. They still count as one batch. To start a new one, open a new block.",
+                    stacklevel=2,
+                )
+        return continued(batches, self._options.extensions)
+
+    def _same_samples(self, backward: Backward, objective: Objective, earlier: Earlier) -> _Retained | None:
+        """The earlier pass whose forward pass this one backpropagates again, if there is one."""
+        calls = frozenset(objective.calls if earlier.forward_passes else ())
+        shared = [each for each in earlier.forward_passes if not calls.isdisjoint(each)]
+        if not shared or not any(e.seed == Gradient() or e._counts_samples for e in self._options.extensions):
+            return None
+        if not any(calls <= each or each <= calls for each in shared):
+            warnings.warn(
+                "Two backward passes under accumulate=True share a part of their forward pass, and count as different "
+                "samples. If they are terms of the same samples' loss, add the terms and call backward once.",
+                stacklevel=2,
+            )
+            return None
+        is_last = self._batch is not None and shared == self._batch.forward_passes[-1:]
+        if not (is_last and self._retained) or backward.inputs or backward.create_graph:
             raise UnsupportedError(
-                "accumulate=True cannot continue results that were reduced across ranks. Call all_reduce after the "
-                "last micro-batch, and zero_grad() to start a new batch."
+                "This forward pass has been backpropagated before in this batch. Its terms can be joined sample by "
+                "sample only if their backward passes follow each other in one extract block, with retain_graph=True "
+                "and without inputs= or create_graph=True. Add the terms and call backward once."
             )
-        earlier = {}
-        for parameter, last in passes.items():
-            stored = {name: result for name, result in last.results.items() if hasattr(parameter, name)}
-            for name in (extension.attribute for extension in self._extensions if stored):
-                if name not in last.results:
-                    raise UnsupportedError(
-                        f"accumulate=True cannot continue '{name}', which the earlier micro-batches did not compute. "
-                        "Ask each micro-batch for the same extensions, or call zero_grad() to start a new batch."
-                    )
-                if name in stored:
-                    earlier[parameter, name] = stored[name]._replace(value=getattr(parameter, name))
-        return earlier
+        return self._retained
 
-    def _store(self, objective: Objective, earlier: dict[tuple[Tensor, str], Result], found: Sequence[Results]) -> None:
-        for parameter in objective.parameters.values():
-            summaries = {}
-            for extension, values in zip(self._extensions, found):
-                result = extension.result(parameter, values.pop(parameter), objective.samples)
-                if old := earlier.pop((parameter, extension.attribute), None):
-                    result = extension.merge(old, result)
-                setattr(parameter, extension.attribute, result.value)
-                summaries[extension.attribute] = result._replace(value=None)
-            grad = parameter.grad
-            last_passes[parameter] = _Pass(
-                summaries, None if grad is None else (weakref.ref(grad), version(grad)), self._extensions
-            )
-        self._has_run = True
-        if self._hook:
-            for module in reversed(dict.fromkeys(part for model in objective.models for part in model.modules())):
-                self._hook(module)
+    def _store(
+        self, this: Pass, retained: _Retained | None, gradients: dict[Tensor, Tensor | None], found: Sequence[Results]
+    ) -> None:
+        try:
+            self._batch, self._retained = this.store(found), retained
+        except UnsupportedError:
+            for leaf, gradient in gradients.items():
+                leaf.grad = gradient
+            raise
+        if hook := self._options.hook:
+            for module in reversed(dict.fromkeys(part for model in this.objective.models for part in model.modules())):
+                hook(module)
+
+
+def _gradients_at_risk(objective: Objective, dtype: torch.dtype | None) -> dict[Tensor, Tensor | None]:
+    """Copies of ``.grad`` to go back to, if results may turn out not to fit their dtype once the pass has run."""
+    dtypes = {parameter.dtype for parameter in objective.parameters.values()}
+    if not any(narrows_range(torch.promote_types(each, torch.float32), dtype or each) for each in dtypes):
+        return {}
+    return {leaf: None if leaf.grad is None else leaf.grad.clone() for leaf in objective.leaves}
 
 
 class _NotAnExtension(TypeError, ValueError):

@@ -60,18 +60,19 @@ class Variance(Extension):
 
     attribute = "variance"
     moments = Moment.SQUARES | Moment.TOTAL
+    _counts_samples = True
 
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> tuple[Tensor, Tensor]:
         mean = block.total()[0] / block.samples
         return (block.squares() / block.samples).addcmul_(mean, mean, value=-1).clamp_(min=0), mean
 
     def result(self, parameter: Tensor, value: tuple[Tensor, Tensor], samples: int) -> Result:
-        return Result(value[0].to(parameter.dtype), samples, value[1].detach())
+        return Result(value[0], samples, value[1].detach(), True)
 
     def merge(self, old: Result, new: Result) -> Result:
         share, gap = new.samples / (old.samples + new.samples), new.extra - old.extra
-        variance = torch.lerp(old.value, new.value, share) + share * (1 - share) * gap.square()
-        return Result(variance.to(new.value.dtype), old.samples + new.samples, old.extra + share * gap)
+        variance = torch.lerp(old.value.to(new.value.dtype), new.value, share) + share * (1 - share) * gap.square()
+        return Result(variance, old.samples + new.samples, old.extra + share * gap)
 
 
 class BatchDotGrad(Extension):

@@ -67,6 +67,8 @@ class BatchDiagGGNMC(_BatchDiagonal):
 
 
 class _Root(Subsampled):
+    _counts_samples = _concatenates = True
+
     def check(self, objective: Objective, columns: int) -> None:
         cheaper = "DiagGGNExact, DiagGGNMC or the products of backjac.operators.GGN"
         require_copies(self, objective, columns * self._count(objective), cheaper)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
+from torch import Tensor
 
 from backjac._memory import working_bytes
 from backjac.engine import Curvature, Objective, Results, SampledRoot
@@ -36,6 +39,9 @@ class BatchDiagHessian(PerSample):
 
     def finish(self, partials: Results, objective: Objective) -> Results:
         return HessianDiagonal(objective, per_sample=True).compute()
+
+    def _zeros(self, parameters: Sequence[Tensor], samples: int, objective: Objective) -> Results:
+        return {parameter: parameter.new_zeros(samples, *parameter.shape) for parameter in parameters}
 
 
 class DiagHessianMC(Summed):

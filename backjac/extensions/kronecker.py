@@ -28,7 +28,7 @@ class KroneckerExtension(Extension):
         return block.kronecker(self.sharing, self.max_size, previous)
 
     def result(self, parameter: Tensor, value: KroneckerSums, samples: int) -> Result:
-        return Result([factor.to(parameter.dtype) for factor in value.factors()], samples, value)
+        return Result(value.factors(), samples, value, True)
 
     def merge(self, old: Result, new: Result) -> Result:
         sums = old.extra.joined(new.extra)

@@ -1,0 +1,264 @@
+"""Which backward passes count as one batch, and storing their joined results on the parameters."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from backjac.engine import Objective, Results
+from backjac.engine._torch import version
+from backjac.errors import UnsupportedError
+from backjac.extensions.base import Extension, Result
+from backjac.extensions.precision import check_range, narrows_range, read_all, round_all, unrounded
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    """The passes whose results were joined. The values are on the parameters alone, so ``del p.variance`` frees them.
+
+    Attributes:
+        forward_passes: For each backward pass, the calls of extended modules that made its graph.
+        members: The records that were written for it. Some may have moved on to a later batch.
+        details: What `Extension.merge` needs beside the stored value, unless that is just ``samples``.
+    """
+
+    extensions: Sequence[Extension]
+    dtype: torch.dtype | None
+    samples: int
+    forward_passes: list[frozenset[object]]
+    models: list[weakref.ref[nn.Module]]
+    members: list[_Record] = field(default_factory=list)
+    details: dict[tuple[_Record, str], Result] = field(default_factory=dict)
+
+    def records(self) -> dict[Tensor, _Record]:
+        return {p: each for each in self.members if each.batch is self and (p := each.parameter()) is not None}
+
+    def result(self, parameter: Tensor, record: _Record, attribute: str) -> Result:
+        _, samples, extra, _ = self.details.get((record, attribute)) or Result(None, self.samples)
+        return Result(unrounded(getattr(parameter, attribute)), samples, extra)
+
+
+@dataclass(eq=False, slots=True)
+class _Record:
+    """A parameter's batch, and how the last pass of that batch left the parameter and its ``.grad``."""
+
+    parameter: weakref.ref[Tensor]
+    batch: Batch | None = None
+    version: int = 0
+    grad: weakref.ref[Tensor] | None = None
+    grad_version: int = 0
+    is_reduced: bool = False  #: whether the values are now those of all ranks
+
+
+_records = WeakIdKeyDictionary()
+
+
+class Earlier(NamedTuple):
+    """What a pass continues. By default, nothing."""
+
+    results: dict[str, dict[Tensor, Result]] = {}
+    parameters: Collection[Tensor] = ()
+    samples: int = 0
+    forward_passes: Sequence[frozenset[object]] = ()
+
+
+def batches_of(parameters: Iterable[Tensor]) -> list[Batch]:
+    records = (_records.get(parameter) for parameter in parameters)
+    return list(dict.fromkeys(record.batch for record in records if record and record.batch))
+
+
+def was_stepped(records: dict[Tensor, _Record]) -> bool:
+    """Whether any of these parameters has changed since its last pass."""
+    return any(version(parameter) != record.version for parameter, record in records.items())
+
+
+def was_cleared(records: dict[Tensor, _Record]) -> bool:
+    """Whether ``zero_grad`` has been called on any of these parameters since its last pass.
+
+    With ``set_to_none=False`` it shows as gradients that have changed, to zeros. Clipping or averaging changes
+    gradients too, and one may be zero by itself. So zeros count if all changed gradients are, or after a step.
+    """
+    zeros, stepped = [], []
+    for parameter, record in records.items():
+        if record.grad is not None:
+            if (grad := parameter.grad) is None:
+                return True
+            if (record.grad() is not grad or record.grad_version != version(grad)) and not grad.is_meta:
+                zeros.append(~grad.any())
+                stepped.append(version(parameter) != record.version)
+    found = read_all(zeros) if zeros else [False]
+    return all(found) or any(is_zero and is_stepped for is_zero, is_stepped in zip(found, stepped))
+
+
+def continued(batches: Sequence[Batch], extensions: Sequence[Extension]) -> Earlier:
+    """The results of these batches, for a pass that adds to them."""
+    records = {parameter: (batch, record) for batch in batches for parameter, record in batch.records().items()}
+    if any(record.is_reduced for _, record in records.values()):
+        raise UnsupportedError(
+            "accumulate=True cannot continue results that were reduced across ranks. Call all_reduce after the "
+            "last micro-batch, and zero_grad() to start a new batch."
+        )
+    if len(batches) > 1 and any(extension._counts_samples for extension in extensions):
+        raise UnsupportedError(
+            "accumulate=True cannot continue here: the parameters of this pass hold results for different batches, so "
+            "their samples would not line up. Call zero_grad() to start a new batch."
+        )
+    for batch in batches:
+        names = [extension.attribute for extension in batch.extensions]
+        missing = [extension.attribute for extension in extensions if extension.attribute not in names]
+        if missing and any(hasattr(parameter, name) for parameter in batch.records() for name in names):
+            raise UnsupportedError(
+                f"accumulate=True cannot continue '{missing[0]}', which the earlier micro-batches did not compute. "
+                "Ask each micro-batch for the same extensions, or call zero_grad() to start a new batch."
+            )
+    results = {
+        name: {
+            parameter: batch.result(parameter, record, name)
+            for parameter, (batch, record) in records.items()
+            if hasattr(parameter, name) and any(name == each.attribute for each in batch.extensions)
+        }
+        for name in (extension.attribute for extension in extensions)
+    }
+    if not any(results.values()):
+        return Earlier()
+    forward_passes = [each for batch in batches for each in batch.forward_passes]
+    return Earlier(results, records.keys(), sum(batch.samples for batch in batches), forward_passes)
+
+
+class Pass(NamedTuple):
+    """One backward pass under `extract`.
+
+    Attributes:
+        is_restricted: Whether it was given ``inputs=``, and so is meant to leave the other parameters alone.
+    """
+
+    objective: Objective
+    samples: int
+    extensions: Sequence[Extension]
+    dtype: torch.dtype | None
+    accumulates: bool
+    is_restricted: bool
+    earlier: Earlier
+
+    def store(self, found: Sequence[Results]) -> Batch:
+        """Join what each extension found with the earlier results, and put it on the parameters: all, or nothing."""
+        joined = [self._joined(extension, values) for extension, values in zip(self.extensions, found)]
+        exposed = [
+            (extension.attribute, parameter, result.value)
+            for extension, results in zip(self.extensions, joined)
+            for parameter, result in results.items()
+            if result.is_unrounded
+        ]
+        check_range(exposed, self.dtype)
+        del exposed
+        batch = Batch(
+            self.extensions,
+            self.dtype,
+            self.earlier.samples + self.samples,
+            [*self.earlier.forward_passes, frozenset(self.objective.calls)],
+            [weakref.ref(model) for model in self.objective.models],
+        )
+        records, replaced = _enrol(
+            dict.fromkeys([*self.objective.parameters.values(), *self.earlier.parameters]), batch
+        )
+        for extension, results in zip(self.extensions, joined):
+            self._write(extension, results, batch, records)
+        for each in replaced:
+            self._forget_rest(each, records)
+        return batch
+
+    def _joined(self, extension: Extension, values: Results) -> dict[Tensor, Result]:
+        results = {p: extension.result(p, value, self.samples) for p, value in values.items()}
+        values.clear()
+        earlier = self.earlier.results.get(extension.attribute)
+        if not earlier:
+            return results
+        if extension._counts_samples:  # a parameter that sat out some passes has zeros for their samples
+            joining = [p for p in results if p not in self.earlier.parameters]
+            earlier = earlier | self._zeros(extension, joining, self.earlier.samples)
+            results |= self._zeros(extension, [p for p in earlier if p not in results], self.samples)
+        for parameter, old in earlier.items():
+            new = results.get(parameter)
+            dtype = self.dtype or parameter.dtype
+            if new and new.is_unrounded and extension._concatenates and not narrows_range(new.value.dtype, dtype):
+                new = new._replace(value=new.value.to(dtype))  # or all earlier rows would be widened again
+            merged = old if new is None else extension.merge(old, new)
+            results[parameter] = merged._replace(is_unrounded=new is None or new.is_unrounded)
+        return results
+
+    def _zeros(self, extension: Extension, parameters: Sequence[Tensor], samples: int) -> dict[Tensor, Result]:
+        values = extension._zeros(parameters, samples, self.objective) if parameters else {}
+        return {parameter: extension.result(parameter, value, samples) for parameter, value in values.items()}
+
+    def _write(
+        self, extension: Extension, results: dict[Tensor, Result], batch: Batch, records: dict[Tensor, _Record]
+    ) -> None:
+        name, values = extension.attribute, {}
+        for parameter, (value, samples, extra, is_unrounded) in results.items():
+            if extra is not None or samples != batch.samples:
+                batch.details[records[parameter], name] = Result(None, samples, extra)
+            if is_unrounded:
+                values[parameter] = value
+            else:
+                setattr(parameter, name, value)
+        results.clear()  # so that each value is freed as soon as it is rounded
+        round_all(values, self.dtype, remember=self.accumulates and not extension._concatenates)
+        for parameter, value in values.items():
+            setattr(parameter, name, value)
+
+    def _forget_rest(self, old: Batch, renewed: Collection[Tensor]) -> None:
+        """Parameters that this pass did not renew must not hold ``old``'s results beside those that it did."""
+        if not (rest := old.records()):
+            return
+        models = [set(model.parameters()) for reference in old.models if (model := reference()) is not None]
+        related = {parameter for parameters in models if not parameters.isdisjoint(renewed) for parameter in parameters}
+        is_over = was_cleared(rest)
+        for parameter, record in rest.items():
+            is_spared = self.is_restricted and parameter.requires_grad
+            is_stale = not is_spared and (parameter in related or (is_over and self.accumulates))
+            for extension in self.extensions if is_stale else ():
+                vars(parameter).pop(extension.attribute, None)
+            if is_stale or is_over:
+                record.batch = None
+
+
+def _enrol(parameters: Iterable[Tensor], batch: Batch) -> tuple[dict[Tensor, _Record], list[Batch]]:
+    """Make the parameters members of ``batch``. Returns their records, and the batches that they left."""
+    records, left = {}, {}
+    for parameter in parameters:
+        if (record := _records.get(parameter)) is None:
+            record = _records[parameter] = _Record(weakref.ref(parameter))
+        left[record.batch] = None
+        record.batch, record.version, record.is_reduced = batch, version(parameter), False
+        grad = parameter.grad
+        record.grad, record.grad_version = (None, 0) if grad is None else (weakref.ref(grad), version(grad))
+        records[parameter] = record
+    batch.members = list(records.values())
+    return records, [each for each in left if each]
+
+
+def unreduced_results(parameters: Iterable[Tensor]) -> list[tuple[Tensor, Extension, Result]]:
+    """What the last batch left on these parameters, unless `store_reduced` has replaced it. Sums come unrounded."""
+    return [
+        (parameter, extension, record.batch.result(parameter, record, extension.attribute))
+        for parameter in parameters
+        if (record := _records.get(parameter)) and record.batch and not record.is_reduced
+        for extension in record.batch.extensions
+        if getattr(parameter, extension.attribute, None) is not None
+    ]
+
+
+def store_reduced(results: Sequence[tuple[Tensor, Extension, Any]]) -> None:
+    """Store values that belong to all ranks, in the dtype that `extract` was given. No pass can continue them."""
+    dtype = _records[results[0][0]].batch.dtype if results else None
+    check_range([(extension.attribute, parameter, value) for parameter, extension, value in results], dtype)
+    for parameter, extension, value in results:
+        round_all(values := {parameter: value}, dtype)
+        setattr(parameter, extension.attribute, values[parameter])
+        _records[parameter].is_reduced = True
