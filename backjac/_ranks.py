@@ -15,11 +15,19 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """The processes that share one model. With no group it is this one alone, and nothing is sent."""
+    """The processes that share one model. With no group it is this one alone, and nothing is sent.
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._group = group
+    NCCL sends Python objects from the current device, which is the first unless the user has set it. So they are sent
+    from ``device``, that of the model.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device | None = None) -> None:
+        self._group, self._device = group, device
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+
+    def on(self, device: torch.device) -> Ranks:
+        """The same ranks, for a model on this device."""
+        return Ranks(self._group, device)
 
     def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Each tensor's sum over the ranks, in one message for each device and dtype."""
@@ -40,7 +48,8 @@ class Ranks:
         """Every rank's small Python value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
+            with _current(self._device):
+                dist.all_gather_object(values, value, group=self._group)
         return values
 
     def each(self, value: T, device: torch.device) -> Iterator[T]:
@@ -51,6 +60,11 @@ class Ranks:
                 if rank == self.rank:
                     torch.save(value, packed)
                 message = [packed.getvalue()]
-                dist.broadcast_object_list(message, group=self._group, group_src=rank)
+                with _current(device):
+                    dist.broadcast_object_list(message, group=self._group, group_src=rank)
                 packed = io.BytesIO(message[0])
             yield value if rank == self.rank else torch.load(packed, device, weights_only=False)
+
+
+def _current(device: torch.device | None) -> torch.accelerator.device_index:
+    return torch.accelerator.device_index(None if device is None or device.type == "cpu" else device.index)

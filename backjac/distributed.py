@@ -66,7 +66,7 @@ def all_reduce(
     samples = jobs[0][2].samples if jobs else 0
     layout = [(tuple(parameter.shape), extension.attribute) for parameter, extension, _ in jobs]
     count = samples if denominator is None else float(denominator)
-    layouts, sizes, counts = zip(*ranks.gather((layout, samples, count)))
+    layouts, sizes, counts = zip(*ranks.on(next(model.parameters()).device).gather((layout, samples, count)))
     _check(layouts, counts, [extension for _, extension, _ in jobs], reduction)
     weight = 1.0 if reduction == "sum" else count / sum(counts)
 

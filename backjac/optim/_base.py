@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from backjac.errors import UnsupportedError
+from backjac.optim._checkpoints import copied, first_non_finite, in_distributed_checkpoint, pack, plain, unpack
+
+_UNBOUNDED = ("loss", "promise", "reduction_ratio")  # records of the latest step, which need not be finite
 
 
 class SkippedStepWarning(UserWarning):
@@ -26,10 +29,14 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
     _FORMAT: ClassVar[tuple[str, int]]
     """The name and the version written into checkpoints."""
 
+    _required: tuple[str, ...] = ()
+    """The entries of the shared state without which a checkpoint is refused."""
+
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any], shared: dict[str, Any]) -> None:
         self._check_group(defaults)
-        self._shared: dict[str, Any] = _copy(shared)  # the state that belongs to no one parameter
-        super().__init__(params, _copy(defaults))
+        self._shared: dict[str, Any] = copied(shared)  # the state that belongs to no one parameter
+        self._required = tuple(shared)
+        super().__init__(params, copied(defaults))
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Raise a ValueError if the options of a parameter group are invalid."""
@@ -53,60 +60,102 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         group = self.param_groups.pop()
         for parameter in group["params"]:
             self._check_parameter(parameter)
-        group.update({name: _plain(group[name]) for name in self.defaults})
+        group.update({name: plain(group[name]) for name in self.defaults})
         self.param_groups.append(group)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of everything that is needed to resume the run. Later steps do not change it."""
-        name, version = self._FORMAT
-        shapes = [list(parameter.shape) for parameter in self._parameters()]
-        defaults = {key: value for key, value in self.defaults.items() if key != "differentiable"}  # PyTorch's own
-        saved = {**super().state_dict(), "shared": self._shared, "defaults": defaults}
-        saved.update(shapes=shapes, format=name, version=version)
-        return _copy(saved)  # type: ignore[no-any-return]
+
+        def complete(_: object, saved: dict[str, Any]) -> Any:
+            name, version = self._FORMAT
+            defaults = {key: value for key, value in self.defaults.items() if key != "differentiable"}  # PyTorch's own
+            own = {"shared": self._shared, "defaults": defaults, "shapes": self._shapes()}
+            return copied({**saved, **own, "format": name, "version": version})
+
+        with self.register_state_dict_post_hook(complete, prepend=True):  # so that the user's hooks see all of it
+            saved = super().state_dict()
+        return pack(saved) if in_distributed_checkpoint() else saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from a `state_dict`. Tensors move to the parameters' devices and keep their dtypes.
+        """Resume from a `state_dict`, hyperparameters included. Its tensors follow the parameters' device and dtype.
 
         Raises:
-            ValueError: If it was written by another optimizer, in another version, or for other parameters.
+            ValueError: If it is incomplete, not finite, or was written by another optimizer, by a later release or
+                for other parameters. Nothing has changed then.
         """
+        checked: dict[str, Any] = {}
+
+        def check(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            checked.update(self._checked(saved))
+            return {**checked, "state": {}}  # PyTorch would round float32 curvature to a parameter's half precision
+
+        def install(_: object) -> None:
+            self.state.update(checked["state"])
+            self._shared = checked["shared"]
+            self.defaults.update(checked.get("defaults", {}))  # an optional entry
+            self._loaded()
+
+        # After the user's pre-hooks, and before the user's post-hooks.
+        with self.register_load_state_dict_pre_hook(check), self.register_load_state_dict_post_hook(install, True):
+            super().load_state_dict(unpack(state_dict))
+
+    def _migrate(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """From any state that `load_state_dict` gets, which stays unchanged, to the present version if possible."""
+        return state_dict
+
+    def _loaded(self) -> None:
+        """Called once a state has been loaded."""
+
+    def _state_dtype(self, parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which a tensor that was saved in ``dtype`` is kept for this parameter."""
+        return dtype
+
+    def _checked(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A copy that fits this optimizer, with the state by parameter."""
         parameters = self._parameters()
-        found = (state_dict.get("format"), state_dict.get("version"))
-        if found != self._FORMAT:
+        if saved.get("format") == self._FORMAT[0]:
+            _require(saved, ("version", "state", "param_groups", "shared", "shapes"))
+            saved = self._migrate(saved)
+        if (found := (saved.get("format"), saved.get("version"))) != self._FORMAT:
             raise ValueError(
                 f"This state has (format, version) {found}, but {self._FORMAT} is needed. "
                 "Load it into the optimizer, and with the release of backjac, that wrote it."
             )
-        if state_dict["shapes"] != [list(parameter.shape) for parameter in parameters]:
+        _require(saved["shared"], self._required)
+        for group in saved["param_groups"]:
+            _require(group, ["params", *(name for name in self.defaults if name != "differentiable")])
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        if saved["shapes"] != self._shapes() or len(keys) != len(parameters):
             raise ValueError("This state is for parameters of other shapes. Build the optimizer as it was when saved.")
-        # PyTorch would cast all state to the parameter's dtype, and so round float32 curvature to half precision.
-        super().load_state_dict({**state_dict, "state": {}})
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        for key, parameter in zip(keys, parameters):
-            if key in state_dict["state"]:
-                self.state[parameter] = _copy(state_dict["state"][key], parameter.device)
-        self._shared = _copy(state_dict["shared"], parameters[0].device)
-        self.defaults.update(state_dict.get("defaults", {}))  # an optional entry
+
+        def following(parameter: Tensor) -> Callable[[Tensor], Tensor]:
+            return lambda tensor: tensor.to(parameter.device, self._state_dtype(parameter, tensor.dtype), copy=True)
+
+        owners = {key: parameter for key, parameter in zip(keys, parameters) if key in saved["state"]}
+        state = {key: copied(saved["state"][key], following(parameter)) for key, parameter in owners.items()}
+        shared = copied(saved["shared"], following(parameters[0]))
+        bounded = {name: value for name, value in shared.items() if name not in _UNBOUNDED}
+        if place := first_non_finite({**saved, "state": state, "shared": bounded}):
+            raise ValueError(f"The entry {place} of this state is NaN or infinite. Load an earlier checkpoint.")
+        return {**saved, "state": {owners[key]: entries for key, entries in state.items()}, "shared": shared}
+
+    def _shapes(self) -> list[list[int]]:
+        return [list(parameter.shape) for parameter in self._parameters()]
+
+    def _is_primed(self) -> bool:
+        """Whether this step is `torch.distributed.checkpoint`'s, which makes Adam create its state. It does nothing."""
+        if self.state or any(group["lr"] for group in self.param_groups):
+            return False
+        gradients = [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
+        return bool(gradients) and not any(gradient.to_dense().any() for gradient in gradients)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_shared": self._shared}
+        return {**super().__getstate__(), "_shared": self._shared, "_required": self._required}
 
 
-def _copy(value: Any, device: torch.device | None = None) -> Any:
-    """A copy of nested containers and the tensors in them, optionally on another device."""
-    if isinstance(value, Tensor):
-        return value.detach().to(device, copy=True)
-    if isinstance(value, dict):
-        return {key: _copy(item, device) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return type(value)(_copy(item, device) for item in value)
-    return _plain(value)
-
-
-def _plain(value: Any) -> Any:
-    """A NumPy scalar, as a sweep or a schedule may give, as Python's own, which loads with ``weights_only=True``."""
-    return value.item() if type(value).__module__ == "numpy" and not value.shape else value
+def _require(entries: Collection[str], names: Iterable[str]) -> None:
+    if missing := [name for name in names if name not in entries]:
+        raise ValueError(f"This state lacks the entry {missing[0]!r}. Load all that state_dict() returned.")
 
 
 def check_range(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, closed: str = "left") -> None:
@@ -132,9 +181,12 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
     """Whether no entry is NaN or infinite. Waits for the device once."""
-    # The extremes show any such entry, and need no mask as large as the tensor.
-    extremes = [extreme for tensor in tensors if tensor.numel() for extreme in torch.aminmax(tensor.detach())]
-    return not extremes or bool(torch.stack([value.to(extremes[0].device) for value in extremes]).isfinite().all())
+    # The extremes show any such entry, and need no mask as large as the tensor. A CPU finds them faster than a norm.
+    filled = [tensor.detach() for tensor in tensors if tensor.numel() and not tensor.is_meta]
+    extremes = [extreme for tensor in filled if tensor.is_cpu for extreme in torch.aminmax(tensor)]
+    if others := [tensor for tensor in filled if not tensor.is_cpu]:
+        extremes += torch._foreach_norm(others, math.inf)
+    return not extremes or bool(torch.stack([value.to(extremes[-1].device) for value in extremes]).isfinite().all())
 
 
 def reduction_ratio(actual: float, predicted: float) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,8 +16,15 @@ from torch.nn.parallel import DistributedDataParallel
 from backjac.engine import Quantity, without_autocast
 from backjac.errors import NotExtendedError, UnsupportedError
 from backjac.optim._base import SecondOrderOptimizer, SkippedStepWarning, all_finite, check_count, check_range
+from backjac.optim._closures import Closures, Trial
 from backjac.optim._passes import Passes
 from backjac.optim._ranks import Ranks, Sums, is_distributed, watch_wrappers
+
+_UNSEEN = (
+    "it has seen no backward pass through its model. Build the optimizer before the forward pass, and call the model "
+    "that it was given, as model(x). Under torch.compile, make that call after the previous step, and set no stance "
+    "in between."
+)
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -74,10 +82,11 @@ class ObservingOptimizer(SecondOrderOptimizer):
         self._passes.forget()
         super().zero_grad(set_to_none)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from a `state_dict`, which also restores the hyperparameters and the sampling."""
-        super().load_state_dict(state_dict)
+    def _loaded(self) -> None:
         self._passes.forget()
+
+    def _state_dtype(self, parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
+        return self._like(parameter).dtype if dtype in (torch.float32, torch.float64) else dtype
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("_model", "_grad_scaler", "_options")}
@@ -107,16 +116,18 @@ class ObservingOptimizer(SecondOrderOptimizer):
     def _attach(self) -> None:
         # Hooks must not keep this optimizer alive, or a discarded one would go on measuring.
         this = weakref.proxy(self)
+        parameters = lambda: this._parameters()  # noqa: E731
         self._passes = Passes(
-            self._model, lambda: this._parameters(), lambda count: this._choose(count), lambda *a: this._summands(*a)
+            self._model, parameters, lambda: this._measures(), lambda n: this._choose(n), lambda *a: this._summands(*a)
         )
+        self._closures = Closures(self._model, parameters, self._passes)
         wrappers = [module for module in self._model.modules() if isinstance(module, DistributedDataParallel)]
         self._ranks = Ranks(wrappers[0].process_group if wrappers else None)
         self._was_distributed = is_distributed()
         self._search: weakref.finalize[[], Any] | None = None
         if self._was_distributed and not wrappers:
             # We may have got the inside of a wrapper. Unless we find it, the ranks would drift apart in silence.
-            hook = watch_wrappers(lambda: this._parameters(), lambda ranks: setattr(this, "_ranks", ranks))
+            hook = watch_wrappers(parameters, lambda ranks: setattr(this, "_ranks", ranks))
             self._search = weakref.finalize(self, hook.remove)
 
     def _stop_search(self) -> None:
@@ -131,11 +142,12 @@ class ObservingOptimizer(SecondOrderOptimizer):
                 "model. Build it afterwards."
             )
         if not self.steps:  # ranks are often seeded apart, yet the checkpoint of one must serve all
-            self._shared["seed"] = self._ranks.gather(self._shared["seed"])[0]
+            self._shared["seed"] = self._ranks.on(self._parameters()[0].device).gather(self._shared["seed"])[0]
+
+    def _measures(self) -> bool:
+        return not self._shared["measured"] or self._due()
 
     def _choose(self, count: int) -> Sequence[Quantity]:
-        if not self._due() and self._shared["measured"]:
-            return ()
         # A seed for each pass makes a checkpoint valid on any device and rank, with no generator state in it.
         seed = hash((self._shared["seed"], self.steps, count, self._ranks.rank)) % 2**63
         return self._quantities(torch.Generator(self._parameters()[0].device).manual_seed(seed))
@@ -176,14 +188,17 @@ class ObservingOptimizer(SecondOrderOptimizer):
                 yield
         finally:
             self._passes.forget()
+            self._closures.spend()
             torch.clear_autocast_cache()  # or an enclosing autocast block would go on with its copies of the weights
 
     def _gradients(self) -> dict[Tensor, Tensor]:
         """The unscaled gradients of the parameters that have one. Empty if the step must be skipped."""
+        # After unscale_ and clipping, an overflow may show in found_inf alone.
+        if getattr(self, "found_inf", False) or (not self._passes.count and self._is_primed()):
+            return {}
         gradients = {p: widened(p.grad.to_dense()) for p in self._parameters() if p.grad is not None and p.numel()}
-        scale = getattr(self, "grad_scale", None)
-        if scale is not None:
-            gradients = {p: gradient / scale.to(gradient.device) for p, gradient in gradients.items()}
+        if gradients and (scale := getattr(self, "grad_scale", None)) is not None:
+            gradients = dict(zip(gradients, torch._foreach_div(list(gradients.values()), float(scale))))
         if all_finite(gradients.values()):
             return gradients
         if not hasattr(self, "found_inf"):  # under a GradScaler, overflows are routine
@@ -192,16 +207,15 @@ class ObservingOptimizer(SecondOrderOptimizer):
 
     def _measurements(self) -> tuple[Sums, float]:
         """What all ranks measured for this step, and the number by which its curvature is too large."""
-        if not self._due() and self._shared["measured"]:
+        if not self._measures():
             return {}, 1.0
         parameters, scale = self._parameters(), self._loss_scale()
         likes = [self._like(parameter) for parameter in (*parameters, parameters[0])]
         pooled = self._ranks.pool({index % len(likes): sums for index, sums in self._passes.sums.items()}, likes)
         if not pooled and not self._shared["measured"]:
-            raise NotExtendedError(
-                f"{type(self).__name__} has seen no backward pass through its model. Build the optimizer before the "
-                "forward pass, and call the model that it was given, as model(x)."
-            )
+            raise NotExtendedError(f"{type(self).__name__} cannot step: {_UNSEEN}")
+        if not pooled and not self._passes.count:
+            self._warn(_UNSEEN, "a measurement of curvature")
         if not all_finite(tensor for tensors in pooled.values() for tensor in tensors):
             self._warn("it is not finite. Check the batch and the loss.", "a measurement of curvature")
             return {}, 1.0
@@ -213,12 +227,12 @@ class ObservingOptimizer(SecondOrderOptimizer):
             return 1.0
         if (scale := getattr(self, "grad_scale", None)) is not None:
             return float(scale)
-        if self._grad_scaler is None:
+        if (scaler := self._grad_scaler or _accelerates_scaler(self)) is None:
             raise UnsupportedError(
                 "After scaler.unscale_(optimizer), PyTorch does not tell the optimizer the scale that its curvature "
                 f"carries. Build it as {type(self).__name__}(model, grad_scaler=scaler)."
             )
-        return self._grad_scaler.get_scale()
+        return scaler.get_scale()
 
     def _averaged(self, gradient: Tensor, parameter: Tensor, momentum: float) -> tuple[Tensor, float]:
         """The next running mean of the gradient, and the total weight of its terms. The state is not changed."""
@@ -233,19 +247,23 @@ class ObservingOptimizer(SecondOrderOptimizer):
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.add_(direction, alpha=size)
 
-    def _evaluate(self, closure: Callable[[], Tensor], retain_graph: bool = False) -> Tensor:
-        """The closure's loss, with fresh gradients, whether or not the closure calls ``backward``."""
-        self.zero_grad()
-        return self._passes.evaluate(closure, retain_graph)
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        """What the closure returns, with the gradients for an ordinary step in ``.grad``."""
+        return self._closures.evaluate(closure)
 
-    @contextlib.contextmanager
-    def _unmeasured(self, replay: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
-        """The context of a trial evaluation of the closure."""
-        with replay(), self._passes.paused():
-            yield
+    def _evaluate_for_trials(self, closure: Callable[[], Any], required: bool = False) -> tuple[Any, Trial | None]:
+        """The closure's loss and the context of further calls; None if it returns no graph, as Lightning's."""
+        return self._closures.evaluate_for_trials(closure, required)
 
     def _warn(self, cause: str, what: str = "a step") -> None:
         warnings.warn(f"{type(self).__name__} skipped {what}: {cause}", SkippedStepWarning, stacklevel=6)
+
+
+def _accelerates_scaler(optimizer: ObservingOptimizer) -> torch.amp.GradScaler | None:
+    """Trainer makes its scaler after the optimizer. During a step, Accelerate replaces ``step`` by a closure of it."""
+    step = vars(optimizer).get("step")
+    variables = inspect.getclosurevars(step).nonlocals if inspect.isfunction(step) else {}
+    return getattr(variables.get("accelerated_optimizer"), "scaler", None)
 
 
 def average_in(state: dict[str, Any], name: str, values: list[Tensor], decay: float) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from backjac._compile import Eager
 from backjac.engine import Observer, Quantity, Results
 from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.run import Request
@@ -21,23 +22,27 @@ class Passes:
     Args:
         model: The one that is watched.
         parameters: Returns those of the optimizer.
-        choose: From the number of a pass since the latest step to the quantities for it, if any.
+        measures: Says whether the coming step wants quantities. Until it is made, compiled code runs eagerly.
+        choose: From the number of a pass since the latest step to the quantities for it.
         summands: From those quantities and their results to terms that add up.
 
     Attributes:
         sums: The total since the latest `forget`.
+        count: How many passes it is of.
     """
 
     def __init__(
         self,
         model: nn.Module,
         parameters: Callable[[], Sequence[Tensor]],
+        measures: Callable[[], bool],
         choose: Callable[[int], Sequence[Quantity]],
         summands: Callable[[Sequence[Quantity], Sequence[Results]], Sums],
     ) -> None:
         self._parameters, self._quantities, self._summands = parameters, choose, summands
         this = weakref.proxy(self)  # in a cycle, a discarded observer would go on measuring
         self._observer = _Observer(model, lambda: this._choose(), lambda results: this._receive(results))
+        self._measures, self._eager = measures, Eager(measures)
         self._chosen: Sequence[Quantity] = ()
         self._paused = False
         self.forget()
@@ -45,11 +50,13 @@ class Passes:
     def close(self) -> None:
         """Stop watching."""
         self._observer.close()
+        self._eager.close()
 
     def forget(self) -> None:
         """Start a new total."""
         self.sums: Sums = {}
-        self._count, self._accumulated = 0, False
+        self.count, self._accumulated = 0, False
+        self._eager.renew()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -60,25 +67,18 @@ class Passes:
         finally:
             self._paused = False
 
-    def evaluate(self, closure: Callable[[], Tensor], retain_graph: bool) -> Tensor:
-        """The closure's loss, after a backward pass of its own or else one of ours. No ``.grad`` may be set yet."""
+    @contextlib.contextmanager
+    def noting(self, retain_graph: bool) -> Iterator[list[tuple[Tensor, bool]]]:
+        """Yields a list of each scalar that ``backward`` is called on in the block, and whether it met the model."""
         observer = self._observer
         observer.retain_graph, observer.terms = retain_graph, []
         try:
-            with torch.enable_grad():
-                loss = closure()
-                if all(parameter.grad is None for parameter in self._parameters()):
-                    _check_loss(loss)
-                    torch.autograd.backward(loss, retain_graph=retain_graph)
-                elif retain_graph:
-                    _check_loss(loss)
-                    _check_total(loss, observer.terms)
+            yield observer.terms
         finally:
-            observer.retain_graph, observer.terms = False, []
-        return loss
+            observer.retain_graph, observer.terms = False, None
 
     def _choose(self) -> Sequence[Quantity]:
-        if self._paused:
+        if self._paused or not self._measures():
             return ()
         if self.sums and not any(p.grad is not None and p.grad.to_dense().any() for p in self._parameters()):
             self.forget()  # as after model.zero_grad()
@@ -87,8 +87,8 @@ class Passes:
             return ()
         if self._observer.accumulates and not self._accumulated:
             self.forget()
-        self._count, self._accumulated = self._count + 1, self._observer.accumulates
-        self._chosen = self._quantities(self._count)
+        self.count, self._accumulated = self.count + 1, self._observer.accumulates
+        self._chosen = self._quantities(self.count)
         return self._chosen
 
     def _receive(self, results: Sequence[Results]) -> None:
@@ -104,40 +104,17 @@ class _Observer(Observer):
 
     Attributes:
         accumulates: Whether the latest pass adds to ``.grad``.
-        terms: With ``retain_graph``, each scalar that such a pass differentiated, and whether it met the model.
+        terms: Unless it is None, each scalar that such a pass differentiated, and whether it met the model.
     """
 
     accumulates: bool
-    terms: list[tuple[Tensor, bool]]
+    terms: list[tuple[Tensor, bool]] | None = None
 
     def request(self, backward: Backward) -> Request | None:
         self.accumulates = backward.accumulate_grad
         request = super().request(backward)
-        if self.retain_graph and self.accumulates:
+        if self.terms is not None and self.accumulates:
             for root, grad in zip(backward.roots, backward.grads):
                 value = root.detach() * grad.detach() if isinstance(root, Tensor) else torch.tensor(torch.nan)
                 self.terms.append((value.sum(), request is not None))
         return request
-
-
-def _check_loss(loss: object) -> None:
-    if not (isinstance(loss, Tensor) and loss.requires_grad):
-        raise ValueError("The closure must return the loss as it was computed: not detached, not a float.")
-    if loss.numel() != 1:
-        raise ValueError(f"The closure must return one loss, but its shape is {list(loss.shape)}. Sum or average it.")
-
-
-def _check_total(loss: Tensor, terms: Sequence[tuple[Tensor, bool]]) -> None:
-    """The gradient comes from the closure's backward passes, and curvature and trials from its result."""
-    if not terms:
-        return
-    returned, values = loss.item(), [value.item() for value, _ in terms]
-    eps = max(torch.finfo(each.dtype).eps for each in (loss, *(value for value, _ in terms)))
-    rounding = max(2 * len(terms) ** 0.5 * eps, 1e-5) * sum(map(abs, values))
-    # A pass beside the model may be for a penalty, which belongs to the loss, or for another model, which does not.
-    totals = sum(values), sum(value for value, (_, is_ours) in zip(values, terms) if is_ours)
-    if all(abs(total - returned) > rounding for total in totals):
-        raise ValueError(
-            f"The closure returned the loss {returned:g}, but called backward on a total of {totals[0]:g}. Return the "
-            "sum of all that it calls backward on, with the same factors, or leave backward to the optimizer."
-        )

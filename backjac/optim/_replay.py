@@ -16,6 +16,7 @@ class Replay:
         self._model, self._parameters = model, list(dict.fromkeys([*parameters, *model.parameters()]))
         self._devices = list({p.device for p in self._parameters if p.device.type != "cpu"})
         self._start = self._random_states()
+        self._set_random_states(self._start)  # cuDNN keeps a state for dropout, which it seeds anew only after this
         self._values = {place: buffer.detach().clone() for place, buffer in self._buffers().items()}
 
     @contextlib.contextmanager
@@ -26,11 +27,7 @@ class Replay:
         try:
             for parameter in self._parameters:
                 parameter.grad = None
-            self._set_random_states(self._start)
-            # A forward pass may read what it updates, as spectral normalisation does. A cache that grew stays.
-            for place, buffer, data in buffers:
-                value = self._values.get(place, data)
-                buffer.data = (value if value.shape == data.shape else data).to(data, copy=True)
+            self.rewind()
             yield
         finally:
             self._set_random_states(states)
@@ -40,6 +37,14 @@ class Replay:
                 buffer.data = data
                 if getattr(module, name) is not buffer:
                     setattr(module, name, buffer)
+
+    def rewind(self) -> None:
+        """Put the generators and the buffers back to the start."""
+        self._set_random_states(self._start)
+        # A forward pass may read what it updates, as spectral normalisation does. A cache that grew stays.
+        for place, buffer in self._buffers().items():
+            value = self._values.get(place, buffer.data)
+            buffer.data = (value if value.shape == buffer.shape else buffer.data).to(buffer.data, copy=True)
 
     def _buffers(self) -> dict[tuple[nn.Module, str], Tensor]:
         return {

@@ -16,7 +16,6 @@ from backjac.optim._base import adapt_damping, all_finite, check_choice, check_c
 from backjac.optim._diagonal import SignedDiagonal, diagonal_sums
 from backjac.optim._observing import ObservingOptimizer
 from backjac.optim._ranks import Sums
-from backjac.optim._replay import Replay
 from backjac.optim._trials import Trials, flatten, unflatten
 from backjac.optim._truncated import Candidate, best_candidate, line_search, truncate
 
@@ -113,9 +112,12 @@ class HessianFree(ObservingOptimizer):
             The loss before the step.
         """
         if closure is None:
+            if self._is_primed():
+                return None  # type: ignore[return-value]
             raise TypeError("HessianFree.step needs a closure that returns the loss, since it tries several steps.")
-        replay = Replay(self._model, self._parameters())
-        loss = self._evaluate(closure, retain_graph=True)
+        loss: Tensor
+        loss, trial = self._evaluate_for_trials(closure, required=True)
+        assert trial is not None
         with self._stepping():
             self._shared.update(reduction_ratio=None, iterations=0, step_size=0.0)
             start, gradients = self._mean(loss), self._gradients()
@@ -128,7 +130,7 @@ class HessianFree(ObservingOptimizer):
             gradient = flatten([gradients[p] for p in groups], next(iter(gradients.values())))
             candidates = self._solve(loss, groups, gradient) if gradient.any() else []
         if candidates:  # outside the block above, as the closure must see the caller's autocast
-            trials = Trials(closure, list(groups), lambda: self._unmeasured(replay))
+            trials = Trials(closure, list(groups), trial)
             self._descend(trials, start, groups, gradient, candidates)
         return loss.detach()
 

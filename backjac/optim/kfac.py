@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from backjac.engine import ExactRoot, Quantity, SampledRoot
 from backjac.optim._base import adapt_damping, check_choice, check_count, check_range, reduction_ratio
+from backjac.optim._closures import Trial
 from backjac.optim._factors import Factors, Layer, absorb, drop_curvature, find_biases
 from backjac.optim._observing import ObservingOptimizer, average_in, is_due
 from backjac.optim._preconditioner import precondition, refresh
 from backjac.optim._quadratic import backtrack, subspace_step
 from backjac.optim._ranks import Sums
-from backjac.optim._replay import Replay
 from backjac.optim._trials import Trials
 
 
@@ -123,17 +123,19 @@ class KFAC(ObservingOptimizer):
                 and momentum then minimise the batch's exact quadratic model, in place of ``momentum`` and the norm
                 constraint. A second call checks the step and adapts the damping; a step that raised the loss is cut.
                 A group's ``lr`` counts relative to the optimizer's initial one, so schedulers shorten the step.
+                A closure that calls ``backward`` and returns a detached loss or None gets an ordinary step.
 
         Returns:
             The closure's loss before the step, if there is one.
         """
-        if closure is not None:
-            return self._closure_step(closure)
+        loss, trial = (None, None) if closure is None else self._evaluate_for_trials(closure)
+        if closure is not None and trial is not None:
+            return self._closure_step(closure, loss, trial)
         with self._stepping():
             gradients = self._gradients()
             if gradients and self._update_curvature():
                 self._momentum_step(gradients)
-        return None
+        return loss
 
     # Curvature.
 
@@ -240,9 +242,7 @@ class KFAC(ObservingOptimizer):
         shared.update(squared_norm=squared_norm, clip_factor=clip)
         return clip
 
-    def _closure_step(self, closure: Callable[[], Tensor]) -> Tensor:
-        replay = Replay(self._model, self._parameters())
-        loss = self._evaluate(closure, retain_graph=True)
+    def _closure_step(self, closure: Callable[[], Tensor], loss: Tensor, trial: Trial) -> Tensor:
         with self._stepping():
             gradients = self._gradients()
             if not (gradients and self._update_curvature()):
@@ -251,7 +251,7 @@ class KFAC(ObservingOptimizer):
             loss = loss.detach()
         ratio, fraction = None, 0.0
         if predicted > 0:  # outside the block above, as the closure must see the caller's autocast
-            trials = Trials(closure, list(step), lambda: self._unmeasured(replay))
+            trials = Trials(closure, list(step), trial)
             fraction, decrease = backtrack(trials, loss, list(step.values()), self._ranks)
             ratio = reduction_ratio(decrease, predicted)
             self.damping = adapt_damping(self.damping, ratio, 1.2 if ratio > 0 else 4.0, low=1e-8, high=1e8)

@@ -114,6 +114,8 @@ class LevenbergMarquardt(SecondOrderOptimizer):
             The loss before the step. See `loss` for the one after it.
         """
         if closure is None:
+            if self._is_primed():
+                return None  # type: ignore[return-value]
             raise TypeError("LevenbergMarquardt.step needs a closure that returns the residual tensor.")
         replay = Replay(nn.Module(), self._parameters())
         wrappers: list[Ranks] = []

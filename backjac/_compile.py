@@ -1,0 +1,53 @@
+"""Running compiled code eagerly while its autograd graph is needed, without making it recompile.
+
+`torch.compiler.set_stance("force_eager")` would do for one block. But an optimizer cannot tell when the forward pass
+of its next step begins, and an evaluation in between should stay compiled. So the stance is decided at each call.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_demands: set[weakref.ref[Eager]] = set()
+
+
+class Eager:
+    """Compiled code that is called in grad mode runs eagerly ``when()``, until this is closed or deleted."""
+
+    def __init__(self, when: Callable[[], bool] = lambda: True) -> None:
+        self.when = when
+        reference = weakref.ref(self)
+        _demands.add(reference)
+        self.close = weakref.finalize(self, _demands.discard, reference)
+        self.renew()
+
+    def renew(self) -> None:
+        """Take precedence over a stance that was set since."""
+        # Without this module nothing is compiled, and importing it takes seconds.
+        frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+        if frames is not None and not isinstance(frames._stance, _Stance):
+            frames._stance = _Stance(frames._stance)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Stance:
+    """The user's stance, except while an `Eager` applies."""
+
+    def __init__(self, users: Any) -> None:
+        vars(self).update(vars(users))
+
+    @property
+    def stance(self) -> Any:
+        demands = (reference() for reference in tuple(_demands))
+        is_eager = torch.is_grad_enabled() and any(demand is not None and demand.when() for demand in demands)
+        return "force_eager" if is_eager else vars(self)["stance"]

@@ -1,0 +1,1 @@
+"""backjac inside other libraries. Each module imports its library, so none is imported here."""
