@@ -16,10 +16,9 @@ from backjac.engine.backward.seeds import Seed
 from backjac.extensions.base import plus
 from backjac.extensions.kronecker import MAX_FACTOR_SIZE
 from backjac.jacobians._arguments import Params
+from backjac.operators._arguments import check_draws, check_kind
 from backjac.operators._data import Data
 from backjac.operators._problem import Options, Problem
-from backjac.operators.base import check_kind
-from backjac.operators.curvature import check_draws
 from backjac.operators.matrix_free import summed
 from backjac.operators.stored import Stored
 

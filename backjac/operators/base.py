@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import torch
 from torch import Tensor
 
-from backjac._memory import empty
+from backjac._memory import empty, require_room, working_bytes
 from backjac._optional import require
+from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.engine import without_autocast
-from backjac.errors import UnsupportedError
+from backjac.jacobians._arguments import Params
+from backjac.losses.hessians import random_signs
+from backjac.operators._arguments import (
+    Damping,
+    as_tensor,
+    check_count,
+    check_generator,
+    check_solver_options,
+    dampings_of,
+)
+from backjac.operators._lanczos import quadrature
+from backjac.operators._predictive import Prediction, predicted
 
 Stacks = list[Tensor]  #: ``[V, *p.shape]`` for each parameter
 
@@ -22,7 +33,8 @@ class Operator(ABC):
     """A symmetric ``[P, P]`` matrix over parameters, which are flattened row by row and put one after another.
 
     A vector is a flat tensor ``[P]``, a matrix ``[P, K]`` of K columns, or a list with a tensor in the shape of each
-    parameter. Results have the form of the argument and the operator's dtype, and are not differentiable.
+    parameter. Results have the form of the argument and the operator's dtype, and but for `logdet` are not
+    differentiable.
 
     Attributes:
         shapes: The shape of each parameter by its name, in the order of the vectors.
@@ -52,12 +64,12 @@ class Operator(ABC):
         return self._like(vector, self._multiply(self._stacks(vector)))
 
     @overload
-    def solve(self, vector: Tensor, damping: float = 0.0, **options: Any) -> Tensor: ...
+    def solve(self, vector: Tensor, damping: Damping = 0.0, **options: Any) -> Tensor: ...
     @overload
-    def solve(self, vector: Sequence[Tensor], damping: float = 0.0, **options: Any) -> list[Tensor]: ...
+    def solve(self, vector: Sequence[Tensor], damping: Damping = 0.0, **options: Any) -> list[Tensor]: ...
     @torch.no_grad()
     @without_autocast()
-    def solve(self, vector: Tensor | Sequence[Tensor], damping: float = 0.0, **options: Any) -> Tensor | list[Tensor]:
+    def solve(self, vector: Tensor | Sequence[Tensor], damping: Damping = 0.0, **options: Any) -> Tensor | list[Tensor]:
         """x with ``(A + damping I) x = vector``.
 
         `Kronecker` and `Diagonal` solve exactly. The others run conjugate gradients, go on with MINRES if the matrix
@@ -65,24 +77,32 @@ class Operator(ABC):
 
         Args:
             vector: The right-hand side, or a matrix of them.
-            damping: Added to every eigenvalue.
+            damping: Added to the diagonal: a number, or a tensor with one entry or one for each parameter tensor.
             **options: For the iteration. ``rtol`` bounds the residual relative to ``vector`` (1e-4 in float32, 1e-10
                 in float64), ``max_iter`` the products for each column (1000), and ``preconditioner`` is a `Kronecker`
                 or a `Diagonal`.
         """
-        if unknown := options.keys() - {"rtol", "max_iter", "preconditioner"}:
-            raise TypeError(
-                f"solve got an unexpected keyword argument '{unknown.pop()}'. Use rtol, max_iter or preconditioner."
-            )
-        return self._like(vector, self._solve(self._stacks(vector), _checked(damping), **options))
+        check_solver_options("solve", options)
+        return self._like(vector, self._solve(self._stacks(vector), self._dampings(damping), **options))
 
     @abstractmethod
     def diagonal(self) -> Tensor:
         """``[P]``: the exact diagonal."""
 
-    def trace(self) -> Tensor:
-        """The exact trace."""
-        return self.diagonal().sum()
+    def trace(self, samples: int | None = None, generator: torch.Generator | None = None) -> Tensor:
+        """The trace: exact, or with ``samples`` Hutchinson's unbiased estimate from that many products.
+
+        `Kronecker` and `Diagonal` always give the exact one, which costs them less.
+
+        Args:
+            samples: How many vectors z of random signs to average ``zᵀ A z`` over.
+            generator: Their source; by default the global one.
+        """
+        if samples is None:
+            return self.diagonal().sum()
+        check_count("samples", samples)
+        check_generator(generator)
+        return self._estimated_trace(samples, generator)
 
     @torch.no_grad()
     @without_autocast()
@@ -97,9 +117,99 @@ class Operator(ABC):
 
     @torch.no_grad()
     @without_autocast()
-    def logdet(self, damping: float = 0.0) -> Tensor:
-        """``log det(A + damping I)``, for `Kronecker` and `Diagonal`."""
-        return self._logdet(_checked(damping))
+    def eigenvalues(self) -> Tensor:
+        """``[P]``: all eigenvalues, largest first, for `Kronecker` and `Diagonal`."""
+        spectra = self._spectra("eigenvalues")
+        return self._joined([spectrum[None] for spectrum in spectra])[0].sort(descending=True).values
+
+    @torch.no_grad()
+    @without_autocast()
+    def spectral_density(
+        self, steps: int = 64, samples: int = 8, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """How the eigenvalues are distributed, by stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017).
+
+        ``(weights * f(nodes)).sum()`` estimates the mean of f over all P eigenvalues. For a polynomial f of a degree
+        below ``2 * steps`` the estimate is unbiased.
+
+        Args:
+            steps: Products for each random vector. More of them resolve finer detail.
+            samples: Random vectors. More of them reduce the noise.
+            generator: Their source; by default the global one.
+
+        Returns:
+            ``nodes``, ascending, and ``weights``, which sum to 1. Each has at most ``steps * samples`` entries.
+        """
+        check_count("steps", steps)
+        check_count("samples", samples)
+        check_generator(generator)
+        self._refresh()
+        multiply, steps = self._row_products("Measuring the spectrum"), min(steps, self.shape[0])
+        # Rounding makes the recurrence find a node twice, which wastes steps but does not bias the weights.
+        keeps_basis = steps * samples <= self._rows_per_panel()
+        rules = [quadrature(multiply, z, steps, keeps_basis) for z in self._probes(samples, generator)]
+        nodes, weights = (torch.cat(parts).to(self.device, self.dtype) for parts in zip(*rules))
+        nodes, order = nodes.sort()
+        return nodes, weights[order] / samples
+
+    @without_autocast()
+    def logdet(self, damping: Damping = 0.0) -> Tensor:
+        """``log det(A + damping I)``, for `Kronecker` and `Diagonal`. It is differentiable in a tensor ``damping``."""
+        numbers, spectra = self._dampings(damping), self._spectra("logdet")
+        self._require([(s + d >= 0).all() for s, d in zip(spectra, numbers)], "indefinite", numbers)
+        shifts = as_tensor(damping).expand(len(spectra))
+        terms = [(spectrum + shift.to(spectrum)).log().sum() for spectrum, shift in zip(spectra, shifts)]
+        return torch.stack([term.to(self.device, self.dtype) for term in terms]).sum()
+
+    @torch.no_grad()
+    @without_autocast()
+    def sample(self, n: int, damping: Damping, generator: torch.Generator | None = None) -> Tensor:
+        """``[n, P]``: draws from N(0, (A + damping I)⁻¹). Added to the weights, they sample a Laplace posterior.
+
+        Args:
+            n: How many. For a matrix-free operator, each costs about a `solve`.
+            damping: As for `solve`: the precision of the prior.
+            generator: Their source; by default the global one.
+        """
+        check_count("n", n)
+        check_generator(generator)
+        dampings, size = self._dampings(damping), self.shape[0]
+        require_room(2 * n * size * self.dtype.itemsize, self.device, f"{n} draws", "Ask for fewer at a time.")
+        noise = torch.randn(n, size, dtype=self.dtype, device=self.device, generator=self._generator(generator))
+        return self._inverse_root(noise, dampings)
+
+    def predictive_variance(
+        self,
+        model: Callable[..., Any],
+        x: Any,
+        damping: Damping,
+        *,
+        diagonal: bool = False,
+        params: Params = None,
+        **options: Any,
+    ) -> Tensor:
+        """``J (A + damping I)⁻¹ Jᵀ`` for each sample: the covariance of its outputs under a Laplace posterior.
+
+        J is the Jacobian of a sample's C outputs, flattened, by this operator's parameters. `Kronecker` and `Diagonal`
+        work from its factors. The other operators make one `solve` for each sample and output.
+
+        Args:
+            model: Returns a tensor, or a structure with ``logits``. The parameters are found in it by their names.
+            x: One batch of inputs. A tuple holds positional arguments, and a dict keyword arguments.
+            damping: As for `solve`: the precision of the prior.
+            diagonal: Give the variances alone.
+            params: The parameters in the order of `shapes`, if the model is a function or names them otherwise.
+            **options: Those of `solve`.
+
+        Returns:
+            ``[N, C, C]``, or ``[N, C]`` with ``diagonal``.
+        """
+        check_solver_options("predictive_variance", options)
+        dampings, like = self._dampings(damping), torch.empty(0, dtype=self.dtype, device=self.device)
+        self._refresh()  # before the model gets copies of its buffers
+        with predicted(model, x, params, self.shapes, diagonal, like) as prediction:
+            self._fill_variance(prediction, dampings, **options)
+        return prediction.variance
 
     def to_scipy(self) -> Any:
         """The same matrix as a `scipy.sparse.linalg.LinearOperator`."""
@@ -121,20 +231,64 @@ class Operator(ABC):
         """A tensor for each parameter, from ``[P]``. From ``[P, K]``, each is ``[K, *p.shape]``."""
         return [stack if vector.dim() == 2 else stack[0] for stack in self._stacks(vector)]
 
+    # What the two kinds of operator define. A damping is a number for each parameter here.
+
     @abstractmethod
     def _multiply(self, stacks: Stacks) -> Stacks: ...
 
     @abstractmethod
-    def _solve(self, stacks: Stacks, damping: float, **options: Any) -> Stacks: ...
+    def _solve(self, stacks: Stacks, dampings: list[float], **options: Any) -> Stacks: ...
+
+    @abstractmethod
+    def _inverse_root(self, rows: Tensor, dampings: list[float]) -> Tensor:
+        """``[K, P]`` times a matrix R with ``Rᵀ R = (A + damping)⁻¹``."""
+
+    @abstractmethod
+    def _fill_variance(self, prediction: Prediction, dampings: list[float], **options: Any) -> None: ...
 
     @abstractmethod
     def _eigenpairs(self, k: int, largest: bool) -> tuple[Tensor, Tensor]: ...
 
-    def _logdet(self, damping: float) -> Tensor:
-        raise UnsupportedError(
-            f"{type(self).__name__} is known only by its products, which give no determinant. Use Kronecker or "
-            "Diagonal or, for a small model, torch.logdet of op @ torch.eye(P)."
-        )
+    @abstractmethod
+    def _spectra(self, method: str) -> list[Tensor]:
+        """The eigenvalues of each parameter's block, which ``method`` needs."""
+
+    def _estimated_trace(self, samples: int, generator: torch.Generator | None) -> Tensor:
+        return self.trace()
+
+    def _refresh(self) -> None:  # noqa: B027
+        """Catch up with changes to the model."""
+
+    def _row_products(self, description: str) -> Callable[[Tensor], Tensor]:
+        """``[K, P] -> [K, P]``, for an iteration."""
+        return lambda rows: self._joined(self._multiply(self._split(rows)))
+
+    # Random vectors.
+
+    def _generator(self, source: torch.Generator | None) -> torch.Generator:
+        """One on this operator's device, wherever the source is."""
+        seed = torch.randint(1 << 62, (), generator=source, device=source.device if source else "cpu")
+        return torch.Generator(self.device).manual_seed(int(seed))
+
+    def _probes(self, count: int, source: torch.Generator | None) -> Iterator[Tensor]:
+        """``count`` vectors of random signs, as many at a time as an iteration can hold."""
+        generator, like = self._generator(source), torch.empty(0, dtype=self.dtype, device=self.device)
+        for rows in slices(count, max(1, self._rows_per_panel() // 4)):
+            yield random_signs((rows.stop - rows.start, self.shape[0]), like, generator)
+
+    def _rows_per_panel(self) -> int:
+        return PANEL_CHUNKS * working_bytes(self.device) // max(1, self.shape[0] * self.dtype.itemsize)
+
+    # Arguments and results.
+
+    def _dampings(self, damping: Damping) -> list[float]:
+        return dampings_of(damping, len(self.shapes))
+
+    def _require(self, conditions: Sequence[Tensor], otherwise: str, dampings: list[float]) -> None:
+        holding = torch.stack([each.to(self.device) for each in conditions]).tolist()
+        for name, holds, damping in zip(self.shapes, holding, dampings):
+            if not holds:
+                raise ValueError(f"The block of '{name}' is {otherwise} at damping={damping}. Pass a larger damping.")
 
     def _stacks(self, vector: Tensor | Sequence[Tensor]) -> Stacks:
         if isinstance(vector, Tensor):
@@ -172,14 +326,3 @@ class Operator(ABC):
         if any(stack.is_complex() for stack in stacks):
             raise TypeError("The vector is complex, and the operator real. Pass its real and imaginary parts in turn.")
         return [stack.to(device, self.dtype) for stack, device in zip(stacks, self._devices)]
-
-
-def _checked(damping: float) -> float:
-    if not 0 <= damping < math.inf:
-        raise ValueError(f"damping must be a finite number that is not negative, but got {damping!r}.")
-    return float(damping)
-
-
-def check_kind(kind: str, kinds: Sequence[str]) -> None:
-    if kind not in kinds:
-        raise ValueError(f"kind must be one of {tuple(kinds)}, but got {kind!r}.")

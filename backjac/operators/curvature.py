@@ -12,9 +12,10 @@ from backjac import extensions
 from backjac.engine import Curvature, Gradient, Linearization, Objective, Quantity, SampledRoot, without_autocast
 from backjac.errors import IndefiniteLossError
 from backjac.jacobians._arguments import Params
+from backjac.operators._arguments import check_draws, check_kind
 from backjac.operators._data import Data
 from backjac.operators._problem import Options, Problem
-from backjac.operators.base import Stacks, check_kind
+from backjac.operators.base import Stacks
 from backjac.operators.matrix_free import MatrixFree, Product
 
 if TYPE_CHECKING:
@@ -147,9 +148,3 @@ def _project(parts: list[tuple[Any, Any, Any]], samples: int) -> list[Tensor | N
         for index, (_, root, owner) in live.items():
             results[index] = dots[:, owner] * root[draw] + results.get(index, 0)
     return [results.get(index) for index in range(len(parts))]
-
-
-def check_draws(draws: bool, mc_samples: int, generator: torch.Generator | None) -> None:
-    SampledRoot(mc_samples, generator)
-    if not draws and (mc_samples != 1 or generator is not None):
-        raise ValueError('This kind draws nothing, so mc_samples and generator have no effect. Pass kind="sampled".')

@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from backjac.blocks import KroneckerProduct
 from backjac.engine import without_autocast
 from backjac.errors import NonFiniteError
+from backjac.operators._predictive import Prediction, from_factors
 from backjac.operators.base import Operator, Stacks
 
 _VERSION = 1
@@ -68,31 +68,42 @@ class Stored(Operator):
     def _multiply(self, stacks: Stacks) -> Stacks:
         return [product.multiply(stack) for product, stack in zip(self._products, stacks)]
 
-    def _solve(self, stacks: Stacks, damping: float, **options: Any) -> Stacks:
-        spectra = [product.eigenvalues() + damping for product in self._decomposed()]
-        self._require([(spectrum != 0).all() for spectrum in spectra], "singular", damping)
-        return [product.solve(stack, damping) for product, stack in zip(self._products, stacks)]
+    def _solve(self, stacks: Stacks, dampings: list[float], **options: Any) -> Stacks:
+        products = self._decomposed()
+        self._require([(p.eigenvalues() + d != 0).all() for p, d in zip(products, dampings)], "singular", dampings)
+        return [product.solve(stack, damping) for product, stack, damping in zip(products, stacks, dampings)]
 
-    def _logdet(self, damping: float) -> Tensor:
-        spectra = [product.eigenvalues() + damping for product in self._decomposed()]
-        self._require([(spectrum >= 0).all() for spectrum in spectra], "indefinite", damping)
-        return torch.stack([spectrum.log().sum().to(self.device, self.dtype) for spectrum in spectra]).sum()
+    def _inverse_root(self, rows: Tensor, dampings: list[float]) -> Tensor:
+        parts = zip(self._inverses(dampings), self._split(rows))
+        roots = [
+            p.from_eigenbasis(z.reshape(len(z), *p.sizes) * inverse.sqrt()).reshape(z.shape)
+            for (p, inverse), z in parts
+        ]
+        return self._joined(roots)
+
+    def _fill_variance(self, prediction: Prediction, dampings: list[float], **options: Any) -> None:
+        from_factors(prediction, dict(zip(self.shapes, self._inverses(dampings))))
+
+    def _spectra(self, method: str) -> list[Tensor]:
+        return [product.eigenvalues() for product in self._decomposed()]
 
     def _eigenpairs(self, k: int, largest: bool) -> tuple[Tensor, Tensor]:
         spectrum = self._joined([product.eigenvalues()[None] for product in self._decomposed()])[0]
         values, order = spectrum.topk(k, largest=largest)
         units = self._split(spectrum.new_zeros(k, len(spectrum)).scatter_(1, order[:, None], 1))
-        return values, self._joined([product.from_eigenbasis(unit) for product, unit in zip(self._products, units)]).mT
+        vectors = [product.from_eigenbasis(unit).reshape(unit.shape) for product, unit in zip(self._products, units)]
+        return values, self._joined(vectors).mT
 
     def _decomposed(self) -> list[KroneckerProduct]:
         """The products with their eigenbases, which are found when first needed."""
         self._products = [product.decomposed() for product in self._products]
         return self._products
 
-    def _require(self, conditions: Sequence[Tensor], otherwise: str, damping: float) -> None:
-        for name, holds in zip(self.shapes, torch.stack([each.to(self.device) for each in conditions]).tolist()):
-            if not holds:
-                raise ValueError(f"The block of '{name}' is {otherwise} at damping={damping}. Pass a larger damping.")
+    def _inverses(self, dampings: list[float]) -> list[tuple[KroneckerProduct, Tensor]]:
+        """Each product with the eigenvalues of its damped inverse, which must be a covariance."""
+        spectra = [product.eigenvalues() + damping for product, damping in zip(self._decomposed(), dampings)]
+        self._require([(spectrum > 0).all() for spectrum in spectra], "singular or indefinite", dampings)
+        return [(product, spectrum.reciprocal_()) for product, spectrum in zip(self._products, spectra)]
 
 
 def _restored(block: Mapping[str, Any], like: Tensor) -> KroneckerProduct:

@@ -1,0 +1,121 @@
+"""The covariance J (A + damping)⁻¹ Jᵀ of each sample's outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from backjac._buffers import spare_buffers
+from backjac._memory import require_room, working_bytes
+from backjac.blocks import KroneckerProduct
+from backjac.blocks.cost import PANEL_CHUNKS, slices
+from backjac.blocks.quadratic import add_quadratic_forms
+from backjac.engine import SampleJacobian, batch_dim_of, recording
+from backjac.jacobians._arguments import Params, map_tensors, module_of, modules_in
+from backjac.jacobians._columns import Sweeps
+from backjac.jacobians._forward import Call, chosen_parameters
+from backjac.operators._data import call
+
+_FEWEST_COLUMNS = 8  # of a panel: their activations take about as much as the graph of a deep model holds anyway
+
+
+class Prediction(NamedTuple):
+    """A forward pass whose ``output`` has the samples first, and the zeros ``[N, C, C]`` or ``[N, C]`` to add to."""
+
+    output: Tensor
+    jacobian: SampleJacobian
+    variance: Tensor
+
+    def units(self, columns: Tensor) -> Tensor:
+        """``[V, *output.shape]``: the unit vectors of these entries, in memory that all samples share."""
+        units = self.output.new_zeros(len(columns), self.variance.shape[1]).scatter_(1, columns[:, None], 1)
+        return units.view(len(columns), 1, *self.output.shape[1:]).expand(-1, *self.output.shape)
+
+    def columns(self) -> Tensor:
+        return torch.arange(self.variance.shape[1], device=self.output.device)
+
+
+@contextlib.contextmanager
+def predicted(
+    model: Callable[..., Any], x: Any, params: Params, shapes: Mapping[str, torch.Size], diagonal: bool, like: Tensor
+) -> Iterator[Prediction]:
+    """Run the model, and leave it as it was. Its Jacobian is by ``params``, or by those named in ``shapes``."""
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"model must be a module or a function, but got {type(model).__name__}.")
+    module = module_of(model)
+    known = dict(module.named_parameters(remove_duplicate=False)) if module is not None else {}
+    if params is None and (missing := [name for name in shapes if name not in known]):
+        raise ValueError(
+            f"The operator is over a parameter '{missing[0]}', which this model does not have by that name. Pass the "
+            "module that the operator was built from, or its parameters as params=, in the order of op.shapes."
+        )
+    parameters = chosen_parameters(model, list(shapes) if params is None else params)
+    if (found := [p.shape for p in parameters.values()]) != list(shapes.values()):
+        raise ValueError(
+            f"The operator is over parameters of the shapes {[list(shape) for shape in shapes.values()]}, but those "
+            f"of the model, or of params, have {[list(shape) for shape in found]}."
+        )
+    if len(devices := {p.device for p in (*known.values(), *parameters.values())}) == 1:
+        x = map_tensors(functools.partial(Tensor.to, device=devices.pop()), x)
+    unpacked = Call(functools.partial(call, model), x, (), {}, batch_dim_of(module))
+    sweeps = Sweeps("predictive_variance", None, False, False)
+    with (
+        spare_buffers(modules_in(model)),
+        recording(module),
+        unpacked.by_parameters(dict(zip(shapes, parameters.values())), sweeps) as (output, jacobian),
+    ):
+        shape = [len(output), *[output.shape[1:].numel()] * (1 if diagonal else 2)]
+        remedy = "Pass diagonal=True, or fewer samples at a time."
+        require_room(torch.Size(shape).numel() * like.element_size(), like.device, f"A variance of {shape}", remedy)
+        yield Prediction(output, jacobian, like.new_zeros(shape))
+
+
+def from_factors(prediction: Prediction, products: Mapping[str, tuple[KroneckerProduct, Tensor]]) -> None:
+    """Fill in the variance, given each parameter's decomposed product and the inverses of its damped eigenvalues."""
+    _, jacobian, variance = prediction
+
+    def add(target: Tensor, columns: Tensor) -> Tensor:
+        for name, block in jacobian.blocks([prediction.units(columns)]):
+            add_quadratic_forms(target, block, *products[name])
+        return target
+
+    columns = prediction.columns()
+    if variance.dim() == 2:
+        for chunk in slices(len(columns), jacobian.chunk_size):
+            add(variance[:, chunk], columns[chunk])
+        return
+    # Two columns meet only within one sweep. If all are too many for that, every pair of panels gets a sweep.
+    chunks = max(PANEL_CHUNKS, variance.nbytes // working_bytes(variance.device))
+    width = max(_FEWEST_COLUMNS, jacobian.chunk_size * chunks)
+    if len(columns) <= 2 * width:
+        add(variance, columns)
+        return
+    for pair in map(torch.cat, itertools.combinations(torch.split(columns, width), 2)):
+        variance[:, pair[:, None], pair] = add(variance.new_zeros(len(variance), len(pair), len(pair)), pair)
+
+
+def from_solves(prediction: Prediction, solve: Callable[[Tensor], Tensor], sizes: Sequence[int]) -> None:
+    """Fill in the variance, given ``[K, P] -> [K, P]`` for the inverse, and the size of each parameter."""
+    _, jacobian, variance = prediction
+    (samples, count), total = variance.shape[:2], sum(sizes)
+    remedy = "Use Kronecker or Diagonal, or choose fewer parameters."
+    require_room(3 * count * total * variance.element_size(), variance.device, "One sample's Jacobian", remedy)
+    height = PANEL_CHUNKS * working_bytes(variance.device) // max(1, count * total * variance.element_size())
+    for rows in slices(samples, max(1, height)):
+        dense = variance.new_empty(count, rows.stop - rows.start, total)
+        parts = dict(zip(jacobian.parameters, dense.split_with_sizes(list(sizes), 2)))
+        for chunk in slices(count, jacobian.chunk_size):
+            for name, block in jacobian.blocks([prediction.units(prediction.columns()[chunk])]):
+                parts[name][chunk] = block.select(rows).dense().reshape(parts[name][chunk].shape)
+        solved = solve(dense.flatten(0, 1)).view(dense.shape)
+        if variance.dim() == 2:
+            variance[rows] = torch.linalg.vecdot(dense, solved).mT
+        else:
+            forms = torch.einsum("vnp,wnp->nvw", dense, solved)
+            variance[rows] = (forms + forms.mT) / 2
