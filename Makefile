@@ -19,10 +19,10 @@ help: ## List the targets
 demo: $(READY) ## Train a small CNN on digits and show its per-sample gradients and Jacobians
 	$(BIN)/python examples/demo.py $(ARGS)
 
-test: $(READY) ## Run the tests (DEVICE=cuda for a GPU)
+test: $(PEERS) ## Run the tests (DEVICE=cuda for a GPU)
 	$(PYTEST) $(ARGS)
 
-coverage: $(READY) ## Run the tests and report branch coverage
+coverage: $(PEERS) ## Run the tests and report branch coverage
 	$(PYTEST) --cov $(ARGS)
 
 lint: $(READY) ## Check style, types and the order of imports between packages
@@ -38,7 +38,7 @@ dist: $(READY) ## Build a wheel and an sdist into dist/
 	rm -rf dist
 	$(BIN)/python -m build $(ARGS)
 
-examples: $(READY) ## Run the quick form of every example
+examples: $(PEERS) ## Run the quick form of every example
 	@set -e; for example in $(EXAMPLES); do echo "== $$example"; $(BIN)/python $$example --quick $(ARGS); done
 
 bench: $(PEERS) ## Measure speed and memory against other libraries
@@ -55,7 +55,7 @@ bench-optim: $(READY) ## Measure the optimizers
 parity: $(PEERS) ## Compare results with other libraries
 	$(BIN)/python -m benchmarks.parity $(ARGS)
 
-peers: $(PEERS) ## Install the libraries that bench and parity compare with
+peers: $(PEERS) ## Install the libraries that tests and benchmarks compare with
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
