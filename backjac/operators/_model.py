@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from backjac._buffers import spare_buffers
-from backjac.engine import Objective, batch_dim_of, recording, without_autocast
+from backjac.engine import Objective, batch_dim_of, recording, tensors_in, without_autocast
 from backjac.engine._torch import version
 from backjac.engine.backward.objective import refuse_sharded
-from backjac.errors import BatchError, ModifiedValueError
+from backjac.errors import BatchError, ModifiedValueError, NondeterminismError
 from backjac.jacobians._arguments import Params, map_tensors, module_of, modules_in, named_parameters
 from backjac.operators._data import call, split
 from backjac.operators._reduction import Forward
@@ -80,6 +80,16 @@ class Model:
             raise BatchError("A batch is empty, so it has no curvature. Leave out empty batches.")
         return Forward(x, y, output, loss, objective)
 
+    def check_deterministic(self, batch: Forward) -> None:
+        """Run the batch again, and refuse a model that is random."""
+        again, slack = self.forward((batch.x, batch.y)), rounding_of(batch)
+        for one, other in zip(_results_of(batch), _results_of(again)):
+            if one.shape != other.shape or (one - other).norm() > slack * one.norm():
+                raise NondeterminismError(
+                    "The model gives other outputs when it is run again on the same batch, as with dropout. Call "
+                    "model.eval(), or pass check_deterministic=False to accept one random draw."
+                )
+
     def precision(self) -> torch.autocast:
         """Autocast as it was at first. Its cache would keep casts of parameters that have changed since."""
         return torch.autocast(*self._autocast, cache_enabled=False)
@@ -110,6 +120,15 @@ class Model:
             value for value in getattr(self.lossfunc, "__dict__", {}).values() if isinstance(value, float | int | str)
         ]
         return [[part.training for part in parts], settings, versions, checksums(tensors), _projections(tensors)]
+
+
+def rounding_of(batch: Forward) -> float:
+    """The relative difference that two runs of this forward pass may show by rounding alone."""
+    return float(max(torch.finfo(tensor.dtype).eps for tensor in _results_of(batch)) ** (2 / 3))
+
+
+def _results_of(batch: Forward) -> list[Tensor]:
+    return [tensor.detach() for tensor in tensors_in((batch.output, batch.loss)) if tensor.requires_grad]
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:

@@ -18,7 +18,7 @@ from backjac.engine import Objective, tensors_in
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
 from backjac.jacobians._arguments import Params
 from backjac.operators._data import Data, batches_of
-from backjac.operators._model import Model
+from backjac.operators._model import Model, rounding_of
 from backjac.operators._reduction import Forward, Reduction, Stated
 
 Visit = Callable[[Objective, torch.Generator], None]
@@ -123,18 +123,9 @@ class Problem:
     def _examine(self, batch: Forward) -> None:
         """Note what the forward pass reads and how precise it is, and refuse one that is random."""
         self._watched = [*batch.objective.leaves, *(tensors_in(self._batches) if self.is_single else ())]
-        first = [tensor.detach() for tensor in tensors_in((batch.output, batch.loss)) if tensor.requires_grad]
-        self._slack = max(torch.finfo(tensor.dtype).eps for tensor in first) ** (2 / 3)
-        if not self._checks:
-            return
-        again = self.model.forward((batch.x, batch.y))
-        second = [tensor.detach() for tensor in tensors_in((again.output, again.loss)) if tensor.requires_grad]
-        for one, other in zip(first, second):
-            if one.shape != other.shape or (one - other).norm() > self._slack * one.norm():
-                raise NondeterminismError(
-                    "The model gives other outputs when it is run again on the same batch, as with dropout. Call "
-                    "model.eval(), or pass check_deterministic=False for the curvature of one random draw."
-                )
+        self._slack = rounding_of(batch)
+        if self._checks:
+            self.model.check_deterministic(batch)
 
     def _changes(self, losses: list[float]) -> NondeterminismError | None:
         slack = self._slack * math.fsum(map(abs, self._losses))
