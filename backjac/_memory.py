@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import math
 import mmap
 import os
 import sys
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -18,9 +16,8 @@ from torch import Tensor
 
 from backjac.errors import MemoryLimitError
 
-_HUGE_PAGE = 2 << 20
-_MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # Linux's number: a Python built on old headers lacks the name
-_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+HUGE_PAGE = 2 << 20
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _NOT_WORTH_A_DRIVER_CALL = 64 << 20
 
 _limit: int | None = None
@@ -29,74 +26,16 @@ _limit: int | None = None
 def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     """An uninitialised tensor with the dtype and device of ``like``, for a result that may be very large.
 
-    Page faults dominate the first write to such a tensor, so on Linux it takes over the pages of an earlier one
-    that has died. Then, like a tensor that came from NumPy, it cannot be resized to hold more.
+    Page faults dominate the first write to such a tensor, so on Linux it asks for huge pages, which fault less often.
     """
-    size = math.prod(shape) * like.element_size()
-    if not (like.is_cpu and size >= 2 * _HUGE_PAGE and _huge_page_adviser()):
-        return fresh(shape, like)
-    storage = torch.frombuffer(_POOL.lend(size), dtype=like.dtype).untyped_storage()
-    return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage, 0, tuple(shape))  # type: ignore[call-overload,no-any-return]
-
-
-def fresh(shape: Sequence[int], like: Tensor) -> Tensor:
-    """`empty`, but from PyTorch's own allocator. On Linux it asks for huge pages, which fault less often."""
     result = torch.empty(tuple(shape), dtype=like.dtype, device=like.device)
-    if result.is_cpu and result.nbytes > _HUGE_PAGE and (advise := _huge_page_adviser()):
+    if result.nbytes > HUGE_PAGE and result.is_cpu and (advise := _huge_page_adviser()):
         start = result.data_ptr()
         advise(start - start % mmap.PAGESIZE, result.nbytes, mmap.MADV_HUGEPAGE)
     return result
 
 
-class _Pool:
-    """Anonymous mappings, kept for reuse: never more than were in use at once.
-
-    The kernel is told that it may take back an idle mapping's pages whenever it needs them. A mapping comes back
-    from a finalizer, at any moment in any thread, so each change to the two tables is one atomic operation.
-    """
-
-    def __init__(self) -> None:
-        self._idle: dict[mmap.mmap, int] = {}
-        self._lent: dict[mmap.mmap, int] = {}
-        self._peak = 0
-
-    def lend(self, size: int) -> memoryview:
-        """``size`` bytes, which are the borrower's until the view dies."""
-        length = -(-size // _HUGE_PAGE) * _HUGE_PAGE
-        newest_first = reversed(self._idle.copy().items())
-        idle = (mapping for mapping, its in newest_first if its == length and self._idle.pop(mapping, 0))
-        if (mapping := next(idle, None)) is None:
-            try:
-                mapping = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
-            except OSError as error:
-                raise MemoryLimitError(f"The system has no room for a result of {_readable(size)}.") from error
-            _advise(mapping, mmap.MADV_HUGEPAGE)
-        self._lent[mapping] = length
-        self._peak = max(self._peak, sum(self._lent.copy().values()))
-        view = memoryview(mapping)[:size]
-        weakref.finalize(view, self._take_back, mapping).atexit = False
-        return view
-
-    def _take_back(self, mapping: mmap.mmap) -> None:
-        length = self._lent.pop(mapping)
-        if _advise(mapping, _MADV_FREE):
-            self._idle[mapping] = length
-        idle = self._idle.copy()
-        excess = sum(idle.values()) - self._peak
-        for oldest in idle:
-            if excess > 0:
-                excess -= self._idle.pop(oldest, 0)
-
-
-_POOL = _Pool()
-
-
-def _advise(mapping: mmap.mmap, advice: int) -> bool:
-    """Whether the kernel took the hint."""
-    with contextlib.suppress(OSError):
-        mapping.madvise(advice)
-        return True
-    return False
+fresh = empty
 
 
 @functools.cache
@@ -152,10 +91,19 @@ def _host_bytes() -> float:
     limits = [math.inf]
     if "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ()):
         limits.append(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
-    for path in _CGROUP_LIMITS:
+    for path in _cgroup_limit_files():
         if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdigit():
             limits.append(int(text))
     return min(limits)
+
+
+def _cgroup_limit_files() -> Iterator[Path]:
+    """Where this process's cgroups, and every group above them, may state a memory limit: in version 2 or 1."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if os.access(_OWN_CGROUPS, os.R_OK) else []
+    groups = {name: path for _, names, path in (line.split(":", 2) for line in lines) for name in names.split(",")}
+    for controller, file in ("", "memory.max"), ("memory", "memory.limit_in_bytes"):
+        group = Path(groups.get(controller, "/").lstrip("/"))
+        yield from (_CGROUP_ROOT / controller / each / file for each in (group, *group.parents))
 
 
 def _readable(n_bytes: float) -> str:

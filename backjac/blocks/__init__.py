@@ -1,18 +1,22 @@
 """Factored per-sample Jacobian products and their contractions: plain tensor algebra."""
 
 from backjac.blocks.base import Block, Moment
+from backjac.blocks.cancellation import CancellationChecks
 from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
+from backjac.blocks.outer import OuterBlock
 from backjac.blocks.sums import add_blocks
 
 __all__ = [
     "BiasBlock",
     "Block",
+    "CancellationChecks",
     "DenseBlock",
     "KroneckerProduct",
     "KroneckerSums",
     "Moment",
+    "OuterBlock",
     "Sharing",
     "ZeroBlock",
     "add_blocks",

@@ -1,21 +1,30 @@
-"""Small tensor routines that the blocks share."""
+"""Small tensor routines that the blocks share.
+
+Their operands may be bfloat16 or float16. Sums are made, and returned, in at least float32.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
 from torch import Tensor
 
-from backjac._memory import fresh
+from backjac._memory import HUGE_PAGE, empty
 from backjac.blocks import cost
 
 
-def accumulator(*operands: Tensor) -> Tensor:
-    """An empty tensor with the device and dtype to compute in: the operands' widest, and at least float32."""
-    dtype = functools.reduce(torch.promote_types, (operand.dtype for operand in operands), torch.float32)
-    return torch.empty(0, dtype=dtype, device=operands[0].device)
+def widened(tensor: Tensor) -> Tensor:
+    """``tensor`` in at least float32."""
+    return tensor.float() if tensor.dtype in cost.HALF else tensor
+
+
+def accumulator(first: Tensor, *others: Tensor) -> Tensor:
+    """Any tensor with the device and dtype to add up in: the operands' widest, and at least float32."""
+    dtype = torch.float32
+    for operand in first, *others:
+        dtype = dtype if operand.dtype == dtype else torch.promote_types(dtype, operand.dtype)
+    return first if first.dtype == dtype else first.new_empty(0, dtype=dtype)
 
 
 def tracked(*tensors: Tensor) -> bool:
@@ -24,14 +33,64 @@ def tracked(*tensors: Tensor) -> bool:
 
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """``left @ right``, for operands with equally many axes: in ``out``, or else in memory that is cheap to touch."""
-    multiply = torch.mul if left.shape[-1] == 1 else torch.matmul
+    """``left @ right`` for one dtype and equally many axes: in ``out``, or else in memory that is cheap to touch."""
+    first, second = left.shape, right.shape
+    multiply = torch.mul if first[-1] == 1 else torch.bmm if len(first) == 3 and first[0] == second[0] else torch.matmul
     if tracked(left, right):
         return multiply(left, right) if out is None else out.copy_(multiply(left, right))
-    if out is None:
-        batch = (mine if theirs == 1 else theirs for mine, theirs in zip(left.shape[:-2], right.shape[:-2]))
-        out = fresh((*batch, left.shape[-2], right.shape[-1]), left)
-    return multiply(left, right, out=out)
+    if out is None and left.is_cpu:
+        shape = *map(_broadcast, first[:-2], second[:-2]), first[-2], second[-1]
+        out = empty(shape, left) if 4 * math.prod(shape) > HUGE_PAGE else None
+    return multiply(left, right) if out is None else multiply(left, right, out=out)
+
+
+def _broadcast(first: int, second: int) -> int:
+    return first if second == 1 else second
+
+
+def wide_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`product` with a result of at least float32. On tensor cores, 16-bit operands are multiplied as they are."""
+    if not cost.multiplies_half(left, right) or left.shape[-1] <= 1 or tracked(left, right):
+        if left.dtype != right.dtype or left.dtype in cost.HALF:
+            dtype = accumulator(left, right).dtype
+            left, right = left.to(dtype), right.to(dtype)
+        return product(left, right, out)
+    batch = tuple(map(_broadcast, left.shape[:-2], right.shape[:-2]))
+    if len(batch) != 1 or len(left) != len(right):
+        left, right = (t.expand(*batch, -1, -1).reshape(math.prod(batch), *t.shape[-2:]) for t in (left, right))
+    result = torch.bmm(left, right, out_dtype=torch.float32)
+    result = result if len(batch) == 1 else result.view(*batch, *result.shape[1:])
+    return result if out is None else out.copy_(result)
+
+
+def rounded_product(left: Tensor, right: Tensor) -> Tensor:
+    """`wide_product`, but rounded to bfloat16 where both operands are, as autograd's own weight gradient is.
+
+    That halves the memory traffic. float16 has too little range for it.
+    """
+    is_rounded = left.dtype == torch.bfloat16 and cost.multiplies_half(left, right)
+    return product(left, right) if is_rounded else wide_product(left, right)
+
+
+def weighted(left: Tensor, right: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The operands of a product, with the smaller one multiplied by ``weights``, which broadcast against both.
+
+    16-bit operands come back as bfloat16, since small weights would push float16 out of its range.
+    """
+    if left.numel() > right.numel():
+        return weighted(right, left, weights)[::-1]
+    if not cost.multiplies_half(left, right) or tracked(left, right, weights):
+        return left * weights, right
+    return torch.mul(left, weights, out=torch.empty_like(left, dtype=torch.bfloat16)), right.bfloat16()
+
+
+def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
+    """``[N], [V, N, P] -> [V, P]``."""
+    if values.dtype != torch.bfloat16 or not cost.has_tensor_cores(values.device):
+        values = widened(values)
+        return weights.to(values.dtype) @ values
+    leading = weights.bfloat16()  # A weight has more digits than one bfloat16 holds, so it takes two rows.
+    return wide_product(torch.stack([leading, (weights - leading).bfloat16()])[None], values).sum(1)
 
 
 def packed(matrices: Tensor) -> Tensor:
@@ -58,56 +117,74 @@ def pooled(vectors: Tensor) -> Tensor:
     return vectors.movedim(-1, -3).flatten(-2).mT
 
 
-def add_squares(sums: Tensor, vectors: Tensor) -> None:
-    """Add the squares of ``[V, N, P]`` to ``[P]``."""
-    if not cost.worth_a_call(4 * len(sums), sums.device):
-        sums.add_(vectors.square().sum((0, 1)))
-        return
-    for column in vectors:
-        for vector in column:
-            sums.addcmul_(vector, vector)
+def sum_of_squares(tensor: Tensor, axes: int | tuple[int, ...]) -> Tensor:
+    """The sum of squares over these axes, counted from 0: without a temporary, where that is faster."""
+    along_memory = axes == tensor.dim() - 1 and tensor.stride(-1) == 1
+    if tracked(tensor) or not (along_memory or not cost.on_cpu(tensor.device)):
+        return widened(tensor).square().sum(axes)
+    dtype = torch.float32 if tensor.dtype in cost.HALF else None
+    return torch.linalg.vector_norm(tensor, 2, axes, dtype=dtype).square_()  # type: ignore[no-any-return]
+
+
+def squared_norms(vectors: Tensor) -> Tensor:
+    """``[..., D] -> [...]``."""
+    return sum_of_squares(vectors, vectors.dim() - 1)  # given -1, torch 2.11 keeps an axis on the meta device
 
 
 def column_squares(stack: Tensor) -> Tensor:
     """The sum of squares over axis 0."""
     if len(stack) != 1 and not (len(stack) and cost.worth_a_call(4 * stack.shape[1:].numel(), stack.device)):
-        return stack.square().sum(0)
-    sums = stack[0].square()
-    for column in stack[1:]:
+        return sum_of_squares(stack, 0)
+    first, *others = widened(stack)
+    sums = first.square()
+    for column in others:
         sums.addcmul_(column, column)
     return sums
 
 
-def squared_norms(vectors: Tensor) -> Tensor:
-    """``[..., D] -> [...]``, without a temporary where autograd allows."""
-    if tracked(vectors) or vectors.stride(-1) != 1:
-        return vectors.square().sum(-1)
-    last = vectors.dim() - 1  # given -1, torch 2.11 keeps an axis of length 1 on the meta device
-    return torch.linalg.vector_norm(vectors, dim=last).square_()  # type: ignore[no-any-return]
+def add_squares(sums: Tensor | None, vectors: Tensor) -> Tensor:
+    """The sum of the squares of ``[V, N, P]``, added to ``sums``, ``[P]``, if there are any yet."""
+    if not (vectors.numel() and cost.worth_a_call(4 * vectors.shape[2], vectors.device)):
+        squares = sum_of_squares(vectors, (0, 1))
+        return squares if sums is None else sums.add_(squares)
+    for column in widened(vectors):
+        for vector in column:
+            sums = vector.square() if sums is None else sums.addcmul_(vector, vector)
+    assert sums is not None
+    return sums
 
 
 class SymmetricSum:
     """A running sum of ``scale * rowsᵀ rows`` in each of several groups, computed in one triangle only."""
 
     def __init__(self, groups: int, size: int, depth: int, like: Tensor, scale: float = 1.0) -> None:
-        self._sum = fresh((groups, size, size), like)
+        self._shape, self._like, self._scale = (groups, size, size), like, scale
         self._strips = cost.triangle_slices(size, depth, like.device)
-        self._scale, self._started = scale, False
+        self._sum: Tensor | None = None
 
     def add(self, rows: Tensor) -> None:
         """Add the rows ``[groups, count, size]``."""
+        if cost.multiplies_half(rows, rows) and self._like.dtype == torch.float32:
+            term = wide_product(rows.mT, rows)
+            if self._sum is None:
+                self._sum = term if self._scale == 1 else term.mul_(self._scale)
+            else:
+                self._sum.add_(term, alpha=self._scale)
+            return
+        started, rows = self._sum is not None, rows.to(self._like.dtype)
+        if self._sum is None:
+            self._sum = empty(self._shape, self._like)
         for strip in self._strips:
             left, right, target = rows[..., strip].mT, rows[..., : strip.stop], self._sum[:, strip, : strip.stop]
             if len(rows) == 1:
-                target[0].addmm_(left[0], right[0], beta=self._started, alpha=self._scale)
+                target[0].addmm_(left[0], right[0], beta=started, alpha=self._scale)
             else:
-                target.baddbmm_(left, right, beta=self._started, alpha=self._scale)
-        self._started = True
+                target.baddbmm_(left, right, beta=started, alpha=self._scale)
 
     def result(self) -> Tensor:
         """``[groups, size, size]``."""
-        if not self._started:
-            return self._sum.zero_()
+        if self._sum is None:
+            return self._like.new_zeros(self._shape)
         for strip in self._strips[1:]:
             self._sum[:, : strip.start, strip] = packed(self._sum[:, strip, : strip.start].contiguous().mT)
         return self._sum
@@ -121,9 +198,13 @@ def pair(first: Tensor, second: Tensor, same_column: bool, same_sample: bool) ->
     if first is second and not same_sample and (len(first) == 1 or not same_column) and first.shape[2] == 1:
         columns, samples, _, positions, features = first.shape
         size = columns * samples * positions
-        gram = SymmetricSum(1, size, features, first)
+        gram = SymmetricSum(1, size, features, accumulator(first))
         gram.add(first.reshape(1, size, features).mT)
         return gram.result().view(columns, samples, positions, columns, samples, 1, positions).movedim(2, 5)
+    if same_column and same_sample:
+        return wide_product(first, second.mT)[:, :, None, None]
+    dtype = accumulator(first, second).dtype
+    first, second = first.to(dtype), second.to(dtype)
     w, m = "v" if same_column else "w", "n" if same_sample else "m"
     result = torch.einsum(f"vngtd,{w}{m}gsd->vn{w.strip('v')}{m.strip('n')}gts", first, second)
     result = result.unsqueeze(2) if same_column else result

@@ -7,30 +7,33 @@ cache-sized tiles of g. Subclasses override those for which their factors offer 
 
 from __future__ import annotations
 
-import copy
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from backjac._memory import empty, fresh, require_room
+from backjac._memory import empty, require_room
 from backjac.blocks import cost, regrouping
-from backjac.blocks.algebra import SymmetricSum, add_squares, column_squares, pair, squared_norms
+from backjac.blocks.algebra import SymmetricSum, add_squares, column_squares, pair, squared_norms, weighted_sum, widened
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.regrouping import Regrouping
 
+AnyBlock = TypeVar("AnyBlock", bound="Block")
+
 
 class Moment(enum.Flag):
-    """Reductions that one pass over a block can produce together."""
+    """Reductions that one pass over a block can produce together. `KEPT`, with `NORMS`, announces `Block.kept`."""
 
     NONE = 0
     DENSE = enum.auto()
     TOTAL = enum.auto()
     SQUARES = enum.auto()
     NORMS = enum.auto()
+    KEPT = enum.auto()
 
 
 class Block(ABC):
@@ -49,6 +52,8 @@ class Block(ABC):
     """
 
     positions = 1
+    _formed = False  # whether the norms were taken from the values
+    _cancelled: Tensor | None = None  # until it is read: whether norms from Gram matrices lost too many digits
 
     def __init__(self, columns: int, samples: int, shape: Sequence[int], like: Tensor) -> None:
         self.columns, self.samples, self.shape = columns, samples, torch.Size(shape)
@@ -59,8 +64,12 @@ class Block(ABC):
         """Compute and cache these reductions together, so that their methods cost nothing more."""
         for known in self._moments:
             moments &= ~known
-        if moments:
+        if moments is not Moment.NONE:
             self._moments.update(self._reduce(moments))
+
+    def yields_total(self, moments: Moment) -> bool:
+        """Whether, beside these moments, `total` costs less than a product of its own. Reads no values."""
+        return Moment.TOTAL in moments
 
     def dense(self) -> Tensor:
         """``[V, N, *shape]``: g itself."""
@@ -84,13 +93,25 @@ class Block(ABC):
 
     def norms(self) -> Tensor:
         """``[V, N]``: the sum of g² over the parameter."""
-        return self._moment(Moment.NORMS)
+        self._moment(Moment.NORMS)
+        if self._cancelled is not None:
+            self._settle(not self._cancelled.is_meta and bool(self._cancelled))
+        return self._moments[Moment.NORMS]
+
+    def kept(self) -> Block:
+        """The same block in the least memory, with its `norms` cached: to hold until the weights of a sum are known."""
+        norms, block = self.norms(), self._compact()
+        block._moments[Moment.NORMS], block._formed = norms, self._formed
+        return block
 
     def weighted_total(self, weights: Tensor) -> Tensor:
-        """``[V, *shape]``: the sum over samples of ``weights[n] * g[v, n]``."""
+        """``[V, *shape]``: the sum over samples of ``weights[n] * g[v, n]``.
+
+        After `norms`, it sums what those measured, up to a rounding that no cancellation magnifies.
+        """
         total = self._like.new_zeros(self.columns, self.shape.numel())
-        for columns, rows, tile in self._tiles():
-            total[columns].add_(weights[rows].to(self.dtype) @ tile._flat())
+        for columns, rows, tile in self._tiles(by_column=True):
+            total[columns].add_(weighted_sum(weights[rows], tile._flat()))
         return self._unflatten(total).contiguous()
 
     def sample_squares(self) -> Tensor:
@@ -150,7 +171,7 @@ class Block(ABC):
             sizes = [height, size // height]
         result = self._like.new_zeros(sizes)
         for _, _, tile in self._tiles():
-            values = tile._ordered().reshape(-1, *sizes)
+            values = widened(tile._ordered()).reshape(-1, *sizes)
             values = values if last is None else values @ last.to(self.dtype)
             values = values if first is None or len(bases) == 1 else first.to(self.dtype).mT @ values
             result += values.square().sum(0)
@@ -177,8 +198,8 @@ class Block(ABC):
         """The block of ``p.reshape(shape)``."""
         if torch.Size(shape).numel() != self.shape.numel():
             raise ValueError(f"A block of shape {tuple(self.shape)} cannot be reshaped to {tuple(shape)}.")
-        block = copy.copy(self)
-        block.shape, block._moments = torch.Size(shape), {}
+        block = self._clone()
+        block.shape = torch.Size(shape)
         return block
 
     def transposed(self) -> Block:
@@ -193,7 +214,10 @@ class Block(ABC):
 
     @abstractmethod
     def _flat(self) -> Tensor:
-        """``[V, N, P]``: all values in a fresh tensor, their entries in whichever order comes cheapest."""
+        """``[V, N, P]``: all values in a fresh tensor, their entries in whichever order comes cheapest.
+
+        They are bfloat16 if tensor cores formed them from such operands.
+        """
 
     def _unflatten(self, flat: Tensor) -> Tensor:
         """``[..., P] -> [..., *shape]``: undo the order of `_flat`."""
@@ -214,6 +238,19 @@ class Block(ABC):
         """The elements that it needs for each sample, however many columns there are."""
         return 0
 
+    @property
+    def _n_bytes(self) -> int:
+        """The memory of the operands, where that is large."""
+        return 0
+
+    def _fitting(self, elements: int) -> int:
+        """How many items of that many elements a tile holds."""
+        return cost.items_per_chunk(elements, self._like)
+
+    def _compact(self) -> Block:
+        """A copy for `kept`, without what was laid out or cached for this one."""
+        return self.select(slice(None))
+
     def _write(self, target: Tensor) -> Tensor:
         """Put all values into ``[V, N, P]`` in row-major order, and return them in that form."""
         ordered = self._ordered()
@@ -225,37 +262,60 @@ class Block(ABC):
         ordered.view(self.columns, self.samples, *self.shape).add_(self._unflatten(self._flat()))
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
-        """Compute these reductions in one pass over the tiles."""
-        size = self.shape.numel()
-        dense = self._allocate(self.columns, self.samples, shape=self.shape) if Moment.DENSE in moments else None
-        norms = self._like.new_empty(self.columns, self.samples) if Moment.NORMS in moments else None
-        total = fresh((self.columns, size), self._like).zero_() if Moment.TOTAL in moments else None
-        squares = fresh((size,), self._like).zero_() if Moment.SQUARES in moments else None
-        for columns, rows, tile in self._tiles(by_column=dense is not None or total is not None):
-            if dense is None:
-                flat = tile._flat()
-            else:
-                flat = tile._write(dense.view(self.columns, self.samples, size)[columns, rows])
+        """Compute these reductions in one pass."""
+        return self._reduce_values(moments)
+
+    def _reduce_values(self, moments: Moment) -> dict[Moment, Tensor]:
+        """`_reduce` by forming the values, a tile at a time."""
+        columns, samples, size = self.columns, self.samples, self.shape.numel()
+        self._formed = self._formed or Moment.NORMS in moments
+        keeps = Moment.KEPT in moments and Moment.DENSE not in moments and self._is_worth_keeping
+        is_one_tile = 0 < columns * samples <= self._fitting(self._footprint + self._shared_footprint)
+        if is_one_tile and Moment.DENSE not in moments:
+            flat = self._flat()
+            return self._reduce_flat(flat, moments) | ({Moment.KEPT: flat} if keeps else {})
+        results: dict[Moment, Tensor] = {}
+        dense = self._allocate(columns, samples, shape=self.shape) if Moment.DENSE in moments else None
+        norms = self._like.new_empty(columns, samples) if Moment.NORMS in moments else None
+        total = empty((columns, size), self._like).zero_() if Moment.TOTAL in moments else None
+        squares = empty((size,), self._like).zero_() if Moment.SQUARES in moments else None
+        for some, rows, tile in self._tiles(by_column=dense is not None or total is not None):
+            flat = tile._flat() if dense is None else tile._write(dense.view(columns, samples, size)[some, rows])
             if norms is not None:
-                norms[columns, rows] = squared_norms(flat)
-            if total is not None:
-                total[columns, None].baddbmm_(flat.new_ones(tile.columns, 1, tile.samples), flat)
+                norms[some, rows] = squared_norms(flat)
+            if total is not None and flat.dtype == self.dtype and cost.on_cpu(self.device):
+                total[some, None].baddbmm_(flat.new_ones(tile.columns, 1, tile.samples), flat)
+            elif total is not None:
+                total[some].add_(flat.sum(1, dtype=self.dtype))
             if squares is not None:
                 add_squares(squares, flat)
+            if keeps:
+                if Moment.KEPT not in results:
+                    results[Moment.KEPT] = empty((columns, samples, size), flat)
+                results[Moment.KEPT][some, rows] = flat
             del flat  # So that the next tile gets the same memory, which is still in the cache.
+        for moment, sums in (Moment.TOTAL, total), (Moment.SQUARES, squares):
+            if sums is not None and dense is None:
+                results[moment] = self._unflatten(sums).contiguous()
+            elif sums is not None:
+                results[moment] = sums.view(sums.shape[:-1] + self.shape)
+        return results | {m: each for m, each in ((Moment.DENSE, dense), (Moment.NORMS, norms)) if each is not None}
 
-        def shaped(sums: Tensor | None) -> Tensor | None:
-            if sums is None:
-                return None
-            return self._unflatten(sums).contiguous() if dense is None else sums.view(sums.shape[:-1] + self.shape)
+    def _reduce_flat(self, flat: Tensor, moments: Moment) -> dict[Moment, Tensor]:
+        """The norms, the total and the squares, as far as they are wanted, from all of `_flat`."""
+        results = {}
+        if Moment.NORMS in moments:
+            results[Moment.NORMS] = squared_norms(flat)
+        if Moment.TOTAL in moments:
+            results[Moment.TOTAL] = self._unflatten(flat.sum(1, dtype=self.dtype)).contiguous()
+        if Moment.SQUARES in moments:
+            results[Moment.SQUARES] = self._unflatten(add_squares(None, flat)).contiguous()
+        return results
 
-        results = {
-            Moment.DENSE: dense,
-            Moment.NORMS: norms,
-            Moment.TOTAL: shaped(total),
-            Moment.SQUARES: shaped(squares),
-        }
-        return {moment: result for moment, result in results.items() if result is not None}
+    @property
+    def _is_worth_keeping(self) -> bool:
+        """Whether the values, once formed, are small enough to be kept in place of the operands."""
+        return False
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         """``[V, N, V' or 1, N' or 1]``: inner products, through panels of the values."""
@@ -268,15 +328,28 @@ class Block(ABC):
                 theirs = mine
                 if other is not self or others != rows:
                     theirs = other.select(others).dense().reshape(other.columns, others.stop - others.start, 1, 1, -1)
-                products = pair(mine.to(result.dtype), theirs.to(result.dtype), same_column, same_sample)
+                products = pair(mine, theirs, same_column, same_sample)
                 result[:, rows, :, slice(None) if same_sample else others] = products[..., 0, 0, 0]
         return result
 
     # Shared machinery.
 
     def _moment(self, moment: Moment) -> Tensor:
-        self.prepare(moment)
+        if moment not in self._moments:
+            self._moments.update(self._reduce(moment))
         return self._moments[moment]
+
+    def _settle(self, cancelled: bool) -> None:
+        """Act on the value of `_cancelled`."""
+        self._cancelled = None
+        if cancelled:
+            self._moments.update(self._reduce_values(Moment.NORMS))
+
+    def _clone(self: AnyBlock) -> AnyBlock:
+        """A shallow copy that has computed nothing yet."""
+        block = object.__new__(type(self))
+        block.__dict__.update(self.__dict__, _moments={}, _formed=False, _cancelled=None)
+        return block
 
     def _ordered(self) -> Tensor:
         """`_flat` in row-major order."""
@@ -298,11 +371,11 @@ class Block(ABC):
         """
         own, shared = self._footprint, self._shared_footprint
         if by_column:
-            height = count or cost.items_per_chunk(own + shared, self._like)
+            height = count or self._fitting(own + shared)
             width = max(1, height // max(1, self.samples))
         else:
-            width = max(1, min(self.columns, cost.items_per_chunk(own, self._like)))
-            height = cost.items_per_chunk(width * own + shared, self._like)
+            width = max(1, min(self.columns, self._fitting(own)))
+            height = self._fitting(width * own + shared)
         for rows in cost.slices(self.samples, height):
             strip = self._tile(None, rows)
             for columns in cost.slices(self.columns, width):

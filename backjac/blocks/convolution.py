@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from backjac.blocks.algebra import with_channels
+from backjac.blocks.algebra import weighted, with_channels
 from backjac.blocks.base import Block
 from backjac.blocks.cost import Method
 from backjac.blocks.operands import OuterOperand
@@ -62,14 +62,15 @@ class ConvolutionBlock(OuterBlock):
         pixels, images = self._images(self.gradients.source.stride(-1 if self.left.stacked else 3) == 1)
         if weights is not None:
             scale = weights.view(-1, *[1] * (images.dim() - 2))
-            pixels, images = (pixels * scale, images) if pixels.numel() < images.numel() else (pixels, images * scale)
+            pixels, images = weighted(pixels, images, scale)
         columns = zip(self._per_column(pixels.flatten(1, 2)), self._per_column(images.flatten(1, 2)))
         totals = torch.stack([self._weight_gradient(*column, 1) for column in columns])
-        return totals.reshape(self.columns, *self.shape).contiguous()
+        return totals.reshape(self.columns, *self.shape).to(self.dtype).contiguous()
 
     def _images(self, channels_last: bool) -> tuple[Tensor, Tensor]:
         """Both sides as ``[V or 1, N, term, channel, *space]``, in the same memory layout."""
-        pixels, images = self.left.source.movedim(-1, 3).to(self.dtype), self.right.source.to(self.dtype)
+        dtype = torch.bfloat16 if self._operand_dtype == torch.bfloat16 else self.dtype  # float16 could overflow
+        pixels, images = self.left.source.movedim(-1, 3).to(dtype), self.right.source.to(dtype)
         return with_channels(pixels, 3, channels_last), with_channels(images, 3, channels_last)
 
     def _per_column(self, operand: Tensor) -> Tensor:

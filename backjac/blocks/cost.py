@@ -7,6 +7,7 @@ values is a matrix with L rows and R columns.
 
 from __future__ import annotations
 
+import functools
 from typing import Literal
 
 import torch
@@ -18,6 +19,11 @@ Method = Literal["unfold", "grouped"]
 
 MEMORY = 32
 """What one element costs on its way to the cache and back, in multiply-adds."""
+
+HALF_MEMORY = 500
+"""`MEMORY` where tensor cores multiply 16-bit operands. Fitted to per-sample norms of Linear layers on an H100."""
+
+HALF = (torch.bfloat16, torch.float16)
 
 LANES = 8
 """PyTorch's CPU convolutions work on this many channels at once."""
@@ -35,9 +41,33 @@ STRIP = 128
 """Least height of the strips in which one triangle of a symmetric product is computed."""
 
 
+@functools.cache
+def on_cpu(device: torch.device) -> bool:
+    """Whether to work in cache-sized pieces. Any other device, ``meta`` among them, wants few and large kernels."""
+    return device.type == "cpu"
+
+
+@functools.cache
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether the device multiplies 16-bit matrices into a float32 result. ``meta`` stands for a GPU that does."""
+    if device.type != "cuda":
+        return device.type == "meta"
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def multiplies_half(first: Tensor, second: Tensor) -> bool:
+    """Whether a product of the two is made from 16-bit operands."""
+    return first.dtype in HALF and first.dtype == second.dtype and has_tensor_cores(first.device)
+
+
 def items_per_chunk(elements: int, like: Tensor, chunks: int = 1) -> int:
     """How many items, of that many elements like those of ``like``, fit into ``chunks`` chunks: at least 1."""
     return max(1, chunks * working_bytes(like.device) // max(1, elements * like.element_size()))
+
+
+def chunks_beside(n_bytes: int, device: torch.device) -> int:
+    """The chunks in a tile of a block whose operands are that large. On an accelerator, tiles grow with them."""
+    return 1 if on_cpu(device) else 1 + 3 * n_bytes // working_bytes(device)
 
 
 def items_per_product(elements: int, positions: int, like: Tensor) -> int:
@@ -52,14 +82,42 @@ def slices(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, max(step, 1))]
 
 
-def materialize_cost(positions: int, rows: int, columns: int) -> int:
+def materialize_cost(positions: int, rows: int, columns: int, memory: float = MEMORY) -> float:
     """Forming one value from its factors: ``L R (T + MEMORY)``."""
-    return rows * columns * (positions + MEMORY)
+    return rows * columns * (positions + memory)
 
 
-def gram_cost(position_pairs: int, features: float) -> float:
+def gram_cost(position_pairs: int, features: float, extra: float = 0) -> float:
     """One inner product of two values, from the Gram matrices of their positions: ``T T' (features + 2 MEMORY)``."""
-    return position_pairs * (features + 2 * MEMORY)
+    return position_pairs * (features + 2 * MEMORY) + extra
+
+
+def memory_cost(dtype: torch.dtype) -> int:
+    """`MEMORY` for values formed from operands of that dtype. Those of float16 operands are written in float32."""
+    return HALF_MEMORY if dtype == torch.bfloat16 else 2 * HALF_MEMORY if dtype == torch.float16 else MEMORY
+
+
+def prefers_gram(
+    sizes: tuple[int, int, int], features: float, count: int, with_total: bool, dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Whether squared norms come cheaper from the Gram matrices of the positions than from the values.
+
+    Args:
+        sizes: T, L and R.
+        features: The length of the two vectors of a position, over which the Gram matrices sum.
+        count: The number of values.
+        with_total: Whether their sum is wanted too. Without the values, that takes a product of its own.
+        dtype: That of the operands in a product.
+        device: Where they are.
+    """
+    positions, rows, columns = sizes
+    memory, half = memory_cost(dtype), dtype in HALF
+    calls = 1 << (19 if on_cpu(device) else 31 if half else 27)  # Gram matrices take about six more kernels
+    extra = calls / max(count, 1) + with_total * positions * rows * columns
+    if half:  # Tensor cores are so fast that reading the operands counts, and each pass over the float32 products.
+        extra += HALF_MEMORY * positions * (features / 2 + 4 * positions)
+        memory += with_total * memory // 2
+    return gram_cost(positions**2, features, extra) < materialize_cost(positions, rows, columns, memory)
 
 
 def mixed_gram_cost(positions: tuple[int, int], columns: tuple[int, int], gradients: int, inputs: int) -> float:
@@ -70,7 +128,7 @@ def mixed_gram_cost(positions: tuple[int, int], columns: tuple[int, int], gradie
 
 def triangle_slices(size: int, depth: int, device: torch.device) -> list[slice]:
     """Row strips for a symmetric product with ``depth`` terms per entry. One strip is the full product."""
-    worthwhile = device.type == "cpu" and depth >= DEPTH  # or mirroring the triangle costs more than it saves
+    worthwhile = on_cpu(device) and depth >= DEPTH  # or mirroring the triangle costs more than it saves
     return slices(size, max(STRIP, size // 8) if worthwhile else max(size, 1))
 
 
@@ -81,12 +139,12 @@ def planar_patches(channels: int, kernel_width: int, output_width: int) -> bool:
 
 def worth_a_call(elements: int, device: torch.device) -> bool:
     """Whether an operation on that many elements takes long enough to run in a Python loop."""
-    return device.type == "cpu" and elements >= 1 << 16
+    return elements >= 1 << 16 and on_cpu(device)
 
 
 def fills_lanes(channels: int, device: torch.device) -> bool:
     """Whether PyTorch's convolution can use its vector lanes, which it lays along the channels of its result."""
-    return device.type != "cpu" or 2 * channels > LANES
+    return not on_cpu(device) or 2 * channels > LANES
 
 
 def convolution_method(weight: torch.Size, groups: int, positions: int, area: int, reuse: int, like: Tensor) -> Method:
@@ -104,12 +162,12 @@ def convolution_method(weight: torch.Size, groups: int, positions: int, area: in
         like: Has the dtype and device to compute in.
     """
     filters, channels, patch = weight[0] // groups, weight[1], weight[1:].numel()
-    on_cpu = like.device.type == "cpu"
-    if on_cpu and like.dtype != torch.float32:
+    cpu = on_cpu(like.device)
+    if cpu and like.dtype != torch.float32:
         return "unfold"  # PyTorch has no grouped kernel for these: it would loop over the samples.
     if filters == channels == 1 and groups > 1:  # Depthwise: these have a kernel of their own, except long 1-D ones.
-        return "unfold" if on_cpu and len(weight) == 3 and patch > 3 else "grouped"
-    if not on_cpu:
+        return "unfold" if cpu and len(weight) == 3 and patch > 3 else "grouped"
+    if not cpu:
         return "unfold"  # One batched matrix product fills the device, whatever the number of groups.
     unfold = materialize_cost(positions, filters, patch) + MEMORY * positions * patch / max(reuse, 1)
     converting = 1.5 * filters * patch + 0.5 * (positions * filters + area * channels)

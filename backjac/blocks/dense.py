@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from backjac._memory import fresh
-from backjac.blocks import cost
-from backjac.blocks.algebra import accumulator, column_squares, squared_norms
+from backjac._memory import empty
+from backjac.blocks.algebra import accumulator, weighted_sum
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.factors import block_diagonal
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
@@ -19,21 +19,22 @@ from backjac.blocks.regrouping import Regrouping
 
 
 class _Unfactored(Block):
-    """A block that is usually so small that tiles would be its whole cost."""
+    """A block whose values take no more room than its operand, so that it needs no tiles."""
+
+    def weighted_total(self, weights: Tensor) -> Tensor:
+        return weighted_sum(weights, self._values()).view(self.columns, *self.shape)
+
+    @abstractmethod
+    def _values(self) -> Tensor:
+        """`_flat`, in any dtype, and a view of the operand if possible."""
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
-        if self.columns * self.samples > cost.items_per_chunk(self.shape.numel(), self._like):
+        if Moment.DENSE not in moments:
+            return self._reduce_flat(self._values(), moments)
+        if self.columns * self.samples > self._fitting(self.shape.numel()):
             return super()._reduce(moments)
-        flat, results = self._flat().contiguous(), {}
-        if Moment.DENSE in moments:
-            results[Moment.DENSE] = self._unflatten(flat)
-        if Moment.TOTAL in moments:
-            results[Moment.TOTAL] = self._unflatten(flat.sum(1))
-        if Moment.SQUARES in moments:
-            results[Moment.SQUARES] = self._unflatten(column_squares(flat).sum(0))
-        if Moment.NORMS in moments:
-            results[Moment.NORMS] = squared_norms(flat)
-        return results
+        flat = self._flat().contiguous()
+        return self._reduce_flat(flat, moments) | {Moment.DENSE: self._unflatten(flat)}
 
 
 class DenseBlock(_Unfactored):
@@ -42,7 +43,8 @@ class DenseBlock(_Unfactored):
     def __init__(self, values: Tensor) -> None:
         if values.dim() < 2:
             raise ValueError(f"A dense block takes values [V, N, *shape], but got shape {tuple(values.shape)}.")
-        super().__init__(values.shape[0], values.shape[1], values.shape[2:], accumulator(values))
+        size = values.shape
+        super().__init__(size[0], size[1], size[2:], accumulator(values))
         self.values = values
 
     def reshaped(self, shape: Sequence[int]) -> Block:
@@ -59,8 +61,16 @@ class DenseBlock(_Unfactored):
         values = self.values.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
         return values.view(self.columns, self.samples, self.shape.numel())
 
+    def _values(self) -> Tensor:
+        return (
+            self.values if len(self.shape) == 1 else self.values.reshape(self.columns, self.samples, self.shape.numel())
+        )
+
+    def _compact(self) -> Block:
+        return self._clone()
+
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
-        if moments == Moment.TOTAL:
+        if moments is Moment.TOTAL:
             return {moments: self.values.sum(1, dtype=self.dtype).contiguous()}
         return super()._reduce(moments)
 
@@ -71,7 +81,7 @@ class BiasBlock(_Unfactored):
     def __init__(self, terms: Tensor | OuterOperand) -> None:
         self.terms = side = OuterOperand(terms, True, accumulator(terms).dtype) if isinstance(terms, Tensor) else terms
         columns, samples, *_, size = side.source.shape
-        super().__init__(columns, samples, [size], side.source.new_empty(0, dtype=side.dtype))
+        super().__init__(columns, samples, (size,), side.like)
         self.positions = side.positions
 
     def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
@@ -80,15 +90,29 @@ class BiasBlock(_Unfactored):
         return KroneckerSums.after(previous, {"single": KroneckerProduct([block_diagonal(factor)])})
 
     def _regrouped(self, how: Regrouping) -> Block:
-        block = BiasBlock(self.terms.regrouped(how))
-        block.shape = self.shape
+        block = self._clone()
+        block.terms = self.terms.regrouped(how)
+        block.columns, block.samples, block.positions = how.columns, how.samples, block.terms.positions
         return block
 
     def _flat(self) -> Tensor:
         terms = self.terms.source
         if self.positions == 1:  # A sum would first fill its result with zeros.
-            return fresh(terms.shape, self._like).copy_(terms).flatten(2)
-        return terms.sum(tuple(range(2, terms.dim() - 1)), dtype=self.dtype)
+            return empty(terms.shape, self._like).copy_(terms).flatten(2)
+        return terms.sum(2 if terms.dim() == 4 else tuple(range(2, terms.dim() - 1)), dtype=self.dtype)
+
+    def _values(self) -> Tensor:
+        return self.terms.cast(self.terms.source).flatten(2) if self.positions == 1 else self._flat()
+
+    def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
+        if Moment.KEPT not in moments or Moment.DENSE in moments:
+            return super()._reduce(moments)
+        values = self._values()
+        return self._reduce_flat(values, moments) | {Moment.KEPT: values}
+
+    def _compact(self) -> Block:
+        values = self._moments.get(Moment.KEPT)
+        return DenseBlock(self._unflatten(self._values() if values is None else values))
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         if other is self and self.positions == 1:  # The weight's block needs the same products.

@@ -8,8 +8,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from backjac._memory import fresh
-from backjac.blocks.algebra import accumulator, column_squares, squared_norms
+from backjac._memory import empty
+from backjac.blocks import cost
+from backjac.blocks.algebra import accumulator, column_squares, squared_norms, widened
 from backjac.blocks.base import Block, Moment
 from backjac.blocks.operands import OuterOperand, join
 from backjac.blocks.outer import OuterBlock
@@ -76,7 +77,7 @@ class EmbeddingBlock(OuterBlock):
     """``g[v, n, row]`` is the sum of the gradients at the positions where sample n looked that row up."""
 
     @classmethod
-    def of(cls, indices: Tensor, terms: Tensor, size: int, padding_idx: int | None) -> EmbeddingBlock:
+    def of(cls, indices: Tensor, terms: Tensor, size: int, padding_idx: int | None) -> EmbeddingBlock:  # type: ignore[override]
         """The block for ``indices`` ``[N, T]`` into ``size`` rows, with gradients ``terms`` ``[V, N, T, D]``."""
         source, counts, dtype = indices[None].long() + 1, None, accumulator(terms).dtype
         if padding_idx is not None:
@@ -105,6 +106,12 @@ class EmbeddingBlock(OuterBlock):
             return Block.transposed(self)
         return EmbeddingBlock(self.right, self.left, self.shape[::-1], self.counts, False)
 
+    def yields_total(self, moments: Moment) -> bool:
+        return Moment.TOTAL in moments
+
+    def weighted_total(self, weights: Tensor) -> Tensor:
+        return self._total(weights.to(self.dtype))
+
     def sample_squares(self) -> Tensor:
         rows, terms = self._distinct()
         result = self._allocate(1, self.samples).zero_()
@@ -132,6 +139,8 @@ class EmbeddingBlock(OuterBlock):
     def _add_to(self, ordered: Tensor) -> None:
         if self.left.stacked:
             super()._add_to(ordered)
+        elif ordered.dtype in cost.HALF:  # Repeats are added up first, or each would be rounded.
+            self._scatter(ordered, *self._distinct())
         else:
             self._scatter(ordered, self.lookups.rows, self._terms())
 
@@ -142,12 +151,12 @@ class EmbeddingBlock(OuterBlock):
             results[Moment.DENSE] = self._unflatten(flat).contiguous()
         if Moment.TOTAL in moments:
             results[Moment.TOTAL] = self._total(None)
-        if moments & (Moment.SQUARES | Moment.NORMS):
+        if Moment.SQUARES in moments or Moment.NORMS in moments:
             rows, terms = self._distinct()
             if Moment.SQUARES in moments:
                 results[Moment.SQUARES] = self._table_squares(rows, terms)
             if Moment.NORMS in moments:
-                results[Moment.NORMS] = squared_norms(terms).sum(2)
+                results[Moment.NORMS] = squared_norms(terms.flatten(2))
         return results
 
     def _total(self, weights: Tensor | None) -> Tensor:
@@ -155,7 +164,7 @@ class EmbeddingBlock(OuterBlock):
         return self._table(self.lookups.rows, terms)
 
     def _terms(self) -> Tensor:
-        return self.gradients.vectors[:, :, 0]
+        return widened(self.gradients.vectors[:, :, 0])
 
     def _distinct(self) -> tuple[Tensor, Tensor]:
         """Rows ``[N, T]`` and terms ``[V, N, T, D]``, with at most one nonzero term for each row of a sample."""
@@ -170,7 +179,7 @@ class EmbeddingBlock(OuterBlock):
 
     def _table(self, rows: Tensor, terms: Tensor) -> Tensor:
         """``[V, *shape]``: the terms of all samples, added to their rows."""
-        flat = fresh((len(terms), 1, self.shape.numel()), self._like).zero_()
+        flat = empty((len(terms), 1, self.shape.numel()), self._like).zero_()
         flat = self._scatter(flat, rows.flatten()[None], terms.flatten(1, 2)[:, None])
         return self._unflatten(flat[:, 0]).contiguous()
 

@@ -6,8 +6,6 @@ gradients, or a layer's input, which all columns share: then its column axis has
 
 from __future__ import annotations
 
-import copy
-import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TypeVar
@@ -16,7 +14,7 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import cost, regrouping
-from backjac.blocks.algebra import SymmetricSum, packed, pair, pooled
+from backjac.blocks.algebra import SymmetricSum, packed, pair, pooled, sum_of_squares, wide_product
 from backjac.blocks.regrouping import Regrouping
 
 AnyOperand = TypeVar("AnyOperand", bound="OuterOperand")
@@ -28,13 +26,16 @@ class OuterOperand:
     Attributes:
         source: That tensor, in any memory layout.
         stacked: Whether it is the gradient side.
-        dtype: What to compute in.
+        dtype: What to add up in. Where tensor cores multiply a 16-bit source as it is, `vectors` keep its dtype.
         groups: The number of groups.
         spare: Where the two blocks of one layer leave each other the products that both need.
         interleave: k, if `vectors` orders its features ``(k, channel)`` but the parameter ``(channel, k)``.
     """
 
     interleave = 1
+    _history: tuple[Hashable, ...] = ()
+    _laid_out: Tensor | None = None
+    _in_order: Tensor | None = None
 
     def __init__(
         self,
@@ -45,7 +46,6 @@ class OuterOperand:
         spare: dict[Hashable, Tensor] | None = None,
     ) -> None:
         self.source, self.stacked, self.dtype, self.groups, self.spare = source, stacked, dtype, groups, spare
-        self._history: tuple[Hashable, ...] = ()
 
     @property
     def positions(self) -> int:
@@ -67,19 +67,54 @@ class OuterOperand:
         """The elements that a tile holds for each column and sample."""
         return self.groups * self.positions * self.terms
 
-    @functools.cached_property
+    @property
+    def like(self) -> Tensor:
+        """Any tensor of `dtype` on the source's device."""
+        return self.source if self.source.dtype == self.dtype else self.source.new_empty(0, dtype=self.dtype)
+
+    @property
+    def n_bytes(self) -> int:
+        """The memory that the side keeps alive."""
+        return self.source.numel() * self.source.element_size()
+
+    @property
+    def stays_half(self) -> bool:
+        """Whether `vectors` have the 16-bit dtype of the source."""
+        return self.dtype == torch.float32 and cost.multiplies_half(self.source, self.source)
+
+    @property
+    def is_view(self) -> bool:
+        """Whether `vectors` cost no copy, so that a matrix product is better off without tiles."""
+        if type(self) is not OuterOperand or not (self.source.dtype == self.dtype or self.stays_half):
+            return False
+        return self.source.is_contiguous() or not cost.on_cpu(self.source.device)
+
+    @property
     def vectors(self) -> Tensor:
         """``[V, N, G, T, D]``: a view if possible. Meant for tiles, since it is kept."""
-        return self._vectors()
+        if self._laid_out is None:
+            self._laid_out = self._vectors()
+        return self._laid_out
 
-    @functools.cached_property
+    @property
     def ordered(self) -> Tensor:
         """`vectors`, with the features in the parameter's order."""
-        return self.in_order(self.vectors)
+        if self._in_order is None:
+            self._in_order = self.in_order(self.vectors)
+        return self._in_order
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        """The source, or a part of it, in the dtype of `vectors`."""
+        if tensor.dtype == self.dtype or (self.dtype == torch.float32 and cost.multiplies_half(tensor, tensor)):
+            return tensor
+        return tensor.to(self.dtype)
 
     def _vectors(self) -> Tensor:
-        shape = *self.source.shape[:2], self.positions, self.groups, self.features
-        return self.source.to(self.dtype).reshape(shape).transpose(2, 3)
+        source = self.cast(self.source)
+        columns, samples, *_, size = source.shape
+        if self.groups == 1:
+            return source.reshape(columns, samples, 1, self.positions, size)
+        return source.reshape(columns, samples, self.positions, self.groups, self.features).transpose(2, 3)
 
     def in_order(self, tensor: Tensor) -> Tensor:
         """Put the features on the last axis into the parameter's order."""
@@ -96,18 +131,17 @@ class OuterOperand:
 
     def on(self: AnyOperand, source: Tensor, key: Hashable = None) -> AnyOperand:
         """The same kind of side on another tensor, which ``key`` identifies if it came by a regrouping."""
-        side = copy.copy(self)
-        for cached in "vectors", "ordered":
-            vars(side).pop(cached, None)
+        side = object.__new__(type(self))
+        side.__dict__.update(self.__dict__, _laid_out=None, _in_order=None)
         side.source, side._history = source, (*self._history, key)
         side.spare = None if key is None else self.spare
         return side
 
     def position_sums(self) -> OuterOperand:
         """The side with one position per sample: the sum of these."""
-        sums = self._like().new_empty(*self.source.shape[:2], 1, self.groups * self.features)
+        sums = self.like.new_empty(*self.source.shape[:2], 1, self.groups * self.features)
         for columns, rows, tile in self._tiles():
-            sums[columns, rows, 0] = self.in_order(tile.vectors.sum(3)).flatten(2)
+            sums[columns, rows, 0] = self.in_order(tile.vectors.sum(3, dtype=self.dtype)).flatten(2)
         return OuterOperand(sums, self.stacked, self.dtype, self.groups)
 
     def position_means(self, counts: Tensor) -> OuterOperand:
@@ -130,8 +164,7 @@ class OuterOperand:
         mine, theirs = self.vectors, other.vectors
         if self.interleave != other.interleave:
             mine, theirs = self.ordered, other.ordered
-        dtype = torch.promote_types(self.dtype, other.dtype)
-        return pair(theirs.to(dtype), mine.to(dtype), same_column, same_sample)
+        return pair(theirs, mine, same_column, same_sample)
 
     def first_moment(self) -> Tensor:
         """``[G, D]``: the sum of all vectors."""
@@ -140,9 +173,9 @@ class OuterOperand:
     def second_moment(self, diagonal: bool, scale: float = 1.0) -> Tensor:
         """``[G, D, D]``, or its diagonal ``[G, D]``: ``scale`` times the sum of all vectors' outer squares."""
         if diagonal:
-            squares = self._like().new_zeros(self.groups, self.features)
+            squares = self.like.new_zeros(self.groups, self.features)
             for _, _, tile in self._tiles():
-                squares.add_(tile.vectors.square().sum((0, 1, 3)), alpha=scale)
+                squares.add_(sum_of_squares(tile.vectors, (0, 1, 3)), alpha=scale)
             return self.in_order(squares)
         moment = self.in_order(self._outer_squares(scale))
         if self.interleave == 1:
@@ -152,13 +185,13 @@ class OuterOperand:
     def _outer_squares(self, scale: float) -> Tensor:
         """The full `second_moment`, with its features in the order of `vectors`."""
         if self.features <= min(cost.STRIP, self.positions // 4):  # Sample by sample, which saves pooling them.
-            sums = self._like().new_zeros(self.groups, self.features, self.features)
+            sums = self.like.new_zeros(self.groups, self.features, self.features)
             for _, _, tile in self._tiles():
-                sums.add_((tile.vectors.mT @ tile.vectors).sum((0, 1)), alpha=scale)
+                sums.add_(wide_product(tile.vectors.mT, tile.vectors).sum((0, 1)), alpha=scale)
             return sums
         depth = math.prod(self.source.shape[:2]) * self.positions
-        moment = SymmetricSum(self.groups, self.features, depth, self._like(), scale)
-        for _, _, tile in self._tiles():
+        moment = SymmetricSum(self.groups, self.features, depth, self.like, scale)
+        for tile in [self] if self.is_view and self.groups == 1 else (tile for _, _, tile in self._tiles()):
             moment.add(pooled(tile.vectors.flatten(0, 1)))
         return moment.result()
 
@@ -172,12 +205,12 @@ class OuterOperand:
             self.spare[key] = factor.clone()
         return factor
 
-    def _like(self) -> Tensor:
-        return self.source.new_empty(0, dtype=self.dtype)
-
     def _tiles(self, footprint: int | None = None) -> Iterator[tuple[slice, slice, OuterOperand]]:
         n_columns, n_samples = self.source.shape[:2]
-        count = cost.items_per_product(footprint or self.footprint, self.positions, self._like())
+        if self.is_view and not cost.on_cpu(self.source.device):
+            yield slice(0, n_columns), slice(0, n_samples), self
+            return
+        count = cost.items_per_product(footprint or self.footprint, self.positions, self.like)
         for rows in cost.slices(n_samples, count):
             strip = self.regrouped(regrouping.select_rows(n_columns, n_samples, rows))
             for columns in cost.slices(n_columns, max(1, count // n_samples)):
@@ -199,8 +232,12 @@ class Joined(OuterOperand):
     def features(self) -> int:
         return self._parts[0].features
 
+    @property
+    def n_bytes(self) -> int:
+        return sum(part.n_bytes for part in self._parts)
+
     def _vectors(self) -> Tensor:
-        return torch.cat([part.ordered.to(self.dtype) for part in self._parts], 3)
+        return torch.cat([self.cast(part.ordered) for part in self._parts], 3)
 
     def first_moment(self) -> Tensor:
         return torch.stack([part.first_moment().to(self.dtype) for part in self._parts]).sum(0)

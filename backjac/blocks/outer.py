@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Hashable, Iterator, Sequence
 from typing import cast
 
@@ -10,8 +9,19 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import cost
-from backjac.blocks.algebra import column_squares, pooled, product, squared_norms, tracked
+from backjac.blocks.algebra import (
+    accumulator,
+    column_squares,
+    pooled,
+    rounded_product,
+    squared_norms,
+    tracked,
+    weighted,
+    wide_product,
+)
 from backjac.blocks.base import Block, Moment
+from backjac.blocks.cancellation import has_cancelled
+from backjac.blocks.dense import DenseBlock
 from backjac.blocks.factors import two_factors
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.mixing import mixed_gram
@@ -37,10 +47,18 @@ class OuterBlock(Block):
         counts: Tensor | None = None,
         folds_bias: bool = True,
     ) -> None:
-        source = (left if left.stacked else right).source
-        super().__init__(source.shape[0], source.shape[1], shape, source.new_empty(0, dtype=left.dtype))
+        gradients = left if left.stacked else right
+        size = gradients.source.shape
+        super().__init__(size[0], size[1], shape, gradients.like)
         self.left, self.right, self.counts, self.folds_bias = left, right, counts, folds_bias
         self.positions = left.positions
+
+    @staticmethod
+    def of(gradients: Tensor, inputs: Tensor, spare: dict[Hashable, Tensor] | None = None) -> OuterBlock:
+        """The block of a weight ``[O, I]``, from output gradients ``[V, N, T, O]`` and inputs ``[1, N, T, I]``."""
+        dtype = accumulator(gradients, inputs).dtype
+        sides = OuterOperand(gradients, True, dtype, 1, spare), OuterOperand(inputs, False, dtype)
+        return OuterBlock(*sides, (gradients.shape[-1], inputs.shape[-1]))
 
     @property
     def gradients(self) -> OuterOperand:
@@ -74,8 +92,16 @@ class OuterBlock(Block):
             return super().transposed()
         return OuterBlock(self.right, self.left, self.shape[::-1], self.counts, self.folds_bias)
 
+    def yields_total(self, moments: Moment) -> bool:
+        if Moment.TOTAL in moments:
+            return True
+        forms = Moment.DENSE in moments or Moment.SQUARES in moments
+        forms = forms or (Moment.NORMS in moments and not self._prefers_gram(with_total=True))
+        return forms and 2 * self.positions > cost.memory_cost(self._operand_dtype)
+
     def weighted_total(self, weights: Tensor) -> Tensor:
-        return self._total(weights.to(self.dtype))
+        # Nothing has checked formed values for cancellation, which would magnify the rounding of weighted operands.
+        return super().weighted_total(weights) if self._formed else self._total(weights.to(self.dtype))
 
     def write_to(self, target: Tensor) -> None:
         if self.positions == 1 and self._explicit and target.dtype == self.dtype:
@@ -88,7 +114,7 @@ class OuterBlock(Block):
             return super().sample_squares()
         result = self._allocate(self.samples, shape=self.shape)
         left, right = column_squares(self.left.ordered), column_squares(self.right.ordered)
-        product(left.mT, right, result.view(self.samples, *self.layout))
+        wide_product(left.mT, right, result.view(self.samples, *self.layout))
         return result
 
     def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
@@ -106,7 +132,9 @@ class OuterBlock(Block):
             vectors = side.ordered
             if bias and not side.stacked:
                 vectors = torch.nn.functional.pad(vectors, (0, 1), value=1.0)
-            vectors = vectors if basis is None else vectors @ basis.to(self.dtype)
+            if basis is not None:
+                dtype = torch.bfloat16 if vectors.dtype == torch.bfloat16 else self.dtype
+                vectors = vectors.to(dtype) @ basis.to(dtype)
             return OuterOperand(vectors.transpose(2, 3).flatten(3), side.stacked, self.dtype, groups)
 
         result = self._like.new_zeros(
@@ -125,6 +153,31 @@ class OuterBlock(Block):
         return type(self.left) is type(self.right) is OuterOperand and self.left.groups == 1
 
     @property
+    def _operand_dtype(self) -> torch.dtype:
+        """The dtype in which the two sides are multiplied."""
+        is_half = self.dtype == torch.float32 and cost.multiplies_half(self.left.source, self.right.source)
+        return self.left.source.dtype if is_half else self.dtype
+
+    @property
+    def _n_bytes(self) -> int:
+        return self.left.n_bytes + self.right.n_bytes
+
+    @property
+    def _is_worth_keeping(self) -> bool:
+        size = 2 if self._operand_dtype == torch.bfloat16 else self.dtype.itemsize
+        return self.columns * self.samples * self.shape.numel() * size <= 2 * self._n_bytes
+
+    def _compact(self) -> Block:
+        values = self._moments.get(Moment.KEPT)
+        return super()._compact() if values is None else DenseBlock(self._unflatten(values))
+
+    def _fitting(self, elements: int) -> int:
+        if cost.on_cpu(self.device):
+            return cost.items_per_chunk(elements, self._like)
+        like = self.left.source if self._operand_dtype == torch.bfloat16 else self._like
+        return cost.items_per_chunk(elements, like, cost.chunks_beside(self._n_bytes, self.device))
+
+    @property
     def _height(self) -> int:
         return self.left.groups * self.left.features
 
@@ -138,47 +191,81 @@ class OuterBlock(Block):
 
     def _outer_tiles(self, extra: int = 0) -> Iterator[tuple[slice, slice, OuterBlock]]:
         """Tiles for work on the sides that never forms the values, but ``extra`` elements for each."""
-        count = cost.items_per_product(self.left.footprint + self.right.footprint, self.positions, self._like)
-        count = min(count, cost.items_per_chunk(extra, self._like))
+        count = self._fitting(extra)
+        if not (self.left.is_view and self.right.is_view):
+            footprint = self.left.footprint + self.right.footprint
+            count = min(count, max(self._fitting(footprint), cost.DEPTH // max(self.positions, 1)))
         return cast(Iterator[tuple[slice, slice, OuterBlock]], self._tiles(True, count))
 
     def _regrouped(self, how: Regrouping) -> Block:
-        block = copy.copy(self)
+        block = self._clone()
         block.left, block.right = self.left.regrouped(how), self.right.regrouped(how)
-        block.columns, block.samples, block.positions, block._moments = *how[:2], block.left.positions, {}
+        block.columns, block.samples, block.positions = how.columns, how.samples, block.left.positions
         if how.shared and (how.pads or self.counts is not None):
             block.counts = how.shared(self._counts()).sum(2, keepdim=True)
         return block
 
+    def _matrices(self) -> tuple[Tensor, Tensor]:
+        """Both sides of a block with one column, as ``[N * G, T, D]``."""
+        left, right = self.left, self.right
+        if self._explicit and left.source.dim() == right.source.dim() == 4:
+            return left.cast(left.source)[0], right.cast(right.source)[0]
+        return left.vectors.flatten(0, 2), right.vectors.flatten(0, 2)
+
     def _flat(self) -> Tensor:
+        if self.columns == 1:
+            left, right = self._matrices()
+            return rounded_product(left.mT, right).reshape(1, self.samples, self.shape.numel())
         left, right = self.left.vectors.mT, self.right.vectors
         if len(left) == 1 or self.left.groups > 1:
-            return product(left, right).flatten(2)
+            return rounded_product(left, right).flatten(2)
         # One product per sample, with all columns in it, makes better use of the shared side.
-        values = product(pooled(left.transpose(0, 1)), right[0])
-        return values.view(self.samples, self.columns, self.shape.numel()).transpose(0, 1)
+        values = rounded_product(pooled(left.transpose(0, 1)), right[0])
+        return values.reshape(self.samples, self.columns, self.shape.numel()).transpose(0, 1)
 
     def _write(self, target: Tensor) -> Tensor:
-        if self.right.interleave > 1 and self.right.footprint > self.columns * self.shape.numel():
-            return super()._write(target)  # There are fewer values than patches to put in order.
-        values = product(self.left.vectors.mT, self.right.ordered, torch.unflatten(target, 2, self.layout)).flatten(2)
-        return values.clone() if tracked(values) else values  # Later tiles write to the same result.
+        fewer_values = self.right.interleave > 1 and self.right.footprint > self.columns * self.shape.numel()
+        if fewer_values or (self._operand_dtype == torch.bfloat16 and self.positions > 1):
+            return super()._write(target)  # The values are put in order, or widened, and not the operands.
+        values = wide_product(self.left.vectors.mT, self.right.ordered, torch.unflatten(target, 2, self.layout))
+        return values.flatten(2).clone() if tracked(values) else values.flatten(2)  # Later tiles write to it too.
 
     def _unflatten(self, flat: Tensor) -> Tensor:
-        matrices = self.right.in_order(torch.unflatten(flat, -1, (self._height, self.right.features)))
-        return matrices.reshape(flat.shape[:-1] + self.shape)
+        if self.right.interleave > 1:
+            matrices = self.right.in_order(torch.unflatten(flat, -1, (self._height, self.right.features)))
+            return matrices.reshape(flat.shape[:-1] + self.shape)
+        return super()._unflatten(flat)
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
         if self.positions == 1:
             return self._reduce_single(moments)
-        if moments & (Moment.DENSE | Moment.SQUARES) or not self._pairs_for_norms(moments):
+        wants_total, wants_norms = Moment.TOTAL in moments, Moment.NORMS in moments
+        if (
+            Moment.DENSE in moments
+            or Moment.SQUARES in moments
+            or (wants_norms and not self._prefers_gram(wants_total))
+        ):
             return self._reduce_values(moments)
-        results = {}
-        if Moment.TOTAL in moments:
-            results[Moment.TOTAL] = self._total(None)
-        if Moment.NORMS in moments:
-            results[Moment.NORMS] = self._paired(self, True, True)[:, :, 0, 0].clamp_min(0)
+        results = {Moment.TOTAL: self._total(None)} if wants_total else {}
+        if wants_norms:
+            results[Moment.NORMS], terms = self._norms_by_gram()
+            self._cancelled = has_cancelled(results[Moment.NORMS], terms, self._operand_dtype)
         return results
+
+    def _norms_by_gram(self) -> tuple[Tensor, Tensor]:
+        """``[V, N]`` twice: the squared norms, and the sum of those of the positions' outer products."""
+        extra = 4 * self.left.groups * self.positions**2
+        if self.columns == 1 and self.left.is_view and self.right.is_view and self.samples <= self._fitting(extra):
+            return self._sum_grams(*self._matrices())
+        norms, terms = (self._like.new_empty(self.columns, self.samples) for _ in range(2))
+        for columns, rows, tile in self._outer_tiles(extra):
+            norms[columns, rows], terms[columns, rows] = tile._sum_grams(tile.left.vectors, tile.right.vectors)
+        return norms, terms
+
+    def _sum_grams(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        products = wide_product(left, left.mT) * wide_product(right, right.mT)
+        products = products.view(self.columns, self.samples, self.left.groups, self.positions, self.positions)
+        return products.sum((2, 3, 4)), products.diagonal(0, 3, 4).sum((2, 3))
 
     def _reduce_single(self, moments: Moment) -> dict[Moment, Tensor]:
         """`_reduce` for one position, where the square of an outer product is the outer product of the squares."""
@@ -186,25 +273,34 @@ class OuterBlock(Block):
         results = {}
         if Moment.DENSE in moments:
             results[Moment.DENSE] = dense = self._allocate(self.columns, self.samples, shape=self.shape)
-            product(left.mT, right, dense.view(self.columns, self.samples, *self.layout))
+            wide_product(left.mT, right, dense.view(self.columns, self.samples, *self.layout))
         left, right = left.transpose(1, 3)[:, 0], right.transpose(1, 3)[:, 0]  # [column, group, sample, feature]
         if Moment.TOTAL in moments:
-            results[Moment.TOTAL] = product(left.mT, right).view(self.columns, *self.shape)
+            results[Moment.TOTAL] = wide_product(left.mT, right).view(self.columns, *self.shape)
         if Moment.SQUARES in moments:
-            results[Moment.SQUARES] = product(column_squares(left).mT, column_squares(right)).view(self.shape)
+            squares = column_squares(left).mT, column_squares(right)
+            if self._operand_dtype == torch.bfloat16:  # All terms are positive, so rounding them is harmless.
+                squares = squares[0].bfloat16(), squares[1].bfloat16()
+            results[Moment.SQUARES] = wide_product(*squares).view(self.shape)
         if Moment.NORMS in moments:
             results[Moment.NORMS] = (squared_norms(left) * squared_norms(right)).sum(1)
         return results
 
     def _reduce_values(self, moments: Moment) -> dict[Moment, Tensor]:
         """`_reduce` by forming the values: in bands of rows, if even one value is larger than a chunk."""
-        bands = cost.slices(self.left.features, cost.items_per_chunk(self.right.features, self._like))
-        if Moment.DENSE in moments or len(bands) < 2 or not self._explicit:
-            return super()._reduce(moments)
+        height = self._fitting(self.right.features)
+        if height >= self.left.features or Moment.DENSE in moments or not self._explicit:
+            return super()._reduce_values(moments)
+        if Moment.KEPT in moments and self._is_worth_keeping:
+            return super()._reduce_values(moments)
+        self._formed, moments = self._formed or Moment.NORMS in moments, moments & ~Moment.KEPT
+        bands = cost.slices(self.left.features, height)
         parts = []
         for band in bands:
             left = self.left.on(self.left.source[..., band])
-            parts.append(Block._reduce(OuterBlock(left, self.right, (left.features, self.right.features)), moments))
+            parts.append(
+                Block._reduce_values(OuterBlock(left, self.right, (left.features, self.right.features)), moments)
+            )
         results: dict[Moment, Tensor] = {}
         for moment in parts[0]:
             pieces = [part[moment] for part in parts]
@@ -214,16 +310,12 @@ class OuterBlock(Block):
                 results[moment] = self._unflatten(torch.cat(pieces, -2).flatten(-2))
         return results
 
-    def _pairs_for_norms(self, moments: Moment) -> bool:
-        """Whether these moments, at most norms and total, come cheaper without forming the values."""
-        if Moment.NORMS not in moments:
-            return True
-        _, height, width = self.layout
-        total = self.positions * height * width if Moment.TOTAL in moments else 0
+    def _prefers_gram(self, with_total: bool) -> bool:
+        """Whether the norms come cheaper without forming the values."""
+        groups, height, width = self.layout
         features = self.gradients.features + self.inputs.features / max(self.columns, 1)
-        return total + cost.gram_cost(self.positions**2, features) < cost.materialize_cost(
-            self.positions, height, width
-        )
+        sizes, count = (self.positions, height, width), self.columns * self.samples * groups
+        return cost.prefers_gram(sizes, features, count, with_total, self._operand_dtype, self.device)
 
     def _total(self, weights: Tensor | None) -> Tensor:
         """The weighted sum over samples, as one matrix product over samples and positions."""
@@ -231,9 +323,8 @@ class OuterBlock(Block):
         for columns, rows, tile in self._outer_tiles():
             left, right = tile.left.vectors, tile.right.vectors
             if weights is not None:
-                scale = weights[rows, None, None, None]
-                left, right = (left * scale, right) if left.numel() < right.numel() else (left, right * scale)
-            term = product(pooled(left).mT, pooled(right))
+                left, right = weighted(left, right, weights[rows, None, None, None])
+            term = wide_product(pooled(left).mT, pooled(right))
             totals[columns.start] = totals[columns.start].add_(term) if rows.start else term
         if not totals:
             return self._like.new_zeros(self.columns, *self.shape)
@@ -270,7 +361,9 @@ class OuterBlock(Block):
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         if not (same_column or same_sample) and isinstance(other, OuterBlock) and self._mixes_with(other):
-            return mixed_gram(self, other, self._pairs(other, False, False))
+            return mixed_gram(
+                (self.inputs, self.gradients), (other.inputs, other.gradients), self._pairs(other, False, False)
+            )
         if self.pairs_with(other, same_column, same_sample):
             return self._paired(cast(OuterBlock, other), same_column, same_sample)
         return super()._inner(other, same_column, same_sample)

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac._memory import fresh
+from backjac._memory import empty
 from backjac.blocks import cost
-from backjac.blocks.algebra import accumulator, with_channels
+from backjac.blocks.algebra import accumulator, wide_product, with_channels
 from backjac.blocks.operands import OuterOperand
 
 
@@ -45,6 +45,7 @@ class Patches(OuterOperand):
         super().__init__(source, stacked, dtype, groups)
         self.window, self.stops = window, window.stops(source.shape[4:])
         self.channels = source.shape[3] // groups
+        self._pointwise = math.prod(window.kernel) == 1 and not any(window.padding)
         if planar is None:
             planar = cost.planar_patches(self.channels, window.kernel[-1], self.stops[-1])
         self._planar, self.interleave = planar, 1 if planar else math.prod(window.kernel)
@@ -58,7 +59,7 @@ class Patches(OuterOperand):
         return self.channels * math.prod(self.window.kernel)
 
     def position_sums(self) -> OuterOperand:
-        sums = self._padded(self.source.stride(3) != 1).sum(2, keepdim=True)
+        sums = self._padded(self.source.stride(3) != 1).sum(2, keepdim=True, dtype=self.dtype)
         for axis in range(len(self.stops)):  # One axis at a time, so that no patch is ever formed.
             sums = self._slide(sums, axis).sum(5 + axis, keepdim=True)
         return OuterOperand(sums.flatten(3), self.stacked, self.dtype, self.groups)
@@ -68,6 +69,12 @@ class Patches(OuterOperand):
         return summed.position_sums().source.view(self.groups, self.features)
 
     def _vectors(self) -> Tensor:
+        if self._pointwise:  # A patch is a pixel, so without a stride this is a view.
+            pixels = self.cast(self.source)
+            if math.prod(self.window.stride) > 1:
+                pixels = pixels[(..., *(slice(None, None, stride) for stride in self.window.stride))]
+            shape = *pixels.shape[:3], self.groups, self.channels, math.prod(self.stops)
+            return pixels.reshape(shape).permute(0, 1, 3, 2, 5, 4).flatten(3, 4)
         patches, dims = self._padded(self._planar), len(self.stops)
         for axis in range(dims):
             patches = self._slide(patches, axis)
@@ -75,9 +82,9 @@ class Patches(OuterOperand):
         leading = *self.source.shape[:2], self.groups
         if self._planar:
             patches = patches.permute(0, 1, 3, 4, *kernel, 2, *stops)
-            return fresh(patches.shape, patches).copy_(patches).view(*leading, self.features, self.positions).mT
+            return empty(patches.shape, patches).copy_(patches).view(*leading, self.features, self.positions).mT
         patches = patches.permute(0, 1, 3, 2, *stops, *kernel, 4)
-        patches = patches if patches.is_contiguous() else fresh(patches.shape, patches).copy_(patches)
+        patches = patches if patches.is_contiguous() else empty(patches.shape, patches).copy_(patches)
         return patches.view(*leading, self.positions, self.features)
 
     def second_moment(self, diagonal: bool, scale: float = 1.0) -> Tensor:
@@ -89,8 +96,9 @@ class Patches(OuterOperand):
 
     @property
     def _rows_overlap(self) -> bool:
-        """Whether a kernel with several rows moves down an image one row at a time."""
-        return len(self.stops) > 1 and self.window.kernel[0] > 1 and self.window.stride[0] == 1
+        """Whether a kernel with several rows moves down one row at a time. Using that pays only on a CPU."""
+        kernel, stride, _, _ = self.window
+        return len(kernel) > 1 and kernel[0] > 1 and stride[0] == 1 and cost.on_cpu(self.source.device)
 
     def _outer_squares(self, scale: float) -> Tensor:
         """If `_rows_overlap`: multiply image rows with the next few once, and add up for each pair of kernel rows."""
@@ -98,13 +106,13 @@ class Patches(OuterOperand):
             return super()._outer_squares(scale)
         height, _, padding, dilation = (values[0] for values in self.window)
         rows, size = self.source.shape[4], self.features // height
-        moment = self._like().new_zeros(self.groups, height, size, height, size)
+        moment = self.like.new_zeros(self.groups, height, size, height, size)
         across = Window(*(values[1:] for values in self.window))
         for _, _, tile in self._tiles(self.footprint // height // 2):
             images = with_channels(tile.source, 3, last=True).flatten(0, 2).movedim(2, 0)[None]
             lines = Patches(images, False, self.dtype, self.groups, across, planar=False).vectors[0]
             for gap in range(min(height, -(-rows // dilation))):
-                products = lines[gap * dilation :].mT @ lines[: rows - gap * dilation]
+                products = wide_product(lines[gap * dilation :].mT, lines[: rows - gap * dilation])
                 for row in range(height - gap):
                     start = row * dilation - padding
                     seen = products[max(start, 0) : max(start + self.stops[0], 0)]
@@ -115,7 +123,7 @@ class Patches(OuterOperand):
 
     def _padded(self, planar: bool) -> Tensor:
         """``[V, N, term, group, channel, *padded space]``, with the space or else the channels fastest in memory."""
-        images = self.source.to(self.dtype)
+        images = self.cast(self.source)
         if planar == (images.stride(3) == 1):
             images = with_channels(images, 3, last=not planar)
         margins = [margin for margin in reversed(self.window.padding) for _ in range(2)]

@@ -60,6 +60,9 @@ def regroup(columns: int, rows: int, outer: int, samples: int, inner: int) -> Re
         raise ValueError(f"A block with {rows} rows cannot be laid out as {[outer, samples, inner]}.")
 
     def fold(operand: Tensor) -> Tensor:
+        if outer == 1:
+            columns, _, terms, *rest = operand.shape
+            return operand.reshape(columns, samples, inner * terms, *rest)
         return torch.unflatten(operand, 1, (outer, samples, inner)).transpose(1, 2).flatten(2, 4)
 
     return Regrouping(columns, samples, fold, fold, (outer, samples, inner))

@@ -10,8 +10,10 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator
 from backjac.blocks.base import Block, Moment
+from backjac.blocks.cancellation import has_cancelled
 from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.operands import OuterOperand, join
@@ -22,11 +24,11 @@ from backjac.blocks.regrouping import Regrouping
 def add_blocks(blocks: Iterable[Block]) -> Block:
     """The sum of blocks with the same columns, samples and shape, as factored as they allow."""
     blocks = list(blocks)
+    if len(blocks) == 1:
+        return blocks[0]
     sizes = {(block.columns, block.samples, *block.shape) for block in blocks}
     if len(sizes) != 1:
         raise ValueError(f"add_blocks takes one or more blocks of one size, but got the sizes {sorted(sizes)}.")
-    if len(blocks) == 1:
-        return blocks[0]
     kinds: defaultdict[Hashable, list[Block]] = defaultdict(list)
     for block in blocks:
         for part in block.parts if isinstance(block, SumBlock) else [block]:
@@ -70,6 +72,8 @@ class SumBlock(Block):
         return SumBlock([part.transposed() for part in self.parts], self.shape[::-1])
 
     def weighted_total(self, weights: Tensor) -> Tensor:
+        if self._formed:
+            return super().weighted_total(weights)
         return self._sum(part.weighted_total(weights) for part in self.parts)
 
     def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
@@ -88,11 +92,22 @@ class SumBlock(Block):
     def _footprint(self) -> int:
         return self.parts[0]._footprint
 
+    @property
+    def _n_bytes(self) -> int:
+        return sum(part._n_bytes for part in self.parts)
+
+    def _fitting(self, elements: int) -> int:
+        return self.parts[0]._fitting(elements)
+
+    def _compact(self) -> Block:
+        return super()._compact() if self._formed else SumBlock([part.kept() for part in self.parts], self.shape)
+
     def _regrouped(self, how: Regrouping) -> Block:
         return SumBlock([part._regrouped(how) for part in self.parts], self.shape)
 
     def _flat(self) -> Tensor:
-        flat = self.parts[0]._ordered().to(self.dtype).contiguous()
+        flat = self.parts[0]._ordered().contiguous()
+        flat = flat if self.parts[0].dtype == self.dtype else flat.to(self.dtype)
         for part in self.parts[1:]:
             part._add_to(flat)
         return flat
@@ -106,14 +121,23 @@ class SumBlock(Block):
         return target
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
-        if moments & (Moment.DENSE | Moment.SQUARES) or (Moment.NORMS in moments and not self._factored()):
-            return super()._reduce(moments)
-        own = [part._reduce(moments) for part in self.parts]
-        results = {moment: self._sum(each[moment] for each in own) for moment in own[0]}
-        if Moment.NORMS in moments:
-            for first, second in itertools.combinations(self.parts, 2):
-                results[Moment.NORMS].add_(first._inner(second, True, True)[:, :, 0, 0], alpha=2)
-            results[Moment.NORMS] = results[Moment.NORMS].clamp_min(0)
+        if Moment.DENSE in moments or Moment.SQUARES in moments or (Moment.NORMS in moments and not self._factored()):
+            return self._reduce_values(moments)
+        if Moment.NORMS not in moments:
+            return {Moment.TOTAL: self._sum(part._clone().total() for part in self.parts)}
+        self.parts = [part._clone() for part in self.parts]  # They remember how their norms were found.
+        for part in self.parts:
+            part.prepare(moments)
+        terms = functools.reduce(torch.add, (part._moments[Moment.NORMS] for part in self.parts))
+        crossed = self._sum(a._inner(b, True, True)[:, :, 0, 0] for a, b in itertools.combinations(self.parts, 2))
+        results = {Moment.NORMS: torch.add(terms, crossed, alpha=2)}
+        is_half = any(isinstance(part, OuterBlock) and part._operand_dtype in cost.HALF for part in self.parts)
+        self._cancelled = has_cancelled(results[Moment.NORMS], terms, torch.bfloat16 if is_half else self.dtype)
+        for part in self.parts:
+            if part._cancelled is not None:
+                self._cancelled, part._cancelled = self._cancelled | part._cancelled, None
+        if Moment.TOTAL in moments:
+            results[Moment.TOTAL] = self._sum(part._moments.pop(Moment.TOTAL) for part in self.parts)
         return results
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:

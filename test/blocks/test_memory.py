@@ -15,10 +15,9 @@ def _default_limit():
     _memory.set_memory_limit(None)
 
 
-@pytest.mark.parametrize("allocate", [_memory.empty, _memory.fresh])
 @pytest.mark.parametrize("size", [3, 3_000_000])
-def test_results_are_ordinary_tensors(device, allocate, size):
-    result = allocate((size, 1), torch.zeros(1, dtype=torch.float16, device=device)).fill_(2)
+def test_results_are_ordinary_tensors(device, size):
+    result = _memory.empty((size, 1), torch.zeros(1, dtype=torch.float16, device=device)).fill_(2)
     assert (result.shape, result.dtype, result.device) == ((size, 1), torch.float16, device)
     assert result.untyped_storage().nbytes() == 2 * size
     saved = io.BytesIO()
@@ -27,37 +26,10 @@ def test_results_are_ordinary_tensors(device, allocate, size):
     assert torch.load(saved).eq(2).all() and result.share_memory_().eq(2).all()
 
 
-@pytest.fixture
-def pool(monkeypatch):
-    if not _memory._huge_page_adviser():
-        pytest.skip("Pages are reused only on Linux.")
-    monkeypatch.setattr(_memory, "_POOL", _memory._Pool())
-    return _memory._POOL
-
-
-def test_pages_are_reused_only_when_nothing_refers_to_them(pool):
-    def allocate(value):
-        return _memory.empty([2_000_000], torch.zeros(1)).fill_(value)
-
-    for refer in (lambda x: x[5:]), torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage:
-        first = allocate(1)
-        address, reference = first.data_ptr(), refer(first)
-        del first
-        second = allocate(2)
-        assert second.data_ptr() != address
-        del reference
-        assert allocate(3).data_ptr() == address and second.eq(2).all()
-
-
-def test_no_more_is_kept_than_was_once_in_use(pool, monkeypatch):
-    for millions in range(2, 8):
-        _memory.empty([millions * 10**6], torch.zeros(1))
-    assert 0 < sum(pool._idle.values()) < 30 * 10**6
-    monkeypatch.setattr(_memory, "_MADV_FREE", -1)  # A kernel that cannot take idle pages back gets them at once.
-    _memory.empty([7 * 10**6], torch.zeros(1))
-    assert not pool._idle
-    with pytest.raises(MemoryLimitError, match="no room"):
-        _memory.empty([10**18], torch.zeros(1))
+def test_a_large_result_owns_its_memory():
+    """So it can grow, and PyTorch gets the memory back when it dies."""
+    result = _memory.empty([2_000_000], torch.zeros(1)).fill_(1)
+    assert result.resize_(3_000_000)[:2_000_000].eq(1).all()
 
 
 def test_other_platforms_get_no_advice(monkeypatch):
@@ -72,10 +44,22 @@ def test_the_default_limit_is_what_the_device_holds(device):
         _memory.require_room(25 * 10**14, device, "A result", "Ask for less.")
 
 
-def test_a_container_lowers_the_limit(monkeypatch, tmp_path):
-    for name, text in {"none": "max\n", "some": "5000\n"}.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(_memory, "_CGROUP_LIMITS", [tmp_path / name for name in ("none", "some", "missing")])
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (None, {"memory.max": "5000"}),
+        ("0::/", {"memory.max": "max", "memory/memory.limit_in_bytes": "5000"}),
+        ("0::/jobs/a:b", {"jobs/memory.max": "max", "jobs/a:b/memory.max": "5000", "jobs/c/memory.max": "1"}),
+        ("0::/jobs/7/step", {"memory.max": "9000", "jobs/memory.max": "5000", "jobs/7/step/memory.max": "max"}),
+        ("3:cpu:/other\n2:hugetlb,memory:/jobs/7", {"memory/jobs/memory.limit_in_bytes": "5000"}),
+    ],
+)
+def test_a_container_lowers_the_limit(monkeypatch, tmp_path, membership, files):
+    for name, text in (files | ({"own": membership} if membership else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(_memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(_memory, "_CGROUP_ROOT", tmp_path)
     assert _memory._host_bytes.__wrapped__() == 5000
 
 

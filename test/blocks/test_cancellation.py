@@ -1,0 +1,75 @@
+"""Norms, and with them clipping bounds, where the terms of a sample's gradient nearly cancel."""
+
+import pytest
+import torch
+
+from backjac.blocks import CancellationChecks, Moment, OuterBlock, add_blocks, cancellation
+
+
+def close_pairs(device, dtype, gap, parts=1):
+    """The gradient of ``f(a) - f(a + gap)`` for three samples, as a block and in float64."""
+    gradients, inputs = torch.randn(1, 3, 1, 64, device=device), torch.randn(1, 3, 1, 64, device=device)
+    gradients = torch.cat([gradients, gap * torch.randn_like(gradients) - gradients], 2).to(dtype)
+    inputs = torch.cat([inputs, gap * torch.randn_like(inputs) + inputs], 2).to(dtype)
+    values = gradients.double().mT @ inputs.double()
+    if parts == 1:
+        return OuterBlock.of(gradients, inputs), values
+    first, second = (
+        OuterBlock.of(gradients[:, :, :1], inputs[:, :, :1]),
+        OuterBlock.of(inputs[:, :, 1:], gradients[:, :, 1:]),
+    )
+    return add_blocks([first, second.transposed()]), values
+
+
+@pytest.mark.parametrize("parts", [1, 2], ids=["positions", "uses"])
+@pytest.mark.parametrize("announced", [Moment.NORMS, Moment.NORMS | Moment.KEPT])
+@pytest.mark.parametrize(
+    ("dtype", "gap"), [(torch.float32, 1e-4), (torch.float32, 1e-1), (torch.bfloat16, 2e-3), (torch.float16, 3e-4)]
+)
+def test_clipped_gradients_have_the_norm_that_was_asked_for(device, tensor_cores, route, dtype, gap, announced, parts):
+    block, values = close_pairs(device, dtype, gap, parts)
+    block.prepare(announced)
+    kept = block.kept()
+    if parts == 1 or dtype != torch.bfloat16:  # or the first use is rounded before the second is added, as in autograd
+        torch.testing.assert_close(kept.norms().double(), values.square().sum((2, 3)), rtol=2e-3, atol=0)
+    for weights in kept.norms()[0].rsqrt().diag():
+        assert abs(kept.weighted_total(weights).norm() - 1) < 1e-3
+
+
+@pytest.mark.parametrize("route", ["gram"], indirect=True)
+def test_only_blocks_that_cancel_are_formed(device, route):
+    for gap, is_formed in (1, False), (1e-4, True):
+        block, values = close_pairs(device, torch.float32, gap)
+        torch.testing.assert_close(block.norms().double(), values.square().sum((2, 3)), rtol=1e-3, atol=0)
+        assert block._formed == is_formed
+
+
+@pytest.mark.parametrize("route", ["gram"], indirect=True)
+def test_many_blocks_wait_for_the_device_once(device, tensor_cores, route, monkeypatch):
+    cases, checks, norms, reads = (
+        [close_pairs(device, torch.float32, 10.0**-i) for i in range(5)],
+        CancellationChecks(),
+        [],
+        [],
+    )
+    for name in "tolist", "item", "__bool__":
+        read = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda tensor, read=read: reads.append(1) or read(tensor))
+    for block, _ in cases:
+        block.prepare(Moment.NORMS)
+        checks.after(block, lambda block=block: norms.append(block.norms().double()))
+    assert not norms
+    checks.finish()
+    assert len(reads) == 1
+    torch.testing.assert_close(norms, [values.square().sum((2, 3)) for _, values in cases], rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("route", ["gram"], indirect=True)
+def test_waiting_blocks_hold_a_bounded_amount_of_memory(device, tensor_cores, route, monkeypatch):
+    monkeypatch.setattr(cancellation, "working_bytes", lambda _: 2000)
+    checks, done = CancellationChecks(), []
+    for _ in range(4):  # of 3,072 bytes each
+        block, _ = close_pairs(device, torch.float32, 1)
+        block.prepare(Moment.NORMS)
+        checks.after(block, lambda: done.append(1))
+    assert len(done) == 3
