@@ -2,11 +2,11 @@
 
 from backjac.engine import ExactRoot, Gradient, SampledRoot
 from backjac.extensions.base import Extension
+from backjac.extensions.clipping import ClippedGradSum
 from backjac.extensions.first_order import (
     BatchDotGrad,
     BatchGrad,
     BatchL2Grad,
-    ClippedGradSum,
     SumGradSquared,
     Variance,
 )
@@ -14,7 +14,7 @@ from backjac.extensions.ggn import BatchDiagGGNExact, BatchDiagGGNMC, DiagGGNExa
 from backjac.extensions.hessian import BatchDiagHessian, DiagHessian, DiagHessianMC
 from backjac.extensions.kfra import KFRA
 from backjac.extensions.kronecker import KFAC, KFLR
-from backjac.extensions.products import GGNMP, HMP
+from backjac.extensions.products import GGNMP, HMP, PCHMP
 from backjac.extensions.projections import GradDot, ProjectedGrad
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "KFAC",
     "KFLR",
     "KFRA",
+    "PCHMP",
     "ProjectedGrad",
     "SampledRoot",
     "SqrtGGNExact",

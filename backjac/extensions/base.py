@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from backjac._memory import require_room
-from backjac.blocks import Block, ZeroBlock
-from backjac.engine import Objective, Quantity, Results
-from backjac.errors import SubsamplingError, UnsupportedError
+from backjac.blocks import Block, Moment, ZeroBlock
+from backjac.engine import Objective, Quantity, Results, SampledRoot
+from backjac.engine.second_order.diagonal import MANY_PASSES
+from backjac.errors import SlowPathWarning, SubsamplingError, UnsupportedError
 
 
 class Result(NamedTuple):
@@ -56,6 +58,18 @@ class Extension(Quantity):
                 "Leave out accumulate=True, and pass the batch in one piece."
             )
 
+    def set_module_extension(self, module: Any, extension: Any, overwrite: bool = False) -> NoReturn:
+        """BackPACK's way to support a layer, which backjac does not need. Raises, and says what to do."""
+        raise UnsupportedError(
+            f"backjac has no extensions for single modules, and {getattr(module, '__name__', module)} works without "
+            "one: remove this call. To give a layer a faster path for all quantities at once, use backjac.register; "
+            "see the manual's page on extending, docs/extending.md."
+        )
+
+    def _for_pass(self, objective: Objective) -> Quantity:
+        """What `extract` computes for this extension in a backward pass that builds no graph."""
+        return self
+
     def _zeros(self, parameters: Sequence[Tensor], samples: int, objective: Objective) -> Results:
         """What ``finish`` returns for samples that do not depend on these parameters."""
         return self.finish({p: self.reduce(p, ZeroBlock(1, samples, p), None) for p in parameters}, objective)
@@ -77,13 +91,36 @@ class PerSample(Extension):
         return Result(torch.cat([old.value, new.value]), old.samples + new.samples)
 
 
+class Sampled(Extension):
+    """An estimate from random draws."""
+
+    _draws: SampledRoot
+
+    def get_num_mc_samples(self) -> int:
+        """``mc_samples``, under BackPACK's name."""
+        return self._draws.mc_samples
+
+
 class Subsampled(Extension):
-    """Can be restricted to the samples with the indices ``subsampling``, in that order."""
+    """Can be restricted to some samples: ``subsampling`` holds their indices, in the order wanted, or is a mask."""
+
+    subsampling: list[int] | None = None
+    _mask_length: int | None = None
 
     def __init__(self, subsampling: Iterable[int] | None = None) -> None:
-        self.subsampling = None if subsampling is None else [operator.index(index) for index in subsampling]
-        if self.subsampling == []:
-            raise SubsamplingError("subsampling is empty. Pass None for all samples.")
+        if subsampling is None:
+            return
+        given = _plain(subsampling)
+        entries = [_plain(each) for each in given] if isinstance(given, Iterable) else [None]
+        if all(isinstance(each, bool) for each in entries):
+            self.subsampling, self._mask_length = [index for index, each in enumerate(entries) if each], len(entries)
+        elif all(hasattr(each, "__index__") and not isinstance(each, bool) for each in entries):
+            self.subsampling = [operator.index(each) for each in entries]
+        else:
+            raise TypeError(f"subsampling must be a list of indices or a mask of booleans, but got {subsampling!r}.")
+        if not self.subsampling:
+            raise SubsamplingError("subsampling is empty: it selects no sample. Pass None for all samples.")
+        self.moments = Moment.NONE  # they would be those of all samples
 
     def get_subsampling(self) -> list[int] | None:
         """``subsampling``, under BackPACK's name."""
@@ -97,6 +134,11 @@ class Subsampled(Extension):
 
     def _count(self, objective: Objective) -> int:
         """How many samples are kept."""
+        if self._mask_length not in (None, objective.samples):
+            raise SubsamplingError(
+                f"{type(self).__name__} got a subsampling mask of length {self._mask_length}, but the batch has "
+                f"{objective.samples} samples. Pass one boolean for each sample."
+            )
         for index in self.subsampling or ():
             if not -objective.samples <= index < objective.samples:
                 raise SubsamplingError(
@@ -109,6 +151,24 @@ class Subsampled(Extension):
         if self.subsampling is None:
             return block
         return block.select(torch.tensor(self.subsampling, device=block.device) % block.samples)
+
+
+def _plain(value: Any) -> Any:
+    """A tensor or an array as Python numbers. A column, as ``mask.nonzero()`` gives, counts as a vector."""
+    if not hasattr(value, "tolist"):
+        return value
+    return (value[:, 0] if getattr(value, "shape", ())[1:] == (1,) else value).tolist()
+
+
+def warn_of_passes(extension: Extension, columns: int, cheaper: str) -> None:
+    """Warn if an exact root of the loss Hessian has absurdly many columns."""
+    if columns > MANY_PASSES:
+        warnings.warn(
+            f"{type(extension).__name__} takes {columns:,} backward passes here, about one for each output of a "
+            f"sample. That is right but slow. {cheaper} estimates it from one.",
+            SlowPathWarning,
+            stacklevel=2,
+        )
 
 
 def plus(previous: Tensor | None, value: Tensor) -> Tensor:

@@ -17,8 +17,9 @@ from backjac.engine.backward.listeners import Listener, listeners, objective_of
 from backjac.engine.backward.run import Request
 from backjac.engine.explanation import tabulate
 from backjac.errors import NotExtendedError, UnsupportedError
-from backjac.extensions.base import Extension
+from backjac.extensions.base import Extension, PerSample, Summed
 from backjac.extensions.batches import Batch, Earlier, Pass, batches_of, continued, was_cleared, was_stepped
+from backjac.extensions.clipping import ClippedGradSum
 from backjac.extensions.precision import narrows_range
 
 
@@ -120,19 +121,21 @@ class _Extraction(Listener):
     def _request(self, backward: Backward, objective: Objective) -> Request:
         extensions, _, _, retain_graph, accumulate, dtype = self._options
         earlier = self._earlier(objective) if accumulate else Earlier()
-        found = None
-        if retained := self._same_samples(backward, objective, earlier):
+        found = _of_empty_batch(objective, extensions)
+        samples = objective.samples if found is None else 0
+        if samples and (retained := self._same_samples(backward, objective, earlier)):
             # The gradients of the two terms add up before anything is squared, so start again from their sum.
             (first, earlier), second = retained, backward
             backward = second._replace(roots=(*first.roots, *second.roots), grads=(*first.grads, *second.grads))
             found = compute(extensions, objective := objective_of(backward))
         keeps = accumulate and (backward.retain_graph or retain_graph) and not backward.inputs
-        this = Pass(objective, objective.samples, extensions, dtype, accumulate, bool(backward.inputs), earlier)
+        this = Pass(objective, samples, extensions, dtype, accumulate, bool(backward.inputs), earlier)
         store = functools.partial(
             self._store, this, _Retained(backward, earlier) if keeps else None, _gradients_at_risk(objective, dtype)
         )
         if found is None:
-            return Request(objective, extensions, store, retain_graph)
+            quantities = [each if backward.create_graph else each._for_pass(objective) for each in extensions]
+            return Request(objective, quantities, store, retain_graph)
         return Request(objective, (), lambda _: store(found), retain_graph or any(e.retains_graph for e in extensions))
 
     def _earlier(self, objective: Objective) -> Earlier:
@@ -183,6 +186,19 @@ class _Extraction(Listener):
         if hook := self._options.hook:
             for module in reversed(dict.fromkeys(part for model in this.objective.models for part in model.modules())):
                 hook(module)
+
+
+def _of_empty_batch(objective: Objective, extensions: Sequence[Extension]) -> list[Results] | None:
+    """Zeros, if the batch is empty and is being clipped: a Poisson sample may be, and its step still needs noise."""
+    if not any(isinstance(extension, ClippedGradSum) for extension in extensions):
+        return None
+    is_defined = all(
+        isinstance(each, Summed | PerSample) and each.seed == Gradient() and not getattr(each, "subsampling", None)
+        for each in extensions
+    )
+    if not is_defined or any(owners is None or owners.samples for owners in objective.outputs.values()):
+        return None
+    return [extension._zeros(list(objective.parameters.values()), 0, objective) for extension in extensions]
 
 
 def _gradients_at_risk(objective: Objective, dtype: torch.dtype | None) -> dict[Tensor, Tensor | None]:

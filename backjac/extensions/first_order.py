@@ -5,27 +5,20 @@ g_n is sample n's share of ``.grad``: it includes the 1/N of a mean, and the g_n
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
 from backjac._memory import require_room
 from backjac.blocks import Block, Moment
-from backjac.engine import Objective, Results
+from backjac.engine import Objective
 from backjac.extensions.base import Extension, PerSample, Result, Subsampled, Summed, require_copies
 
 
 class BatchGrad(Subsampled, PerSample):
-    """``grad_batch``, ``[N, *p.shape]``: every g_n, or those with the indices ``subsampling``."""
+    """``grad_batch``, ``[N, *p.shape]``: every g_n, or those that ``subsampling`` picks by indices or a mask."""
 
     attribute = "grad_batch"
-
-    def __init__(self, subsampling: Iterable[int] | None = None) -> None:
-        super().__init__(subsampling)
-        self.moments = Moment.DENSE if subsampling is None else Moment.NONE
+    moments = Moment.DENSE
 
     def check(self, objective: Objective, columns: int) -> None:
         cheaper = "BatchL2Grad, Variance, BatchDotGrad, ClippedGradSum or BatchGrad(subsampling=...)"
@@ -87,35 +80,3 @@ class BatchDotGrad(Extension):
 
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
         return block.gram(block)[0, :, 0]
-
-
-class ClippedGradSum(Summed):
-    """``clipped_grad_sum``, ``[*p.shape]``: Σ_n g_n min(1, max_norm / ‖g_n‖), with norms over all parameters.
-
-    ``max_norm`` applies to g_n as scaled, so DP-SGD uses a loss with ``reduction="sum"``. A mean draws a warning.
-    """
-
-    attribute = "clipped_grad_sum"
-    moments = Moment.NORMS
-
-    def __init__(self, max_norm: float) -> None:
-        if not 0 < max_norm <= math.inf:
-            raise ValueError(f"max_norm must be a positive number, but got {max_norm!r}.")
-        self.max_norm = float(max_norm)
-
-    def check(self, objective: Objective, columns: int) -> None:
-        if objective.averages:
-            warnings.warn(
-                "ClippedGradSum under a mean: each gradient includes the 1/N when it is compared with max_norm. "
-                'For DP-SGD, use a loss with reduction="sum".',
-                stacklevel=2,
-            )
-
-    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Block:
-        return block  # still factored; the clipping factors need every parameter's norms
-
-    def finish(self, partials: Results, objective: Objective) -> Results:
-        norms = [block.norms()[0] for block in partials.values()]
-        squared = torch.stack([each.to(norms[0].device) for each in norms]).sum(0)
-        factors = (squared / self.max_norm**2).clamp(min=1).rsqrt()
-        return {p: partials.pop(p).weighted_total(factors.to(p.device))[0] for p in list(partials)}

@@ -14,56 +14,70 @@ from torch import Tensor
 
 from backjac.blocks import Block, Moment
 from backjac.engine import ExactRoot, Objective, Results, SampledRoot
-from backjac.extensions.base import PerSample, Result, Subsampled, Summed, plus, require_copies
+from backjac.extensions.base import PerSample, Result, Sampled, Subsampled, Summed, plus, require_copies, warn_of_passes
 
 
-class _Diagonal(Summed):
+class _SampledSubset(Sampled, Subsampled):
+    def __init__(
+        self, mc_samples: int = 1, generator: torch.Generator | None = None, subsampling: Iterable[int] | None = None
+    ) -> None:
+        super().__init__(subsampling)
+        self.seed = self._draws = SampledRoot(mc_samples, generator)
+
+
+class _Diagonal(Subsampled, Summed):
     moments = Moment.SQUARES
 
+    def check(self, objective: Objective, columns: int) -> None:
+        self._count(objective)
+
     def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
-        return plus(previous, block.squares())
+        return plus(previous, self._kept(block).squares())
 
 
 class DiagGGNExact(_Diagonal):
-    """``diag_ggn_exact``, ``[*p.shape]``: the diagonal of G."""
+    """``diag_ggn_exact``, ``[*p.shape]``: the diagonal of G, or of its sum over the samples in ``subsampling``."""
 
     attribute = "diag_ggn_exact"
     seed = ExactRoot()
     signed = True
 
+    def check(self, objective: Objective, columns: int) -> None:
+        super().check(objective, columns)
+        warn_of_passes(self, columns, "DiagGGNMC")
 
-class DiagGGNMC(_Diagonal):
-    """``diag_ggn_mc``, ``[*p.shape]``: an unbiased estimate of G's diagonal, from ``mc_samples`` draws per sample."""
+
+class DiagGGNMC(_SampledSubset, _Diagonal):
+    """``diag_ggn_mc``, ``[*p.shape]``: an unbiased estimate of `DiagGGNExact`, from ``mc_samples`` draws per sample."""
 
     attribute = "diag_ggn_mc"
 
-    def __init__(self, mc_samples: int = 1, generator: torch.Generator | None = None) -> None:
-        self.seed = SampledRoot(mc_samples, generator)
 
-
-class _BatchDiagonal(PerSample):
+class _BatchDiagonal(Subsampled, PerSample):
     def check(self, objective: Objective, columns: int) -> None:
-        require_copies(self, objective, objective.samples, type(self).__name__.removeprefix("Batch"))
+        require_copies(self, objective, self._count(objective), type(self).__name__.removeprefix("Batch"))
 
     def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
-        return block.sample_squares() if previous is None else previous.add_(block.sample_squares())
+        squares = self._kept(block).sample_squares()
+        return squares if previous is None else previous.add_(squares)
 
 
 class BatchDiagGGNExact(_BatchDiagonal):
-    """``diag_ggn_exact_batch``, ``[N, *p.shape]``: the diagonal of each J_nᵀ H_n J_n."""
+    """``diag_ggn_exact_batch``, ``[N, *p.shape]``: the diagonal of each J_nᵀ H_n J_n, or those in ``subsampling``."""
 
     attribute = "diag_ggn_exact_batch"
     seed = ExactRoot()
     signed = True
 
+    def check(self, objective: Objective, columns: int) -> None:
+        super().check(objective, columns)
+        warn_of_passes(self, columns, "BatchDiagGGNMC")
 
-class BatchDiagGGNMC(_BatchDiagonal):
-    """``diag_ggn_mc_batch``, ``[N, *p.shape]``: an unbiased estimate of the diagonal of each J_nᵀ H_n J_n."""
+
+class BatchDiagGGNMC(_SampledSubset, _BatchDiagonal):
+    """``diag_ggn_mc_batch``, ``[N, *p.shape]``: an unbiased estimate of `BatchDiagGGNExact`."""
 
     attribute = "diag_ggn_mc_batch"
-
-    def __init__(self, mc_samples: int = 1, generator: torch.Generator | None = None) -> None:
-        self.seed = SampledRoot(mc_samples, generator)
 
 
 class _Root(Subsampled):
@@ -91,8 +105,12 @@ class SqrtGGNExact(_Root):
     attribute = "sqrt_ggn_exact"
     seed = ExactRoot()
 
+    def check(self, objective: Objective, columns: int) -> None:
+        super().check(objective, columns)
+        warn_of_passes(self, columns, "SqrtGGNMC")
 
-class SqrtGGNMC(_Root):
+
+class SqrtGGNMC(Sampled, _Root):
     """``sqrt_ggn_mc``, ``[mc_samples, N, *p.shape]``: a random S with G = E[Sᵀ S]."""
 
     attribute = "sqrt_ggn_mc"
@@ -101,4 +119,4 @@ class SqrtGGNMC(_Root):
         self, mc_samples: int = 1, subsampling: Iterable[int] | None = None, generator: torch.Generator | None = None
     ) -> None:
         super().__init__(subsampling)
-        self.seed = SampledRoot(mc_samples, generator)
+        self.seed = self._draws = SampledRoot(mc_samples, generator)

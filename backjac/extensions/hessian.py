@@ -2,70 +2,91 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from backjac._memory import working_bytes
-from backjac.engine import Curvature, Objective, Results, SampledRoot
+from backjac.engine import Curvature, Objective, Results, SampledRoot, columns_per_chunk
 from backjac.engine.second_order.diagonal import HessianDiagonal
-from backjac.extensions.base import PerSample, Summed, require_copies
+from backjac.extensions.base import PerSample, Sampled, Subsampled, Summed, require_copies
 from backjac.losses.hessians import random_signs
 
 
-class DiagHessian(Summed):
+class DiagHessian(Subsampled, Summed):
     """``diag_h``, ``[*p.shape]``: the exact diagonal of the Hessian, weight penalties included.
 
     Under ReLUs it costs as much as `DiagGGNExact`. A smooth activation adds one column for each of a sample's units,
     and a parameter under normalisation, attention or gating takes Hessian products; see `DiagHessianMC`.
+    With ``subsampling`` it is the sum of those samples' shares, without the penalties.
     """
 
     attribute = "diag_h"
     seed = None
 
+    def check(self, objective: Objective, columns: int) -> None:
+        self._count(objective)
+
     def finish(self, partials: Results, objective: Objective) -> Results:
-        return HessianDiagonal(objective, per_sample=False).compute()
+        return HessianDiagonal(objective, False, self.subsampling).compute()
 
 
-class BatchDiagHessian(PerSample):
+class BatchDiagHessian(Subsampled, PerSample):
     """``diag_h_batch``, ``[N, *p.shape]``: each sample's share of `DiagHessian`. A weight penalty belongs to none."""
 
     attribute = "diag_h_batch"
     seed = None
 
     def check(self, objective: Objective, columns: int) -> None:
-        require_copies(self, objective, objective.samples, "DiagHessian")
+        require_copies(self, objective, self._count(objective), "DiagHessian")
 
     def finish(self, partials: Results, objective: Objective) -> Results:
-        return HessianDiagonal(objective, per_sample=True).compute()
+        return HessianDiagonal(objective, True, self.subsampling).compute()
 
     def _zeros(self, parameters: Sequence[Tensor], samples: int, objective: Objective) -> Results:
         return {parameter: parameter.new_zeros(samples, *parameter.shape) for parameter in parameters}
 
 
-class DiagHessianMC(Summed):
+class DiagHessianMC(Sampled, Subsampled, Summed):
     """``diag_h_mc``, ``[*p.shape]``: Hutchinson's unbiased estimate of the Hessian's diagonal.
 
     It is the mean of z * (H z) over ``mc_samples`` vectors z of random signs, at the cost of one Hessian product each.
-    Weight penalties are included, and samples may be coupled.
+    Weight penalties are included, and samples may be coupled. With ``subsampling``, neither holds.
     """
 
     attribute = "diag_h_mc"
     seed = None
 
-    def __init__(self, mc_samples: int = 1, generator: torch.Generator | None = None) -> None:
+    def __init__(
+        self, mc_samples: int = 1, generator: torch.Generator | None = None, subsampling: Iterable[int] | None = None
+    ) -> None:
+        super().__init__(subsampling)
         self._draws = SampledRoot(mc_samples, generator)
+
+    def check(self, objective: Objective, columns: int) -> None:
+        self._count(objective)
 
     def finish(self, partials: Results, objective: Objective) -> Results:
         parameters, count = list(objective.parameters.values()), self._draws.mc_samples
-        curvature = Curvature(objective, parameters)
+        multiply, chunk_size = self._hessian(objective, parameters)
         sums = [torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters]
         fitting = working_bytes(parameters[0].device) // max(1, sum(p.nbytes for p in parameters))
-        size = max(1, min(fitting, curvature.chunk_size))
+        size = max(1, min(fitting, chunk_size))
         for start in range(0, count, size):
             columns = min(size, count - start)
             signs = [random_signs((columns, *t.shape), t, self._draws.generator) for t in sums]
-            for total, z, product in zip(sums, signs, curvature.hessian(signs)):
-                total.add_((z * product).sum(0), alpha=1 / count)
+            for total, z, product in zip(sums, signs, multiply(signs)):
+                if product is not None:
+                    total.add_((z * product).sum(0), alpha=1 / count)
         return dict(zip(parameters, sums))
+
+    def _hessian(
+        self, objective: Objective, parameters: Sequence[Tensor]
+    ) -> tuple[Callable[[Sequence[Tensor]], Sequence[Tensor | None]], int]:
+        """The product with the Hessian, and a good number of columns for it."""
+        if self.subsampling is None:
+            curvature = Curvature(objective, parameters)
+            return curvature.hessian, curvature.chunk_size
+        hessian = HessianDiagonal(objective, False, self.subsampling).linearized(parameters)
+        return lambda stacks: hessian.vjp([stack[:, None] for stack in stacks]), columns_per_chunk(hessian.graph)

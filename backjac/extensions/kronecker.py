@@ -7,8 +7,8 @@ from torch import Tensor
 
 from backjac.blocks import Block, KroneckerSums, Sharing
 from backjac.blocks.kronecker import check_sharing
-from backjac.engine import ExactRoot, SampledRoot
-from backjac.extensions.base import Extension, Result
+from backjac.engine import ExactRoot, Objective, SampledRoot
+from backjac.extensions.base import Extension, Result, Sampled, warn_of_passes
 
 MAX_FACTOR_SIZE = 4096
 
@@ -35,7 +35,7 @@ class KroneckerExtension(Extension):
         return self.result(new.value[0], sums, old.samples + new.samples)
 
 
-class KFAC(KroneckerExtension):
+class KFAC(Sampled, KroneckerExtension):
     """``kfac``: ``[B, A]`` for a weight, whose block of the GGN is about ``kron(B, A)``; ``[B]`` for a bias.
 
     A is the mean of a aᵀ over the layer's inputs. B is the sum of g gᵀ over its output gradients, here for
@@ -59,7 +59,8 @@ class KFAC(KroneckerExtension):
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__(sharing, max_size)
-        self.seed, self.independent = SampledRoot(mc_samples, generator), sharing != "expand"
+        self.seed = self._draws = SampledRoot(mc_samples, generator)
+        self.independent = sharing != "expand"
 
 
 class KFLR(KroneckerExtension):
@@ -67,3 +68,6 @@ class KFLR(KroneckerExtension):
 
     attribute = "kflr"
     seed = ExactRoot()
+
+    def check(self, objective: Objective, columns: int) -> None:
+        warn_of_passes(self, columns, "KFAC")

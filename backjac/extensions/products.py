@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from backjac.engine import Objective, Results
+from backjac.engine.second_order.positive import PositiveBlocks
 from backjac.engine.second_order.products import BlockProducts, GGNBlocks, HessianBlocks
 from backjac.extensions.base import Extension, Result
 
@@ -44,7 +45,11 @@ def _forget(parameter: weakref.ref[Tensor], name: str, _: object) -> None:
 class _BlockProduct(Extension):
     seed = None
     retains_graph = True
-    _blocks: type[BlockProducts]
+
+    def __init__(self, savefield: str, blocks: Callable[[Objective, Sequence[Tensor]], BlockProducts]) -> None:
+        if not isinstance(savefield, str) or hasattr(nn.Parameter, savefield):
+            raise ValueError(f"savefield must be a name that parameters do not have already, but got {savefield!r}.")
+        self.attribute, self._blocks = savefield, blocks
 
     def finish(self, partials: Results, objective: Objective) -> Results:
         parameters = list(objective.parameters.values())
@@ -62,15 +67,39 @@ class GGNMP(_BlockProduct):
     """``ggnmp``: a function ``[V, *p.shape] -> [V, *p.shape]`` that multiplies by the parameter's block of the GGN.
 
     It keeps the graph until the next pass replaces it, and refuses once the parameter has changed. Samples may be
-    coupled. A pickled or copied model leaves it out.
+    coupled. A pickled or copied model leaves it out. ``savefield`` stores it under another name.
     """
 
     attribute = "ggnmp"
-    _blocks = GGNBlocks
+
+    def __init__(self, savefield: str = "ggnmp") -> None:
+        super().__init__(savefield, GGNBlocks)
 
 
 class HMP(_BlockProduct):
     """``hmp``: as `GGNMP`, with the parameter's block of the Hessian, weight penalties included."""
 
     attribute = "hmp"
-    _blocks = HessianBlocks
+
+    def __init__(self, savefield: str = "hmp") -> None:
+        super().__init__(savefield, HessianBlocks)
+
+
+class PCHMP(_BlockProduct):
+    """``pchmp``: as `GGNMP`, with the positive-curvature Hessian (Chen, Chou and Chang, 2018).
+
+    That is the Hessian with the term of each activation made positive, entry by entry. It is defined for linear layers
+    and activations that act entry by entry, under a convex loss. Weight penalties are left out.
+
+    Args:
+        savefield: The name under which it is stored.
+        modify: "clip" sets the negative entries to zero, and "abs" turns their sign.
+    """
+
+    attribute = "pchmp"
+
+    def __init__(self, savefield: str = "pchmp", modify: Literal["clip", "abs"] = "clip") -> None:
+        if modify not in ("clip", "abs"):
+            raise ValueError(f'modify must be "clip" or "abs", but got {modify!r}.')
+        change = torch.abs if modify == "abs" else torch.relu
+        super().__init__(savefield, functools.partial(PositiveBlocks, modify=change))

@@ -9,8 +9,8 @@ from torch import nn
 
 import backjac
 from backjac import extensions as ext
-from backjac.errors import UnsupportedError
-from test.engine.helpers import loop, mlp, shares_of, stored
+from backjac.errors import SlowPathWarning, UnsupportedError
+from test.engine.helpers import assert_refused, loop, mlp, shares_of, stored
 from test.zoo import AWKWARD
 
 close = torch.testing.assert_close
@@ -129,3 +129,22 @@ def test_a_new_quantity_is_a_few_lines(device):
     with backjac.extract(MaxAbsGrad()):
         F.cross_entropy(model(x), y).backward()
     close(stored(model, "max_abs_grad"), {name: g.abs().amax(0) for name, g in grads.items()})
+
+
+@pytest.mark.parametrize(
+    ("extension", "cheaper"),
+    [
+        (ext.DiagGGNExact, "DiagGGNMC"),
+        (ext.BatchDiagGGNExact, "BatchDiagGGNMC"),
+        (ext.SqrtGGNExact, "SqrtGGNMC"),
+        (ext.KFLR, "KFAC"),
+        (ext.DiagHessian, "DiagHessianMC"),
+        (ext.BatchDiagHessian, "DiagHessianMC"),
+    ],
+)
+def test_an_absurd_number_of_passes_draws_a_warning_before_the_first(extension, cheaper, device):
+    model, tokens = backjac.extend(nn.Linear(2, 101).to(device)), torch.randint(101, (2, 128), device=device)
+    loss = F.cross_entropy(model(torch.randn(2, 128, 2, device=device)).flatten(0, 1), tokens.flatten())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_refused(model, loss, SlowPathWarning, f"12,800 backward passes.* {cheaper} ", extension())

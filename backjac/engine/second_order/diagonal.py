@@ -32,6 +32,7 @@ from backjac.engine.second_order.nonlinearities import Nonlinearities
 from backjac.errors import SlowPathWarning
 
 MANY_PRODUCTS = 10_000
+MANY_PASSES = 10_000
 
 
 class HessianDiagonal:
@@ -40,9 +41,12 @@ class HessianDiagonal:
     Args:
         objective: What is backpropagated.
         per_sample: Keep the samples apart, on axis 0, and leave out the weight penalties.
+        chosen: The samples that count, if not all. The weight penalties are then left out too.
     """
 
-    def __init__(self, objective: Objective, per_sample: bool) -> None:
+    def __init__(self, objective: Objective, per_sample: bool, chosen: Sequence[int] | None = None) -> None:
+        self._is_subset, everyone = chosen is not None, range(objective.samples)
+        self._samples = everyone if chosen is None else [everyone[index] for index in chosen]
         self._objective, self._parameters, self._per_sample = objective, objective.parameters, per_sample
         self._cut = {edge: owners_at(edge, objective, True) for edge in LossCurvature(objective).cut}
         self._plan = (jacobian := objective.jacobian(True, self._cut)).plan
@@ -57,18 +61,26 @@ class HessianDiagonal:
         self._add_entrywise_steps(self._nonlinearities.smooth)
         self._add_layers(layers)
         self._add_entries(others)
-        if not self._per_sample:
+        if not (self._per_sample or self._is_subset):
             self._add_penalties()
-        leading = [self._objective.samples] * self._per_sample
+        leading = [len(self._samples)] * self._per_sample
         return {
             p: self._sums[name] if name in self._sums else p.new_zeros((*leading, *p.shape))
             for name, p in self._parameters.items()
         }
 
+    def linearized(self, parameters: Sequence[Tensor]) -> Linearization:
+        """The whole Hessian of the chosen samples' losses. Its ``vjp`` takes stacks ``[V, 1, *p.shape]``."""
+        with torch.enable_grad():
+            gradients = self._gradients(parameters, self._samples)
+        return Linearization([(None, 0) if gradient is None else gradient for gradient in gradients], parameters)
+
     def _cheaper_ways(self) -> tuple[dict[Step, list[str]], list[str]]:
         """Who takes the second way and who the third. Warns if they come to many products."""
         samples, others = self._objective.samples, list(self._nonlinearities.others)
-        costs = {name: p.numel() * (samples if self._per_sample else 1) for name, p in self._parameters.items()}
+        costs = {
+            name: p.numel() * (len(self._samples) if self._per_sample else 1) for name, p in self._parameters.items()
+        }
         layers, products = {}, 0
         for step, names in self._nonlinearities.by_layer.items():
             size = layout_of(self._output(step)[0]).shape.numel() // samples
@@ -85,6 +97,14 @@ class HessianDiagonal:
                 "DiagHessianMC estimates it from a few products."
             )
             warnings.warn(message, SlowPathWarning, stacklevel=2)
+        passes = sum(root.count for root in self._roots if self._nonlinearities.plain)
+        passes += sum(step.layouts[0].shape.numel() // samples for step in self._nonlinearities.smooth)
+        if passes > MANY_PASSES and products <= MANY_PRODUCTS:
+            message = (
+                f"The exact Hessian diagonal takes {passes:,} backward passes here, one for each output of a sample "
+                "and each unit of a smooth activation. That is right but slow. DiagHessianMC estimates it from a few."
+            )
+            warnings.warn(message, SlowPathWarning, stacklevel=2)
         return layers, others
 
     def _add_ggn(self, names: Sequence[str]) -> None:
@@ -97,7 +117,7 @@ class HessianDiagonal:
         for (step, names), gradient in zip(steps.items(), self._gradients([(step.node, 0) for step in steps])):
             ((slot, value),) = step.operands
             edge, owners = step.node.next_functions[slot], self._plan.owners[value.step][value.output]
-            if gradient is None or (residual := _second_derivative(step, slot, gradient)) is None:
+            if gradient is None or (residual := second_derivative(step, slot, gradient)) is None:
                 continue
             jacobian, coordinates = self._jacobian({edge: owners}, names), Coordinates(value.layout, owners)
             for sign in (1, -1):
@@ -121,13 +141,14 @@ class HessianDiagonal:
 
     def _add_entries(self, names: Sequence[str]) -> None:
         parameters, rows = [self._parameters[name] for name in names], []
-        for sample in (range(self._objective.samples) if self._per_sample else [None]) if names else ():
+        sums = [[sample] for sample in self._samples] if self._per_sample else [self._samples]
+        for samples in sums if names else ():
             with torch.enable_grad():
-                gradients = self._gradients(parameters, sample)
+                gradients = self._gradients(parameters, samples if self._per_sample or self._is_subset else None)
             rows.append(diagonals_by_entries(gradients, parameters, columns_per_chunk(self._plan.graph)))
         for name, diagonals in zip(names, zip(*rows)):
             self._sums[name] = value = torch.stack(diagonals) if self._per_sample else diagonals[0]
-            if self._per_sample and not value.is_meta and not value.isfinite().all():
+            if (self._per_sample or self._is_subset) and not value.is_meta and not value.isfinite().all():
                 raise non_finite(f"parameter '{name}', whose Hessian is taken one sample at a time")
 
     def _add_penalties(self) -> None:
@@ -144,16 +165,17 @@ class HessianDiagonal:
                 warnings.warn(message, SlowPathWarning, stacklevel=2)
             self._add(name, diagonals_by_entries([gradient], [parameter], 1)[0] if diagonal is None else diagonal, 1)
 
-    def _gradients(self, inputs: Sequence[Tensor | Edge], sample: int | None = None) -> list[Tensor | None]:
-        """``[1, *shape]`` each: of the data's loss, or of one sample's. Differentiable in grad mode."""
+    def _gradients(self, inputs: Sequence[Tensor | Edge], samples: Sequence[int] | None = None) -> list[Tensor | None]:
+        """``[1, *shape]`` each: of the data's loss, or of the sum of these samples'. Differentiable in grad mode."""
         if not inputs:
             return []
         seeds = self._objective.gradients(list(self._cut))
-        if sample is not None:
-            seeds = [
-                None if seed is None else seed.where(owners.each(seed.shape[1:], seed.device) == sample, 0)
-                for seed, owners in zip(seeds, self._cut.values())
-            ]
+        if samples is not None:  # an entry that belongs to no sample reads the last count, which is zero
+            counts = torch.bincount(torch.tensor(samples, device="cpu"), minlength=self._objective.samples + 1)
+            for index, (seed, owners) in enumerate(zip(seeds, self._cut.values())):
+                if seed is not None:
+                    weights = counts.to(seed.device)[owners.each(seed.shape[1:], seed.device)]
+                    seeds[index] = seed.where(weights > 0, 0) * weights
         return Linearization(list(self._cut), inputs, plain=torch.is_grad_enabled(), rules=False).vjp(seeds)
 
     def _output(self, step: Step) -> tuple[Edge, SampleIndex]:
@@ -167,13 +189,14 @@ class HessianDiagonal:
 
     def _sweep(self, jacobian: SampleJacobian, stacks: Sequence[Tensor], sign: int) -> None:
         for name, block in jacobian.blocks(stacks):
+            block = block.select(torch.tensor(self._samples, device=block.device)) if self._is_subset else block
             self._add(name, block.sample_squares() if self._per_sample else block.squares(), sign)
 
     def _add(self, name: str, value: Tensor, sign: int) -> None:
         self._sums[name] = self._sums[name].add_(value, alpha=sign) if name in self._sums else value.mul_(sign)
 
 
-def _second_derivative(step: Step, slot: int, gradient: Tensor) -> Tensor | None:
+def second_derivative(step: Step, slot: int, gradient: Tensor) -> Tensor | None:
     """``[1, *shape]``: f''(x) times the gradient by f(x), for an entrywise f."""
     edge = step.node.next_functions[slot]
     with torch.enable_grad():
