@@ -49,7 +49,7 @@ class BroadcastParameters(Derivatives):
             return terms.sum(axes, dtype=torch.promote_types(terms.dtype, torch.float32)) if axes else terms
 
         if factor is None:
-            sums = total(mat) if axes else mat.clone()
+            sums = total(mat)
         else:
             rows = max(1, len(factor))
             if axes and mat.is_cpu:

@@ -21,6 +21,24 @@ class _Kernels(Protocol):
 aten = cast(_Kernels, torch.ops.aten)
 
 
+_LOOP_ENTRIES = 2**14  # from this size of one vector on, a fused kernel per vector beats unfused ones per stack
+
+
+def on_accelerator(tensor: Tensor) -> bool:
+    """Whether memory traffic is what counts, so that a fused kernel beats a cached factor in float32."""
+    return not tensor.is_cpu
+
+
+def fusable(mat: Tensor, saved: Tensor) -> bool:
+    """Whether to take `by_vector` with one of PyTorch's backward kernels, some of which cannot be differentiated."""
+    worthwhile = len(mat) == 1 or (len(mat) > 1 and saved.numel() >= _LOOP_ENTRIES)
+    return worthwhile and mat.dtype == saved.dtype and not torch.is_grad_enabled() and saved.numel() > 0
+
+
+def by_vector(kernel: Callable[[Tensor], Tensor], mat: Tensor) -> Tensor:
+    return kernel(mat[0])[None] if len(mat) == 1 else torch.stack([kernel(vector) for vector in mat])
+
+
 def memory_order(mat: Tensor) -> tuple[int, ...]:
     """The axes of one vector of the stack, from the slowest in memory to the fastest."""
     strides = mat.stride()[1:]

@@ -6,15 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from backjac.blocks import Block
+from backjac.blocks import Block, cost
+from backjac.derivatives import _stacks
 from backjac.derivatives._broadcast import BroadcastParameters
 from backjac.derivatives._stacks import aten, room_for, times, widened
+from backjac.derivatives.arguments import Argument, saved, unsaved
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
 
 
 class ElementwiseDerivatives(Derivatives):
     """A layer ``y = f(x)``, entry by entry: J = Jᵀ = diag f'(x). A subclass defines `slope`."""
+
+    input = saved("self")
 
     def slope(self, x: Tensor) -> Tensor:
         """f'(x), entry by entry. It is computed once and serves every stack."""
@@ -34,110 +38,141 @@ class ElementwiseDerivatives(Derivatives):
 class _FusedDerivatives(ElementwiseDerivatives):
     """A slope so cheap that one fused kernel finds it and multiplies by it, with nothing to store."""
 
-    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
+    def _kernel(self, mat: Tensor, at: Tensor, **out: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _scaled(self, mat: Tensor) -> Tensor:
-        saved = self.input if self.reads_input else self.output
-        dtype = torch.promote_types(mat.dtype, saved.dtype)
-        point = self._cached_like(mat, "point", lambda: saved.to(dtype))
+        at = self.input if self.reads_input else self.output
+        if mat.dtype == at.dtype and not cost.worth_a_call(mat.numel(), mat.device) and mat.is_contiguous():
+            return self._kernel(mat, at.expand_as(mat))
+        dtype = torch.promote_types(mat.dtype, at.dtype)
+        point = self._cached_like(mat, "point", lambda: at.to(dtype))
         wide = mat.to(dtype)
         out = {} if (room := room_for(wide, point)) is None else {"grad_input": room}
         return self._kernel(wide, point.expand_as(mat), **out).to(mat.dtype)
 
 
-@register(nn.ReLU)
-class ReLUDerivatives(_FusedDerivatives):
-    """f' = 1 where y > 0, else 0."""
+class _FromOutput(_FusedDerivatives):
+    """A slope that follows from the output, so that the layer may run in place."""
 
     reads_input = False
+    input, output = unsaved("input"), saved("result")
 
-    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
-        return aten.threshold_backward(mat, saved, 0, **out)
+
+class _CostlyDerivatives(ElementwiseDerivatives):
+    """A slope that a CPU keeps, and that an accelerator finds again in less time than it takes to load."""
+
+    def _kernel(self, mat: Tensor, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def slope(self, x: Tensor) -> Tensor:
+        return self._kernel(torch.ones_like(x), x)
+
+    def _scaled(self, mat: Tensor) -> Tensor:
+        if _stacks.on_accelerator(mat) and mat.dtype == self.input.dtype and not torch.is_grad_enabled():
+            return self._kernel(mat, self.input.expand_as(mat))
+        return super()._scaled(mat)
+
+
+@register(nn.ReLU)
+class ReLUDerivatives(_FromOutput):
+    """f' = 1 where y > 0, else 0."""
+
+    def _kernel(self, mat: Tensor, at: Tensor, **out: Tensor) -> Tensor:
+        return aten.threshold_backward(mat, at, 0, **out)
 
 
 @register(nn.Sigmoid)
-class SigmoidDerivatives(_FusedDerivatives):
+class SigmoidDerivatives(_FromOutput):
     """f' = y (1 - y)."""
 
-    reads_input = False
-
-    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
-        return aten.sigmoid_backward(mat, saved, **out)
+    def _kernel(self, mat: Tensor, at: Tensor, **out: Tensor) -> Tensor:
+        return aten.sigmoid_backward(mat, at, **out)
 
 
 @register(nn.Tanh)
-class TanhDerivatives(_FusedDerivatives):
+class TanhDerivatives(_FromOutput):
     """f' = 1 - y²."""
 
-    reads_input = False
-
-    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
-        return aten.tanh_backward(mat, saved, **out)
+    def _kernel(self, mat: Tensor, at: Tensor, **out: Tensor) -> Tensor:
+        return aten.tanh_backward(mat, at, **out)
 
 
 @register(nn.LeakyReLU)
 class LeakyReLUDerivatives(_FusedDerivatives):
     """f' = 1 where x > 0, else ``negative_slope``."""
 
-    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
-        return aten.leaky_relu_backward(mat, saved, self.module.negative_slope, False, **out)
+    negative_slope = Argument[float]()
+
+    def _kernel(self, mat: Tensor, at: Tensor, **out: Tensor) -> Tensor:
+        return aten.leaky_relu_backward(mat, at, self.negative_slope, False, **out)
 
 
 @register(nn.Hardtanh, nn.ReLU6)
 class HardtanhDerivatives(_FusedDerivatives):
     """f' = 1 strictly between ``min_val`` and ``max_val``, else 0."""
 
-    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
-        low, high = self.module.min_val, self.module.max_val
-        return aten.hardtanh_backward(mat, saved, low, high, **out)
+    min_val, max_val = Argument[float](), Argument[float]()
+
+    def _kernel(self, mat: Tensor, at: Tensor, **out: Tensor) -> Tensor:
+        return aten.hardtanh_backward(mat, at, self.min_val, self.max_val, **out)
 
 
 @register(nn.Hardswish)
 class HardswishDerivatives(_FusedDerivatives):
     """f' = x / 3 + 1 / 2 between -3 and 3; 0 below and 1 above."""
 
-    def _kernel(self, mat: Tensor, saved: Tensor, **out: Tensor) -> Tensor:
-        return aten.hardswish_backward(mat, saved)  # it has no form that writes in place
+    def _kernel(self, mat: Tensor, at: Tensor, **out: Tensor) -> Tensor:
+        return aten.hardswish_backward(mat, at)  # it has no form that writes in place
 
 
 @register(nn.ELU)
-class ELUDerivatives(ElementwiseDerivatives):
+class ELUDerivatives(_CostlyDerivatives):
     """f' = 1 where x > 0, else ``alpha`` exp(x)."""
 
-    def slope(self, x: Tensor) -> Tensor:
-        return aten.elu_backward(torch.ones_like(x), self.module.alpha, 1, 1, False, x)
+    alpha, scale, input_scale = Argument[float](), Argument[float](default=1), Argument[float](default=1)
+
+    def _kernel(self, mat: Tensor, x: Tensor) -> Tensor:
+        return aten.elu_backward(mat, self.alpha, self.scale, self.input_scale, False, x)
 
 
 @register(nn.SELU)
-class SELUDerivatives(ElementwiseDerivatives):
+class SELUDerivatives(ELUDerivatives):
     """ELU's slope, with the self-normalising ``alpha`` and scale of Klambauer et al. (2017)."""
 
-    def slope(self, x: Tensor) -> Tensor:
-        alpha, scale = 1.6732632423543772, 1.0507009873554805
-        return aten.elu_backward(torch.ones_like(x), alpha, scale, 1, False, x)
+    alpha, scale = Argument[float](default=1.6732632423543772), Argument[float](default=1.0507009873554805)
 
 
 @register(nn.GELU)
-class GELUDerivatives(ElementwiseDerivatives):
+class GELUDerivatives(_CostlyDerivatives):
     """f' = Φ(x) + x φ(x), or the slope of the tanh approximation."""
 
-    def slope(self, x: Tensor) -> Tensor:
-        return aten.gelu_backward(torch.ones_like(x), x, approximate=self.module.approximate)
+    approximate = Argument[str]()
+
+    def _kernel(self, mat: Tensor, x: Tensor) -> Tensor:
+        return aten.gelu_backward(mat, x, approximate=self.approximate)
 
 
 @register(nn.Softplus)
-class SoftplusDerivatives(ElementwiseDerivatives):
+class SoftplusDerivatives(_CostlyDerivatives):
     """f' = σ(``beta`` x), and 1 past ``threshold``."""
 
+    beta, threshold = Argument[float](), Argument[float]()
+
+    def _kernel(self, mat: Tensor, x: Tensor) -> Tensor:
+        return aten.softplus_backward(mat, x, self.beta, self.threshold)
+
     def slope(self, x: Tensor) -> Tensor:
-        scaled = self.module.beta * x
-        return torch.where(scaled > self.module.threshold, 1.0, scaled.sigmoid())
+        scaled = self.beta * x
+        return torch.where(scaled > self.threshold, 1.0, scaled.sigmoid())
 
 
 @register(nn.SiLU)
-class SiLUDerivatives(ElementwiseDerivatives):
+class SiLUDerivatives(_CostlyDerivatives):
     """f' = σ(x) (1 + x (1 - σ(x)))."""
+
+    def _kernel(self, mat: Tensor, x: Tensor) -> Tensor:
+        return aten.silu_backward(mat, x)
 
     def slope(self, x: Tensor) -> Tensor:
         gate = x.sigmoid()
@@ -145,8 +180,11 @@ class SiLUDerivatives(ElementwiseDerivatives):
 
 
 @register(nn.Mish)
-class MishDerivatives(ElementwiseDerivatives):
+class MishDerivatives(_CostlyDerivatives):
     """f' = t + x σ(x) (1 - t²), with t = tanh(softplus(x))."""
+
+    def _kernel(self, mat: Tensor, x: Tensor) -> Tensor:
+        return aten.mish_backward(mat, x)
 
     def slope(self, x: Tensor) -> Tensor:
         gate = F.softplus(x).tanh()
@@ -165,8 +203,10 @@ class LogSigmoidDerivatives(ElementwiseDerivatives):
 class PReLUDerivatives(ElementwiseDerivatives, BroadcastParameters):
     """f' = 1 where x > 0, else the channel's ``weight``; dy / d weight = min(x, 0)."""
 
+    weight = saved("weight")
+
     def slope(self, x: Tensor) -> Tensor:
-        return torch.where(x > 0, 1.0, self._aligned(self.module.weight).to(x.dtype))
+        return torch.where(x > 0, 1.0, self._aligned(self.weight).to(x.dtype))
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         return (self._spread(mat) * _negative_part(self.input)).to(mat.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from backjac.blocks import Block, DenseBlock
 from backjac.derivatives._stacks import arranged, memory_order
+from backjac.derivatives.arguments import Argument, SavedCall, unsaved
 from backjac.errors import UnsupportedError
 
 Product = Callable[..., Any]
@@ -19,14 +20,12 @@ Product = Callable[..., Any]
 def _checked(name: str, product: Product) -> Product:
     """Wrap the method ``name`` so that it refuses a stack of the wrong shape."""
 
+    parameter = name.removesuffix("_jac_mat_prod") if name.endswith("_jac_mat_prod") else None
+
     @functools.wraps(product)
     def checked(self: Derivatives, mat: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if name == "jac_mat_prod":
-            expected = self.input.shape
-        elif name.endswith("_jac_mat_prod"):
-            expected = self.parameter(name.removesuffix("_jac_mat_prod")).shape
-        else:
-            expected = self.output.shape
+        like = self.parameter(parameter) if parameter else self.input if name == "jac_mat_prod" else self.output
+        expected = like.shape
         if mat.dim() == 0 or mat.shape[1:] != expected:
             raise ValueError(
                 f"{type(self).__name__}.{name} takes a stack of V vectors of shape {tuple(expected)}, "
@@ -54,6 +53,11 @@ class Derivatives:
     #: Whether the rules read the values of `input`, which an in-place layer overwrites.
     reads_input: ClassVar[bool] = True
 
+    # A subclass declares its arguments likewise, and overrides these two where the node saves their values.
+    input: Argument[Tensor] = unsaved("input")
+    output: Argument[Tensor] = Argument(lambda call: call.blank(call.shape))
+    _call: SavedCall | None = None
+
     def __init__(self, module: Any, input: Tensor, output: Tensor) -> None:
         self.module, self.input, self.output = module, input, output
         self._cache: dict[Hashable, Tensor] = {}
@@ -62,6 +66,13 @@ class Derivatives:
     def from_forward(cls, module: Any, x: Tensor, forward: Callable[[Tensor], Tensor]) -> Derivatives:
         """Bind to the new call ``forward(x)``. A random layer overrides this to keep what it draws."""
         return cls(module, x, forward(x))
+
+    @classmethod
+    def from_node(cls, call: SavedCall) -> Derivatives:
+        """Bind to a call that autograd has recorded, as backjac does in a backward pass. `module` is then None."""
+        bound = cls.__new__(cls)
+        bound.module, bound._call, bound._cache = None, call, {}
+        return bound
 
     def validate(self) -> None:
         """Raise if the rules do not hold for this call. `derivatives_of` asks before it returns."""
@@ -97,7 +108,7 @@ class Derivatives:
 
     def parameter(self, name: str) -> Tensor:
         """The layer's parameter of that name."""
-        value = getattr(self.module, name, None)
+        value = getattr(self.module if self._call is None else self, name, None)
         if not isinstance(value, torch.Tensor):
             raise ValueError(f"This layer has no {name}, so {type(self).__name__} has no product for one.")
         return value

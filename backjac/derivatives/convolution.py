@@ -10,7 +10,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import ClassVar, get_args
+from typing import Any, ClassVar, get_args
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,7 @@ from backjac.blocks.convolution import ConvolutionBlock
 from backjac.blocks.cost import Method
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.patches import Patches, Window, overlap_add
+from backjac.derivatives.arguments import Argument, saved
 from backjac.derivatives.linear import AffineDerivatives, promoted
 from backjac.derivatives.registry import register
 
@@ -50,6 +51,11 @@ def convolution_method(method: Method | None) -> Iterator[None]:
 class _SlidingDerivatives(AffineDerivatives):
     """The geometry and the two maps that both kinds of convolution share."""
 
+    # The node of a convolution's backward pass is a convolution too, of the gradient that came in.
+    input = Argument(lambda call: call.tensor("grad_output" if call.saves("grad_output") else "input"))
+    weight, groups, padding_mode = saved("weight"), Argument[int](), Argument(lambda _: "zeros")
+    stride, padding, dilation = Argument[tuple[int, ...]](), Argument[Any](), Argument[tuple[int, ...]]()
+
     _forced: ClassVar[Method | None] = None
     _chosen: Method | None = None
     _transposed: ClassVar[bool]
@@ -76,12 +82,12 @@ class _SlidingDerivatives(AffineDerivatives):
         return BiasBlock(self._pixels(mat, True, accumulator(mat).dtype))
 
     def _method(self, reuse: int, like: Tensor) -> Method:
-        sizes = self.module.weight.shape, self.module.groups, math.prod(self._stops), math.prod(self._size)
+        sizes = self.weight.shape, self.groups, math.prod(self._stops), math.prod(self._size)
         return self._chosen or self._forced or cost.convolution_method(*sizes, reuse, like)
 
     @cached_property
     def _dims(self) -> int:
-        return int(self.module.weight.dim()) - 2
+        return int(self.weight.dim()) - 2
 
     @property
     def _batched(self) -> bool:
@@ -100,18 +106,18 @@ class _SlidingDerivatives(AffineDerivatives):
     @cached_property
     def _geometry(self) -> tuple[Window, list[tuple[int, int]]]:
         """The window, and the margins to add to the image first if the window's own padding cannot stand for them."""
-        module, none = self.module, (0,) * self._dims
+        none = (0,) * self._dims
 
         def per_axis(values: tuple[int, ...]) -> tuple[int, ...]:
             return tuple(values) * (self._dims // len(values))
 
-        window = Window(tuple(module.weight.shape[2:]), per_axis(module.stride), none, per_axis(module.dilation))
-        if module.padding == "same":
+        window = Window(tuple(self.weight.shape[2:]), per_axis(self.stride), none, per_axis(self.dilation))
+        if self.padding == "same":
             margins = [((reach - 1) // 2, reach // 2) for reach in window.reach]
         else:
-            margins = [(margin, margin) for margin in (none if module.padding == "valid" else per_axis(module.padding))]
+            margins = [(margin, margin) for margin in (none if self.padding == "valid" else per_axis(self.padding))]
         padded = window._replace(padding=tuple(before for before, _ in margins))
-        if module.padding_mode == "zeros" and padded.stops(self._size) == self._stops:
+        if self.padding_mode == "zeros" and padded.stops(self._size) == self._stops:
             return padded, []
         if self._transposed:  # An output_padding of a stride or more: no window reaches the end of the image.
             axes = zip(margins, self._size, self._stops, window.stride, window.reach)
@@ -122,12 +128,12 @@ class _SlidingDerivatives(AffineDerivatives):
         """Add the margins to ``[B, C, *space]``."""
         if not (margins := self._geometry[1]):
             return images
-        mode = "constant" if self.module.padding_mode == "zeros" else self.module.padding_mode
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
         return F.pad(images, [margin for pair in reversed(margins) for margin in pair], mode)
 
     def _unpad(self, images: Tensor) -> Tensor:
         """The adjoint of `_pad`."""
-        margins, mode = self._geometry[1], self.module.padding_mode
+        margins, mode = self._geometry[1], self.padding_mode
         if mode == "zeros":
             return F.pad(images, [-margin for pair in reversed(margins) for margin in pair]) if margins else images
         for axis, ((before, after), size) in enumerate(zip(margins, self._size), 2):
@@ -143,7 +149,7 @@ class _SlidingDerivatives(AffineDerivatives):
         """``[B, C, *space]``: from images to pixels."""
         _, stride, padding, dilation = self._geometry[0]
         images, weight = promoted(self._pad(images), weight)
-        options = stride, padding, dilation, False, (0,) * self._dims, self.module.groups
+        options = stride, padding, dilation, False, (0,) * self._dims, self.groups
         return torch.convolution(images, weight, None, *options)
 
     def _slide_back(self, pixels: Tensor, weight: Tensor) -> Tensor:
@@ -151,11 +157,11 @@ class _SlidingDerivatives(AffineDerivatives):
         window, margins = self._geometry
         sizes = [size + sum(pair) for size, pair in zip(self._size, margins)] or self._size
         pixels, weight = promoted(pixels, weight)
-        if self.module.groups == 1 and not cost.fills_lanes(weight.shape[1], weight.device):
+        if self.groups == 1 and not cost.fills_lanes(weight.shape[1], weight.device):
             return self._unpad(overlap_add(pixels, weight, window, sizes))
         axes = zip(sizes, window.padding, window.reach, window.stride)
         unreached = [(size + 2 * padding - reach) % stride for size, padding, reach, stride in axes]
-        options = window.stride, window.padding, window.dilation, True, unreached, self.module.groups
+        options = window.stride, window.padding, window.dilation, True, unreached, self.groups
         return self._unpad(torch.convolution(pixels, weight, None, *options))
 
     def _own_images(self) -> Tensor:
@@ -172,7 +178,7 @@ class _SlidingDerivatives(AffineDerivatives):
 
     def _split_filters(self, outputs: Tensor, columns: int) -> Tensor:
         """``[V, *output.shape]``, from the output for V weights that stood side by side within each group."""
-        stack = torch.unflatten(outputs, 1, (self.module.groups, columns, -1)).movedim(2, 0).flatten(2, 3)
+        stack = torch.unflatten(outputs, 1, (self.groups, columns, -1)).movedim(2, 0).flatten(2, 3)
         return stack if self._batched else stack[:, 0]
 
     def _by_sample(self, stack: Tensor) -> Tensor:
@@ -181,13 +187,13 @@ class _SlidingDerivatives(AffineDerivatives):
 
     def _pixels(self, stack: Tensor, stacked: bool, dtype: torch.dtype) -> OuterOperand:
         spare = self._spare(stack) if stacked and not self._transposed else None
-        return OuterOperand(self._by_sample(stack).movedim(3, -1), stacked, dtype, self.module.groups, spare)
+        return OuterOperand(self._by_sample(stack).movedim(3, -1), stacked, dtype, self.groups, spare)
 
     def _patches(self, stack: Tensor, stacked: bool, dtype: torch.dtype) -> Patches:
         window, margins = self._geometry
         if margins:
             stack = self._unfold(self._pad(self._fold(stack)), len(stack))
-        return Patches(self._by_sample(stack), stacked, dtype, self.module.groups, window)
+        return Patches(self._by_sample(stack), stacked, dtype, self.groups, window)
 
 
 @register(nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -197,20 +203,20 @@ class ConvDerivatives(_SlidingDerivatives):
     _transposed = False
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide(self._fold(mat), self.module.weight), len(mat))
+        return self._unfold(self._slide(self._fold(mat), self.weight), len(mat))
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide_back(self._fold(mat), self.module.weight), len(mat))
+        return self._unfold(self._slide_back(self._fold(mat), self.weight), len(mat))
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
-        filters = rearrange(mat, "column (group out) ... -> (group column out) ...", group=self.module.groups)
+        filters = rearrange(mat, "column (group out) ... -> (group column out) ...", group=self.groups)
         return self._split_filters(self._slide(self._own_images(), filters), len(mat))
 
     def weight_block(self, mat: Tensor) -> Block:
         """``g[v, n] = sum over positions t of outer(mat[v, n, :, t], patch t of x[n])``."""
         like = accumulator(mat, self.input)
         pixels, patches = self._pixels(mat, True, like.dtype), self._patches(self.input[None], False, like.dtype)
-        return ConvolutionBlock(pixels, patches, self.module.weight.shape, self._method(len(mat), like))
+        return ConvolutionBlock(pixels, patches, self.weight.shape, self._method(len(mat), like))
 
 
 @register(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -220,10 +226,10 @@ class ConvTransposeDerivatives(_SlidingDerivatives):
     _transposed = True
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide_back(self._fold(mat), self.module.weight), len(mat))
+        return self._unfold(self._slide_back(self._fold(mat), self.weight), len(mat))
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide(self._fold(mat), self.module.weight), len(mat))
+        return self._unfold(self._slide(self._fold(mat), self.weight), len(mat))
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         filters = rearrange(mat, "column channel out ... -> channel (column out) ...")
@@ -233,4 +239,4 @@ class ConvTransposeDerivatives(_SlidingDerivatives):
         """``g[v, n] = sum over input positions t of outer(x[n, :, t], patch t of mat[v, n])``."""
         like = accumulator(mat, self.input)
         pixels, patches = self._pixels(self.input[None], False, like.dtype), self._patches(mat, True, like.dtype)
-        return ConvolutionBlock(pixels, patches, self.module.weight.shape, self._method(1, like))
+        return ConvolutionBlock(pixels, patches, self.weight.shape, self._method(1, like))

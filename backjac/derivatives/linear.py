@@ -12,6 +12,7 @@ from backjac.blocks import BiasBlock, Block
 from backjac.blocks.algebra import accumulator, product
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.outer import OuterBlock
+from backjac.derivatives.arguments import Argument, SavedCall, unsaved
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
 
@@ -19,11 +20,12 @@ from backjac.derivatives.registry import register
 class AffineDerivatives(Derivatives):
     """A layer whose weight and bias see the same output gradients, and so share a Kronecker factor."""
 
+    bias = unsaved("bias", None)
     _last: tuple[weakref.ref[Tensor], dict[Hashable, Tensor]] | None = None
 
     def _spare(self, mat: Tensor) -> dict[Hashable, Tensor] | None:
         """Where the blocks made from ``mat`` leave that factor for each other."""
-        if getattr(self.module, "bias", None) is None:
+        if self.bias is None:
             return None
         if self._last is None or self._last[0]() is not mat:
             self._last = weakref.ref(mat), {}
@@ -32,6 +34,8 @@ class AffineDerivatives(Derivatives):
 
 def promoted(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Both tensors in their common dtype. They differ after a forward pass in mixed precision."""
+    if first.dtype == second.dtype:
+        return first, second
     dtype = torch.promote_types(first.dtype, second.dtype)
     return first.to(dtype), second.to(dtype)
 
@@ -41,15 +45,29 @@ def _times_matrix(mat: Tensor, matrix: Tensor) -> Tensor:
     return product(*promoted(rows, matrix)).view(*mat.shape[:-1], matrix.shape[1])
 
 
+def _factor(call: SavedCall, left: bool) -> Tensor:
+    """A factor of the matrix product. Each is saved only if the other needs a gradient."""
+    names = "mat2", "mat1" if call.saves("mat1") else "self"
+    factor: Tensor | None = call.tensor(names[left])
+    if factor is not None:
+        return factor
+    other = call.tensor(names[not left])
+    depth = 1 if other is None else other.shape[not left]
+    return call.blank((call.shape[0], depth) if left else (depth, call.shape[1]))
+
+
 @register(nn.Linear)
 class LinearDerivatives(AffineDerivatives):
     """``y = x Wᵀ + b``, for an input with any number of leading axes. A 1-D input is one sample."""
 
+    input = Argument(lambda call: _factor(call, left=True))
+    weight = Argument(lambda call: _factor(call, left=False).T)
+
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return _times_matrix(mat, self.module.weight.mT)
+        return _times_matrix(mat, self.weight.mT)
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        return _times_matrix(mat, self.module.weight)
+        return _times_matrix(mat, self.weight)
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         products = torch.matmul(*promoted(self.input, mat.flatten(0, 1).mT))
@@ -77,3 +95,10 @@ class LinearDerivatives(AffineDerivatives):
         while stack.dim() < 4:
             stack = stack.unsqueeze(-2)
         return stack
+
+
+class MatrixVectorDerivatives(LinearDerivatives):
+    """``x @ w``: a Linear layer with one output."""
+
+    input = Argument(lambda call: call.operand("input") if (x := call.tensor("self")) is None else x)
+    weight = Argument(lambda call: (call.operand("weight") if (w := call.tensor("vec")) is None else w)[None])

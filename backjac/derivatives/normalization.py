@@ -9,22 +9,51 @@ import torch
 from torch import Tensor, nn
 
 from backjac.blocks import Block, DenseBlock
+from backjac.derivatives import _stacks
 from backjac.derivatives._broadcast import BroadcastParameters
 from backjac.derivatives._spatial import SpatialDerivatives, register_1d_2d_3d
-from backjac.derivatives._stacks import times, widened
+from backjac.derivatives._stacks import aten, by_vector, fusable, times, widened
+from backjac.derivatives.arguments import Argument, SavedCall, saved, unsaved
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
 from backjac.errors import CoupledSamplesError
 
-_LOOP_ENTRIES = 2**14  # from this size of one vector on, a fused kernel per vector beats unfused ones per stack
+
+def _saved_eps(call: SavedCall) -> float:
+    eps: float | None = call.setting("epsilon", None)  # cuDNN's name
+    return call.setting("eps") if eps is None else eps
+
+
+def _row_statistic(name: str) -> Argument[Any]:
+    """One value for each row, which the node saves as ``name``."""
+    return Argument(lambda call: call.tensor(name).reshape(call.shape[0], *[1] * (len(call.shape) - 1)), None)
+
+
+def _channel_sums(mat: Tensor, x: Tensor, mean: Tensor, inverse_deviation: Tensor) -> DenseBlock:
+    """Σ mat x̂ over space, in one pass: the kernel of BatchNorm, with each channel of each row as a channel."""
+    statistics = [widened(values).expand(x.shape[:2]).flatten() for values in (mean, inverse_deviation)]
+    x, ones = x.view(1, len(statistics[0]), -1), torch.ones_like(statistics[0])
+    rest = ones, None, None, *(values.contiguous() for values in statistics), True, 0.0, [False, True, True]
+    sums = by_vector(lambda u: aten.native_batch_norm_backward(u.view(x.shape), x, *rest)[1], mat)
+    return DenseBlock(sums.view(mat.shape[:3]))
+
+
+def _has_planes(mat: Tensor, x: Tensor) -> bool:
+    """Whether `_channel_sums` applies."""
+    return fusable(mat, x) and x.shape[2:].numel() > 1 and mat.is_contiguous() and x.is_contiguous()
 
 
 class _Normalization(BroadcastParameters):
     """Statistics of the input itself, over the entries that `_mean` averages.
 
     Then dx̂/dx is the symmetric map ``v -> (v - mean(v) - x̂ mean(x̂ v)) / sqrt(variance + eps)``.
-    Autograd does not always keep ``eps``, so the ``module.inverse_deviation`` that it saved may stand in for it.
+    Autograd does not always keep ``eps``, so the ``inverse_deviation`` that it saved may stand in for it.
     """
+
+    input = Argument(lambda call: call.tensor("input").reshape(call.shape))
+    weight, bias = saved("weight", None), unsaved("bias", None)
+    eps = Argument[Any](_saved_eps)
+    inverse_deviation = Argument[Any](lambda _: None, None)
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
         return self._weighted(self._projected(widened(mat))).to(mat.dtype)
@@ -53,18 +82,19 @@ class _Normalization(BroadcastParameters):
 
     @property
     def _eps(self) -> float:
-        return float(self.module.eps)
+        return float(self.eps)
 
     def _inverse_deviation(self) -> Tensor:
-        saved: Tensor | None = getattr(self.module, "inverse_deviation", None)
-        if saved is not None and not torch.is_grad_enabled():
-            return widened(saved)
+        known = self.inverse_deviation
+        if known is not None and not torch.is_grad_enabled():
+            return widened(known)
 
         def compute() -> Tensor:
             variance = self._mean(self._centered(widened(self.input)).square())
-            if saved is None:
+            if known is None:
                 return (variance + self._eps).rsqrt()
-            return (widened(saved).pow(-2) + (variance - variance.detach())).rsqrt()  # the formula's derivatives
+            # The saved value, with the derivatives of the formula.
+            return (widened(known.detach()).pow(-2) + (variance - variance.detach())).rsqrt()
 
         return self._cached("inverse deviation", compute)
 
@@ -72,8 +102,7 @@ class _Normalization(BroadcastParameters):
         return self._centered(widened(self.input)) * self._inverse_deviation()
 
     def _weighted(self, mat: Tensor) -> Tensor:
-        weight = getattr(self.module, "weight", None)
-        return mat if weight is None else mat * self._aligned(weight)
+        return mat if self.weight is None else mat * self._aligned(self.weight)
 
     def _projected(self, mat: Tensor) -> Tensor:
         normalized = self._cached_like(mat, "normalized", self._normalized)
@@ -84,21 +113,42 @@ class _Normalization(BroadcastParameters):
 class _TrailingNormalization(_Normalization):
     """Statistics and parameters both span the last axes, ``normalized_shape``."""
 
+    normalized_shape = Argument[tuple[int, ...]]()
+    mean = Argument[Any](lambda _: None, None)
+
+    def weight_block(self, mat: Tensor) -> Block:
+        if not _stacks.on_accelerator(mat) or torch.is_grad_enabled() or self.inverse_deviation is None:
+            return super().weight_block(mat)
+        # Each kernel computes in float32 and stores in the input's dtype, which halves the traffic.
+        normalized, scale = torch.empty_like(self.input), self.inverse_deviation
+        if self.mean is None:
+            torch.mul(self.input, scale, out=normalized)
+        else:
+            torch.addcmul(-self.mean * widened(scale), self.input, scale, out=normalized)
+        return self._row_sums("weight", mat, normalized, lambda factor: factor)
+
     @property
     def _batched(self) -> bool:
-        return self.input.dim() > len(self.module.normalized_shape)
+        return self.input.dim() > len(self.normalized_shape)
 
     def _aligned_shape(self, entries: int) -> tuple[int, ...]:
-        shape = self.module.normalized_shape
+        shape = self.normalized_shape
         return (*[1] * (self.input.dim() - self._batched - len(shape)), *shape)
 
     def _mean(self, tensor: Tensor) -> Tensor:
-        return tensor.mean(tuple(range(-len(self.module.normalized_shape), 0)), keepdim=True)
+        return tensor.mean(tuple(range(-len(self.normalized_shape), 0)), keepdim=True)
 
 
 @register(nn.LayerNorm)
 class LayerNormDerivatives(_TrailingNormalization):
-    """Mean and variance over the last axes. A saved ``module.inverse_deviation`` comes with its ``module.mean``."""
+    """Mean and variance over the last axes. A saved ``inverse_deviation`` comes with its ``mean``."""
+
+    mean, inverse_deviation = _row_statistic("result1"), _row_statistic("result2")
+
+    def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
+        if self.mean is None or not fusable(mat, self.input):
+            return super().jac_t_mat_prod(mat)
+        return self._fused(mat, self.mean, self.inverse_deviation, self.weight)
 
     def _inverse_deviation(self) -> Tensor:
         return super()._inverse_deviation() if torch.is_grad_enabled() else self._statistics()[1]
@@ -110,50 +160,70 @@ class LayerNormDerivatives(_TrailingNormalization):
         return (self.input - mean).mul_(inverse_deviation)
 
     def _projected(self, mat: Tensor) -> Tensor:
-        too_small = len(mat) != 1 and (self.input.numel() < _LOOP_ENTRIES or len(mat) == 0)
-        if torch.is_grad_enabled() or too_small or mat.dtype != self.input.dtype:
-            return super()._projected(mat)
-        saved = self.input, self.module.normalized_shape, *self._statistics(), None, None
-        vectors = [torch.ops.aten.native_layer_norm_backward(v, *saved, [True, False, False])[0] for v in mat]
-        return torch.stack(vectors) if len(vectors) > 1 else torch.unsqueeze(vectors[0], 0)
+        return self._fused(mat, *self._statistics(), None) if fusable(mat, self.input) else super()._projected(mat)
 
-    def _statistics(self) -> tuple[Tensor, ...]:
+    def _fused(self, mat: Tensor, mean: Tensor, inverse_deviation: Tensor, weight: Tensor | None) -> Tensor:
+        rest = self.input, self.normalized_shape, mean, inverse_deviation, weight, None, [True, False, False]
+        return by_vector(lambda u: aten.native_layer_norm_backward(u, *rest)[0], mat)
+
+    def _statistics(self) -> tuple[Tensor, Tensor]:
         """The mean and the inverse deviation, as constants."""
 
         def compute() -> Tensor:
-            shape = self.module.normalized_shape
+            shape = self.normalized_shape
             return torch.stack(torch.native_layer_norm(widened(self.input), shape, None, None, self._eps)[1:])
 
-        if hasattr(self.module, "inverse_deviation"):
-            return widened(self.module.mean), widened(self.module.inverse_deviation)
-        return self._cached("statistics", compute).unbind()
+        if self.mean is not None:
+            return widened(self.mean), widened(self.inverse_deviation)
+        mean, inverse_deviation = self._cached("statistics", compute)
+        return mean, inverse_deviation
 
 
 @register(nn.RMSNorm)
 class RMSNormDerivatives(_TrailingNormalization):
     """As LayerNorm, with no mean taken off."""
 
+    inverse_deviation = _row_statistic("result1")
+
     def _centered(self, tensor: Tensor) -> Tensor:
         return tensor
 
     @property
     def _eps(self) -> float:
-        if self.module.eps is None:
+        if self.eps is None:
             return torch.finfo(torch.promote_types(self.input.dtype, torch.float32)).eps
-        return float(self.module.eps)
+        return float(self.eps)
 
 
 def _spatial_mean(tensor: Tensor, dims: int) -> Tensor:
     return tensor.mean(tuple(range(-dims, 0)), keepdim=True) if dims else tensor
 
 
+def _group_statistic(name: str) -> Argument[Any]:
+    """``[N, C, 1, ...]``, from the value for each group that the node saves as ``name``."""
+
+    def read(call: SavedCall) -> Any:
+        by_channel = call.tensor(name).detach().repeat_interleave(call.shape[1] // call.setting("group"), 1)
+        return by_channel.view(*call.shape[:2], *[1] * (len(call.shape) - 2))
+
+    return Argument(read, None)
+
+
 @register(nn.GroupNorm)
 class GroupNormDerivatives(_Normalization):
     """Mean and variance over space and each group of channels."""
 
+    num_groups = Argument[int](lambda call: call.setting("group"))
+    mean, inverse_deviation = _group_statistic("result1"), _group_statistic("result2")
+
+    def weight_block(self, mat: Tensor) -> Block:
+        if self.mean is None or not _has_planes(mat, self.input):
+            return super().weight_block(mat)
+        return _channel_sums(mat, self.input, self.mean.flatten(1), self.inverse_deviation.flatten(1))
+
     def _mean(self, tensor: Tensor) -> Tensor:
         dims = self.input.dim() - 2
-        groups = torch.unflatten(_spatial_mean(tensor, dims), -dims - 1, (self.module.num_groups, -1))
+        groups = torch.unflatten(_spatial_mean(tensor, dims), -dims - 1, (self.num_groups, -1))
         return groups.mean(-dims - 1, keepdim=True).expand_as(groups).flatten(-dims - 2, -dims - 1)
 
 
@@ -168,6 +238,9 @@ class BatchStatisticsDerivatives(_Normalization):
 class _RunningNormalization(_Normalization):
     """A layer that may use stored statistics. It is then an affine map of each channel."""
 
+    running_mean, running_var = saved("running_mean"), saved("running_var")
+    _stored = True  # as it is for every node that this class is bound to
+
     def __init__(self, module: Any, input: Tensor, output: Tensor) -> None:
         super().__init__(module, input, output)
         self._stored = self._uses_stored_statistics()  # the module may change mode before a product
@@ -181,6 +254,8 @@ class _RunningNormalization(_Normalization):
     def weight_block(self, mat: Tensor) -> Block:
         if not self._stored:
             return super().weight_block(mat)
+        if self._batched and _has_planes(mat, self.input):
+            return _channel_sums(mat, self.input, self.running_mean, self._inverse_deviation().flatten())
         # Centring a few rows at a time, and scaling only the sums, spares two passes over the whole input.
         sums = self._row_sums("weight", mat, self._cached_like(mat, "input", lambda: self.input), self._centered)
         return DenseBlock(sums.values * self._inverse_deviation().flatten())
@@ -191,10 +266,10 @@ class _RunningNormalization(_Normalization):
     def _inverse_deviation(self) -> Tensor:
         if not self._stored:
             return super()._inverse_deviation()
-        return self._cached("stored", lambda: (self._aligned(widened(self.module.running_var)) + self._eps).rsqrt())
+        return self._cached("stored", lambda: (self._aligned(widened(self.running_var)) + self._eps).rsqrt())
 
     def _centered(self, tensor: Tensor) -> Tensor:
-        return widened(tensor) - self._aligned(self.module.running_mean) if self._stored else super()._centered(tensor)
+        return widened(tensor) - self._aligned(self.running_mean) if self._stored else super()._centered(tensor)
 
     def _rescaled(self, mat: Tensor) -> Tensor:
         return times(mat, self._cached("scale", lambda: self._weighted(self._inverse_deviation())))

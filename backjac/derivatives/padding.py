@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from backjac.derivatives._stacks import from_memory_order, memory_order
+from backjac.derivatives.arguments import Argument
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
 
@@ -21,17 +22,20 @@ def _in_memory_order(mat: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 class _Padding(Derivatives):
     reads_input = False
+    padding = Argument[tuple[int, ...]]()
 
     @property
     def _widths(self) -> dict[int, tuple[int, int]]:
         """The widths before and after, by axis of a stack."""
-        padding = self.module.padding
+        padding = self.padding
         return {self.input.dim() - i: pair for i, pair in enumerate(zip(padding[::2], padding[1::2]))}
 
 
 @register(nn.ConstantPad1d, nn.ConstantPad2d, nn.ConstantPad3d, nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d)
 class ConstantPadDerivatives(_Padding):
     """J pads with zeros, whatever the constant, and Jᵀ crops."""
+
+    padding = Argument(lambda call: call.setting("pad"))
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
         return self._padded(mat, 1)

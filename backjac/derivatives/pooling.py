@@ -13,11 +13,14 @@ from torch import Tensor, nn
 from backjac._memory import fresh
 from backjac.derivatives._spatial import SpatialDerivatives, register_1d_2d_3d
 from backjac.derivatives._stacks import aten, has_channels_last
+from backjac.derivatives.arguments import Argument, saved
 
 
 @register_1d_2d_3d(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 class MaxPoolDerivatives(SpatialDerivatives):
     """J gathers each window's winner, and Jᵀ adds into it. Ties go the way of the forward pass."""
+
+    indices = saved("result1", None)
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
         last = has_channels_last(mat, self._dims)
@@ -51,8 +54,7 @@ class MaxPoolDerivatives(SpatialDerivatives):
         """For each output entry, the position of its winner in a line."""
 
         def positions() -> Tensor:
-            indices = getattr(self.module, "indices", None)
-            indices = self._indices() if indices is None else indices
+            indices = self._indices() if self.indices is None else self.indices
             if channels_last:
                 channels = indices.shape[-self._dims - 1]
                 offsets = torch.arange(channels, device=indices.device).view(-1, *[1] * self._dims)
@@ -108,6 +110,10 @@ class _Averaging(SpatialDerivatives):
 class AvgPoolDerivatives(_Averaging):
     """J averages each window, and Jᵀ spreads each entry over its window."""
 
+    kernel_size, stride, padding = Argument[Any](), Argument[Any](), Argument[Any]()
+    ceil_mode, count_include_pad = Argument[bool](), Argument[bool]()
+    divisor_override = Argument[int | None](default=None)
+
     def _pooled(self, images: Tensor) -> Tensor:
         return (aten.avg_pool3d if self._dims == 3 else aten.avg_pool2d)(images, *self._settings())
 
@@ -120,9 +126,9 @@ class AvgPoolDerivatives(_Averaging):
             values = [value] if isinstance(value, int) else list(value)
             return [for_height, *values] if self._dims == 1 else values * (self._dims // len(values))
 
-        m = self.module
-        window = per_axis(m.kernel_size, 1), per_axis(m.stride or m.kernel_size, 1), per_axis(m.padding, 0)
-        return *window, m.ceil_mode, m.count_include_pad, getattr(m, "divisor_override", None)
+        stride = self.stride or self.kernel_size
+        window = per_axis(self.kernel_size, 1), per_axis(stride, 1), per_axis(self.padding, 0)
+        return *window, self.ceil_mode, self.count_include_pad, self.divisor_override
 
 
 @register_1d_2d_3d(nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)

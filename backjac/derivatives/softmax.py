@@ -5,20 +5,26 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from backjac.derivatives._stacks import widened
+from backjac.derivatives._stacks import aten, by_vector, fusable, widened
+from backjac.derivatives.arguments import Argument, saved
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
 
 
 class _Normalized(Derivatives):
     reads_input = False
+    output, dim = saved("result"), Argument[int | None]()
+
+    @property
+    def _axis(self) -> int:
+        rank = self.output.dim()
+        if self.dim is None:  # PyTorch's implicit choice
+            return 0 if rank in (0, 1, 3) else 1
+        return self.dim % max(rank, 1)
 
     def _sum(self, mat: Tensor) -> Tensor:
         """The sum of a stack along the layer's axis."""
-        rank, dim = self.output.dim(), self.module.dim
-        if dim is None:  # PyTorch's implicit choice
-            dim = 0 if rank in (1, 3) else 1
-        return mat.sum(dim % rank + 1, keepdim=True) if rank else mat
+        return mat.sum(self._axis + 1, keepdim=True) if self.output.dim() else mat
 
 
 @register(nn.Softmax)
@@ -26,6 +32,8 @@ class SoftmaxDerivatives(_Normalized):
     """J = Jᵀ = diag(y) - y yᵀ along ``dim``."""
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
+        if fusable(mat, self.output):
+            return by_vector(lambda v: aten._softmax_backward_data(v, self.output, self._axis, v.dtype), mat)
         probabilities = self._cached_like(mat, "probabilities", lambda: widened(self.output))
         weighted = mat * probabilities
         return torch.addcmul(weighted, probabilities, self._sum(weighted), value=-1).to(mat.dtype)
@@ -42,6 +50,8 @@ class LogSoftmaxDerivatives(_Normalized):
         return (mat - self._sum(mat * self._probabilities(mat))).to(mat.dtype)
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
+        if fusable(mat, self.output):
+            return by_vector(lambda u: aten._log_softmax_backward_data(u, self.output, self._axis, u.dtype), mat)
         return torch.addcmul(mat, self._probabilities(mat), self._sum(widened(mat)), value=-1).to(mat.dtype)
 
     def _probabilities(self, mat: Tensor) -> Tensor:

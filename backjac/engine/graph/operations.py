@@ -73,8 +73,9 @@ class Layer(Operation):
 
     def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
         roles, layer, mat = self.binding.roles, self.derivatives, self._mat(stacks)
-        results = super().vjp(stacks, [slot for slot in slots if slot not in roles])
-        for slot in filter(roles.__contains__, slots):
+        served = [slot for slot in slots if slot in roles and not (self.binding.input_by_node and roles[slot] == INPUT)]
+        results = super().vjp(stacks, [slot for slot in slots if slot not in served])
+        for slot in served:
             stack = layer.jac_t_mat_prod(mat) if roles[slot] == INPUT else layer.param_jac_t_mat_prod(roles[slot], mat)
             stack = stack.mT if slot == self.binding.transposed else stack
             results[slot] = unbroadcast(stack.reshape(len(mat), *self.inputs[slot].shape), self.inputs[slot])
@@ -122,7 +123,7 @@ def bind(step: Call) -> Binding | None:
 
 def choose_operation(step: Call, rules: bool = True) -> Callable[[Call], Operation]:
     """What makes the step's operation. It holds no node, so it serves this step in every graph of the same form."""
-    if rules and (binding := bind(step)):
+    if (rules or step.rule.needs_layer) and (binding := bind(step)):
         return functools.partial(Layer, binding=binding)
     direct = step.rule.direct
     return direct if direct and direct.serves(step) else Operation

@@ -67,6 +67,7 @@ class Binding(NamedTuple):
         roles: For each slot that the class serves, `INPUT` or the name of the parameter.
         rows: How many independent rows the class sees on axis 0.
         transposed: The slot, if any, that holds the transpose of the class's parameter.
+        input_by_node: Whether Jᵀ u for the input is left to the node, whose fused kernel the class cannot beat.
     """
 
     layer: str
@@ -74,6 +75,7 @@ class Binding(NamedTuple):
     roles: Mapping[int, str]
     rows: int = 1
     transposed: int | None = None
+    input_by_node: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +125,8 @@ class Rule:
     keeps_factors: bool = False
     #: Which derivative class serves a step, if one does.
     layer: Callable[[Call], Binding | None] | None = None
+    #: Its node has no second derivative, so the class serves even where nodes are preferred.
+    needs_layer: bool = False
     #: The `Operation` that computes its products without the node, for the steps that it says it ``serves``.
     direct: type[Any] | None = None
 

@@ -10,8 +10,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
+from backjac import derivatives
 from backjac.engine._torch import Node, aligned_edges, kind_of
 from backjac.engine.graph import axes, bindings, direct, fused, kinds
+from backjac.engine.graph.bindings import plain, spatial
 from backjac.engine.graph.rule import EVERY, Rule
 
 _RULES: dict[str, Rule] = {}
@@ -83,7 +87,7 @@ _add("Transpose", _view, permutes=True, axis=axes.transposed, settings=("dim0", 
 _add("Permute", _view, permutes=True, axis=axes.permuted, settings=("dims",))
 _add("Slice", _view, selects=True, axis=axes.sliced)
 _add("Select", _view, selects=True, axis=axes.reduced, settings=_DIM)
-_add("ConstantPadNd", _view, axis=axes.padded, settings=("pad",))
+_add("ConstantPadNd", _view, axis=axes.padded, settings=("pad",), layer=plain(derivatives.ConstantPadDerivatives))
 _add("Stack", axis=axes.stacked, settings=_DIM, vmap=True, **_LINEAR)
 _add("Repeat", broadcasts=EVERY, repeats=True, vmap=True, **_LINEAR)
 _add("AsStrided Diagonal MaskedSelect", **_LINEAR)
@@ -93,7 +97,7 @@ _add("SelectBackward SliceBackward", vmap=True)
 
 _entrywise = Rule(elementwise=True, broadcasts=EVERY, vmap=True)
 _add(
-    """Acos Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Digamma Elu Erf Erfc Exp Exp2 Expm1 Floor Lerp Lgamma Log Log10
+    """Acos Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Digamma Erf Erfc Exp Exp2 Expm1 Floor Lerp Lgamma Log Log10
     Log1P Log2 Logaddexp NanToNum Pow Reciprocal Round Rsqrt Sgn Sign Sin Sinh Sqrt Tan Xlogy
     EluBackward GeluBackward SigmoidBackward SoftplusBackward TanhBackward ThresholdBackward""",
     _entrywise,
@@ -107,18 +111,28 @@ _add("Mul", _entrywise, linear=_BILINEAR)
 _add("Div", _entrywise, linear=({0},))
 _add("Addcmul", _entrywise, linear=({0, 1}, {0, 2}))
 _add("Addcdiv", _entrywise)
-_add("PreluKernel", _entrywise, linear=_BILINEAR, kinked=True)
+_add("PreluKernel", _entrywise, linear=_BILINEAR, kinked=True, layer=bindings.prelu)
 _add("Abs Clamp ClampMax ClampMin Maximum Minimum Threshold", _entrywise, **_KINKED)
 _add("Hardshrink Softshrink", _entrywise, vmap=False, **_KINKED)
 _add("Hardsigmoid", _entrywise, vmap=False, write_out_plain=fused.hardsigmoid, **_KINKED)
-_add("Relu LeakyRelu Hardtanh", _entrywise, layer=bindings.plain_layer, **_KINKED)
-_add("Sigmoid Tanh Hardswish Gelu Softplus Silu", _entrywise, layer=bindings.plain_layer)
-_add("Mish LogSigmoid", _entrywise, layer=bindings.plain_layer, vmap=False)
+_add("Relu", _entrywise, layer=plain(derivatives.ReLUDerivatives), **_KINKED)
+_add("LeakyRelu", _entrywise, layer=plain(derivatives.LeakyReLUDerivatives, needs="self"), **_KINKED)
+_add("Hardtanh", _entrywise, layer=plain(derivatives.HardtanhDerivatives), **_KINKED)
+_add("Sigmoid", _entrywise, layer=plain(derivatives.SigmoidDerivatives))
+_add("Tanh", _entrywise, layer=plain(derivatives.TanhDerivatives))
+_add("Hardswish", _entrywise, layer=plain(derivatives.HardswishDerivatives))
+_add("Elu", _entrywise, layer=plain(derivatives.ELUDerivatives, needs="self"))
+_add("Gelu", _entrywise, layer=plain(derivatives.GELUDerivatives))
+_add("Softplus", _entrywise, layer=plain(derivatives.SoftplusDerivatives))
+_add("Silu", _entrywise, layer=plain(derivatives.SiLUDerivatives))
+_add("Mish", _entrywise, layer=plain(derivatives.MishDerivatives), vmap=False)
+_add("LogSigmoid", _entrywise, layer=plain(derivatives.LogSigmoidDerivatives), vmap=False)
 
 # ---- along an axis ----
 
 _along = Rule(axis=axes.along_dim, settings=_DIM, vmap=True)
-_add("Softmax LogSoftmax SafeSoftmax", _along, layer=bindings.plain_layer)
+_add("Softmax SafeSoftmax", _along, layer=plain(derivatives.SoftmaxDerivatives))
+_add("LogSoftmax", _along, layer=plain(derivatives.LogSoftmaxDerivatives))
 _add("Cat Cumsum Flip Roll", _along, **_LINEAR)
 _add("Cumprod Glu", _along, vmap=False)
 _add("Sort", _along, **_KINKED)
@@ -137,12 +151,13 @@ _add("Prod", _reduction, vmap=False)
 # ---- by indices ----
 
 _add("Gather", _along, selects=True, looks_up=True, **_LINEAR)
-_table: dict[str, Any] = {"looks_up": True, "layer": bindings.indexed_table, "key": bindings.table_key, **_LINEAR}
+_table: dict[str, Any] = {"looks_up": True, "layer": bindings.indexed_table, "key": bindings.indexes_a_table, **_LINEAR}
 _add("IndexSelect", _along, selects=True, **_table)
 _add("Index", vmap=True, **_table)
 _add("IndexAdd IndexPut ScatterAdd", **_LINEAR)
-_add("Embedding", looks_up=True, layer=bindings.embedding, settings=("scale_grad_by_freq", "sparse"), **_LINEAR)
-_add("EmbeddingBag", looks_up=True)
+_lookup = Rule(looks_up=True, settings=("scale_grad_by_freq", "sparse"))
+_add("Embedding", _lookup, layer=bindings.embedding, **_LINEAR)
+_add("EmbeddingBag", _lookup, layer=bindings.embedding_bag, needs_layer=True, linear=_BILINEAR, kinked=True)
 
 # ---- products ----
 
@@ -166,14 +181,14 @@ _add(
     UpsampleLinear1D UpsampleBilinear2D UpsampleBicubic2D UpsampleTrilinear3D""",
     _resampling,
 )
-_add(
-    """AvgPool2D AvgPool3D AdaptiveAvgPool2D AdaptiveAvgPool3D ReflectionPad1D ReflectionPad2D ReflectionPad3D
-    ReplicationPad1D ReplicationPad2D ReplicationPad3D""",
-    _resampling,
-    layer=bindings.plain_layer,
-)
-_add("MaxPool2DWithIndices AdaptiveMaxPool2D", _rows, max_pools=2, layer=bindings.plain_layer, **_KINKED)
-_add("MaxPool3DWithIndices AdaptiveMaxPool3D", _rows, max_pools=3, layer=bindings.plain_layer, **_KINKED)
+for _n in (1, 2, 3):
+    _add(f"ReflectionPad{_n}D", _resampling, layer=plain(derivatives.ReflectionPadDerivatives))
+    _add(f"ReplicationPad{_n}D", _resampling, layer=plain(derivatives.ReplicationPadDerivatives))
+for _n in (2, 3):  # pooling in one dimension runs as pooling in two
+    _add(f"AvgPool{_n}D", _resampling, layer=spatial(getattr(nn, f"AvgPool{_n}d")))
+    _add(f"AdaptiveAvgPool{_n}D", _resampling, layer=spatial(getattr(nn, f"AdaptiveAvgPool{_n}d")))
+    _add(f"MaxPool{_n}DWithIndices", _rows, max_pools=_n, layer=spatial(getattr(nn, f"MaxPool{_n}d")), **_KINKED)
+    _add(f"AdaptiveMaxPool{_n}D", _rows, max_pools=_n, layer=spatial(getattr(nn, f"AdaptiveMaxPool{_n}d")), **_KINKED)
 _add("MaxUnpool2D MaxUnpool3D NllLoss NllLoss2D", _rows, **_LINEAR)
 
 # ---- normalisation ----
@@ -185,7 +200,7 @@ _add("NativeBatchNormLegitNoTraining", _batch_norm)
 _add("NativeBatchNorm NativeBatchNormLegit CudnnBatchNorm MiopenBatchNorm", _batch_norm, settings=("training",))
 _trailing = Rule(axis=axes.trailing_norm, linear=({1, 2},), settings=("normalized_shape",))
 _add("NativeLayerNorm", _trailing, layer=bindings.layer_norm)
-_add("FusedRmsNorm", _trailing)
+_add("FusedRmsNorm", _trailing, layer=bindings.rms_norm)
 _add("NativeGroupNorm", _rows, linear=({1, 2},), layer=bindings.group_norm)
 _add("WeightNormInterface", write_out_plain=fused.weight_norm)
 
