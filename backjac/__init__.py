@@ -18,6 +18,7 @@ from backjac.jacobians import (
     vjp,
 )
 from backjac.losses import register_loss
+from backjac.noise import gradient_noise_scale
 
 __version__ = "0.1.0"
 
@@ -37,6 +38,7 @@ __all__ = [
     "extend",
     "extensions",
     "extract",
+    "gradient_noise_scale",
     "hessian",
     "input_jacobian",
     "jacobian",

@@ -19,17 +19,9 @@ from backjac.errors import BatchError, UnsupportedError
 from backjac.extensions.base import Extension, Result, Summed
 from backjac.extensions.batches import store_reduced, unreduced_results
 from backjac.extensions.kronecker import KroneckerExtension
+from backjac.extensions.scaling import DEGREES
 
 __all__ = ["all_reduce"]
-
-#: The power of the loss's scale that each sum carries.
-_DEGREES: dict[type[Extension], int] = {
-    extensions.SumGradSquared: 2,
-    extensions.DiagGGNExact: 1,
-    extensions.DiagGGNMC: 1,
-    extensions.DiagHessian: 1,
-    extensions.DiagHessianMC: 1,
-}
 
 
 def all_reduce(
@@ -74,7 +66,9 @@ def all_reduce(
     variances = [job for job in jobs if isinstance(job[1], extensions.Variance)]
     factors = [job for job in jobs if isinstance(job[1], KroneckerExtension)]
     values = [
-        *ranks.sum([result.value.detach() * weight ** (_degree(extension) or 0) for _, extension, result in sums]),
+        *ranks.sum(
+            [result.value.detach() * weight ** DEGREES.get(type(extension), 0) for _, extension, result in sums]
+        ),
         *_variances([result for _, _, result in variances], weight, samples / sum(sizes), ranks),
         *(_factors(parameter, result.extra, weight, ranks) for parameter, _, result in factors),
     ]
@@ -98,14 +92,10 @@ def _check(layouts: Sequence[object], counts: Sequence[float], asked: Sequence[E
             raise UnsupportedError(
                 f"{name} of a joined batch does not follow from that of its parts. Use KFAC or KFLR."
             )
-        if reduction == "mean" and isinstance(extension, Summed) and _degree(extension) is None:
+        if reduction == "mean" and isinstance(extension, Summed) and type(extension) not in DEGREES:
             raise UnsupportedError(
                 f'{name} cannot be rescaled to a mean over all ranks. Use a loss with reduction="sum".'
             )
-
-
-def _degree(extension: Extension) -> int | None:
-    return _DEGREES.get(type(extension))
 
 
 def _variances(results: Sequence[Result], weight: float, share: float, ranks: Ranks) -> list[Tensor]:

@@ -254,6 +254,22 @@ def unreduced_results(parameters: Iterable[Tensor]) -> list[tuple[Tensor, Extens
     ]
 
 
+def has_its_gradient(parameter: Tensor) -> bool:
+    """Whether ``.grad`` is as the parameter's last pass under `extract` left it."""
+    record, grad = _records.get(parameter), parameter.grad
+    if record is None or record.grad is None:
+        return record is not None and grad is None
+    return grad is not None and record.grad() is grad and record.grad_version == version(grad)
+
+
+def rewrite(parameter: Tensor, extension: Extension, result: Result) -> None:
+    """Replace a result of the last batch, together with what `Extension.merge` needs of it."""
+    record = _records[parameter]
+    record.batch.details[record, extension.attribute] = result._replace(value=None)
+    round_all(values := {parameter: result.value}, record.batch.dtype)
+    setattr(parameter, extension.attribute, values[parameter])
+
+
 def store_reduced(results: Sequence[tuple[Tensor, Extension, Any]]) -> None:
     """Store values that belong to all ranks, in the dtype that `extract` was given. No pass can continue them."""
     dtype = _records[results[0][0]].batch.dtype if results else None

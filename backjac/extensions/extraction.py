@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from backjac._compile import Eager
 from backjac.engine import Gradient, Objective, Results, compute
 from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.listeners import Listener, listeners, objective_of
@@ -62,10 +63,10 @@ class extract:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point dtype such as torch.float32, but got {dtype!r}.")
         self._options = _Options(extensions, extension_hook, debug, retain_graph, accumulate, dtype)
-        self._open: dict[int, list[_Extraction]] = {}  # by thread, since threads may share this object
+        self._open: dict[int, list[Extraction]] = {}  # by thread, since threads may share this object
 
     def __enter__(self) -> extract:
-        self._open.setdefault(threading.get_ident(), []).append(_Extraction(self._options))
+        self._open.setdefault(threading.get_ident(), []).append(Extraction(self._options))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -88,18 +89,23 @@ class _Retained(NamedTuple):
     earlier: Earlier
 
 
-class _Extraction(Listener):
+class Extraction(Listener):
     """One open `extract` block."""
 
     def __init__(self, options: _Options) -> None:
         self._options, self._thread = options, threading.get_ident()
         self._batch: Batch | None = None
         self._retained: _Retained | None = None
+        self._eager = Eager()
         self.listen()
+
+    def close(self) -> None:
+        super().close()
+        self._eager.close()
 
     def request(self, backward: Backward) -> Request | None:
         # A pass belongs to the innermost block of its own thread or else, to that of the thread of the forward pass.
-        innermost = {block._thread: block for block in listeners() if isinstance(block, _Extraction)}
+        innermost = {block._thread: block for block in listeners() if isinstance(block, Extraction)}
         own = innermost.get(threading.get_ident())
         if innermost[self._thread] is not self or own not in (self, None):
             return None
@@ -109,8 +115,9 @@ class _Extraction(Listener):
         if not objective.outputs:
             raise NotExtendedError(
                 "This backward pass under extract met no output of an extended model. Call backjac.extend(model) "
-                "before the forward pass, and make that pass with model(x), outside backjac.disable() and without "
-                "torch.compile. The model must return its tensors bare, or in tuples, lists, mappings or dataclasses."
+                "before the forward pass, and make that pass with model(x), outside backjac.disable(). Under "
+                "torch.compile, make it inside the extract block, where it runs eagerly. The model must return its "
+                "tensors bare, or in tuples, lists, mappings or dataclasses."
             )
         if not objective.parameters:
             return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -83,6 +83,10 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
             ValueError: If it is incomplete, not finite, or was written by another optimizer, by a later release or
                 for other parameters. Nothing has changed then.
         """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"load_state_dict takes the state itself, but got {state_dict!r}. Read a file with torch.load."
+            )
         checked: dict[str, Any] = {}
 
         def check(_: object, saved: dict[str, Any]) -> dict[str, Any]:

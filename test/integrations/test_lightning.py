@@ -1,0 +1,102 @@
+"""Lightning's Trainer, against a plain loop and plain autograd."""
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch.utils.data import DataLoader
+
+from backjac.errors import UnsupportedError
+from backjac.extensions import BatchL2Grad, Variance
+from backjac.integrations.lightning import ExtractCallback
+from backjac.optim import KFAC, DiagonalNewton
+from test.integrations.models import IDS, Snapshots, assert_trained, flat, llama
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+both_classes = pytest.mark.parametrize("make", [KFAC, DiagonalNewton])
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, make=None, lora=False, manual=False, skips=False):
+        super().__init__()
+        self.net, self.make, self.automatic_optimization, self.skips = llama(lora), make, not manual, skips
+        if lora:
+            self.net.gradient_checkpointing_enable()
+
+    def training_step(self, ids, index):
+        if self.skips and self.global_step == 1:
+            return None
+        loss = self.net(input_ids=ids, labels=ids).loss
+        if self.automatic_optimization:
+            return loss
+        self.manual_backward(loss / 2)
+        if index % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        return None
+
+    def configure_optimizers(self):
+        return self.make(self, seed=0) if self.make else torch.optim.Adam(self.parameters(), 0.01)
+
+
+def fit(module, folder, steps=3, resume=None, scaler=False, **options):
+    if scaler:  # what precision="16-mixed" does on a GPU
+        options["plugins"] = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 256.0, growth_interval=2))
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    options["accumulate_grad_batches"] = 2 if module.automatic_optimization else 1
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=steps, default_root_dir=folder, **quiet, **options)
+    trainer.fit(module, DataLoader(IDS, batch_size=4), ckpt_path=resume)
+    return trainer
+
+
+@both_classes
+@pytest.mark.parametrize(
+    ("kind", "options", "tolerance"),
+    [
+        ({"lora": True}, {"gradient_clip_val": 0.5}, 1e-3),
+        ({"manual": True}, {}, 1e-3),
+        ({}, {"scaler": True}, 0.1),
+        ({}, {"precision": "bf16-mixed"}, 0.2),
+    ],
+    ids=["checkpointed lora", "manual", "float16", "bfloat16"],
+)
+def test_our_optimizer_and_the_callback(make, kind, options, tolerance, tmp_path):
+    callback = ExtractCallback(BatchL2Grad(), Variance(), every=2, on_step=(seen := Snapshots(lambda own: own.net)))
+    fit(module := Module(make, **kind), tmp_path, callbacks=[callback], **options)
+    assert_trained(module.net, make, tolerance, "lora" in kind, options.get("gradient_clip_val"))
+    seen.check([2], tolerance, "lora" in kind)
+
+
+@both_classes
+def test_resumes_bit_for_bit(make, tmp_path):
+    fit(whole := Module(make), tmp_path, 4)
+    fit(Module(make), tmp_path, 2).save_checkpoint(tmp_path / "two.ckpt")
+    fit(resumed := Module(make), tmp_path, 4, resume=tmp_path / "two.ckpt")
+    assert torch.equal(flat(resumed), flat(whole))
+
+
+def test_the_callback_with_adam_and_a_scaler(tmp_path):
+    callback = ExtractCallback(BatchL2Grad(), Variance(), on_step=(seen := Snapshots(lambda own: own.net)))
+    fit(Module(), tmp_path, callbacks=[callback], scaler=True, gradient_clip_val=0.1)
+    seen.check([1, 2, 3], 0.05)
+
+
+def test_a_skipped_step_is_no_error(tmp_path):
+    seen = Snapshots(lambda module: module.net)
+    callback = ExtractCallback(BatchL2Grad(), Variance(), on_step=seen)
+    assert fit(Module(KFAC, skips=True), tmp_path, callbacks=[callback]).optimizers[0].steps == 2
+    seen.check([1, 3], 1e-3)
+
+
+def test_an_exception_takes_the_hooks_off(tmp_path):
+    module = Module()
+    module.net.lm_head.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(module, tmp_path, callbacks=[ExtractCallback(BatchL2Grad())])
+    assert not module.net._forward_hooks
+
+
+def test_several_optimizers_are_refused(tmp_path):
+    module = Module(lambda own, seed: [torch.optim.SGD(own.parameters()) for _ in range(2)], manual=True)
+    with pytest.raises(UnsupportedError, match="several optimizers"):
+        fit(module, tmp_path, callbacks=[ExtractCallback(BatchL2Grad())])
