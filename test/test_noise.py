@@ -60,7 +60,7 @@ def test_the_scale_of_the_loss_can_be_taken_out(device):
         torch.manual_seed(0)
         names = "BatchGrad BatchL2Grad BatchDotGrad SumGradSquared Variance KFAC KFLR DiagHessian DiagHessianMC"
         names += " DiagGGNExact DiagGGNMC BatchDiagGGNExact BatchDiagGGNMC BatchDiagHessian SqrtGGNExact SqrtGGNMC"
-        direction = {parameter: torch.ones_like(parameter) for parameter in model.parameters()}
+        direction = {parameter: torch.ones_like(parameter)[None] for parameter in model.parameters()}
         with backjac.extract(*(getattr(E, name)() for name in names.split()), E.GradDot(direction), E.ProjectedGrad(2)):
             (scale * F.cross_entropy(model(x), y)).backward()
         rescale(model.parameters(), 1 / scale)
