@@ -18,8 +18,9 @@ from backjac.engine import Objective, tensors_in
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
 from backjac.jacobians._arguments import Params
 from backjac.operators._data import Data, batches_of
-from backjac.operators._model import Model, rounding_of
+from backjac.operators._model import Model
 from backjac.operators._reduction import Forward, Reduction, Stated
+from backjac.operators._snapshot import Snapshot
 
 Visit = Callable[[Objective, torch.Generator], None]
 """Gets one batch's share of the loss, and random numbers that are the same for that batch in every pass."""
@@ -62,17 +63,24 @@ class Problem:
         check_deterministic: bool = True,
         progress: bool = False,
         group: dist.ProcessGroup | None = None,
+        **unknown: Any,
     ) -> None:
+        if unknown:
+            raise TypeError(
+                f"This operator has no argument '{next(iter(unknown))}'. Beside its own, it takes "
+                f"{', '.join(Options.__annotations__)}. A damping is an argument of solve and the other methods."
+            )
         if isinstance(model, DistributedDataParallel):
             group, model = group or model.process_group, model.module
-        self.model, self.ranks, self.progress = Model(model, lossfunc, params), Ranks(group), progress
+        self.model = Model(model, lossfunc, params)
+        self.ranks, self.progress = Ranks(group, self.model.device), progress
         self._batches, self._stated = batches_of(data), reduction
         self._squared, self._ordered, self._checks = squared, ordered, check_deterministic
         self._seed = _seed_from(generator) + (self.ranks.rank << 22)
         self.is_single = isinstance(self._batches, list) and len(self._batches) == 1
         self._needs_weights = not self.is_single or self.ranks.size > 1 or squared
         self.epoch = 0
-        self._state: list[Any] = []
+        self._state: Snapshot | None = None
         self._watched: list[Tensor] = []
         self._losses: list[float] = []
         self._order: list[float] = []
@@ -81,10 +89,10 @@ class Problem:
 
     def refresh(self) -> None:
         """Take the measure of the data again if anything has changed, on any rank."""
-        if any(self.ranks.gather(self.model.state(self._watched) != self._state)):
-            self._state = []
+        if any(self.ranks.gather(self.model.snapshot(self._watched) != self._state)):
+            self._state = None
             self._survey()
-            self._state, self.epoch = self.model.state(self._watched), self.epoch + 1
+            self._state, self.epoch = self.model.snapshot(self._watched), self.epoch + 1
 
     def visit(self, visit: Visit, description: str | None) -> None:
         """One pass over this rank's batches, with a progress bar if it has a description."""
@@ -123,7 +131,7 @@ class Problem:
     def _examine(self, batch: Forward) -> None:
         """Note what the forward pass reads and how precise it is, and refuse one that is random."""
         self._watched = [*batch.objective.leaves, *(tensors_in(self._batches) if self.is_single else ())]
-        self._slack = rounding_of(batch)
+        self._slack = max(batch.output_rounding ** (2 / 3), batch.inner_rounding / 8)
         if self._checks:
             self.model.check_deterministic(batch)
 

@@ -29,6 +29,22 @@ class Forward(NamedTuple):
     loss: Tensor
     objective: Objective
 
+    @property
+    def results(self) -> list[Tensor]:
+        """The outputs and the loss."""
+        return [tensor.detach() for tensor in tensors_in((self.output, self.loss)) if tensor.requires_grad]
+
+    @property
+    def output_rounding(self) -> float:
+        """The machine epsilon of the least precise among `results`."""
+        return max(torch.finfo(tensor.dtype).eps for tensor in self.results)
+
+    @property
+    def inner_rounding(self) -> float:
+        """That of the least precise tensor in the whole graph."""
+        dtypes = {layout.dtype for node in self.objective.nodes for layout in _torch.layouts(node)}
+        return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
+
 
 class Reduction:
     """The reduction of ``lossfunc``, as stated or else as found out.

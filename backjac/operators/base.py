@@ -303,17 +303,17 @@ class Operator(ABC):
         for part, (name, shape) in zip(vector, self.shapes.items()):
             if part.shape != shape:
                 raise ValueError(f"Parameter '{name}' has shape {list(shape)}, but its tensor has {list(part.shape)}.")
-        return self._placed([part[None] for part in vector])
+        return self._placed([part.unsqueeze(0) for part in vector])
 
     def _like(self, vector: Tensor | Sequence[Tensor], stacks: Stacks) -> Tensor | list[Tensor]:
         if not isinstance(vector, Tensor):
-            return [stack[0].to(self.dtype).contiguous() for stack in stacks]
+            return [(stack if stack.dtype == self.dtype else stack.to(self.dtype))[0].contiguous() for stack in stacks]
         return self._joined(stacks)[0] if vector.dim() == 1 else self._joined(stacks).mT
 
     def _split(self, rows: Tensor) -> Stacks:
         """From ``[V, P]``."""
-        parts = zip(rows.split_with_sizes(self._sizes, 1), self.shapes.values())
-        return self._placed([part.reshape(len(rows), *shape) for part, shape in parts])
+        count, parts = len(rows), zip(rows.split_with_sizes(self._sizes, 1), self.shapes.values())
+        return self._placed([part.reshape(count, *shape) for part, shape in parts])
 
     def _joined(self, stacks: Stacks) -> Tensor:
         """``[V, P]``."""
@@ -323,6 +323,8 @@ class Operator(ABC):
         return rows
 
     def _placed(self, stacks: Stacks) -> Stacks:
+        if all(stack.dtype == self.dtype and stack.device == device for stack, device in zip(stacks, self._devices)):
+            return stacks
         if any(stack.is_complex() for stack in stacks):
             raise TypeError("The vector is complex, and the operator real. Pass its real and imaginary parts in turn.")
         return [stack.to(device, self.dtype) for stack, device in zip(stacks, self._devices)]

@@ -18,9 +18,10 @@ from backjac._optional import progress
 from backjac.engine import Linearization, Objective, Quantity, columns_per_chunk, compute, without_autocast
 from backjac.errors import ConvergenceWarning, CoupledSamplesError, NonFiniteError, UnsupportedError
 from backjac.operators import _iterative, _lanczos
-from backjac.operators._model import checksums
+from backjac.operators._model import Model
 from backjac.operators._predictive import Prediction, from_solves
 from backjac.operators._problem import Problem
+from backjac.operators._snapshot import checksums
 from backjac.operators.base import Operator, Stacks
 from backjac.operators.solvers import Multiply
 
@@ -36,6 +37,7 @@ class _Batch:
 
     def __init__(self, product: Product, objective: Objective) -> None:
         self._product, self._objective = product, objective
+        self._is_pure: bool | None = None
 
     @functools.cached_property
     def _width(self) -> int:
@@ -46,6 +48,16 @@ class _Batch:
             return self._product(stacks)
         chunks = [self._product(list(chunk)) for chunk in zip(*(torch.split(stack, self._width) for stack in stacks))]
         return [torch.cat(parts) for parts in zip(*chunks)]
+
+    def again(self, stacks: Stacks, model: Model) -> Stacks:
+        """A product after the pass. A checkpoint runs its layers again, so buffers are spared if it writes to any."""
+        if self._is_pure:
+            return self(stacks)
+        with model.untouched():
+            before = model.snapshot() if self._is_pure is None else None
+            products = self(stacks)
+            self._is_pure = before is not None and before == model.snapshot()
+        return products
 
 
 class MatrixFree(Operator):
@@ -244,8 +256,7 @@ class MatrixFree(Operator):
                 self._kept = {problem.epoch: batch}
 
         if all(problem.ranks.gather(problem.epoch in self._kept)):
-            with problem.model.untouched():  # a checkpoint runs its layers again
-                totals.add(self._kept[problem.epoch](stacks))
+            totals.add(self._kept[problem.epoch].again(stacks, problem.model))
         else:
             self._kept = {}
             problem.visit(visit, description)
@@ -265,7 +276,7 @@ class _Totals:
         self._sums: Stacks = []
 
     def add(self, terms: Stacks) -> None:
-        terms = [term.to(torch.promote_types(term.dtype, torch.float32)) for term in terms]
+        terms = [term if term.element_size() >= 4 else term.float() for term in terms]
         self._sums = [total + term for total, term in zip(self._sums, terms)] if self._sums else terms
 
     def over_ranks(self, problem: Problem, *leading: int) -> Stacks:

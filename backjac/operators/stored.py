@@ -56,6 +56,10 @@ class Stored(Operator):
     @classmethod
     def from_state_dict(cls: type[Self], state: Mapping[str, Any]) -> Self:
         """The operator of a `state_dict`, where its tensors are. It needs no model, and computes nothing."""
+        if not isinstance(state, Mapping):
+            raise TypeError(
+                f"state must be what state_dict() returned, but got {state!r}. Open a file with torch.load."
+            )
         if (found := (state.get("operator"), state.get("version"))) != (cls.__name__, _VERSION):
             raise ValueError(
                 f"Expected the state of a {cls.__name__}, version {_VERSION}, but got {found[0]}, version {found[1]}. "

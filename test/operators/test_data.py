@@ -1,6 +1,8 @@
 """The forms of data, the weight of each batch, and what is reported."""
 
 import collections
+import contextlib
+import itertools
 import random
 from dataclasses import make_dataclass, replace
 
@@ -181,6 +183,44 @@ def test_a_language_model_that_computes_its_own_loss(device):
     jacobian, hessian = dense.ggn_parts(replace(case, loss=lambda f, _: F.cross_entropy(f[..., :-1], labels[:, 1:])))
     vector = torch.randn_like(jacobian[0])
     dense.close(operator @ vector, jacobian.T @ (hessian @ (jacobian @ vector)), 1e-5)  # its loss is in float32
+
+
+@pytest.mark.parametrize("mapping", [dict, collections.UserDict])
+@pytest.mark.parametrize("size", [7, 4, 3])
+def test_dict_batches_are_data_however_many(size, mapping, case):
+    model = Net(None, net=case.model)
+    model.forward = lambda x, labels: model.net(x)
+    data = [mapping(x=x, labels=y) for x, y in dense.batches(case, size)]
+    for form in [data, iter(data), *(data if size == 7 else [])]:
+        dense.close(dense.matrix(GGN(model, case.loss, form)), dense.ggn(case))
+
+
+def test_a_list_of_two_unlike_dicts(case):
+    x, y = {"input": case.x}, {"target": case.y}
+    dense.close(dense.matrix(GGN(case.model, lambda f, y: case.loss(f, **y), [x, y])), dense.ggn(case))
+    with pytest.raises(TypeError, match="one batch or two"):
+        GGN(case.model, case.loss, [x, x | y])
+
+
+@pytest.mark.parametrize("dropout", [False, True])
+def test_a_flipped_rounding_inside_the_model_is_no_dropout(dropout, case):
+    calls = itertools.count()
+
+    def forward(m, x):
+        hidden = m.net[:2](x.float()).bfloat16()
+        flips = torch.rand_like(hidden) < 0.5 if dropout else hidden > next(calls) % 2
+        return m.net[2]((hidden + hidden * flips / 128).float())
+
+    case.model, case.x = Net(forward, net=case.model.float()), case.x.float()
+    with pytest.raises(NondeterminismError) if dropout else contextlib.nullcontext():
+        dense.matrix(dense.build(GGN, case))
+
+
+def test_wrong_arguments_are_named(case):
+    with pytest.raises(TypeError, match="no argument 'damping'"):
+        dense.build(Kronecker, case, damping=0.1)
+    with pytest.raises(TypeError, match="state must be"):
+        Kronecker.from_state_dict("factors.pt")
 
 
 @pytest.mark.parametrize("kind", [GGN, Hessian, Fisher, Kronecker, Diagonal])

@@ -89,11 +89,23 @@ def test_one_batch_takes_no_new_forward_pass(kind, case):
     assert not calls
 
 
+def test_a_repeated_product_makes_few_calls_beside_its_sweeps(case, monkeypatch):
+    case.model = nn.Sequential(*(nn.BatchNorm1d(3) for _ in range(20)), case.model).to(case.x).eval()
+    operator, vector = dense.build(GGN, case), [torch.ones_like(p) for p in case.model.parameters()]
+    for _ in range(2):
+        operator @ vector
+    monkeypatch.setattr("backjac.operators.matrix_free._Batch.__call__", lambda _, stacks: stacks)
+    with torch.profiler.profile() as profile:
+        operator @ vector
+    assert sum(event.cpu_parent is None for event in profile.events()) < 3 * len(case.model.state_dict())
+
+
 CHANGES = {
     "in place": lambda c: c.model[0].weight.mul_(2),
     "one entry, through .data": lambda c: c.model[0].weight.data[0, 0].add_(1e-3),
     "new .data": lambda c: setattr(c.model[0].bias, "data", c.model[0].bias + 1),
     "buffer": lambda c: c.model[1].running_mean.add_(1),
+    "layer": lambda c: c.model.__setitem__(2, nn.Sigmoid()),
     "mode": lambda c: c.model.train(),
     "loss": lambda c: setattr(c.loss, "reduction", "sum"),
     "input": lambda c: c.x.mul_(2),
@@ -111,9 +123,11 @@ def test_a_change_is_followed(change, case):
     dense.close(dense.matrix(operator), dense.hessian(case))
 
 
+@pytest.mark.parametrize("small", [0, 1 << 14])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("change", [torch.neg, lambda w: w * 2, lambda w: w.flip(0), lambda w: w.flip(1)])
-def test_a_change_that_keeps_the_sum_of_the_bits_is_followed(change, dtype, device):
+def test_a_change_that_keeps_the_sum_of_the_bits_is_followed(change, dtype, small, device, monkeypatch):
+    monkeypatch.setattr("backjac.operators._snapshot._SMALL", small)
     case = dense.small(device, hidden=1024)
     model = copy.deepcopy(case.model).to(dtype)
     operator = Hessian(model, case.loss, (case.x.to(dtype), case.y))
@@ -160,6 +174,12 @@ def test_autocast_counts_only_when_the_operator_is_built(kind, case):
         inside = [plain.solve(vector, 1.0), mixed @ vector]
     torch.testing.assert_close(inside, [plain.solve(vector, 1.0), mixed @ vector], rtol=0, atol=0)
     assert not torch.equal(mixed @ vector, plain @ vector)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_compiled_model(case):
+    operator = GGN(torch.compile(case.model, backend="aot_eager"), case.loss, (case.x, case.y))
+    dense.close(dense.matrix(operator), dense.ggn(case))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
