@@ -42,7 +42,7 @@ def describe(name, thing, known):
                 continue
             if isinstance(value, property) and is_ours(value.fget):
                 yield f"{name}.{member}"
-            elif inspect.isroutine(value) and is_ours(value):
+            elif inspect.isroutine(value) and callable(value) and is_ours(value):
                 yield f"{name}.{member}{signature(value)}"
 
 
