@@ -6,6 +6,8 @@ from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.outer import OuterBlock
+from backjac.blocks.ragged import group_rows
+from backjac.blocks.stacked import StackedBlock
 from backjac.blocks.sums import add_blocks
 
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "Moment",
     "OuterBlock",
     "Sharing",
+    "StackedBlock",
     "ZeroBlock",
     "add_blocks",
+    "group_rows",
 ]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -49,9 +49,11 @@ class Block(ABC):
         positions: How many terms each value is a sum of.
         dtype: The dtype of all results: the widest among the operands, and at least float32.
         device: Where they are.
+        may_be_padded: Whether `kronecker` takes the positions of a sequence that have no gradient for padding.
     """
 
     positions = 1
+    may_be_padded = True
     _formed = False  # whether the norms were taken from the values
     _cancelled: Tensor | None = None  # until it is read: whether norms from Gram matrices lost too many digits
 
@@ -59,6 +61,11 @@ class Block(ABC):
         self.columns, self.samples, self.shape = columns, samples, torch.Size(shape)
         self.dtype, self.device, self._like = like.dtype, like.device, like
         self._moments: dict[Moment, Tensor] = {}
+
+    @property
+    def use(self) -> Hashable:
+        """For a sum of outer products: equal for the blocks whose positions can be pooled. Otherwise None."""
+        return None
 
     def prepare(self, moments: Moment) -> None:
         """Compute and cache these reductions together, so that their methods cost nothing more."""
@@ -205,6 +212,10 @@ class Block(ABC):
     def transposed(self) -> Block:
         """The block of ``p.T``, for a matrix p."""
         return _Transposed(self, self.shape[::-1])
+
+    def as_in_backpack(self) -> Block:
+        """The block whose factors BackPACK gives: for a transposed convolution, that of ``p.transpose(0, 1)``."""
+        return self
 
     # What subclasses define or override.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from backjac.blocks.algebra import weighted, with_channels
@@ -12,7 +13,7 @@ from backjac.blocks.base import Block
 from backjac.blocks.cost import Method
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.outer import OuterBlock
-from backjac.blocks.patches import Patches
+from backjac.blocks.patches import Patches, Window
 
 
 class ConvolutionBlock(OuterBlock):
@@ -28,6 +29,28 @@ class ConvolutionBlock(OuterBlock):
     def __init__(self, pixels: OuterOperand, patches: Patches, shape: Sequence[int], method: Method) -> None:
         super().__init__(pixels, patches, shape, folds_bias=pixels.stacked)
         self.method = method
+
+    def as_in_backpack(self) -> Block:
+        """A transposed convolution is an ordinary one over its input with zeros between the pixels, all mirrored."""
+        kernel, stride, padding, dilation = window = self.right.window
+        if (
+            self.left.stacked
+            or self.left.groups > 1
+            or self.shape != (self.left.features, self.right.channels, *kernel)
+        ):
+            return self
+        inputs, gradients, space = self.left.source.movedim(-1, 3), self.right.source, range(-len(kernel), 0)
+        lengths = [(size - 1) * step + 1 for size, step in zip(inputs.shape[4:], stride)]
+        spaced = inputs.new_zeros(*inputs.shape[:4], *lengths)
+        spaced[(..., *(slice(None, None, step) for step in stride))] = inputs
+        axes = zip(gradients.shape[4:], lengths, padding, window.reach)
+        margins = [(size + pad - length, reach - 1 - pad) for size, length, pad, reach in axes]
+        images = F.pad(spaced.flip(*space), [margin for pair in reversed(margins) for margin in pair])
+        patches = Patches(
+            images, False, self.dtype, 1, Window(kernel, (1,) * len(kernel), (0,) * len(kernel), dilation)
+        )
+        pixels = OuterOperand(gradients.flip(*space).movedim(3, -1), True, self.dtype)
+        return OuterBlock(pixels, patches, (self.shape[1], self.shape[0], *kernel), folds_bias=False)
 
     @property
     def _footprint(self) -> int:

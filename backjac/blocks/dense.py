@@ -136,7 +136,7 @@ class ZeroBlock(Block):
         check_sharing(sharing)
         sizes = [self.shape[0], self.shape[1:].numel()] if len(self.shape) > 1 else [self.shape.numel()]
         zeros = (self._like.new_zeros((size,) if size > max_size else (size, size)) for size in sizes)
-        return previous or KroneckerSums({None: KroneckerProduct(list(zeros))})
+        return previous if previous and previous.products else KroneckerSums({None: KroneckerProduct(list(zeros))})
 
     def transposed(self) -> Block:
         return self.reshaped(self.shape[::-1])

@@ -46,6 +46,9 @@ class OneHot(OuterOperand):
         ordered = rows.sort(1).values
         return ordered, torch.searchsorted(ordered, rows)
 
+    def masked(self, keep: Tensor) -> OuterOperand:
+        return self.on(self.source * keep)
+
     def position_means(self, counts: Tensor) -> OuterOperand:
         """The same side, standing for its means: only `second_moment` is ever asked of them."""
         return OneHot(self.source, self._size, self.dtype, 1 / counts[0].to(self.dtype))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -20,7 +20,8 @@ Sharing = Literal["expand", "reduce", "backpack"]
 | reduce | mean over n of ā āᵀ, with ā the mean over t | sum over v, n of s sᵀ, with s the sum of g over t |
 | backpack | mean over n of the sum over t of a aᵀ | as for reduce |
 
-Means count neither padding nor samples that never reached the layer. Expand and reduce follow
+Means count neither padding nor samples that never reached the layer. In a sequence, a position is padding if its
+g is zero in every column. Expand and reduce follow
 Eschenhagen et al. (2023), "Kronecker-Factored Approximate Curvature for Modern Neural Network Architectures".
 """
 
@@ -37,14 +38,33 @@ class KroneckerSums:
 
     Attributes:
         products: By kind of use. The key None holds the zeros of a parameter that nothing has reached yet.
+        reached: For later columns to continue from: which positions have had a gradient, unless all have. A block
+            that is made of parts keeps one such mapping for each.
     """
 
     products: Mapping[Hashable, KroneckerProduct]
+    reached: Mapping[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
-    def after(cls, previous: KroneckerSums | None, products: Mapping[Hashable, KroneckerProduct]) -> KroneckerSums:
+    def after(
+        cls,
+        previous: KroneckerSums | None,
+        products: Mapping[Hashable, KroneckerProduct],
+        reached: Mapping[Hashable, Any] | None = None,
+    ) -> KroneckerSums:
         """``products``, with the gradient factors of the ``previous`` columns added."""
-        return cls(products) if previous is None else previous._merged(products, 0.0)
+        if previous is None:
+            return cls(products, reached or {})
+        merged = cls(products)._merged(previous.products, 0.0).products
+        return cls(
+            {use: merged[use] for use in (*previous.products, *products) if use in merged},
+            {**previous.reached, **(reached or {})},
+        )
+
+    @classmethod
+    def part(cls, previous: KroneckerSums | None, key: Hashable) -> KroneckerSums | None:
+        """What one part of a block continues from: no factors, but the positions that it has reached."""
+        return cls({}, previous.reached[key]) if previous and key in previous.reached else None
 
     def joined(self, other: KroneckerSums, share: float | None = None) -> KroneckerSums:
         """The factors for these samples and those of ``other`` together.

@@ -30,9 +30,11 @@ class OuterOperand:
         groups: The number of groups.
         spare: Where the two blocks of one layer leave each other the products that both need.
         interleave: k, if `vectors` orders its features ``(k, channel)`` but the parameter ``(channel, k)``.
+        is_sequence: Whether each position is an entry of the source, and not a patch of an image.
     """
 
     interleave = 1
+    is_sequence = True
     _history: tuple[Hashable, ...] = ()
     _laid_out: Tensor | None = None
     _in_order: Tensor | None = None
@@ -137,6 +139,10 @@ class OuterOperand:
         side.spare = None if key is None else self.spare
         return side
 
+    def masked(self, keep: Tensor) -> OuterOperand:
+        """A sequence with zeros at the positions where ``keep``, ``[N, T]``, is false."""
+        return self.on(torch.where(keep.view(*self.source.shape[1:-1], 1), self.source, 0))
+
     def position_sums(self) -> OuterOperand:
         """The side with one position per sample: the sum of these."""
         sums = self.like.new_empty(*self.source.shape[:2], 1, self.groups * self.features)
@@ -219,6 +225,8 @@ class OuterOperand:
 
 class Joined(OuterOperand):
     """The positions of several sides, one after another, each laid out only when a tile needs it."""
+
+    is_sequence = False
 
     def __init__(self, parts: Sequence[OuterOperand], dtype: torch.dtype) -> None:
         super().__init__(parts[0].source, parts[0].stacked, dtype, parts[0].groups)

@@ -77,7 +77,6 @@ class OuterBlock(Block):
 
     @property
     def use(self) -> Hashable:
-        """Equal for the blocks whose positions can be `joined`."""
         return "outer", self.layout, self.left.stacked
 
     def joined(self, blocks: Sequence[OuterBlock], dtype: torch.dtype) -> OuterBlock:
@@ -120,8 +119,35 @@ class OuterBlock(Block):
     def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
         check_sharing(sharing)
         earlier = previous.products.get(self.use) if previous else None
-        factors = two_factors(self.left, self.right, self.counts, self.folds_bias, sharing, max_size, earlier)
-        return KroneckerSums.after(previous, {self.use: factors})
+        before = previous.reached.get(self.use) if previous else None
+        # Earlier columns without a mask have reached every position.
+        has_mask = before is not None or not (earlier or (previous and self.use in previous.reached))
+        reached = self._reached(before) if has_mask else None
+        if before is not None and (reached is None or not (reached.is_meta or torch.equal(reached, before))):
+            earlier = None  # These columns reach further, so the input factor is made anew.
+        block = self if earlier or reached is None else self._only(reached)
+        factors = two_factors(block.left, block.right, block.counts, self.folds_bias, sharing, max_size, earlier)
+        return KroneckerSums.after(previous, {self.use: factors}, {self.use: reached})
+
+    def _reached(self, before: Tensor | None) -> Tensor | None:
+        """``[N, T]``: the positions of sequences with a gradient, in these columns or ``before``. None if all."""
+        is_sequence = self.left.is_sequence and self.right.is_sequence and self.positions > 1
+        if not (is_sequence and self.may_be_padded and self.gradients.source.numel()):
+            return None
+        gradients, on_cpu = self.gradients.source.detach(), cost.on_cpu(self.device)
+        if on_cpu and gradients[0, ..., 0].all():
+            return None
+        reached = gradients.any((0, gradients.dim() - 1)).flatten(1)
+        reached = reached | before if before is not None and before.shape == reached.shape else reached
+        return None if on_cpu and reached.all() else reached
+
+    def _only(self, reached: Tensor) -> OuterBlock:
+        """The block without the inputs at other positions. If none is reached, as above zero weights, all stay."""
+        block, nowhere = self._clone(), ~reached.any()
+        inputs = self.inputs.masked(reached | nowhere)
+        block.left, block.right = (self.left, inputs) if self.left.stacked else (inputs, self.right)
+        block.counts = torch.where(nowhere, self._counts(), reached.sum(1)[None, :, None])
+        return block
 
     def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
         if len(bases) == 1 or (bias and not self.folds_bias):

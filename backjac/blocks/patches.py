@@ -39,6 +39,8 @@ class Window(NamedTuple):
 class Patches(OuterOperand):
     """The patches of images ``[V, N, term, channel, *space]``."""
 
+    is_sequence = False
+
     def __init__(
         self, source: Tensor, stacked: bool, dtype: torch.dtype, groups: int, window: Window, planar: bool | None = None
     ) -> None:

@@ -18,7 +18,9 @@ from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.operands import OuterOperand, join
 from backjac.blocks.outer import OuterBlock
+from backjac.blocks.ragged import RaggedBlock, ragged
 from backjac.blocks.regrouping import Regrouping
+from backjac.blocks.stacked import StackedBlock
 
 
 def add_blocks(blocks: Iterable[Block]) -> Block:
@@ -29,6 +31,8 @@ def add_blocks(blocks: Iterable[Block]) -> Block:
     sizes = {(block.columns, block.samples, *block.shape) for block in blocks}
     if len(sizes) != 1:
         raise ValueError(f"add_blocks takes one or more blocks of one size, but got the sizes {sorted(sizes)}.")
+    if any(isinstance(block, RaggedBlock) for block in blocks):
+        return _add_ragged([block for block in blocks if not isinstance(block, ZeroBlock)])
     kinds: defaultdict[Hashable, list[Block]] = defaultdict(list)
     for block in blocks:
         for part in block.parts if isinstance(block, SumBlock) else [block]:
@@ -36,6 +40,14 @@ def add_blocks(blocks: Iterable[Block]) -> Block:
                 kinds[part.use if isinstance(part, OuterBlock) else type(part)].append(part)
     parts = [part for alike in kinds.values() for part in _combine(alike)] or blocks[:1]
     return parts[0] if len(parts) == 1 else SumBlock(parts, blocks[0].shape)
+
+
+def _add_ragged(blocks: list[Block]) -> Block:
+    """The sum, in buckets by the rows that a sample has in all the blocks together."""
+    makers = [block.padded if isinstance(block, RaggedBlock) else block.select for block in blocks]
+    sizes = sum(block.sizes if isinstance(block, RaggedBlock) else block.positions for block in blocks)
+    assert isinstance(sizes, Tensor)
+    return ragged(lambda which: add_blocks(make(which) for make in makers), sizes)
 
 
 def _combine(alike: list[Block]) -> list[Block]:
@@ -53,6 +65,12 @@ def _combine(alike: list[Block]) -> list[Block]:
     if isinstance(first, DenseBlock):
         values = (block.values.to(dtype) for block in alike if isinstance(block, DenseBlock))
         return [DenseBlock(functools.reduce(torch.add, values))]
+    stacks = [block for block in alike if isinstance(block, StackedBlock)]
+    if len({(stack.length, stack._first.shape) for stack in stacks}) == 1:
+        slices = defaultdict(list)
+        for index, part in itertools.chain.from_iterable(stack.parts.items() for stack in stacks):
+            slices[index].append(part)
+        return [StackedBlock({index: add_blocks(slices[index]) for index in slices}, stacks[0].length, first.shape)]
     return alike
 
 

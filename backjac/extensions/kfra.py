@@ -23,6 +23,7 @@ class KFRA(KroneckerExtension):
         sums: Results = {}
         for name, sign, block in Chain(objective).blocks():
             p = objective.parameters[name]
+            block.may_be_padded = False  # Its columns are spread over the samples, and belong to none.
             if sign > 0:
                 sums[p] = self.reduce(p, block, sums.get(p))
             else:  # B - b = -(-B + b)

@@ -25,6 +25,7 @@ class KroneckerExtension(Extension):
         self.sharing, self.max_size = sharing, max_size
 
     def reduce(self, parameter: Tensor, block: Block, previous: KroneckerSums | None) -> KroneckerSums:
+        block = block.as_in_backpack() if self.sharing == "backpack" else block
         return block.kronecker(self.sharing, self.max_size, previous)
 
     def result(self, parameter: Tensor, value: KroneckerSums, samples: int) -> Result:
@@ -44,7 +45,8 @@ class KFAC(Sampled, KroneckerExtension):
     Args:
         mc_samples: Draws per sample.
         sharing: How the positions of a convolution or a sequence enter: "expand", "reduce" or "backpack".
-            Only "expand" lets samples be coupled, as by BatchNorm in training mode.
+            Only "expand" lets samples be coupled, as by BatchNorm in training mode. With "backpack", the factors of
+            a transposed convolution are those of ``weight.transpose(0, 1)``, as in BackPACK.
         max_size: A larger factor is reduced to its diagonal, a 1-D tensor.
         generator: The source of the draws.
     """

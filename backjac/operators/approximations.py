@@ -71,7 +71,7 @@ class Kronecker(Stored):
     ) -> None:
         check_kind(kind, list(_SEEDS))
         check_draws(kind == "sampled", mc_samples, generator)
-        factors = extensions.KFLR(sharing, max_size)
+        factors = _Factors(sharing, max_size)
         factors.independent = ekfac or kind != "sampled" or sharing != "expand"
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
         seed, parameters = functools.partial(_SEEDS[kind], mc_samples), problem.model.parameters
@@ -92,6 +92,13 @@ class Kronecker(Stored):
     def factors(self) -> dict[str, list[Tensor]]:
         """Each parameter's factors, by its name. A 1-D factor is a diagonal."""
         return {name: list(product.factors) for name, product in zip(self.shapes, self._products)}
+
+
+class _Factors(extensions.KFLR):
+    """Always in the order of the parameter's own axes, which products with vectors need."""
+
+    def reduce(self, parameter: Tensor, block: Block, previous: KroneckerSums | None) -> KroneckerSums:
+        return block.kronecker(self.sharing, self.max_size, previous)
 
 
 class _Moments(Quantity):

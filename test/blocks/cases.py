@@ -1,10 +1,12 @@
 """Blocks of every kind, each with the values that plain autograd gives."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from backjac.blocks import BiasBlock, DenseBlock, ZeroBlock, add_blocks
+from backjac.blocks import BiasBlock, DenseBlock, StackedBlock, ZeroBlock, add_blocks, ragged
 from backjac.derivatives.registry import rule_for
 
 COLUMNS, SAMPLES = 4, 6
@@ -78,6 +80,20 @@ def reshaped(case, *shape):
     return case[0].reshaped(shape), case[1].reshape(COLUMNS, SAMPLES, *shape)
 
 
+def stacked(length, index, case):
+    values = case[1].new_zeros(COLUMNS, SAMPLES, length, *case[1].shape[2:])
+    values[:, :, index] = case[1]
+    return StackedBlock({index: case[0]}, length), values
+
+
+def uneven(case, owners):
+    """In buckets, however few the rows."""
+    owners = torch.tensor(owners)
+    with mock.patch.object(ragged, "ragged", ragged.RaggedBlock):
+        block = ragged.group_rows(case[0], owners, SAMPLES)
+    return block, torch.stack([case[1][:, owners == sample].sum(1) for sample in range(SAMPLES)], 1)
+
+
 def patches_of(layer, x):
     """``[N, G, T, D]``: what each filter of a Conv2d is multiplied with."""
     patches = F.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride)
@@ -117,5 +133,7 @@ CASES = {
     "tied": lambda m: added(m.layer(nn.Embedding(12, 18), 2), m.layer(nn.Linear(18, 12), 2, 18)),
     "tied transposed": lambda m: transposed(added(m.layer(nn.Embedding(18, 12), 2), m.layer(nn.Linear(12, 18), 12))),
     "autoencoder": lambda m: added(m.layer(nn.Linear(18, 12), 18), transposed(m.layer(nn.Linear(12, 18), 12))),
+    "uneven": lambda m: transposed(uneven(m.layer(nn.Linear(3, 4), 2, 3), [0, 3, 3, -1, 3, 4])),
+    "experts": lambda m: added(*(stacked(3, index, m.layer(nn.Linear(3, 2), 2, 3)) for index in (2, 0, 2))),
     "mixed": lambda m: added(reshaped(added(m.layer(nn.Linear(3, 2), 3), m.dense(2, 3)), 6), m.terms(2, 6)),
 }

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from backjac.blocks import ZeroBlock, add_blocks
+from backjac.blocks import StackedBlock, ZeroBlock, add_blocks
 from backjac.blocks.operands import OuterOperand
 from test.blocks.cases import CASES, SAMPLES, assert_close, patches_of, per_sample
 
@@ -228,3 +228,48 @@ def test_refusals(make):
         linear.kronecker("expand", 10, make.dense(12, 18)[0].kronecker("expand", 10))
     with pytest.raises(ValueError, match="can be folded only"):
         embedding.eigenbasis_squares([None, None], bias=True)
+
+
+@sharings
+@pytest.mark.parametrize("on_a_gpu", [False, True])
+def test_positions_count_once_any_column_has_reached_them(make, sharing, on_a_gpu, request):
+    if on_a_gpu:
+        request.getfixturevalue("tensor_cores")
+    d, x, mat = make.call(nn.Linear(7, 6), 4, 7)
+    mat[:, :, 3] = mat[0] = mat[:2, :, 1] = mat[2:, :, 0] = mat[:3, 2, 2] = 0
+    sums = None
+    for column in mat.split(1):
+        sums = d.weight_block(column).kronecker(sharing, 100, sums)
+    (a,), (b,) = definition(x[:, None, :3], mat[:, :, None, :3], sharing)
+    assert_close(sums.factors(), [b, a])
+
+
+@pytest.mark.parametrize("max_size", [100, 5])
+def test_experts_have_the_factors_of_one_matrix_that_holds_them_all(make, max_size):
+    calls = {index: make.call(nn.Linear(3, 2), positions, 3) for index, positions in ((0, 2), (2, 5))}
+    block = StackedBlock({index: d.weight_block(mat) for index, (d, _, mat) in calls.items()}, 3)
+    inputs = torch.cat([x for _, x, _ in calls.values()], 1)[:, None]
+    gradients = torch.cat([F.pad(mat, (2 * index, 4 - 2 * index)) for index, (*_, mat) in calls.items()], 2)[:, :, None]
+    (a,), (b,) = definition(inputs, gradients, "expand")
+    assert_close(block.kronecker("expand", max_size).factors(), [b if max_size > 6 else b.diag(), a])
+    inputs = torch.cat([F.pad(x, (3 * index, 6 - 3 * index)) for index, (_, x, _) in calls.items()], 1)[:, None]
+    (a,), (b,) = definition(inputs, torch.cat([mat for *_, mat in calls.values()], 2)[:, :, None], "expand")
+    assert_close(block.transposed().kronecker("expand", max_size).factors(), [a if max_size > 9 else a.diag(), b])
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.ConvTranspose1d(2, 3, 3, padding=3), (2, 5)),
+        (nn.ConvTranspose2d(3, 2, (3, 2), 2, (1, 0), (1, 0), dilation=(1, 2)), (3, 2, 3)),
+        (nn.ConvTranspose3d(2, 2, 2, 3), (2, 1, 2, 2)),
+    ],
+)
+def test_backpack_reads_a_transposed_convolution_as_an_ordinary_one(make, layer, shape):
+    block, values = make.layer(layer, *shape)
+    swapped = block.as_in_backpack()
+    assert_close(swapped.dense(), values.transpose(2, 3))
+    assert [len(f) for f in swapped.kronecker("backpack", 100).factors()] == [
+        len(values[0, 0, 0]),
+        values[0, 0, :, 0].numel(),
+    ]

@@ -125,6 +125,10 @@ def defined_factors(layer, x, z, curvature, sharing):
         window = layer.kernel_size, layer.dilation, layer.padding, layer.stride
         if layer.transposed:  # the pixels of the input meet patches of the output
             bias = gradient_factor(curvature, entries.flatten(1).T, sharing)
+            if sharing == "backpack":  # or, for weight.transpose(0, 1), what each entry of a filter is multiplied with
+                units = torch.eye(layer.weight[:, 0].numel()).to(x).view(-1, *layer.weight[:, 0].shape).transpose(0, 1)
+                unfolded = F.conv_transpose2d(x, units, None, layer.stride, layer.padding)
+                return [bias, input_factor(unfolded.flatten(2).mT, sharing)], [bias]
             patches = F.unfold(entries[None].double() + 1, *window)[0].T.long() - 1
             return [input_factor(x.flatten(2).mT, sharing), gradient_factor(curvature, patches, sharing)], [bias]
         inputs = [input_factor(part, sharing) for part in F.unfold(x, *window).mT.chunk(layer.groups, 2)]

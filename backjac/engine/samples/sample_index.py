@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from backjac.blocks import Block
+from backjac.blocks import Block, group_rows
 from backjac.engine._torch import Layout
 
 NOBODY = -1  #: the owner of an entry that affects no output
@@ -91,8 +91,7 @@ class SampleIndex:
         """Sum the rows of ``block``, whose owners these are, into their samples."""
         if self.ids is None:
             return block.regroup(block.samples // (self.samples * self.inner), self.samples, self.inner)
-        table = self.table(block.samples, block.device)
-        return block.select(table.flatten()).merge(table.shape[1])
+        return group_rows(block, self.each([block.samples], self.ids.device), self.samples)
 
 
 def measured(owner: Tensor, samples: int) -> SampleIndex:
