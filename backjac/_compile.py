@@ -9,9 +9,11 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 _demands: set[weakref.ref[Eager]] = set()
 
@@ -38,6 +40,16 @@ class Eager:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def eagerly(function: Callable[[], T]) -> Callable[[], T]:
+    """``function`` inside an `Eager` block."""
+
+    def call() -> T:
+        with Eager():
+            return function()
+
+    return call
 
 
 class _Stance:

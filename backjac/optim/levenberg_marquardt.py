@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from backjac._compile import eagerly
 from backjac.engine import without_autocast
 from backjac.errors import ModifiedValueError, UnsupportedError
 from backjac.operators.solvers import norm
@@ -117,6 +118,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
             if self._is_primed():
                 return None  # type: ignore[return-value]
             raise TypeError("LevenbergMarquardt.step needs a closure that returns the residual tensor.")
+        closure = eagerly(closure)
         replay = Replay(nn.Module(), self._parameters())
         wrappers: list[Ranks] = []
         search = watch_wrappers(self._parameters, wrappers.append) if is_distributed() else contextlib.nullcontext()

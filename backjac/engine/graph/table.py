@@ -52,6 +52,7 @@ _DIM = ("dim", "dims", "dimension")
 _identity = Rule(identity=True, direct=direct.Identity, **_LINEAR)
 _add(f"{kinds.TARGET} {kinds.REBUILT}", _identity)
 _add("BackwardHookFunction.apply _DDPSink.apply", _identity, edges=aligned_edges)
+_add("RegisterPostBackwardFunction.apply", _identity, edges=aligned_edges)  # FSDP's, which must not be called
 _add(
     kinds.REGISTERED_CALL,
     axis=axes.registered_rows,
@@ -63,6 +64,12 @@ _add(
     "CheckpointFunction.apply",
     refusal="Reentrant checkpointing ({}) hides its layers from the autograd graph. "
     "Pass use_reentrant=False to torch.utils.checkpoint.checkpoint.",
+)
+_add(
+    "CompiledFunction.apply",
+    refusal="torch.compile has fused a part of this forward pass ({}), which hides its layers from the autograd graph. "
+    "Make the forward pass inside the extract block, where compiled code runs eagerly, or else under "
+    'torch.compiler.set_stance("force_eager").',
 )
 _add(
     "Error",
