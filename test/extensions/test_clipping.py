@@ -169,3 +169,24 @@ def test_under_checkpointing_a_hook_that_changes_gradients_is_refused(device):
     output.register_hook(lambda grad: 2 * grad)
     loss = F.cross_entropy(output, y, reduction="sum")
     assert_refused(model, loss, UnsupportedError, "a hook changes them", ClippedGradSum(1.0))
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("per_layer", [False, True])
+def test_opacus_clips_alike(per_layer, device):
+    """Opacus adds 1e-6 to each norm."""
+    from opacus import GradSampleModule
+    from opacus.optimizers import DPOptimizer, DPPerLayerOptimizer
+
+    layers = nn.Embedding(7, 4), nn.LayerNorm(4), nn.Conv1d(3, 2, 2), nn.GroupNorm(1, 2), nn.Flatten(), nn.Linear(6, 4)
+    model = nn.Sequential(*layers).to(device, torch.float64)
+    x, y = torch.randint(7, (5, 3), device=device), torch.randint(4, (5,), device=device)
+    theirs, groups = GradSampleModule(copy.deepcopy(model), loss_reduction="sum"), [[p] for p in model.parameters()]
+    bound = [0.2 * (index + 1) for index in range(len(groups))] if per_layer else 3.0
+    optimizer = (DPPerLayerOptimizer if per_layer else DPOptimizer)(
+        torch.optim.SGD(theirs.parameters()), noise_multiplier=0, max_grad_norm=bound, expected_batch_size=5
+    )
+    losses(theirs, x, y).sum().backward()
+    optimizer.clip_and_accumulate()
+    found = clipped(backjac.extend(model), x, y, bound, groups=groups if per_layer else None)
+    close(list(found.values()), [p.summed_grad for p in theirs.parameters()], rtol=1e-5, atol=1e-5)
