@@ -9,7 +9,7 @@ READY    := $(VENV)/.ready
 PEERS    := $(VENV)/.peers
 PIP      := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST   := $(BIN)/python -m pytest -n 2 --device $(DEVICE)
-EXAMPLES := $(filter-out examples/_%,$(wildcard examples/*.py))
+EXAMPLES := $(filter-out examples/_%,$(wildcard examples/*.py)) $(wildcard test/released/examples/*.py)
 
 .PHONY: help demo test coverage lint docs dist examples bench bench-large bench-optim parity peers
 
@@ -38,7 +38,7 @@ dist: $(READY) ## Build a wheel and an sdist into dist/
 	rm -rf dist
 	$(BIN)/python -m build $(ARGS)
 
-examples: $(PEERS) ## Run the quick form of every example
+examples: $(PEERS) ## Run the quick form of every example, and of those of the last release
 	@set -e; for example in $(EXAMPLES); do echo "== $$example"; $(BIN)/python $$example --quick $(ARGS); done
 
 bench: $(PEERS) ## Measure speed and memory against other libraries
