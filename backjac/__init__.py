@@ -4,7 +4,7 @@ from backjac import derivatives, distributed, errors, extensions, losses, operat
 from backjac._memory import set_memory_limit
 from backjac.derivatives import check_derivatives, derivatives_of, register
 from backjac.diagnostics import explain, verify
-from backjac.engine import disable, extend, unextend
+from backjac.engine import disable, extend, per_sample, unextend
 from backjac.extensions.extraction import extract
 from backjac.jacobians import (
     batch_hessian,
@@ -48,6 +48,7 @@ __all__ = [
     "param_jacobian",
     "operators",
     "optim",
+    "per_sample",
     "register",
     "register_loss",
     "set_memory_limit",

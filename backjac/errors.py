@@ -57,5 +57,9 @@ class SlowPathWarning(UserWarning):
     """A parameter is handled one sample at a time: right, but slow."""
 
 
+class AmbiguityWarning(UserWarning):
+    """The result follows the definitions, but the samples or the loss may not be those that were meant."""
+
+
 class ConvergenceWarning(UserWarning):
     """An iterative solver stopped short of its tolerance, and returned its best iterate."""

@@ -3,8 +3,9 @@
 Internal. These are the names that the packages above it build on.
 """
 
-from backjac.engine._trees import tensors_in
+from backjac.engine._trees import map_tensors, tensors_in
 from backjac.engine.backward.curvature import Curvature
+from backjac.engine.backward.likelihood import Likelihood
 from backjac.engine.backward.listeners import Observer, unheard
 from backjac.engine.backward.objective import Objective, batch_among
 from backjac.engine.backward.quantity import Quantity, Results
@@ -12,6 +13,7 @@ from backjac.engine.backward.run import compute, without_autocast
 from backjac.engine.backward.seeds import ExactRoot, Gradient, SampledRoot
 from backjac.engine.graph.linearization import Linearization, columns_per_chunk, require_differentiable
 from backjac.engine.hooks import batch_dim_of, disable, extend, recording, unextend
+from backjac.engine.marks import per_sample
 from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.engine.samples.sample_index import SampleIndex
 
@@ -19,6 +21,7 @@ __all__ = [
     "Curvature",
     "ExactRoot",
     "Gradient",
+    "Likelihood",
     "Linearization",
     "Objective",
     "Observer",
@@ -33,6 +36,8 @@ __all__ = [
     "compute",
     "disable",
     "extend",
+    "map_tensors",
+    "per_sample",
     "recording",
     "require_differentiable",
     "tensors_in",

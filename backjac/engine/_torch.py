@@ -388,6 +388,10 @@ def saves_through_hooks() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_hooks.values())
+
+
 def run_hook_last(module: nn.Module, handle: Any) -> None:
     module._forward_hooks.move_to_end(handle.id)  # type: ignore[attr-defined]
 

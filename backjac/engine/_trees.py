@@ -2,24 +2,143 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, TypeVar
 
-from torch import Tensor
-from torch.distributions import Distribution
+import torch
+from torch import Tensor, nn
+from torch.distributions import AffineTransform, Distribution, MixtureSameFamily, Transform
+
+T = TypeVar("T")
+Template = Callable[[Iterator[Tensor]], Any]  #: builds a structure around the tensors that it is given
+
+#: What PyTorch's distributions keep without their batch axes, with the number of axes that are left.
+_UNBROADCAST = {
+    "_unbroadcasted_scale_tril": 2,
+    "_unbroadcasted_cov_factor": 2,
+    "_unbroadcasted_cov_diag": 1,
+    "_capacitance_tril": 2,
+}
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
     """The tensors in nested tuples, lists, mappings, dataclasses and distributions."""
-    if isinstance(tree, Tensor):
+    return [tree] if isinstance(tree, Tensor) else instances_in(tree, Tensor)
+
+
+def instances_in(tree: Any, kind: type[T] | tuple[type[T], ...]) -> list[T]:
+    """The outermost instances of ``kind`` in such a structure."""
+    if isinstance(tree, kind):
         return [tree]
+    return [found for part in _parts(tree).values() if part is not None for found in instances_in(part, kind)]
+
+
+def _parts(tree: Any) -> Mapping[Any, Any]:
+    if isinstance(tree, Tensor):
+        return {}
     if isinstance(tree, (tuple, list)):
-        return [tensor for item in tree for tensor in tensors_in(item)]
+        return dict(enumerate(tree))
     if isinstance(tree, Mapping):
-        return tensors_in(list(tree.values()))
-    if isinstance(tree, Distribution):
-        return tensors_in(vars(tree))
+        return tree
+    if _is_probabilistic(tree):  # a transform holds its inverse weakly
+        return {name: None if isinstance(part, weakref.ref) else part for name, part in vars(tree).items()}
     if dataclasses.is_dataclass(tree):
-        return tensors_in([getattr(tree, field.name, None) for field in dataclasses.fields(tree)])
-    return []
+        return {field.name: getattr(tree, field.name, None) for field in dataclasses.fields(tree)}
+    return {}
+
+
+def _is_probabilistic(tree: Any) -> bool:
+    return isinstance(tree, (Distribution, Transform)) and not isinstance(tree, nn.Module)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """A copy of ``tree`` with each tensor changed. A distribution follows a change of its batch size."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if not tensors_in(tree):
+        return tree
+    if isinstance(tree, (tuple, list)):
+        return _sequence(type(tree), [map_tensors(change, item) for item in tree])
+    if _is_probabilistic(tree):
+        tree = template_of(tree)(iter(tensors_in(tree)))
+        if isinstance(tree, Distribution):
+            broadcast_parts(tree, constants=True)
+        old = dict(vars(tree))
+        vars(tree).update({name: map_tensors(change, part) for name, part in old.items()})
+        if isinstance(tree, Distribution):
+            _follow_batch_shape(tree, old)
+    elif isinstance(tree, MutableMapping):
+        tree = copy.copy(tree)
+        for key in list(tree):
+            tree[key] = map_tensors(change, tree[key])
+    elif dataclasses.is_dataclass(tree):
+        tree = copy.copy(tree)
+        for name, part in _parts(tree).items():
+            object.__setattr__(tree, name, map_tensors(change, part))  # even if frozen
+    return tree
+
+
+def _follow_batch_shape(distribution: Distribution, old: Mapping[str, Any]) -> None:
+    shape = distribution.batch_shape
+    for before, after in zip(tensors_in(old), tensors_in(distribution)):
+        if before.shape[: len(shape)] == shape and before.shape != after.shape:
+            vars(distribution)["_batch_shape"] = after.shape[: len(shape)]
+
+
+def broadcast_parts(distribution: Distribution, constants: bool = False) -> None:
+    """Give the batch axes, in place and without a copy, to the parts that all samples share, such as a covariance."""
+    shape, parts = distribution.batch_shape, vars(distribution)
+
+    def expand(owner: dict[str, Any], name: str, full: tuple[int, ...]) -> None:
+        part = owner[name]
+        if isinstance(part, Tensor) and part.shape != full and (constants or part.requires_grad):
+            owner[name] = part.expand(full)
+
+    for name in _UNBROADCAST.keys() & parts.keys():
+        expand(parts, name, (*shape, *parts[name].shape[-_UNBROADCAST[name] :]))
+    for position, transform in enumerate(parts.get("transforms", ())):
+        if type(transform) is AffineTransform and parts["base_dist"].event_shape == distribution.event_shape:
+            parts["transforms"] = list(parts["transforms"])  # the list and the transform may serve other batches too
+            parts["transforms"][position] = own = copy.copy(transform)
+            for name in ("loc", "scale"):
+                expand(vars(own), name, (*shape, *distribution.event_shape))
+    if isinstance(distribution, MixtureSameFamily) and distribution.mixture_distribution.batch_shape != shape:
+        parts["_mixture_distribution"] = distribution.mixture_distribution.expand(shape)
+    for part in instances_in(parts, Distribution):
+        broadcast_parts(part, constants)
+
+
+def template_of(tree: Any, keeps_others: bool = False) -> Template:
+    """``tree`` without its tensors, which are put back in the order of `tensors_in`.
+
+    Objects that could hold a graph unseen, such as a cache of keys and values, become None, except in a distribution.
+    """
+    if isinstance(tree, Tensor):
+        return next
+    kind, keeps_others = type(tree), keeps_others or _is_probabilistic(tree)
+    parts = {} if kind is torch.Size else {key: template_of(part, keeps_others) for key, part in _parts(tree).items()}
+    if not parts:
+        kept = tree if keeps_others or isinstance(tree, (int, float, str, torch.Size)) else None
+        return lambda _: kept
+
+    def build(tensors: Iterator[Tensor]) -> Any:
+        built = {key: part(tensors) for key, part in parts.items()}
+        if issubclass(kind, (tuple, list)):
+            return _sequence(kind, list(built.values()))
+        if issubclass(kind, Mapping):
+            plain = issubclass(kind, collections.defaultdict)
+            return built if plain else kind(**built) if dataclasses.is_dataclass(kind) else kind(built)  # type: ignore[call-arg]
+        made = object.__new__(kind)
+        for name, part in built.items():
+            object.__setattr__(made, name, part)
+        return made
+
+    return build
+
+
+def _sequence(kind: Any, items: list[Any]) -> Any:
+    return kind._make(items) if hasattr(kind, "_make") else kind(items)

@@ -1,6 +1,6 @@
-"""The forward hooks of an extended model. All they do is leave marks on the autograd graph, which die with it.
+"""The forward hooks of an extended model. All they do is leave `marks` on the autograd graph.
 
-Pickled models refer to `Recorder` and its two hooks by name, so those names and its attributes are a stored format.
+Pickled models refer to `Recorder` and its hooks by name, so those names and its attributes are a stored format.
 """
 
 from __future__ import annotations
@@ -11,142 +11,155 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
+from torch.utils.hooks import RemovableHandle
 
+from backjac._compile import Eager
 from backjac.engine import _torch
-from backjac.engine._torch import Edge
 from backjac.engine._trees import tensors_in
 from backjac.engine.graph.registered_calls import has_own_rule, record_registered_call
 from backjac.engine.graph.steps import MODULE_LABEL
-from backjac.engine.samples.sample_index import SampleIndex
-from backjac.losses import LossHessian
+from backjac.engine.marks import LOSS, OUTPUTS, Call, Loss, Output, encloses, is_recording, mark_outputs, state
 from backjac.losses.registry import HESSIANS
 
 Module = TypeVar("Module", bound=nn.Module)
 
-OUTPUTS, LOSS = "backjac.outputs", "backjac.loss"  #: keys in ``node.metadata``
 _ATTRIBUTE = "_backjac_recorder"
-
-
-@dataclass(eq=False, slots=True)
-class Call:
-    """One call of an extended module. It holds nothing strongly that could hold the graph."""
-
-    module: weakref.ref[nn.Module]
-    parent: Call | None
-    thread: int
-    inputs: list[weakref.ref[Tensor]] = field(default_factory=list)
-    is_loss: bool = False  #: it returned only a loss, computed from what it was given
-    wraps_model: bool = False  #: it returned only a loss, and the model is among the modules that it called
-
-    @property
-    def is_outermost(self) -> bool:
-        return self.parent is None or (self.parent.wraps_model and self.parent.is_outermost)
-
-    @property
-    def is_inside_loss(self) -> bool:
-        return self.parent is not None and (self.parent.is_loss or self.parent.is_inside_loss)
-
-    @property
-    def top(self) -> Call:
-        return self if self.parent is None else self.parent.top
-
-
-class Output(NamedTuple):
-    """Marks output ``index`` of a node as returned by ``call``. It has no owners if it lacks the sample axis."""
-
-    index: int  # type: ignore[assignment]
-    call: Call
-    owners: SampleIndex | None
-
-
-class Loss(NamedTuple):
-    """Marks a node as the result of an extended loss, with its Hessian by the first input if one is registered."""
-
-    call: Call
-    inputs: list[Edge]
-    hessian: Callable[[], LossHessian] | None
-
-
-class _State(threading.local):
-    def __init__(self) -> None:
-        self.calls: list[tuple[Call, FrameType]] = []
-        self.disabled = False
-
-
-_state = _State()
+_new_mark: Any = functools.partial(tuple.__new__, Output)  # a NamedTuple's own constructor runs in Python
 
 
 class Recorder:
-    """The pair of hooks on one module."""
+    """The hooks on one module, shared by `extend` and by all who watch the module for a while.
+
+    A layer inside the model calls no other, so it needs no hook before its forward pass. That halves the cost.
+    """
+
+    watchers = 0  # a copy has none
+    is_root = False
+    _module: Callable[[], nn.Module | None] | None = None  # a model stored in format 1 learns it in its first call
 
     def __init__(self, module: nn.Module, name: str, batch_dim: int) -> None:
+        self.handles: list[RemovableHandle] = []
+        self.install(module, name, batch_dim)
+
+    def install(self, module: nn.Module, name: str, batch_dim: int) -> None:
+        self.uninstall()
         kind = type(module).__name__
         self.label = f"module '{name}' ({kind})" if name else f"the model ({kind})"
         self.batch_dim = batch_dim
-        self.handles = [
-            module.register_forward_pre_hook(self.before, prepend=True),
-            module.register_forward_hook(self.after, with_kwargs=True, always_call=True),
-        ]
+        self.belong_to(module, not name)
+        if name and next(module.children(), None) is None and not _torch.is_loss_module(module):
+            self.handles = [module.register_forward_hook(self.after_layer, with_kwargs=True)]
+        else:
+            self.handles = [
+                module.register_forward_pre_hook(self.before, prepend=True),
+                module.register_forward_hook(self.after, with_kwargs=True, always_call=True),
+            ]
         if has_own_rule(module):  # first, since the rule does not describe what the user's hooks do to the output
             self.handles.append(module.register_forward_hook(self.span, with_kwargs=True, prepend=True))
 
-    def remove(self) -> None:
+    def uninstall(self) -> None:
         for handle in self.handles:
             handle.remove()
+        _roots.discard(self)
+
+    def belong_to(self, module: nn.Module, is_root: bool) -> Callable[[], nn.Module | None]:
+        self._module, self.is_root = weakref.ref(module), is_root
+        if is_root:
+            _roots.add(self)
+        return self._module
+
+    def remove(self) -> None:
+        """End one watch. The hooks stay while the module is extended, or watched by another."""
+        self.watchers -= 1
+        module = self._module() if self._module else None
+        if not self.watchers and (module is None or vars(module).get(_ATTRIBUTE) is not self):
+            self.uninstall()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "watchers": 0, "_module": self._module and self._module()}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(stored, _module=None)
+        if stored.get("_module") is not None:
+            self.belong_to(stored["_module"], self.is_root)
 
     def before(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or not _is_recording():
+        if torch.compiler.is_compiling() or not is_recording():
             return
-        calls, frame = _state.calls, sys._getframe(1)
-        while calls and not _encloses(calls[-1][1], frame):  # left behind by a KeyboardInterrupt
+        calls, frame = state.calls, sys._getframe(1)
+        while calls and not encloses(calls[-1][1], frame):  # left behind by a KeyboardInterrupt
             calls.pop()
         if not calls:
             _torch.run_hook_last(module, self.handles[1])
-        parent = calls[-1][0] if calls else None
-        calls.append((Call(weakref.ref(module), parent, threading.get_ident()), frame))
+        call = Call(self._reference(module), calls[-1][0] if calls else None, self.batch_dim)
+        call.is_running = True
+        calls.append((call, frame))
 
     def after(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        if torch.compiler.is_compiling() or not _state.calls or _state.calls[-1][0].module() is not module:
+        if torch.compiler.is_compiling():
             return
-        call = _state.calls.pop()[0]
-        tensors = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
-        outputs = [] if _torch.is_loss_module(module) else [tensor for tensor in tensors if tensor.dim()]
-        if call.parent is None:
-            call.inputs = [weakref.ref(tensor) for tensor in tensors_in((args, kwargs))]
-        for output in outputs:
-            self._mark(output, call)
-        if tensors and not outputs:
-            call.wraps_model = any(p.requires_grad for child in module.children() for p in child.parameters())
-            call.is_loss = not call.wraps_model
-        if call.is_loss:
-            _mark_loss(tensors, call, module, args, kwargs)
+        calls = state.calls
+        if calls and calls[-1][0].module() is module:
+            call = calls.pop()[0]
+            call.is_running = False
+            self._record(call, module, args, kwargs, result)
+
+    def after_layer(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        calls = state.calls
+        if calls or is_recording():
+            call = Call(self._reference(module), calls[-1][0] if calls else None, self.batch_dim)
+            self._record(call, module, args, kwargs, result)
 
     def span(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
-        if torch.compiler.is_compiling() or not _is_recording():
+        if torch.compiler.is_compiling() or not is_recording():
             return result
         return record_registered_call(module, args, kwargs, result)
 
-    def _mark(self, output: Tensor, call: Call) -> None:
-        node, index = _torch.edge_of(output)
-        rank, metadata = output.dim(), node.metadata
-        has_axis = -rank <= self.batch_dim < rank and not output.is_nested
-        owners = SampleIndex.along(output.shape, self.batch_dim % rank) if has_axis else None
-        metadata.setdefault(OUTPUTS, []).append(Output(index, call, owners))
-        metadata.setdefault(MODULE_LABEL, self.label)
-        # An in-place operation on a view drops the view's node from the graph, but keeps that of its base.
-        base = _torch.base_of(output) if owners and call.parent is None else None
-        if owners and base is not None and base.grad_fn is not None and base.is_contiguous():
-            stride = output.stride(self.batch_dim)
-            if stride and (base.numel() == output.numel() or base.numel() == stride * owners.samples):
-                node, index = _torch.edge_of(base)
-                node.metadata.setdefault(OUTPUTS, []).append(Output(index, call, SampleIndex(owners.samples, stride)))
+    def _reference(self, module: nn.Module) -> Callable[[], nn.Module | None]:
+        # The replicas of DataParallel, and shallow copies, share their hooks with the original.
+        if self._module is None:
+            return self.belong_to(module, self.label.startswith("the model"))
+        return self._module if self._module() is module else weakref.ref(module)
+
+    def _record(self, call: Call, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        if type(result) is Tensor and call.parent is not None and result.dim() and not _torch.is_loss_module(module):
+            if (node := result.grad_fn) is not None:  # nearly every call ends here, so this is kept short
+                metadata = node.metadata
+                metadata.setdefault(OUTPUTS, []).append(_new_mark((result.output_nr, call, None, None, False)))
+                metadata.setdefault(MODULE_LABEL, self.label)
+            return
+        tensors = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
+        if not tensors:
+            return
+        if call.parent is None:
+            given = tensors_in((args, kwargs))
+            call.thread, call.inputs = threading.get_ident(), [weakref.ref(tensor) for tensor in given]
+            call.lengths = [len(tensor) for tensor in given if tensor.dim() and not tensor.is_nested]
+            call.continues = any(tensor.grad_fn is not None for tensor in given)
+        call.returns_loss = any(not tensor.dim() for tensor in tensors)
+        if any(tensor.dim() for tensor in tensors) and not _torch.is_loss_module(module):
+            mark_outputs(call, result, (MODULE_LABEL, self.label))
+            return
+        call.wraps_model = any(p.requires_grad for child in module.children() for p in child.parameters())
+        call.is_loss = not call.wraps_model
+        if call.is_loss:
+            _mark_loss(tensors, call, module, args, kwargs)
+
+
+_roots: weakref.WeakSet[Recorder] = weakref.WeakSet()
+
+
+def recorded_models() -> list[nn.Module]:
+    """Every module that is extended or watched as a whole, and not as a part of another."""
+    found = (recorder._module() for recorder in list(_roots) if recorder._module)
+    return [module for module in found if module is not None]
 
 
 def _mark_loss(results: list[Tensor], call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -159,18 +172,10 @@ def _mark_loss(results: list[Tensor], call: Call, module: nn.Module, args: Any, 
         node.metadata[LOSS] = Loss(call, inputs, hessian)
 
 
-def _is_recording() -> bool:
-    return torch.is_grad_enabled() and not _state.disabled and not _torch.is_transformed()
-
-
-def _encloses(outer: FrameType, frame: FrameType | None) -> bool:
-    while frame is not None and frame is not outer:
-        frame = frame.f_back
-    return frame is not None
-
-
 def extend(module: Module, debug: bool = False, use_converter: bool = False, *, batch_dim: int = 0) -> Module:
     """Make a model or a loss known to `extract`. It stays the same object, and behaves as before.
+
+    What the model returns counts as if it had gone through `per_sample`.
 
     Args:
         module: Extended in place, with all its submodules.
@@ -183,17 +188,29 @@ def extend(module: Module, debug: bool = False, use_converter: bool = False, *, 
         raise TypeError(f"batch_dim must be the number of an axis, but got {batch_dim!r}.")
     unextend(module)
     for name, part in _hookable(module):
-        setattr(part, _ATTRIBUTE, Recorder(part, name, batch_dim))
+        if watched := _recorders(part):
+            watched[0].install(part, name, batch_dim)
+        setattr(part, _ATTRIBUTE, watched[0] if watched else Recorder(part, name, batch_dim))
     return module
 
 
 def unextend(module: Module) -> Module:
-    """Undo `extend`, in place. Results that were stored on the parameters stay."""
+    """Undo `extend`, in place. Results that were stored on the parameters stay.
+
+    It also removes the hooks from a copy of a model that an optimizer was watching.
+    """
     _require_module(module, "unextend")
     for part in module.modules():
-        if recorder := vars(part).pop(_ATTRIBUTE, None):
-            recorder.remove()
+        vars(part).pop(_ATTRIBUTE, None)
+        for recorder in _recorders(part):
+            if not recorder.watchers:
+                recorder.uninstall()
     return module
+
+
+def _recorders(module: nn.Module) -> list[Recorder]:
+    owners = (getattr(hook, "__self__", None) for hook in _torch.forward_hooks(module))
+    return list(dict.fromkeys(owner for owner in owners if isinstance(owner, Recorder)))
 
 
 def batch_dim_of(module: nn.Module | None) -> int:
@@ -205,30 +222,36 @@ def batch_dim_of(module: nn.Module | None) -> int:
 @contextlib.contextmanager
 def disable() -> Iterator[None]:
     """Forward passes that this thread makes in the block are not recorded, as if no model were extended."""
-    previous, _state.disabled = _state.disabled, True
+    previous, state.disabled, state.calls = (state.disabled, state.calls), True, []
     try:
         yield
     finally:
-        _state.disabled = previous
+        state.disabled, state.calls = previous
 
 
 def attach(*modules: Any) -> list[Recorder]:
-    """Record, until the recorders are removed, whatever is not extended among these modules or their methods."""
+    """Record these modules, or those that these methods are bound to, until each recorder's `remove` is called."""
     owners = [getattr(module, "__self__", module) for module in modules]
     parts = {part: name for owner in owners if isinstance(owner, nn.Module) for name, part in _hookable(owner)}
-    return [Recorder(part, name, 0) for part, name in parts.items() if _ATTRIBUTE not in vars(part)]
+    recorders = []
+    for part, name in parts.items():
+        recorder = next(iter(_recorders(part)), None) or Recorder(part, name, 0)
+        recorder.belong_to(part, recorder.is_root or not name)
+        recorder.watchers += 1
+        recorders.append(recorder)
+    return recorders
 
 
 @contextlib.contextmanager
 def recording(*modules: Any) -> Iterator[None]:
     """Forward passes of these modules in the block are recorded, with grad mode on. Other callables are ignored."""
-    recorders = attach(*modules)
-    previous, _state.disabled, _state.calls = (_state.disabled, _state.calls), False, []
+    recorders, previous = attach(*modules), (state.disabled, state.keeps_outputs, state.calls)
+    state.disabled, state.keeps_outputs, state.calls = False, True, []
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), Eager():
             yield
     finally:
-        _state.disabled, _state.calls = previous
+        state.disabled, state.keeps_outputs, state.calls = previous
         for recorder in recorders:
             recorder.remove()
 

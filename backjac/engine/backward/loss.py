@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from backjac.engine._torch import MEAN, Edge, kind_of, option, saved
+from backjac.engine._torch import MEAN, Edge, Node, kind_of, layouts, option, saved
 from backjac.engine.backward.objective import Objective
-from backjac.engine.graph import kinds
+from backjac.engine.backward.penalties import bypasses
 from backjac.engine.graph.linearization import Linearization, require_differentiable
 from backjac.engine.graph.steps import Graph, Step
-from backjac.engine.hooks import LOSS, Loss
+from backjac.engine.graph.table import rule_of
+from backjac.engine.marks import LOSS, Loss
+from backjac.errors import AmbiguityWarning
 from backjac.losses import DiagonalHessian, LossHessian, SoftmaxHessian
+
+_FEW_TERMS, _SMALL_HESSIAN = 8, 128  # the latter in entries of the outputs per sample
 
 
 class Term(NamedTuple):
@@ -28,19 +33,25 @@ class Term(NamedTuple):
 class LossCurvature:
     """H: a sum of closed-form terms where all else in the loss is linear, and otherwise left to autograd.
 
+    Args:
+        objective: The scalar and its outputs.
+        for_ggn: Whether Jᵀ H J is the result. Then it draws a warning if that is zero, or leaves out a parameter.
+
     Attributes:
         cut: The tensors that the loss is a function of.
         terms: None if H has no closed form.
         edges: The tensors that H acts on. With `terms`, one for each.
     """
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, for_ggn: bool = True) -> None:
         self._objective = objective
         marks = {node: mark for node in objective.loss_nodes if (mark := node.metadata.get(LOSS))}
         self._losses: dict[Edge, Loss] = {(n, 0): mark for n, mark in marks.items() if not mark.call.is_inside_loss}
         self.cut = cut = self._below_log_softmax(self._loss_inputs())
         self.terms = self._closed_form(cut)
         self.edges = [term.edge for term in self.terms] if self.terms else cut
+        if for_ggn:
+            self._warn()
 
     def multiply(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """H v, for one stack ``[V, *shape]`` per edge. None stands for zeros."""
@@ -69,13 +80,37 @@ class LossCurvature:
         from_model = [edge for edge, root in zip(entering, Graph(entering, outputs, stop=outputs).roots) if root]
         return self._reached(list(dict.fromkeys(from_model + outputs)))[1]
 
+    def _warn(self) -> None:
+        objective = self._objective
+        if not self.terms and all(map(_is_piecewise_linear, self._reached(self.cut)[0].steps)):
+            message = (
+                "The GGN is zero, because the loss is linear in the model's outputs, at least between kinks. If the "
+                "model returns losses, return what they are computed from, or mark that with backjac.per_sample. For "
+                "a policy gradient, pass likelihood= to a sampled quantity."
+            )
+            warnings.warn(message, AmbiguityWarning, stacklevel=2)
+        reached = objective.read_by_the_loss()
+        found = bypasses(objective.roots, self.cut, reached) if reached else ()
+        if bypass := next((bypass for bypass in found if bypass.axes is None), None):
+            message = (
+                f"The loss reads parameter '{bypass.parameter}' past the model's outputs, in {bypass.step.describe()}, "
+                "and the GGN leaves that out. Let the model return what the loss needs, expanded to one row for each "
+                "sample, or mark it with backjac.per_sample."
+            )
+            warnings.warn(message, AmbiguityWarning, stacklevel=2)
+
     def _below_log_softmax(self, cut: list[Edge]) -> list[Edge]:
-        """A loss that is linear in log-probabilities, as NLLLoss is, has its curvature in their LogSoftmax."""
-        moved = []
+        """A loss that is linear in log-probabilities, as NLLLoss is, has its curvature in their log-softmax.
+
+        So has any loss of a Categorical, since the user never saw its logits before they were normalised.
+        """
+        objective, moved = self._objective, []
         for edge in cut:
-            logits = _logits_of(edge)
-            linear = logits and all(step.is_linear for step in Graph(self._objective.roots, [edge], stop=cut).steps)
-            moved.append(logits if logits and linear else edge)
+            logits, mark = _logits_of(edge), objective.marks.get(edge)
+            follows = logits and (
+                (mark and mark.normalized) or all(step.is_linear for step in Graph(objective.roots, [edge], cut).steps)
+            )
+            moved += logits if follows else [edge]
         return list(dict.fromkeys(moved))
 
     def _closed_form(self, cut: list[Edge]) -> list[Term] | None:
@@ -83,15 +118,10 @@ class LossCurvature:
         own = {edge: mark for edge, mark in self._losses.items() if mark.hessian and mark.inputs[0] in cut}
         graph = self._reached([*own, *cut])[0]
         curved = [step for step in graph.steps if not step.is_linear]
-        bent = {*curved, *graph.targets[: len(own)]}
-        for step in reversed(graph.steps):
-            if any(value.step in bent for _, value in step.operands):
-                if not step.is_linear:
-                    return None
-                bent.add(step)
-        if not all(step.kind in _RULES and [slot for slot, _ in step.operands] == [0] for step in curved):
+        if not _have_rules(graph, graph.targets[: len(own)]) or self._are_too_many(curved):
             return None
-        weights = objective.gradients([*((step.node, 0) for step in curved), *own], stop=cut)
+        nested = any(step.kind == "Pow" for step in curved)
+        weights = objective.gradients([*((step.node, 0) for step in curved), *own], stop=cut, total=nested)
         terms = [
             Term(step.node.next_functions[0], _RULES[step.kind](step, weight[0]))
             for step, weight in zip(curved, weights)
@@ -105,13 +135,76 @@ class LossCurvature:
         negative = any(not term.hessian.weights.is_meta and (term.hessian.weights < 0).any() for term in terms)
         return None if negative or not terms else terms
 
+    def _are_too_many(self, curved: Sequence[Step]) -> bool:
+        """A loss summed in a Python loop has a term for each sample. One small dense Hessian for each is cheaper."""
+        samples = max((each.samples for each in self._objective.outputs.values() if each), default=1)
+        entries = sum(layouts(node)[index].shape.numel() for node, index in self.cut)
+        return len(curved) > _FEW_TERMS and entries <= min(samples, len(curved)) * _SMALL_HESSIAN
 
-def _logits_of(edge: Edge) -> Edge | None:
-    """The input of the LogSoftmax that made this tensor, if one did, up to rearrangements."""
-    node = edge[0]
-    while (kind := kind_of(node)) in kinds.RESHAPES | kinds.PERMUTATIONS | {"Slice", "Select"}:
-        node = node.next_functions[0][0]
-    return node.next_functions[0] if kind == "LogSoftmax" else None
+
+def _is_piecewise_linear(step: Step) -> bool:
+    return step.is_linear or (step.rule.kinked and len(step.rule.linear) == 1)
+
+
+def _have_rules(graph: Graph, registered: Collection[Step | None]) -> bool:
+    """Whether each curved step has a closed form, and none lies above another but for the square of a z-loss."""
+    below: dict[Step | None, set[str]] = {step: {"registered"} for step in registered if step}
+    for step in reversed(graph.steps):
+        kinds = set().union(*(below.get(value.step, ()) for _, value in step.operands))
+        if not step.is_linear:
+            if step.kind not in _RULES or [slot for slot, _ in step.operands] != [0]:
+                return False
+            if step.kind == "Logsumexp" and len(option(step.node, "dim")) != 1:
+                return False
+            is_square = step.kind == "Pow" and len(step.inputs) == 1 and option(step.node, "exponent") == 2
+            if not (is_square and kinds == {"Logsumexp"}) and (kinds or step.kind == "Pow"):
+                return False
+            kinds.add(step.kind)
+        below[step] = below.get(step, set()) | kinds
+    return True
+
+
+def _logits_of(edge: Edge) -> list[Edge]:
+    """The inputs of the log-softmaxes or logsumexps that this tensor is a linear function of, if it is one."""
+    found = [logits for (node, _) in _linear_sources(edge, ()) if (logits := _normalized_by(node))]
+    rest = [source for source in _linear_sources(edge, found) if source not in found and not _normalized_by(source[0])]
+    return [] if rest else found
+
+
+def _linear_sources(edge: Edge, stop: Collection[Edge]) -> list[Edge]:
+    """The nearest tensors below ``edge`` that are in ``stop``, or that no linear operation without weights made."""
+    edges, seen, sources = [edge], {edge}, []
+    for each in edges:
+        rule, operands = rule_of(kind_of(each[0])), each[0].next_functions
+        slots = [slot for slot, (node, _) in enumerate(operands) if node is not None]
+        is_linear = not rule.kinked and any(all(slot in group for slot in slots) for group in rule.linear)
+        if each in stop or not slots or not is_linear or rule.factors:
+            sources.append(each)
+        else:
+            edges += (operands[slot] for slot in slots if operands[slot] not in seen)
+            seen.update(operands)
+    return sources
+
+
+def _normalized_by(node: Node) -> Edge | None:
+    """The input of a log-softmax or a logsumexp that ends in ``node``, however it is spelled."""
+    for spelling in (["LogSoftmax"], ["Logsumexp"], ["Log", "Softmax"], ["Log", "Sum", "Exp"]):
+        edge = node, 0
+        for kind in spelling:
+            if edge[0] is None or kind_of(edge[0]) != kind:
+                break
+            edge = edge[0].next_functions[0]
+        else:
+            return edge
+    return None
+
+
+def _logsumexp(step: Step, weight: Tensor) -> LossHessian:
+    logits, (axis,) = saved(step.node, "self"), option(step.node, "dim")
+    weight = weight.unsqueeze(axis) if weight.dim() < logits.dim() else weight
+    return SoftmaxHessian(
+        logits.log_softmax(axis, dtype=torch.promote_types(logits.dtype, torch.float32)), axis, weight
+    )
 
 
 def _log_softmax(step: Step, weight: Tensor) -> LossHessian:
@@ -138,6 +231,8 @@ def _binary_cross_entropy(step: Step, weight: Tensor) -> LossHessian:
 
 _RULES: dict[str, Callable[[Step, Tensor], LossHessian]] = {
     "LogSoftmax": _log_softmax,
+    "Logsumexp": _logsumexp,
+    "Pow": lambda step, weight: DiagonalHessian(2 * weight),
     "MseLoss": _squared_error,
     "BinaryCrossEntropyWithLogits": _binary_cross_entropy,
 }

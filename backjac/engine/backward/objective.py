@@ -10,13 +10,17 @@ from torch import Tensor, nn
 
 from backjac.engine import _torch
 from backjac.engine._torch import Edge, Node
+from backjac.engine.backward import outputs as rows
+from backjac.engine.backward.outputs import batch_among as batch_among
 from backjac.engine.backward.penalties import check_penalties
+from backjac.engine.backward.terms import Summands, couples_samples
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import walk
-from backjac.engine.hooks import OUTPUTS, Call, Output
+from backjac.engine.hooks import recorded_models
+from backjac.engine.marks import LOSS, OUTPUTS, Call, Output, Statement, statements
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
 from backjac.engine.samples.sample_index import SampleIndex
-from backjac.errors import BatchError, UnsupportedError
+from backjac.errors import BatchError, CoupledSamplesError, UnsupportedError
 
 
 class Objective:
@@ -29,8 +33,10 @@ class Objective:
         accepts: Which recorded modules count as models.
 
     Attributes:
-        outputs: The outputs of outermost extended modules that the loss reads. Empty if there are none.
-        loss_nodes: The nodes above them.
+        outputs: What the loss reads of the tensors that were stated, or returned by outermost extended modules.
+            Empty if there are none.
+        marks: The mark of each output.
+        loss_nodes: The nodes above the outputs.
     """
 
     def __init__(
@@ -42,29 +48,48 @@ class Objective:
     ) -> None:
         self._alive, self._only, self._accepts = roots, only, accepts
         self.roots, self.grads = [_torch.edge_of(root) for root in roots], list(grads)
-        self.outputs: dict[Edge, SampleIndex | None] = {}
-        self.loss_nodes: dict[Node, None] = {}
         self._jacobians: dict[tuple[tuple[Edge, ...], bool, bool], SampleJacobian] = {}
+        self._stated = rows.following_a_statement(self.nodes) if len(statements) else set()
+        self._joins_batches = self._through_losses = False
+        self._find_outputs()
+        if not self.marks:  # the model may return its loss beside outputs that the loss was not computed from
+            self._through_losses = True
+            self._find_outputs()
+        if self._stated and not self.models:  # the statement is about a model that is not accepted
+            self.marks = {}
+        found = {edge: rows.owners_of(edge, mark) for edge, mark in self.marks.items()}
+        self.outputs = {edge: None if isinstance(each, str) else each for edge, each in found.items()}
+
+    def _find_outputs(self) -> None:
+        self.marks: dict[Edge, Output] = {}
+        self.loss_nodes: dict[Node, None] = {}
         edges = list(self.roots)
         for node, index in edges:
-            marks = [mark for mark in self._marks(node) if mark.index == index]
-            if marks:
-                self.outputs[node, index] = marks[-1].owners
+            if marks := [mark for mark in self._marks(node) if mark.index == index]:
+                self.marks[node, index] = marks[-1]
             elif node not in self.loss_nodes:
                 self.loss_nodes[node] = None
                 edges += (edge for edge in node.next_functions if edge[0] is not None)
 
+    def _marks(self, node: Node) -> list[Output]:
+        if node in self._stated:  # what follows a statement is the loss, whichever module returned it
+            return rows.stated_marks(node)
+        marks: Sequence[Output] = node.metadata.get(OUTPUTS, ())
+        return [mark for mark in marks if mark.call.is_outermost(self._through_losses) and self._is_accepted(mark.call)]
+
+    def _is_accepted(self, call: Call) -> bool:
+        return (module := call.module()) is not None and self._accepts(module)
+
     def afresh(self) -> Objective:
         """The same scalar with nothing cached, so that keeping it keeps no module alive."""
-        return Objective(self._alive, self.grads, self._only, self._accepts)
+        fresh = Objective(self._alive, self.grads, self._only, self._accepts)
+        for cached in ("calls", "models", "_called_parameters"):
+            vars(fresh).pop(cached, None)
+        return fresh
 
-    def _marks(self, node: Node) -> list[Output]:
-        marks: list[Output] = node.metadata.get(OUTPUTS, [])
-        return [
-            m
-            for m in marks
-            if m.call.is_outermost and (module := m.call.module()) is not None and self._accepts(module)
-        ]
+    def join_batches(self) -> None:
+        """Let outputs of differing batch sizes be one batch, which suits a sum over samples. Call it first."""
+        self._joins_batches = True
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -77,12 +102,37 @@ class Objective:
 
     @functools.cached_property
     def calls(self) -> list[Call]:
-        """The calls of extended modules that made the graph, the earliest first."""
-        return list(dict.fromkeys(mark.call.top for node in reversed(self.nodes) for mark in self._marks(node)))
+        """The calls of extended modules, and of `per_sample`, that made the graph, the earliest first."""
+        calls = [mark.call.top for mark in self.marks.values()]
+        if self._stated:  # the graph of an input gradient may hold none but the marks of inner layers
+            tops = (mark.call.top for node in self.nodes for mark in node.metadata.get(OUTPUTS, ()))
+            calls += filter(self._is_accepted, tops)
+        elif any(call.continues for call in calls):
+            calls += (mark.call.top for node in self.nodes for mark in self._marks(node))
+        return list(dict.fromkeys(reversed(calls)))
 
     @functools.cached_property
     def models(self) -> list[nn.Module]:
-        return list(dict.fromkeys(module for call in self.calls if (module := call.module()) is not None))
+        """The extended modules that were called, or whose parameters are in the graph though they were not."""
+        called = list(self._called_parameters)
+        known = {parameter for named in self._called_parameters.values() for parameter in named.values()}
+        strays = {leaf: None for leaf in self.leaves if leaf not in known and isinstance(leaf, nn.Parameter)}
+        if not strays or not self.marks:
+            return called
+        losses = {mark.call.module() for node in self.loss_nodes if (mark := node.metadata.get(LOSS))}
+        candidates = (model for model in recorded_models() if model not in losses and self._accepts(model))
+        holders = [model for model in candidates if any(parameter in strays for parameter in model.parameters())]
+        parts = {part for model in holders for part in model.modules() if part is not model}
+        models = [model for model in dict.fromkeys(holders + called) if model not in parts]
+        if not models and isinstance(statement := next(iter(self.marks.values())).call, Statement):
+            statement.stand_in = nn.ParameterList(strays)
+            return [statement.stand_in] if self._accepts(statement.stand_in) else []
+        return models
+
+    @functools.cached_property
+    def _called_parameters(self) -> dict[nn.Module, dict[str, Tensor]]:
+        modules = dict.fromkeys(call.module() for call in self.calls)
+        return {module: dict(module.named_parameters()) for module in modules if module is not None}
 
     @functools.cached_property
     def parameters(self) -> dict[str, Tensor]:
@@ -90,18 +140,24 @@ class Objective:
         named: dict[Tensor, str] = {}
         for index, model in enumerate(self.models):
             refuse_sharded(model)
-            for name, parameter in model.named_parameters():
+            for name, parameter in (self._called_parameters.get(model) or dict(model.named_parameters())).items():
                 if parameter.requires_grad and (self._only is None or parameter in self._only):
                     named.setdefault(parameter, f"{type(model).__name__}#{index}.{name}" if index else name)
         return {name: parameter for parameter, name in named.items()}
 
     @functools.cached_property
     def owners(self) -> dict[Edge, SampleIndex]:
-        """`outputs`, once each is known to have a sample axis."""
+        """`outputs`, once each is known to have samples."""
         owners = {edge: each for edge, each in self.outputs.items() if each is not None}
-        if len(owners) < len(self.outputs):
-            raise BatchError("An output of the model has no axis batch_dim. Pass extend the axis that counts samples.")
-        return _unfolded(owners, {len(x) for x in self._inputs if x.dim() and not x.is_nested})
+        for edge in self.outputs.keys() - owners.keys():
+            raise BatchError(
+                f"{rows.owners_of(edge, self.marks[edge])}. Pass extend the axis that counts the samples as batch_dim, "
+                "or state them with backjac.per_sample."
+            )
+        if len({each.samples for each in owners.values()}) > 1 and not self._stated:
+            owners = rows.unfolded(owners, {length for call in self.calls for length in call.lengths})
+        owners = rows.with_common_size(owners) if owners else owners
+        return rows.joined(owners) if self._joins_batches else owners
 
     @functools.cached_property
     def samples(self) -> int:
@@ -109,42 +165,65 @@ class Objective:
 
     @functools.cached_property
     def batch(self) -> list[Tensor]:
-        return batch_among(self._inputs, self.samples)
+        """The inputs that hold the samples' data, as evidence of what derives from the batch."""
+        inputs = [tensor for call in self.calls for ref in call.inputs if (tensor := ref()) is not None]
+        return batch_among(inputs, *self._batch_sizes)
 
     @property
-    def _inputs(self) -> list[Tensor]:
-        return [tensor for call in self.calls for ref in call.inputs if (tensor := ref()) is not None]
+    def _is_regrouped(self) -> bool:
+        """Whether the samples may be other than the rows of the model's input."""
+        return bool(self._stated) or any(each.ids is not None for each in self.owners.values())
+
+    @property
+    def _batch_sizes(self) -> list[int]:
+        calls = [call for call in self.calls if not call.continues] if self._is_regrouped else []
+        return [self.samples, *(length for call in calls for length in call.lengths[:1] if length > 1)]
 
     @functools.cached_property
     def penalized(self) -> set[Tensor]:
         """The parameters under a weight penalty. Raises if a term bypasses the outputs and depends on the data."""
-        edges = {name: self.leaves.get(parameter) for name, parameter in self.parameters.items()}
-        reached = {name: edge for name, edge in edges.items() if edge and edge[0] in self.loss_nodes}
-        if reached:
-            check_penalties(self.roots, list(self.outputs), reached, self.batch, self.samples)
+        if reached := self.read_by_the_loss():
+            check_penalties(self.roots, list(self.outputs), reached, self.batch, self._batch_sizes)
         return {self.parameters[name] for name in reached}
+
+    def read_by_the_loss(self) -> dict[str, Edge]:
+        """The parameters that the scalar reaches past the outputs."""
+        leaves = {node.variable: (node, 0) for node in self.loss_nodes if _torch.kind_of(node) == "AccumulateGrad"}
+        return {name: leaves[p] for name, p in self.parameters.items() if p in leaves} if leaves else {}
 
     def check(self) -> None:
         """Raise unless every term that depends on the data passes through outputs with one batch size."""
         _ = self.samples, self.penalized
         self._loss.graph.check_intact()
+        if not self._joins_batches:
+            rows.warn_of_doubtful_rows(self.marks, self.samples)
 
     @functools.cached_property
     def _loss(self) -> Linearization:
         return Linearization(self.roots, list(self.outputs), stop=self.outputs)
 
     @property
-    def averages(self) -> bool:
-        """Whether the loss divides by the size of the batch, as far as its operations tell."""
-        scalars = [step for step in self._loss.graph.steps if step.layouts[0].shape.numel() == 1]
-        divisors = [_torch.option(step.node, "other", None) for step in scalars if step.kind == "Div"]
-        if any(step.kind == "Mean" or _torch.option(step.node, "reduction", None) == _torch.MEAN for step in scalars):
-            return True
-        return any(divisor == self.samples > 1 for divisor in divisors if not getattr(divisor, "is_meta", False))
+    def summands(self) -> Summands:
+        """How the scalar is added up."""
+        return Summands(self._loss.graph, self.grads)
 
-    def gradients(self, edges: Sequence[Edge], stop: Collection[Edge] = ()) -> list[Tensor | None]:
-        """``[1, *shape]`` each: the partial derivatives by these tensors of the loss. Differentiable in grad mode."""
-        linear = Linearization(self.roots, edges, {*edges, *stop}, plain=torch.is_grad_enabled(), rules=False)
+    @property
+    def averages(self) -> bool:
+        """Whether the loss divides by a count of samples or tokens, as far as its operations tell."""
+        return self.summands.averages(self.samples)
+
+    @functools.cached_property
+    def couples_samples(self) -> bool:
+        """Whether one sample's gradient depends on the outputs of others, as under a contrastive loss."""
+        return self.samples > 1 and couples_samples(self._loss.graph, self.owners)
+
+    def gradients(self, edges: Sequence[Edge], stop: Collection[Edge] = (), total: bool = False) -> list[Tensor | None]:
+        """``[1, *shape]`` each: the derivatives of the loss by these tensors. Differentiable in grad mode.
+
+        They are partial ones. With ``total``, they include the paths from one of the tensors to another.
+        """
+        stop = set(stop) - set(edges) if total else {*edges, *stop}
+        linear = Linearization(self.roots, edges, stop, plain=torch.is_grad_enabled(), rules=False)
         return linear.vjp([grad[None] for grad in self.grads])
 
     def jacobian(self, independent: bool = True, at: dict[Edge, SampleIndex] | None = None) -> SampleJacobian:
@@ -152,35 +231,24 @@ class Objective:
         at = self.owners if at is None else at
         key = tuple(at), independent, torch.is_grad_enabled()
         if key not in self._jacobians:
-            self._jacobians[key] = SampleJacobian(
-                list(at.items()), self.parameters, (), self.batch, independent, plain=torch.is_grad_enabled()
-            )
+            plain = torch.is_grad_enabled()
+            jacobian = SampleJacobian(list(at.items()), self.parameters, (), self.batch, independent, plain=plain)
+            if independent and self._stated and self.samples > 1:
+                _refuse_shared_outputs(jacobian)
+            self._jacobians[key] = jacobian
         return self._jacobians[key]
 
 
-def _unfolded(owners: dict[Edge, SampleIndex], lengths: Collection[int]) -> dict[Edge, SampleIndex]:
-    """Give outputs with several rows for each sample, as a router's logits have, to those samples.
-
-    Only if the ``lengths`` of the inputs tell the samples from the rows, and the other outputs were computed from
-    these, so that the plan checks which rows are whose.
-    """
-    samples = min((each.samples for each in owners.values()), default=0)
-    folded = {edge: each for edge, each in owners.items() if each.samples not in lengths}
-    if not samples or samples not in lengths or not folded:
-        return owners
-    sources = walk(node for (node, _), each in owners.items() if each.samples == samples)
-    below = {edge for node in sources for edge in node.next_functions}
-    return owners | {
-        edge: SampleIndex(samples, each.inner * each.samples // samples)
-        for edge, each in folded.items()
-        if edge in below and each.samples % samples == 0
-    }
-
-
-def batch_among(inputs: Sequence[Tensor], samples: int) -> list[Tensor]:
-    """The inputs that hold data for each sample. A vector of integers may be positions, which all samples share."""
-    dense = [x for x in inputs if x.layout == torch.strided and not x.is_nested]
-    return [x for x in dense if x.dim() > (not x.is_floating_point()) and len(x) == samples]
+def _refuse_shared_outputs(jacobian: SampleJacobian) -> None:
+    """What a model computed from a batch must not serve several of the stated samples."""
+    for step in jacobian.plan.origins:
+        for mark in step.node.metadata.get(OUTPUTS, ()):
+            inputs = [tensor for ref in mark.call.inputs if (tensor := ref()) is not None]
+            if any(batch_among(inputs, length) for length in mark.call.lengths[:1] if length > 1):
+                raise CoupledSamplesError(
+                    f"The samples stated with per_sample depend on each other: several of them read the same entries "
+                    f"of {step.describe()}. Give rows that read each other one id, or detach what they share."
+                )
 
 
 def refuse_sharded(model: nn.Module) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -13,11 +12,10 @@ from backjac._memory import require_room, working_bytes
 from backjac.engine._torch import Edge, Layout
 from backjac.engine.backward.loss import LossCurvature, Term
 from backjac.engine.backward.objective import Objective
-from backjac.engine.graph.linearization import Linearization
+from backjac.engine.backward.terms import owners_above
+from backjac.engine.graph.steps import Graph
 from backjac.engine.samples.coordinates import JointCoordinates, layout_of
-from backjac.engine.samples.plan import Plan
-from backjac.engine.samples.probe import probe
-from backjac.engine.samples.sample_index import NOBODY, SampleIndex, compressed
+from backjac.engine.samples.sample_index import NOBODY, SampleIndex
 from backjac.errors import CoupledSamplesError
 from backjac.losses import DiagonalHessian, LossHessian
 from backjac.losses.hessians import random_signs
@@ -77,9 +75,9 @@ class _DenseRoot(Root):
         return self._coordinates.scatter((signs * self._factor).sum(0, keepdim=True))
 
 
-def loss_roots(objective: Objective, independent: bool) -> list[Root]:
+def loss_roots(objective: Objective, independent: bool, curvature: LossCurvature | None = None) -> list[Root]:
     """The roots of the objective's loss Hessian; at least one has a positive sign. Raises if it couples samples."""
-    curvature = LossCurvature(objective)
+    curvature = curvature or LossCurvature(objective)
     owners = {edge: owners_at(edge, objective, independent) for edge in curvature.edges}
     if curvature.terms:
         return [TermRoot(edge, hessian, owners[edge]) for edge, hessian in curvature.terms]
@@ -93,6 +91,7 @@ def measured_roots(multiply: Multiply, owners: dict[Edge, SampleIndex]) -> list[
     """Roots of a symmetric map on these tensors that is known only by its products: diagonal, or dense by sample."""
     layouts, samples = [layout_of(edge) for edge in owners], next(iter(owners.values())).samples
     sizes = [layout.shape.numel() for layout in layouts]
+    eps = max(torch.finfo(layout.dtype).eps for layout in layouts)
     entries = torch.split(torch.arange(sum(sizes), device=layouts[0].device), sizes)
     if _stays_apart(multiply, layouts, [e.view(x.shape) for e, x in zip(entries, layouts)], sum(sizes)):
         diagonals = multiply([layout.zeros(1) + 1 for layout in layouts])
@@ -102,16 +101,16 @@ def measured_roots(multiply: Multiply, owners: dict[Edge, SampleIndex]) -> list[
         return [
             TermRoot(edge, DiagonalHessian(part), owners[edge], sign)
             for edge, hessian in terms
-            for sign, part in _signed_parts(hessian.weights)
+            for sign, part in _signed_parts(hessian.weights, eps)
         ]
     if not _stays_apart(
         multiply, layouts, [o.each(x.shape, x.device) for o, x in zip(owners.values(), layouts)], samples
     ):
         raise _coupled_loss()
-    return _dense_roots(multiply, JointCoordinates(owners), samples)
+    return _dense_roots(multiply, JointCoordinates(owners), samples, eps)
 
 
-def _dense_roots(multiply: Multiply, coordinates: JointCoordinates, samples: int) -> list[Root]:
+def _dense_roots(multiply: Multiply, coordinates: JointCoordinates, samples: int, eps: float) -> list[Root]:
     size, like = sum(coordinates.sizes), coordinates.parts[0].layout
     dtype = torch.promote_types(like.dtype, torch.float32)
     what = f"The Hessians of a loss without a closed form, {samples} of size {size} by {size},"
@@ -122,18 +121,26 @@ def _dense_roots(multiply: Multiply, coordinates: JointCoordinates, samples: int
     rows = [coordinates.gather(multiply(list(coordinates.scatter(chunk).values())), len(chunk)) for chunk in chunks]
     blocks = torch.cat(rows).transpose(0, 1).to(dtype)
     finite = blocks.isfinite().all(1, keepdim=True).all(2, keepdim=True)
-    values, vectors = torch.linalg.eigh(blocks.where(finite, 0))
+    values, vectors = _eigh(blocks.where(finite, 0))
     vectors = vectors.where(finite, torch.nan)
     return [
         _DenseRoot(coordinates, (vectors * part.sqrt()[:, None]).permute(2, 0, 1), sign)
-        for sign, part in _signed_parts(values)
+        for sign, part in _signed_parts(values, eps)
     ]
 
 
-def _signed_parts(values: Tensor) -> list[tuple[int, Tensor]]:
-    """The positive part, and the negative one unless it is mere rounding."""
+def _eigh(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """On CUDA a batched solver iterates only to the precision of its dtype, and takes a limited number of matrices."""
+    count = max(1, min(4096, working_bytes(blocks.device) // (8 * blocks[0].numel())))
+    parts = [torch.linalg.eigh((part + part.mT).double() / 2) for part in torch.split(blocks, count)]
+    values, vectors = (torch.cat([tensor.to(blocks.dtype) for tensor in each]) for each in zip(*parts))
+    return values, vectors
+
+
+def _signed_parts(values: Tensor, eps: float) -> list[tuple[int, Tensor]]:
+    """The positive part, and the negative one unless it is mere rounding in a dtype of precision ``eps``."""
     sizes = values.nan_to_num(0, 0, 0)
-    indefinite = -sizes.min() > torch.finfo(values.dtype).eps ** 0.75 * sizes.max()
+    indefinite = -sizes.min() > eps**0.75 * sizes.max()
     return [(sign, (sign * values).clamp(min=0)) for sign in ((1, -1) if indefinite else (1,))]
 
 
@@ -170,31 +177,18 @@ def owners_at(edge: Edge, objective: Objective, independent: bool) -> SampleInde
         return objective.owners[edge]
     if objective.samples == 1:
         return SampleIndex(1, 1)
-    outputs, layout = list(objective.owners), layout_of(edge)
-    glue = Linearization([edge], outputs, stop=outputs, plain=True)
-    if glue.graph.roots[0] is None:
+    if Graph([edge], list(objective.owners), stop=objective.owners).roots[0] is None:
         plan = objective.jacobian(independent).plan
         found = [owners[edge[1]] for step, owners in plan.owners.items() if step.node is edge[0]]
-        return found[0] if found else SampleIndex(objective.samples, layout.shape.numel() // objective.samples)
-    if layout.shape.numel() % objective.samples == 0:  # most often the samples are still in order
-        guess = SampleIndex(objective.samples, layout.shape.numel() // objective.samples)
-        with contextlib.suppress(CoupledSamplesError):
-            if not Plan(glue.graph, [guess], list(objective.owners.values())).origins:
-                return guess
-
-    def push(stacks: dict[int, Tensor]) -> dict[int, Tensor]:
-        (stack,) = glue.jvp(list(stacks.values()))
-        return {0: layout.zeros(2) if stack is None else stack}
-
-    known = {i: (owners, layout_of(output)) for i, (output, owners) in enumerate(objective.owners.items())}
-    measured = probe(push, known, lambda: "the loss")[0]
-    if measured is None:
+        return found[0] if found else SampleIndex(objective.samples, layout_of(edge).shape.numel() // objective.samples)
+    if (owners := owners_above(edge, objective.owners)) is None:
         raise _coupled_loss()
-    return compressed(measured.each(layout.shape, layout.device), objective.samples)
+    return owners
 
 
 def _coupled_loss() -> CoupledSamplesError:
     return CoupledSamplesError(
         "The loss couples the samples (its Hessian has entries between two of them), so its curvature is no sum over "
-        "samples. Use a loss that is such a sum, or backjac.operators.GGN or Hessian, which need none."
+        "samples. If it couples only rows that belong together, as the two of a preference pair do, make them one "
+        "sample with backjac.per_sample(outputs, ids). If not, use backjac.operators.GGN or Hessian."
     )

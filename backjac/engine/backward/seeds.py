@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from backjac.engine.backward.likelihood import Likelihood, check_likelihood, exact_fisher, own_fisher, sampled_fisher
+from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import EdgeStacks, Root, loss_roots
+from backjac.engine.marks import keep_outputs_for
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.jacobian import SampleJacobian
 
@@ -57,10 +60,29 @@ class Gradient:
 
 @dataclass(frozen=True)
 class ExactRoot:
-    """The columns of a square root of the loss Hessian. The sum of g gᵀ over columns and samples is then the GGN."""
+    """The columns of a square root of the loss Hessian. The sum of g gᵀ over columns and samples is then the GGN.
+
+    With a ``likelihood``, a function from the model's outputs to a distribution, it is that one's Fisher matrix.
+    """
+
+    likelihood: Likelihood | None = None
+
+    def __post_init__(self) -> None:
+        _register(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _register(self, state)
 
     def columns(self, objective: Objective, independent: bool) -> list[Columns]:
-        return [exact_columns(root, objective, independent) for root in loss_roots(objective, independent)]
+        roots = exact_fisher(objective, self.likelihood) if self.likelihood else loss_roots(objective, independent)
+        return [exact_columns(root, objective, independent) for root in roots]
+
+
+def _register(seed: ExactRoot | SampledRoot, state: dict[str, Any] | None = None) -> None:
+    vars(seed).update(state or {})
+    check_likelihood(seed.likelihood)
+    if seed.likelihood is not None:
+        keep_outputs_for(seed)
 
 
 def exact_columns(root: Root, objective: Objective, independent: bool = True) -> Columns:
@@ -70,19 +92,32 @@ def exact_columns(root: Root, objective: Objective, independent: bool = True) ->
 
 @dataclass(frozen=True)
 class SampledRoot:
-    """``mc_samples`` random columns, for which that sum is the GGN in expectation."""
+    """``mc_samples`` random columns, for which that sum is the GGN in expectation.
+
+    With a ``likelihood``, a function from the model's outputs to a distribution, it is that one's Fisher matrix. If
+    the model returns a distribution and the loss is its negative log-likelihood, that is the default.
+    """
 
     mc_samples: int = 1
     generator: torch.Generator | None = None
+    likelihood: Likelihood | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.mc_samples, int) or self.mc_samples < 1:
             raise ValueError(f"mc_samples must be a positive integer, but got {self.mc_samples!r}.")
         if not isinstance(self.generator, torch.Generator | None):
             raise TypeError(f"generator must be a torch.Generator or None, but got {self.generator!r}.")
+        _register(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _register(self, state)
 
     def columns(self, objective: Objective, independent: bool) -> list[Columns]:
-        roots = loss_roots(objective, independent)
+        if self.likelihood:
+            roots = sampled_fisher(objective, self.likelihood)
+        else:  # the Hessians that have a closed form are Fisher matrices already
+            loss = LossCurvature(objective)
+            roots = (not loss.terms and own_fisher(objective)) or loss_roots(objective, independent, loss)
         signs = dict.fromkeys(root.sign for root in roots)
         return [self._drawn([root for root in roots if root.sign == sign], objective, independent) for sign in signs]
 

@@ -48,10 +48,11 @@ class HessianDiagonal:
         self._is_subset, everyone = chosen is not None, range(objective.samples)
         self._samples = everyone if chosen is None else [everyone[index] for index in chosen]
         self._objective, self._parameters, self._per_sample = objective, objective.parameters, per_sample
-        self._cut = {edge: owners_at(edge, objective, True) for edge in LossCurvature(objective).cut}
+        loss = LossCurvature(objective, for_ggn=False)
+        self._cut = {edge: owners_at(edge, objective, True) for edge in loss.cut}
         self._plan = (jacobian := objective.jacobian(True, self._cut)).plan
         require_differentiable(jacobian.graph)
-        self._roots, self._nonlinearities = loss_roots(objective, True), Nonlinearities(jacobian)
+        self._roots, self._nonlinearities = loss_roots(objective, True, loss), Nonlinearities(jacobian)
         self._sums: dict[str, Tensor] = {}
 
     def compute(self) -> dict[Tensor, Tensor]:

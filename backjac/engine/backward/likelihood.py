@@ -1,0 +1,283 @@
+"""Square roots of the Fisher matrix of a distribution that is a function of the model's outputs.
+
+The function is applied again to the outputs' values, cut off from the model. A root of the Fisher matrix by those
+values then takes the place of a root of the loss Hessian.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, Distribution, kl_divergence
+
+from backjac.engine import _torch
+from backjac.engine._torch import Edge
+from backjac.engine._trees import instances_in
+from backjac.engine.backward.objective import Objective
+from backjac.engine.backward.outputs import owners_of
+from backjac.engine.backward.roots import EdgeStacks, Root, loss_roots
+from backjac.engine.backward.terms import owners_above
+from backjac.engine.graph.linearization import Linearization
+from backjac.engine.graph.steps import Graph
+from backjac.engine.marks import OUTPUTS, Call, Statement
+from backjac.engine.samples.sample_index import SampleIndex
+from backjac.errors import CoupledSamplesError, ModifiedValueError, UnsupportedError
+
+#: From what the model returns to a distribution, or to a tuple of independent ones.
+Likelihood = Callable[[Any], Distribution | Sequence[Distribution]]
+
+
+def check_likelihood(likelihood: Any) -> None:
+    if likelihood is not None and (isinstance(likelihood, (type, Distribution)) or not callable(likelihood)):
+        raise TypeError(
+            f"likelihood must be a function from the model's outputs to a distribution, but got {likelihood!r}. "
+            "Write, for instance, likelihood=lambda logits: Categorical(logits=logits)."
+        )
+
+
+class _Outputs:
+    """What one call returned, with fresh leaves in place of its tensors."""
+
+    def __init__(self, call: Call, objective: Objective) -> None:
+        if call.returned is None:
+            cause = (
+                "the model returns only its loss. Return the outputs too, or pass them through backjac.per_sample"
+                if call.caller
+                else "they were too large to be kept in case. Create the extension before the forward pass"
+            )
+            raise UnsupportedError(f"likelihood= needs the values of the model's outputs, and {cause}.")
+        self._call, self._returned, self._objective = call, call.returned, objective
+        self._values = [
+            value.to(torch.promote_types(value.dtype, torch.float32)).detach().requires_grad_() if original else value
+            for value, original in zip(call.returned.values, call.returned.originals)
+        ]
+        self.leaves = {_torch.edge_of(value): i for i, value in enumerate(self._values) if value.requires_grad}
+
+    def tree(self, detach: bool = False) -> Any:
+        return self._returned.template(value.detach() if detach else value for value in self._values)
+
+    def in_the_loss(self, leaf: Edge) -> list[Edge]:
+        """The output that the leaf stands for, if the loss reads it. A tensor may have been returned twice."""
+        original = self._returned.values[self.leaves[leaf]]
+        return [
+            edge
+            for edge, mark in self._objective.marks.items()
+            if mark.call is self._call and mark.position is not None
+            if self._returned.values[mark.position].is_set_to(original)
+        ]
+
+    def read_by(self, results: Sequence[Tensor]) -> dict[Edge, tuple[Edge, SampleIndex]]:
+        """The leaves that ``results`` depend on, each with the output that it stands for and its samples."""
+        parameters = {name: _torch.edge_of(p) for name, p in self._objective.parameters.items()}
+        roots = [_torch.edge_of(result) for result in results if result.requires_grad]
+        reached = Graph(roots, [*self.leaves, *parameters.values()]).targets
+        for name, step in zip(parameters, reached[len(self.leaves) :]):
+            if step:
+                raise UnsupportedError(
+                    f"The likelihood reads parameter '{name}' past the model's outputs, so its curvature would be "
+                    "lost. Let the model return what the likelihood needs, expanded to one row for each sample."
+                )
+        if not any(reached):
+            raise ValueError("The distribution that likelihood returned does not depend on the model's outputs.")
+        return {leaf: self._output(leaf) for leaf, step in zip(self.leaves, reached) if step}
+
+    def _output(self, leaf: Edge) -> tuple[Edge, SampleIndex]:
+        position, returned = self.leaves[leaf], self._returned
+        if _torch.version(returned.values[position]) != returned.versions[position]:
+            raise ModifiedValueError("An output that the likelihood reads was changed in place. Change a copy.")
+        for edge in self.in_the_loss(leaf):
+            return edge, self._objective.owners[edge]
+        reference = returned.originals[position]
+        if (tensor := reference() if reference else None) is None:
+            raise UnsupportedError(
+                "The likelihood reads an output that the loss does not, and its graph has been freed. Keep the "
+                "model's outputs in a variable until the backward pass."
+            )
+        edge = _torch.edge_of(tensor)
+        marks = [mark for mark in edge[0].metadata.get(OUTPUTS, ()) if mark.call is self._call]
+        owners = owners_of(edge, marks[-1]) if marks else None
+        if not isinstance(owners, SampleIndex) or owners.samples != self._objective.samples:
+            raise UnsupportedError("The likelihood reads an output without a row for each sample. Return it expanded.")
+        return edge, owners
+
+
+class _Scores(Root):
+    """Random columns ``∇ Σ_i sqrt(w_i) log p(y_i)`` for y drawn from p. Their squares average to ``Σ_i w_i F_i``."""
+
+    def __init__(self, outputs: _Outputs, distribution: Distribution, weights: Tensor) -> None:
+        self._distribution, self._weights, self.count, self.sign = distribution, weights, 0, 1
+        log_prob = _example(distribution)
+        self._read = outputs.read_by([log_prob])
+        self.owners = dict(self._read.values())
+        if owners_above(_torch.edge_of(log_prob), {leaf: each for leaf, (_, each) in self._read.items()}) is None:
+            raise CoupledSamplesError(
+                "The likelihood couples the samples: one event of its distribution depends on the outputs of several. "
+                "Let its batch_shape hold the samples, and return a shared output expanded to one row for each."
+            )
+
+    def columns(self, start: int, stop: int) -> EdgeStacks:
+        raise NotImplementedError
+
+    def sample(self, generator: torch.Generator | None) -> EdgeStacks:
+        with _drawing_from(generator, self._weights.device):
+            log_prob = _log_prob_of_a_draw(self._distribution)
+        seed = self._weights.sqrt().to(log_prob).expand(1, *log_prob.shape)
+        return _at_outputs(self._read, Linearization([log_prob], list(self._read), rules=False).vjp([seed]), 1)
+
+
+class _Pulled(Root):
+    """A root on tensors that a likelihood computed from the leaves, carried back to the outputs."""
+
+    def __init__(self, root: Root, read: dict[Edge, tuple[Edge, SampleIndex]]) -> None:
+        self._root, self._read, self.owners = root, read, dict(read.values())
+        self._glue = Linearization(list(root.owners), list(read), rules=False)
+        self.count, self.sign = root.count, root.sign
+
+    def columns(self, start: int, stop: int) -> EdgeStacks:
+        return _at_outputs(self._read, self._glue.vjp(list(self._root.columns(start, stop).values())), stop - start)
+
+    def sample(self, generator: torch.Generator | None) -> EdgeStacks:
+        return _at_outputs(self._read, self._glue.vjp(list(self._root.sample(generator).values())), 1)
+
+
+def _at_outputs(read: dict[Edge, tuple[Edge, SampleIndex]], stacks: Sequence[Tensor | None], count: int) -> EdgeStacks:
+    results: EdgeStacks = {}
+    for (leaf, (edge, _)), stack in zip(read.items(), stacks):
+        stack = _torch.layouts(leaf[0])[0].zeros(count) if stack is None else stack
+        results[edge] = results[edge] + stack if edge in results else stack
+    return results
+
+
+def sampled_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
+    """Roots that can only be sampled. Any distribution with ``sample`` and ``log_prob`` has them."""
+    scale = objective.summands.scale
+    return [
+        _Scores(outputs, distribution, scale)
+        for outputs in _each_call(objective)
+        for distribution in _distributions(likelihood, outputs.tree())
+    ]
+
+
+def exact_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
+    """The Fisher matrix is the Hessian of KL(p ‖ q) by q's parameters at q = p, so its roots are those of that loss."""
+    roots: list[Root] = []
+    for outputs in _each_call(objective):
+        with torch.enable_grad():
+            fixed, free = (_distributions(likelihood, _normalized(outputs.tree(detach))) for detach in (True, False))
+            try:
+                total = torch.stack([kl_divergence(p, q).sum() for p, q in zip(fixed, free)]).sum()
+            except NotImplementedError as error:
+                raise UnsupportedError(
+                    f"The exact Fisher matrix needs the likelihood's KL divergence. {error}. Ask for the sampled one."
+                ) from error
+        read = outputs.read_by([total])
+        divergence = Objective([total], [objective.summands.scale.to(total)])
+        divergence.owners = {leaf: each for leaf, (_, each) in read.items()}
+        divergence.outputs, divergence.parameters = dict(divergence.owners), {}
+        roots += (_Pulled(root, read) for root in loss_roots(divergence, True) if root.sign > 0)
+    return roots
+
+
+def own_fisher(objective: Objective) -> list[Root]:
+    """The roots for the distributions that the model returned, if the loss is their negative log-likelihood.
+
+    That is so if the loss holds the same operations on the same outputs as ``log_prob``, and is otherwise linear.
+    """
+    calls = dict.fromkeys(mark.call for mark in objective.marks.values())
+    if not all(call.returned and call.returned.has_distribution for call in calls):
+        return []
+    found: dict[Edge, tuple[_Outputs, Distribution]] = {}
+    for outputs in (_Outputs(call, objective) for call in calls):
+        for distribution in instances_in(outputs.tree(), Distribution):
+            with contextlib.suppress(NotImplementedError):  # it cannot be sampled
+                log_prob = _example(distribution)
+                pattern, same = _torch.edge_of(log_prob) if log_prob.requires_grad else None, _matcher(outputs)
+                edges = [(node, 0) for node in objective.loss_nodes if pattern and same(pattern, (node, 0))]
+                fitting = [edge for edge in edges if _torch.layouts(edge[0])[0].shape == log_prob.shape]
+                found |= dict.fromkeys(fitting, (outputs, distribution))
+    stop = [*found, *objective.outputs]
+    above = Graph(objective.roots, stop, stop)
+    if not found or any(above.targets[len(found) :]) or not all(step.is_linear for step in above.steps):
+        return []
+    weights = [None if stack is None else -stack[0] for stack in objective.gradients(list(found))]
+    if any(weight is not None and (weight < 0).any() for weight in weights):
+        return []
+    return [_Scores(*each, weight) for each, weight in zip(found.values(), weights) if weight is not None]
+
+
+def _matcher(outputs: _Outputs) -> Callable[[Edge, Edge], bool]:
+    """Whether the graph above the leaves and one above the outputs are the same."""
+
+    @functools.cache
+    def same(pattern: Edge, edge: Edge) -> bool:
+        if pattern[0] is None or edge[0] is None:
+            return pattern[0] is edge[0]
+        if pattern in outputs.leaves:
+            return edge in outputs.in_the_loss(pattern)
+        sources = pattern[0].next_functions, edge[0].next_functions
+        alike = type(pattern[0]) is type(edge[0]) and pattern[1] == edge[1] and len(sources[0]) == len(sources[1])
+        return alike and all(map(same, *sources))
+
+    return same
+
+
+def _each_call(objective: Objective) -> list[_Outputs]:
+    calls = list(dict.fromkeys(mark.call for mark in objective.marks.values()))
+    if len({call if isinstance(call, Statement) else call.module() for call in calls}) > 1:
+        raise UnsupportedError(
+            "likelihood= takes the outputs of one model, and this loss reads those of several modules or calls of "
+            "per_sample. Return all outputs from one forward, or state them in one tensor."
+        )
+    return [_Outputs(call, objective) for call in calls]
+
+
+@torch.enable_grad()
+def _distributions(likelihood: Likelihood, tree: Any) -> list[Distribution]:
+    result = likelihood(tree)
+    found = [result] if not isinstance(result, (tuple, list)) else list(result)
+    if not found or not all(isinstance(each, Distribution) for each in found):
+        raise TypeError(
+            f"likelihood must return a torch.distributions.Distribution, but returned a {type(result).__name__}."
+        )
+    return found
+
+
+def _normalized(tree: Any) -> Any:
+    """A Categorical holds logits that it has normalised, and the curvature of its divergence lies in that step."""
+    for each in instances_in(tree, Categorical):
+        if "logits" in vars(each):
+            vars(each)["logits"] = each.logits.log_softmax(-1)
+            vars(each).pop("probs", None)
+    return tree
+
+
+@torch.enable_grad()
+def _log_prob_of_a_draw(distribution: Distribution) -> Tensor:
+    log_prob: Tensor = distribution.log_prob(distribution.sample().clone())  # a transform may have cached the draw
+    return log_prob
+
+
+def _example(distribution: Distribution) -> Tensor:
+    """One ``log_prob``, for the sake of its graph. The random state stays as it is."""
+    devices = [tensor.device for tensor in instances_in(distribution, Tensor)]
+    with _drawing_from(torch.Generator(), devices[0] if devices else torch.device("cpu")):
+        return _log_prob_of_a_draw(distribution)
+
+
+@contextlib.contextmanager
+def _drawing_from(generator: torch.Generator | None, device: torch.device) -> Iterator[None]:
+    """Distributions take no generator. So it seeds the global ones, which are put back afterwards."""
+    if generator is None:
+        yield
+        return
+    seed = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
+    cuda = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(cuda):
+        for own in (torch.default_generator, *(torch.cuda.default_generators[index] for index in cuda)):
+            own.manual_seed(seed)
+        yield

@@ -1,0 +1,289 @@
+"""Marks on the autograd graph that say: this tensor is an output, and these are its samples.
+
+`per_sample` and the hooks of `extend` leave the same marks. They live in ``node.metadata`` and die with the graph, so
+nothing here may hold a node, or a tensor that has one: no garbage collector sees a cycle through the graph.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution
+from torch.nn.utils.rnn import PackedSequence
+
+from backjac.engine import _torch
+from backjac.engine._torch import Edge, Node
+from backjac.engine._trees import Template, broadcast_parts, instances_in, template_of, tensors_in
+from backjac.engine.samples.sample_index import SampleIndex
+from backjac.losses import LossHessian
+
+OUTPUTS, LOSS = "backjac.outputs", "backjac.loss"  #: keys in ``node.metadata``
+
+_SMALL_OUTPUTS = 16 << 20  # bytes; up to this size, outputs are kept in case a likelihood is applied to them
+
+
+class Returned(NamedTuple):
+    """What a call returned, kept for a likelihood: the structure, and its tensors without their graph."""
+
+    template: Template
+    values: list[Tensor]
+    versions: list[int]
+    originals: list[weakref.ref[Tensor] | None]  #: None for a constant
+    has_distribution: bool
+
+
+class Call:
+    """One call of an extended module or, with no module, of `per_sample`.
+
+    Attributes:
+        is_loss: It returned only a loss, computed from what it was given.
+        wraps_model: It returned only a loss, and the model is among the modules that it called.
+        returns_loss: It returned a scalar, with or without outputs.
+        inputs, lengths: The tensors that it was called with, and their sizes on axis 0. Only for an outermost call.
+        continues: Whether one of those was computed in the graph.
+        returned: None unless the call is outermost, and its outputs were small or wanted.
+    """
+
+    is_running = is_loss = wraps_model = returns_loss = continues = False
+    thread = 0
+    inputs: Sequence[weakref.ref[Tensor]] = ()
+    lengths: Sequence[int] = ()
+    returned: Returned | None = None
+
+    def __init__(self, module: Callable[[], nn.Module | None], parent: Call | None, batch_dim: int) -> None:
+        self.module, self.parent, self.batch_dim = module, parent, batch_dim
+
+    @property
+    def caller(self) -> Call | None:
+        """The parent, unless that was cut short by a KeyboardInterrupt and only seemed to be running."""
+        parent = self.parent
+        if parent is None or not parent.is_running:
+            return parent
+        here = sys._getframe()
+        return parent if any(call is parent and encloses(frame, here) for call, frame in state.calls) else None
+
+    def is_outermost(self, through_losses: bool = False) -> bool:
+        """With ``through_losses``, callers that return a loss do not count even if they return outputs too."""
+        caller = self.caller
+        if caller is None:
+            return True
+        return (caller.wraps_model or (through_losses and caller.returns_loss)) and caller.is_outermost(through_losses)
+
+    @property
+    def is_inside_loss(self) -> bool:
+        return self.parent is not None and (self.parent.is_loss or self.parent.is_inside_loss)
+
+    @property
+    def top(self) -> Call:
+        return self if (caller := self.caller) is None else caller.top
+
+
+class Statement(Call):
+    """One call of `per_sample`."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(lambda: None, None, 0)
+        self.thread = threading.get_ident()
+        self.stand_in: nn.Module | None = None  # holds the parameters of a model that is not extended
+        self._witness, self._version = tensor.detach(), _torch.version(tensor)
+        self._witness.data = tensor.new_empty(0)  # it shares the count of changes, but no memory
+        statements.add(self)
+
+    @property
+    def was_changed(self) -> bool:
+        """Whether the tensor has been changed in place since."""
+        return _torch.version(self._witness) != self._version
+
+
+class Output(NamedTuple):
+    """Marks output ``index`` of a node as returned by ``call``.
+
+    Attributes:
+        position: Among the tensors that the call returned. None for the base of one that is a view.
+        owners: Its samples. None for the indices on the call's ``batch_dim``; a reason if it has no samples.
+        normalized: Whether it holds the logits of a Categorical, from which that has subtracted their logsumexp.
+    """
+
+    index: int  # type: ignore[assignment]
+    call: Call
+    position: int | None = None
+    owners: SampleIndex | str | None = None
+    normalized: bool = False
+
+
+class Loss(NamedTuple):
+    """Marks a node as the result of an extended loss, with its Hessian by the first input if one is registered."""
+
+    call: Call
+    inputs: list[Edge]
+    hessian: Callable[[], LossHessian] | None
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[tuple[Call, FrameType]] = []  # those that are running, the outermost first
+        self.disabled = self.keeps_outputs = False
+
+
+state = _State()
+statements: weakref.WeakSet[Statement] = weakref.WeakSet()  #: those whose graphs are alive; mostly none
+_keepers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def keep_outputs_for(user: Any) -> None:
+    """While ``user`` is alive, forward passes keep their outputs until the graph is freed, however large they are."""
+    _keepers[id(user)] = user
+
+
+def is_recording() -> bool:
+    return torch.is_grad_enabled() and not state.disabled and not _torch.is_transformed()
+
+
+def encloses(outer: FrameType, frame: FrameType | None) -> bool:
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is not None
+
+
+def per_sample(tensor: Tensor, ids: Tensor | Sequence[int] | None = None) -> Tensor:
+    """State that ``tensor`` is the output: row n on axis 0 belongs to sample n, and what follows is the loss.
+
+    Use the result in place of ``tensor``. It overrides the outputs of the extended modules below it, and several
+    stated tensors add up sample by sample. Stated samples that depend on each other raise `CoupledSamplesError` in
+    the backward pass.
+
+    Args:
+        tensor: ``[N, ...]`` or, with ``ids``, ``[rows, ...]``.
+        ids: ``[rows]`` integers: row i belongs to sample ``ids[i]``, and N is ``ids.max() + 1``.
+
+    Returns:
+        A view with the same values.
+    """
+    if torch.compiler.is_compiling():  # a compiled graph has no place for a mark, so it has to end here
+        return torch.compiler.disable(per_sample)(tensor, ids)  # type: ignore[no-any-return]
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"per_sample takes one tensor, but got a {type(tensor).__name__}. For a list with one tensor per sample, "
+            "write per_sample(torch.cat(tensors), ids) with the sample of each row, or stack the samples' losses."
+        )
+    if not tensor.dim() or tensor.layout != torch.strided or tensor.is_nested:
+        got = "a scalar" if not tensor.dim() else "a sparse or nested tensor"
+        raise ValueError(f"per_sample takes a dense tensor with its rows on axis 0, but got {got}.")
+    owners = SampleIndex.along(tensor.shape, 0) if ids is None else _stated_rows(tensor, ids)
+    if not (tensor.requires_grad and is_recording()):
+        return tensor
+    view, call = tensor.view_as(tensor), Statement(tensor)
+    _mark(view, Output(0, call, 0, owners))
+    _keep(call, view, [view])
+    return view
+
+
+def _stated_rows(tensor: Tensor, ids: Tensor | Sequence[int]) -> SampleIndex:
+    try:
+        index = torch.as_tensor(ids)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"ids must be a tensor or a list of integers, but got {ids!r}.") from error
+    if index.shape != tensor.shape[:1]:
+        raise ValueError(
+            f"ids must name the sample of each of the tensor's {len(tensor)} rows, but has shape {list(index.shape)}."
+        )
+    if len(index) and (index.is_floating_point() or index.is_complex() or index.dtype == torch.bool):
+        raise ValueError(f"ids must be integers, but has dtype {index.dtype}. For a mask, pass mask.nonzero()[:, 0].")
+    lowest, highest = torch.stack(index.long().aminmax()).tolist() if len(index) else (0, -1)
+    if lowest < 0:
+        raise ValueError(f"ids must not be negative, but holds {lowest}. Leave out the rows that belong to no sample.")
+    return SampleIndex(highest + 1, math.prod(tensor.shape[1:]), index.to(tensor.device, torch.int64, copy=True))
+
+
+def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
+    """Mark every tensor of a module's ``result`` that is no scalar. ``label`` is a key and a value for its node."""
+    outermost = call.parent is None
+    structures = instances_in(result, (Distribution, PackedSequence)) if not isinstance(result, Tensor) else []
+    owners: dict[int, SampleIndex | str] = {}
+    normalized: set[int] = set()
+    for structure in structures:
+        if isinstance(structure, PackedSequence):
+            owners[id(structure.data)] = _packed_rows(structure)
+            continue
+        if outermost:
+            broadcast_parts(structure)
+        shape, axis = structure.batch_shape, call.batch_dim
+        for tensor in tensors_in(structure):
+            if not shape or tensor.shape[: len(shape)] != shape or not -len(shape) <= axis < max(1, len(shape)):
+                owners[id(tensor)] = f"A part of the model's {type(structure).__name__} has no sample axis"
+            elif axis < 0:
+                owners[id(tensor)] = SampleIndex.along(tensor.shape, axis % len(shape))
+        normalized.update(id(vars(each).get("logits")) for each in instances_in(structure, Categorical))
+    tensors = tensors_in(result)
+    for position, tensor in enumerate(tensors):
+        if tensor.grad_fn is not None and tensor.dim():
+            own = "The model returns a nested tensor" if tensor.is_nested else owners.get(id(tensor))
+            _mark(tensor, Output(tensor.output_nr, call, position, own, id(tensor) in normalized), outermost)
+            tensor.grad_fn.metadata.setdefault(*label)
+    if outermost:
+        _keep(call, result, tensors, any(isinstance(each, Distribution) for each in structures))
+
+
+def _packed_rows(packed: PackedSequence) -> SampleIndex:
+    """Its rows go through time, and at each time through the sequences that are still running, the longest first."""
+    sizes, data = packed.batch_sizes, packed.data
+    ranks = (torch.arange(int(sizes[0]), device="cpu") < sizes[:, None]).nonzero()[:, 1].to(data.device)
+    ids = ranks if packed.sorted_indices is None else packed.sorted_indices[ranks]
+    return SampleIndex(int(sizes[0]), math.prod(data.shape[1:]), ids)
+
+
+def _mark(tensor: Tensor, mark: Output, with_sources: bool = True) -> None:
+    node = tensor.grad_fn
+    _add((node, mark.index), mark)
+    if not with_sources:
+        return
+    is_stated = isinstance(mark.call, Statement)
+    # Mixed-precision wrappers return a float32 copy of the logits, and the loss was computed from the original.
+    if not is_stated and _torch.kind_of(node) == "ToCopy" and node is not None:
+        _add(node.next_functions[0], mark)
+    # An in-place operation on a view drops the view's node from the graph, but keeps that of its base.
+    base = _torch.base_of(tensor)
+    if base is not None and base.grad_fn is not None:
+        owners = _rows_of_base(tensor, base, mark)
+        if owners or is_stated:
+            reason = "A view of a larger tensor was changed in place after per_sample (change a clone)"
+            _add(_torch.edge_of(base), mark._replace(position=None, owners=owners or reason))
+
+
+def _add(edge: tuple[Node, int], mark: Output) -> None:
+    node, index = edge
+    if node.next_functions:  # the node of a parameter outlives the graph
+        node.metadata.setdefault(OUTPUTS, []).append(mark._replace(index=index))
+
+
+def _rows_of_base(view: Tensor, base: Tensor, mark: Output) -> SampleIndex | None:
+    axis = mark.call.batch_dim if mark.owners is None else 0
+    if isinstance(mark.owners, str) or not -view.dim() <= axis < view.dim() or not base.is_contiguous():
+        return None
+    rows, stride = view.shape[axis], view.stride(axis)
+    if mark.owners and mark.owners.period != rows:
+        return None
+    if not stride or base.numel() not in (view.numel(), stride * rows):
+        return None
+    return SampleIndex(mark.owners.samples, stride, mark.owners.ids) if mark.owners else SampleIndex(rows, stride)
+
+
+def _keep(call: Call, result: Any, tensors: list[Tensor], has_distribution: bool = False) -> None:
+    """Autograd frees most outputs before the backward pass begins, and a likelihood needs their values then."""
+    wanted = has_distribution or state.keeps_outputs or len(_keepers)
+    if wanted or sum(tensor.numel() * tensor.element_size() for tensor in tensors) <= _SMALL_OUTPUTS:
+        call.returned = Returned(
+            template_of(result),
+            [tensor.detach() for tensor in tensors],
+            [_torch.version(tensor) if tensor.requires_grad else 0 for tensor in tensors],
+            [weakref.ref(tensor) if tensor.requires_grad else None for tensor in tensors],
+            has_distribution,
+        )
