@@ -1,4 +1,4 @@
-"""The top of the Hessian's and the GGN's spectrum, for a small CNN trained on scikit-learn's digits.
+"""The spectra of the Hessian and the GGN, for a small CNN trained on scikit-learn's digits.
 
 The GGN is the Hessian without the model's own second derivatives. The two nearly share their large eigenvalues, but
 only the Hessian has negative ones. Neither matrix is ever built.
@@ -15,12 +15,17 @@ from torch import nn
 from backjac.operators import GGN, Hessian
 
 
+def smoothed(nodes, weights, grid, width):
+    """The density on a grid, with each node spread into a Gaussian."""
+    return torch.distributions.Normal(nodes, width).log_prob(grid[:, None]).exp() @ weights
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="use fewer digits and eigenvalues")
     parser.add_argument("--out", type=Path, default=Path("out"), help="where the picture goes")
     args = parser.parse_args()
-    samples, steps, k = (100, 30, 4) if args.quick else (600, 100, 20)
+    samples, steps, k, probes = (100, 30, 4, 2) if args.quick else (600, 100, 20, 8)
 
     torch.manual_seed(0)
     digits = load_digits()
@@ -35,25 +40,22 @@ def main():
         loss = lossfunc(model(x), y)
         loss.backward()
         optimizer.step()
-
-    hessian, ggn = (kind(model, lossfunc, (x, y), progress=not args.quick) for kind in (Hessian, GGN))
-    (top, directions), (ggn_top, ggn_directions) = hessian.eigenpairs(k), ggn.eigenpairs(k)
-    (lowest,), _ = hessian.eigenpairs(1, largest=False)
-    print(f"{hessian.shape[0]} parameters, loss {loss.item():.3f}")
-    print(f"Hessian: eigenvalues from {lowest:.3f} to {top[0]:.3f}")
-    print(f"GGN: largest eigenvalue {ggn_top[0]:.3f}; the top {k} hold {ggn_top.sum() / ggn.trace():.0%} of the trace")
+    print(f"{sum(p.numel() for p in model.parameters())} parameters, loss {loss.item():.3f}")
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
-    left.semilogy(range(1, k + 1), top, "o-", label="Hessian")
-    left.semilogy(range(1, k + 1), ggn_top, "x--", label="GGN")
-    left.axhline(-lowest, color="gray", linestyle=":", label="size of the Hessian's most negative one")
-    left.set(title="Largest eigenvalues", xlabel="rank", ylabel="eigenvalue")
+    for kind, line, marker in (Hessian, "-", "o"), (GGN, "--", "x"):
+        name, operator = kind.__name__, kind(model, lossfunc, (x, y), progress=not args.quick)
+        top, _ = operator.eigenpairs(k)
+        nodes, weights = operator.spectral_density(steps=8 * probes, samples=probes)
+        trace = operator.trace(samples=8 * probes)
+        print(f"{name}: eigenvalues from about {nodes[0]:.3f} to {top[0]:.3f}, trace about {trace:.2f}")
+        grid = torch.linspace(-0.1, 1.05, 1000) * top[0]
+        left.semilogy(grid, smoothed(nodes, weights, grid, top[0] / 400), line, label=name)
+        right.semilogy(range(1, k + 1), top, line, marker=marker, label=name)
+    left.set(title="Spectral density", xlabel="eigenvalue", ylabel="density", ylim=(1e-4, None))
+    right.set(title="Largest eigenvalues", xlabel="rank", ylabel="eigenvalue")
+    right.xaxis.get_major_locator().set_params(integer=True)
     left.legend()
-    image = right.imshow((directions.T @ ggn_directions).abs(), vmin=0, vmax=1, extent=(0.5, k + 0.5, k + 0.5, 0.5))
-    right.set(title="Overlap of the eigenvectors", xlabel="rank in the GGN", ylabel="rank in the Hessian")
-    figure.colorbar(image, label="|cosine|")
-    for axis in (left.xaxis, right.xaxis, right.yaxis):
-        axis.get_major_locator().set_params(integer=True)
     args.out.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.out / "spectrum.png", dpi=120)
     print(f"Wrote {args.out / 'spectrum.png'}")
