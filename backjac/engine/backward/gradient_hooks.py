@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from backjac._memory import require_room
 from backjac.blocks import Block, Moment, ZeroBlock
 from backjac.engine import _torch
+from backjac.engine.backward.known_gradient import KnownGradient
 from backjac.engine.backward.quantity import Reduction
 from backjac.engine.graph.steps import Step
-from backjac.engine.samples.plan import Split
+from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sweep import Sweep
+from backjac.errors import MemoryLimitError
+
+#: The multiplications of a weight's gradient from which sparing it repays the time in Python: on a CPU, and elsewhere.
+WORTH_SPARING = {True: 2**22, False: 2**28}
 
 
 class Backward(NamedTuple):
-    """A call of autograd's engine, as `Tensor.backward` and `autograd.grad` make it."""
+    """A call of autograd's ``engine``, as `Tensor.backward` and `autograd.grad` make it."""
 
     roots: Sequence[Tensor | GradientEdge]
     grads: Sequence[Tensor]
@@ -29,103 +35,111 @@ class Backward(NamedTuple):
     inputs: Sequence[Tensor | GradientEdge]
     allow_unreachable: bool
     accumulate_grad: bool
+    engine: Callable[..., Any] = _torch.run_backward
 
     def run(self) -> Any:
-        return _torch.run_backward(*self)
+        return self.engine(*self[:5], allow_unreachable=self.allow_unreachable, accumulate_grad=self.accumulate_grad)
 
 
 class GradientHooks:
-    """Feeds a `Reduction` of the loss gradient while autograd runs."""
+    """Feeds a `Reduction` of the loss gradient while autograd runs. That pass is the user's own, and is not changed."""
 
     def __init__(self, reduction: Reduction) -> None:
-        self._reduction, self._objective = reduction, reduction.objective
-        self._jacobian = reduction.columns[0].jacobian
+        self._reduction, self._jacobian = reduction, reduction.columns[0].jacobian
         self._plan = self._jacobian.plan
-        self._driven = {step for step in self._plan.owners if not step.rebuilt}
-        self._sweep = Sweep(self._plan, self._driven)
-        self._hooked = [step for step in self._plan.owners if step in self._driven and self._sweep.operands(step)]
-        self._missing = set(self._objective.parameters.values())
-        self._totals: dict[Tensor, Tensor | None] = {}
+        self._trace, self._sweep = self._plan.graph.trace, Sweep(self._plan, beside_autograd=True)
+        parameters = reduction.objective.parameters
+        self._missing = {position: parameters[name] for position, name in self._jacobian.names_by_position.items()}
+        self._unused = [parameters[name] for name in self._jacobian.unused]
+        programs = self._plan.routing.programs
+        if GradientHooks not in programs:
+            programs[GradientHooks] = self._large_weights()
+        self._weights: dict[int, int] = programs[GradientHooks]
+        self._known: dict[int, KnownGradient] = {}
         self._lock = threading.Lock()  # autograd has one thread per device
 
     @property
     def is_possible(self) -> bool:
         """False if an output is itself shared by the samples, as a bare parameter is."""
-        return all(root is None or root.step in self._driven for root in self._plan.graph.roots)
+        wiring, owners = self._trace.wiring, self._plan.routing.owners
+        return all(root is None or (root[0] in owners and root[0] not in wiring.rebuilt) for root in wiring.roots)
 
     @property
     def may_refuse(self) -> bool:
-        """Whether a NaN could stop the pass half way."""
-        return any(Split.ONE_BY_ONE in routes.values() for routes in self._plan.routes.values())
+        """Whether a NaN, or no room for one gradient per sample of some tensor, could stop the pass half way."""
+        routing, layouts = self._plan.routing, self._trace.sizes.layouts
+        splits = {position: {how for how, _ in origins} for position, origins in routing.origins.items()}
+        generic = [position for position, own in splits.items() if not own <= {Split.LAYER, Split.BIAS}]
+        dense = [layout for at in {*generic, *routing.detours, *routing.detours.values()} for layout in layouts[at]]
+        try:
+            for layout in set(dense):
+                size = self._plan.samples * layout.shape.numel() * max(4, layout.dtype.itemsize)
+                require_room(size, layout.device, "", "")
+        except MemoryLimitError:
+            return True
+        return any(Split.ONE_BY_ONE in splits[position] for position in generic)
 
     def run(self, backward: Backward) -> Any:
         self._jacobian.warn_of_last_resort()
-        self._totals = dict.fromkeys(self._replaceable(backward))
-        if self._totals:
-            # Naming its inputs makes autograd skip every gradient that leads only to the other leaves.
-            leaves = [edge for leaf, edge in self._objective.leaves.items() if leaf not in self._totals]
-            edges = [*leaves, *((step.node, 0) for step in self._hooked)]
-            backward = backward._replace(inputs=tuple(GradientEdge(*edge) for edge in edges))
-        visit = self._visit if backward.retain_graph else _torch.Recomputation().shared()(self._visit)
-        handles = [step.node.register_prehook(functools.partial(visit, step)) for step in self._hooked]
-        try:
+        nodes, visit = self._trace.nodes, self._visit
+        if not backward.retain_graph:
+            visit = _torch.Recomputation().shared()(visit)
+        handles = [nodes[at].register_prehook(functools.partial(visit, at)) for at in self._sweep.program.hooked]
+        handles += [nodes[at].register_hook(functools.partial(self._leave, at)) for at in self._weights]
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: [handle.remove() for handle in handles])
             result = backward.run()
-        finally:
-            for handle in handles:
-                handle.remove()
-        for parameter in self._missing:
+        for parameter in [*self._missing.values(), *self._unused]:
             self._reduction.add(parameter, ZeroBlock(1, self._plan.samples, parameter))
         return result
 
-    def accumulate(self) -> None:
-        """Hand autograd the gradients that it skipped, so that ``.grad``, hooks and DDP get them as usual."""
-        parameters = [parameter for parameter, total in self._totals.items() if total is not None]
-        if parameters:
-            with torch.enable_grad():
-                root = _Known.apply(self._totals, *parameters)  # type: ignore[no-untyped-call]
-            Backward((root,), (root.detach(),), False, False, (), True, True).run()
-
-    def _visit(self, step: Step, grads: Sequence[Tensor | None]) -> None:
+    def _visit(self, position: int, grads: Sequence[Tensor | None]) -> None:
+        owned = self._plan.routing.owners[position]
         with self._lock:
-            self._sweep.visit(step, {output: grad[None] for output, grad in enumerate(grads) if grad is not None})
-            del self._plan.operations[step]  # or its saved tensors would outlive the node's
+            stacks = {output: grad[None] for output in owned if (grad := grads[output]) is not None}
+            sent = self._sweep.visit(position, stacks)
+            self._plan.operations.clear()  # or saved tensors would outlive their nodes
+            weight = sent.get(self._weights.get(position, -1))
+            total = None if weight is None else self._free_total(weight)
             for target, block in self._sweep.drain():
                 assert isinstance(block, Block)
-                parameter = self._objective.parameters[self._jacobian.names[target]]
-                self._missing.remove(parameter)
-                self._reduction.add(parameter, block, Moment.TOTAL if parameter in self._totals else Moment.NONE)
-                if parameter in self._totals:
-                    self._totals[parameter] = block.total()[0].to(parameter.dtype)
+                self._reduction.add(self._missing.pop(target), block)
+            if total is not None and grads[0] is not None:
+                self._known[position] = KnownGradient(grads[0], self._as_operand(position, total))
+                self._known[position].push()
 
-    def _replaceable(self, backward: Backward) -> list[Tensor]:
-        """The parameters whose gradient is the sum of their block, so that autograd need not compute it as well."""
-        # A custom function may expect all gradients to exist when the pass that ran it ends.
-        if backward.inputs or any(map(_torch.is_custom, self._objective.nodes)):
-            return []
-        indirect = self._plan.detours()  # where the user's hooks may change the gradient
-        return [
-            parameter
-            for step, name in self._jacobian.names.items()
-            if step in self._plan.origins
-            and step not in indirect
-            and (parameter := self._objective.parameters[name]) not in self._objective.penalized
-            and all(
-                how is Split.LAYER and by in self._driven and not _torch.option(by.node, "sparse", False)
-                for how, by in self._plan.origins[step]
-            )
-        ]
+    def _leave(self, position: int, *_: Any) -> None:
+        if position in self._known:
+            self._known.pop(position).pop()
 
+    def _free_total(self, block: Block) -> Tensor | None:
+        """``[1, *p.shape]``, if it falls out of the reductions that are asked for."""
+        if not block.shares_total(self._reduction.moments):
+            return None
+        block.prepare(self._reduction.moments | Moment.TOTAL)
+        return block.total()
 
-class _Known(torch.autograd.Function):
-    """A scalar whose gradients are given."""
+    def _as_operand(self, position: int, total: Tensor) -> Tensor:
+        """A parameter's gradient, seen through the views that the step saw the parameter through."""
+        slot = self._weights[position]
+        for view in reversed(self._sweep.program.instructions[position].views.get(slot, ())):
+            moved = self._plan.operations[Step(self._trace, view)].jvp({0: total})
+            assert moved is not None
+            total = moved[0]
+        # A copy, since autograd may keep it as .grad, which later passes add to.
+        return total[0].to(self._trace.sizes.input_layouts[position][slot].dtype, copy=True)
 
-    @staticmethod
-    def forward(ctx: Any, totals: dict[Tensor, Tensor | None], *parameters: Tensor) -> Tensor:
-        ctx.totals = totals
-        return parameters[0].new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        totals = [total for total in ctx.totals.values() if total is not None]
-        ctx.totals.clear()  # autograd copies a gradient that anything else still holds
-        return None, *totals
+    def _large_weights(self) -> dict[int, int]:
+        """The steps whose weight's gradient is worth sparing, each with that slot."""
+        program, sizes, found = self._sweep.program, self._trace.sizes, {}
+        for position in program.hooked:
+            instruction, output = program.instructions[position], sizes.layouts[position][0]
+            is_product = self._trace.wiring.types[position].rule.factors
+            slot = len(self._trace.wiring.inputs[position]) - 1 if is_product else 1
+            if slot in instruction.splits.get(Split.LAYER, ()) and instruction.operands[slot][0] in program.targets:
+                weight, parameter = sizes.input_layouts[position][slot], sizes.layouts[instruction.operands[slot][0]][0]
+                is_whole = len(weight.shape) > 1 and weight.shape.numel() == parameter.shape.numel()
+                work = is_whole and weight.shape.numel() * output.shape.numel() // output.shape[1]
+                if is_whole and work >= WORTH_SPARING[output.device.type == "cpu"]:
+                    found[position] = slot
+        return found

@@ -7,6 +7,7 @@ written. So while anything listens, calls of autograd's engine are routed throug
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -51,7 +52,13 @@ def _update(reference: weakref.ref[Listener], listens: bool) -> None:
     global _listeners
     with _lock:
         _listeners = (*(other for other in _listeners if other is not reference), *[reference] * listens)
-        _torch.route_backward(_dispatch if _listeners else _torch.run_backward)
+        # Another library may have wrapped the entry too, before us or after. Its wrapper stays in the chain.
+        entry = _torch.backward_entry()
+        wrapped = entry.args[0] if isinstance(entry, functools.partial) and entry.func is _dispatch else None
+        if listens and not wrapped:
+            _torch.route_backward(functools.partial(_dispatch, entry))
+        elif wrapped and not _listeners:
+            _torch.route_backward(wrapped)
 
 
 def listeners() -> list[Listener]:
@@ -69,8 +76,8 @@ def unheard() -> Iterator[None]:
         _state.busy = previous
 
 
-def _dispatch(*args: Any, **kwargs: Any) -> Any:
-    backward = Backward(*args, **kwargs)
+def _dispatch(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    backward = Backward(*args, **kwargs)._replace(engine=engine)
     for_parameters = not backward.inputs or any(isinstance(each, nn.Parameter) for each in backward.inputs)
     if _state.busy or _torch.in_backward() or not for_parameters:
         return backward.run()

@@ -60,7 +60,7 @@ class Reduction:
         self.columns: list[Columns] = seed.columns(objective, independent) if seed else []
         if any(quantity.sees_all_uses for quantity in quantities):
             self.columns = from_all_outputs(self.columns, objective, independent)
-        self._moments = functools.reduce(operator.or_, (quantity.moments for quantity in quantities))
+        self.moments = functools.reduce(operator.or_, (quantity.moments for quantity in quantities))
         self._partials: dict[int, list[Results]] = {sign: [{} for _ in quantities] for sign in (1, -1)}
         for quantity in quantities:
             if not quantity.signed and any(columns.sign < 0 for columns in self.columns):
@@ -79,8 +79,8 @@ class Reduction:
                 for name, block in columns.jacobian.blocks(stacks):
                     self.add(self.objective.parameters[name], block, sign=columns.sign)
 
-    def add(self, parameter: Tensor, block: Block, also: Moment = Moment.NONE, sign: int = 1) -> None:
-        block.prepare(self._moments | also)
+    def add(self, parameter: Tensor, block: Block, sign: int = 1) -> None:
+        block.prepare(self.moments)
         for quantity, partials in zip(self.quantities, self._partials[sign]):
             partials[parameter] = quantity.reduce(parameter, block, partials.get(parameter))
 

@@ -42,19 +42,18 @@ def run(backward: Backward, requests: Sequence[Request]) -> Any:
 
     with torch.no_grad(), without_autocast():
         reductions = [each for request in requests for each in _reductions(*request[:2], backward.create_graph)]
-        riders = [reduction for reduction, is_first_order in reductions if is_first_order and not backward.create_graph]
-        ride = GradientHooks(riders[0]) if riders else None
-        ride = ride if ride and ride.is_possible else None
+        first = next((reduction for reduction, is_first_order in reductions if is_first_order), None)
+        hooks = GradientHooks(first) if first and not backward.create_graph else None
+        hooks = hooks if hooks and hooks.is_possible else None
         for reduction, is_first_order in reductions:
-            if not (ride and reduction is riders[0]):
+            if not (hooks and reduction is first):
                 with torch.set_grad_enabled(is_first_order and backward.create_graph):
                     reduction.sweep()
                     finish(reduction)
-        with _guarded([request.objective for request in requests], copy=bool(ride and ride.may_refuse)):
-            returned = ride.run(backward) if ride else backward.run()
-            if ride:
-                finish(riders[0])
-                ride.accumulate()
+        with _guarded([request.objective for request in requests], hooks):
+            returned = hooks.run(backward) if hooks else backward.run()
+            if hooks and first:
+                finish(first)
     for objective, quantities, receive, _ in requests:
         receive([results[objective, id(quantity)] for quantity in quantities])
     return returned
@@ -92,15 +91,17 @@ def without_autocast() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _guarded(objectives: Sequence[Objective], copy: bool) -> Iterator[None]:
+def _guarded(objectives: Sequence[Objective], hooks: GradientHooks | None) -> Iterator[None]:
     """Refuse gradients that arrive from outside the graph, and put ``.grad`` back if the pass fails."""
     before: dict[Tensor, Tensor | None] = {}
     absent: dict[str, Tensor] = {}
     for objective in objectives:
-        if hides := any(map(_torch.is_custom, objective.nodes)):
+        if any(map(_torch.is_custom, objective.nodes)):
             absent |= {name: p for name, p in objective.parameters.items() if p not in objective.leaves}
-        for leaf in objective.leaves:
-            before[leaf] = leaf.grad.clone() if leaf.grad is not None and (copy or (hides and absent)) else leaf.grad
+        before |= {leaf: leaf.grad for leaf in objective.leaves}
+    accumulating = {leaf: grad for leaf, grad in before.items() if grad is not None}
+    if accumulating and (absent or (hooks and hooks.may_refuse)):  # autograd adds to these in place
+        before |= {leaf: grad.clone() for leaf, grad in accumulating.items()}
     try:
         with refusing_gradients(absent):
             yield

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac.blocks import Block, ZeroBlock
-from backjac.engine import _torch
 from backjac.engine._torch import Edge
 from backjac.engine.graph.linearization import as_edges, columns_per_chunk
-from backjac.engine.graph.steps import Graph, Value
-from backjac.engine.samples.plan import Split, plan_for
+from backjac.engine.graph.steps import Graph, Step
+from backjac.engine.graph.structure import Source
+from backjac.engine.samples.plan import plan_for
+from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.samples.sweep import Sweep
 from backjac.errors import BatchError, SlowPathWarning, UnsupportedError
@@ -53,16 +54,21 @@ class SampleJacobian:
         for name, parameter in parameters.items():
             if parameter.is_complex():
                 raise complex_dtype(f"Parameter '{name}'")
-        targets = as_edges([*parameters.values(), *(tensor for tensor, _ in inputs)])
+        targets = [*parameters.values(), *(tensor for tensor, _ in inputs)]
         self.graph = Graph(as_edges([tensor for tensor, _ in outputs]), targets, stop, plain)
         if any(root and root.layout.dtype.is_complex for root in self.graph.roots):
             raise complex_dtype("The model's output")
         self.graph.check_intact()
-        opaque = any(_torch.is_custom(step.node) for step in self.graph.steps)
-        absent = {name: p for (name, p), step in zip(parameters.items(), self.graph.targets) if opaque and not step}
-        with refusing_gradients(absent):
+        positions = dict(zip(parameters, self.graph.wiring.targets))
+        self.names_by_position = {position: name for name, position in positions.items() if position is not None}
+        self.unused = [name for name, position in positions.items() if position is None]
+        with refusing_gradients({name: parameters[name] for name in self.unused if self.graph.wiring.has_custom}):
             self.plan = plan_for(self.graph, [o for _, o in outputs], [o for _, o in inputs], batch, independent)
-        self.names = {step: name for name, step in zip(parameters, self.graph.targets) if step}
+
+    @functools.cached_property
+    def names(self) -> dict[Step, str]:
+        """Of the parameters that the outputs depend on."""
+        return {Step(self.graph.trace, position): name for position, name in self.names_by_position.items()}
 
     @property
     def chunk_size(self) -> int:
@@ -76,34 +82,35 @@ class SampleJacobian:
         """
         self.warn_of_last_resort()
         missing = dict(self.parameters)
-        for step, block in Sweep(self.plan).run(self._roots(stacks)):
+        for position, block in Sweep(self.plan).run(self._roots(stacks)):
             if isinstance(block, Block):
-                del missing[self.names[step]]
-                yield self.names[step], block
+                del missing[self.names_by_position[position]]
+                yield self.names_by_position[position], block
         columns = next(len(stack) for stack in stacks if stack is not None)
         for name, parameter in missing.items():
             yield name, ZeroBlock(columns, self.samples, parameter)
 
     def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """J_nᵀ u for the inputs: ``[V, *input.shape]`` each, or None for zeros."""
-        found = {step: stack for step, stack in Sweep(self.plan).run(self._roots(stacks)) if isinstance(stack, Tensor)}
-        return [found.get(step) if step else None for step in self.graph.targets[len(self.parameters) :]]
+        found = {at: stack for at, stack in Sweep(self.plan).run(self._roots(stacks)) if isinstance(stack, Tensor)}
+        return [None if at is None else found.get(at) for at in self.graph.wiring.targets[len(self.parameters) :]]
 
     def warn_of_last_resort(self) -> None:
         """Once for each parameter."""
-        for step, name in self.names.items():
-            slow = [origin for origin in self.plan.origins.get(step, ()) if origin.split is Split.ONE_BY_ONE]
+        origins = self.plan.routing.origins
+        for position, name in self.names_by_position.items():
+            slow = [self.graph.steps[by] for how, by in origins.get(position, ()) if how is Split.ONE_BY_ONE]
             if slow and self.parameters[name] not in _warned:
                 _warned[self.parameters[name]] = True
                 message = (
-                    f"Parameter '{name}' is differentiated one sample at a time at {slow[0].step.describe()}, which "
+                    f"Parameter '{name}' is differentiated one sample at a time at {slow[0].describe()}, which "
                     "is right but slow. See backjac.explain; backjac.register gives a layer the fast path."
                 )
                 warnings.warn(message, SlowPathWarning, stacklevel=2)
 
-    def _roots(self, stacks: Sequence[Tensor | None]) -> dict[Value, tuple[Tensor, SampleIndex]]:
-        roots: dict[Value, tuple[Tensor, SampleIndex]] = {}
-        for root, stack, (_, owners) in zip(self.graph.roots, stacks, self.outputs, strict=True):
+    def _roots(self, stacks: Sequence[Tensor | None]) -> dict[Source, tuple[Tensor, SampleIndex]]:
+        roots: dict[Source, tuple[Tensor, SampleIndex]] = {}
+        for root, stack, (_, owners) in zip(self.graph.wiring.roots, stacks, self.outputs, strict=True):
             if root and stack is not None:
                 roots[root] = (roots[root][0] + stack if root in roots else stack, owners)
         return roots

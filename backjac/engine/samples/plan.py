@@ -7,15 +7,18 @@ computed from the batch couples the samples.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from backjac.engine._torch import Layout
 from backjac.engine.graph.operations import Operations
-from backjac.engine.graph.steps import Graph, Step, Value
-from backjac.engine.samples.routes import Route, is_weight, measure, route_by_rule, shared_split
-from backjac.engine.samples.routes import Split as Split
+from backjac.engine.graph.steps import Graph, Step
+from backjac.engine.graph.structure import Source
+from backjac.engine.samples.routes import Route, Split, is_weight, measure, route_by_rule, shared_split
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError
 
@@ -25,6 +28,23 @@ class Origin(NamedTuple):
 
     split: Split
     step: Step
+
+
+@dataclass
+class Routing:
+    """A `Plan` with positions in place of steps, so that it outlives the graph.
+
+    Attributes:
+        is_static: Whether it follows from the wiring and the sizes alone, and so holds for later passes too.
+        programs: The sweeps that were compiled from it.
+    """
+
+    owners: dict[int, dict[int, SampleIndex]] = field(default_factory=dict)
+    routes: dict[int, dict[int, Route]] = field(default_factory=dict)
+    origins: dict[int, set[tuple[Split, int]]] = field(default_factory=dict)
+    detours: dict[int, int] = field(default_factory=dict)
+    is_static: bool = True
+    programs: dict[Hashable, Any] = field(default_factory=dict)
 
 
 def plan_for(
@@ -53,11 +73,6 @@ class Plan:
         independent: Refuse coupled samples. Otherwise an entry counts as its own row's, whatever else it affects.
         probe_shared: Measure before calling a computed operand shared. A product with a one-hot matrix looks like a
             layer whose weight derives from the batch, but only moves rows about.
-
-    Attributes:
-        owners: For each owned step, the owners of its outputs.
-        routes: For each owned step, the route to each operand.
-        origins: For each shared step, the splits that reach it.
     """
 
     def __init__(
@@ -69,103 +84,181 @@ class Plan:
         independent: bool = True,
         probe_shared: bool = False,
     ) -> None:
-        self.graph, self.operations, self._probe_shared = graph, Operations(), probe_shared
-        self.samples, self.independent, self._batch = roots[0].samples, independent, batch
-        self.owners: dict[Step, dict[int, SampleIndex]] = {}
-        self.routes: dict[Step, dict[int, Route]] = {}
-        self.origins: dict[Step, set[Origin]] = {}
-        self._claims: dict[Step, list[tuple[int, SampleIndex, Step]]] = {}
-        count = len(graph.targets) - len(inputs)
-        self._parameters = set(graph.targets[:count])
-        expected = [Value(target, 0) if target else None for target in graph.targets[count:]]
-        for value, owners in zip([*graph.roots, *expected], [*roots, *inputs]):
-            if value:
-                self._claim(value, owners, value.step)
-        for step in graph.steps:
-            self._settle(step)
-            if step in self.owners:
-                self.routes[step] = self._routes(step)
-                for slot, route in self.routes[step].items():
-                    self._claim(_operand(step, slot), route, step)
-            elif step in self.origins:
-                for _, value in step.operands:
-                    if value.layout.shape.numel():
-                        self.origins.setdefault(value.step, set()).update(self.origins[step])
+        self.graph, self.operations, self.samples, self.independent = graph, Operations(), roots[0].samples, independent
+        compiled, given = graph.trace.sizes.compiled, _regular([*roots, *inputs])
+        key = Routing, given, self.samples, independent, probe_shared
+        self.routing: Routing = compiled.get(key) or _Planner(graph, roots, inputs, independent, probe_shared).routing
+        if given and self.routing.is_static:
+            compiled[key] = self.routing
+        if batch and independent and self.samples > 1:
+            self._refuse_shared_data(batch)
+
+    @functools.cached_property
+    def owners(self) -> dict[Step, dict[int, SampleIndex]]:
+        """For each owned step, the owners of its outputs."""
+        return {self.graph.steps[position]: owners for position, owners in self.routing.owners.items()}
+
+    @functools.cached_property
+    def routes(self) -> dict[Step, dict[int, Route]]:
+        """For each owned step, the route to each operand."""
+        return {self.graph.steps[position]: routes for position, routes in self.routing.routes.items()}
+
+    @functools.cached_property
+    def origins(self) -> dict[Step, set[Origin]]:
+        """For each shared step, the splits that reach it."""
+        steps, origins = self.graph.steps, self.routing.origins
+        return {steps[position]: {Origin(how, steps[by]) for how, by in each} for position, each in origins.items()}
 
     def detours(self) -> dict[Step, Step]:
         """The shared steps that lie behind more than views of a parameter, each with such an operation."""
-        found: dict[Step, Step] = {}
-        for step in self.graph.steps:
-            if step in self.origins and (step in found or not step.rule.keeps_factors):
-                found.update((value.step, found.get(step, step)) for _, value in step.operands)
-        return found
+        return {self.graph.steps[position]: self.graph.steps[by] for position, by in self.routing.detours.items()}
 
-    def _claim(self, value: Value, route: Route, by: Step) -> None:
+    def _refuse_shared_data(self, batch: Sequence[Tensor]) -> None:
+        """Which tensors a step saved is no part of any key, so this looks in every pass."""
+        trace, origins = self.graph.trace, self.routing.origins
+        for position in trace.wiring.saving:
+            if position in origins and Step(trace, position).saved_any(batch):
+                raise _coupled(*(Step(trace, by) for _, by in origins[position]))
+
+
+class _Claim(NamedTuple):
+    """What the step ``by`` says of the owners of an output that it uses."""
+
+    output: int
+    owners: SampleIndex
+    by: int
+
+
+class _Planner:
+    """Goes once from the roots to the targets. Each step is settled by its uses, and then routes its operands."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        roots: Sequence[SampleIndex],
+        inputs: Sequence[SampleIndex],
+        independent: bool,
+        probe_shared: bool,
+    ) -> None:
+        self._trace, wiring, self._sizes = graph.trace, graph.wiring, graph.trace.sizes
+        self._independent, self._probe_shared = independent, probe_shared
+        self._refuses = independent and roots[0].samples > 1
+        count = len(wiring.targets) - len(inputs)
+        self._parameters = {position for position in wiring.targets[:count] if position is not None}
+        self._claims: dict[int, list[_Claim]] = {}
+        self._known_routes: dict[Hashable, dict[int, Route]] = {}
+        self.routing = routing = Routing()
+        expected = [None if position is None else (position, 0) for position in wiring.targets[count:]]
+        for source, owners in zip([*wiring.roots, *expected], [*roots, *inputs]):
+            if source:
+                self._claim(source, owners, source[0])
+        for position, operands in enumerate(wiring.operands):
+            if position in self._claims:
+                self._settle(position, self._claims.pop(position))
+            if position in routing.owners:
+                routing.routes[position] = routes = self._routes(position)
+                for slot, route in routes.items():
+                    self._claim(operands[slot], route, position)
+            elif operands and position in routing.origins:
+                self._pass_on_origins(position)
+
+    def _claim(self, source: Source, route: Route, by: int) -> None:
         if isinstance(route, SampleIndex):
-            self._claims.setdefault(value.step, []).append((value.output, route, by))
+            self._claims.setdefault(source[0], []).append(_Claim(source[1], route, by))
         else:
-            self.origins.setdefault(value.step, set()).add(Origin(route, by))
+            self.routing.origins.setdefault(source[0], set()).add((route, by))
 
-    def _settle(self, step: Step) -> None:
-        """Decide, from all uses of its outputs, whether ``step`` is owned or shared."""
-        claims = self._claims.pop(step, [])
-        if claims and step not in self._parameters:
-            outputs: dict[int, list[SampleIndex]] = {}
-            for output, claim, _ in claims:
-                outputs.setdefault(output, []).append(claim)
-            owners = {i: found for i, own in outputs.items() if (found := agreed(own, step.layouts[i]))}
-            unanimous = step not in self.origins and len(owners) == len(outputs)
-            from_batch = not unanimous and any(_is_batch(claim, step, output) for output, claim, _ in claims)
-            if from_batch and self.independent and self.samples > 1:
-                others = [origin.step for origin in self.origins.get(step, ())] or [by for _, _, by in claims]
-                raise _coupled(max(others, key=lambda other: other.height))
-            if unanimous or from_batch:
-                self.origins.pop(step, None)
-                self.owners[step] = {output: owners.get(output, own[0]) for output, own in outputs.items()}
+    def _pass_on_origins(self, position: int) -> None:
+        origins, detours, wiring = self.routing.origins, self.routing.detours, self._trace.wiring
+        for slot, (below, _) in wiring.operands[position].items():
+            if self._sizes.input_layouts[position][slot].shape.numel():
+                origins.setdefault(below, set()).update(origins[position])
+            if position in detours or not wiring.types[position].rule.keeps_factors:
+                detours[below] = detours.get(position, position)
+
+    def _settle(self, position: int, claims: list[_Claim]) -> None:
+        """Decide, from all uses of its outputs, whether the step is owned or shared."""
+        owners, origins, layouts = self.routing.owners, self.routing.origins, self._sizes.layouts[position]
+        if position not in self._parameters:
+            if len(claims) == 1 and claims[0].owners.ids is None and position not in origins:
+                owners[position] = {claims[0].output: claims[0].owners}
                 return
-        for _, _, by in claims:
-            self.origins.setdefault(step, set()).add(Origin(Split.ENTRIES, by))
-        if step in self.origins and self.independent and self.samples > 1 and step.saved_any(self._batch):
-            raise _coupled(max((origin.step for origin in self.origins[step]), key=lambda other: other.height))
+            outputs: dict[int, list[SampleIndex]] = {}
+            for claim in claims:
+                outputs.setdefault(claim.output, []).append(claim.owners)
+            settled = {i: found for i, own in outputs.items() if (found := agreed(own, layouts[i]))}
+            unanimous = position not in origins and len(settled) == len(outputs)
+            from_batch = not unanimous and any(_is_batch(claim.owners, layouts[claim.output]) for claim in claims)
+            if from_batch and self._refuses:
+                others = [by for _, by in origins.get(position, ())] or [claim.by for claim in claims]
+                raise _coupled(*(Step(self._trace, other) for other in others))
+            if unanimous or from_batch:
+                origins.pop(position, None)
+                owners[position] = {output: settled.get(output, own[0]) for output, own in outputs.items()}
+                return
+        origins.setdefault(position, set()).update((Split.ENTRIES, claim.by) for claim in claims)
 
-    def _routes(self, step: Step) -> dict[int, Route]:
-        slots = [slot for slot, value in step.operands if value.layout.shape.numel()]
-        if step.rule.identity:
-            return {slot: self.owners[step][slot] for slot in slots if slot in self.owners[step]}
-        if step.rule.couples_rows(step) and self.independent and self.samples > 1:
-            _refuse_batch_statistics(step, self.owners[step][0])
-        outputs = self.owners[step]
-        routes = {
-            slot: route_by_rule(step, slot, outputs, _operand(step, slot).step in self._parameters, self.independent)
-            for slot in slots
-        }
-        known = {slot: route for slot, route in routes.items() if route is not None}
+    def _routes(self, position: int) -> dict[int, Route]:
+        owners, operands = self.routing.owners[position], self._trace.wiring.operands[position]
+        regular = _regular(owners.values())
+        key = self._sizes.likeness[position], regular, *owners, *[s[0] in self._parameters for s in operands.values()]
+        if key in self._known_routes:
+            return self._known_routes[key]
+        step = Step(self._trace, position)
+        by_rule = self._routes_by_rule(step, owners)
+        routes = {slot: route for slot, route in by_rule.items() if route is not None}
         doubtful = [
             slot
-            for slot, route in routes.items()
+            for slot, route in by_rule.items()
             if route is None
-            or (self._probe_shared and isinstance(route, Split) and _operand(step, slot).step not in self._parameters)
+            or (self._probe_shared and isinstance(route, Split) and operands[slot][0] not in self._parameters)
         ]
-        for slot, owners in measure(step, doubtful, outputs).items() if doubtful else ():
+        if doubtful:
+            self.routing.is_static = False
+            return routes | self._measured_routes(step, doubtful, routes)
+        if regular:
+            self._known_routes[key] = routes
+        return routes
+
+    def _routes_by_rule(self, step: Step, owners: dict[int, SampleIndex]) -> dict[int, Route | None]:
+        slots = [slot for slot, layout in step.input_layouts.items() if layout.shape.numel()]
+        if step.rule.identity:
+            return {slot: owners[slot] for slot in slots if slot in owners}
+        if self._refuses and step.rule.couples_rows(step):
+            _refuse_batch_statistics(step, owners[0])
+        operands = self._trace.wiring.operands[step.position]
+        return {
+            slot: route_by_rule(step, slot, owners, operands[slot][0] in self._parameters, self._independent)
+            for slot in slots
+        }
+
+    def _measured_routes(self, step: Step, slots: list[int], by_rule: dict[int, Route]) -> dict[int, Route]:
+        outputs, operands, routes = self.routing.owners[step.position], dict(step.operands), {}
+        for slot, owners in measure(step, slots, outputs).items():
             # An operation that has no rule, and spreads each entry over a tensor like its own, mixes rows.
-            mixes = not owners and slot not in known and _operand(step, slot).layout.shape == step.layouts[0].shape
-            if mixes and self.independent and not is_weight(_operand(step, slot), self._parameters):
+            mixes = not owners and slot not in by_rule and operands[slot].layout.shape == step.layouts[0].shape
+            parameters = {Step(self._trace, position) for position in self._parameters} if mixes else set()
+            if mixes and self._independent and not is_weight(operands[slot], parameters):
                 raise _coupled(step)
-            known[slot] = owners or known.get(slot) or shared_split(step, slot, outputs)
-        return known
+            routes[slot] = owners or by_rule.get(slot) or shared_split(step, slot, outputs)
+        return routes
 
 
-def _operand(step: Step, slot: int) -> Value:
-    value = step.inputs[slot]
-    assert value is not None
-    return value
+def _regular(indices: Iterable[SampleIndex]) -> tuple[int, ...] | None:
+    """What tells these indices from others of the same batch, if they hold no tensor."""
+    found = []
+    for index in indices:
+        if index.ids is not None:
+            return None
+        found.append(index.inner)
+    return tuple(found)
 
 
-def _is_batch(claim: SampleIndex, step: Step, output: int) -> bool:
+def _is_batch(claim: SampleIndex, layout: Layout) -> bool:
     """Whether a use gives each sample its own slice of the whole tensor, as no lookup in a shared table does."""
     if claim.ids is None:
         return True
-    owner = claim.each(step.layouts[output].shape, claim.ids.device)
+    owner = claim.each(layout.shape, claim.ids.device)
     return not (owner == NOBODY).any() and compressed(owner, claim.samples).ids is None
 
 
@@ -178,9 +271,11 @@ def _refuse_batch_statistics(step: Step, owners: SampleIndex) -> None:
         )
 
 
-def _coupled(step: Step) -> CoupledSamplesError:
+def _coupled(*suspects: Step) -> CoupledSamplesError:
+    step = max(suspects, key=lambda each: each.height)
     return CoupledSamplesError(
         f"Samples depend on each other through {step.describe()}, and this quantity needs independent samples. "
-        "Remove the operation across the batch, or detach what it computes. If the samples are not on axis 0 of "
-        "the output, say where they are with batch_dim=; check batch_first= of attention and recurrent layers, too."
+        "Remove the operation across the batch, or detach what it computes. If the rows on axis 0 of the output are "
+        "not your samples, say which are, with backjac.per_sample(output, ids) or extend(model, batch_dim=...). "
+        "Check batch_first= of attention and recurrent layers, too."
     )

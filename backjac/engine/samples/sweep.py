@@ -3,99 +3,94 @@
 from __future__ import annotations
 
 import heapq
-import itertools
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
 from backjac.blocks import Block, DenseBlock, add_blocks
-from backjac.engine.graph.linearization import add_to
 from backjac.engine.graph.operations import Layer, Stacks, unbroadcast
-from backjac.engine.graph.steps import Step, Value
-from backjac.engine.samples.plan import Plan, Split
+from backjac.engine.graph.steps import Step
+from backjac.engine.graph.structure import Source
+from backjac.engine.samples.plan import Plan
+from backjac.engine.samples.program import Program
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.samples.splits import by_entries, split
 
 
 class Sweep:
-    """One pass over a `Plan`. An owned step passes on a stack ``[V, *shape]``, and a shared one a block.
+    """One run of a `Program`. An owned step passes on a stack ``[V, *shape]``, and a shared one a block.
 
-    A step is visited once all its consumers have been, those nearest to a target first, so that each parameter's
-    block is handed out, and can be dropped, as early as possible.
+    A step is visited as soon as all its consumers have been, so that each parameter's block is handed out, and can be
+    dropped, as early as possible. Steps are named by their positions.
 
     Args:
         plan: The graph and its routes.
-        driven: Owned steps that autograd itself is running. The sweep sends nothing to them, and the caller
-            brings their stacks to `visit`.
+        beside_autograd: The caller brings the stacks of the program's hooked steps to `visit`.
     """
 
-    def __init__(self, plan: Plan, driven: Collection[Step] = ()) -> None:
-        self.plan, self._driven, self._targets = plan, driven, set(plan.graph.targets)
-        self._stacks: dict[Step, Stacks] = {}
-        self._blocks: dict[Step, dict[int, list[Block]]] = {}
-        self._ready: list[tuple[int, int, Step]] = []
-        self._tickets = itertools.count()
-        self._waiting = Counter(value.step for step in plan.graph.steps for value in self.operands(step).values())
+    def __init__(self, plan: Plan, beside_autograd: bool = False) -> None:
+        self.program = Program.of(plan, beside_autograd)
+        self._trace, self._owners, self._samples = plan.graph.trace, plan.routing.owners, plan.samples
+        self._operations, self._waiting = plan.operations, self.program.consumers.copy()
+        self._stacks: dict[int, Stacks] = {}
+        self._blocks: dict[int, dict[int, list[Block]]] = {}
+        self._ready: list[int] = []
 
-    def run(self, roots: Mapping[Value, tuple[Tensor, SampleIndex]]) -> Iterator[tuple[Step, Block | Tensor]]:
+    def run(self, roots: Mapping[Source, tuple[Tensor, SampleIndex]]) -> Iterator[tuple[int, Block | Tensor]]:
         """Sweep from the roots. Yields each target that is reached: a block if it is shared, else its stack."""
-        for value, (stack, owners) in roots.items():
-            self._deliver(value, unbroadcast(stack, value.layout), owners)
-        for step in dict.fromkeys(root.step for root in self.plan.graph.roots if root):
-            self._schedule(step)
-        yield from self.drain()
+        for source, (stack, owners) in roots.items():
+            self._send_stack(source, unbroadcast(stack, self._trace.sizes.layouts[source[0]][source[1]]), owners)
+        self._ready = sorted({root[0] for root in self._trace.wiring.roots if root and not self._waiting[root[0]]})
+        return self.drain()
 
-    def drain(self) -> Iterator[tuple[Step, Block | Tensor]]:
+    def drain(self) -> Iterator[tuple[int, Block | Tensor]]:
         """The main loop: visit every step that is ready."""
+        targets, instructions = self.program.targets, self.program.instructions
         while self._ready:
-            step = heapq.heappop(self._ready)[2]
-            if step in self.plan.owners:
-                stacks = self._stacks.pop(step, {})
-                if stacks and step in self._targets:
-                    yield step, stacks[0]
-                self.visit(step, stacks)
+            position = heapq.heappop(self._ready)
+            if position in self._owners:
+                stacks = self._stacks.pop(position, {})
+                if stacks and position in targets:
+                    yield position, stacks[0]
+                if position in instructions:
+                    self.visit(position, stacks)
             else:
-                blocks = {output: add_blocks(parts) for output, parts in self._blocks.pop(step, {}).items()}
-                if blocks and step in self._targets:
-                    yield step, blocks[0]
-                self._visit_shared(step, blocks)
+                arrived = self._blocks.pop(position, {})
+                blocks = {i: parts[0] if len(parts) == 1 else add_blocks(parts) for i, parts in arrived.items()}
+                if blocks and position in targets:
+                    yield position, blocks[0]
+                if position in instructions:
+                    self._visit_shared(position, blocks)
 
-    def operands(self, step: Step) -> dict[int, Value]:
-        """Those that this sweep serves."""
-        slots = self.plan.routes.get(step)
-        if slots is None and step not in self.plan.origins:
-            return {}
-        return {
-            slot: value
-            for slot, value in step.operands
-            if (value.layout.shape.numel() if slots is None else slot in slots) and value.step not in self._driven
-        }
-
-    def visit(self, step: Step, stacks: Stacks) -> None:
-        """Carry the stacks of an owned step to its operands."""
-        operands, operation, routes = self.operands(step), self.plan.operations[step], self.plan.routes[step]
-        stacks = {output: stack for output, stack in stacks.items() if output in self.plan.owners[step]}
+    def visit(self, position: int, stacks: Stacks) -> dict[int, Block]:
+        """Carry the stacks of an owned step to its operands. Returns the blocks that it sent, by slot."""
+        operands, carried, splits, views = self.program.instructions[position]
+        sent: dict[int, Block] = {}
         if stacks:
-            carried = {slot: route for slot in operands if isinstance(route := routes[slot], SampleIndex)}
-            for slot, stack in operation.vjp(stacks, list(carried)).items() if carried else ():
-                self._deliver(operands[slot], stack, carried[slot])
-            for how in {route for slot in operands if isinstance(route := routes[slot], Split)}:
-                slots = [slot for slot in operands if routes[slot] is how]
-                for slot, block in split(how, operation, stacks, self.plan.owners[step], slots).items():
-                    self._deliver_block(operands[slot], block)
+            operation = self._operations[Step(self._trace, position)]
+            if carried:
+                for slot, stack in operation.vjp(stacks, list(carried)).items():
+                    self._send_stack(operands[slot], stack, carried[slot])
+            for how, slots in splits.items():
+                sent.update(split(how, operation, stacks, self._owners[position], slots))
+            for slot, block in sent.items():
+                for view in views.get(slot, ()):
+                    block = sent[slot] = self._vjp_blocks(view, {0: block}, [0])[0]
+                self._send_block(operands[slot], block)
         self._release(operands)
+        return sent
 
-    def _visit_shared(self, step: Step, blocks: Mapping[int, Block]) -> None:
-        operands = self.operands(step)
+    def _visit_shared(self, position: int, blocks: Mapping[int, Block]) -> None:
+        operands = self.program.instructions[position].operands
         if blocks and operands:
-            for slot, block in self._vjp_blocks(step, blocks, list(operands)).items():
-                self._deliver_block(operands[slot], block)
+            for slot, block in self._vjp_blocks(position, blocks, list(operands)).items():
+                self._send_block(operands[slot], block)
         self._release(operands)
 
-    def _vjp_blocks(self, step: Step, blocks: Mapping[int, Block], slots: list[int]) -> Mapping[int, Block]:
+    def _vjp_blocks(self, position: int, blocks: Mapping[int, Block], slots: list[int]) -> Mapping[int, Block]:
         """Across a shared step, each sample of each column is a column of its own."""
-        operation, samples = self.plan.operations[step], self.plan.samples
+        step, samples = Step(self._trace, position), self._samples
+        operation = self._operations[step]
         if 0 in blocks and (factored := operation.vjp_block(blocks[0])):
             return {0: factored}
         stacks = {i: unbroadcast(block.dense().flatten(0, 1), step.layouts[i]) for i, block in blocks.items()}
@@ -103,26 +98,34 @@ class Sweep:
         if isinstance(operation, Layer):
             by_row = operation.blocks(stacks, list(filter(operation.is_parameter, slots)))
             results = {slot: block.spread(samples) for slot, block in by_row.items()}
-        pulled = operation.vjp(stacks, [slot for slot in slots if slot not in results])
-        return results | {slot: DenseBlock(stack.unflatten(0, (-1, samples))) for slot, stack in pulled.items()}
+        others = operation.vjp(stacks, [slot for slot in slots if slot not in results])
+        return results | {slot: DenseBlock(stack.unflatten(0, (-1, samples))) for slot, stack in others.items()}
 
-    def _deliver(self, value: Value, stack: Tensor, owners: SampleIndex) -> None:
-        if value.step in self.plan.owners:
-            add_to(self._stacks, value, stack)
+    def _send_stack(self, source: Source, stack: Tensor, owners: SampleIndex) -> None:
+        position, output = source
+        if position not in self._owners:
+            self._send_block(source, by_entries(stack, owners))
+        elif output in self._owners[position]:
+            stacks = self._stacks.setdefault(position, {})
+            stacks[output] = stacks[output] + stack if output in stacks else stack
+
+    def _send_block(self, source: Source, block: Block) -> None:
+        position, output = source
+        if position in self._owners:  # a batch of one, or a coupling that the plan was told to let pass
+            stack = unbroadcast(block.total(), self._trace.sizes.layouts[position][output])
+            self._send_stack(source, stack, next(iter(self._owners[position].values())))
+            return
+        parts = self._blocks.setdefault(position, {}).setdefault(output, [])
+        if not isinstance(block, DenseBlock):
+            parts.append(block)
+        elif parts and isinstance(parts[0], DenseBlock):  # at once, or a weight that is used in a loop piles them up
+            parts[0] = add_blocks([parts[0], block])
         else:
-            self._deliver_block(value, by_entries(stack, owners))
+            parts.insert(0, block)
 
-    def _deliver_block(self, value: Value, block: Block) -> None:
-        if value.step in self.plan.owners:  # a batch of one, or a coupling that the plan was told to let pass
-            add_to(self._stacks, value, unbroadcast(block.total(), value.layout))
-        else:
-            self._blocks.setdefault(value.step, {}).setdefault(value.output, []).append(block)
-
-    def _release(self, operands: Mapping[int, Value]) -> None:
-        for value in operands.values():
-            self._waiting[value.step] -= 1
-            self._schedule(value.step)
-
-    def _schedule(self, step: Step) -> None:
-        if not self._waiting[step]:
-            heapq.heappush(self._ready, (step.height, next(self._tickets), step))
+    def _release(self, operands: Mapping[int, Source]) -> None:
+        waiting = self._waiting
+        for position, _ in operands.values():
+            waiting[position] -= 1
+            if not waiting[position]:
+                heapq.heappush(self._ready, position)

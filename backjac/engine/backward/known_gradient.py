@@ -1,0 +1,46 @@
+"""Sparing autograd a weight's gradient, where that is known already as the sum of the per-sample ones.
+
+The node still runs, and its result takes the usual way through every hook into ``.grad``. Only its one large product
+is answered in its place. A node that asks for it in a way that is not recognised here computes it as ever.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backjac.engine._torch import DispatchMode
+
+_aten = torch.ops.aten
+
+
+class KnownGradient(DispatchMode):
+    """Active while one node runs.
+
+    Args:
+        grad: The gradient that the node is called with.
+        known: The gradient of the right factor of a matrix product, or of the weight of a convolution.
+    """
+
+    def __init__(self, grad: Tensor, known: Tensor) -> None:
+        super().__init__()
+        self._grad, self._known = grad, known
+        self._transposed: Tensor | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        # For x @ W, the gradient of W is the product that sums over the rows of grad: xᵀ grad or its transpose.
+        if func is _aten.mm.default and args[1] is self._grad:
+            return self._known.contiguous()
+        if func is _aten.mm.default and args[0] is self._transposed:
+            return self._known.T.contiguous()
+        if func is _aten.convolution_backward.default and args[0] is self._grad and args[-1][1]:
+            of_input, _, of_bias = args[-1]
+            others = func(*args[:-1], [of_input, False, of_bias]) if of_input or of_bias else (None, None, None)
+            return others[0], self._known, others[2]
+        result = func(*args, **(kwargs or {}))
+        if func is _aten.t.default and args[0] is self._grad:
+            self._transposed = result
+        return result

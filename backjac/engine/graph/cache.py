@@ -1,0 +1,47 @@
+"""A cache for what is compiled from a graph, bounded by the size of the graphs that it describes."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class GraphCache(Generic[T]):
+    """Drops the least recently used entries once their steps add up to more than ``capacity``. Threads may share it."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.steps = capacity, 0
+        self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: tuple[Hashable, ...], steps: int, make: Callable[[], T]) -> T:
+        """The entry for ``key``, made if there is none. The newest one always stays."""
+        hashed = _Hashed(key)
+        with self._lock:
+            entry = self._entries.pop(hashed, None)
+            if entry is None:
+                entry = make(), steps + 1
+                self.steps += entry[1]
+            self._entries[hashed] = entry
+            while self.steps > self.capacity and len(self._entries) > 1:
+                self.steps -= self._entries.popitem(last=False)[1][1]
+            return entry[0]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self.steps = 0
+
+
+class _Hashed(tuple[Hashable, ...]):
+    """A key describes a whole graph, and a plain tuple would be hashed again at every lookup."""
+
+    def __init__(self, _: tuple[Hashable, ...]) -> None:
+        self._hash = super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash

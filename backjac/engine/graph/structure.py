@@ -1,0 +1,135 @@
+"""What passes over alike graphs share. It names steps by their position, and holds no tensor and no node."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from backjac.engine._torch import Layout
+from backjac.engine.graph import kinds
+from backjac.engine.graph.table import rule_of
+
+Source = tuple[int, int]  #: a tensor: the step that made it, and which of its outputs it is
+
+
+class Found(NamedTuple):
+    """A graph as the walk found it, with steps numbered in that order. It is the key of a `Wiring`."""
+
+    types: tuple[NodeType, ...]
+    inputs: tuple[tuple[Source | None, ...], ...]
+    rebuilt: tuple[int, ...]
+    roots: tuple[Source | None, ...]
+    targets: tuple[int | None, ...]
+
+
+class NodeType:
+    """What is the same for all nodes of one class. There is one object for each, so it compares by identity.
+
+    Attributes:
+        kind: The operation's name.
+        settings: Reads from a node all that rules need beside layouts; None if they need nothing.
+        saves: Whether such nodes save tensors.
+        output: For a target, which output of its node it is.
+    """
+
+    def __init__(self, kind: str, settings: Any = None, saves: bool = False, output: int | None = None) -> None:
+        self.kind, self.rule, self.settings, self.saves, self.output = kind, rule_of(kind), settings, saves, output
+        rule = self.rule
+        self.is_ordinary = not (rule.factors or rule.refusal or rule.edges or rule.write_out or rule.write_out_plain)
+
+
+class Wiring:
+    """The operations that lead from a root to a target, and their connections. No size enters.
+
+    Each step stands before the steps that made its inputs. Among those that could come next, the one nearest to a
+    target does, so that a sweep is done with each parameter as early as it can be.
+
+    Attributes:
+        numbers: For each position, the step's number in `Found`.
+        inputs: Per step and operand ("slot"), where it came from; None if it leads to no target.
+        operands: The same without the None, by slot.
+        used: The outputs that lead to a root.
+        heights: The length of the longest path to a target.
+        rebuilt: The steps that are part of a fused operation written out, which autograd itself never runs.
+        saving: The steps that may have saved tensors.
+        patterns: A number for each step, the same for steps whose types and whose operands' types are.
+    """
+
+    def __init__(self, found: Found) -> None:
+        heights = [-1] * len(found.types)
+        for number in reversed(_ordered(found.inputs, heights)):
+            below = [heights[source[0]] for source in found.inputs[number] if source]
+            height = max(below, default=-1)
+            heights[number] = height + 1 if height >= 0 or found.types[number].kind == kinds.TARGET else -1
+        self.numbers = [number for number in _ordered(found.inputs, heights) if heights[number] >= 0]
+        positions = {number: position for position, number in enumerate(self.numbers)}
+
+        def moved(sources: Sequence[Source | None]) -> list[Source | None]:
+            return [(positions[s[0]], s[1]) if s and s[0] in positions else None for s in sources]
+
+        self.types = [found.types[number] for number in self.numbers]
+        self.heights = [heights[number] for number in self.numbers]
+        self.inputs = [moved(found.inputs[number]) for number in self.numbers]
+        self.operands = [{slot: source for slot, source in enumerate(each) if source} for each in self.inputs]
+        self.roots = moved(found.roots)
+        self.targets = [None if number is None else positions[number] for number in found.targets]
+        self.rebuilt = {positions[number] for number in found.rebuilt if number in positions}
+        self.saving = [position for position, each in enumerate(self.types) if each.saves]
+        self.has_custom = any(each.kind.endswith(".apply") for each in self.types)
+        self.used: list[set[int]] = [set() for _ in self.numbers]
+        for sources in [self.roots, *self.inputs]:
+            for position, output in filter(None, sources):
+                self.used[position].add(output)
+        distinct: dict[Hashable, int] = {}
+        self.patterns = [
+            distinct.setdefault((each, *sorted(used), *[s and (self.types[s[0]], s[1]) for s in sources]), position)
+            for position, (each, used, sources) in enumerate(zip(self.types, self.used, self.inputs))
+        ]
+
+
+def _ordered(inputs: Sequence[Sequence[Source | None]], priorities: Sequence[int]) -> list[int]:
+    """A topological order that takes the step with the lowest priority wherever it has a choice."""
+    consumers = [0] * len(inputs)
+    for sources in inputs:
+        for number, _ in filter(None, sources):
+            consumers[number] += 1
+    ready = sorted((priorities[number], number) for number, count in enumerate(consumers) if not count)
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready)[1])
+        for number, _ in filter(None, inputs[order[-1]]):
+            consumers[number] -= 1
+            if not consumers[number]:
+                heapq.heappush(ready, (priorities[number], number))
+    return order
+
+
+class Sizes:
+    """The layouts and settings of a wiring's steps, and all that was compiled for them.
+
+    Attributes:
+        layouts: Of each output of each step.
+        input_layouts: Of each of its operands, by slot.
+        likeness: A number for each step. Rules cannot tell apart two steps that have the same one, such as the
+            same operation in two layers of a transformer, so they are asked about only one.
+        compiled: For any use, under keys that say all else that an entry depends on.
+    """
+
+    def __init__(self, wiring: Wiring, layouts: Sequence[tuple[Any, ...]], settings: Sequence[Hashable]) -> None:
+        distinct = {plain: [Layout(torch.Size(x[0]), x[1], x[2]) for x in plain] for plain in set(layouts)}
+        self.layouts = own = [distinct[plain] for plain in layouts]
+        self.input_layouts: list[dict[int, Layout]] = []
+        self.likeness: list[int] = []
+        self.compiled: dict[Hashable, Any] = {}
+        alike: dict[Hashable, tuple[int, dict[int, Layout]]] = {}
+        for position, pattern in enumerate(wiring.patterns):
+            operands = wiring.operands[position]
+            key = pattern, settings[position], id(own[position]), *[id(own[step]) for step, _ in operands.values()]
+            if key not in alike:
+                alike[key] = position, {slot: own[step][output] for slot, (step, output) in operands.items()}
+            first, input_layouts = alike[key]
+            self.likeness.append(first)
+            self.input_layouts.append(input_layouts)

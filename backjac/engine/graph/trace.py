@@ -1,0 +1,168 @@
+"""The one walk over the autograd graph that every pass makes. What it finds is the key to what earlier passes knew."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from backjac.engine import _torch
+from backjac.engine._torch import Edge, Node
+from backjac.engine.graph import kinds
+from backjac.engine.graph.cache import GraphCache
+from backjac.engine.graph.structure import Found, NodeType, Sizes, Source, Wiring
+from backjac.engine.graph.table import settings_reader
+from backjac.errors import ModifiedValueError, UnsupportedError
+
+MODULE_LABEL = "backjac.module"  #: the key in ``node.metadata`` of the name of the module that returned the tensor
+
+# Apart, so that a new batch size or sequence length finds its wiring. A step takes about a kilobyte in each.
+WIRINGS: GraphCache[Wiring] = GraphCache(capacity=2**15)
+SIZES: GraphCache[Sizes] = GraphCache(capacity=2**15)
+
+
+class Trace:
+    """The live ``nodes`` of one graph, by their position in its `Wiring`. See `Graph` for the arguments."""
+
+    def __init__(
+        self, roots: Sequence[Edge], targets: Sequence[Tensor | Edge], stop: Collection[Edge], plain: bool, rules: bool
+    ) -> None:
+        walk = _Walk(targets, stop, plain, rules)
+        found = walk.run(roots)
+        self.wiring = WIRINGS.get(found, len(found.types), lambda: Wiring(found))
+        self.nodes: list[Node] = [walk.nodes[number] for number in self.wiring.numbers]
+
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        steps = list(zip(self.wiring.types, self.nodes))
+        layouts = list(map(_torch.plain_layouts, self.nodes))
+        for position in self.wiring.targets:
+            if position is not None and len(layouts[position]) > 1:
+                layouts[position] = layouts[position][self.wiring.types[position].output :][:1]
+        settings = [each.settings and each.settings(node) for each, node in steps]
+        key = self.wiring, tuple(layouts), tuple(settings)
+        return SIZES.get(key, len(steps), lambda: Sizes(self.wiring, layouts, settings))
+
+
+class _Walk(dict[Edge, Source | None]):
+    """Numbers each step when an edge to it is first looked up. A work list, since graphs are deeper than the stack."""
+
+    def __init__(self, targets: Sequence[Tensor | Edge], stop: Collection[Edge], plain: bool, rules: bool) -> None:
+        super().__init__({(None, 0): None})
+        # Finding a leaf's node costs more than the whole walk does for that step, so leaves are known by identity.
+        self._keys = [_target_key(target) for target in targets]
+        self._targets: dict[Hashable, int | None] = dict.fromkeys(self._keys)
+        self._stop, self._plain, self._rules = set(stop), plain, rules
+        self.nodes: list[Node] = []
+        self._types: list[NodeType] = []
+        self._numbers: dict[Node, int] = {}
+        self._outside: Collection[Edge] | None = None  # the operands of the fused operation that the walk is inside
+        self._rebuilt: dict[int, Collection[Edge]] = {}
+
+    def run(self, roots: Sequence[Edge]) -> Found:
+        look_up, types, rebuilt = self.__getitem__, self._types, self._rebuilt
+        sources = tuple(map(look_up, roots))
+        inputs: list[tuple[Source | None, ...]] = []
+        for number, node in enumerate(self.nodes):
+            self._outside = rebuilt.get(number)
+            each = types[number]
+            if each.output is not None:
+                goes_on = len(self._targets) > 1 and type(node) is not _torch.AccumulateGrad
+                inputs.append((self._made_by((node, each.output)),) if goes_on else ())
+            else:
+                inputs.append(tuple(map(look_up, node.next_functions if each.is_ordinary else self._edges(number))))
+        return Found(tuple(types), tuple(inputs), tuple(rebuilt), sources, tuple(map(self._targets.get, self._keys)))
+
+    def __missing__(self, edge: Edge) -> Source | None:
+        node, output = edge
+        key = id(node.variable) if type(node) is _torch.AccumulateGrad else edge
+        if node is not None and key in self._targets:
+            number = self._targets[key] = len(self.nodes)
+            self.nodes.append(node)
+            self._types.append(_stand_in(kinds.TARGET, output))
+            source: Source | None = number, 0
+        else:
+            source = self._made_by(edge)
+        self[edge] = source
+        return source
+
+    def _made_by(self, edge: Edge) -> Source | None:
+        node, output = edge
+        if node is None or edge in self._stop:
+            return None
+        number = self._numbers.get(node)
+        if number is None:
+            number = self._numbers[node] = len(self.nodes)
+            self.nodes.append(node)
+            self._types.append(_TYPES.get(type(node)) or _type_of(node))
+            if self._outside is not None and edge not in self._outside:
+                self._rebuilt[number] = self._outside
+        return number, output
+
+    def _edges(self, number: int) -> Sequence[Edge]:
+        """Of a step whose rule may refuse it, rename it or replace it."""
+        node, each = self.nodes[number], self._types[number]
+        rule = each.rule
+        if rule.refusal:
+            raise UnsupportedError(rule.refusal.format(step=describe(node, each.kind)))
+        if each.kind == kinds.REGISTERED_CALL and not self._rules:
+            self._types[number] = _stand_in("Clone")
+            return node.next_functions[:1]  # type: ignore[no-any-return]
+        if rule.factors and _has_sparse_factor(node):
+            self._types[number] = _stand_in(f"Sparse{each.kind}", saves=True)  # a name that has no rule
+        elif outputs := _written_out(node, rule.write_out or (rule.write_out_plain if self._plain else None)):
+            self._types[number], self._outside = _stand_in(kinds.REBUILT, saves=True), set(node.next_functions)
+            return [_torch.edge_of(output) for output in outputs]
+        return rule.edges(node) if rule.edges else node.next_functions  # type: ignore[no-any-return]
+
+
+_TYPES: dict[type | str, NodeType] = {}
+
+
+def _type_of(node: Node) -> NodeType:
+    # A custom function goes by its name: its class may hold anything, and may be made anew in every call.
+    kind = _torch.kind_of(node)
+    key = kind if _torch.is_custom(node) else type(node)
+    return _TYPES.get(key) or _TYPES.setdefault(key, NodeType(kind, settings_reader(node), _torch.saves_tensors(node)))
+
+
+@functools.cache
+def _stand_in(kind: str, output: int | None = None, saves: bool = False) -> NodeType:
+    return NodeType(kind, None, saves, output)
+
+
+def _target_key(target: Tensor | Edge) -> Hashable:
+    if isinstance(target, Tensor):
+        return id(target) if target.grad_fn is None else (target.grad_fn, target.output_nr)
+    return id(target[0].variable) if type(target[0]) is _torch.AccumulateGrad else target
+
+
+def _has_sparse_factor(node: Node) -> bool:
+    with contextlib.suppress(ModifiedValueError):  # `Graph.check_intact` reports it, with the step's name
+        for tensor in _torch.stored_tensors(node):
+            if tensor.layout != torch.strided:
+                return True
+    return False
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Every node reachable from ``nodes``, nearest first."""
+    queue = list(dict.fromkeys(nodes))
+    seen = {None, *queue}
+    for node in queue:
+        yield node
+        for child, _ in node.next_functions:
+            if child not in seen:
+                seen.add(child)
+                queue.append(child)
+
+
+def describe(node: Node, kind: str) -> str:
+    """For error messages: the operation, and the module that it ends, or else follows."""
+    for distance, each in enumerate(walk([node])):
+        if label := each.metadata.get(MODULE_LABEL):
+            return f"{kind} {'after' if distance else 'in'} {label}"
+    return kind

@@ -1,0 +1,88 @@
+"""A sweep, compiled: for each step, what it sends to which operand. It holds no tensor and no node of its own."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from backjac.engine.graph.structure import Source
+from backjac.engine.samples.plan import Plan
+from backjac.engine.samples.routes import Split
+from backjac.engine.samples.sample_index import SampleIndex
+
+
+class Instruction(NamedTuple):
+    """What one step does. All three are by slot, and a shared step has only the first.
+
+    Attributes:
+        operands: Where its results go.
+        carried: The owners of the operands that get a stack.
+        splits: The operands that get a block, by the way in which it is made.
+        views: The views of a weight that lie between the step and such an operand, and that nothing else uses.
+    """
+
+    operands: dict[int, Source]
+    carried: dict[int, SampleIndex]
+    splits: dict[Split, list[int]]
+    views: dict[int, list[int]]
+
+
+class Program:
+    """The instructions of a `Sweep`, by position.
+
+    Args:
+        plan: What to compile.
+        beside_autograd: Autograd's own pass carries the stacks between the owned steps that it knows.
+
+    Attributes:
+        consumers: For each step, how many instructions send to it.
+        hooked: The steps that autograd runs, and whose gradients the sweep needs.
+    """
+
+    def __init__(self, plan: Plan, beside_autograd: bool) -> None:
+        wiring, routing, layouts = plan.graph.wiring, plan.routing, plan.graph.trace.sizes.input_layouts
+        driven = routing.owners.keys() - wiring.rebuilt if beside_autograd else set()
+        self.targets = {position for position in wiring.targets if position is not None}
+        self.instructions: dict[int, Instruction] = {}
+        self.consumers = [0] * len(wiring.types)
+        for position, routes in routing.routes.items():
+            sources = wiring.operands[position]
+            if operands := {slot: sources[slot] for slot in routes if sources[slot][0] not in driven}:
+                self.instructions[position] = instruction = Instruction(operands, {}, {}, {})
+                for slot in operands:
+                    if isinstance(route := routes[slot], Split):
+                        instruction.splits.setdefault(route, []).append(slot)
+                    else:
+                        instruction.carried[slot] = route
+        for position in routing.origins:
+            sources = wiring.operands[position]
+            if operands := {slot: sources[slot] for slot, each in layouts[position].items() if each.shape.numel()}:
+                operands = {slot: source for slot, source in operands.items() if source[0] not in driven}
+                self.instructions[position] = Instruction(operands, {}, {}, {})
+        for instruction in self.instructions.values():
+            for position, _ in instruction.operands.values():
+                self.consumers[position] += 1
+        self.hooked = [position for position in self.instructions if position in driven]
+        self._skip_views(plan)
+
+    @staticmethod
+    def of(plan: Plan, beside_autograd: bool = False) -> Program:
+        programs = plan.routing.programs
+        return programs.get(beside_autograd) or programs.setdefault(beside_autograd, Program(plan, beside_autograd))  # type: ignore[no-any-return]
+
+    def _skip_views(self, plan: Plan) -> None:
+        """Send blocks straight to the weight, so that its transposes and casts need no turn of their own."""
+        wiring, shared = plan.graph.wiring, plan.routing.origins
+        passable = {
+            position: instruction.operands[0]
+            for position, instruction in self.instructions.items()
+            if position in shared and wiring.types[position].rule.keeps_factors and self.consumers[position] == 1
+            if list(instruction.operands) == [0] and position not in self.targets
+        }
+        for position, _ in filter(None, wiring.roots):
+            passable.pop(position, None)
+        for operands, _, splits, views in self.instructions.values():
+            for slots in splits.values():
+                for slot in slots:
+                    while (view := operands[slot][0]) in passable:
+                        views.setdefault(slot, []).append(view)
+                        operands[slot] = passable[view]
