@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from backjac._memory import require_room
+from backjac._memory import room
 from backjac.blocks import Block, Moment, ZeroBlock
 from backjac.engine import _torch
 from backjac.engine.backward.known_gradient import KnownGradient
 from backjac.engine.backward.quantity import Reduction
+from backjac.engine.backward.unrounding import Unrounding
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sweep import Sweep
-from backjac.errors import MemoryLimitError
 
 #: The multiplications of a weight's gradient from which sparing it repays the time in Python: on a CPU, and elsewhere.
 WORTH_SPARING = {True: 2**22, False: 2**28}
@@ -56,6 +56,7 @@ class GradientHooks:
             programs[GradientHooks] = self._large_weights()
         self._weights: dict[int, int] = programs[GradientHooks]
         self._known: dict[int, KnownGradient] = {}
+        self._unrounding = Unrounding(self._trace, self._sweep.program) if Moment.DENSE in reduction.moments else None
         self._lock = threading.Lock()  # autograd has one thread per device
 
     @property
@@ -70,12 +71,11 @@ class GradientHooks:
         routing, layouts = self._plan.routing, self._trace.sizes.layouts
         splits = {position: {how for how, _ in origins} for position, origins in routing.origins.items()}
         generic = [position for position, own in splits.items() if not own <= {Split.LAYER, Split.BIAS}]
-        dense = [layout for at in {*generic, *routing.detours, *routing.detours.values()} for layout in layouts[at]]
-        try:
-            for layout in set(dense):
-                size = self._plan.samples * layout.shape.numel() * max(4, layout.dtype.itemsize)
-                require_room(size, layout.device, "", "")
-        except MemoryLimitError:
+        largest: dict[torch.device, int] = {}
+        for position in {*generic, *routing.detours, *routing.detours.values()}:
+            for shape, dtype, device in layouts[position]:
+                largest[device] = max(largest.get(device, 0), shape.numel() * max(4, dtype.itemsize))
+        if any(self._plan.samples * size > room(device) for device, size in largest.items()):
             return True
         return any(Split.ONE_BY_ONE in splits[position] for position in generic)
 
@@ -86,9 +86,12 @@ class GradientHooks:
             visit = _torch.Recomputation().shared()(visit)
         handles = [nodes[at].register_prehook(functools.partial(visit, at)) for at in self._sweep.program.hooked]
         handles += [nodes[at].register_hook(functools.partial(self._leave, at)) for at in self._weights]
-        with contextlib.ExitStack() as stack:
-            stack.callback(lambda: [handle.remove() for handle in handles])
+        handles += self._unrounding.register() if self._unrounding else []
+        try:
             result = backward.run()
+        finally:
+            for handle in handles:
+                handle.remove()
         for parameter in [*self._missing.values(), *self._unused]:
             self._reduction.add(parameter, ZeroBlock(1, self._plan.samples, parameter))
         return result
@@ -104,6 +107,8 @@ class GradientHooks:
             for target, block in self._sweep.drain():
                 assert isinstance(block, Block)
                 self._reduction.add(self._missing.pop(target), block)
+                if self._unrounding:
+                    self._unrounding.take(target, block)
             if total is not None and grads[0] is not None:
                 self._known[position] = KnownGradient(grads[0], self._as_operand(position, total))
                 self._known[position].push()
@@ -114,7 +119,7 @@ class GradientHooks:
 
     def _free_total(self, block: Block) -> Tensor | None:
         """``[1, *p.shape]``, if it falls out of the reductions that are asked for."""
-        if not block.shares_total(self._reduction.moments):
+        if not block.yields_total(self._reduction.moments):
             return None
         block.prepare(self._reduction.moments | Moment.TOTAL)
         return block.total()

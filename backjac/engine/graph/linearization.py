@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 
+import torch
 from torch import Tensor
 
 from backjac._memory import working_bytes
 from backjac.engine import _torch
 from backjac.engine._torch import Edge
 from backjac.engine.graph import transposed
-from backjac.engine.graph.operations import Operations, Stacks, unbroadcast
-from backjac.engine.graph.steps import Graph, Step, Value
+from backjac.engine.graph.operations import Operation, Stacks, choose_operation, unbroadcast
+from backjac.engine.graph.steps import Graph, Step
+from backjac.engine.graph.structure import Source
 
 
 def as_edges(tensors: Sequence[Tensor | Edge]) -> list[Edge]:
@@ -19,17 +22,32 @@ def as_edges(tensors: Sequence[Tensor | Edge]) -> list[Edge]:
     return [t if not isinstance(t, Tensor) else _torch.edge_of(t) if t.requires_grad else (None, 0) for t in tensors]
 
 
-def add_to(pending: dict[Step, Stacks], value: Value, stack: Tensor) -> None:
-    stacks = pending.setdefault(value.step, {})
-    stacks[value.output] = stacks[value.output] + stack if value.output in stacks else stack
-
-
 def columns_per_chunk(graph: Graph) -> int:
     """How many columns to sweep at once, so that the stack of the largest activation fills one chunk of memory."""
-    layouts = [layout for step in graph.steps if step.height > 1 for layout in step.layouts] or [
-        layout for step in graph.steps for layout in step.layouts
-    ]
-    return min((working_bytes(x.device) // max(1, x.shape.numel() * x.dtype.itemsize) or 1 for x in layouts), default=1)
+    sizes, heights = graph.trace.sizes, graph.wiring.heights
+    if columns_per_chunk not in sizes.compiled:
+        inner = [layouts for layouts, height in zip(sizes.layouts, heights) if height > 1]
+        largest: dict[torch.device, int] = {}
+        for shape, dtype, device in {layout for layouts in inner or sizes.layouts for layout in layouts}:
+            largest[device] = max(largest.get(device, 1), shape.numel() * dtype.itemsize)
+        sizes.compiled[columns_per_chunk] = largest
+    largest = sizes.compiled[columns_per_chunk]
+    return min((working_bytes(device) // size or 1 for device, size in largest.items()), default=1)
+
+
+class Operations(dict[Step, Operation]):
+    """Each step's operation, made on first use and then kept, with whatever it has cached."""
+
+    def __init__(self, rules: bool = True) -> None:
+        super().__init__()
+        self._rules = rules
+
+    def __missing__(self, step: Step) -> Operation:
+        sizes = step.trace.sizes
+        key = Operation, self._rules, sizes.likeness[step.position]
+        make = sizes.compiled.get(key) or sizes.compiled.setdefault(key, choose_operation(step, self._rules))
+        self[step] = operation = make(step)
+        return operation  # type: ignore[no-any-return]
 
 
 class Linearization:
@@ -55,43 +73,94 @@ class Linearization:
         rules: bool = True,
     ) -> None:
         self._outputs = outputs  # the node of a custom function lives only as long as its output
-        self.graph = Graph(as_edges(outputs), as_edges(inputs), stop, plain, rules)
+        self.graph = Graph(as_edges(outputs), inputs, stop, plain, rules)
         self.operations = Operations(rules)
+        self._targets = {position for position in self.graph.wiring.targets if position is not None}
         self._transposes: dict[Step, transposed.Transposed] = {}
 
     def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Jᵀ u: from ``[V, *output.shape]`` per output to ``[V, *input.shape]`` per input. None stands for zeros."""
-        pending: dict[Step, Stacks] = {}
-        for root, stack in zip(self.graph.roots, stacks, strict=True):
+        wiring, layouts = self.graph.wiring, self.graph.trace.sizes.layouts
+        pending: list[Stacks] = [{} for _ in wiring.types]
+        for root, stack in zip(wiring.roots, stacks, strict=True):
             if root and stack is not None:
-                add_to(pending, root, unbroadcast(stack, root.layout))
-        targets = set(self.graph.targets)
-        for step in self.graph.steps:
-            arrived = pending.get(step) if step in targets else pending.pop(step, None)
-            if arrived and (operands := dict(step.operands)):
-                for slot, stack in self.operations[step].vjp(arrived, list(operands)).items():
-                    add_to(pending, operands[slot], stack)
-        return [pending[target][0] if target in pending else None for target in self.graph.targets]
+                _add(pending, root, unbroadcast(stack, layouts[root[0]][root[1]]))
+        is_single = all(stack is None or stack.shape[0] == 1 for stack in stacks)
+        if is_single and not (torch.is_grad_enabled() or _torch.in_backward() or self.graph.is_checkpointed):
+            self._vjp_of_one_column(pending)
+        else:
+            for step, operands in zip(self.graph.steps, wiring.operands):
+                if operands and (arrived := self._taken(pending, step.position)):
+                    for slot, stack in self.operations[step].vjp(arrived, list(operands)).items():
+                        _add(pending, operands[slot], stack)
+        return [None if position is None else pending[position].get(0) for position in wiring.targets]
+
+    def _vjp_of_one_column(self, pending: list[Stacks]) -> None:
+        """For a single vector, nothing is quicker than autograd's own nodes, called without the stack's axis."""
+        wiring, trace = self.graph.wiring, self.graph.trace
+        for position in {root[0] for root in wiring.roots if root}:
+            pending[position] = {output: stack[0] for output, stack in pending[position].items()}
+        steps = zip(trace.nodes, wiring.operands, trace.sizes.layouts, trace.sizes.input_layouts, self._served_by_node)
+        for position, (node, operands, outputs, inputs, by_node) in enumerate(steps):
+            if not (operands and pending[position]):
+                continue
+            arrived = self._taken(pending, position)
+            if not by_node:
+                stacks = {output: grad[None] for output, grad in arrived.items()}
+                for slot, stack in self.operations[Step(trace, position)].vjp(stacks, list(operands)).items():
+                    _add(pending, operands[slot], stack[0])
+                continue
+            grads = _torch.call(node, list(map(arrived.get, range(len(outputs)))))
+            for slot, source in operands.items():
+                if (grad := grads[slot]) is not None:
+                    shape, dtype, device = inputs[slot]
+                    fits = grad.shape == shape and grad.dtype is dtype and grad.device == device
+                    _add(pending, source, grad if fits else unbroadcast(grad[None], inputs[slot])[0])
+        for position in self._targets:
+            pending[position] = {output: grad[None] for output, grad in pending[position].items()}
+
+    @functools.cached_property
+    def _served_by_node(self) -> list[bool]:
+        """For each step, whether it is a node of PyTorch's that computes no gradient in vain."""
+        wiring = self.graph.wiring
+        return [
+            each.is_built_in and len(operands) == sum(child is not None for child, _ in node.next_functions)
+            for each, operands, node in zip(wiring.types, wiring.operands, self.graph.trace.nodes)
+        ]
+
+    def _taken(self, pending: list[Stacks], position: int) -> Stacks:
+        """A step's stacks, which only a target keeps."""
+        arrived = pending[position]
+        if position not in self._targets:
+            pending[position] = {}
+        return arrived
 
     def jvp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """J v: from ``[V, *input.shape]`` per input to ``[V, *output.shape]`` per output. None stands for zeros."""
-        known: dict[Step, Stacks] = {}
-        for target, stack in zip(self.graph.targets, stacks, strict=True):
-            if target and stack is not None:
-                add_to(known, Value(target, 0), unbroadcast(stack, target.layouts[0]))
-        last_use: dict[Step, Step | None] = {
-            value.step: step for step in reversed(self.graph.steps) for _, value in step.operands
-        }
-        last_use.update((root.step, None) for root in self.graph.roots if root)
-        for step in reversed(self.graph.steps):
-            arrived = {slot: known[s][output] for slot, (s, output) in step.operands if output in known.get(s, ())}
+        wiring, layouts = self.graph.wiring, self.graph.trace.sizes.layouts
+        known: list[Stacks] = [{} for _ in wiring.types]
+        for target, stack in zip(wiring.targets, stacks, strict=True):
+            if target is not None and stack is not None:
+                _add(known, (target, 0), unbroadcast(stack, layouts[target][0]))
+        for step, operands, spent in self._forward_order:
+            arrived = {slot: known[at][output] for slot, (at, output) in operands.items() if output in known[at]}
             if arrived:
                 for output, stack in self._jvp_step(step, arrived).items():
-                    add_to(known, Value(step, output), stack)
-            for _, value in step.operands:
-                if last_use[value.step] is step:
-                    known.pop(value.step, None)
-        return [known.get(root.step, {}).get(root.output) if root else None for root in self.graph.roots]
+                    _add(known, (step.position, output), stack)
+            for position in spent:
+                known[position] = {}
+        return [known[root[0]].get(root[1]) if root else None for root in wiring.roots]
+
+    @functools.cached_property
+    def _forward_order(self) -> list[tuple[Step, dict[int, Source], set[int]]]:
+        """Each step that has operands, with them and with the steps that it is the last to use."""
+        needed, order = {root[0] for root in self.graph.wiring.roots if root}, []
+        for step, operands in zip(self.graph.steps, self.graph.wiring.operands):
+            if operands:
+                spent = {position for position, _ in operands.values()} - needed
+                needed |= spent
+                order.append((step, operands, spent))
+        return order[::-1]
 
     def _jvp_step(self, step: Step, stacks: Stacks) -> Stacks:
         results = self.operations[step].jvp(stacks)
@@ -100,6 +169,11 @@ class Linearization:
         if step not in self._transposes:
             self._transposes[step] = transposed.Transposed(step, Linearization)
         return self._transposes[step].jvp(stacks)
+
+
+def _add(pending: list[Stacks], source: Source, stack: Tensor) -> None:
+    stacks, output = pending[source[0]], source[1]
+    stacks[output] = stacks[output] + stack if output in stacks else stack
 
 
 def require_differentiable(graph: Graph) -> None:

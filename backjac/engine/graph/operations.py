@@ -30,7 +30,7 @@ class Operation:
 
     def __init__(self, step: Call) -> None:
         self.step = step
-        self.inputs = {slot: value.layout for slot, value in step.operands}
+        self.inputs = step.input_layouts
 
     @staticmethod
     def serves(step: Call) -> bool:
@@ -131,15 +131,3 @@ def choose_operation(step: Call, rules: bool = True) -> Callable[[Call], Operati
 
 def operation_for(step: Call, rules: bool = True) -> Operation:
     return choose_operation(step, rules)(step)
-
-
-class Operations(dict[Call, Operation]):
-    """Each step's operation, made on first use and then kept, with whatever it has cached."""
-
-    def __init__(self, rules: bool = True) -> None:
-        super().__init__()
-        self._rules = rules
-
-    def __missing__(self, step: Call) -> Operation:
-        self[step] = operation_for(step, self._rules)
-        return self[step]

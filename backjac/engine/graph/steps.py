@@ -12,7 +12,9 @@ from backjac.engine import _torch
 from backjac.engine._torch import Edge, Layout, Node
 from backjac.engine.graph.rule import Rule
 from backjac.engine.graph.structure import Source
+from backjac.engine.graph.trace import MODULE_LABEL as MODULE_LABEL
 from backjac.engine.graph.trace import Trace, describe
+from backjac.engine.graph.trace import walk as walk
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 
@@ -133,6 +135,11 @@ class Graph:
     def targets(self) -> list[Step | None]:
         """The step of each target; None if no root depends on it."""
         return [None if position is None else Step(self.trace, position) for position in self.wiring.targets]
+
+    @functools.cached_property
+    def is_checkpointed(self) -> bool:
+        """Whether a hook supplies some saved tensor."""
+        return any(_torch.has_saved_tensor_hooks(self.trace.nodes[position]) for position in self.wiring.saving)
 
     def check_intact(self) -> None:
         """Raise if a tensor that some step saved has been freed or changed in place, or cannot be recomputed."""

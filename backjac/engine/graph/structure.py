@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from backjac.engine._torch import Layout
+from backjac.engine import _torch
+from backjac.engine._torch import Layout, Node
 from backjac.engine.graph import kinds
-from backjac.engine.graph.table import rule_of
+from backjac.engine.graph.table import rule_of, settings_reader
 
 Source = tuple[int, int]  #: a tensor: the step that made it, and which of its outputs it is
 
@@ -33,11 +34,15 @@ class NodeType:
         settings: Reads from a node all that rules need beside layouts; None if they need nothing.
         saves: Whether such nodes save tensors.
         output: For a target, which output of its node it is.
+        is_built_in: Whether the node is PyTorch's own, and is what ``kind`` says.
     """
 
-    def __init__(self, kind: str, settings: Any = None, saves: bool = False, output: int | None = None) -> None:
-        self.kind, self.rule, self.settings, self.saves, self.output = kind, rule_of(kind), settings, saves, output
-        rule = self.rule
+    def __init__(self, kind: str, node: Node | None = None, saves: bool = False, output: int | None = None) -> None:
+        self.kind, self.output = kind, output
+        self.rule = rule = rule_of(kind)
+        self.settings = None if node is None else settings_reader(node)
+        self.saves = saves if node is None else _torch.saves_tensors(node)
+        self.is_built_in = node is not None and not _torch.is_custom(node)
         self.is_ordinary = not (rule.factors or rule.refusal or rule.edges or rule.write_out or rule.write_out_plain)
 
 

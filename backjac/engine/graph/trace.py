@@ -11,10 +11,9 @@ from torch import Tensor
 
 from backjac.engine import _torch
 from backjac.engine._torch import Edge, Node
-from backjac.engine.graph import kinds
+from backjac.engine.graph import fused, kinds
 from backjac.engine.graph.cache import GraphCache
 from backjac.engine.graph.structure import Found, NodeType, Sizes, Source, Wiring
-from backjac.engine.graph.table import settings_reader
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 MODULE_LABEL = "backjac.module"  #: the key in ``node.metadata`` of the name of the module that returned the tensor
@@ -107,13 +106,13 @@ class _Walk(dict[Edge, Source | None]):
         node, each = self.nodes[number], self._types[number]
         rule = each.rule
         if rule.refusal:
-            raise UnsupportedError(rule.refusal.format(step=describe(node, each.kind)))
+            raise UnsupportedError(rule.refusal.format(describe(node, each.kind)))
         if each.kind == kinds.REGISTERED_CALL and not self._rules:
             self._types[number] = _stand_in("Clone")
             return node.next_functions[:1]  # type: ignore[no-any-return]
         if rule.factors and _has_sparse_factor(node):
             self._types[number] = _stand_in(f"Sparse{each.kind}", saves=True)  # a name that has no rule
-        elif outputs := _written_out(node, rule.write_out or (rule.write_out_plain if self._plain else None)):
+        elif outputs := fused.rebuild(node, rule, self._plain):
             self._types[number], self._outside = _stand_in(kinds.REBUILT, saves=True), set(node.next_functions)
             return [_torch.edge_of(output) for output in outputs]
         return rule.edges(node) if rule.edges else node.next_functions  # type: ignore[no-any-return]
@@ -126,7 +125,7 @@ def _type_of(node: Node) -> NodeType:
     # A custom function goes by its name: its class may hold anything, and may be made anew in every call.
     kind = _torch.kind_of(node)
     key = kind if _torch.is_custom(node) else type(node)
-    return _TYPES.get(key) or _TYPES.setdefault(key, NodeType(kind, settings_reader(node), _torch.saves_tensors(node)))
+    return _TYPES.get(key) or _TYPES.setdefault(key, NodeType(kind, node))
 
 
 @functools.cache
@@ -136,7 +135,9 @@ def _stand_in(kind: str, output: int | None = None, saves: bool = False) -> Node
 
 def _target_key(target: Tensor | Edge) -> Hashable:
     if isinstance(target, Tensor):
-        return id(target) if target.grad_fn is None else (target.grad_fn, target.output_nr)
+        if target.grad_fn is not None:
+            return target.grad_fn, target.output_nr
+        return id(target) if target.requires_grad else None
     return id(target[0].variable) if type(target[0]) is _torch.AccumulateGrad else target
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Transposed:
         return {output: stack[:, 0] for output, stack in zip(self.outputs, results) if stack is not None}
 
     @torch.no_grad()
-    def _is_adjoint(self, seeds: Stacks, inputs: dict[int, Layout], generator: torch.Generator) -> bool:
+    def _is_adjoint(self, seeds: Stacks, inputs: Mapping[int, Layout], generator: torch.Generator) -> bool:
         """Whether <u, J v> = <Jᵀ u, v>. A custom backward may leave autograd's sight without telling."""
         vectors = {slot: inputs[slot].noise(generator) for slot in self.pulled}
         right = [(stack.conj() * vectors[slot]).real for slot, stack in self.pulled.items()]
