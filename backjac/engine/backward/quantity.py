@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from backjac.blocks import Block, Moment
+from backjac.blocks import Block, CancellationChecks, Moment
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.seeds import Columns, Gradient, Seed, from_all_outputs
 from backjac.errors import IndefiniteLossError
@@ -61,6 +61,7 @@ class Reduction:
         if any(quantity.sees_all_uses for quantity in quantities):
             self.columns = from_all_outputs(self.columns, objective, independent)
         self.moments = functools.reduce(operator.or_, (quantity.moments for quantity in quantities))
+        self._checks = CancellationChecks()
         self._partials: dict[int, list[Results]] = {sign: [{} for _ in quantities] for sign in (1, -1)}
         for quantity in quantities:
             if not quantity.signed and any(columns.sign < 0 for columns in self.columns):
@@ -78,13 +79,18 @@ class Reduction:
                     quantity.start(stacks)
                 for name, block in columns.jacobian.blocks(stacks):
                     self.add(self.objective.parameters[name], block, sign=columns.sign)
+                self._checks.finish()
 
     def add(self, parameter: Tensor, block: Block, sign: int = 1) -> None:
         block.prepare(self.moments)
+        self._checks.after(block, functools.partial(self._reduce, parameter, block, sign))
+
+    def _reduce(self, parameter: Tensor, block: Block, sign: int) -> None:
         for quantity, partials in zip(self.quantities, self._partials[sign]):
             partials[parameter] = quantity.reduce(parameter, block, partials.get(parameter))
 
     def finish(self) -> list[Results]:
+        self._checks.finish()
         for positive, negative in zip(self._partials[1], self._partials[-1]):
             positive.update({parameter: positive[parameter] - value for parameter, value in negative.items()})
         return [q.finish(partials, self.objective) for q, partials in zip(self.quantities, self._partials[1])]
