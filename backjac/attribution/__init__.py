@@ -1,0 +1,5 @@
+"""Training data attribution: which samples a model's loss on a query goes back to."""
+
+from backjac.attribution.scores import influence, self_influence
+
+__all__ = ["influence", "self_influence"]

@@ -1,0 +1,154 @@
+"""The model, the loss and the curvature that a score is made of, and their forward pass on one batch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from backjac import _optional
+from backjac._ranks import Ranks
+from backjac.attribution._own_losses import scales_under_mean
+from backjac.blocks import Block
+from backjac.engine import Objective, Quantity, compute
+from backjac.errors import BackjacError
+from backjac.jacobians._arguments import Params, module_of
+from backjac.operators import Operator
+from backjac.operators._model import Model
+from backjac.operators._reduction import Reduction, Stated
+
+
+class _Each(Quantity):
+    """A function of each parameter's block of per-sample gradients."""
+
+    def __init__(self, function: Callable[[Tensor, Block], Tensor]) -> None:
+        self._function = function
+
+    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
+        return self._function(parameter, block)
+
+
+class Batch(NamedTuple):
+    """A forward pass. Sample n's own loss is ``scales[n]`` times its share of the objective; None stands for 1."""
+
+    objective: Objective
+    scales: Tensor | None
+
+    def each(self, function: Callable[[Tensor, Block], Tensor]) -> list[Tensor]:
+        """``function(parameter, block)`` for every parameter, in one sweep. The blocks hold the shares."""
+        (results,) = compute([_Each(function)], self.objective)
+        return [results[parameter] for parameter in self.objective.parameters.values()]
+
+    def total(self, function: Callable[[Tensor, Block], Tensor]) -> Tensor:
+        """The sum of `each`, on the first parameter's device."""
+        total, *terms = self.each(function)
+        return sum((term.to(total.device) for term in terms), total)
+
+    def scaled(self, shares: Tensor, axis: int, power: int = 1, rows: slice = slice(None)) -> Tensor:
+        """From a result for the shares of these ``rows``, which are on ``axis``, to that for their own losses."""
+        if self.scales is None:
+            return shares
+        scales = self.scales[rows].to(shares).view(-1, *[1] * (shares.dim() - axis - 1))
+        return (shares * scales**power).masked_fill_(scales == 0, 0)  # an empty mean is NaN
+
+
+class Losses:
+    """The samples' own losses as functions of ``parameters``, which are those of the curvature if there is one."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        lossfunc: Callable[..., Tensor],
+        params: Params,
+        curvature: Operator | None,
+        *,
+        reduction: Stated = None,
+        check_deterministic: bool = True,
+        progress: bool = False,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        if not isinstance(curvature, Operator | None):
+            raise TypeError(f"curvature must be an instance from backjac.operators, or None, but got {curvature!r}.")
+        if isinstance(model, DistributedDataParallel):
+            group, model = group or model.process_group, model.module
+        module = module_of(model)
+        if params is None and curvature is not None and module is not None:
+            known = dict(module.named_parameters(remove_duplicate=False))
+            params = list(curvature.shapes) if curvature.shapes.keys() <= known.keys() else None
+        self.model, self.ranks = Model(model, lossfunc, params), Ranks(group)
+        if curvature is not None:
+            self.model.parameters = _in_order_of(curvature, self.model.parameters)
+        self.parameters, self.device = list(self.model.parameters.values()), self.model.device
+        self.checks, self._is_checked, self._progress = check_deterministic, not check_deterministic, progress
+        self._reduction = Reduction(lossfunc, reduction, self.model.sample_axis)
+
+    @contextlib.contextmanager
+    def on(self, data: Any) -> Iterator[Batch]:
+        """Run the model on one batch. Stay in the block while the result is in use."""
+        with self.model.untouched():
+            with self.model.precision():
+                forward, scales = self.model.forward(data), None
+                if not self._is_checked:
+                    self.model.check_deterministic(forward)
+                    self._is_checked = True
+                if self._reduction.is_mean is None:
+                    self._reduction.denominator(forward)
+                if self._reduction.is_mean is not False:
+                    scales = scales_under_mean(forward, self.model.lossfunc, self.model.sample_axis)
+            yield Batch(forward.objective, scales)
+
+    def shown(self, batches: Iterable[Any], description: str) -> Iterable[Any]:
+        """Behind a progress bar, if one was asked for."""
+        return _optional.progress(batches, self._progress and not self.ranks.rank, description)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If one rank is refused in the block, all raise, so that none is left waiting."""
+        try:
+            yield
+        except (BackjacError, ValueError, TypeError) as refusal:
+            self.ranks.gather(refusal)
+            raise
+        for found in self.ranks.gather(None):
+            if isinstance(found, Exception):
+                raise found
+
+    def gradients(self, batches: Iterable[Any], count: int) -> Iterator[Tensor]:
+        """``[at most count, P]``: the flat gradients of the samples' own losses, in order."""
+        for data in batches:
+            rows, samples = slice(0, 0), 1
+            while rows.stop < samples:  # A large batch runs again for each part, so that no graph is kept meanwhile.
+                with self.on(data) as batch:
+                    samples = batch.objective.samples
+                    rows = slice(rows.stop, min(rows.stop + count, samples))
+                    flat = self._flat(batch, rows)
+                del batch
+                yield flat
+
+    def _flat(self, batch: Batch, rows: slice) -> Tensor:
+        parts = batch.each(lambda _, block: block.select(rows).dense().reshape(rows.stop - rows.start, -1))
+        return batch.scaled(torch.cat([part.to(self.device) for part in parts], 1), 0, rows=rows)
+
+
+def _in_order_of(curvature: Operator, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """By name. Those of a function have no names but their positions, so there the order must be right as it is."""
+    is_unnamed = any(all(name.isdigit() for name in names) for names in (parameters, curvature.shapes))
+    if parameters.keys() == curvature.shapes.keys():
+        parameters = {name: parameters[name] for name in curvature.shapes}
+    elif not is_unnamed:
+        name = min(parameters.keys() ^ curvature.shapes.keys())
+        raise ValueError(
+            f"The curvature and the scores must be over the same parameters, but only one has '{name}'. Build it from "
+            "the same model, and pass both the same params=."
+        )
+    if (shapes := [p.shape for p in parameters.values()]) != list(curvature.shapes.values()):
+        raise ValueError(
+            f"The curvature is over parameters of the shapes {[list(shape) for shape in curvature.shapes.values()]}, "
+            f"but the chosen ones have {[list(shape) for shape in shapes]}. Pass both the same params=."
+        )
+    return parameters

@@ -1,0 +1,224 @@
+"""Influence scores g_qᵀ (A + damping I)⁻¹ g_m (Koh and Liang, 2017), with the training samples' gradients factored."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from backjac._memory import room
+from backjac.attribution._batches import Batch, Losses
+from backjac.attribution._order import concatenated, in_fixed_order, joined
+from backjac.attribution._positions import dots_by_position
+from backjac.blocks import Block, linear_maps
+from backjac.blocks.quadratic import add_quadratic_forms
+from backjac.engine import tensors_in
+from backjac.errors import BatchError
+from backjac.jacobians._arguments import Params
+from backjac.operators import Operator
+from backjac.operators._arguments import Damping, dampings_of
+from backjac.operators._data import Data
+from backjac.operators._model import checksums
+from backjac.operators._problem import Options
+from backjac.operators.stored import Stored
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_CHUNKS_IN_MEMORY = 3  #: a chunk of queries takes this part of the memory; the rest is for the model and its graph
+_PIECES_IN_A_CHUNK = 8  #: a solve makes several copies, so it gets a piece of a chunk at a time
+_LARGEST_CHUNK = 64 << 30  #: bytes, for a device that does not tell its memory
+
+
+def influence(
+    model: Callable[..., Any],
+    lossfunc: Callable[..., Tensor],
+    train: Data,
+    queries: Data,
+    *,
+    curvature: Operator | None = None,
+    damping: Damping = 0.0,
+    per_token: bool = False,
+    params: Params = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """How much each training sample helps each query: ``g_qᵀ (A + damping I)⁻¹ g_m``.
+
+    Each g is the gradient of a sample's own loss: what ``lossfunc`` gives for a batch of that sample alone. A positive
+    score says that more weight on training sample m would lower the loss on query q.
+
+    Args:
+        model: A module, or a function together with ``params``. It needs no `extend`, and stays as it is. Under
+            `DistributedDataParallel`, each rank passes its shard of ``train`` and the same ``queries``, and gets all
+            the scores.
+        lossfunc: From the model's output and y to one number: a sum or a mean over the samples.
+        train: M samples: one batch ``(x, y)``, or a `DataLoader` or other iterable of them that does not shuffle. It is
+            read once for each chunk of queries, and a chunk takes at most a third of the memory.
+        queries: Q samples, in the same forms.
+        curvature: A, any of `backjac.operators`. None is the identity, which gives plain inner products.
+        damping: Added to the diagonal of A, as in `Operator.solve`.
+        per_token: Split each score into the terms of the training sample's loss at each position of its output.
+        params: Parameters or their names. By default those of the curvature, or else all that are trainable.
+        **options: ``progress``, ``reduction``, ``check_deterministic`` and ``group``, as in `operators.GGN`.
+
+    Returns:
+        ``[Q, M]``, in at least float32. With ``per_token``, ``[Q, M, T]``, padded with zeros to the longest sequence.
+    """
+    losses = Losses(model, lossfunc, params, curvature, **options)
+    dampings, rows = dampings_of(damping, len(losses.parameters)), []
+    with torch.random.fork_rng([]):  # a DataLoader draws a seed
+        with losses.together():
+            batches = in_fixed_order(train, "train", losses.checks)
+            asked = in_fixed_order(queries, "queries", losses.checks)
+        for vectors, is_last in _chunks(losses, _shared(asked, losses), curvature, dampings):
+            if isinstance(batches, Iterator) and not is_last:
+                batches = list(batches)
+            score = functools.partial(_by_position if per_token else _dots, vectors)
+            rows.append(joined(_over(batches, losses, score), train, losses.ranks, losses.device))
+            vectors.clear()
+    if len({row.shape[1] for row in rows}) > 1:
+        raise BatchError("train held another number of samples when it was read again. Pass list(train).")
+    return concatenated(rows, 0)
+
+
+def self_influence(
+    model: Callable[..., Any],
+    lossfunc: Callable[..., Tensor],
+    train: Data,
+    *,
+    curvature: Operator | None = None,
+    damping: Damping = 0.0,
+    params: Params = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Each training sample's `influence` on itself, ``g_mᵀ (A + damping I)⁻¹ g_m``. Wrong labels score high.
+
+    `Kronecker`, `Diagonal` and None take one pass over the data. Any other curvature takes a `solve` for each sample.
+    The arguments are those of `influence`.
+
+    Returns:
+        ``[M]``, in at least float32.
+    """
+    losses = Losses(model, lossfunc, params, curvature, **options)
+    dampings = dampings_of(damping, len(losses.parameters))
+    with torch.random.fork_rng([]):
+        with losses.together():
+            batches = in_fixed_order(train, "train", losses.checks)
+        if curvature is None or isinstance(curvature, Stored):
+            form = _quadratic_form(losses.parameters, curvature, dampings)
+            parts = _over(batches, losses, lambda batch: batch.scaled(batch.total(form), 0, power=2)[None])
+        else:
+            parts = list(_by_solves(batches, losses, curvature, dampings))
+        return joined(parts, train, losses.ranks, losses.device)[0]
+
+
+def _over(batches: Iterable[Any], losses: Losses, score: Callable[[Batch], Tensor]) -> list[Tensor]:
+    def scored(data: Any) -> Tensor:
+        with losses.on(data) as batch:
+            return score(batch).to(losses.device)
+
+    with losses.together():
+        return [scored(data) for data in losses.shown(batches, "Scoring")]
+
+
+def _dots(vectors: dict[Tensor, Tensor], batch: Batch) -> Tensor:
+    return batch.scaled(batch.total(lambda parameter, block: linear_maps.dots(block, vectors[parameter])[0]).mT, 1)
+
+
+def _by_position(vectors: dict[Tensor, Tensor], batch: Batch) -> Tensor:
+    return batch.scaled(dots_by_position(batch.objective, vectors), 1)
+
+
+# The queries.
+
+
+def _shared(queries: Iterable[Any], losses: Losses) -> Iterable[Any]:
+    """The same queries, once all ranks are known to have them."""
+    if losses.ranks.size == 1:
+        return queries
+    queries = list(queries)
+    tensors = tensors_in(queries)
+    if len(set(losses.ranks.gather(tuple(checksums([torch.zeros(1), *tensors]))))) > 1:
+        raise ValueError("The ranks passed different queries. Shard only train, and give every rank all the queries.")
+    return queries
+
+
+def _chunks(
+    losses: Losses, queries: Iterable[Any], curvature: Operator | None, dampings: list[float]
+) -> Iterator[tuple[dict[Tensor, Tensor], bool]]:
+    """``[K, *p.shape]`` for each parameter, for as many queries as fit, and whether these are the last."""
+    capacity, count = _capacity(losses), 0
+    pieces: dict[Tensor, list[Tensor]] = {parameter: [] for parameter in losses.parameters}
+
+    def chunk() -> dict[Tensor, Tensor]:  # one parameter at a time, so that nothing is held twice
+        return {parameter: concatenated(pieces.pop(parameter), 0) for parameter in losses.parameters}
+
+    for rows in losses.gradients(losses.shown(queries, "Queries"), -(-capacity // _PIECES_IN_A_CHUNK)):
+        if count + len(rows) > capacity:
+            yield chunk(), False
+            count = 0
+        count += len(rows)
+        for parameter, stack in zip(losses.parameters, _solved(rows, losses, curvature, dampings)):
+            pieces.setdefault(parameter, []).append(stack)
+    if not count:
+        raise BatchError("queries holds no sample. Pass at least one.")
+    yield chunk(), True
+
+
+def _capacity(losses: Losses) -> int:
+    """How many dense gradients fit, on every rank."""
+    size = sum(parameter.numel() * max(4, parameter.element_size()) for parameter in losses.parameters)
+    budget = min(room(losses.device) / _CHUNKS_IN_MEMORY, _LARGEST_CHUNK)
+    return min(losses.ranks.gather(max(1, int(budget / max(1, size)))))
+
+
+def _solved(rows: Tensor, losses: Losses, curvature: Operator | None, dampings: list[float]) -> Iterator[Tensor]:
+    """``(A + damping I)⁻¹`` times ``[K, P]``, as ``[K, *p.shape]`` for each parameter, in memory of its own."""
+    if curvature is not None:
+        (rows,) = losses.ranks.sum([rows / losses.ranks.size]) if losses.ranks.size > 1 else [rows]  # equal to the bit
+        rows = curvature.solve(rows.mT, dampings).mT.to(rows.dtype)
+    parts = rows.split_with_sizes([parameter.numel() for parameter in losses.parameters], 1)
+    for parameter, part, damping in zip(losses.parameters, parts, dampings):
+        stack = part.to(parameter.device).reshape(len(rows), *parameter.shape)
+        yield stack / (1 + damping) if curvature is None else stack.clone()
+
+
+# Each sample with itself.
+
+
+def _quadratic_form(
+    parameters: list[Tensor], curvature: Stored | None, dampings: list[float]
+) -> Callable[[Tensor, Block], Tensor]:
+    """One parameter's term of the score, ``[N]``, from its block."""
+    damping_of = dict(zip(parameters, dampings))
+    if curvature is None:
+        return lambda parameter, block: block.norms()[0] / (1 + damping_of[parameter])
+    spectra = [product.eigenvalues() + damping for product, damping in zip(curvature._decomposed(), dampings)]
+    curvature._require([(spectrum != 0).all() for spectrum in spectra], "singular", dampings)
+    inverses = dict(zip(parameters, zip(curvature._decomposed(), map(Tensor.reciprocal_, spectra))))
+
+    def form(parameter: Tensor, block: Block) -> Tensor:
+        forms = torch.zeros(block.samples, 1, dtype=block.dtype, device=block.device)
+        add_quadratic_forms(forms, block, *inverses[parameter])
+        return forms[:, 0]
+
+    return form
+
+
+def _by_solves(batches: Iterable[Any], losses: Losses, curvature: Operator, dampings: list[float]) -> Iterator[Tensor]:
+    """``[1, N]`` for some samples at a time. The ranks take turns, since the operator's products need them all."""
+    ranks = losses.ranks
+    gradients = losses.gradients(losses.shown(batches, "Scoring"), -(-_capacity(losses) // _PIECES_IN_A_CHUNK))
+    while True:
+        with losses.together():
+            own = next(gradients, None)
+        if all(ranks.gather(own is None)):
+            return
+        for rank, rows in enumerate(ranks.each(own, losses.device)):
+            if rows is not None:
+                solved = curvature.solve(rows.mT, dampings).mT.to(rows)
+                if rank == ranks.rank:
+                    yield torch.linalg.vecdot(rows, solved)[None]
