@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,10 @@ from backjac.engine import Objective, Observer, Results, compute, recording, ten
 from backjac.engine.explanation import Explanation, tabulate
 from backjac.errors import CoupledSamplesError, NotExtendedError
 from backjac.extensions import BatchGrad, BatchL2Grad, SumGradSquared
+from backjac.jacobians._arguments import called, map_tensors
+from backjac.jacobians._forward import logits_in
+
+_MOST_READINGS = 16
 
 
 def explain(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Explanation:
@@ -24,11 +29,13 @@ def explain(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Explanation:
 
     Args:
         model: Need not be extended.
-        x: A batch; a mapping is passed as keywords. Further arguments go to the model.
+        x: A batch. A dictionary holds keyword arguments, and a tuple that the model does not take whole holds
+            positional ones. Further arguments go to the model.
     """
     with _undisturbed(model), recording(model):
-        results = [tensor for tensor in tensors_in(_forward(model, x, *args, **kwargs)) if tensor.requires_grad]
-    roots = [tensor for tensor in results if not tensor.dim()] or results
+        result = _forward(model, x, *args, **kwargs)
+    tensors = [tensor for tensor in tensors_in((logits_in(result), result)) if tensor.grad_fn is not None]
+    roots = [tensor for tensor in tensors if not tensor.dim()] or _covering(tensors)
     with torch.no_grad():
         table = tabulate(_objective(roots).jacobian())
     print(table)
@@ -40,11 +47,12 @@ def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: 
 
     It also changes the rest of the batch around a sample, which shows coupling that no graph does. Use a few samples,
     and float64 for a sharp test: the tolerance is the square root of the precision of the parameter's dtype.
+    TF32 is off meanwhile.
 
     Args:
         model: Need not be extended. It is left as it was, and so is every ``.grad``.
         lossfunc: The scalar is ``lossfunc(model(x), y)``.
-        x: A batch; a mapping is passed as keywords.
+        x: A batch, as for `explain`.
         y: The targets.
 
     Returns:
@@ -54,6 +62,11 @@ def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: 
         AssertionError: If a result is wrong.
         BackjacError: If the model is refused.
     """
+    with _without_tf32():
+        return _verify(model, lossfunc, x, y)
+
+
+def _verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: Any) -> dict[str, float]:
     extensions = BatchGrad(), BatchL2Grad(), SumGradSquared()
     with _undisturbed(model), recording(model, lossfunc):
         output = _forward(model, x)
@@ -63,13 +76,13 @@ def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: 
     with contextlib.closing(Observer(model, lambda: extensions, found.append)):
         torch.autograd.grad(loss, list(objective.parameters.values()), retain_graph=True, allow_unused=True)
     expected = _loop_over_samples(objective)
-    scale = max(float(grads.abs().max()) for grads in expected.values()) or 1.0
+    scale = max(map(_largest, expected.values())) or 1.0
     errors = {}
     for name, parameter in objective.parameters.items():
         grads = expected[parameter].double() / scale
-        right = grads, grads.reshape(len(grads), -1).square().sum(1), grads.square().sum(0)
+        right = grads, grads[..., None].flatten(1).square().sum(1), grads.square().sum(0)
         errors[name] = max(
-            float((results[parameter].double() / scale**power - value).abs().max() / value.abs().max().clamp(min=1))
+            _largest(results[parameter].double() / scale**power - value) / max(_largest(value), 1)
             for route in found
             for results, value, power in zip(route, right, (1, 2, 2))
         )
@@ -83,7 +96,18 @@ def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: 
 
 
 def _forward(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return model(*args, **x, **kwargs) if isinstance(x, Mapping) else model(x, *args, **kwargs)
+    return model(*args, **x, **kwargs) if isinstance(x, Mapping) else called(model, x, args, kwargs)
+
+
+def _covering(tensors: list[Tensor]) -> list[Tensor]:
+    """Those that reach a parameter which the earlier ones do not. The rest, such as hidden states, would add nothing."""
+    kept: list[Tensor] = []
+    reached: set[Tensor] = set()
+    for tensor in tensors:
+        if not (leaves := Objective([tensor], [tensor]).leaves.keys()) <= reached:
+            kept.append(tensor)
+            reached |= leaves
+    return kept
 
 
 def _objective(roots: list[Tensor]) -> Objective:
@@ -105,31 +129,68 @@ def _loop_over_samples(objective: Objective) -> Results:
     for sample in range(objective.samples):
         own = [seed.detach().where(owner == sample, 0) for seed, owner in zip(seeds, owners)]
         rows.append(torch.autograd.grad(outputs, parameters, own, retain_graph=True, materialize_grads=True))
-    return {parameter: torch.stack(grads) for parameter, grads in zip(parameters, zip(*rows))}
+    return {
+        parameter: torch.stack([grad.to_dense() for grad in grads]) for parameter, grads in zip(parameters, zip(*rows))
+    }
+
+
+def _largest(values: Tensor) -> float:
+    return float(values.abs().max()) if values.numel() else 0.0
 
 
 def _check_independence(model: nn.Module, x: Any, output: Any, objective: Objective) -> None:
-    samples = objective.samples
+    """Run copies of the first sample. Sizes alone do not tell where x has its samples, so every reading must fail."""
+    samples, tensors = objective.samples, tensors_in(x)
+    readings = [_sample_axes(tensor, samples, len(tensors) == 1) for tensor in tensors]
+    if not readings or readings[0] == [None]:  # the nodes of graphs, or the entries of bags
+        return
+    for axes in itertools.islice(itertools.product(*readings), _MOST_READINGS):
+        if axes != (None,) * len(axes):
+            copies = map(_copies_of_first, tensors, axes)
+            with _undisturbed(model), recording(model):
+                again = _forward(model, map_tensors(lambda _: next(copies), x))  # noqa: B023
+            if all(_first_agrees(*pair, objective) for pair in zip(tensors_in(output), tensors_in(again))):
+                return
+    raise CoupledSamplesError(
+        "The first sample's output changes with the rest of the batch, through something that autograd does "
+        "not see, such as a statistic of the raw inputs. Per-sample results treat that as a constant."
+    )
 
-    def copies_of_first(value: Any) -> Any:
-        per_sample = isinstance(value, Tensor) and value.dim() and len(value) == samples
-        return value[[0] * samples] if per_sample else value
 
-    copies = {key: copies_of_first(value) for key, value in x.items()} if isinstance(x, Mapping) else copies_of_first(x)
-    with _undisturbed(model), recording(model):
-        again = _forward(model, copies)
-    for before, after in zip(tensors_in(output), tensors_in(again)):
-        owners = objective.outputs.get((before.grad_fn, before.output_nr))
-        if owners is None or owners.axis(before.shape) != 0 or before.shape != after.shape:
-            continue
-        tolerance = torch.finfo(after.dtype).eps ** 0.5
-        if not torch.allclose(
-            before[0], after[0], tolerance, tolerance * float(before.detach().nan_to_num().abs().max())
-        ):
-            raise CoupledSamplesError(
-                "The first sample's output changes with the rest of the batch, through something that autograd does "
-                "not see, such as a statistic of the raw inputs. Per-sample results treat that as a constant."
-            )
+def _sample_axes(tensor: Tensor, samples: int, is_alone: bool) -> list[int | None]:
+    """Where it may have the samples. None if all may share it, as they do a square mask or a vector of positions."""
+    axes = [axis for axis, size in enumerate(tensor.shape[:2]) if size == samples]
+    may_be_shared = len(axes) > 1 or (tensor.dim() == 1 and not tensor.is_floating_point())
+    return [*axes, None] if not axes or (may_be_shared and not is_alone) else [*axes]
+
+
+def _copies_of_first(tensor: Tensor, axis: int | None) -> Tensor:
+    if axis is None:
+        return tensor
+    copies = tensor.to_dense().index_select(
+        axis, torch.zeros(tensor.shape[axis], dtype=torch.long, device=tensor.device)
+    )
+    return copies if tensor.layout == torch.strided else copies.to_sparse(layout=tensor.layout)
+
+
+def _first_agrees(before: Tensor, after: Tensor, objective: Objective) -> bool:
+    owners = objective.outputs.get((before.grad_fn, before.output_nr))
+    if owners is None or owners.ids is not None or before.shape != after.shape or not before.numel():
+        return True
+    first, tolerance = owners.each(before.shape, before.device) == 0, torch.finfo(after.dtype).eps ** 0.5
+    return torch.allclose(before[first], after[first], tolerance, tolerance * _largest(before.detach().nan_to_num()))
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN rounds float32 to 10 bits by default, which is coarser than the tolerance."""
+    backends: Any = torch.backends
+    with contextlib.ExitStack() as stack:
+        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            if backend.fp32_precision == "tf32":
+                stack.callback(setattr, backend, "fp32_precision", "tf32")
+                backend.fp32_precision = "ieee"
+        yield
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,6 +41,29 @@ def _variables(function: Model) -> list[Any]:
         with contextlib.suppress(ValueError):  # not assigned yet
             found.append(cell.cell_contents)
     return found
+
+
+def called(model: Model, x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """``model(x, *args, **kwargs)``. A tuple or dictionary that the model cannot take whole holds its arguments.
+
+    No signature tells the two apart: ``forward(pair, mask=None)`` looks like ``forward(image, time=None)``.
+    """
+    try:
+        return model(x, *args, **kwargs)
+    except (TypeError, AttributeError, KeyError):  # what comes of using a container as a tensor
+        if isinstance(x, Mapping) and _accepts(model, args, {**x, **kwargs}):
+            return model(*args, **x, **kwargs)
+        if isinstance(x, tuple | list) and _accepts(model, (*x, *args), kwargs):
+            return model(*x, *args, **kwargs)
+        raise
+
+
+def _accepts(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(model.forward if isinstance(model, nn.Module) else model).bind(*args, **kwargs)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # a built-in has no signature to go by
+    return True
 
 
 def named_parameters(model: Model, params: Params) -> dict[str, Tensor]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +15,43 @@ from backjac._buffers import spare_buffers
 from backjac.engine import SampleIndex, SampleJacobian, batch_among, batch_dim_of, recording, tensors_in
 from backjac.engine.graph.linearization import as_edges
 from backjac.errors import UnusedInputError
-from backjac.jacobians._arguments import Model, Params, map_tensors, module_of, modules_in, named_parameters
+from backjac.jacobians._arguments import Model, Params, called, map_tensors, module_of, modules_in, named_parameters
 from backjac.jacobians._checks import require_batch, require_real
 from backjac.jacobians._columns import Outputs, Sweeps
 from backjac.jacobians._samples import InputJacobian
 
 BatchDim = int | tuple[int, int] | None
+
+
+class Forward(NamedTuple):
+    """A call that has been made.
+
+    Attributes:
+        output: With the samples first. Rows that `per_sample` gave ids are ``[N, most rows of a sample, ...]``.
+        given: The tensors passed in.
+        is_stated: Whether the model returned the result of `per_sample`.
+    """
+
+    output: Tensor
+    given: list[Tensor]
+    is_stated: bool
+
+    def jacobian(self, parameters: Mapping[str, Tensor], sweeps: Sweeps) -> SampleJacobian:
+        """By the parameters. The arguments count as constants."""
+        require_real(self.output, "The output")
+        if not self.output.requires_grad:
+            raise UnusedInputError(
+                "The output depends on none of the parameters. Remove a detach() or no_grad from the model, "
+                "or choose other params=."
+            )
+        roots, batch = (
+            [(self.output, SampleIndex.along(self.output.shape, 0))],
+            batch_among(self.given, len(self.output)),
+        )
+        stop = as_edges([tensor for tensor in self.given if tensor.grad_fn is not None])
+        jacobian = SampleJacobian(roots, parameters, batch=batch, plain=sweeps.create_graph, stop=stop)
+        sweeps.check(jacobian.graph)
+        return jacobian
 
 
 @dataclass(frozen=True)
@@ -45,48 +77,60 @@ class Call:
         return axes if isinstance(axes, tuple) else (axes, axes)
 
     @contextlib.contextmanager
-    def by_input(self, sweeps: Sweeps, outputs: Outputs, allow_unused: bool) -> Iterator[InputJacobian]:
-        """The Jacobian by x, with the samples first on both sides."""
-        require_real(self.x, "The input")
-        require_batch(self.x, "The input", self.axes[0])
-        with torch.inference_mode(False), torch.enable_grad():
-            x = _normal(self.x)
+    def by_inputs(self, sweeps: Sweeps, outputs: Outputs, allow_unused: bool) -> Iterator[list[InputJacobian | None]]:
+        """The Jacobian by each tensor in x, with the samples first on both sides. None for integers among several."""
+        tensors = tensors_in(self.x)
+        targets: list[Tensor | None] = []
+        if not any(tensor.is_floating_point() for tensor in tensors):
+            require_real(tensors[0] if tensors else self.x, "The input")
+
+        def tracked(x: Tensor) -> Tensor:
+            if not (x.is_floating_point() or x.is_complex()):
+                targets.append(None)
+                return x
+            require_batch(x, "The input", self.axes[0])
+            x = _normal(x).to_dense()  # the output depends on the zeros of a sparse input too
             x = x.view_as(x) if sweeps.create_graph and x.requires_grad else x.detach().requires_grad_()
-            target = _moved(x, self.axes[0], 0)
-            x = _moved(target, 0, self.axes[0])
-        with self.made(x) as (output, given), sweeps.running():
-            yield InputJacobian(output, target, sweeps, outputs, allow_unused, given)
+            targets.append(target := _moved(x, self.axes[0], 0))
+            return _moved(target, 0, self.axes[0])
+
+        with torch.inference_mode(False), torch.enable_grad():
+            x = map_tensors(tracked, self.x)
+        with self.made(x) as (output, given, is_stated), sweeps.running():
+            jacobian = functools.partial(
+                InputJacobian, output, sweeps=sweeps, outputs=outputs, allow_unused=allow_unused
+            )
+            yield [
+                None
+                if target is None
+                else jacobian(target, given=given, ragged=is_stated or len(target) != len(output))
+                for target in targets
+            ]
 
     @contextlib.contextmanager
     def by_parameters(
         self, parameters: Mapping[str, Tensor], sweeps: Sweeps
     ) -> Iterator[tuple[Tensor, SampleJacobian]]:
-        """The output, samples first, and its Jacobian by the parameters. The arguments count as constants."""
-        with _thawed(parameters.values()), self.made(self.x) as (output, given), sweeps.running():
-            require_real(output, "The output")
-            if not output.requires_grad:
-                raise UnusedInputError(
-                    "The output depends on none of the parameters. Remove a detach() or no_grad from the model, "
-                    "or choose other params=."
-                )
-            roots, batch = [(output, SampleIndex.along(output.shape, 0))], batch_among(given, len(output))
-            stop = as_edges([tensor for tensor in given if tensor.grad_fn is not None])
-            jacobian = SampleJacobian(roots, parameters, batch=batch, plain=sweeps.create_graph, stop=stop)
-            sweeps.check(jacobian.graph)
-            yield output, jacobian
+        """The output, samples first, and its Jacobian by the parameters."""
+        with _thawed(parameters.values()), self.made(self.x) as forward, sweeps.running():
+            yield forward.output, forward.jacobian(parameters, sweeps)
 
     @contextlib.contextmanager
-    def made(self, x: Any) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        """The output, samples first, and the tensors passed in. Stay in the block while the graph is in use."""
+    def made(self, x: Any) -> Iterator[Forward]:
+        """Stay in the block while the graph is in use."""
         with _spare_buffers(self.model):
             with torch.inference_mode(False), recording(module_of(self.model)):
                 torch.clear_autocast_cache()  # it may hold casts of the weights that were made without a graph
                 x = map_tensors(Tensor.clone, x)  # the first layer may work in place
                 args, kwargs = map_tensors(_normal, (self.args, self.kwargs))
-                output = _only_tensor(self.model(x, *args, **kwargs))
-                require_batch(output, "The output", self.axes[1])
-                output = _moved(output, self.axes[1], 0)
-            yield output, tensors_in((x, args, kwargs))
+                output = _only_tensor(called(self.model, x, args, kwargs))
+                if (stated := _stated_samples(output)) is None:
+                    require_batch(output, "The output", self.axes[1])
+                    output = _moved(output, self.axes[1], 0)
+                elif stated.ids is not None:
+                    table = SampleIndex(stated.samples, 1, stated.ids).table(len(output), output.device)
+                    output = torch.cat([output, output.new_zeros(1, *output.shape[1:])])[table % (len(output) + 1)]
+            yield Forward(output, tensors_in((x, args, kwargs)), stated is not None)
 
 
 @contextlib.contextmanager
@@ -112,15 +156,26 @@ def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
     return tensor if source == destination else tensor.movedim(source, destination)
 
 
+def logits_in(result: Any) -> Any:
+    """What a model's result has under that name, or None."""
+    return result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+
+
 def _only_tensor(result: Any) -> Tensor:
-    logits = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
-    tensors = tensors_in(result if logits is None else logits)
+    logits = logits_in(result)
+    stated = [tensor for tensor in tensors_in(result) if _stated_samples(tensor)]
+    tensors = stated or tensors_in(result if logits is None else logits)
     if len(tensors) != 1:
         raise TypeError(
             f"The model returned a {type(result).__name__} with {len(tensors)} tensors, none of them named logits. "
             "Pass a function that picks one, such as lambda x: model(x)[0]."
         )
     return tensors[0]
+
+
+def _stated_samples(tensor: Tensor) -> SampleIndex | None:
+    """Those of a tensor that `per_sample` returned."""
+    return None
 
 
 @contextlib.contextmanager

@@ -9,8 +9,12 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from backjac.engine import Linearization, SampleIndex, SampleJacobian, batch_among
-from backjac.errors import UnsupportedError
+from backjac.engine import Linearization, SampleIndex, SampleJacobian, batch_among, columns_per_chunk
+from backjac.engine._torch import Layout
+from backjac.engine.samples.jacobian import batch_size
+from backjac.engine.samples.probe import probe
+from backjac.engine.samples.sample_index import NOBODY
+from backjac.errors import BatchError, CoupledSamplesError, UnsupportedError
 from backjac.jacobians._checks import require_real, require_same_batch, require_used
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
 
@@ -32,8 +36,12 @@ def in_mode(mode: Mode, forward: Callable[[], None], reverse: Callable[[], None]
 class InputJacobian:
     """J_n = d output[n] / d input[n]. Building it proves that the samples are independent, for both directions.
 
+    Args:
+        ragged: A sample may have any rows of the input, as a graph has its nodes. Each must affect one sample only.
+
     Attributes:
         chosen: The entries of the output that are asked for.
+        chunk_size: A good number of columns for one sweep.
     """
 
     def __init__(
@@ -44,21 +52,23 @@ class InputJacobian:
         outputs: Outputs,
         allow_unused: bool,
         given: Sequence[Tensor] = (),
+        ragged: bool = False,
     ) -> None:
         require_real(output, "The output")
         require_real(input, "The input")
-        require_same_batch(output, input)
-        self.output, self.input, self.sweeps = output, input, sweeps
-        self.reverse = SampleJacobian(
-            [(output, SampleIndex.along(output.shape, 0))],
-            {},
-            [(input, SampleIndex.along(input.shape, 0))],
-            batch_among(given, len(output)),
-            plain=sweeps.create_graph,
-        )
-        require_used(self.reverse.graph.roots[0] is not None, output, input, allow_unused)
-        sweeps.check(self.reverse.graph)
-        self.chosen = Entries(output, True, outputs)
+        self.output, self.input, self.sweeps, self._is_ragged = output, input, sweeps, ragged
+        self._reverse: Linearization | SampleJacobian
+        if ragged:
+            self._reverse = Linearization([output], [input], plain=sweeps.create_graph)
+            _require_one_sample_per_row(output, input)
+        else:
+            require_same_batch(output, input)
+            roots, targets = ([(tensor, SampleIndex.along(tensor.shape, 0))] for tensor in (output, input))
+            batch = batch_among(given, len(output))
+            self._reverse = SampleJacobian(roots, {}, targets, batch, plain=sweeps.create_graph)
+        require_used(self._reverse.graph.roots[0] is not None, output, input, allow_unused)
+        sweeps.check(self._reverse.graph)
+        self.chosen, self.chunk_size = Entries(output, True, outputs), columns_per_chunk(self._reverse.graph)
 
     @functools.cached_property
     def _forward(self) -> Linearization:
@@ -66,7 +76,7 @@ class InputJacobian:
 
     def vjp(self, stack: Tensor) -> Tensor | None:
         """``[V, N, *out] -> [V, N, *in]``."""
-        return self.reverse.vjp([stack])[0]
+        return self._reverse.vjp([stack])[0]
 
     def jvp(self, stack: Tensor) -> Tensor | None:
         """``[V, N, *in] -> [V, N, K]``, for the chosen entries."""
@@ -76,11 +86,13 @@ class InputJacobian:
     def dense(self, mode: Mode) -> Tensor:
         """``[N, *chosen, *in]``."""
         samples, chosen, inputs = len(self.input), self.chosen, Entries(self.input, True)
-        shape, step = [samples, *chosen.shape, *inputs.shape], self.reverse.chunk_size
+        shape, step = [samples, *chosen.shape, *inputs.shape], self.chunk_size
         remedy = "Ask for fewer entries with outputs=, or for products with backjac.vjp or backjac.jvp."
         (result,) = allocate([shape], [self.input], f"A Jacobian of shape {shape}", remedy)
 
         def forward() -> None:
+            if self._is_ragged:
+                raise UnsupportedError("A forward sweep would add up the rows of a sample. Leave out mode=.")
             columns = result.view(samples, len(chosen), len(inputs)).movedim(2, 0)
             self.sweeps.fill(columns, self.jvp, inputs.basis, step)
 
@@ -90,3 +102,20 @@ class InputJacobian:
 
         in_mode(mode, forward, reverse, len(inputs) < len(chosen))
         return result
+
+
+def _require_one_sample_per_row(output: Tensor, input: Tensor) -> None:
+    samples, linear = batch_size([owners := SampleIndex.along(output.shape, 0)]), Linearization([output], [input])
+    if samples == 1 or linear.graph.roots[0] is None or not input.numel():
+        return
+    known = {0: (owners, Layout(output.shape, output.dtype, output.device))}
+    found = probe(lambda stacks: {0: g for g in linear.vjp([stacks[0]]) if g is not None}, known, lambda: "the model")
+    if 0 not in found:
+        return
+    owner = None if found[0] is None else found[0].each(input.shape, input.device).reshape(len(input), -1)
+    if owner is None or ((owner != owner.amax(1, keepdim=True)) & (owner != NOBODY)).any():
+        raise (CoupledSamplesError if owner is None else BatchError)(
+            f"The output has {samples} samples, and one of the {len(input)} rows of the input affects several of them. "
+            "If the samples are on another axis, say so with batch_dim=. Pass what all samples share as a further "
+            "argument, and remove operations across the batch."
+        )

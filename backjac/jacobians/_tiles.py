@@ -50,13 +50,21 @@ class Tile(NamedTuple):
 
 
 class Tiles:
-    """The tiles of ``call``. It keeps the last one that ran."""
+    """The tiles of ``call``. It keeps the last one that ran.
+
+    Attributes:
+        samples: The rows of the first tensor in x, until `pilot` has found the batch to be whole.
+        is_whole: Whether the samples are other than those rows, as graphs and bags are, so that nothing can be cut.
+    """
 
     def __init__(self, call: Call, parameters: Mapping[str, Tensor], outputs: Outputs, sweeps: Sweeps) -> None:
         self.call, self._parameters, self._outputs, self._sweeps = call, parameters, outputs, sweeps
-        self._axis = call.axes[0]
-        require_batch(call.x, "The input", self._axis)
-        self.samples: int = call.x.shape[self._axis]
+        self._axis, self._tensors = call.axes[0], tensors_in(call.x)
+        self.samples, self.is_whole = 0, not self._tensors
+        if self._tensors:
+            require_batch(self._tensors[0], "The input", self._axis)
+            self.samples = self._tensors[0].shape[self._axis]
+            self._tensors += tensors_in((call.args, call.kwargs))
         self._last: Tile | None = None
         self._shape: torch.Size | None = None
         self._states: dict[tuple[int, int], list[Tensor]] = {}
@@ -64,23 +72,54 @@ class Tiles:
 
     def cut(self, size: int) -> list[slice]:
         """Even tiles of about that size. None has a single sample, which would hide that samples are coupled."""
-        count = max(1, min(-(-self.samples // size), self.samples // 2))
+        count = 1 if self.is_whole else max(1, min(-(-self.samples // size), self.samples // 2))
         return [slice(*ends) for ends in itertools.pairwise(self.samples * i // count for i in range(count + 1))]
 
     def pilot(self, size: int | None) -> Tile:
-        """A tile to learn sizes from: if possible, one that is needed anyway."""
-        x = self.call.x
-        is_small = self.samples <= _SMALL_BATCH and x.is_floating_point() and 16 * x.nbytes <= working_bytes(x.device)
-        return self.run(self.cut(size or (_SMALL_BATCH if is_small else 2))[0])
+        """A tile to learn sizes from: if possible, one that is needed anyway. It shows whether the batch can be cut."""
+        rows = everything = slice(0, self.samples)
+        is_indexed = self.is_whole or any(map(self._may_group_rows, self._tensors[1:]))
+        if not is_indexed:
+            x = self._tensors[0]
+            is_small = x.is_floating_point() and 16 * x.numel() * x.element_size() <= working_bytes(x.device)
+            rows = self.cut(size or (_SMALL_BATCH if is_small and self.samples <= _SMALL_BATCH else 2))[0]
+        tile, is_stated = self._made(rows)
+        count = len(tile.output)
+        if self.is_whole or is_stated or count < rows.stop or (is_indexed and count > rows.stop):
+            self.is_whole = True
+            tile = tile if rows == everything else self._made(everything)[0]
+            self.samples = len(tile.output)
+            tile = tile._replace(rows=slice(0, self.samples))
+        return self._kept(tile)
 
     def run(self, rows: slice) -> Tile:
-        if self._last is None or self._last.rows != rows:
-            self._last, count = None, rows.stop - rows.start
-            call = self._part(range(rows.start, rows.stop))
-            with self._same_draws(rows), call.by_parameters(self._parameters, self._sweeps) as (output, jacobian):
-                self._check_shape(output, count)
-                self._last = Tile(rows, output, Entries(output, True, self._outputs), jacobian)
-        return self._last
+        if self._last is not None and self._last.rows == rows:
+            return self._last
+        self._last = None
+        return self._kept(self._made(rows)[0])
+
+    def _may_group_rows(self, tensor: Tensor) -> bool:
+        """Whether it looks like edges, offsets or a graph's number for each node, which a cut would spoil."""
+        x, is_integer = self._tensors[0], not (tensor.is_floating_point() or tensor.dtype == torch.bool)
+        if x.dim() > 2 or tensor.is_meta or not tensor.dim() or not tensor.numel():
+            return False
+        if not is_integer or tensor.layout != torch.strided:
+            return tensor.layout != torch.strided
+        if self.sample_axis(tensor) is None:
+            return not (x.dim() == 2 and tensor.shape[-1] == tensor.numel() == x.shape[1 - self._axis % 2])  # positions
+        return tensor.dim() == 1 and bool(tensor[0] == 0) and bool((tensor.diff() >= 0).all())
+
+    def _made(self, rows: slice) -> tuple[Tile, bool]:
+        """The tile, and whether its samples were stated."""
+        call = self.call if rows == slice(0, self.samples) else self._part(range(rows.start, rows.stop))
+        with self._same_draws(rows), call.made(call.x) as forward, self._sweeps.running():
+            jacobian = forward.jacobian(self._parameters, self._sweeps)
+            return Tile(rows, forward.output, Entries(forward.output, True, self._outputs), jacobian), forward.is_stated
+
+    def _kept(self, tile: Tile) -> Tile:
+        self._check_shape(tile.output, tile.rows.stop - tile.rows.start)
+        self._last = tile
+        return tile
 
     def check_cut(self, rows: slice) -> None:
         """Raise if a sample's output changes with its company or its place, even by a path that autograd cannot see.
@@ -128,19 +167,29 @@ class Tiles:
     def _output_of(self, samples: list[int], rows: slice) -> Tensor:
         """With these samples in the place of ``rows``."""
         call = self._part(samples)
-        with self._same_draws(rows), call.made(call.x) as (output, _):
-            return output.detach()
+        with self._same_draws(rows), call.made(call.x) as forward:
+            return forward.output.detach()
 
     def _part(self, samples: Sequence[int]) -> Call:
         def of_tensor(tensor: Tensor) -> Tensor:
             axis = self.sample_axis(tensor)
             if axis is None or any(tensor is parameter for parameter in self._parameters.values()):
                 return tensor
-            if isinstance(samples, range):
+            if isinstance(samples, range) and tensor.layout == torch.strided:
                 return tensor.narrow(axis, samples.start, len(samples))
-            return tensor.index_select(axis, torch.tensor(samples, device=tensor.device))
+            index = torch.tensor(samples, device=tensor.device)
+            if tensor.layout == torch.strided:
+                return tensor.index_select(axis, index)
+            return tensor.to_sparse_coo().index_select(axis, index).coalesce().to_sparse(layout=tensor.layout)
 
         def part(argument: Any) -> Any:
+            if argument is self.call.x and type(argument) in (tuple, list, dict):  # several inputs
+                is_named = isinstance(argument, dict)
+                return (
+                    {key: part(item) for key, item in argument.items()}
+                    if is_named
+                    else type(argument)(map(part, argument))
+                )
             if not self.is_listed(argument):
                 return map_tensors(of_tensor, argument)
             if isinstance(argument, list | tuple):

@@ -18,7 +18,6 @@ from backjac.blocks.algebra import accumulator
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.engine import tensors_in
 from backjac.jacobians._arguments import Model, Params
-from backjac.jacobians._checks import require_tensor
 from backjac.jacobians._columns import Outputs, Sweeps, allocate, require_count
 from backjac.jacobians._forward import BatchDim, Call, borrowed, chosen_parameters
 from backjac.jacobians._tiles import Tile, Tiles
@@ -28,8 +27,8 @@ Kind = Literal["full", "trace", "diagonal"]
 
 def ntk(
     model: Model,
-    x1: Tensor,
-    x2: Tensor | None = None,
+    x1: Any,
+    x2: Any = None,
     *args: Any,
     kind: Kind = "full",
     params: Params = None,
@@ -49,7 +48,8 @@ def ntk(
 
     Args:
         model: As in `input_jacobian`, which also describes the remaining options.
-        x1: ``[N1, ...]``.
+        x1: ``[N1, ...]``, or several inputs in a tuple or a dictionary. A batch whose samples are not its rows, such as
+            one of graphs or of bags, runs in one piece.
         x2: ``[N2, ...]``. By default x1, at half the cost.
         *args: Passed on to the model. A tensor, array or list with as many samples as x1 is cut into tiles with it.
         kind: "full" pairs all C flattened outputs. "diagonal" pairs each only with itself, and "trace" sums those.
@@ -70,35 +70,45 @@ def ntk(
     if kind not in get_args(Kind):
         raise ValueError(f"kind must be one of {get_args(Kind)}, but got {kind!r}.")
     require_count(tile_size, "tile_size", 2)
-    require_tensor(x1, "x1")
+    _require_input(x1, "x1")
     sweeps = Sweeps("ntk", chunk_size, create_graph, progress)
     call, parameters = Call(model, x1, args, kwargs, batch_dim), chosen_parameters(model, params)
     left = right = Tiles(call, parameters, outputs, sweeps)
-    if x2 is not None:
-        right = Tiles(_second_call(left, x2, args2, kwargs2 or {}), parameters, outputs, sweeps)
-    elif args2 is not None or kwargs2 is not None:
+    if x2 is None and (args2 is not None or kwargs2 is not None):
         raise ValueError("args2 and kwargs2 are the arguments of x2, but there is no x2.")
 
     with borrowed(model, parameters.values()):
-        count, footprint = _survey(left.pilot(tile_size), right.pilot(tile_size))
+        first = left.pilot(tile_size)
+        if x2 is not None:
+            right = Tiles(_second_call(left, x2, args2, kwargs2 or {}), parameters, outputs, sweeps)
+        count, footprint = _survey(first, first if x2 is None else right.pilot(tile_size))
+        del first
+        whole = max((tiles.samples for tiles in (left, right) if tiles.is_whole), default=None)
         shape = [left.samples, right.samples, *{"full": [count, count], "diagonal": [count], "trace": []}[kind]]
         remedy = 'Ask for kind="diagonal" or kind="trace", for fewer outputs=, or for fewer samples at a time.'
         with sweeps.running():
             like = accumulator(*parameters.values())
             kernel = allocate([shape], [like], f"A kernel of shape {shape}", remedy)[0].zero_()
-        samples, columns = _tile_shape(kernel, count, footprint, tile_size, chunk_size)
+        samples, columns = _tile_shape(kernel, count, footprint, whole or tile_size, chunk_size)
         _fill(kernel, left, right, samples, slices(count, columns), sweeps)
     return kernel
 
 
-def _second_call(first: Tiles, x2: Tensor, args2: Sequence[Any] | None, kwargs2: Mapping[str, Any]) -> Call:
-    require_tensor(x2, "x2")
+def _require_input(x: Any, name: str) -> None:
+    if x is None or isinstance(x, str | int | float) or (hasattr(x, "__array__") and not isinstance(x, Tensor)):
+        raise TypeError(f"{name} must be a tensor, or a structure of tensors, but got {type(x).__name__}.")
+
+
+def _second_call(first: Tiles, x2: Any, args2: Sequence[Any] | None, kwargs2: Mapping[str, Any]) -> Call:
+    _require_input(x2, "x2")
     call = first.call
     inherited = [*(call.args if args2 is None else ()), *(v for key, v in call.kwargs.items() if key not in kwargs2)]
-    if any(map(first.is_listed, inherited)) or any(first.sample_axis(t) is not None for t in tensors_in(inherited)):
+    tensors = (first.is_whole or first.sample_axis(tensor) is not None for tensor in tensors_in(inherited))
+    if any(map(first.is_listed, inherited)) or any(tensors):
+        what = "describes the" if first.is_whole else "has one entry for each of the"
         raise ValueError(
-            f"An argument has one entry for each of the {first.samples} samples of x1, so x2 needs its own. Pass it "
-            "in args2= or kwargs2=. If all samples share it, bind it to the model with functools.partial."
+            f"An argument {what} {first.samples} samples of x1, so x2 needs its own. Pass it in args2= or kwargs2=. "
+            "If all samples share it, bind it to the model with functools.partial."
         )
     return replace(call, x=x2, args=call.args if args2 is None else tuple(args2), kwargs={**call.kwargs, **kwargs2})
 

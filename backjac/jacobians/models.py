@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from backjac.engine import tensors_in
 from backjac.engine.samples.jacobian import complex_dtype
-from backjac.jacobians._arguments import Model, Params
+from backjac.jacobians._arguments import Model, Params, map_tensors
 from backjac.jacobians._checks import require_tensor
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
 from backjac.jacobians._forward import BatchDim, Call, chosen_parameters
-from backjac.jacobians._samples import Mode
+from backjac.jacobians._samples import InputJacobian, Mode
 
 
 def input_jacobian(
     model: Model,
-    x: Tensor,
+    x: Any,
     *args: Any,
     outputs: Outputs = None,
     mode: Mode = "auto",
@@ -26,13 +31,14 @@ def input_jacobian(
     chunk_size: int | None = None,
     progress: bool = False,
     **kwargs: Any,
-) -> Tensor:
+) -> Any:
     """The Jacobian of each sample's output by its input: ``J[n] = d model(x)[n] / d x[n]``.
 
     Args:
         model: A module or any function. It needs no `extend`, and stays as it is. It returns a tensor, or a structure
             with one tensor in it or with ``logits``.
-        x: ``[N, *in]``.
+        x: ``[N, *in]``. Or several inputs in a tuple or a dictionary, which is unpacked if the model does not take it
+            whole. Or the nodes of a batch of graphs: then row i of the result belongs to node i and its own graph.
         *args: Passed on to the model.
         outputs: Indices into each sample's flattened output. K of them give one axis of that length in place of
             ``*out``, and a single integer gives none.
@@ -46,11 +52,11 @@ def input_jacobian(
         **kwargs: Passed on to the model.
 
     Returns:
-        ``[N, *out, *in]``.
+        ``[N, *out, *in]``. For several inputs, one of these in the place of each, and None for integers.
     """
     sweeps = Sweeps("input_jacobian", chunk_size, create_graph, progress)
-    with Call(model, x, args, kwargs, batch_dim).by_input(sweeps, outputs, allow_unused) as jacobian:
-        return jacobian.dense(mode)
+    with Call(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
+        return _in_place_of(x, (jacobian and jacobian.dense(mode) for jacobian in jacobians))
 
 
 def param_jacobian(
@@ -90,8 +96,8 @@ def param_jacobian(
 
 def jvp(
     model: Model,
-    x: Tensor,
-    v: Tensor,
+    x: Any,
+    v: Any,
     *args: Any,
     outputs: Outputs = None,
     batch_dim: BatchDim = None,
@@ -103,24 +109,32 @@ def jvp(
 ) -> Tensor:
     """``J[n] v[n]``: how each sample's output changes when its input moves along ``v[n]``.
 
-    ``v`` is ``[N, *in]``, or a stack ``[V, N, *in]``. The other arguments are those of `input_jacobian`.
+    ``v`` is ``[N, *in]``, or a stack ``[V, N, *in]``. For several inputs it has one of these in the place of each,
+    or None for one that stays. The other arguments are those of `input_jacobian`.
 
     Returns:
         ``[N, *out]``, or ``[V, N, *out]`` for a stack.
     """
     sweeps = Sweeps("jvp", chunk_size, create_graph, progress)
-    with Call(model, x, args, kwargs, batch_dim).by_input(sweeps, outputs, allow_unused) as jacobian:
-        samples, chosen = len(jacobian.input), jacobian.chosen
-        stack = _stack(v, "v", list(jacobian.input.shape))
-        result = _room_for_product([*v.shape[: v.dim() - x.dim()], samples, *chosen.shape], jacobian.output)
-        target = result.view(len(stack), samples, len(chosen))
-        sweeps.fill(target, jacobian.jvp, stack.__getitem__, jacobian.reverse.chunk_size)
-        return result
+    with Call(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
+        pairs = zip(jacobians, _counterparts(x, v))
+        terms = [_jvp(jacobian, vectors) for jacobian, vectors in pairs if jacobian and vectors is not None]
+        if len({term.shape for term in terms}) != 1:
+            raise ValueError("v must hold a tensor for at least one input, and either only stacks of one size or none.")
+        return functools.reduce(torch.add, terms)
+
+
+def _jvp(jacobian: InputJacobian, v: Tensor) -> Tensor:
+    samples, chosen, stack = len(jacobian.output), jacobian.chosen, _stack(v, "v", list(jacobian.input.shape))
+    result = _room_for_product([*v.shape[: v.dim() - jacobian.input.dim()], samples, *chosen.shape], jacobian.output)
+    target = result.view(len(stack), samples, len(chosen))
+    jacobian.sweeps.fill(target, jacobian.jvp, stack.__getitem__, jacobian.chunk_size)
+    return result
 
 
 def vjp(
     model: Model,
-    x: Tensor,
+    x: Any,
     u: Tensor,
     *args: Any,
     outputs: Outputs = None,
@@ -130,23 +144,46 @@ def vjp(
     chunk_size: int | None = None,
     progress: bool = False,
     **kwargs: Any,
-) -> Tensor:
+) -> Any:
     """``J[n]ᵀ u[n]``: the gradient of ``<u[n], model(x)[n]>`` by ``x[n]``.
 
     ``u`` is ``[N, *out]``, or a stack ``[V, N, *out]``; with ``outputs``, it has the chosen entries only. The other
     arguments are those of `input_jacobian`.
 
     Returns:
-        ``[N, *in]``, or ``[V, N, *in]`` for a stack.
+        ``[N, *in]``, or ``[V, N, *in]`` for a stack. For several inputs, one of these in the place of each.
     """
     sweeps = Sweeps("vjp", chunk_size, create_graph, progress)
-    with Call(model, x, args, kwargs, batch_dim).by_input(sweeps, outputs, allow_unused) as jacobian:
-        shape, chosen = jacobian.input.shape, jacobian.chosen
-        stack = _stack(u, "u", [shape[0], *chosen.shape]).to(jacobian.output.device)
-        result = _room_for_product([*u.shape[: u.dim() - 1 - len(chosen.shape)], *shape], x)
-        target, step = result.view(len(stack), *shape), jacobian.reverse.chunk_size
-        sweeps.fill(target, jacobian.vjp, lambda columns: chosen.place(stack[columns]), step)
-        return result
+    with Call(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
+        return _in_place_of(x, (jacobian and _vjp(jacobian, u) for jacobian in jacobians))
+
+
+def _vjp(jacobian: InputJacobian, u: Tensor) -> Tensor:
+    shape, chosen = jacobian.input.shape, jacobian.chosen
+    stack = _stack(u, "u", [len(jacobian.output), *chosen.shape]).to(jacobian.output.device)
+    result = _room_for_product([*u.shape[: u.dim() - 1 - len(chosen.shape)], *shape], jacobian.input)
+    target = result.view(len(stack), *shape)
+    jacobian.sweeps.fill(target, jacobian.vjp, lambda columns: chosen.place(stack[columns]), jacobian.chunk_size)
+    return result
+
+
+def _in_place_of(x: Any, results: Iterator[Any]) -> Any:
+    return map_tensors(lambda _: next(results), x)
+
+
+def _counterparts(x: Any, v: Any) -> list[Any]:
+    """What ``v`` has in the place of each tensor in ``x``."""
+    if isinstance(x, Tensor):
+        return [v]
+    if v is None or not tensors_in(x):
+        return [None] * len(tensors_in(x))
+    if dataclasses.is_dataclass(x):
+        x, v = vars(x), vars(v) if dataclasses.is_dataclass(v) else v
+    if isinstance(x, Mapping) and isinstance(v, Mapping) and v.keys() <= x.keys():
+        return [found for key, part in x.items() for found in _counterparts(part, v.get(key))]
+    if isinstance(x, tuple | list) and isinstance(v, tuple | list) and len(v) == len(x):
+        return [found for pair in zip(x, v) for found in _counterparts(*pair)]
+    raise TypeError(f"x is a {type(x).__name__} of {len(x)} items, so v must be one with the same places.")
 
 
 def _stack(vectors: Tensor, name: str, shape: list[int]) -> Tensor:
@@ -158,7 +195,7 @@ def _stack(vectors: Tensor, name: str, shape: list[int]) -> Tensor:
         )
     if vectors.is_complex():
         raise complex_dtype(name)
-    vectors = vectors.clone() if vectors.is_inference() else vectors
+    vectors = (vectors.clone() if vectors.is_inference() else vectors).to_dense()
     return vectors if vectors.dim() > len(shape) else vectors[None]
 
 
