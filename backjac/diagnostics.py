@@ -100,7 +100,7 @@ def _forward(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _covering(tensors: list[Tensor]) -> list[Tensor]:
-    """Those that reach a parameter which the earlier ones do not. The rest, such as hidden states, would add nothing."""
+    """Those that reach a parameter which the earlier ones do not. Others, such as hidden states, add nothing."""
     kept: list[Tensor] = []
     reached: set[Tensor] = set()
     for tensor in tensors:

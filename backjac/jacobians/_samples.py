@@ -108,11 +108,13 @@ def _require_one_sample_per_row(output: Tensor, input: Tensor) -> None:
     samples, linear = batch_size([owners := SampleIndex.along(output.shape, 0)]), Linearization([output], [input])
     if samples == 1 or linear.graph.roots[0] is None or not input.numel():
         return
-    known = {0: (owners, Layout(output.shape, output.dtype, output.device))}
-    found = probe(lambda stacks: {0: g for g in linear.vjp([stacks[0]]) if g is not None}, known, lambda: "the model")
-    if 0 not in found:
-        return
-    owner = None if found[0] is None else found[0].each(input.shape, input.device).reshape(len(input), -1)
+
+    def vjp(stacks: dict[int, Tensor]) -> dict[int, Tensor]:
+        (stack,) = linear.vjp([stacks[0]])
+        return {0: input.new_zeros(2, *input.shape) if stack is None else stack}
+
+    found = probe(vjp, {0: (owners, Layout(output.shape, output.dtype, output.device))}, lambda: "the model")[0]
+    owner = None if found is None else found.each(input.shape, input.device).reshape(len(input), -1)
     if owner is None or ((owner != owner.amax(1, keepdim=True)) & (owner != NOBODY)).any():
         raise (CoupledSamplesError if owner is None else BatchError)(
             f"The output has {samples} samples, and one of the {len(input)} rows of the input affects several of them. "
