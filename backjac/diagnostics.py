@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac._buffers import spare_buffers
-from backjac.engine import Objective, Observer, Results, compute, recording, tensors_in, unheard
+from backjac.engine import Objective, Observer, Results, batch_dim_of, compute, recording, tensors_in, unheard
 from backjac.engine.explanation import Explanation, tabulate
 from backjac.errors import CoupledSamplesError, NotExtendedError
 from backjac.extensions import BatchGrad, BatchL2Grad, SumGradSquared
@@ -141,9 +141,11 @@ def _largest(values: Tensor) -> float:
 def _check_independence(model: nn.Module, x: Any, output: Any, objective: Objective) -> None:
     """Run copies of the first sample. Sizes alone do not tell where x has its samples, so every reading must fail."""
     samples, tensors = objective.samples, tensors_in(x)
+    first = tensors[0] if tensors else torch.empty(())
+    is_bagged = first.dim() == 1 and not first.is_floating_point() and len(tensors) > 1
+    if is_bagged or not first.dim() or samples not in (len(first), first.shape[batch_dim_of(model) % first.dim()]):
+        return  # Its rows are no samples, but the entries of bags or the nodes of graphs.
     readings = [_sample_axes(tensor, samples, len(tensors) == 1) for tensor in tensors]
-    if not readings or readings[0] == [None]:  # the nodes of graphs, or the entries of bags
-        return
     for axes in itertools.islice(itertools.product(*readings), _MOST_READINGS):
         if axes != (None,) * len(axes):
             copies = map(_copies_of_first, tensors, axes)
@@ -159,8 +161,8 @@ def _check_independence(model: nn.Module, x: Any, output: Any, objective: Object
 
 def _sample_axes(tensor: Tensor, samples: int, is_alone: bool) -> list[int | None]:
     """Where it may have the samples. None if all may share it, as they do a square mask or a vector of positions."""
-    axes = [axis for axis, size in enumerate(tensor.shape[:2]) if size == samples]
-    may_be_shared = len(axes) > 1 or (tensor.dim() == 1 and not tensor.is_floating_point())
+    axes = [axis for axis, size in enumerate(tensor.shape) if size == samples]
+    may_be_shared = axes != [0] or (tensor.dim() == 1 and not tensor.is_floating_point())
     return [*axes, None] if not axes or (may_be_shared and not is_alone) else [*axes]
 
 

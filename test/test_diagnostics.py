@@ -24,13 +24,14 @@ def test_verify_finds_the_samples_of_a_time_major_input_of_any_length(length):
     x, y = torch.randn(length, 4, 2), torch.randn(4, 1)
     model = Net(lambda m, x: m.layer(x).tanh().sum(0), layer=nn.Linear(2, 1))
     assert max(backjac.verify(model, F.mse_loss, x, y).values()) < 1e-5
-    model.fn = lambda m, x: m.layer(x - x.mean(1, keepdim=True)).tanh().sum(0)
+    centred = Net(lambda m, x: m.layer(x - x.mean(1, keepdim=True)), layer=nn.Linear(2, 1))
     with pytest.raises(CoupledSamplesError, match="autograd does not see"):
-        backjac.verify(model, F.mse_loss, x, y)
+        backjac.verify(backjac.extend(centred, batch_dim=1), F.mse_loss, x, y.expand(length, 4, 1))
 
 
-def test_verify_turns_tf32_off_and_back_on(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_verify_turns_tf32_off_and_back_on(request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.allow_tf32 = True
     backends, seen = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn), set()
     model = nn.Linear(3, 2)
     model.register_forward_hook(lambda *_: seen.update(backend.fp32_precision for backend in backends))

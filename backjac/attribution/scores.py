@@ -21,8 +21,8 @@ from backjac.jacobians._arguments import Params
 from backjac.operators import Operator
 from backjac.operators._arguments import Damping, dampings_of
 from backjac.operators._data import Data
-from backjac.operators._model import checksums
 from backjac.operators._problem import Options
+from backjac.operators._snapshot import checksums
 from backjac.operators.stored import Stored
 
 if TYPE_CHECKING:
@@ -140,8 +140,7 @@ def _shared(queries: Iterable[Any], losses: Losses) -> Iterable[Any]:
     if losses.ranks.size == 1:
         return queries
     queries = list(queries)
-    tensors = tensors_in(queries)
-    if len(set(losses.ranks.gather(tuple(checksums([torch.zeros(1), *tensors]))))) > 1:
+    if len(set(losses.ranks.gather(tuple(checksums([tensor.to_dense() for tensor in tensors_in(queries)]))))) > 1:
         raise ValueError("The ranks passed different queries. Shard only train, and give every rank all the queries.")
     return queries
 

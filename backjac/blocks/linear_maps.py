@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from backjac._memory import fresh
 from backjac.blocks import cost
+from backjac.blocks.algebra import wide_product
 from backjac.blocks.base import Block
 from backjac.blocks.dense import ZeroBlock
 from backjac.blocks.embedding import OneHot
@@ -39,7 +41,8 @@ def dots(block: Block, vectors: Tensor) -> Tensor:
         kept = block.left if flip else block.right
         for columns, rows, tile in block._outer_tiles(count * kept.footprint):
             wide, narrow = (tile.right, tile.left) if flip else (tile.left, tile.right)
-            products = _times(wide, matrices.mT if flip else matrices) * _operand(narrow)
+            matrices = matrices if isinstance(wide, OneHot) else matrices.to(_dtype(tile))
+            products = _times(wide, matrices.mT if flip else matrices) * narrow.ordered
             result[columns, rows] = products.flatten(3).sum(3, dtype=block.dtype).movedim(0, 2)
         return result
     flat = vectors.reshape(count, block.shape.numel()).to(block.dtype)
@@ -80,28 +83,28 @@ def _two_sided(block: Block, shape: tuple[int, int], widths: tuple[int, int], se
     if isinstance(block, SumBlock):
         return functools.reduce(torch.add, (_two_sided(part, shape, widths, seed) for part in block.parts))
 
-    def signs(axis: int, like: Tensor) -> Tensor:
-        return _signs((seed, axis), shape[axis], widths[axis], like.dtype, block.device)
+    def signs(axis: int, dtype: torch.dtype) -> Tensor:
+        return _signs((seed, axis), shape[axis], widths[axis], dtype, block.device)
 
     result = _zeros(block, *widths)
     if isinstance(block, OuterBlock) and block.right.features == shape[1] and widths != shape:
         for columns, rows, tile in block._outer_tiles(math.prod(widths)):
-            like = _operand(tile.gradients)
-            left = _narrowed(tile.left, signs(0, like).unflatten(0, (tile.left.groups, -1)))
-            right = _narrowed(tile.right, signs(1, like)[None])
-            result[columns, rows] = left.flatten(2, 3).mT @ right.flatten(2, 3).to(left.dtype)
+            dtype = _dtype(tile)
+            left = _narrowed(tile.left, signs(0, dtype).unflatten(0, (tile.left.groups, -1)))
+            right = _narrowed(tile.right, signs(1, dtype)[None])
+            result[columns, rows] = wide_product(left.flatten(2, 3).mT, right.flatten(2, 3))
         return result
     for rows, values in _panels(block, 1):
         values = values.unflatten(2, shape)
-        values = values if widths[1] == shape[1] else values @ signs(1, values)
-        result[:, rows] = values if widths[0] == shape[0] else (values.mT @ signs(0, values)).mT
+        values = values if widths[1] == shape[1] else values @ signs(1, block.dtype)
+        result[:, rows] = values if widths[0] == shape[0] else (values.mT @ signs(0, block.dtype)).mT
     return result
 
 
 def _narrowed(side: OuterOperand, signs: Tensor) -> Tensor:
     """``[V, N, G, T, width]``: the side's vectors times ``signs``, ``[G or 1, D, width]``."""
     if signs.shape[:2] == (1, signs.shape[2]) and not isinstance(side, OneHot):
-        return _operand(side)  # the identity
+        return side.ordered.to(signs.dtype)  # the identity
     return _times(side, signs.expand(side.groups, -1, -1)[None])[0]
 
 
@@ -129,13 +132,12 @@ def _times(side: OuterOperand, matrices: Tensor) -> Tensor:
     """``[K, V, N, G, T, E]``: the side's vectors times each of ``matrices``, ``[K, G, D, E]``."""
     if isinstance(side, OneHot):
         return matrices[:, 0, side.rows][:, None, :, None]
-    vectors = _operand(side)
-    return torch.einsum("vngtd,kgde->kvngte", vectors, matrices.to(vectors.dtype))
+    return torch.einsum("vngtd,kgde->kvngte", side.ordered.to(matrices.dtype), matrices)
 
 
-def _operand(side: OuterOperand) -> Tensor:
-    """``[V, N, G, T, D]``. Neither the user's vectors nor unscaled sums need fit into the range of float16."""
-    return side.ordered.float() if side.ordered.dtype == torch.float16 else side.ordered
+def _dtype(tile: OuterBlock) -> torch.dtype:
+    """What to multiply in. Neither the user's vectors nor unscaled sums need fit into the range of float16."""
+    return torch.bfloat16 if tile.gradients.ordered.dtype == torch.bfloat16 else tile.dtype
 
 
 def _panels(block: Block, partners: int) -> Iterator[tuple[slice, Tensor]]:
@@ -145,7 +147,9 @@ def _panels(block: Block, partners: int) -> Iterator[tuple[slice, Tensor]]:
     size, like = block.shape.numel(), _zeros(block, 0)
     least, most = (cost.items_per_chunk(block.columns * size, like, chunks) for chunks in (1, cost.PANEL_CHUNKS))
     for rows in cost.slices(block.samples, max(least, min(partners, most))):
-        yield rows, block.select(rows).dense().reshape(block.columns, rows.stop - rows.start, size)
+        values = fresh((block.columns, rows.stop - rows.start, size), like)
+        block.select(rows).write_to(values)
+        yield rows, values
 
 
 def _zeros(block: Block, *shape: int) -> Tensor:

@@ -54,13 +54,14 @@ class Tiles:
 
     Attributes:
         samples: The rows of the first tensor in x, until `pilot` has found the batch to be whole.
-        is_whole: Whether the samples are other than those rows, as graphs and bags are, so that nothing can be cut.
+        is_regrouped: Whether the samples have proved to be other than those rows, as graphs and bags are.
+        is_whole: Whether they may be, so that the batch cannot be cut.
     """
 
     def __init__(self, call: Call, parameters: Mapping[str, Tensor], outputs: Outputs, sweeps: Sweeps) -> None:
         self.call, self._parameters, self._outputs, self._sweeps = call, parameters, outputs, sweeps
         self._axis, self._tensors = call.axes[0], tensors_in(call.x)
-        self.samples, self.is_whole = 0, not self._tensors
+        self.samples, self.is_whole, self.is_regrouped = 0, not self._tensors, False
         if self._tensors:
             require_batch(self._tensors[0], "The input", self._axis)
             self.samples = self._tensors[0].shape[self._axis]
@@ -76,19 +77,17 @@ class Tiles:
         return [slice(*ends) for ends in itertools.pairwise(self.samples * i // count for i in range(count + 1))]
 
     def pilot(self, size: int | None) -> Tile:
-        """A tile to learn sizes from: if possible, one that is needed anyway. It shows whether the batch can be cut."""
+        """A tile to learn sizes from, and whether the batch can be cut: if possible, one that is needed anyway."""
         rows = everything = slice(0, self.samples)
-        is_indexed = self.is_whole or any(map(self._may_group_rows, self._tensors[1:]))
-        if not is_indexed:
+        self.is_whole = self.is_whole or any(map(self._may_group_rows, self._tensors[1:]))
+        if not self.is_whole:
             x = self._tensors[0]
             is_small = x.is_floating_point() and 16 * x.numel() * x.element_size() <= working_bytes(x.device)
             rows = self.cut(size or (_SMALL_BATCH if is_small and self.samples <= _SMALL_BATCH else 2))[0]
         tile, is_stated = self._made(rows)
-        count = len(tile.output)
-        if self.is_whole or is_stated or count < rows.stop or (is_indexed and count > rows.stop):
-            self.is_whole = True
+        if self.is_whole or is_stated or len(tile.output) < rows.stop:
             tile = tile if rows == everything else self._made(everything)[0]
-            self.samples = len(tile.output)
+            self.is_whole, self.is_regrouped, self.samples = True, len(tile.output) != self.samples, len(tile.output)
             tile = tile._replace(rows=slice(0, self.samples))
         return self._kept(tile)
 

@@ -103,9 +103,9 @@ def _second_call(first: Tiles, x2: Any, args2: Sequence[Any] | None, kwargs2: Ma
     _require_input(x2, "x2")
     call = first.call
     inherited = [*(call.args if args2 is None else ()), *(v for key, v in call.kwargs.items() if key not in kwargs2)]
-    tensors = (first.is_whole or first.sample_axis(tensor) is not None for tensor in tensors_in(inherited))
+    tensors = (first.is_regrouped or first.sample_axis(tensor) is not None for tensor in tensors_in(inherited))
     if any(map(first.is_listed, inherited)) or any(tensors):
-        what = "describes the" if first.is_whole else "has one entry for each of the"
+        what = "describes the" if first.is_regrouped else "has one entry for each of the"
         raise ValueError(
             f"An argument {what} {first.samples} samples of x1, so x2 needs its own. Pass it in args2= or kwargs2=. "
             "If all samples share it, bind it to the model with functools.partial."

@@ -9,7 +9,7 @@ from torch import nn
 
 import backjac
 from backjac import errors, operators
-from backjac.blocks import Block
+from backjac.blocks import Block, linear_maps
 from test.attribution.dense import LanguageModel, assert_close, batched, classifier, gradients, inverse, text
 from test.zoo import CASES, FLOAT32_INSIDE
 
@@ -146,6 +146,7 @@ def test_training_gradients_stay_factored(monkeypatch):
     model, x, y = nn.Linear(30, 20, bias=False).double(), torch.randn(9, 30).double(), torch.randint(20, (9,))
     curvature, formed, dense = operators.Kronecker(model, F.cross_entropy, (x, y), ekfac=True), [], Block.dense
     monkeypatch.setattr(Block, "dense", lambda block: formed.append(block.samples) or dense(block))
+    monkeypatch.setattr(linear_maps, "_panels", None)
     backjac.influence(model, F.cross_entropy, (x, y), (x[:2], y[:2]), curvature=curvature, damping=1.0)
     backjac.self_influence(model, F.cross_entropy, (x, y), curvature=curvature, damping=1.0)
     assert formed == [2]

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from backjac.blocks import Block, DenseBlock
+from backjac.blocks import DenseBlock, linear_maps
 from backjac.blocks.linear_maps import dots, projected
-from test.blocks.cases import COLUMNS, SAMPLES, added, assert_close, transposed
+from test.blocks.cases import COLUMNS, SAMPLES, Maker, added, assert_close, transposed
 
 
 def flat(values, leading):
@@ -35,6 +35,19 @@ def test_every_factoring_has_the_same_projection(build, make, tiling, size):
     assert_close(found, flat(values, 2) @ projection_matrix(block.shape, size, 3, make.device))
 
 
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_operands_on_tensor_cores(build, device, dtype):
+    """The vectors are beyond the range of float16."""
+    make = Maker(device, lambda operand: operand.to(dtype))
+    block, values = build(make)
+    vectors = 2.0**20 * make.randn(2, *block.shape)
+    matrices = flat(vectors, 1).T, projection_matrix(block.shape, 5, 0, device)
+    for found, matrix in zip((dots(block, vectors.float()), projected(block, 5, 0)), matrices):
+        assert found.dtype == torch.float32
+        assert (found - flat(values, 2) @ matrix).norm() <= 0.01 * (flat(values, 2) @ matrix).norm()
+
+
 @pytest.mark.parametrize(("shape", "size"), [((11,), 4), ((5, 6), 1), ((2, 9), 3), ((9, 9), 4), ((3, 1, 2), 4)])
 def test_projections_are_unbiased(shape, size):
     """An entry of M Mᵀ has a variance of at most 1, so a mean over 400 seeds is within 0.25 of the identity's."""
@@ -50,7 +63,7 @@ def test_small_values_stay_as_they_are():
 def test_large_factors_are_never_multiplied_out(make, monkeypatch):
     tied = added(make.layer(nn.Embedding(40, 30), 3), make.layer(nn.Linear(30, 40), 3, 30))
     cases = [tied, transposed(make.layer(nn.Linear(40, 30), 50, 40)), make.layer(nn.Conv2d(4, 40, 3), 4, 5, 5)]
-    monkeypatch.setattr(Block, "dense", None)
+    monkeypatch.setattr(linear_maps, "_panels", None)
     for block, values in cases:
         vector = make.randn(1, *block.shape)
         assert_close(dots(block, vector), flat(values, 2) @ flat(vector, 1).T)
