@@ -2,6 +2,7 @@
 
 from backjac import derivatives, distributed, errors, extensions, losses, operators, optim
 from backjac._memory import set_memory_limit
+from backjac.attribution import influence, self_influence
 from backjac.derivatives import check_derivatives, derivatives_of, register
 from backjac.diagnostics import explain, verify
 from backjac.engine import disable, extend, per_sample, unextend
@@ -40,6 +41,7 @@ __all__ = [
     "extract",
     "gradient_noise_scale",
     "hessian",
+    "influence",
     "input_jacobian",
     "jacobian",
     "jvp",
@@ -51,6 +53,7 @@ __all__ = [
     "per_sample",
     "register",
     "register_loss",
+    "self_influence",
     "set_memory_limit",
     "unextend",
     "verify",
