@@ -1,15 +1,18 @@
 """Every model of the zoo, with the Hessian diagonals, the block products and the Kronecker factors."""
 
+import contextlib
 import math
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import backjac
 from backjac.errors import UnsupportedError
 from backjac.extensions import GGNMP, HMP, KFAC, KFLR, BatchDiagHessian, DiagHessian, DiagHessianMC
 from test import reference
-from test.extensions.curvature import assert_same, extracted, ggn_blocks
+from test.extensions.curvature import assert_same, extracted, ggn_blocks, hessian
+from test.extensions.kronecker_oracle import kronecker_factors
 from test.zoo import CASES, FLOAT32_INSIDE
 
 REFUSED = "graph/checkpoint_reentrant"
@@ -65,6 +68,33 @@ def test_curvature(name, device):
         assert_same(p.diag_h, p.diag_h_batch.sum(0), tolerance)
         assert math.prod(map(len, p.kfac)) == p.numel()
         assert all(factor.isfinite().all() for factor in p.kfac)
+
+
+class WatchedKFAC(KFAC):
+    """Keeps its draw, so that the oracle can take the same."""
+
+    def start(self, stacks):
+        (self.draw,) = (stack.clone() for stack in stacks)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != REFUSED])
+def test_kronecker_factors(name, device):
+    plain, tolerance = CASES[name]().to(device), 1e-4 if name in FLOAT32_INSIDE else 1e-9
+    # The first query of causal attention has no gradient, and so counts as padding, unless a kernel leaves rounding.
+    with sdpa_kernel(SDPBackend.MATH) if name == "hf/llama" else contextlib.nullcontext():
+        found = backward(CASES[name]().to(device), sampled := WatchedKFAC(), KFLR())
+    is_nll = isinstance(plain.loss, torch.nn.NLLLoss)
+    with reference._plain(plain.model), torch.backends.cudnn.flags(enabled=False):
+        output = (plain.model[:-1] if is_nll else plain.model)(plain.x)
+    cut, samples = output.detach().requires_grad_(), len(output)
+    H = hessian(plain.loss(plain.model[-1](cut) if is_nll else cut, plain.y), cut)
+    values, vectors = torch.linalg.eigh(torch.einsum("ninj->nij", H.view(samples, -1, samples, cut[0].numel())))
+    roots = {"kflr": (vectors * values.clamp(min=0).sqrt()[:, None]).permute(2, 0, 1), "kfac": sampled.draw}
+    for attribute, root in roots.items():
+        apart = torch.einsum("vni,nm->vmni", root.reshape(len(root), samples, -1), torch.eye(samples).to(root))
+        for key, expected in kronecker_factors(plain.model, output, apart.reshape(-1, *output.shape)).items():
+            factors = [each.diag() if each.dim() == 1 else each for each in getattr(found[key], attribute)]
+            assert_same({key: factors}, {key: expected or [0 * each for each in factors]}, tolerance)
 
 
 @pytest.mark.parametrize("extension", [DiagHessian, BatchDiagHessian, DiagHessianMC, GGNMP, HMP, KFAC, KFLR])
