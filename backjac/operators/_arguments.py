@@ -1,4 +1,4 @@
-"""Checks of the arguments that operators and their methods share."""
+"""The arguments that operators and their methods share."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from backjac import extensions
+from backjac.engine import ExactRoot, Gradient, Likelihood, Quantity, SampledRoot
+from backjac.engine.backward.seeds import Seed
 
 Damping = float | Tensor | Sequence[float | Tensor]
 
@@ -41,11 +45,6 @@ def check_solver_options(method: str, options: Mapping[str, Any]) -> None:
         )
 
 
-def check_kind(kind: str, kinds: Sequence[str]) -> None:
-    if kind not in kinds:
-        raise ValueError(f"kind must be one of {tuple(kinds)}, but got {kind!r}.")
-
-
 def check_count(name: str, count: int) -> None:
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
         raise ValueError(f"{name} must be a positive integer, but got {count!r}.")
@@ -56,8 +55,43 @@ def check_generator(generator: torch.Generator | None) -> None:
         raise TypeError(f"generator must be a torch.Generator or None, but got {generator!r}.")
 
 
-def check_draws(draws: bool, mc_samples: int, generator: torch.Generator | None) -> None:
-    check_count("mc_samples", mc_samples)
-    check_generator(generator)
-    if not draws and (mc_samples != 1 or generator is not None):
-        raise ValueError('This kind draws nothing, so mc_samples and generator have no effect. Pass kind="sampled".')
+class Draws:
+    """The arguments that say what goes backward from the outputs. While it lives, forward passes keep what it needs."""
+
+    def __init__(
+        self,
+        kind: str,
+        kinds: Sequence[str],
+        mc_samples: int,
+        generator: torch.Generator | None,
+        likelihood: Likelihood | None,
+    ) -> None:
+        if kind not in kinds:
+            raise ValueError(f"kind must be one of {tuple(kinds)}, but got {kind!r}.")
+        self.kind, self.mc_samples, self._root = kind, mc_samples, SampledRoot(mc_samples, generator, likelihood)
+        if kind not in ("sampled", "hutchinson") and (mc_samples != 1 or generator is not None):
+            raise ValueError(
+                f'kind="{kind}" draws nothing, so mc_samples and generator have no effect. Pass kind="sampled".'
+            )
+        if kind not in ("sampled", "ggn") and likelihood is not None:
+            raise ValueError(
+                f'kind="{kind}" comes from the loss alone, so likelihood has no effect. Pass kind="sampled".'
+            )
+
+    def seed(self, generator: torch.Generator) -> Seed:
+        """For one batch."""
+        if self.kind == "sampled":
+            return SampledRoot(self.mc_samples, generator, self._root.likelihood)
+        return Gradient() if self.kind == "empirical" else ExactRoot(self._root.likelihood)
+
+    def diagonal(self, generator: torch.Generator) -> Quantity:
+        """One batch's diagonal of this kind."""
+        if self.kind == "hessian":
+            return extensions.DiagHessian()
+        if self.kind == "hutchinson":
+            return extensions.DiagHessianMC(self.mc_samples, generator)
+        if self.kind == "empirical":
+            return extensions.SumGradSquared()
+        quantity = extensions.DiagGGNMC() if self.kind == "sampled" else extensions.DiagGGNExact()
+        quantity.seed = self.seed(generator)
+        return quantity

@@ -16,8 +16,8 @@ from backjac._memory import require_room, working_bytes
 from backjac.blocks import KroneckerProduct
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.blocks.quadratic import add_quadratic_forms
-from backjac.engine import SampleJacobian, batch_dim_of, recording
-from backjac.jacobians._arguments import Params, map_tensors, module_of, modules_in
+from backjac.engine import SampleJacobian, batch_dim_of, map_tensors, recording
+from backjac.jacobians._arguments import Params, module_of, modules_in
 from backjac.jacobians._columns import Sweeps
 from backjac.jacobians._forward import Call, chosen_parameters
 from backjac.operators._data import call

@@ -163,6 +163,8 @@ class Problem:
         shown = self.progress and description is not None and not self.is_single and self.ranks.rank == 0
         for data in _optional.progress(self._batches, shown, description or ""):
             batch = self.model.forward(data)
+            if not self._squared and len({owners.samples for owners in batch.objective.outputs.values() if owners}) > 1:
+                batch.objective.join_batches()  # as of interior and boundary points; squares would need one denominator
             if count := self._reduction.denominator(batch) if self._needs_weights else 1.0:
                 yield batch, count
 

@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.engine import Linearization, Objective, _torch, tensors_in
-from backjac.jacobians._arguments import map_tensors
+from backjac.engine import Linearization, Objective, _torch, map_tensors, tensors_in
 
 Stated = Literal["sum", "mean"] | Callable[[Any, Any], float | Tensor] | None
 
@@ -101,14 +100,14 @@ class Reduction:
         index = min(self._denominators)
         if divisors[index] == ("Div", 1) and index not in _doubled(values, *self._extended(batch.output, batch)):
             # A count that is clamped to 1, as the usual guard against an empty mask.
-            if _total(batch.objective, batch.objective):
+            if _total(batch.objective):
                 raise _unknown("on some batch its denominator is no count")
             return 0.0
         return values[index]
 
     def _find_out(self, batch: Forward, divisors: list[float]) -> None:
         loss, repeated = self._extended(batch.output, batch)
-        once, again = (_total(batch.objective, each) for each in (batch.objective, repeated))
+        once, again = (_total(each) for each in (batch.objective, repeated))
         doubled, slack = _doubled(divisors, loss, repeated), _slack(loss)
         # The value alone cannot tell if it is zero or mostly a penalty, nor the gradient alone if it is zero.
         values = float(batch.loss.detach()), float(loss.detach())
@@ -118,6 +117,9 @@ class Reduction:
         self.is_mean, self._denominators, self._divisors = bool(doubled), doubled, len(divisors)
         if not doubled and not once:
             raise _unknown("its gradient is zero")
+        has_ids = any(owners and owners.ids is not None for owners in batch.objective.outputs.values())
+        if not doubled and has_ids and batch.objective.averages:
+            raise _unknown("it divides by a count that stays the same when the rows of each sample are repeated")
         if not doubled and _has_penalty(batch.objective):
             raise _unknown("it adds a weight penalty to a sum")
         # The root of a mean passes for a mean so far. Another company shows it, and keeps values within [0, 1].
@@ -133,7 +135,8 @@ class Reduction:
 
         def twice(tensor: Tensor, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
             copy = change(tensor.detach()) if change and tensor.requires_grad else tensor
-            fits = -tensor.dim() <= self._axis < tensor.dim() and tensor.shape[self._axis] == batch.objective.samples
+            has_axis = self._axis and -tensor.dim() <= self._axis < tensor.dim()
+            fits = has_axis and tensor.shape[self._axis] == batch.objective.samples
             return torch.cat([tensor, copy], self._axis if fits else 0) if tensor.dim() else tensor
 
         try:
@@ -168,10 +171,10 @@ def _has_penalty(objective: Objective) -> bool:
     return any(Linearization(objective.roots, parameters, set(objective.outputs), rules=False).graph.targets)
 
 
-def _total(original: Objective, objective: Objective) -> float:
-    """The size of the gradient by the model's outputs."""
+def _total(objective: Objective) -> float:
+    """The size of the gradient by the model's outputs, or by those that were stated."""
     with torch.no_grad():
-        return _size(objective.gradients(list(original.outputs)))
+        return _size(objective.gradients(list(objective.outputs)))
 
 
 def _size(gradients: list[Tensor | None]) -> float:

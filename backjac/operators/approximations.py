@@ -11,12 +11,12 @@ from torch import Tensor
 
 from backjac import extensions
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
-from backjac.engine import ExactRoot, Gradient, Objective, Quantity, SampledRoot, compute
+from backjac.engine import Likelihood, Objective, Quantity, compute
 from backjac.engine.backward.seeds import Seed
 from backjac.extensions.base import plus
 from backjac.extensions.kronecker import MAX_FACTOR_SIZE
 from backjac.jacobians._arguments import Params
-from backjac.operators._arguments import check_draws, check_kind
+from backjac.operators._arguments import Draws
 from backjac.operators._data import Data
 from backjac.operators._problem import Options, Problem
 from backjac.operators.matrix_free import summed
@@ -24,19 +24,6 @@ from backjac.operators.stored import Stored
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_SEEDS: dict[str, Callable[[int, torch.Generator], Seed]] = {
-    "sampled": SampledRoot,
-    "ggn": lambda *_: ExactRoot(),
-    "empirical": lambda *_: Gradient(),
-}
-_DIAGONALS: dict[str, Callable[[int, torch.Generator], Quantity]] = {
-    "ggn": lambda *_: extensions.DiagGGNExact(),
-    "sampled": extensions.DiagGGNMC,
-    "empirical": lambda *_: extensions.SumGradSquared(),
-    "hessian": lambda *_: extensions.DiagHessian(),
-    "hutchinson": extensions.DiagHessianMC,
-}
 
 
 class Kronecker(Stored):
@@ -52,6 +39,7 @@ class Kronecker(Stored):
         sharing: How the positions of a convolution or a sequence enter: "expand", "reduce" or "backpack".
         max_size: A larger factor is reduced to its diagonal.
         generator: As for `Fisher`.
+        likelihood: As for `Fisher`. With ``kind="ggn"``, its Fisher matrix is taken exactly, without draws.
     """
 
     def __init__(
@@ -67,14 +55,14 @@ class Kronecker(Stored):
         sharing: Sharing = "expand",
         max_size: int = MAX_FACTOR_SIZE,
         generator: torch.Generator | None = None,
+        likelihood: Likelihood | None = None,
         **options: Unpack[Options],
     ) -> None:
-        check_kind(kind, list(_SEEDS))
-        check_draws(kind == "sampled", mc_samples, generator)
+        draws = Draws(kind, ("sampled", "ggn", "empirical"), mc_samples, generator, likelihood)
         factors = _Factors(sharing, max_size)
         factors.independent = ekfac or kind != "sampled" or sharing != "expand"
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
-        seed, parameters = functools.partial(_SEEDS[kind], mc_samples), problem.model.parameters
+        seed, parameters = draws.seed, problem.model.parameters
         sums = _over_batches(problem, factors, seed, KroneckerSums.joined, "Summing the factors")
         products = {}
         for parameter in parameters.values():
@@ -137,6 +125,7 @@ class Diagonal(Stored):
         kind: The exact "ggn" or "hessian", their estimates "sampled" and "hutchinson", or the "empirical" `Fisher`.
         mc_samples: The number of draws, for an estimate.
         generator: As for `Fisher`.
+        likelihood: As for `Fisher`. With ``kind="ggn"``, its Fisher matrix is taken exactly, without draws.
     """
 
     def __init__(
@@ -149,11 +138,12 @@ class Diagonal(Stored):
         kind: Literal["ggn", "sampled", "empirical", "hessian", "hutchinson"] = "ggn",
         mc_samples: int = 1,
         generator: torch.Generator | None = None,
+        likelihood: Likelihood | None = None,
         **options: Unpack[Options],
     ) -> None:
-        check_kind(kind, list(_DIAGONALS))
-        check_draws(kind in ("sampled", "hutchinson"), mc_samples, generator)
+        kinds = "ggn", "sampled", "empirical", "hessian", "hutchinson"
+        draws = Draws(kind, kinds, mc_samples, generator, likelihood)
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
-        diagonals = summed(problem, functools.partial(_DIAGONALS[kind], mc_samples))
+        diagonals = summed(problem, draws.diagonal)
         shapes = {name: p.shape for name, p in problem.model.parameters.items()}
         self._store(shapes, [KroneckerProduct([diagonal.flatten()]) for diagonal in diagonals])

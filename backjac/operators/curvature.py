@@ -9,10 +9,17 @@ import torch
 from torch import Tensor
 
 from backjac import extensions
-from backjac.engine import Curvature, Gradient, Linearization, Objective, Quantity, SampledRoot, without_autocast
+from backjac.engine import (
+    Curvature,
+    Likelihood,
+    Linearization,
+    Objective,
+    Quantity,
+    without_autocast,
+)
 from backjac.errors import IndefiniteLossError
 from backjac.jacobians._arguments import Params
-from backjac.operators._arguments import check_draws, check_kind
+from backjac.operators._arguments import Draws
 from backjac.operators._data import Data
 from backjac.operators._problem import Options, Problem
 from backjac.operators.base import Stacks
@@ -20,6 +27,13 @@ from backjac.operators.matrix_free import MatrixFree, Product
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+class _Default(str):
+    """A value that the caller did not choose."""
+
+
+_EMPIRICAL: Any = _Default("empirical")
 
 
 class GGN(MatrixFree):
@@ -33,7 +47,7 @@ class GGN(MatrixFree):
             over the ranks' data.
         lossfunc: A module or a function, from the model's output and y to one number.
         data: One batch ``(x, y)``, or a `DataLoader` or list of them. A tuple x holds the model's positional
-            arguments, and a dict its keyword arguments.
+            arguments, and a dict its keyword arguments. A batch may also be that dict alone; y is then its "labels".
         params: Parameters or their names. By default, all that are trainable.
         **options: ``reduction`` is "sum", "mean" or a function ``(x, y) -> denominator``, for a loss that cannot be
             found out. ``check_deterministic=False`` accepts dropout and augmentation. ``progress=True`` shows progress
@@ -85,9 +99,11 @@ class Fisher(MatrixFree):
     expectation is the `GGN`. Every product uses the same draws. Arguments not listed here are those of `GGN`.
 
     Args:
-        kind: "empirical" or "sampled".
+        kind: "empirical" or "sampled". With a likelihood, the default is "sampled".
         mc_samples: Draws per sample.
         generator: The source of their seed. The global one, by default, is read but not advanced.
+        likelihood: A function from the model's outputs to a `torch.distributions.Distribution`. The labels are drawn
+            from that, which gives its Fisher matrix whatever the loss is, scaled by the loss's sum or mean.
     """
 
     def __init__(
@@ -97,14 +113,15 @@ class Fisher(MatrixFree):
         data: Data,
         params: Params = None,
         *,
-        kind: Literal["empirical", "sampled"] = "empirical",
+        kind: Literal["empirical", "sampled"] = _EMPIRICAL,
         mc_samples: int = 1,
         generator: torch.Generator | None = None,
+        likelihood: Likelihood | None = None,
         **options: Unpack[Options],
     ) -> None:
-        check_kind(kind, ("empirical", "sampled"))
-        check_draws(kind == "sampled", mc_samples, generator)
-        self._mc_samples = mc_samples if kind == "sampled" else 0
+        if likelihood is not None and isinstance(kind, _Default):
+            kind = "sampled"
+        self._draws = Draws(kind, ("empirical", "sampled"), mc_samples, generator, likelihood)
         super().__init__(
             Problem(model, lossfunc, data, params, kind == "empirical", generator, kind == "sampled", **options)
         )
@@ -112,12 +129,11 @@ class Fisher(MatrixFree):
     @without_autocast()
     def _product(self, objective: Objective, generator: torch.Generator) -> Product:
         objective.check()
-        seed = SampledRoot(self._mc_samples, generator) if self._mc_samples else Gradient()
-        columns, *negative = seed.columns(objective, independent=False)
+        columns, *negative = self._draws.seed(generator).columns(objective, independent=False)
         if negative:
             raise IndefiniteLossError(
                 "The loss's Hessian by the model's outputs has negative eigenvalues, so nothing can be drawn from it. "
-                'Use GGN, or kind="empirical".'
+                'State the distribution with likelihood=, or use GGN or kind="empirical".'
             )
         edges, owners = zip(*columns.jacobian.outputs)
         model, roots = Linearization(edges, self._parameters, plain=True), columns.chunk(0, columns.count)
@@ -133,7 +149,7 @@ class Fisher(MatrixFree):
         return product
 
     def _diagonal(self, generator: torch.Generator) -> Quantity:
-        return extensions.DiagGGNMC(self._mc_samples, generator) if self._mc_samples else extensions.SumGradSquared()
+        return self._draws.diagonal(generator)
 
 
 def _project(parts: list[tuple[Any, Any, Any]], samples: int) -> list[Tensor | None]:

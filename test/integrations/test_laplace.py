@@ -78,7 +78,7 @@ class MeanAndVariance(nn.Module):
 
 
 @pytest.mark.parametrize("structure", ["diag", "kron"])
-@pytest.mark.parametrize("name", ["heteroscedastic", "bernoulli", "tokens"])
+@pytest.mark.parametrize("name", ["heteroscedastic", "bernoulli", "ignored tokens"])
 def test_other_likelihoods(name, structure, device):
     model, x = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 4)), torch.randn(7, 2)
     if name == "heteroscedastic":
@@ -87,6 +87,7 @@ def test_other_likelihoods(name, structure, device):
         likelihood, y = name, torch.randint(2, (7, 4)).double()
     else:
         likelihood, x, y = CategoricalLikelihood(), torch.randn(7, 5, 2), torch.randint(4, (7, 5))
+        y[::2, 3:] = -100
     arguments = model.double().to(device), likelihood, loader(x.double(), y), structure
     torch.testing.assert_close(curvature(fitted(*arguments, backend=BackjacGGN)), curvature(fitted(*arguments)))
 
