@@ -1,7 +1,8 @@
 """The generalised Gauss-Newton matrix G = Σ_n J_nᵀ H_n J_n of the scalar that is backpropagated.
 
 J is the Jacobian of what enters the extended loss or, with none extended, of the model's output. H is the Hessian of
-the scalar with respect to it.
+the scalar with respect to it. The sampled extensions take a ``likelihood``, a function from the model's outputs to a
+distribution, and G is then the Fisher matrix of that distribution.
 """
 
 from __future__ import annotations
@@ -13,16 +14,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backjac.blocks import Block, Moment
-from backjac.engine import ExactRoot, Objective, Results, SampledRoot
+from backjac.engine import ExactRoot, Likelihood, Objective, Results, SampledRoot
 from backjac.extensions.base import PerSample, Result, Sampled, Subsampled, Summed, plus, require_copies, warn_of_passes
 
 
 class _SampledSubset(Sampled, Subsampled):
     def __init__(
-        self, mc_samples: int = 1, generator: torch.Generator | None = None, subsampling: Iterable[int] | None = None
+        self,
+        mc_samples: int = 1,
+        generator: torch.Generator | None = None,
+        subsampling: Iterable[int] | None = None,
+        *,
+        likelihood: Likelihood | None = None,
     ) -> None:
         super().__init__(subsampling)
-        self.seed = self._draws = SampledRoot(mc_samples, generator)
+        self.seed = self._draws = SampledRoot(mc_samples, generator, likelihood)
 
 
 class _Diagonal(Subsampled, Summed):
@@ -116,7 +122,12 @@ class SqrtGGNMC(Sampled, _Root):
     attribute = "sqrt_ggn_mc"
 
     def __init__(
-        self, mc_samples: int = 1, subsampling: Iterable[int] | None = None, generator: torch.Generator | None = None
+        self,
+        mc_samples: int = 1,
+        subsampling: Iterable[int] | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        likelihood: Likelihood | None = None,
     ) -> None:
         super().__init__(subsampling)
-        self.seed = self._draws = SampledRoot(mc_samples, generator)
+        self.seed = self._draws = SampledRoot(mc_samples, generator, likelihood)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from backjac.blocks import Block, KroneckerSums, Sharing
 from backjac.blocks.kronecker import check_sharing
-from backjac.engine import ExactRoot, Objective, SampledRoot
+from backjac.engine import ExactRoot, Likelihood, Objective, SampledRoot
 from backjac.extensions.base import Extension, Result, Sampled, warn_of_passes
 
 MAX_FACTOR_SIZE = 4096
@@ -49,6 +49,7 @@ class KFAC(Sampled, KroneckerExtension):
             a transposed convolution are those of ``weight.transpose(0, 1)``, as in BackPACK.
         max_size: A larger factor is reduced to its diagonal, a 1-D tensor.
         generator: The source of the draws.
+        likelihood: A function from the model's outputs to the distribution that the labels are drawn from.
     """
 
     attribute = "kfac"
@@ -59,9 +60,11 @@ class KFAC(Sampled, KroneckerExtension):
         sharing: Sharing = "expand",
         max_size: int = MAX_FACTOR_SIZE,
         generator: torch.Generator | None = None,
+        *,
+        likelihood: Likelihood | None = None,
     ) -> None:
         super().__init__(sharing, max_size)
-        self.seed = self._draws = SampledRoot(mc_samples, generator)
+        self.seed = self._draws = SampledRoot(mc_samples, generator, likelihood)
         self.independent = sharing != "expand"
 
 

@@ -79,7 +79,10 @@ def test_the_fisher_matrix_whatever_the_loss(name, device):
         (lambda z, y: F.cross_entropy(z, y, label_smoothing=0.2), 1 / 5),
         (lambda z, y: F.cross_entropy(z, torch.cat([y[:3], y[3:] * 0 - 100])), 1 / 3),
         (lambda z, y: F.mse_loss(z, z.detach() + 1).sqrt(), 1 / 20),
-        (lambda z, y: (z[:, 0].mean() + 2 * z[:, 1].square().mean() - 0.01 * z.exp().mean()) * torch.tensor(8.0), 8 / 5),
+        (
+            lambda z, y: (z[:, 0].mean() + 2 * z[:, 1].square().mean() - 0.01 * z.exp().mean()) * torch.tensor(8.0),
+            8 / 5,
+        ),
         (lambda z, y: sum(-float(n) * z[n, 0] for n in range(5)) / 5, 1 / 5),
         (lambda z, y: torch.stack([z[n, 0] * n for n in range(5)]).mean(), 1 / 5),
     ],
@@ -185,7 +188,7 @@ SHARING = {
 @pytest.mark.parametrize("name", SHARING)
 def test_a_distribution_with_parts_that_all_samples_share(name, samples, device):
     model, x = policy(device, SHARING[name]), randn(device, samples, 3)
-    y = model(x).sample()
+    y = randn(device, *model(x).batch_shape, *model(x).event_shape)
     plain, marked = model(x).log_prob(y), backjac.extend(model)(x).log_prob(y)
     assert_same(marked, plain)
     assert_batch_grad(model, -marked.reshape(samples, -1).sum(1))
@@ -198,7 +201,13 @@ def test_a_distribution_without_a_batch_is_refused(device):
 
 
 @pytest.mark.parametrize(
-    "head", [SHARING["scale"], SHARING["cholesky"], lambda z, _: D.Normal(z[:, 0], z[:, 1].exp()), lambda z, _: D.Laplace(z, 2)]
+    "head",
+    [
+        SHARING["scale"],
+        SHARING["cholesky"],
+        lambda z, _: D.Normal(z[:, 0], z[:, 1].exp()),
+        lambda z, _: D.Laplace(z, 2),
+    ],
 )
 def test_the_default_under_a_negative_log_likelihood(head, device):
     model, x = policy(device, head), randn(device, 5, 3)
@@ -220,7 +229,10 @@ def test_any_other_loss_of_a_distribution_keeps_its_ggn(device):
 @pytest.mark.parametrize("name", SHARING)
 def test_mapping_a_distribution_follows_its_batch(name, device):
     distribution = policy(device, SHARING[name])(randn(device, 4, 3))
-    y, twice = distribution.sample(), lambda tensor: torch.cat([tensor, tensor])
+    y, twice = (
+        randn(device, *distribution.batch_shape, *distribution.event_shape),
+        lambda tensor: torch.cat([tensor, tensor]),
+    )
     assert_same(map_tensors(twice, distribution).log_prob(twice(y)), twice(distribution.log_prob(y)))
 
 

@@ -121,6 +121,7 @@ class Observer(Listener):
         objective = objective_of(backward, self._parts.__contains__)
         if not objective.outputs:
             return None
+        objective.join_batches()  # curvature is a sum over samples, in whichever batch they came
         if quantities := self._choose():
             return Request(objective, quantities, self._receive, self.retain_graph)
         return Request(objective, (), lambda _: None, True) if self.retain_graph else None

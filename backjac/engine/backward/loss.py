@@ -35,7 +35,7 @@ class LossCurvature:
 
     Args:
         objective: The scalar and its outputs.
-        for_ggn: Whether Jᵀ H J is the result. Then it draws a warning if that is zero, or leaves out a parameter.
+        for_ggn: Whether Jᵀ H J is the result. Then `warn` is called.
 
     Attributes:
         cut: The tensors that the loss is a function of.
@@ -51,7 +51,7 @@ class LossCurvature:
         self.terms = self._closed_form(cut)
         self.edges = [term.edge for term in self.terms] if self.terms else cut
         if for_ggn:
-            self._warn()
+            self.warn()
 
     def multiply(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """H v, for one stack ``[V, *shape]`` per edge. None stands for zeros."""
@@ -80,7 +80,8 @@ class LossCurvature:
         from_model = [edge for edge, root in zip(entering, Graph(entering, outputs, stop=outputs).roots) if root]
         return self._reached(list(dict.fromkeys(from_model + outputs)))[1]
 
-    def _warn(self) -> None:
+    def warn(self) -> None:
+        """If the GGN is zero, or leaves out a parameter that the loss reads."""
         objective = self._objective
         if not self.terms and all(map(_is_piecewise_linear, self._reached(self.cut)[0].steps)):
             message = (

@@ -113,11 +113,9 @@ class SampledRoot:
         _register(self, state)
 
     def columns(self, objective: Objective, independent: bool) -> list[Columns]:
-        if self.likelihood:
-            roots = sampled_fisher(objective, self.likelihood)
-        else:  # the Hessians that have a closed form are Fisher matrices already
-            loss = LossCurvature(objective)
-            roots = (not loss.terms and own_fisher(objective)) or loss_roots(objective, independent, loss)
+        roots = (
+            sampled_fisher(objective, self.likelihood) if self.likelihood else _default_roots(objective, independent)
+        )
         signs = dict.fromkeys(root.sign for root in roots)
         return [self._drawn([root for root in roots if root.sign == sign], objective, independent) for sign in signs]
 
@@ -132,6 +130,14 @@ class SampledRoot:
             return [torch.cat([draw[edge] for draw in draws]) / self.mc_samples**0.5 for edge in owners]
 
         return Columns(objective.jacobian(independent, owners), self.mc_samples, chunk, roots[0].sign)
+
+
+def _default_roots(objective: Objective, independent: bool) -> list[Root]:
+    loss = LossCurvature(objective, for_ggn=False)
+    if not loss.terms and (roots := own_fisher(objective)):  # the closed forms are Fisher matrices already
+        return roots
+    loss.warn()
+    return loss_roots(objective, independent, loss)
 
 
 def _added(parts: Iterable[EdgeStacks]) -> EdgeStacks:

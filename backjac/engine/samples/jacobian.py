@@ -137,9 +137,9 @@ def batch_size(owners: Sequence[SampleIndex]) -> int:
     sizes = sorted({each.samples for each in owners})
     if len(sizes) > 1:
         raise BatchError(
-            f"The outputs have differing batch sizes, {sizes}, so they cannot be added up sample by sample. Give each "
-            "forward pass a backward pass of its own (extract(..., accumulate=True) joins them), and let every "
-            "output that enters the loss have the samples on the same axis."
+            f"The outputs have differing batch sizes, {sizes}, so they cannot be added up sample by sample. Name the "
+            "sample of each row with backjac.per_sample(output, ids), or give each forward pass a backward pass of its "
+            "own (extract(..., accumulate=True) joins them). Return an output that all samples share expanded."
         )
     if sizes == [0]:
         raise BatchError("The batch is empty, so there are no samples to report on. Skip empty batches.")
