@@ -35,9 +35,6 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     return result
 
 
-fresh = empty
-
-
 @functools.cache
 def _huge_page_adviser() -> Callable[[int, int, int], object] | None:
     """``madvise(address, length, advice)``, where it knows of huge pages. That is only a hint, so it may fail."""

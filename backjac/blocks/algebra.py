@@ -164,19 +164,23 @@ class SymmetricSum:
 
     def add(self, rows: Tensor) -> None:
         """Add the rows ``[groups, count, size]``."""
-        if cost.multiplies_half(rows, rows) and self._like.dtype == torch.float32:
-            term = wide_product(rows.mT, rows)
-            if self._sum is None:
-                self._sum = term if self._scale == 1 else term.mul_(self._scale)
-            else:
-                self._sum.add_(term, alpha=self._scale)
-            return
-        started, rows = self._sum is not None, rows.to(self._like.dtype)
+        is_half = cost.multiplies_half(rows, rows) and self._like.dtype == torch.float32
+        started = self._sum is not None
         if self._sum is None:
+            if is_half and len(self._strips) == 1:
+                self._sum = wide_product(rows.mT, rows)
+                self._sum = self._sum if self._scale == 1 else self._sum.mul_(self._scale)
+                return
             self._sum = empty(self._shape, self._like)
+        rows = rows if is_half else rows.to(self._like.dtype)
         for strip in self._strips:
             left, right, target = rows[..., strip].mT, rows[..., : strip.stop], self._sum[:, strip, : strip.stop]
-            if len(rows) == 1:
+            if is_half and started:
+                target.add_(wide_product(left, right), alpha=self._scale)
+            elif is_half:
+                term = wide_product(left, right)
+                target.copy_(term if self._scale == 1 else term * self._scale)
+            elif len(rows) == 1:
                 target[0].addmm_(left[0], right[0], beta=started, alpha=self._scale)
             else:
                 target.baddbmm_(left, right, beta=started, alpha=self._scale)
@@ -186,7 +190,8 @@ class SymmetricSum:
         if self._sum is None:
             return self._like.new_zeros(self._shape)
         for strip in self._strips[1:]:
-            self._sum[:, : strip.start, strip] = packed(self._sum[:, strip, : strip.start].contiguous().mT)
+            below = self._sum[:, strip, : strip.start]
+            self._sum[:, : strip.start, strip] = packed(below.contiguous().mT) if below.is_cpu else below.mT
         return self._sum
 
 

@@ -55,7 +55,7 @@ class Block(ABC):
     positions = 1
     may_be_padded = True
     _formed = False  # whether the norms were taken from the values
-    _cancelled: Tensor | None = None  # until it is read: whether norms from Gram matrices lost too many digits
+    _cancellation: Tensor | None = None  # until it is read: positive where norms from Gram matrices lost their digits
 
     def __init__(self, columns: int, samples: int, shape: Sequence[int], like: Tensor) -> None:
         self.columns, self.samples, self.shape = columns, samples, torch.Size(shape)
@@ -101,8 +101,8 @@ class Block(ABC):
     def norms(self) -> Tensor:
         """``[V, N]``: the sum of g² over the parameter."""
         self._moment(Moment.NORMS)
-        if self._cancelled is not None:
-            self._settle(not self._cancelled.is_meta and bool(self._cancelled))
+        if self._cancellation is not None:
+            self._settle(not self._cancellation.is_meta and bool((self._cancellation > 0).any()))
         return self._moments[Moment.NORMS]
 
     def kept(self) -> Block:
@@ -351,8 +351,8 @@ class Block(ABC):
         return self._moments[moment]
 
     def _settle(self, cancelled: bool) -> None:
-        """Act on the value of `_cancelled`."""
-        self._cancelled = None
+        """Form the norms if `_cancellation` turned out positive anywhere."""
+        self._cancellation = None
         if cancelled:
             self._moments.update(self._reduce_values(Moment.NORMS))
 

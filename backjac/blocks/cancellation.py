@@ -19,15 +19,15 @@ _HALF_LIMIT = 256  # Of k². Tensor cores add with an error of about 3e-5, and a
 _WAITING_CHUNKS = 4
 
 
-def has_cancelled(norms: Tensor, terms: Tensor, dtype: torch.dtype) -> Tensor:
-    """A boolean scalar: whether any of the squared ``norms`` has lost more than half of its digits.
+def cancellation(norms: Tensor, terms: Tensor, dtype: torch.dtype) -> Tensor:
+    """Positive for those of the squared ``norms`` that have lost more than half of their digits.
 
     Args:
         norms: As Gram matrices gave them.
         terms: For each, the sum of the squared norms of its terms.
         dtype: That of the operands in the products.
     """
-    return (norms * (_HALF_LIMIT if dtype in cost.HALF else torch.finfo(dtype).eps ** -0.5) < terms).any()
+    return terms.sub(norms, alpha=_HALF_LIMIT if dtype in cost.HALF else torch.finfo(dtype).eps ** -0.5)
 
 
 class CancellationChecks:
@@ -42,10 +42,12 @@ class CancellationChecks:
 
     def after(self, block: Block, action: Callable[[], object]) -> None:
         """Call ``action`` once the block's prepared norms are known to be right: now, or in `finish` at the latest."""
-        if block._cancelled is None or cost.on_cpu(block.device):
+        if block._cancellation is None or cost.on_cpu(block.device):
             action()
             return
-        self._waiting.append((block, block._cancelled, action))
+        if self._waiting and self._waiting[0][1].shape != block._cancellation.shape:
+            self.finish()
+        self._waiting.append((block, block._cancellation, action))
         self._bytes += block._n_bytes
         if self._bytes > _WAITING_CHUNKS * working_bytes(block.device):
             self.finish()
@@ -55,7 +57,7 @@ class CancellationChecks:
         waiting, self._waiting, self._bytes = self._waiting, [], 0
         if not waiting:
             return
-        flags = torch.stack([flag.to(waiting[0][0].device) for _, flag, _ in waiting])
+        flags = (torch.stack([each.to(waiting[0][0].device) for _, each, _ in waiting]) > 0).any((1, 2))
         for (block, _, action), cancelled in zip(waiting, [False] * len(flags) if flags.is_meta else flags.tolist()):
             block._settle(cancelled)
             action()

@@ -67,7 +67,7 @@ def items_per_chunk(elements: int, like: Tensor, chunks: int = 1) -> int:
 
 def chunks_beside(n_bytes: int, device: torch.device) -> int:
     """The chunks in a tile of a block whose operands are that large. On an accelerator, tiles grow with them."""
-    return 1 if on_cpu(device) else 1 + 3 * n_bytes // working_bytes(device)
+    return 1 if on_cpu(device) else 2 + 3 * n_bytes // working_bytes(device)
 
 
 def items_per_product(elements: int, positions: int, like: Tensor) -> int:
@@ -128,8 +128,9 @@ def mixed_gram_cost(positions: tuple[int, int], columns: tuple[int, int], gradie
 
 def triangle_slices(size: int, depth: int, device: torch.device) -> list[slice]:
     """Row strips for a symmetric product with ``depth`` terms per entry. One strip is the full product."""
-    worthwhile = on_cpu(device) and depth >= DEPTH  # or mirroring the triangle costs more than it saves
-    return slices(size, max(STRIP, size // 8) if worthwhile else max(size, 1))
+    if depth < DEPTH or not (on_cpu(device) or min(size, depth // 2) >= 2 * DEPTH):
+        return slices(size, max(size, 1))  # Mirroring the triangle would cost more than it saves.
+    return slices(size, max(STRIP, size // 8) if on_cpu(device) else STRIP * -(-size // (4 * STRIP)))
 
 
 def planar_patches(channels: int, kernel_width: int, output_width: int) -> bool:

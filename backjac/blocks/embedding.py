@@ -80,7 +80,7 @@ class EmbeddingBlock(OuterBlock):
     """``g[v, n, row]`` is the sum of the gradients at the positions where sample n looked that row up."""
 
     @classmethod
-    def of(cls, indices: Tensor, terms: Tensor, size: int, padding_idx: int | None) -> EmbeddingBlock:  # type: ignore[override]
+    def for_lookups(cls, indices: Tensor, terms: Tensor, size: int, padding_idx: int | None) -> EmbeddingBlock:
         """The block for ``indices`` ``[N, T]`` into ``size`` rows, with gradients ``terms`` ``[V, N, T, D]``."""
         source, counts, dtype = indices[None].long() + 1, None, accumulator(terms).dtype
         if padding_idx is not None:

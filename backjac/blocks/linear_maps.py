@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac._memory import fresh
+from backjac._memory import empty
 from backjac.blocks import cost
 from backjac.blocks.algebra import wide_product
 from backjac.blocks.base import Block
@@ -147,7 +147,7 @@ def _panels(block: Block, partners: int) -> Iterator[tuple[slice, Tensor]]:
     size, like = block.shape.numel(), _zeros(block, 0)
     least, most = (cost.items_per_chunk(block.columns * size, like, chunks) for chunks in (1, cost.PANEL_CHUNKS))
     for rows in cost.slices(block.samples, max(least, min(partners, most))):
-        values = fresh((block.columns, rows.stop - rows.start, size), like)
+        values = empty((block.columns, rows.stop - rows.start, size), like)
         block.select(rows).write_to(values)
         yield rows, values
 

@@ -20,7 +20,7 @@ from backjac.blocks.algebra import (
     wide_product,
 )
 from backjac.blocks.base import Block, Moment
-from backjac.blocks.cancellation import has_cancelled
+from backjac.blocks.cancellation import cancellation
 from backjac.blocks.dense import DenseBlock
 from backjac.blocks.factors import two_factors
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
@@ -275,7 +275,7 @@ class OuterBlock(Block):
         results = {Moment.TOTAL: self._total(None)} if wants_total else {}
         if wants_norms:
             results[Moment.NORMS], terms = self._norms_by_gram()
-            self._cancelled = has_cancelled(results[Moment.NORMS], terms, self._operand_dtype)
+            self._cancellation = cancellation(results[Moment.NORMS], terms, self._operand_dtype)
         return results
 
     def _norms_by_gram(self) -> tuple[Tensor, Tensor]:

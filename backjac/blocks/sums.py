@@ -13,7 +13,7 @@ from torch import Tensor
 from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator
 from backjac.blocks.base import Block, Moment
-from backjac.blocks.cancellation import has_cancelled
+from backjac.blocks.cancellation import cancellation
 from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.operands import OuterOperand, join
@@ -150,10 +150,10 @@ class SumBlock(Block):
         crossed = self._sum(a._inner(b, True, True)[:, :, 0, 0] for a, b in itertools.combinations(self.parts, 2))
         results = {Moment.NORMS: torch.add(terms, crossed, alpha=2)}
         is_half = any(isinstance(part, OuterBlock) and part._operand_dtype in cost.HALF for part in self.parts)
-        self._cancelled = has_cancelled(results[Moment.NORMS], terms, torch.bfloat16 if is_half else self.dtype)
+        self._cancellation = cancellation(results[Moment.NORMS], terms, torch.bfloat16 if is_half else self.dtype)
         for part in self.parts:
-            if part._cancelled is not None:
-                self._cancelled, part._cancelled = self._cancelled | part._cancelled, None
+            if part._cancellation is not None:
+                self._cancellation, part._cancellation = self._cancellation.fmax(part._cancellation), None
         if Moment.TOTAL in moments:
             results[Moment.TOTAL] = self._sum(part._moments.pop(Moment.TOTAL) for part in self.parts)
         return results

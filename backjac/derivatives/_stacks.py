@@ -8,7 +8,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from backjac._memory import fresh
+from backjac._memory import empty
 from backjac.blocks import cost
 from backjac.blocks.algebra import tracked
 
@@ -62,7 +62,7 @@ def room_for(mat: Tensor, *operands: Tensor) -> Tensor | None:
     if tracked(mat, *operands) or not cost.worth_a_call(mat.numel(), mat.device):
         return None
     order = (0, *(axis + 1 for axis in memory_order(mat)))
-    return from_memory_order(fresh(mat.permute(order).shape, mat), order)
+    return from_memory_order(empty(mat.permute(order).shape, mat), order)
 
 
 def times(mat: Tensor, factor: Tensor) -> Tensor:

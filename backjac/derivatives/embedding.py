@@ -58,7 +58,9 @@ class EmbeddingDerivatives(Derivatives):
     def _block(self, mat: Tensor) -> Block:
         size, width = self.weight.shape
         indices = self.input.reshape(self.input.shape[:1].numel(), self.input.shape[1:].numel())
-        return EmbeddingBlock.of(indices, mat.reshape(len(mat), *indices.shape, width), size, self._padding_idx)
+        return EmbeddingBlock.for_lookups(
+            indices, mat.reshape(len(mat), *indices.shape, width), size, self._padding_idx
+        )
 
     def _by_frequency(self, mat: Tensor) -> Tensor:
         """Apply ``scale_grad_by_freq``, in both directions, so that the two products stay adjoint."""
@@ -111,7 +113,7 @@ class EmbeddingBagDerivatives(Derivatives):
         return (mat[:, self._bags[1]] * self._coefficients()).sum(2)
 
     def weight_block(self, mat: Tensor) -> Block:
-        return EmbeddingBlock.of(self._bags[1], mat[:, :, None] * self._coefficients(), len(self.weight), -1)
+        return EmbeddingBlock.for_lookups(self._bags[1], mat[:, :, None] * self._coefficients(), len(self.weight), -1)
 
     @cached_property
     def _bags(self) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from backjac._memory import fresh
+from backjac._memory import empty
 from backjac.derivatives._spatial import SpatialDerivatives, register_1d_2d_3d
 from backjac.derivatives._stacks import aten, has_channels_last
 from backjac.derivatives.arguments import Argument, saved
@@ -30,7 +30,7 @@ class MaxPoolDerivatives(SpatialDerivatives):
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
         last = has_channels_last(mat, self._dims)
         lines, winners = self._lines(mat, last), self._winners(last)
-        sums = fresh((*lines.shape[:-1], math.prod(self.input.shape[-self._dims - last :])), lines).zero_()
+        sums = empty((*lines.shape[:-1], math.prod(self.input.shape[-self._dims - last :])), lines).zero_()
         return self._unlined(sums.scatter_add_(-1, winners.expand_as(lines), lines), self.input.shape, last)
 
     def _indices(self) -> Tensor:

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from backjac.blocks import Moment, OuterBlock, add_blocks, cost
+from backjac.blocks.algebra import SymmetricSum
 from test.blocks.cases import CASES, SAMPLES, Maker
 from test.blocks.test_reductions import assert_stands_for, expected_reductions, reductions
 
@@ -135,3 +136,14 @@ def test_only_recent_nvidia_gpus_take_this_path(monkeypatch):
     for capability, expected in ((7, 5), False), ((8, 0), True), ((9, 0), True):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, capability=capability: capability)
         assert has_tensor_cores(gpu) == (expected and torch.version.hip is None)
+
+
+def test_a_large_factor_is_multiplied_in_one_triangle(device, tensor_cores, monkeypatch):
+    monkeypatch.setattr(cost, "DEPTH", 2)
+    monkeypatch.setattr(cost, "STRIP", 2)
+    rows = torch.randn(2, 1, 9, 7, device=device).bfloat16()
+    moment = SymmetricSum(1, 7, 18, rows.float(), 0.5)
+    for part in rows:
+        moment.add(part)
+    assert len(moment._strips) == 4
+    assert_near(moment.result(), 0.5 * (rows.double().mT @ rows.double()).sum(0), 1e-6)
