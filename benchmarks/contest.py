@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-TOLERANCE = 1e-2  # leaves room for TF32, and for a ReLU that rounds to the other side of zero
+TOLERANCE = 1e-2  # leaves room for a ReLU that rounds to the other side of zero
 EACH_ESTIMATE, ALL_ESTIMATES = 1.5, 1.15  # the factors by which a random estimate, and their geometric mean, may be off
 MIN_ROUNDS, MAX_ROUNDS, SECONDS_PER_RACE = 5, 400, 2
 FAR_BEHIND = 1.5

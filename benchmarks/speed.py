@@ -20,8 +20,9 @@ from benchmarks.targets import CELLS
 from benchmarks.tasks import GRADIENT, OURS, TASKS, WORKLOADS
 
 
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def check(task, problem, rivals):
-    """Run everyone once, which also warms them up. Returns the entries that passed, and every outcome."""
+    """Run everyone once, without the rounding of TF32. Returns the entries that passed, and every outcome."""
     entries = {OURS: Entry(task.ours, problem)}
     expected, outcomes = entries[OURS].result(), {OURS: Outcome()}
     if task.judge:
@@ -48,11 +49,11 @@ def measure(cell, args):
     rivals = peers | task.baselines
     if args.no_peers:
         entries, outcomes = {OURS: Entry(task.ours, problem)}, {OURS: Outcome()}
-        entries[OURS].seconds()
     else:
         entries, outcomes = check(task, problem, rivals)
     entries[GRADIENT], outcomes[GRADIENT] = Entry(plain.gradient, problem), Outcome()
-    entries[GRADIENT].seconds()
+    for entry in entries.values() if args.no_peers or args.device.type != "cpu" else [entries[GRADIENT]]:
+        entry.seconds()  # the check has warmed up the others, but on a GPU with other kernels
     for name, seconds in race(entries, args.repeats or cell.repeats, rivals).items():
         outcomes[name].seconds = seconds
 

@@ -13,7 +13,8 @@ def gradient(model, x, y, lossfunc):
 def _sample_gradients(model, x, y, lossfunc):
     parameters = dict(model.named_parameters())
     for sample, target in zip(x.split(1), y.split(1)):
-        yield torch.autograd.grad(lossfunc(model(sample), target) * share(lossfunc, len(x)), parameters)
+        loss = lossfunc(model(sample), target) * share(lossfunc, len(x))
+        yield dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values()))))
 
 
 def _stacked(rows):

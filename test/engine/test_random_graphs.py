@@ -133,8 +133,8 @@ class Chain(nn.Module):
         return history[-1].sin()[:, r.choice([0, slice(None)])]
 
 
-def check(seed, samples, mixes, device):
-    torch.manual_seed(seed)
+def check(seed, samples, mixes, device, values=0):
+    torch.manual_seed(seed + 1000 * values)
     model, x = (
         backjac.extend(Chain(seed, mixes)),
         torch.randn(samples, samples, samples, dtype=torch.float64).to(device),
