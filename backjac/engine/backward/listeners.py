@@ -119,7 +119,6 @@ class Observer(Listener):
 
     def request(self, backward: Backward) -> Request | None:
         objective = objective_of(backward, self._parts.__contains__)
-        objective.join_batches()
         if not objective.outputs:
             return None
         objective.join_batches()  # curvature is a sum over samples, in whichever batch they came
