@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FunctionType
@@ -18,6 +19,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from backjac._buffers import spare_buffers
+from backjac.engine._functions import call_backward
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 T = TypeVar("T")
@@ -198,7 +201,7 @@ def saved(node: Node, name: str) -> Any:
             return getattr(node, unpacked)
     shared = _recomputation.get()
     with shared.first_read(node, name) if shared else contextlib.nullcontext():
-        return _in_own_task(functools.partial(_read, node, name))
+        return _in_own_task(functools.partial(_read, node, name), recomputes=True)
 
 
 class Recomputation:
@@ -271,25 +274,26 @@ _INTACT = _Intact()
 def call(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     """One gradient per entry of ``node.next_functions``, before any sum over broadcast axes."""
     with _INTACT:
-        if not is_custom(node):
-            results = node(*grads)
-            return list(results) if isinstance(results, tuple) else [results]
-        # A custom backward expects what the engine would give it: no None, and tensors that it may overwrite.
-        results = node.apply(*[out.zeros() if g is None else g.clone() for g, out in zip(grads, layouts(node))])
+        if is_custom(node):
+            return call_backward(node, grads)
+        results = node(*grads)
     results = results if isinstance(results, tuple) else (results,)
-    needed = (result for result, needs in zip(results, node.needs_input_grad) if needs)
-    return [None if child is None else next(needed) for child, _ in node.next_functions]
+    return [result.to_dense() if result is not None and result.is_sparse else result for result in results]
 
 
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def _in_own_task(work: Callable[[], T]) -> T:
+def _in_own_task(work: Callable[[], T], recomputes: bool) -> T:
     """Run ``work`` clear of any running backward pass.
 
     Within one, a node skips the gradients that the pass does not need, and a checkpoint gives each tensor only once.
+    If the work ``recomputes`` a checkpointed region, its layers must not update their running statistics again.
     """
+    if recomputes:
+        with _sparing_buffers():
+            return _in_own_task(work, False)
     if not in_backward():
         return work()
     results: list[T] = []
@@ -305,6 +309,20 @@ def _in_own_task(work: Callable[[], T]) -> T:
     return results.pop()
 
 
+@contextlib.contextmanager
+def _sparing_buffers() -> Iterator[None]:
+    """Each module that this thread calls in the block works on copies of its buffers."""
+    thread = threading.get_ident()
+    with contextlib.ExitStack() as stack:
+
+        def spare(module: nn.Module, _: Any) -> None:
+            if module._buffers and threading.get_ident() == thread:
+                stack.enter_context(spare_buffers([module]))
+
+        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(spare))
+        yield
+
+
 def call_stacked(node: Node, stacks: Sequence[Tensor | None], slots: Sequence[int], vmap: bool) -> list[Tensor | None]:
     """`call` for each column of the stacks, for the entries ``slots``. Only some nodes can run under ``vmap``."""
     present = {index: stack for index, stack in enumerate(stacks) if stack is not None}
@@ -314,11 +332,12 @@ def call_stacked(node: Node, stacks: Sequence[Tensor | None], slots: Sequence[in
         return {slot: result for slot in slots if (result := results[slot]) is not None}
 
     count = len(next(iter(present.values())))
-    if vmap and count > 1:
-        results: dict[int, Tensor] = _in_own_task(lambda: torch.vmap(column)(present))
+    recomputes = has_saved_tensor_hooks(node) or type(node) is _C._functions.CopySlices  # which hides what it saved
+    if vmap and count > 1 and not recomputes:
+        results: dict[int, Tensor] = _in_own_task(lambda: torch.vmap(column)(present), False)
     else:
         columns = [
-            _in_own_task(functools.partial(column, {index: _column(stack, v) for index, stack in present.items()}))
+            _in_own_task(functools.partial(column, {i: _column(stack, v) for i, stack in present.items()}), recomputes)
             for v in range(count)
         ]
         results = {s: torch.stack([c[s] for c in columns]) if count > 1 else g[None] for s, g in columns[0].items()}
@@ -333,11 +352,11 @@ def has_saved_tensor_hooks(node: Node) -> bool:
     return any(_is_recomputed(node, name) for name in _tensor_names(node))
 
 
-def math_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """Attention in plain operations, whichever kernels are switched on."""
+def math_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Any:
+    """The output and the weights of attention in plain operations, whichever kernels are switched on."""
     grouped = query.shape[-3] != key.shape[-3]
     attention = torch.ops.aten._scaled_dot_product_attention_math
-    return attention(query, key, value, mask, scale=scale, enable_gqa=grouped)[0]  # type: ignore[no-any-return]
+    return attention(query, key, value, mask, scale=scale, enable_gqa=grouped)
 
 
 # ---- the backward pass ----

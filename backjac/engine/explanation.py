@@ -16,6 +16,7 @@ _WHY = {
     Split.BROADCAST: "broadcast over the samples",
     Split.FACTOR: "a factor of a matrix product",
     Split.ENTRIES: "each entry serves one sample",
+    Split.INDEXED: "its rows are picked by indices",
     Split.ONE_BY_ONE: "no rule separates the samples",
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from backjac.engine._torch import option
+from backjac.engine.graph.indexers import untouched_axes
 from backjac.engine.graph.rule import Axis, NoAxis
 
 Found = int | NoAxis
@@ -55,6 +56,21 @@ def padded(at: Axis) -> Found:
     return _kept(at, not any(option(at.step.node, "pad")[2 * (at.rank - 1 - at.index) :][:2]))
 
 
+def indexed(at: Axis) -> Found:
+    """``x[:, indices]`` keeps the axes before its indices."""
+    return _kept(at, at.index < untouched_axes(at.step.node))
+
+
+def added_along_dim(at: Axis) -> Found:
+    """The second operand is added into the first, whose entries stay where they are."""
+    return along_dim(at) if at.slot else at.index
+
+
+def backward_rows(at: Axis) -> Found:
+    """The backward pass of a layer with independent rows, if only its gradient by the input is used."""
+    return _kept(at, at.index == 0 and at.slot < 2 and at.step.used <= {0})
+
+
 def matrix_product(at: Axis) -> Found:
     left = at.slot == len(at.step.inputs) - 2
     return NoAxis.FACTOR if at.index == (at.rank - 1 if left else at.rank - 2) else at.index
@@ -63,6 +79,11 @@ def matrix_product(at: Axis) -> Found:
 def rows(at: Axis) -> Found:
     """The rows on axis 0 of the first operand are independent."""
     return _kept(at, at.index == 0 and at.slot == 0)
+
+
+def grouped_rows(at: Axis) -> Found:
+    """Of a grouped product, the form whose rows each meet one of several matrices."""
+    return _kept(at, at.index == 0 and at.slot == 0 and at.rank == at.operand_rank == 2)
 
 
 def registered_rows(at: Axis) -> Found:

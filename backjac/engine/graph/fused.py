@@ -5,13 +5,14 @@ Saved tensors are still attached to the graph, so the copy starts from the very 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac.engine._torch import Node, can_save, layouts, math_attention, option, saved
+from backjac.engine._torch import Node, call_stacked, can_save, layouts, math_attention, option, saved
 from backjac.engine.graph.rule import Rule
 
 State = tuple[Tensor, ...]
@@ -28,14 +29,37 @@ def rebuild(node: Node, rule: Rule, plain: bool) -> list[Tensor] | None:
 
 
 def attention(node: Node) -> list[Tensor] | None:
-    if option(node, "dropout_p"):
-        return None  # the kernel's random mask cannot be drawn again
     query, key, value = (saved(node, name) for name in ("query", "key", "value"))
     mask = next((saved(node, name) for name in ("attn_mask", "attn_bias") if can_save(node, name)), None)
+    queries, keys, rate = query.shape[-2], key.shape[-2], option(node, "dropout_p")
     if option(node, "is_causal"):
-        future = query.new_full((query.shape[-2], key.shape[-2]), -torch.inf).triu(1)
+        # CUDA's flash kernel, the only one that takes no mask, aligns the last query with the last key.
+        takes_mask = can_save(node, "attn_mask") or can_save(node, "attn_bias")
+        future = query.new_full((queries, keys), -torch.inf).triu(1 if takes_mask else 1 + keys - queries)
         mask = future if mask is None else mask + future
-    return [math_attention(query, key, value, mask, option(node, "scale"))]
+    output, weights = math_attention(query, key, value, mask, option(node, "scale"))
+    if not rate:
+        return [output]
+    if not value.requires_grad:
+        return None
+    values = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+    return [(weights * _kept_weights(node, weights.shape, value) / (1 - rate)) @ values]
+
+
+@torch.no_grad()
+def _kept_weights(node: Node, shape: torch.Size, value: Tensor) -> Tensor:
+    """The dropout mask ``[N, H, L, S]`` that an attention kernel drew, and which only its backward kernel knows.
+
+    The gradient by the values is Pᵀ u, where P holds the weights after dropout. So unit vectors u read off rows of P.
+    """
+    kept, width, group = value.new_empty(shape, dtype=torch.bool), value.shape[3], shape[1] // value.shape[1]
+    for head, start in itertools.product(range(group), range(0, shape[2], width)):
+        units = layouts(node)[0].zeros(1)
+        (part := units[0, :, head::group, start : start + width]).diagonal(0, 2, 3).fill_(1)
+        (rows,) = call_stacked(node, [units, *[None] * (len(layouts(node)) - 1)], [2], False)
+        assert rows is not None
+        kept[:, head::group, start : start + width] = rows[0].mT[:, :, : part.shape[2]] != 0
+    return kept
 
 
 def weight_norm(node: Node) -> list[Tensor]:
@@ -50,10 +74,12 @@ def hardsigmoid(node: Node) -> list[Tensor]:
 def experts(node: Node) -> list[Tensor] | None:
     """Consecutive runs of the rows of ``x [R, I]``, each times its own matrix of ``weights [E, I, O]``."""
     x, weights = saved(node, "self"), saved(node, "mat2")
+    if weights is None:  # not saved, since x is a constant
+        weights = getattr(node.next_functions[1][0], "variable", None)
     if x is None or weights is None or (x.dim(), weights.dim()) != (2, 3):
         return None
     *runs, rest = x.tensor_split(saved(node, "offs").tolist())
-    products = [run @ weight for run, weight in zip(runs, weights)]
+    products = [run @ weights[expert] for expert, run in enumerate(runs)]
     return [torch.cat([*products, x.new_zeros(len(rest), weights.shape[2])])]
 
 
@@ -77,15 +103,39 @@ _CELLS: list[Cell] = [  # in the order of the kernels' ``mode``
 ]
 
 
-def _unroll(cell: Cell, x: Tensor, state: State, weights: Sequence[Tensor], reverse: bool) -> State:
-    """One layer in one direction over ``x [T, N, I]``: the outputs ``[T, N, H]``, then the last state."""
-    input_bias, hidden_bias = weights[2:] or (None, None)
-    from_input = F.linear(x.contiguous(), weights[0], input_bias).unbind(0)
+def _fused_cell(node: Node, cell: Cell, state: State) -> list[Tensor]:
+    gates = [(saved(node, f"{side}_gates"), saved(node, f"{side}_bias")) for side in ("input", "hidden")]
+    from_input, from_hidden = (products if bias is None else products + bias for products, bias in gates)
+    return list(cell(from_input, from_hidden, state))
+
+
+def lstm_cell(node: Node) -> list[Tensor]:
+    return _fused_cell(node, _lstm_cell, (saved(node, "cx"),) * 2)  # it reads only the second
+
+
+def gru_cell(node: Node) -> list[Tensor]:
+    return _fused_cell(node, _gru_cell, (saved(node, "hx"),))
+
+
+def _unroll(
+    cell: Cell, x: Tensor, state: State, weights: Sequence[Tensor], reverse: bool, batch_sizes: Sequence[int] = ()
+) -> State:
+    """One layer in one direction: the outputs, then the last state.
+
+    ``x`` is ``[T, N, I]`` or, with ``batch_sizes``, the rows of a packed sequence. An odd weight is a projection.
+    """
+    input_bias, hidden_bias = weights[2:4] if len(weights) > 3 else (None, None)
+    from_input = F.linear(x.contiguous(), weights[0], input_bias)
+    terms = from_input.split_with_sizes(batch_sizes) if batch_sizes else from_input.unbind(0)
     outputs = []
-    for term in from_input[::-1] if reverse else from_input:
-        state = cell(term, F.linear(state[0], weights[1], hidden_bias), state)
-        outputs.append(state[0])
-    return torch.stack(outputs[::-1] if reverse else outputs), *state
+    for term in terms[::-1] if reverse else terms:
+        is_whole = len(term) == len(state[0])  # or else the shorter sequences wait
+        active = state if is_whole else tuple(part[: len(term)] for part in state)
+        hidden, *rest = cell(term, F.linear(active[0], weights[1], hidden_bias), active)
+        new = F.linear(hidden, weights[-1]) if len(weights) % 2 else hidden, *rest
+        state = new if is_whole else tuple(torch.cat([part, old[len(term) :]]) for part, old in zip(new, state))
+        outputs.append(new[0])
+    return (torch.cat if batch_sizes else torch.stack)(outputs[::-1] if reverse else outputs), *state
 
 
 def mkldnn_layer(node: Node) -> list[Tensor]:
@@ -97,19 +147,33 @@ def mkldnn_layer(node: Node) -> list[Tensor]:
 
 def _cudnn_rnn(node: Node) -> list[Tensor] | None:
     layers, directions = option(node, "num_layers"), 1 + option(node, "bidirectional")
-    drops = option(node, "dropout") and option(node, "train") and layers > 1
-    if drops or option(node, "batch_sizes") or option(node, "proj_size"):
-        return None
+    if option(node, "dropout") and option(node, "train") and layers > 1:
+        return None  # cuDNN keeps its masks to itself
     x, weights, count = saved(node, "input"), saved(node, "weight"), option(node, "weight_stride0")
     first = [state for state in (saved(node, "hx"), saved(node, "cx")) if state is not None]
-    x = x.transpose(0, 1) if option(node, "batch_first") else x
+    batch_sizes = option(node, "batch_sizes")
+    is_transposed = option(node, "batch_first") and not batch_sizes
+    x = x.transpose(0, 1) if is_transposed else x
     last: list[State] = []
     for layer in range(layers):
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
-            own, state = weights[index * count : (index + 1) * count], tuple(s[index] for s in first)
-            output, *final = _unroll(_CELLS[option(node, "mode")], x, state, own, index % directions == 1)
+            state = tuple(part[index] for part in first)
+            own = _shaped(weights[index * count : (index + 1) * count], x.shape[-1], state[0].shape[-1])
+            output, *final = _unroll(_CELLS[option(node, "mode")], x, state, own, index % directions == 1, batch_sizes)
             outputs.append(output)
             last.append(tuple(final))
-        x = torch.cat(outputs, 2)
-    return [x.transpose(0, 1) if option(node, "batch_first") else x, *map(torch.stack, zip(*last))]
+        x = torch.cat(outputs, -1)
+    return [x.transpose(0, 1) if is_transposed else x, *map(torch.stack, zip(*last))]
+
+
+def _shaped(weights: Sequence[Tensor], inputs: int, hidden: int) -> list[Tensor]:
+    """Under autocast, the kernel gets each weight and bias as one column."""
+    gates = weights[0].numel() // inputs
+    shapes = [
+        (gates, inputs),
+        (gates, hidden),
+        *[(gates,)] * 2 * (len(weights) > 3),
+        (hidden, weights[-1].numel() // hidden),
+    ]
+    return [weight if weight.shape == shape else weight.reshape(shape) for weight, shape in zip(weights, shapes)]

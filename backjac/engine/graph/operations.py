@@ -12,9 +12,8 @@ from backjac.blocks import Block
 from backjac.derivatives import Derivatives
 from backjac.engine import _torch
 from backjac.engine._torch import Layout
-from backjac.engine.graph.rule import INPUT, Binding, Call
-
-Stacks = dict[int, Tensor]  #: ``[V, *shape]`` for some of a step's slots or outputs. A missing entry is zero.
+from backjac.engine.graph.rule import INPUT, Binding, Call, Jvp
+from backjac.engine.graph.rule import Stacks as Stacks
 
 
 def unbroadcast(stack: Tensor, layout: Layout) -> Tensor:
@@ -22,7 +21,22 @@ def unbroadcast(stack: Tensor, layout: Layout) -> Tensor:
     if stack.shape[1:] != layout.shape:
         padded = (len(stack), *[1] * (stack.dim() - 1 - len(layout.shape)), *layout.shape)
         stack = stack.sum_to_size(padded).reshape(len(stack), *layout.shape)
-    return stack.to(layout.device, layout.dtype)
+    fits = stack.dtype is layout.dtype and stack.device == layout.device
+    return stack if fits else stack.to(layout.device, layout.dtype)
+
+
+def aligned(stack: Tensor, rank: int) -> Tensor:
+    """A stack whose vectors broadcast against a tensor of that rank."""
+    missing = rank + 1 - stack.dim()
+    return stack[(slice(None), *[None] * missing)] if missing else stack
+
+
+def expanded(stack: Tensor, layout: Layout) -> Tensor:
+    """An `aligned` stack, with vectors of that layout."""
+    if stack.shape[1:] != layout.shape:
+        stack = stack.expand(stack.shape[0], *layout.shape)
+    fits = stack.dtype is layout.dtype and stack.device == layout.device
+    return stack if fits else stack.to(layout.device, layout.dtype)
 
 
 class Operation:
@@ -47,13 +61,21 @@ class Operation:
             return {}
         step = self.step
         grads = [stacks.get(output) for output in range(len(step.layouts))]
-        vmap = step.rule.vmap and not _torch.has_saved_tensor_hooks(step.node)
-        results = _torch.call_stacked(step.node, grads, slots, vmap)
+        results = _torch.call_stacked(step.node, grads, slots, step.rule.vmap)
         return {slot: result for slot, result in zip(slots, results) if result is not None}
 
     def jvp(self, stacks: Stacks) -> Stacks | None:
         """J v: from stacks for the slots to stacks for the outputs. None if there is no rule for it."""
-        return None
+        results = self._jvp(stacks) if self._jvp else None
+        return results and {output: expanded(stack, self.outputs[output]) for output, stack in results.items()}
+
+    @functools.cached_property
+    def outputs(self) -> Sequence[Layout]:
+        return self.step.layouts
+
+    @functools.cached_property
+    def _jvp(self) -> Jvp | None:
+        return self.step.rule.jvp(self.step) if self.step.rule.jvp and not is_complex(self.step) else None
 
     def vjp_block(self, block: Block) -> Block | None:
         """`vjp` for a step with one operand, if it can keep a block factored."""
@@ -82,10 +104,11 @@ class Layer(Operation):
         return results
 
     def jvp(self, stacks: Stacks) -> Stacks | None:
-        roles, layer, output = self.binding.roles, self.derivatives, self.step.layouts[0]
-        if not stacks.keys() <= roles.keys():
-            return None
-        terms = []
+        roles, output = self.binding.roles, self.outputs[0]
+        is_one_product = self.binding.transposed is not None and next(iter(stacks.values())).shape[0] == 1
+        if is_one_product or not stacks.keys() <= roles.keys():
+            return super().jvp(stacks)
+        layer, terms = self.derivatives, []
         for slot, stack in stacks.items():
             role, stack = roles[slot], stack.mT if slot == self.binding.transposed else stack
             if role == INPUT:

@@ -12,9 +12,13 @@ from torch import Tensor
 
 from backjac.derivatives import Derivatives
 from backjac.engine._torch import Edge, Layout, Node, option
+from backjac.engine.graph.indexers import Indexer
 
 EVERY = range(sys.maxsize)  #: as a group of slots: all of them
 INPUT = "input"  #: the role of a layer's operand that is no parameter
+
+Stacks = dict[int, Tensor]  #: ``[V, *shape]`` for some of a step's slots or outputs. A missing entry is zero.
+Jvp = Callable[[Stacks], Stacks | None]
 
 
 class Operand(Protocol):
@@ -32,11 +36,11 @@ class Call(Protocol):
     @property
     def layouts(self) -> Sequence[Layout]: ...
     @property
-    def input_layouts(self) -> Mapping[int, Layout]: ...
-    @property
     def inputs(self) -> Sequence[Operand | None]: ...
     @property
     def operands(self) -> Sequence[tuple[int, Operand]]: ...
+    @property
+    def input_layouts(self) -> Mapping[int, Layout]: ...
     @property
     def used(self) -> Set[int]: ...
     def describe(self) -> str: ...
@@ -104,6 +108,13 @@ class Rule:
     selects: bool = False
     #: Entries are picked by integers, which may be data though autograd does not count them as operands.
     looks_up: bool = False
+    #: The indices by which it reads its operand or, if it `writes`, writes its second operand into its first.
+    indexer: Callable[[Node], Indexer | None] | None = None
+    writes: bool = False
+    #: What it writes takes the place of what was there, unless its setting ``accumulate`` says otherwise.
+    overwrites: bool = False
+    #: Each entry of an operand is likely to be copied to at most one place, which two calls of the node then show.
+    moves: bool = False
     #: The operation adds its operands, so a vector among them is a bias.
     adds: bool = False
     #: For a matrix product, the names under which its node saves the two factors, which are its last two operands.
@@ -127,6 +138,10 @@ class Rule:
     keeps_factors: bool = False
     #: Which derivative class serves a step, if one does.
     layer: Callable[[Call], Binding | None] | None = None
+    #: J v written out. Without it, a forward sweep differentiates the node's own product.
+    jvp: Callable[[Call], Jvp | None] | None = None
+    #: Its node multiplies by a derivative that the forward kernel computed, so its second derivative looks like zero.
+    hides_curvature: bool = False
     #: Its node has no second derivative, so the class serves even where nodes are preferred.
     needs_layer: bool = False
     #: The `Operation` that computes its products without the node, for the steps that it says it ``serves``.
@@ -153,6 +168,10 @@ class Rule:
     def couples_rows(self, step: Call) -> bool:
         """Whether the step normalises by statistics of the batch."""
         return self.batch_norm and "training" in self.settings and bool(option(step.node, "training"))
+
+    def passes_factors(self, step: Call) -> bool:
+        """`keeps_factors`, for this step: any transpose of a matrix does."""
+        return self.keeps_factors or (self.permutes and len(step.layouts[0].shape) <= 2)
 
     def linear_groups(self, step: Call) -> Sequence[Container[int]]:
         """`linear`, for this step."""

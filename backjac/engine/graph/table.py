@@ -14,7 +14,7 @@ from torch import nn
 
 from backjac import derivatives
 from backjac.engine._torch import Node, aligned_edges, kind_of
-from backjac.engine.graph import axes, bindings, direct, fused, kinds
+from backjac.engine.graph import axes, bindings, direct, fused, indexers, jvps, kinds
 from backjac.engine.graph.bindings import plain, spatial
 from backjac.engine.graph.rule import EVERY, Rule
 
@@ -80,7 +80,7 @@ _add(
 
 # ---- views and copies ----
 
-_view = Rule(uniform=True, vmap=True, **_LINEAR)
+_view = Rule(uniform=True, moves=True, vmap=True, **_LINEAR)
 _add(
     "View UnsafeView ReshapeAlias ReshapeCopy Squeeze Unsqueeze Alias Clone ToCopy",
     _view,
@@ -90,31 +90,33 @@ _add(
     direct=direct.Reshape,
 )
 _add("T", _view, permutes=True, axis=axes.transposed, keeps_factors=True, direct=direct.MatrixTranspose)
-_add("Transpose", _view, permutes=True, axis=axes.transposed, settings=("dim0", "dim1"))
-_add("Permute", _view, permutes=True, axis=axes.permuted, settings=("dims",))
-_add("Slice", _view, selects=True, axis=axes.sliced)
-_add("Select", _view, selects=True, axis=axes.reduced, settings=_DIM)
+_add("Transpose", _view, permutes=True, axis=axes.transposed, settings=("dim0", "dim1"), direct=direct.Permutation)
+_add("Permute", _view, permutes=True, axis=axes.permuted, settings=("dims",), direct=direct.Permutation)
+_add("Slice", _view, selects=True, axis=axes.sliced, jvp=jvps.sliced)
+_add("Select", _view, selects=True, axis=axes.reduced, settings=_DIM, jvp=jvps.selected, direct=direct.Selection)
 _add("ConstantPadNd", _view, axis=axes.padded, settings=("pad",), layer=plain(derivatives.ConstantPadDerivatives))
-_add("Stack", axis=axes.stacked, settings=_DIM, vmap=True, **_LINEAR)
+_add("Stack", axis=axes.stacked, settings=_DIM, moves=True, jvp=jvps.stacked, vmap=True, **_LINEAR)
 _add("Repeat", broadcasts=EVERY, repeats=True, vmap=True, **_LINEAR)
-_add("AsStrided Diagonal MaskedSelect", **_LINEAR)
-_add("SelectBackward SliceBackward", vmap=True)
+_add("AsStrided Diagonal MaskedSelect MaskedScatter PackPaddedSequence", moves=True, **_LINEAR)
+_add("SelectBackward SliceBackward", moves=True, vmap=True, **_LINEAR)
+_add("CopySlices", moves=True)  # any operation in place on a view, most often ``out[:, t] = h``
 
 # ---- entry by entry ----
 
-_entrywise = Rule(elementwise=True, broadcasts=EVERY, vmap=True)
+_entrywise = Rule(elementwise=True, broadcasts=EVERY, vmap=True, jvp=jvps.entrywise)
 _add(
     """Acos Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Digamma Erf Erfc Exp Exp2 Expm1 Floor Lerp Lgamma Log Log10
     Log1P Log2 Logaddexp NanToNum Pow Reciprocal Round Rsqrt Sgn Sign Sin Sinh Sqrt Tan Xlogy
-    EluBackward GeluBackward SigmoidBackward SoftplusBackward TanhBackward ThresholdBackward""",
+    EluBackward GeluBackward SigmoidBackward SoftplusBackward TanhBackward ThresholdBackward
+    LeakyReluBackward HardtanhBackward NativeDropoutBackward""",
     _entrywise,
 )
 _add("Celu Logit", _entrywise, vmap=False)
 _add("Add", _entrywise, adds=True, direct=direct.Sum, settings=("alpha",), **_LINEAR)
 _add("Sub Rsub Neg MaskedFill Where NativeDropout Tril Triu", _entrywise, **_LINEAR)
-_add("Expand", _entrywise, repeats=True, **_LINEAR)
-_add("CopyBackwards", _entrywise, vmap=False, **_LINEAR)
-_add("Mul", _entrywise, linear=_BILINEAR)
+_add("Expand", _entrywise, repeats=True, jvp=jvps.expanded, **_LINEAR)
+_add("CopyBackwards", _entrywise, vmap=False, direct=direct.Copy, **_LINEAR)
+_add("Mul", _entrywise, direct=direct.Product, linear=_BILINEAR)
 _add("Div", _entrywise, linear=({0},))
 _add("Addcmul", _entrywise, linear=({0, 1}, {0, 2}))
 _add("Addcdiv", _entrywise)
@@ -140,35 +142,67 @@ _add("LogSigmoid", _entrywise, layer=plain(derivatives.LogSigmoidDerivatives), v
 _along = Rule(axis=axes.along_dim, settings=_DIM, vmap=True)
 _add("Softmax SafeSoftmax", _along, layer=plain(derivatives.SoftmaxDerivatives))
 _add("LogSoftmax", _along, layer=plain(derivatives.LogSoftmaxDerivatives))
-_add("Cat Cumsum Flip Roll", _along, **_LINEAR)
+_add("Cat", _along, moves=True, jvp=jvps.concatenated, **_LINEAR)
+_add("Flip Roll", _along, moves=True, **_LINEAR)
+_add("Cumsum", _along, **_LINEAR)
+_add("Logcumsumexp", _along, vmap=False)
 _add("Cumprod Glu", _along, vmap=False)
 _add("Sort", _along, **_KINKED)
 _add("Topk", _along, selects=True, **_KINKED)
-_add("Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes", _along, selects=True, **_LINEAR)
+_add(
+    "Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes", _along, selects=True, moves=True, jvp=jvps.split, **_LINEAR
+)
 _add("Unfold", _along, selects=True, vmap=False, **_LINEAR)
-_add("SoftmaxBackwardData LogSoftmaxBackwardData NativeLayerNormBackward MseLossBackward", vmap=True)
+_add("SoftmaxBackwardData LogSoftmaxBackwardData", _along)
+_add("MseLossBackward", vmap=True)
 
 _reduction = Rule(axis=axes.reduced, settings=_DIM, vmap=True)
-_add("Sum Mean", _reduction, uniform=True, **_LINEAR)
-_add("Unbind", _reduction, **_LINEAR)
+_add("Sum", _reduction, uniform=True, jvp=jvps.summed, **_LINEAR)
+_add("Mean", _reduction, uniform=True, jvp=jvps.averaged, **_LINEAR)
+_add("Unbind", _reduction, moves=True, jvp=jvps.unbound, **_LINEAR)
 _add("Max Min Amax Amin", _reduction, **_KINKED)
 _add("Logsumexp Var Std VarMean StdMean LinalgVectorNorm Norm", _reduction)
 _add("Prod", _reduction, vmap=False)
 
 # ---- by indices ----
 
-_add("Gather", _along, selects=True, looks_up=True, **_LINEAR)
-_table: dict[str, Any] = {"looks_up": True, "layer": bindings.indexed_table, "key": bindings.indexes_a_table, **_LINEAR}
-_add("IndexSelect", _along, selects=True, **_table)
-_add("Index", vmap=True, **_table)
-_add("IndexAdd IndexPut ScatterAdd", **_LINEAR)
+_read = Rule(selects=True, looks_up=True, vmap=True, jvp=jvps.picked, **_LINEAR)
+_add("Gather", _read, axis=axes.along_dim, settings=_DIM, indexer=indexers.by_entry)
+_add(
+    "IndexSelect",
+    _read,
+    axis=axes.along_dim,
+    settings=_DIM,
+    indexer=indexers.along_axis,
+    layer=bindings.indexed_table,
+    key=bindings.indexes_a_table,
+)
+_add(
+    "Index",
+    _read,
+    axis=axes.indexed,
+    indexer=indexers.advanced,
+    layer=bindings.indexed_table,
+    key=lambda node: (bindings.indexes_a_table(node), indexers.untouched_axes(node)),
+)
+_write = Rule(writes=True, axis=axes.added_along_dim, settings=_DIM, **_LINEAR)
+_add("IndexAdd", _write, indexer=indexers.along_axis, vmap=True)
+_add("ScatterAdd", _write, indexer=indexers.by_entry, vmap=True)
+_add("IndexReduce", _write, indexer=indexers.along_axis, linear=())
+_add("ScatterReduce", _write, indexer=indexers.by_entry, linear=())
+_overwrite = replace(_write, overwrites=True, selects=True, axis=axes.along_dim)
+_add("IndexCopy", _overwrite, indexer=indexers.along_axis)
+_add("Scatter", _overwrite, indexer=indexers.by_entry)
+_add("IndexPut IndexPutImpl", _overwrite, indexer=indexers.advanced, axis=None)
 _lookup = Rule(looks_up=True, settings=("scale_grad_by_freq", "sparse"))
 _add("Embedding", _lookup, layer=bindings.embedding, **_LINEAR)
 _add("EmbeddingBag", _lookup, layer=bindings.embedding_bag, needs_layer=True, linear=_BILINEAR, kinked=True)
 
 # ---- products ----
 
-_product = Rule(axis=axes.matrix_product, factors=("self", "mat2"), linear=_BILINEAR, vmap=True)
+_product = Rule(
+    axis=axes.matrix_product, factors=("self", "mat2"), linear=_BILINEAR, vmap=True, jvp=jvps.matrix_product
+)
 _biased: dict[str, Any] = {"broadcasts": {0}, "linear": ({0, 1}, {0, 2}), "settings": ("alpha", "beta")}
 _add("Mm", _product, layer=bindings.linear, uniform=True)
 _add("Addmm", _product, factors=("mat1", "mat2"), layer=bindings.linear, uniform=True, **_biased)
@@ -176,13 +210,19 @@ _add("Bmm", _product)
 _add("Baddbmm", _product, factors=("batch1", "batch2"), **_biased)
 _add("Mv", axis=axes.rows, linear=_BILINEAR, vmap=True, layer=bindings.matrix_vector)
 _add("Dot", linear=_BILINEAR, vmap=True)
-_add("GroupedMm", write_out=fused.experts)
+_add("GroupedMm", axis=axes.grouped_rows, linear=_BILINEAR, jvp=jvps.grouped_product, write_out=fused.experts)
 
 # ---- images ----
 
 _rows = Rule(axis=axes.rows)
 _resampling = replace(_rows, uniform=True, **_LINEAR)
 _add("Convolution", _rows, linear=({0, 2}, {1, 2}), uniform=True, layer=bindings.convolution, settings=("transposed",))
+_add("ConvolutionBackward", axis=axes.backward_rows, layer=bindings.convolution_backward, settings=("transposed",))
+_add(
+    """MaxPool2DWithIndicesBackward AvgPool2DBackward AdaptiveAvgPool2DBackward UpsampleNearest2DBackward
+    UpsampleBilinear2DBackward ReflectionPad2DBackward""",
+    axis=axes.backward_rows,
+)
 _add(
     """Im2Col Col2Im PixelShuffle PixelUnshuffle ChannelShuffle UpsampleNearest1D UpsampleNearest2D UpsampleNearest3D
     UpsampleLinear1D UpsampleBilinear2D UpsampleBicubic2D UpsampleTrilinear3D""",
@@ -207,6 +247,7 @@ _add("NativeBatchNormLegitNoTraining", _batch_norm)
 _add("NativeBatchNorm NativeBatchNormLegit CudnnBatchNorm MiopenBatchNorm", _batch_norm, settings=("training",))
 _trailing = Rule(axis=axes.trailing_norm, linear=({1, 2},), settings=("normalized_shape",))
 _add("NativeLayerNorm", _trailing, layer=bindings.layer_norm)
+_add("NativeLayerNormBackward", vmap=True)
 _add("FusedRmsNorm", _trailing, layer=bindings.rms_norm)
 _add("NativeGroupNorm", _rows, linear=({1, 2},), layer=bindings.group_norm)
 _add("WeightNormInterface", write_out_plain=fused.weight_norm)
@@ -221,3 +262,6 @@ _add(
 )
 _add("MkldnnRnnLayer", write_out=fused.mkldnn_layer)
 _add("CudnnRnn", write_out=fused._cudnn_rnn)
+_add("ThnnFusedLstmCell", write_out=fused.lstm_cell)
+_add("ThnnFusedGruCell", write_out=fused.gru_cell)
+_add("CudnnCtcLoss MiopenCtcLoss", hides_curvature=True)

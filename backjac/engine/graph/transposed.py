@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from backjac.engine import _torch
+from backjac.engine._functions import stashed
 from backjac.engine._torch import Layout
 from backjac.engine.graph.operations import Operation, Stacks
 from backjac.engine.graph.rule import Call
-from backjac.errors import UnsupportedError
+from backjac.errors import AmbiguityWarning, UnsupportedError
 
 Linearize = Callable[..., Any]  #: `Linearization`, which in turn needs this module for its forward sweeps
 
 
 def require_differentiable(steps: Iterable[Call], linearize: Linearize) -> None:
-    """Raise if the backward pass of a custom function hides from autograd, which would take it for a constant."""
+    """Raise if the backward pass of a step hides from autograd, which would take it for a constant."""
     for step in steps:
+        if step.rule.hides_curvature:
+            raise UnsupportedError(
+                f"This needs the second derivative of {step.describe()}, which PyTorch lacks for ctc_loss. Ask for a "
+                "first-order quantity, or write that operation in plain ones."
+            )
         if _torch.is_custom(step.node) and not (step.rule.identity or step.rule.reshapes or step.rule.layer):
             try:
                 Transposed(step, linearize)
@@ -27,6 +35,35 @@ def require_differentiable(steps: Iterable[Call], linearize: Linearize) -> None:
                     f"This needs the backward pass of {step.describe()} to be differentiable, and it is not. Write it "
                     "in differentiable operations, without once_differentiable."
                 ) from error
+            _check_constants(step)
+
+
+def _check_constants(step: Call) -> None:
+    """What a custom function computes in its forward and keeps for its backward is a constant to autograd.
+
+    That is right for a mask, and for an argument that needs no gradient. It is wrong for a slope.
+    """
+    constants = [
+        tensor
+        for tensor in stashed(step.node)
+        if type(tensor) is Tensor and tensor.is_floating_point() and not tensor.requires_grad and not _is_mask(tensor)
+    ]
+    if len(constants) <= sum(child is None for child, _ in step.node.next_functions):
+        return
+    cause = (
+        f"This needs the second derivative of {step.describe()}, whose backward uses a tensor that its forward "
+        "computed. Autograd takes that tensor for a constant, and so leaves out the curvature if it depends on the "
+        "input. Save the input with ctx.save_for_backward and compute from it in the backward, or pass a true "
+        "constant to apply() as an argument."
+    )
+    if {tensor.shape for tensor in constants} & {layout.shape for layout in step.input_layouts.values()}:
+        raise UnsupportedError(cause)
+    warnings.warn(cause, AmbiguityWarning, stacklevel=2)
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """Whether it has many entries, and at most three values."""
+    return tensor.is_meta or (tensor.layout == torch.strided and len(tensor.unique()) <= min(3, tensor.numel() // 2))
 
 
 class Transposed:
@@ -34,17 +71,21 @@ class Transposed:
 
     def __init__(self, step: Call, linearize: Linearize) -> None:
         self.outputs, slots = sorted(step.used), [slot for slot, _ in step.operands]
-        custom, operation = _torch.is_custom(step.node), Operation(step)
-        generator = torch.Generator().manual_seed(0)
+        operation, generator = Operation(step), torch.Generator().manual_seed(0)
+        # Some nodes are linear in u without being differentiable at zero: that of logcumsumexp takes log |u|.
+        is_trusted = not _torch.is_custom(step.node) and (step.rule.axis or step.rule.linear or step.rule.vmap)
+        layouts = {output: step.layouts[output] for output in self.outputs}
         seeds = {
-            i: step.layouts[i].noise(generator) if custom else step.layouts[i].placeholder()[None] for i in self.outputs
+            i: (each.placeholder()[None] + 1 if is_trusted else each.noise(generator)) for i, each in layouts.items()
         }
         with torch.enable_grad():
             self.pulled = operation.vjp({i: seed.requires_grad_() for i, seed in seeds.items()}, slots)
         outside = {*step.node.next_functions, *((step.node, output) for output in range(len(step.layouts)))}
         self.linear = linearize(list(self.pulled.values()), list(seeds.values()), outside)
         missing = any(inner.kind == "NotImplemented" for inner in self.linear.graph.steps)
-        if missing or (custom and not self._is_adjoint(seeds, operation.inputs, generator)):
+        if missing or not (
+            is_trusted or step.layouts[0].device.type == "meta" or self._is_adjoint(seeds, operation.inputs, generator)
+        ):
             raise UnsupportedError(
                 f"A forward sweep needs the backward pass of {step.describe()} to be differentiable, and it is not. "
                 'Write it in differentiable operations, or use a quantity that needs only mode="reverse".'

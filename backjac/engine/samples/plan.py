@@ -174,7 +174,7 @@ class _Planner:
         for slot, (below, _) in wiring.operands[position].items():
             if self._sizes.input_layouts[position][slot].shape.numel():
                 origins.setdefault(below, set()).update(origins[position])
-            if position in detours or not wiring.types[position].rule.keeps_factors:
+            if position in detours or not wiring.types[position].rule.passes_factors(Step(self._trace, position)):
                 detours[below] = detours.get(position, position)
 
     def _settle(self, position: int, claims: list[_Claim]) -> None:
@@ -235,7 +235,7 @@ class _Planner:
 
     def _measured_routes(self, step: Step, slots: list[int], by_rule: dict[int, Route]) -> dict[int, Route]:
         outputs, operands, routes = self.routing.owners[step.position], dict(step.operands), {}
-        for slot, owners in measure(step, slots, outputs).items():
+        for slot, owners in measure(step, slots, outputs, exact=self._probe_shared).items():
             # An operation that has no rule, and spreads each entry over a tensor like its own, mixes rows.
             mixes = not owners and slot not in by_rule and operands[slot].layout.shape == step.layouts[0].shape
             parameters = {Step(self._trace, position) for position in self._parameters} if mixes else set()

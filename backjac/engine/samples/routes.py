@@ -10,6 +10,7 @@ import torch
 from backjac.engine.graph.operations import bind, operation_for
 from backjac.engine.graph.rule import INPUT, Axis, Call, NoAxis
 from backjac.engine.graph.steps import Step, Value
+from backjac.engine.samples import moves
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import SampleIndex
 
@@ -22,6 +23,7 @@ class Split(enum.IntEnum):
     BROADCAST = enum.auto()  #: the node's result, before autograd's sum over the samples
     FACTOR = enum.auto()  #: outer products, for a factor of a matrix product
     ENTRIES = enum.auto()  #: the operand's entries have owners, so its stack is taken apart
+    INDEXED = enum.auto()  #: rows are added up by their indices, sample by sample
     ONE_BY_ONE = enum.auto()  #: the last resort: the step runs once per sample
 
 
@@ -48,16 +50,35 @@ def route_by_rule(step: Call, slot: int, outputs: Outputs, is_parameter: bool, i
         return Split.BROADCAST
     elif found[0] is NoAxis.FACTOR and not step.layouts[0].dtype.is_complex:
         return Split.FACTOR
-    return shared_split(step, slot, outputs) if is_parameter else None
+    return shared_split(step, slot, outputs) if is_parameter and not step.rule.moves else None
 
 
 def shared_split(step: Call, slot: int, outputs: Outputs) -> Split:
     """For an operand that serves several samples, where `route_by_rule` has no split."""
-    return Split.ONE_BY_ONE
+    is_indexed = step.rule.indexer or (step.rule.moves and slot in moves.by_node(step, [slot], outputs))
+    return Split.INDEXED if is_indexed else Split.ONE_BY_ONE
 
 
-def measure(step: Call, slots: Sequence[int], outputs: Outputs) -> Mapping[int, SampleIndex | None]:
-    """The owners of these operands in this very forward pass; None for one with an entry that has several."""
+@torch.no_grad()
+def measure(step: Call, slots: Sequence[int], outputs: Outputs, exact: bool = False) -> dict[int, SampleIndex | None]:
+    """The owners of these operands in this very forward pass; None for one with an entry that has several.
+
+    Unless ``exact``, an entry that affects no output may be given to a sample all the same.
+    """
+    samples, found = next(iter(outputs.values())).samples, dict[int, moves.Moves | SampleIndex]()
+    if step.rule.indexer:
+        found = {slot: rows for slot in slots if (rows := moves.by_indices(step, slot, outputs[0]))}
+    elif step.rule.moves:
+        found = moves.by_node(step, slots, outputs, exact)
+    owners = {
+        slot: each if isinstance(each, SampleIndex) else each.owners(step.input_layouts[slot], samples)
+        for slot, each in found.items()
+    }
+    rest = [slot for slot in slots if slot not in owners]
+    return owners | _probe(step, rest, outputs) if rest else owners
+
+
+def _probe(step: Call, slots: Sequence[int], outputs: Outputs) -> dict[int, SampleIndex | None]:
     known = {output: (owners, step.layouts[output]) for output, owners in outputs.items()}
     operation = operation_for(step)  # one of its own, since what it caches now is not differentiable
     return probe(lambda stacks: operation.vjp(stacks, slots), known, step.describe)

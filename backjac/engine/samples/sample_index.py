@@ -94,25 +94,35 @@ class SampleIndex:
         return group_rows(block, self.each([block.samples], self.ids.device), self.samples)
 
 
-def measured(owner: Tensor, samples: int) -> SampleIndex:
-    """Samples given entry by entry, kept exactly so."""
-    return SampleIndex(samples, 1, owner.flatten())
+class _Measured(SampleIndex):
+    """Owners that nobody has tried to simplify yet."""
+
+
+def measured(owner: Tensor, samples: int, inner: int = 1) -> SampleIndex:
+    """Samples given for each run of ``inner`` entries, kept exactly so."""
+    return _Measured(samples, inner, owner.flatten())
 
 
 def agreed(claims: Sequence[SampleIndex], layout: Layout) -> SampleIndex | None:
     """What several uses of one tensor say of its owners together; None if they give an entry to two samples."""
-    first = claims[0]
-    if all(first.same_as(claim) for claim in claims) and (first.ids is None or first.period < layout.shape.numel()):
+    first, shape, width = claims[0], layout.shape, 1
+    is_simple = first.ids is None or (first.period < shape.numel() and not isinstance(first, _Measured))
+    if is_simple and all(first.same_as(claim) for claim in claims):
         return first
     if all(claim.ids is None for claim in claims):
         return None
-    owner = first.each(layout.shape, layout.device)
-    for claim in claims[1:]:
-        other = claim.each(layout.shape, layout.device)
+    while len(shape) > 1 and not any(claim.inner % (width * shape[-1]) for claim in claims):  # whole rows
+        shape, width = shape[:-1], width * shape[-1]
+    owner, *others = (SampleIndex(c.samples, c.inner // width, c.ids).each(shape, layout.device) for c in claims)
+    for other in others:
         if ((owner != other) & (owner != NOBODY) & (other != NOBODY)).any():
             return None
         owner = torch.maximum(owner, other)
-    return next((claim for claim in claims if claim.ids is None), None) or compressed(owner, first.samples)
+    rows = next((claim for claim in claims if claim.ids is None), None)
+    if rows is None:
+        rows = compressed(owner, first.samples)
+        rows.inner *= width
+    return rows
 
 
 def compressed(owner: Tensor, samples: int) -> SampleIndex:

@@ -12,6 +12,7 @@ from backjac._memory import require_room
 from backjac.blocks import BiasBlock, Block, DenseBlock
 from backjac.engine._torch import Layout, option, saved
 from backjac.engine.graph.operations import Layer, Operation, Stacks
+from backjac.engine.samples import moves
 from backjac.engine.samples.probe import non_finite
 from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
@@ -26,6 +27,8 @@ def split(
     if isinstance(operation, Layer) and how is Split.LAYER:
         rows = _rows(owners[0], operation.binding.rows, stacks[0].shape[1:].numel())
         return {slot: rows.gather(block) for slot, block in operation.blocks(stacks, slots).items()}
+    if how is Split.INDEXED:
+        return {slot: _indexed(operation, stacks, owners, slot) for slot in slots}
     if how is Split.FACTOR:
         return {slot: _factor(operation, stacks[0], owners[0], slot) for slot in slots}
     repeats = operation.step.rule.repeats
@@ -98,6 +101,25 @@ def _factor(operation: Operation, stack: Tensor, owners: SampleIndex, slot: int)
     gradients, inputs = (by_sample(t.mT if left else t) for t in (stack, other[None]))
     values = gradients.mT @ inputs if left else inputs.mT @ gradients
     return DenseBlock(values * option(step.node, "alpha", 1))
+
+
+def _indexed(operation: Operation, stacks: Stacks, owners: Mapping[int, SampleIndex], slot: int) -> Block:
+    step, layout, samples = operation.step, operation.inputs[slot], next(iter(owners.values())).samples
+    with torch.no_grad():
+        rows = (
+            moves.by_indices(step, slot, owners[0]) if step.rule.indexer else moves.by_node(step, [slot], owners)[slot]
+        )
+    if not isinstance(rows, moves.Moves):
+        return _one_by_one(operation, stacks, owners, [slot])[slot]
+    reads = step.rule.indexer and not step.rule.writes
+    terms = stacks[0] if reads else operation.vjp_unsummed(stacks, [slot])[slot]
+    terms = terms.reshape(len(terms), -1, rows.width).to(torch.promote_types(terms.dtype, torch.float32))
+    _require_room(len(terms), samples, layout)
+    height = layout.shape.numel() // rows.width
+    places = torch.arange(height, device=terms.device) if rows.places is None else rows.places
+    sums = terms.new_zeros(len(terms), (samples + 1) * height, rows.width)  # the first for rows without an owner
+    sums.index_add_(1, (rows.ids + 1) * height + places, terms)
+    return DenseBlock(sums[:, height:].unflatten(1, (samples, height)).reshape(len(terms), samples, *layout.shape))
 
 
 def _one_by_one(

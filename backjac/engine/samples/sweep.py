@@ -92,7 +92,7 @@ class Sweep:
         step, samples = Step(self._trace, position), self._samples
         operation = self._operations[step]
         if 0 in blocks and (factored := operation.vjp_block(blocks[0])):
-            return {0: factored}
+            return {slots[0]: factored}
         stacks = {i: unbroadcast(block.dense().flatten(0, 1), step.layouts[i]) for i, block in blocks.items()}
         results: dict[int, Block] = {}
         if isinstance(operation, Layer):
