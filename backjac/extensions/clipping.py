@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backjac.blocks import Block, Moment
 from backjac.engine import Objective, Quantity, Results, _torch, compute
-from backjac.errors import UnsupportedError
+from backjac.errors import AmbiguityWarning, UnsupportedError
 from backjac.extensions.base import Summed
 from backjac.extensions.precision import read_all
 
@@ -59,8 +59,18 @@ class ClippedGradSum(Summed):
                 )
         if objective.averages:
             warnings.warn(
-                "ClippedGradSum under a mean: each gradient includes the 1/N when it is compared with max_norm. "
-                'For DP-SGD, use a loss with reduction="sum".',
+                "ClippedGradSum under a mean over samples or tokens: each gradient is divided by their number before "
+                "it is compared with max_norm, so one sample changes all the others. For DP-SGD, use a loss with "
+                'reduction="sum", and divide the clipped sum afterwards.',
+                AmbiguityWarning,
+                stacklevel=2,
+            )
+        if objective.couples_samples:
+            warnings.warn(
+                "ClippedGradSum under a loss that couples the samples, as a contrastive one does: one sample changes "
+                "the gradients of the others, so max_norm does not bound its effect on the sum. For DP-SGD, use a "
+                "sum of the samples' own losses, or make rows that meet one sample with backjac.per_sample.",
+                AmbiguityWarning,
                 stacklevel=2,
             )
 
@@ -73,7 +83,8 @@ class ClippedGradSum(Summed):
 
     def _for_pass(self, objective: Objective) -> Quantity:
         # Keeping every layer's block until all norms are known would keep what checkpointing frees.
-        if not any(map(_torch.has_saved_tensor_hooks, objective.nodes)):
+        objective.check()
+        if not objective.jacobian().graph.is_checkpointed:
             return self
         (squares,) = compute([_SquaredNorms(self)], objective)
         return _WeightedSum(squares, self._weights(squares))
@@ -97,6 +108,7 @@ class ClippedGradSum(Summed):
             warnings.warn(
                 "factor leaves a sample with a norm above max_norm, so noise that is scaled to max_norm does not hide "
                 "it. Scale the factor, or pass the bound that it keeps as max_norm.",
+                AmbiguityWarning,
                 stacklevel=2,
             )
         return weights
