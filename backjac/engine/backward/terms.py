@@ -35,6 +35,7 @@ class Summands:
     def __init__(self, graph: Graph, grads: Sequence[Tensor]) -> None:
         self._factors: list[Number] = []
         self._divisors: list[Number] = []
+        self._multipliers: list[Number] = []
         self._has_mean = False
         paths = [_Path(root, _largest(grad), True) for root, grad in zip(graph.roots, grads) if root]
         seen: set[Value] = set()
@@ -51,8 +52,9 @@ class Summands:
 
     def averages(self, samples: int) -> bool:
         """Whether the sum is divided by a count. A plain number can be one only if it is no less than ``samples``."""
-        divisors = (each for each in self._divisors if not getattr(each, "is_meta", False))
-        return self._has_mean or any(each >= max(samples, 2) for each in divisors)
+        counts = [*self._divisors, *(1.001 / torch.as_tensor(each).float() for each in self._multipliers)]  # rounded
+        counts = [each for each in counts if not getattr(each, "is_meta", False)]
+        return self._has_mean or any(max(samples, 2) <= each < torch.inf for each in counts)
 
     def _below(self, path: _Path) -> list[_Path]:
         (step, output), factor, whole = path
@@ -79,7 +81,8 @@ class Summands:
                 self._divisors.append(_constant(step, "other"))
                 factor = factor / self._divisors[-1]
             elif step.kind == "Mul" and step.is_linear and whole:
-                factor = factor * _constant(step, "other" if step.inputs[0] else "self")
+                self._multipliers.append(_constant(step, "other" if step.inputs[0] else "self"))
+                factor = factor * self._multipliers[-1]
             return [_Path(value, factor, whole and len(operands) == 1) for value in operands]
         self._factors.append(factor)
         return []
