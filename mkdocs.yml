@@ -7,7 +7,8 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
-  - Which quantity: quantities.md
+  - Per-sample gradients and norms: quantities.md
+  - Private training: private-training.md
   - Models and backward passes: models.md
   - Jacobians: jacobians.md
   - Curvature: curvature.md
