@@ -154,6 +154,14 @@ def iterations_and_empty_shards(rank):
     operator = dense.build(GGN, shard(case, rank), group=group)
     dense.close(operator.solve(vector, 0.1), torch.linalg.solve(matrix + 0.1 * torch.eye(76).double(), vector), 1e-8)
     dense.close(operator.eigenpairs(2)[0], torch.linalg.eigvalsh(matrix).flip(0)[:2])
+    alone, seeded = dense.build(GGN, case), torch.Generator().manual_seed  # the first rank's draws count
+    for draw in (
+        lambda op, generator: op.trace(3, generator),
+        lambda op, generator: op.spectral_density(3, 2, generator)[0],
+        lambda op, generator: op.sample(1, 0.1, generator),
+        lambda op, _: op.predictive_variance(case.model, case.x[:1], 0.1),
+    ):
+        dense.close(draw(operator, seeded(rank)), draw(alone, seeded(0)), 1e-8)
     data = dense.batches(case, 4) if rank else []
     dense.close(dense.build(GGN, case, data, group=group) @ vector, matrix @ vector)
     dense.close(dense.build(Kronecker, case, data, kind="ggn", ekfac=True, group=group).trace(), matrix.trace())

@@ -49,19 +49,16 @@ def predicted(
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a module or a function, but got {type(model).__name__}.")
     module = module_of(model)
-    known = dict(module.named_parameters(remove_duplicate=False)) if module is not None else {}
-    if params is None and (missing := [name for name in shapes if name not in known]):
-        raise ValueError(
-            f"The operator is over a parameter '{missing[0]}', which this model does not have by that name. Pass the "
-            "module that the operator was built from, or its parameters as params=, in the order of op.shapes."
-        )
-    parameters = chosen_parameters(model, list(shapes) if params is None else params)
+    parameters = chosen_parameters(model, _by_name(model, list(shapes)) if params is None else params)
     if (found := [p.shape for p in parameters.values()]) != list(shapes.values()):
         raise ValueError(
             f"The operator is over parameters of the shapes {[list(shape) for shape in shapes.values()]}, but those "
             f"of the model, or of params, have {[list(shape) for shape in found]}."
         )
-    if len(devices := {p.device for p in (*known.values(), *parameters.values())}) == 1:
+    if (
+        len(devices := {p.device for p in (*(module.parameters() if module is not None else ()), *parameters.values())})
+        == 1
+    ):
         x = map_tensors(functools.partial(Tensor.to, device=devices.pop()), x)
     unpacked = Call(functools.partial(call, model), x, (), {}, batch_dim_of(module))
     sweeps = Sweeps("predictive_variance", None, False, False)
@@ -74,6 +71,20 @@ def predicted(
         remedy = "Pass diagonal=True, or fewer samples at a time."
         require_room(torch.Size(shape).numel() * like.element_size(), like.device, f"A variance of {shape}", remedy)
         yield Prediction(output, jacobian, like.new_zeros(shape))
+
+
+def _by_name(model: Callable[..., Any], names: list[str]) -> list[tuple[str, Tensor]]:
+    """From the module or, for a function, from the only one among those that it names which has them all."""
+    module = module_of(model)
+    candidates = modules_in(model) if module is None else [module]
+    tables = (dict(each.named_parameters(remove_duplicate=False)) for each in candidates)
+    fitting = [table for table in tables if table.keys() >= set(names)]
+    if len(fitting) != 1:
+        raise ValueError(
+            f"The operator is over parameters such as '{names[0]}', which cannot be found in this model by name. Pass "
+            "the module that the operator was built from, or its parameters as params=, in the order of op.shapes."
+        )
+    return [(name, fitting[0][name]) for name in names]
 
 
 def from_factors(prediction: Prediction, products: Mapping[str, tuple[KroneckerProduct, Tensor]]) -> None:

@@ -198,7 +198,7 @@ class Operator(ABC):
             x: One batch of inputs. A tuple holds positional arguments, and a dict keyword arguments.
             damping: As for `solve`: the precision of the prior.
             diagonal: Give the variances alone.
-            params: The parameters in the order of `shapes`, if the model is a function or names them otherwise.
+            params: The parameters in the order of `shapes`, if they cannot be found by name.
             **options: Those of `solve`.
 
         Returns:

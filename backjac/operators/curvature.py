@@ -37,7 +37,7 @@ _EMPIRICAL: Any = _Default("empirical")
 
 
 class GGN(MatrixFree):
-    """The generalised Gauss-Newton matrix Jᵀ H J of ``lossfunc(model(x), y)``, with all the data as one batch.
+    """The generalised Gauss-Newton matrix Jᵀ H J of ``lossfunc(model(x), y)``, added up over the batches.
 
     J is the Jacobian of what enters the loss, and H the Hessian of the loss by that. Samples may be coupled. One batch
     is linearised once, and again only after it or the model has changed; several take a forward pass in each product.

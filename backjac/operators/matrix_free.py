@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import warnings
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
 from backjac._optional import progress
+from backjac._tf32 import without_tf32
 from backjac.engine import Linearization, Objective, Quantity, columns_per_chunk, compute, without_autocast
 from backjac.errors import ConvergenceWarning, CoupledSamplesError, NonFiniteError, UnsupportedError
 from backjac.operators import _iterative, _lanczos
@@ -217,7 +219,7 @@ class MatrixFree(Operator):
         height = max(1, working_bytes(self.device) // (len(index) * self.dtype.itemsize))
         for start in range(0, len(index), height):
             units = index[start : start + height, None] == index
-            yield start, self._joined(self._apply(self._split(units), "Multiplying"))
+            yield start, self._joined(self._apply(self._split(units), "Multiplying", for_inverse=True))
 
     def _row_products(self, description: str, dampings: Sequence[float] = ()) -> Multiply:
         """The damped product of ``[K, P]`` or ``[P]``, for an iteration, whose progress bar counts the products."""
@@ -226,7 +228,9 @@ class MatrixFree(Operator):
 
         def multiply(rows: Tensor) -> Tensor:
             next(ticks)
-            product = self._joined(self._apply(self._split(torch.atleast_2d(rows)), None)).view(rows.shape)
+            product = self._joined(self._apply(self._split(torch.atleast_2d(rows)), None, bool(dampings))).view(
+                rows.shape
+            )
             return product if shifts is None else product.addcmul_(rows, shifts)
 
         return multiply
@@ -246,17 +250,21 @@ class MatrixFree(Operator):
                 "the operator from model.module for this rank's data alone."
             )
 
-    def _apply(self, stacks: Stacks, description: str | None) -> Stacks:
+    def _apply(self, stacks: Stacks, description: str | None, for_inverse: bool = False) -> Stacks:
+        """An inverse magnifies the rounding of TF32. Forward passes keep the user's setting, and so their values."""
         problem, totals = self._problem, _Totals()
+        precision: Callable[[], Any] = without_tf32 if for_inverse else contextlib.nullcontext
 
         def visit(objective: Objective, generator: torch.Generator) -> None:
             batch = _Batch(self._product(objective, generator), objective)
-            totals.add(batch(stacks))
+            with precision():
+                totals.add(batch(stacks))
             if problem.is_single:
                 self._kept = {problem.epoch: batch}
 
         if all(problem.ranks.gather(problem.epoch in self._kept)):
-            totals.add(self._kept[problem.epoch].again(stacks, problem.model))
+            with precision():
+                totals.add(self._kept[problem.epoch].again(stacks, problem.model))
         else:
             self._kept = {}
             problem.visit(visit, description)

@@ -1,6 +1,7 @@
 """Predictive variances, draws and marginal likelihoods, against dense float64 algebra."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -146,10 +147,32 @@ def test_forms_of_model_and_input(kind, device):
     with torch.inference_mode():
         dense.close(operator.predictive_variance(frozen, {"b": b.cpu(), "a": a.clone()}, 0.1), expected)
     dense.close(operator.predictive_variance(lambda x: model(x, b), a, 0.1, params=chosen), expected)
-    with pytest.raises(ValueError, match="'layer.bias'.*params="):
-        operator.predictive_variance(lambda x: model(x, b), a, 0.1)
+    dense.close(operator.predictive_variance(lambda x: model(x, b), a, 0.1), expected)
+    for unclear in lambda x: model(x, b) or frozen(x, b), model.layer:
+        with pytest.raises(ValueError, match="'layer.bias'.*params="):
+            operator.predictive_variance(unclear, a, 0.1)
     with pytest.raises(ValueError, match="shapes"):
         operator.predictive_variance(model, (a, b), 0.1, params=chosen[::-1])
+
+
+@pytest.mark.parametrize("kind", [Kronecker, Diagonal, GGN])
+def test_a_model_in_bfloat16(kind, case):
+    options = {} if kind is GGN else {"kind": "ggn"}
+    expected = dense.build(kind, case, **options).predictive_variance(case.model, case.x, 1.0)
+    case.model, case.x = case.model.bfloat16(), case.x.bfloat16()
+    found = dense.build(kind, case, **options).predictive_variance(case.model, case.x, 1.0)
+    assert found.dtype == torch.float32
+    dense.close(found.double(), expected, 4 * torch.finfo(torch.bfloat16).eps)
+
+
+def test_the_sweeps_of_a_solve_run_without_tf32(case, monkeypatch, request):
+    backend, seen = torch.backends.cudnn.conv, {"forward": set(), "sweep": set()}
+    request.addfinalizer(functools.partial(setattr, backend, "fp32_precision", backend.fp32_precision))
+    backend.fp32_precision = "tf32"
+    monkeypatch.setattr("backjac.engine.Curvature.ggn", lambda _, v: seen["sweep"].add(backend.fp32_precision) or v)
+    case.model.register_forward_hook(lambda *_: seen["forward"].add(backend.fp32_precision))
+    dense.build(GGN, case, dense.batches(case)).solve(case.x.new_ones(44))
+    assert seen == {"forward": {"tf32"}, "sweep": {"ieee"}} and backend.fp32_precision == "tf32"
 
 
 def test_coupled_samples_have_no_variance_of_their_own(device):
