@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import DenseBlock
-from backjac.derivatives._stacks import widened
+from backjac.blocks.algebra import accumulator, widened
 from backjac.derivatives.base import Derivatives
 
 _CACHE_ENTRIES = 2**18  # a temporary of this size stays in a CPU core's cache
@@ -40,20 +40,19 @@ class BroadcastParameters(Derivatives):
         self, name: str, mat: Tensor, factor: Tensor | None = None, through: Callable[[Tensor], Tensor] = widened
     ) -> DenseBlock:
         """``mat * through(factor)``, summed in at least float32 to ``[V, N, *p.shape]``."""
-        parameter = self.parameter(name)
+        shape = self.parameter(name).shape
         if not self._batched:
             mat, factor = mat[:, None], None if factor is None else factor[None]
-        axes = [axis for axis, size in enumerate(self._aligned_shape(parameter.numel()), 2) if size == 1]
+        axes = [axis for axis, size in enumerate(self._aligned_shape(shape.numel()), 2) if size == 1]
 
         def total(terms: Tensor) -> Tensor:
-            return terms.sum(axes, dtype=torch.promote_types(terms.dtype, torch.float32)) if axes else terms
+            return terms.sum(axes, dtype=accumulator(terms).dtype) if axes else terms
 
         if factor is None:
             sums = total(mat)
+        elif axes and mat.is_cpu and mat.numel() > _CACHE_ENTRIES:
+            rows = max(1, len(factor) * _CACHE_ENTRIES // mat.numel())
+            sums = torch.cat([total(u * through(f)) for u, f in zip(mat.split(rows, 1), factor.split(rows))], 1)
         else:
-            rows = max(1, len(factor))
-            if axes and mat.is_cpu:
-                rows = max(1, rows * _CACHE_ENTRIES // max(1, mat.numel()))
-            parts = [total(u * through(f)) for u, f in zip(torch.split(mat, rows, 1), torch.split(factor, rows))]
-            sums = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        return DenseBlock(sums.reshape(*mat.shape[:2], *parameter.shape))
+            sums = total(mat * through(factor))
+        return DenseBlock(sums if sums.shape[2:] == shape else sums.reshape(*mat.shape[:2], *shape))

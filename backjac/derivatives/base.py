@@ -24,6 +24,8 @@ def _checked(name: str, product: Product) -> Product:
 
     @functools.wraps(product)
     def checked(self: Derivatives, mat: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._call is not None:  # backjac made the stack, and need not make a tensor just to compare shapes with
+            return product(self, mat, *args, **kwargs)
         like = self.parameter(parameter) if parameter else self.input if name == "jac_mat_prod" else self.output
         expected = like.shape
         if mat.dim() == 0 or mat.shape[1:] != expected:
@@ -34,6 +36,17 @@ def _checked(name: str, product: Product) -> Product:
         return product(self, mat, *args, **kwargs)
 
     return checked
+
+
+@functools.cache
+def _block_method(cls: type, name: str) -> str | None:
+    """The most derived rule wins, so that overriding a product also overrides inherited factors."""
+    for base in cls.__mro__:
+        if f"{name}_block" in vars(base):
+            return f"{name}_block"
+        if f"{name}_jac_t_mat_prod" in vars(base):
+            break
+    return None
 
 
 class Derivatives:
@@ -125,12 +138,8 @@ class Derivatives:
 
     def param_block(self, name: str, mat: Tensor) -> Block:
         """The per-row products ``[V, N, *p.shape]`` as a block: factored, if the class knows how."""
-        # The most derived rule wins, so that overriding a product also overrides inherited factors.
-        for cls in type(self).__mro__:
-            if f"{name}_block" in vars(cls):
-                return self._product(f"{name}_block")(mat)  # type: ignore[no-any-return]
-            if f"{name}_jac_t_mat_prod" in vars(cls):
-                break
+        if method := _block_method(type(self), name):
+            return getattr(self, method)(mat)  # type: ignore[no-any-return]
         return DenseBlock(self.param_jac_t_mat_prod(name, mat, sum_batch=False))
 
     def _cached(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:

@@ -50,10 +50,10 @@ def _factor(call: SavedCall, left: bool) -> Tensor:
     names = "mat2", "mat1" if call.saves("mat1") else "self"
     factor: Tensor | None = call.tensor(names[left])
     if factor is not None:
-        return factor
+        return factor.reshape(*call.shape[:-1], factor.shape[1]) if left and len(call.shape) > 2 else factor
     other = call.tensor(names[not left])
     depth = 1 if other is None else other.shape[not left]
-    return call.blank((call.shape[0], depth) if left else (depth, call.shape[1]))
+    return call.blank((*call.shape[:-1], depth) if left else (depth, call.shape[-1]))
 
 
 @register(nn.Linear)
@@ -79,10 +79,7 @@ class LinearDerivatives(AffineDerivatives):
 
     def weight_block(self, mat: Tensor) -> Block:
         """``g[v, n] = sum over positions t of outer(mat[v, n, t], x[n, t])``."""
-        dtype = accumulator(mat, self.input).dtype
-        gradients = OuterOperand(self._by_sample(mat), True, dtype, spare=self._spare(mat))
-        inputs = OuterOperand(self._by_sample(self.input[None]), False, dtype)
-        return OuterBlock(gradients, inputs, (gradients.features, inputs.features))
+        return OuterBlock.of(self._by_sample(mat), self._by_sample(self.input.unsqueeze(0)), self._spare(mat))
 
     def bias_block(self, mat: Tensor) -> Block:
         """``g[v, n] = sum over positions t of mat[v, n, t]``."""

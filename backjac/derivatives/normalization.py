@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from backjac.blocks import Block, DenseBlock
+from backjac.blocks.algebra import widened
 from backjac.derivatives import _stacks
 from backjac.derivatives._broadcast import BroadcastParameters
 from backjac.derivatives._spatial import SpatialDerivatives, register_1d_2d_3d
-from backjac.derivatives._stacks import aten, by_vector, fusable, times, widened
+from backjac.derivatives._stacks import aten, by_vector, fusable, times
 from backjac.derivatives.arguments import Argument, SavedCall, saved, unsaved
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
@@ -24,9 +25,18 @@ def _saved_eps(call: SavedCall) -> float:
     return call.setting("eps") if eps is None else eps
 
 
+def _shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
+
+
 def _row_statistic(name: str) -> Argument[Any]:
     """One value for each row, which the node saves as ``name``."""
-    return Argument(lambda call: call.tensor(name).reshape(call.shape[0], *[1] * (len(call.shape) - 1)), None)
+
+    def read(call: SavedCall) -> Tensor:
+        axes = len(call.setting("normalized_shape"))
+        return _shaped(call.tensor(name), (*call.shape[:-axes], *[1] * axes))
+
+    return Argument(read, None)
 
 
 def _channel_sums(mat: Tensor, x: Tensor, mean: Tensor, inverse_deviation: Tensor) -> DenseBlock:
@@ -50,7 +60,7 @@ class _Normalization(BroadcastParameters):
     Autograd does not always keep ``eps``, so the ``inverse_deviation`` that it saved may stand in for it.
     """
 
-    input = Argument(lambda call: call.tensor("input").reshape(call.shape))
+    input = Argument(lambda call: _shaped(call.tensor("input"), call.shape))
     weight, bias = saved("weight", None), unsaved("bias", None)
     eps = Argument[Any](_saved_eps)
     inverse_deviation = Argument[Any](lambda _: None, None)
@@ -117,6 +127,8 @@ class _TrailingNormalization(_Normalization):
     mean = Argument[Any](lambda _: None, None)
 
     def weight_block(self, mat: Tensor) -> Block:
+        if len(mat) == 1 and mat.is_contiguous() and not _stacks.on_accelerator(mat):
+            return self._row_sums("weight", mat, self._normalized())
         if not _stacks.on_accelerator(mat) or torch.is_grad_enabled() or self.inverse_deviation is None:
             return super().weight_block(mat)
         # Each kernel computes in float32 and stores in the input's dtype, which halves the traffic.
