@@ -174,7 +174,7 @@ class Pass(NamedTuple):
         return batch
 
     def _joined(self, extension: Extension, values: Results) -> dict[Tensor, Result]:
-        results = {p: extension.result(p, value, self.samples) for p, value in values.items()}
+        results = {p: v if isinstance(v, Result) else extension.result(p, v, self.samples) for p, v in values.items()}
         values.clear()
         earlier = self.earlier.results.get(extension.attribute)
         if not earlier:

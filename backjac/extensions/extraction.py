@@ -22,6 +22,7 @@ from backjac.extensions.base import Extension, PerSample, Summed
 from backjac.extensions.batches import Batch, Earlier, Pass, batches_of, continued, was_cleared, was_stepped
 from backjac.extensions.clipping import ClippedGradSum
 from backjac.extensions.precision import narrows_range
+from backjac.extensions.sharding import Shards
 
 
 class extract:
@@ -119,13 +120,15 @@ class Extraction(Listener):
                 "torch.compile, make it inside the extract block, where it runs eagerly. The model must return its "
                 "tensors bare, or in tuples, lists, mappings or dataclasses."
             )
+        if shards := Shards.of(objective, backward, self._options.extensions):
+            objective = shards.stored
         if not objective.parameters:
             return None
         if self._options.debug:
-            print(tabulate(objective.jacobian(independent=False)))
-        return self._request(backward, objective)
+            print(tabulate((shards.graph if shards else objective).jacobian(independent=False)))
+        return self._request(backward, objective, shards)
 
-    def _request(self, backward: Backward, objective: Objective) -> Request:
+    def _request(self, backward: Backward, objective: Objective, shards: Shards | None) -> Request:
         extensions, _, _, retain_graph, accumulate, dtype = self._options
         earlier = self._earlier(objective) if accumulate else Earlier()
         found = _of_empty_batch(objective, extensions)
@@ -135,11 +138,13 @@ class Extraction(Listener):
             (first, earlier), second = retained, backward
             backward = second._replace(roots=(*first.roots, *second.roots), grads=(*first.grads, *second.grads))
             found = compute(extensions, objective := objective_of(backward))
-        keeps = accumulate and (backward.retain_graph or retain_graph) and not backward.inputs
+        keeps = accumulate and (backward.retain_graph or retain_graph) and not (backward.inputs or shards)
         this = Pass(objective, samples, extensions, dtype, accumulate, bool(backward.inputs), earlier)
         store = functools.partial(
             self._store, this, _Retained(backward, earlier) if keeps else None, _gradients_at_risk(objective, dtype)
         )
+        if shards:
+            return Request(shards.graph, shards.quantities, store, retain_graph)
         if found is None:
             quantities = [each if backward.create_graph else each._for_pass(objective) for each in extensions]
             return Request(objective, quantities, store, retain_graph)
@@ -177,7 +182,7 @@ class Extraction(Listener):
             raise UnsupportedError(
                 "This forward pass has been backpropagated before in this batch. Its terms can be joined sample by "
                 "sample only if their backward passes follow each other in one extract block, with retain_graph=True "
-                "and without inputs= or create_graph=True. Add the terms and call backward once."
+                "and without inputs=, create_graph=True or FSDP. Add the terms and call backward once."
             )
         return self._retained
 

@@ -1,0 +1,60 @@
+"""FSDP2's private interface: which tensor of the graph stands for which sharded parameter, and when it has values."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backjac.engine import _torch
+from backjac.engine._trees import tensors_in
+
+
+def sharded_parameters(models: Iterable[nn.Module]) -> dict[Tensor, tuple[Tensor, Tensor]]:
+    """From each parameter that a module under `fully_shard` holds now to the sharded one and the graph's leaf."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not torch.distributed.is_initialized():
+        return {}
+    found = {}
+    for module in (part for model in models for part in model.modules() if isinstance(part, fsdp.FSDPModule)):
+        state = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for entry in (entry for group in filter(None, groups) for entry in group.fsdp_params):
+            sharded, leaf = entry.sharded_param, getattr(entry, "_unsharded_param", None)
+            if leaf is None:  # its module has never run
+                leaf = nn.Parameter(torch.zeros((), dtype=sharded.dtype, device=entry.device).expand(sharded.shape))
+            found[getattr(entry._module_info.module, entry._module_info.param_name)] = sharded, leaf
+    return found
+
+
+class FreedWeights(_torch.DispatchMode):
+    """Calls ``refuse`` before an operation reads a weight whose memory FSDP has freed, which would crash the process.
+
+    Args:
+        weights: For each name, the sharded parameter and the graph's leaf.
+        refuse: Gets the name, and raises.
+    """
+
+    def __init__(self, weights: dict[str, tuple[Tensor, Tensor]], refuse: Callable[[str], None]) -> None:
+        super().__init__()
+        self._refuse = refuse
+        self._sharded = {sharded: name for name, (sharded, _) in weights.items()}
+        self._storages = {leaf.untyped_storage(): name for name, (_, leaf) in weights.items() if leaf.numel()}
+
+    def check(self, tensors: Iterable[Tensor]) -> None:
+        """For tensors that a kernel may read past the dispatcher."""
+        for tensor in tensors:
+            if tensor in self._sharded:  # a recomputation that found it in its module
+                self._refuse(self._sharded[tensor])
+            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+                storage = tensor.untyped_storage()
+                if not storage.nbytes() and storage in self._storages:
+                    self._refuse(self._storages[storage])
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.detach.default:
+            self.check(tensors_in((args, kwargs)))
+        return func(*args, **(kwargs or {}))
