@@ -154,14 +154,14 @@ def clipping_groups(rank):
 
 
 def nothing_stays_unsharded(rank):
-    """When a value is scattered, no more weights are gathered than in a plain pass, and earlier values are gone."""
+    """While values are scattered, FSDP frees its weights as usual, and the values of earlier layers are gone."""
     model, scattered, values, gathered = backjac.extend(shard(Model())), sharding._scattered, [], []
     leaves = []
     for block in model.blocks:
         block.up.register_forward_hook(lambda module, *_: leaves.append(module.weight))
 
     def spy(value, parameter):
-        assert sum(each() is not None for each in values) <= 1
+        assert sum(each() is not None for each in values) < 4  # two for the weight and two for the bias of one layer
         values.append(weakref.ref(value))
         gathered.append([bool(leaf.untyped_storage().nbytes()) for leaf in leaves])
         return scattered(value, parameter)
@@ -206,10 +206,18 @@ def operations_that_need_a_weight(rank):
         nn.utils.parametrizations.weight_norm((model := Model()).blocks[1].up)
         return model
 
-    for make in (custom, normalised):
-        with pytest.raises(UnsupportedError, match="blocks.*reshard_after_forward=False"):
-            backward(backjac.extend(shard(make())), ROWS[rank], *asked())
-        backward(model := backjac.extend(shard(make(), reshard_after_forward=False)), ROWS[rank], *asked())
+    def recurrent():
+        (model := Model()).blocks[1].rnn = nn.LSTM(6, 6, batch_first=True)
+        model.blocks[1].norm.register_forward_hook(lambda *call: model.blocks[1].rnn(call[2])[0])
+        return model.float()  # which oneDNN fuses
+
+    if torch.backends.mkldnn.is_available():
+        with pytest.raises(UnsupportedError, match="blocks.1.rnn"):
+            backward(backjac.extend(shard(recurrent())), ROWS[rank], *asked())
+    with pytest.raises(UnsupportedError, match="blocks.0.down.weight.*reshard_after_forward=False"):
+        backward(backjac.extend(shard(custom())), ROWS[rank], *asked())
+    for make, reshards in ((custom, False), (normalised, True)):
+        backward(model := backjac.extend(shard(make(), reshard_after_forward=reshards)), ROWS[rank], *asked())
         compare(model, rank, shares(make()))
 
 

@@ -55,6 +55,6 @@ class FreedWeights(_torch.DispatchMode):
                     self._refuse(self._storages[storage])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if not func.is_view:
+        if func not in (torch.ops.aten.detach.default, torch.ops.aten.view.default):  # as autograd's accessors make
             self.check(tensors_in((args, kwargs)))
         return func(*args, **(kwargs or {}))

@@ -23,6 +23,7 @@ both_classes = pytest.mark.parametrize("make", [KFAC, DiagonalNewton])
 SETUPS = {
     "checkpointed lora": ({"gradient_checkpointing": True, "lora": True}, 1e-3),
     "float16": ({"scaler": True, "half": True}, 0.1),
+    "bfloat16": ({"bf16": True}, 0.2),
 }
 
 

@@ -27,6 +27,7 @@ class Quantity:
         signed: Whether `reduce` is a sum of squares, so that the negative part of a Hessian can be subtracted.
         retains_graph: Whether the results go on using the graph after the backward pass.
         sees_all_uses: Whether every block must hold all uses of its parameter, even those that its columns miss.
+        communicates: Whether `reduce` talks to other ranks, and so must not be put off.
     """
 
     seed: Seed | None = Gradient()
@@ -35,6 +36,7 @@ class Quantity:
     signed = False
     retains_graph = False
     sees_all_uses = False
+    communicates = False
 
     def check(self, objective: Objective, columns: int) -> None:
         """Raise now, before anything is computed or written, if the quantity cannot be had."""
@@ -61,7 +63,7 @@ class Reduction:
         if any(quantity.sees_all_uses for quantity in quantities):
             self.columns = from_all_outputs(self.columns, objective, independent)
         self.moments = functools.reduce(operator.or_, (quantity.moments for quantity in quantities))
-        self._checks = CancellationChecks()
+        self._checks, self._communicates = CancellationChecks(), any(q.communicates for q in quantities)
         self._partials: dict[int, list[Results]] = {sign: [{} for _ in quantities] for sign in (1, -1)}
         for quantity in quantities:
             if not quantity.signed and any(columns.sign < 0 for columns in self.columns):
@@ -84,6 +86,8 @@ class Reduction:
     def add(self, parameter: Tensor, block: Block, sign: int = 1) -> None:
         block.prepare(self.moments)
         self._checks.after(block, functools.partial(self._reduce, parameter, block, sign))
+        if self._communicates:
+            self._checks.finish()
 
     def _reduce(self, parameter: Tensor, block: Block, sign: int) -> None:
         for quantity, partials in zip(self.quantities, self._partials[sign]):
