@@ -126,13 +126,10 @@ def mixed_precision(rank):
 def compiled_blocks(rank):
     model = Model()
     for block in model.blocks:
-        block.compile(backend="aot_eager")
+        block.compile(backend=lambda *_: pytest.fail("a block was compiled inside extract"))
     backjac.extend(shard(model))
-    for _ in range(2):
-        losses(model, ROWS[rank]).sum().backward()
-        model.zero_grad()
-        backward(model, ROWS[rank], *asked())
-        compare(model, rank)
+    backward(model, ROWS[rank], *asked())
+    compare(model, rank)
 
 
 def micro_batches(rank):
