@@ -45,6 +45,7 @@ def _huge_page_adviser() -> Callable[[int, int, int], object] | None:
     return madvise
 
 
+@functools.cache
 def working_bytes(device: torch.device) -> int:
     """The size of a chunk: within the cache on a CPU, enough to occupy every core of an accelerator."""
     return 8 << 20 if device.type == "cpu" else 256 << 20

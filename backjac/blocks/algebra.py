@@ -36,12 +36,13 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """``left @ right`` for one dtype and equally many axes: in ``out``, or else in memory that is cheap to touch."""
     first, second = left.shape, right.shape
     multiply = torch.mul if first[-1] == 1 else torch.bmm if len(first) == 3 and first[0] == second[0] else torch.matmul
+    if out is None and not (left.is_cpu and 4 * left.numel() * second[-1] > HUGE_PAGE * first[-1]):
+        return multiply(left, right)
     if tracked(left, right):
         return multiply(left, right) if out is None else out.copy_(multiply(left, right))
-    if out is None and left.is_cpu:
-        shape = *map(_broadcast, first[:-2], second[:-2]), first[-2], second[-1]
-        out = empty(shape, left) if 4 * math.prod(shape) > HUGE_PAGE else None
-    return multiply(left, right) if out is None else multiply(left, right, out=out)
+    if out is None:
+        out = empty((*map(_broadcast, first[:-2], second[:-2]), first[-2], second[-1]), left)
+    return multiply(left, right, out=out)
 
 
 def _broadcast(first: int, second: int) -> int:
@@ -68,8 +69,12 @@ def rounded_product(left: Tensor, right: Tensor) -> Tensor:
 
     That halves the memory traffic. float16 has too little range for it.
     """
-    is_rounded = left.dtype == torch.bfloat16 and cost.multiplies_half(left, right)
-    return product(left, right) if is_rounded else wide_product(left, right)
+    dtype = left.dtype
+    if dtype == right.dtype and (
+        dtype not in cost.HALF or (dtype == torch.bfloat16 and cost.has_tensor_cores(left.device))
+    ):
+        return product(left, right)
+    return wide_product(left, right)
 
 
 def weighted(left: Tensor, right: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,16 +124,24 @@ def pooled(vectors: Tensor) -> Tensor:
 
 def sum_of_squares(tensor: Tensor, axes: int | tuple[int, ...]) -> Tensor:
     """The sum of squares over these axes, counted from 0: without a temporary, where that is faster."""
-    along_memory = axes == tensor.dim() - 1 and tensor.stride(-1) == 1
-    if tracked(tensor) or not (along_memory or not cost.on_cpu(tensor.device)):
+    if cost.on_cpu(tensor.device) or tracked(tensor):
         return widened(tensor).square().sum(axes)
-    dtype = torch.float32 if tensor.dtype in cost.HALF else None
-    return torch.linalg.vector_norm(tensor, 2, axes, dtype=dtype).square_()  # type: ignore[no-any-return]
+    return _by_norm(tensor, axes)
 
 
 def squared_norms(vectors: Tensor) -> Tensor:
     """``[..., D] -> [...]``."""
-    return sum_of_squares(vectors, vectors.dim() - 1)  # given -1, torch 2.11 keeps an axis on the meta device
+    last = vectors.ndim - 1  # given -1, torch 2.11 keeps an axis of length 1 on the meta device
+    if vectors.stride(-1) != 1 or (vectors.requires_grad and torch.is_grad_enabled()):
+        return sum_of_squares(vectors, last)
+    return _by_norm(vectors, last)
+
+
+def _by_norm(tensor: Tensor, axes: int | tuple[int, ...]) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(
+        tensor, 2, axes, dtype=torch.float32 if tensor.dtype in cost.HALF else None
+    )
+    return norms.mul_(norms)
 
 
 def column_squares(stack: Tensor) -> Tensor:

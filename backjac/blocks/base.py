@@ -35,6 +35,12 @@ class Moment(enum.Flag):
     NORMS = enum.auto()
     KEPT = enum.auto()
 
+    # Both are used many times for each parameter, and those of Flag are slow.
+    __hash__ = object.__hash__
+
+    def __contains__(self, other: Moment) -> bool:
+        return self._value_ & other._value_ == other._value_
+
 
 class Block(ABC):
     """``g[v, n, *shape]`` for V ``columns`` and N ``samples``.
@@ -58,7 +64,8 @@ class Block(ABC):
     _cancellation: Tensor | None = None  # until it is read: positive where norms from Gram matrices lost their digits
 
     def __init__(self, columns: int, samples: int, shape: Sequence[int], like: Tensor) -> None:
-        self.columns, self.samples, self.shape = columns, samples, torch.Size(shape)
+        self.columns, self.samples = columns, samples
+        self.shape = shape if type(shape) is torch.Size else torch.Size(shape)
         self.dtype, self.device, self._like = like.dtype, like.device, like
         self._moments: dict[Moment, Tensor] = {}
 
@@ -100,9 +107,10 @@ class Block(ABC):
 
     def norms(self) -> Tensor:
         """``[V, N]``: the sum of g² over the parameter."""
-        self._moment(Moment.NORMS)
-        if self._cancellation is not None:
-            self._settle(not self._cancellation.is_meta and bool((self._cancellation > 0).any()))
+        norms = self._moment(Moment.NORMS)
+        if self._cancellation is None:
+            return norms
+        self._settle(not self._cancellation.is_meta and bool((self._cancellation > 0).any()))
         return self._moments[Moment.NORMS]
 
     def kept(self) -> Block:
@@ -194,8 +202,10 @@ class Block(ABC):
 
     def regroup(self, outer: int, samples: int, inner: int) -> Block:
         """Sum rows that are laid out ``[outer, samples, inner]`` into their samples."""
+        if outer == inner == 1 and samples == self.samples:
+            return self
         how = regrouping.regroup(self.columns, self.samples, outer, samples, inner)
-        return self if outer == inner == 1 else self._regrouped(how)
+        return self._regrouped(how)
 
     def spread(self, samples: int) -> Block:
         """Sum all rows, and read the columns as ``[V, samples]``: for a layer that all samples share."""
@@ -277,14 +287,18 @@ class Block(ABC):
         return self._reduce_values(moments)
 
     def _reduce_values(self, moments: Moment) -> dict[Moment, Tensor]:
-        """`_reduce` by forming the values, a tile at a time."""
-        columns, samples, size = self.columns, self.samples, self.shape.numel()
+        """`_reduce` by forming the values: all at once, or else a tile at a time."""
         self._formed = self._formed or Moment.NORMS in moments
-        keeps = Moment.KEPT in moments and Moment.DENSE not in moments and self._is_worth_keeping
-        is_one_tile = 0 < columns * samples <= self._fitting(self._footprint + self._shared_footprint)
-        if is_one_tile and Moment.DENSE not in moments:
-            flat = self._flat()
-            return self._reduce_flat(flat, moments) | ({Moment.KEPT: flat} if keeps else {})
+        if Moment.DENSE in moments:
+            return self._reduce_tiles(moments, keeps=False)
+        keeps = Moment.KEPT in moments and self._is_worth_keeping
+        if not 0 < self.columns * self.samples <= self._fitting(self._footprint + self._shared_footprint):
+            return self._reduce_tiles(moments, keeps)
+        flat = self._flat()
+        return self._reduce_flat(flat, moments) | {Moment.KEPT: flat} if keeps else self._reduce_flat(flat, moments)
+
+    def _reduce_tiles(self, moments: Moment, keeps: bool) -> dict[Moment, Tensor]:
+        columns, samples, size = self.columns, self.samples, self.shape.numel()
         results: dict[Moment, Tensor] = {}
         dense = self._allocate(columns, samples, shape=self.shape) if Moment.DENSE in moments else None
         norms = self._like.new_empty(columns, samples) if Moment.NORMS in moments else None
@@ -314,9 +328,9 @@ class Block(ABC):
 
     def _reduce_flat(self, flat: Tensor, moments: Moment) -> dict[Moment, Tensor]:
         """The norms, the total and the squares, as far as they are wanted, from all of `_flat`."""
-        results = {}
-        if Moment.NORMS in moments:
-            results[Moment.NORMS] = squared_norms(flat)
+        if moments is Moment.NORMS:
+            return {moments: squared_norms(flat)}
+        results = {Moment.NORMS: squared_norms(flat)} if Moment.NORMS in moments else {}
         if Moment.TOTAL in moments:
             results[Moment.TOTAL] = self._unflatten(flat.sum(1, dtype=self.dtype)).contiguous()
         if Moment.SQUARES in moments:

@@ -97,6 +97,7 @@ def memory_cost(dtype: torch.dtype) -> int:
     return HALF_MEMORY if dtype == torch.bfloat16 else 2 * HALF_MEMORY if dtype == torch.float16 else MEMORY
 
 
+@functools.lru_cache(maxsize=1024)
 def prefers_gram(
     sizes: tuple[int, int, int], features: float, count: int, with_total: bool, dtype: torch.dtype, device: torch.device
 ) -> bool:
@@ -170,6 +171,8 @@ def convolution_method(weight: torch.Size, groups: int, positions: int, area: in
         return "unfold" if cpu and len(weight) == 3 and patch > 3 else "grouped"
     if not cpu:
         return "unfold"  # One batched matrix product fills the device, whatever the number of groups.
+    if patch == channels or materialize_cost(positions, filters, patch) < 1 << 18:
+        return "unfold"  # The patches of a 1 x 1 kernel are a view, and small ones do not repay setting up a kernel.
     unfold = materialize_cost(positions, filters, patch) + MEMORY * positions * patch / max(reuse, 1)
     converting = 1.5 * filters * patch + 0.5 * (positions * filters + area * channels)
     multiplying = GROUPED * positions * filters * patch * (1 if channels >= LANES else 2)  # half-empty lanes

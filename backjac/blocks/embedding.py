@@ -20,16 +20,11 @@ class OneHot(OuterOperand):
     """One-hot vectors of length ``size``. The source ``[1, N, T]`` holds index + 1, or 0 for a vector of zeros."""
 
     def __init__(self, source: Tensor, size: int, dtype: torch.dtype, scales: Tensor | None = None) -> None:
-        super().__init__(source, False, dtype)
         self._size, self._scales = size, scales
+        super().__init__(source, False, dtype)
 
-    @property
-    def positions(self) -> int:
-        return self.source.shape[2]
-
-    @property
-    def features(self) -> int:
-        return self._size
+    def _sizes(self) -> tuple[int, int]:
+        return self.source.shape[2], self._size
 
     @property
     def terms(self) -> int:

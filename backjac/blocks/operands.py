@@ -28,6 +28,8 @@ class OuterOperand:
         stacked: Whether it is the gradient side.
         dtype: What to add up in. Where tensor cores multiply a 16-bit source as it is, `vectors` keep its dtype.
         groups: The number of groups.
+        positions: The number of vectors for each column, sample and group.
+        features: The length of a vector.
         spare: Where the two blocks of one layer leave each other the products that both need.
         interleave: k, if `vectors` orders its features ``(k, channel)`` but the parameter ``(channel, k)``.
         is_sequence: Whether each position is an entry of the source, and not a patch of an image.
@@ -48,16 +50,12 @@ class OuterOperand:
         spare: dict[Hashable, Tensor] | None = None,
     ) -> None:
         self.source, self.stacked, self.dtype, self.groups, self.spare = source, stacked, dtype, groups, spare
+        self.positions, self.features = self._sizes()
 
-    @property
-    def positions(self) -> int:
-        """The number of vectors for each column, sample and group."""
-        return math.prod(self.source.shape[2:-1])
-
-    @property
-    def features(self) -> int:
-        """The length of a vector."""
-        return self.source.shape[-1] // self.groups
+    def _sizes(self) -> tuple[int, int]:
+        """`positions` and `features`, for the present source."""
+        shape = self.source.shape
+        return shape[2] if len(shape) == 4 else math.prod(shape[2:-1]), shape[-1] // self.groups
 
     @property
     def terms(self) -> int:
@@ -136,6 +134,7 @@ class OuterOperand:
         side = object.__new__(type(self))
         side.__dict__.update(self.__dict__, _laid_out=None, _in_order=None)
         side.source, side._history = source, (*self._history, key)
+        side.positions, side.features = side._sizes()
         side.spare = None if key is None else self.spare
         return side
 
@@ -229,16 +228,11 @@ class Joined(OuterOperand):
     is_sequence = False
 
     def __init__(self, parts: Sequence[OuterOperand], dtype: torch.dtype) -> None:
-        super().__init__(parts[0].source, parts[0].stacked, dtype, parts[0].groups)
         self._parts = parts
+        super().__init__(parts[0].source, parts[0].stacked, dtype, parts[0].groups)
 
-    @property
-    def positions(self) -> int:
-        return sum(part.positions for part in self._parts)
-
-    @property
-    def features(self) -> int:
-        return self._parts[0].features
+    def _sizes(self) -> tuple[int, int]:
+        return sum(part.positions for part in self._parts), self._parts[0].features
 
     @property
     def n_bytes(self) -> int:

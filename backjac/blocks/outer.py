@@ -35,6 +35,7 @@ class OuterBlock(Block):
     Attributes:
         left: The side that runs along the rows of the parameter, seen as a matrix.
         right: The side that runs along its columns. Exactly one of the two is stacked.
+        layout: Groups, and the rows and columns of each group's matrix.
         counts: ``[1, N, 1]``: how many of each sample's positions are not padding. None if all are.
         folds_bias: Whether the layer's bias acts as the weight of a constant input.
     """
@@ -51,7 +52,11 @@ class OuterBlock(Block):
         size = gradients.source.shape
         super().__init__(size[0], size[1], shape, gradients.like)
         self.left, self.right, self.counts, self.folds_bias = left, right, counts, folds_bias
-        self.positions = left.positions
+        self.positions, self.layout = left.positions, (left.groups, left.features, right.features)
+        # Whether both sides are plain tensors of vectors in one group, and the dtype in which they are multiplied.
+        self._explicit = type(left) is type(right) is OuterOperand and left.groups == 1
+        is_half = cost.multiplies_half(left.source, right.source) and self.dtype == torch.float32
+        self._operand_dtype = left.source.dtype if is_half else self.dtype
 
     @staticmethod
     def of(gradients: Tensor, inputs: Tensor, spare: dict[Hashable, Tensor] | None = None) -> OuterBlock:
@@ -71,11 +76,6 @@ class OuterBlock(Block):
         return self.right if self.left.stacked else self.left
 
     @property
-    def layout(self) -> tuple[int, int, int]:
-        """Groups, and the rows and columns of each group's matrix."""
-        return self.left.groups, self.left.features, self.right.features
-
-    @property
     def use(self) -> Hashable:
         return "outer", self.layout, self.left.stacked
 
@@ -87,9 +87,14 @@ class OuterBlock(Block):
         return OuterBlock(left, right, self.shape, self._joined_counts(blocks), all(b.folds_bias for b in blocks))
 
     def transposed(self) -> Block:
-        if self.layout != (1, *self.shape) or self.right.interleave > 1:
+        groups, height, width = self.layout
+        if groups != 1 or self.shape != (height, width) or self.right.interleave > 1:
             return super().transposed()
-        return OuterBlock(self.right, self.left, self.shape[::-1], self.counts, self.folds_bias)
+        if not self._explicit:
+            return OuterBlock(self.right, self.left, (width, height), self.counts, self.folds_bias)
+        block = self._clone()
+        block.left, block.right, block.layout, block.shape = self.right, self.left, (1, width, height), self.shape[::-1]
+        return block
 
     def yields_total(self, moments: Moment) -> bool:
         if Moment.TOTAL in moments:
@@ -174,17 +179,6 @@ class OuterBlock(Block):
         return result
 
     @property
-    def _explicit(self) -> bool:
-        """Whether both sides are plain tensors of vectors, in one group."""
-        return type(self.left) is type(self.right) is OuterOperand and self.left.groups == 1
-
-    @property
-    def _operand_dtype(self) -> torch.dtype:
-        """The dtype in which the two sides are multiplied."""
-        is_half = self.dtype == torch.float32 and cost.multiplies_half(self.left.source, self.right.source)
-        return self.left.source.dtype if is_half else self.dtype
-
-    @property
     def _n_bytes(self) -> int:
         return self.left.n_bytes + self.right.n_bytes
 
@@ -233,10 +227,10 @@ class OuterBlock(Block):
 
     def _matrices(self) -> tuple[Tensor, Tensor]:
         """Both sides of a block with one column, as ``[N * G, T, D]``."""
-        left, right = self.left, self.right
-        if self._explicit and left.source.dim() == right.source.dim() == 4:
-            return left.cast(left.source)[0], right.cast(right.source)[0]
-        return left.vectors.flatten(0, 2), right.vectors.flatten(0, 2)
+        left, right = self.left.source, self.right.source
+        if self._explicit and left.dtype == right.dtype == self._operand_dtype and left.ndim == right.ndim == 4:
+            return left[0], right[0]
+        return self.left.vectors.flatten(0, 2), self.right.vectors.flatten(0, 2)
 
     def _flat(self) -> Tensor:
         if self.columns == 1:
@@ -314,10 +308,9 @@ class OuterBlock(Block):
 
     def _reduce_values(self, moments: Moment) -> dict[Moment, Tensor]:
         """`_reduce` by forming the values: in bands of rows, if even one value is larger than a chunk."""
-        height = self._fitting(self.right.features)
-        if height >= self.left.features or Moment.DENSE in moments or not self._explicit:
+        if not self._explicit or (height := self._fitting(self.right.features)) >= self.left.features:
             return super()._reduce_values(moments)
-        if Moment.KEPT in moments and self._is_worth_keeping:
+        if Moment.DENSE in moments or (Moment.KEPT in moments and self._is_worth_keeping):
             return super()._reduce_values(moments)
         self._formed, moments = self._formed or Moment.NORMS in moments, moments & ~Moment.KEPT
         bands = cost.slices(self.left.features, height)
@@ -339,7 +332,7 @@ class OuterBlock(Block):
     def _prefers_gram(self, with_total: bool) -> bool:
         """Whether the norms come cheaper without forming the values."""
         groups, height, width = self.layout
-        features = self.gradients.features + self.inputs.features / max(self.columns, 1)
+        features = height + width if self.columns < 2 else self.gradients.features + self.inputs.features / self.columns
         sizes, count = (self.positions, height, width), self.columns * self.samples * groups
         return cost.prefers_gram(sizes, features, count, with_total, self._operand_dtype, self.device)
 

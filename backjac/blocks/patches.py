@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -32,8 +33,13 @@ class Window(NamedTuple):
 
     def stops(self, image: tuple[int, ...]) -> tuple[int, ...]:
         """The number of positions along each axis of an image of that size."""
-        axes = zip(image, self.padding, self.reach, self.stride)
-        return tuple((size + 2 * padding - reach) // stride + 1 for size, padding, reach, stride in axes)
+        return _stops(self, image)
+
+
+@functools.lru_cache(maxsize=1024)
+def _stops(window: Window, image: tuple[int, ...]) -> tuple[int, ...]:
+    axes = zip(image, window.padding, window.reach, window.stride)
+    return tuple((size + 2 * padding - reach) // stride + 1 for size, padding, reach, stride in axes)
 
 
 class Patches(OuterOperand):
@@ -44,21 +50,16 @@ class Patches(OuterOperand):
     def __init__(
         self, source: Tensor, stacked: bool, dtype: torch.dtype, groups: int, window: Window, planar: bool | None = None
     ) -> None:
+        shape, area = source.shape, math.prod(window.kernel)
+        self.window, self.stops, self.channels = window, window.stops(shape[4:]), shape[3] // groups
         super().__init__(source, stacked, dtype, groups)
-        self.window, self.stops = window, window.stops(source.shape[4:])
-        self.channels = source.shape[3] // groups
-        self._pointwise = math.prod(window.kernel) == 1 and not any(window.padding)
+        self._pointwise = area == 1 and not any(window.padding)
         if planar is None:
             planar = cost.planar_patches(self.channels, window.kernel[-1], self.stops[-1])
-        self._planar, self.interleave = planar, 1 if planar else math.prod(window.kernel)
+        self._planar, self.interleave = planar, 1 if planar else area
 
-    @property
-    def positions(self) -> int:
-        return self.source.shape[2] * math.prod(self.stops)
-
-    @property
-    def features(self) -> int:
-        return self.channels * math.prod(self.window.kernel)
+    def _sizes(self) -> tuple[int, int]:
+        return self.source.shape[2] * math.prod(self.stops), self.channels * math.prod(self.window.kernel)
 
     def position_sums(self) -> OuterOperand:
         sums = self._padded(self.source.stride(3) != 1).sum(2, keepdim=True, dtype=self.dtype)
@@ -75,8 +76,9 @@ class Patches(OuterOperand):
             pixels = self.cast(self.source)
             if math.prod(self.window.stride) > 1:
                 pixels = pixels[(..., *(slice(None, None, stride) for stride in self.window.stride))]
-            shape = *pixels.shape[:3], self.groups, self.channels, math.prod(self.stops)
-            return pixels.reshape(shape).permute(0, 1, 3, 2, 5, 4).flatten(3, 4)
+            columns, samples, terms = pixels.shape[:3]
+            pixels = pixels if terms == 1 else pixels.movedim(2, 3)
+            return pixels.reshape(columns, samples, self.groups, self.channels, self.positions).mT
         patches, dims = self._padded(self._planar), len(self.stops)
         for axis in range(dims):
             patches = self._slide(patches, axis)
@@ -135,8 +137,9 @@ class Patches(OuterOperand):
 
     def _slide(self, images: Tensor, axis: int) -> Tensor:
         """A view in which a spatial axis counts positions, and a new last axis runs along the kernel."""
-        window = self.window
-        return images.unfold(5 + axis, window.reach[axis], window.stride[axis])[..., :: window.dilation[axis]]
+        kernel, stride, _, dilation = self.window
+        patches = images.unfold(5 + axis, dilation[axis] * (kernel[axis] - 1) + 1, stride[axis])
+        return patches if dilation[axis] == 1 else patches[..., :: dilation[axis]]
 
 
 def overlap_add(pixels: Tensor, weight: Tensor, window: Window, size: Sequence[int]) -> Tensor:

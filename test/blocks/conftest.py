@@ -5,6 +5,15 @@ from backjac.blocks import cost
 from test.blocks.cases import CASES, Maker
 
 
+@pytest.fixture(autouse=True)
+def _fresh_choices():
+    """Tests patch the cost model, so none may see the choices of another."""
+    choices = cost.prefers_gram
+    choices.cache_clear()
+    yield
+    choices.cache_clear()
+
+
 @pytest.fixture
 def make(device):
     return Maker(device)

@@ -212,3 +212,11 @@ def test_wrong_sizes_are_refused(make):
     }.items():
         with pytest.raises(ValueError, match=message):
             attempt()
+
+
+@pytest.mark.parametrize("stride", [1, (2, 1)])
+def test_the_patches_of_a_pointwise_convolution_are_its_pixels(make, stride):
+    block, values = make.layer(nn.Conv2d(4, 6, 1, stride, groups=2), 4, 3, 2, method="unfold")
+    assert_stands_for(block, values)
+    assert_stands_for(block.merge(2), values.unflatten(1, (3, 2)).sum(2))
+    assert (block.right.vectors.data_ptr() == block.right.source.data_ptr()) == (stride == 1)
