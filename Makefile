@@ -11,7 +11,7 @@ PIP      := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST   := $(BIN)/python -m pytest -n 2 --device $(DEVICE)
 EXAMPLES := $(filter-out examples/_%,$(wildcard examples/*.py)) $(wildcard test/released/examples/*.py)
 
-.PHONY: help demo test coverage lint docs dist examples bench bench-large bench-optim parity peers
+.PHONY: help demo test coverage lint docs dist examples bench bench-attribution bench-large bench-optim parity peers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -45,6 +45,9 @@ bench: $(PEERS) ## Measure speed and memory against other libraries
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.convolution $(ARGS)
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-attribution: $(PEERS) ## Measure influence scores: their speed beside kronfluence, and their quality
+	$(BIN)/python -m benchmarks.attribution $(ARGS)
 
 bench-large: $(PEERS) ## Measure six large models: time in Python and estimated work, or all of it with DEVICE=cuda
 	$(BIN)/python -m benchmarks.large --device $(DEVICE) $(ARGS)

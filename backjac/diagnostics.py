@@ -11,11 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from backjac._buffers import spare_buffers
-from backjac.engine import Objective, Observer, Results, batch_dim_of, compute, recording, tensors_in, unheard
+from backjac.engine import (
+    Objective,
+    Observer,
+    Results,
+    batch_dim_of,
+    compute,
+    map_tensors,
+    recording,
+    tensors_in,
+    unheard,
+)
 from backjac.engine.explanation import Explanation, tabulate
 from backjac.errors import CoupledSamplesError, NotExtendedError
 from backjac.extensions import BatchGrad, BatchL2Grad, SumGradSquared
-from backjac.jacobians._arguments import called, map_tensors
+from backjac.jacobians._arguments import called
 from backjac.jacobians._forward import logits_in
 
 _MOST_READINGS = 16

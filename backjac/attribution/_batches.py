@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -22,11 +21,11 @@ from backjac.operators import Operator
 from backjac.operators._model import Model
 from backjac.operators._reduction import Reduction, Stated
 
+OfBlock = Callable[[Tensor, Block], Tensor]  #: a function of a parameter and its per-sample gradients
+
 
 class _Each(Quantity):
-    """A function of each parameter's block of per-sample gradients."""
-
-    def __init__(self, function: Callable[[Tensor, Block], Tensor]) -> None:
+    def __init__(self, function: OfBlock) -> None:
         self._function = function
 
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
@@ -39,15 +38,19 @@ class Batch(NamedTuple):
     objective: Objective
     scales: Tensor | None
 
-    def each(self, function: Callable[[Tensor, Block], Tensor]) -> list[Tensor]:
+    def each(self, function: OfBlock) -> list[Tensor]:
         """``function(parameter, block)`` for every parameter, in one sweep. The blocks hold the shares."""
         (results,) = compute([_Each(function)], self.objective)
         return [results[parameter] for parameter in self.objective.parameters.values()]
 
-    def total(self, function: Callable[[Tensor, Block], Tensor]) -> Tensor:
+    def total(self, function: OfBlock) -> Tensor:
         """The sum of `each`, on the first parameter's device."""
         total, *terms = self.each(function)
         return sum((term.to(total.device) for term in terms), total)
+
+    def of_rows(self, linear: OfBlock, rows: slice) -> list[Tensor]:
+        """`each`, for the own losses of some samples."""
+        return self.each(lambda parameter, block: self.scaled(linear(parameter, block.select(rows)), 0, rows=rows))
 
     def scaled(self, shares: Tensor, axis: int, power: int = 1, rows: slice = slice(None)) -> Tensor:
         """From a result for the shares of these ``rows``, which are on ``axis``, to that for their own losses."""
@@ -80,7 +83,8 @@ class Losses:
         if params is None and curvature is not None and module is not None:
             known = dict(module.named_parameters(remove_duplicate=False))
             params = list(curvature.shapes) if curvature.shapes.keys() <= known.keys() else None
-        self.model, self.ranks = Model(model, lossfunc, params), Ranks(group)
+        self.model = Model(model, lossfunc, params)
+        self.ranks = Ranks(group, self.model.device)
         if curvature is not None:
             self.model.parameters = _in_order_of(curvature, self.model.parameters)
         self.parameters, self.device = list(self.model.parameters.values()), self.model.device
@@ -118,21 +122,17 @@ class Losses:
             if isinstance(found, Exception):
                 raise found
 
-    def gradients(self, batches: Iterable[Any], count: int) -> Iterator[Tensor]:
-        """``[at most count, P]``: the flat gradients of the samples' own losses, in order."""
+    def gradients(self, batches: Iterable[Any], count: int, linear: OfBlock) -> Iterator[list[Tensor]]:
+        """A ``linear`` map of the samples' own gradients, for each parameter: at most ``count`` samples at a time."""
         for data in batches:
             rows, samples = slice(0, 0), 1
             while rows.stop < samples:  # A large batch runs again for each part, so that no graph is kept meanwhile.
                 with self.on(data) as batch:
                     samples = batch.objective.samples
                     rows = slice(rows.stop, min(rows.stop + count, samples))
-                    flat = self._flat(batch, rows)
+                    stacks = batch.of_rows(linear, rows)
                 del batch
-                yield flat
-
-    def _flat(self, batch: Batch, rows: slice) -> Tensor:
-        parts = batch.each(lambda _, block: block.select(rows).dense().reshape(rows.stop - rows.start, -1))
-        return batch.scaled(torch.cat([part.to(self.device) for part in parts], 1), 0, rows=rows)
+                yield stacks
 
 
 def _in_order_of(curvature: Operator, parameters: dict[str, Tensor]) -> dict[str, Tensor]:

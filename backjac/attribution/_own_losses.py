@@ -7,11 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from backjac.engine import Linearization, Objective, _torch, tensors_in
+from backjac.engine import Linearization, Objective, _torch, map_tensors, tensors_in
 from backjac.engine.backward.roots import owners_at
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.coordinates import layout_of
-from backjac.jacobians._arguments import map_tensors
 from backjac.operators._reduction import Forward
 
 _SLACK = 0.05  #: above the rounding of bfloat16, and far below what a loss gives that was cut in the wrong places

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from backjac._memory import room
 from backjac.attribution._batches import Batch, Losses
+from backjac.attribution._inverse import BlockInverse
 from backjac.attribution._order import concatenated, in_fixed_order, joined
 from backjac.attribution._positions import dots_by_position
-from backjac.blocks import Block, linear_maps
-from backjac.blocks.quadratic import add_quadratic_forms
+from backjac.blocks import linear_maps
 from backjac.engine import tensors_in
 from backjac.errors import BatchError
 from backjac.jacobians._arguments import Params
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _CHUNKS_IN_MEMORY = 3  #: a chunk of queries takes this part of the memory; the rest is for the model and its graph
-_PIECES_IN_A_CHUNK = 8  #: a solve makes several copies, so it gets a piece of a chunk at a time
+_PIECES_IN_A_CHUNK = 8  #: one piece is made ahead, to see whether the chunk is the last
 _LARGEST_CHUNK = 64 << 30  #: bytes, for a device that does not tell its memory
 
 
@@ -108,7 +108,7 @@ def self_influence(
         with losses.together():
             batches = in_fixed_order(train, "train", losses.checks)
         if curvature is None or isinstance(curvature, Stored):
-            form = _quadratic_form(losses.parameters, curvature, dampings)
+            form = BlockInverse(curvature, losses.parameters, dampings).quadratic_form
             parts = _over(batches, losses, lambda batch: batch.scaled(batch.total(form), 0, power=2)[None])
         else:
             parts = list(_by_solves(batches, losses, curvature, dampings))
@@ -132,9 +132,6 @@ def _by_position(vectors: dict[Tensor, Tensor], batch: Batch) -> Tensor:
     return batch.scaled(dots_by_position(batch.objective, vectors), 1)
 
 
-# The queries.
-
-
 def _shared(queries: Iterable[Any], losses: Losses) -> Iterable[Any]:
     """The same queries, once all ranks are known to have them."""
     if losses.ranks.size == 1:
@@ -155,13 +152,13 @@ def _chunks(
     def chunk() -> dict[Tensor, Tensor]:  # one parameter at a time, so that nothing is held twice
         return {parameter: concatenated(pieces.pop(parameter), 0) for parameter in losses.parameters}
 
-    for rows in losses.gradients(losses.shown(queries, "Queries"), -(-capacity // _PIECES_IN_A_CHUNK)):
-        if count + len(rows) > capacity:
+    for stacks in _solved(losses, losses.shown(queries, "Queries"), curvature, dampings, capacity):
+        if count + len(stacks[0]) > capacity:
             yield chunk(), False
             count = 0
-        count += len(rows)
-        for parameter, stack in zip(losses.parameters, _solved(rows, losses, curvature, dampings)):
-            pieces.setdefault(parameter, []).append(stack)
+        count += len(stacks[0])
+        for parameter in reversed(losses.parameters):
+            pieces.setdefault(parameter, []).append(stacks.pop())
     if not count:
         raise BatchError("queries holds no sample. Pass at least one.")
     yield chunk(), True
@@ -174,43 +171,30 @@ def _capacity(losses: Losses) -> int:
     return min(losses.ranks.gather(max(1, int(budget / max(1, size)))))
 
 
-def _solved(rows: Tensor, losses: Losses, curvature: Operator | None, dampings: list[float]) -> Iterator[Tensor]:
-    """``(A + damping I)⁻¹`` times ``[K, P]``, as ``[K, *p.shape]`` for each parameter, in memory of its own."""
-    if curvature is not None:
-        (rows,) = losses.ranks.sum([rows / losses.ranks.size]) if losses.ranks.size > 1 else [rows]  # equal to the bit
-        rows = curvature.solve(rows.mT, dampings).mT.to(rows.dtype)
-    parts = rows.split_with_sizes([parameter.numel() for parameter in losses.parameters], 1)
-    for parameter, part, damping in zip(losses.parameters, parts, dampings):
-        stack = part.to(parameter.device).reshape(len(rows), *parameter.shape)
-        yield stack / (1 + damping) if curvature is None else stack.clone()
+def _solved(
+    losses: Losses, queries: Iterable[Any], curvature: Operator | None, dampings: list[float], capacity: int
+) -> Iterator[list[Tensor]]:
+    """``(A + damping I)⁻¹ g_q`` for a piece of a chunk at a time, as ``[K, *p.shape]`` for each parameter."""
+    count, ranks = -(-capacity // _PIECES_IN_A_CHUNK), losses.ranks
+    if curvature is None or isinstance(curvature, Stored):
+        yield from losses.gradients(queries, count, BlockInverse(curvature, losses.parameters, dampings).solve)
+        return
+    for rows in _flat_gradients(losses, queries, count):
+        (total,) = ranks.sum([rows])  # The operator wants the same bits from all ranks.
+        stacks = curvature.unflatten(curvature.solve(total.mT / ranks.size, dampings))
+        yield [stack.clone() for stack in stacks]  # each in memory of its own
 
 
-# Each sample with itself.
-
-
-def _quadratic_form(
-    parameters: list[Tensor], curvature: Stored | None, dampings: list[float]
-) -> Callable[[Tensor, Block], Tensor]:
-    """One parameter's term of the score, ``[N]``, from its block."""
-    damping_of = dict(zip(parameters, dampings))
-    if curvature is None:
-        return lambda parameter, block: block.norms()[0] / (1 + damping_of[parameter])
-    spectra = [product.eigenvalues() + damping for product, damping in zip(curvature._decomposed(), dampings)]
-    curvature._require([(spectrum != 0).all() for spectrum in spectra], "singular", dampings)
-    inverses = dict(zip(parameters, zip(curvature._decomposed(), map(Tensor.reciprocal_, spectra))))
-
-    def form(parameter: Tensor, block: Block) -> Tensor:
-        forms = torch.zeros(block.samples, 1, dtype=block.dtype, device=block.device)
-        add_quadratic_forms(forms, block, *inverses[parameter])
-        return forms[:, 0]
-
-    return form
+def _flat_gradients(losses: Losses, batches: Iterable[Any], count: int) -> Iterator[Tensor]:
+    """``[at most count, P]``."""
+    for stacks in losses.gradients(batches, count, lambda _, block: block.dense().reshape(block.samples, -1)):
+        yield torch.cat([stack.to(losses.device) for stack in stacks], 1)
 
 
 def _by_solves(batches: Iterable[Any], losses: Losses, curvature: Operator, dampings: list[float]) -> Iterator[Tensor]:
     """``[1, N]`` for some samples at a time. The ranks take turns, since the operator's products need them all."""
     ranks = losses.ranks
-    gradients = losses.gradients(losses.shown(batches, "Scoring"), -(-_capacity(losses) // _PIECES_IN_A_CHUNK))
+    gradients = _flat_gradients(losses, losses.shown(batches, "Scoring"), -(-_capacity(losses) // _PIECES_IN_A_CHUNK))
     while True:
         with losses.together():
             own = next(gradients, None)

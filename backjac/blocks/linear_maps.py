@@ -1,4 +1,4 @@
-"""Linear functions of a block's values, applied to its factors: products with given vectors, and random projections."""
+"""Linear functions of a block's values, applied to its factors: inner products, rotations, random projections."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from backjac.blocks.algebra import wide_product
 from backjac.blocks.base import Block
 from backjac.blocks.dense import ZeroBlock
 from backjac.blocks.embedding import OneHot
+from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.outer import OuterBlock
 from backjac.blocks.sums import SumBlock
@@ -55,6 +56,20 @@ def _dots_by_factors(block: OuterBlock, count: int) -> bool:
     """Each vector costs as much as one more weight gradient, so many are better met by forming a few values."""
     is_lookup = isinstance(block.inputs, OneHot)
     return is_lookup or count * block.positions <= block.positions + cost.MEMORY
+
+
+def in_eigenbasis(block: Block, product: KroneckerProduct) -> Tensor:
+    """``[V * N, *product.sizes]``: the values along the eigenvectors of a decomposed product."""
+    if (
+        not isinstance(block, OuterBlock)
+        or isinstance(block.inputs, OneHot)
+        or block.layout != (1, *product.sizes)
+        or block.positions >= min(product.sizes)  # the factors are no smaller than their product
+    ):
+        return product.to_eigenbasis(block.dense())
+    sides = (side.ordered[:, :, 0].to(product.eigenvalues().dtype) for side in (block.left, block.right))
+    left, right = (side if basis is None else side @ basis for side, basis in zip(sides, product.bases))
+    return wide_product(left.mT, right).flatten(0, 1)
 
 
 def projected(block: Block, size: int, seed: int) -> Tensor:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from backjac.engine import tensors_in
+from backjac.engine import map_tensors as map_tensors
 
 Model = Callable[..., Any]
 Params = str | Tensor | Iterable[str | Tensor | tuple[str, Tensor]] | Mapping[str, Tensor] | None
@@ -98,23 +96,3 @@ def named_parameters(model: Model, params: Params) -> dict[str, Tensor]:
             "pass them: params=dict(model.named_parameters())."
         )
     return chosen
-
-
-def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """``tree`` with each tensor in its nested tuples, lists, dictionaries and dataclasses changed."""
-    if isinstance(tree, Tensor):
-        return change(tree)
-    if not tensors_in(tree):
-        return tree
-    if isinstance(tree, tuple | list):
-        items = [map_tensors(change, item) for item in tree]
-        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    if isinstance(tree, MutableMapping):
-        tree = copy.copy(tree)
-        for key in list(tree):
-            tree[key] = map_tensors(change, tree[key])
-    elif dataclasses.is_dataclass(tree):
-        tree = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            object.__setattr__(tree, field.name, map_tensors(change, getattr(tree, field.name, None)))  # even if frozen
-    return tree

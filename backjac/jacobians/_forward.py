@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from backjac._buffers import spare_buffers
-from backjac.engine import SampleIndex, SampleJacobian, batch_among, batch_dim_of, recording, tensors_in
+from backjac.engine import SampleIndex, SampleJacobian, batch_among, batch_dim_of, map_tensors, recording, tensors_in
+from backjac.engine.backward.outputs import stated_marks
 from backjac.engine.graph.linearization import as_edges
 from backjac.errors import UnusedInputError
-from backjac.jacobians._arguments import Model, Params, called, map_tensors, module_of, modules_in, named_parameters
+from backjac.jacobians._arguments import Model, Params, called, module_of, modules_in, named_parameters
 from backjac.jacobians._checks import require_batch, require_real
 from backjac.jacobians._columns import Outputs, Sweeps
 from backjac.jacobians._samples import InputJacobian
@@ -44,10 +45,9 @@ class Forward(NamedTuple):
                 "The output depends on none of the parameters. Remove a detach() or no_grad from the model, "
                 "or choose other params=."
             )
-        roots, batch = (
-            [(self.output, SampleIndex.along(self.output.shape, 0))],
-            batch_among(self.given, len(self.output)),
-        )
+        roots = [(self.output, SampleIndex.along(self.output.shape, 0))]
+        rows = [len(x) for x in self.given[:1] if self.is_stated and x.dim() and len(x) > 1]
+        batch = batch_among(self.given, len(self.output), *rows)
         stop = as_edges([tensor for tensor in self.given if tensor.grad_fn is not None])
         jacobian = SampleJacobian(roots, parameters, batch=batch, plain=sweeps.create_graph, stop=stop)
         sweeps.check(jacobian.graph)
@@ -128,8 +128,7 @@ class Call:
                     require_batch(output, "The output", self.axes[1])
                     output = _moved(output, self.axes[1], 0)
                 elif stated.ids is not None:
-                    table = SampleIndex(stated.samples, 1, stated.ids).table(len(output), output.device)
-                    output = torch.cat([output, output.new_zeros(1, *output.shape[1:])])[table % (len(output) + 1)]
+                    output = _padded(output, SampleIndex(stated.samples, 1, stated.ids))
             yield Forward(output, tensors_in((x, args, kwargs)), stated is not None)
 
 
@@ -173,9 +172,17 @@ def _only_tensor(result: Any) -> Tensor:
     return tensors[0]
 
 
+def _padded(rows: Tensor, owners: SampleIndex) -> Tensor:
+    """``[N, K, ...]``: each sample's rows in order, then zeros. Not by indexing, which would read as a shared table."""
+    table = owners.table(len(rows), rows.device)
+    places = table.flatten().argsort()[table.numel() - len(rows) :]
+    return rows.new_zeros(table.numel(), *rows.shape[1:]).index_add(0, places, rows).unflatten(0, table.shape)
+
+
 def _stated_samples(tensor: Tensor) -> SampleIndex | None:
     """Those of a tensor that `per_sample` returned."""
-    return None
+    marks = stated_marks(tensor.grad_fn) if tensor.grad_fn is not None else []
+    return next((mark.owners for mark in marks if isinstance(mark.owners, SampleIndex)), None)
 
 
 @contextlib.contextmanager

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from backjac._memory import working_bytes
 from backjac.blocks import Block
-from backjac.engine import SampleJacobian, tensors_in
+from backjac.engine import SampleJacobian, map_tensors, tensors_in
 from backjac.engine.samples.plan import Split
 from backjac.errors import BatchError, CoupledSamplesError
-from backjac.jacobians._arguments import map_tensors
 from backjac.jacobians._checks import require_batch
 from backjac.jacobians._columns import Entries, Outputs, Sweeps
 from backjac.jacobians._forward import Call

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backjac.engine import tensors_in
+from backjac.engine import map_tensors, tensors_in
 from backjac.engine.samples.jacobian import complex_dtype
-from backjac.jacobians._arguments import Model, Params, map_tensors
+from backjac.jacobians._arguments import Model, Params
 from backjac.jacobians._checks import require_tensor
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
 from backjac.jacobians._forward import BatchDim, Call, chosen_parameters

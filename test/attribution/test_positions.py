@@ -1,5 +1,7 @@
 """``per_token``: entry ``[q, m, t]`` has the gradient of sample m's loss at position t in the place of g_m."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,3 +70,17 @@ def test_a_classifier_has_no_positions():
     model, x, y = classifier()
     with pytest.raises(errors.UnsupportedError, match="no axis of positions"):
         backjac.influence(model, F.cross_entropy, (x, y), (x, y), per_token=True)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_stated_rows_are_the_positions_of_their_samples(reduction):
+    model, (x, y) = LanguageModel(), text()
+    mask = y >= 0
+    grads = by_position(model, terms(model(x), y) / (mask.sum(1, keepdim=True) if reduction == "mean" else 1))
+
+    def loss(logits, y):
+        return F.cross_entropy(backjac.per_sample(logits[mask], mask.nonzero()[:, 0]), y[mask], reduction=reduction)
+
+    score = functools.partial(backjac.influence, model, loss, (x, y), (x, y), reduction=reduction)
+    assert_close(score(per_token=True), torch.einsum("qsp,mtp->qmt", grads, grads))
+    assert_close(score(), torch.einsum("qsp,mtp->qm", grads, grads))

@@ -53,6 +53,15 @@ def test_zoo(name, device):
     )
 
 
+@pytest.mark.parametrize("size", [3, 6])
+def test_ekfac_of_convolutions(size):
+    layers = nn.Conv2d(2, 6, 2), nn.Tanh(), nn.Conv2d(6, 4, 2, groups=2), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model, data = nn.Sequential(*layers).double(), (torch.randn(5, 2, size, size).double(), torch.randint(4, (5,)))
+    curvature, grads = CURVATURES["ekfac"](model, F.cross_entropy, data), gradients(model, F.cross_entropy, *data)
+    found = backjac.influence(model, F.cross_entropy, data, data, curvature=curvature, damping=0.01)
+    assert_close(found, grads @ inverse(curvature, 0.01) @ grads.T)
+
+
 def test_ekfac_of_a_language_model_with_tied_weights(device):
     model, data = LanguageModel().to(device), text(device=device)
     curvature, grads = CURVATURES["ekfac"](model, next_token, data), gradients(model, next_token, *data)
@@ -110,6 +119,18 @@ def test_a_loss_that_the_model_computes():
     assert_close(found, grads @ grads.T, 1e-5)  # the model's loss is in float32
 
 
+def test_pairs_that_the_loss_states():
+    def preference(scores, _):
+        return -F.logsigmoid(backjac.per_sample(scores[0::2, 0] - scores[1::2, 0])).mean()
+
+    model, x, _ = classifier()
+    grads, data = (
+        gradients(lambda pair: model(pair[0]), preference, x[:6].view(3, 2, 4), x, model.parameters()),
+        (x[:6], None),
+    )
+    assert_close(backjac.influence(model, preference, data, data, reduction="mean"), grads @ grads.T)
+
+
 def test_a_mean_that_cannot_be_taken_apart_is_refused():
     model, (x, y) = LanguageModel(), text()
     with pytest.raises(ValueError, match="own loss"):
@@ -144,12 +165,15 @@ def test_params_default_to_those_of_the_curvature_and_are_matched_by_name():
 
 def test_training_gradients_stay_factored(monkeypatch):
     model, x, y = nn.Linear(30, 20, bias=False).double(), torch.randn(9, 30).double(), torch.randint(20, (9,))
-    curvature, formed, dense = operators.Kronecker(model, F.cross_entropy, (x, y), ekfac=True), [], Block.dense
-    monkeypatch.setattr(Block, "dense", lambda block: formed.append(block.samples) or dense(block))
+    curvature, grads = (
+        operators.Kronecker(model, F.cross_entropy, (x, y), ekfac=True),
+        gradients(model, F.cross_entropy, x, y),
+    )
+    expected, options = grads @ inverse(curvature, 1.0) @ grads.T, {"curvature": curvature, "damping": 1.0}
+    monkeypatch.setattr(Block, "dense", None)
     monkeypatch.setattr(linear_maps, "_panels", None)
-    backjac.influence(model, F.cross_entropy, (x, y), (x[:2], y[:2]), curvature=curvature, damping=1.0)
-    backjac.self_influence(model, F.cross_entropy, (x, y), curvature=curvature, damping=1.0)
-    assert formed == [2]
+    assert_close(backjac.influence(model, F.cross_entropy, (x, y), (x[:2], y[:2]), **options), expected[:2])
+    assert_close(backjac.self_influence(model, F.cross_entropy, (x, y), **options), expected.diagonal())
 
 
 def test_half_precision_gives_float32_scores(device):

@@ -168,3 +168,40 @@ def test_rows_that_affect_several_samples_are_refused():
         backjac.input_jacobian(lambda sequences: sequences.sum(0), randn(4, 3, 2))
     with pytest.raises(UnsupportedError, match="mode="):
         backjac.input_jacobian(model, x, edges, batch, mode="forward")
+
+
+@pytest.mark.parametrize("ids", [[1, 0, 1, 1, 3], [4, 3, 2, 1, 0], [0, 0, 1, 1, 1]])
+def test_stated_rows_are_grouped_by_sample_and_padded(ids):
+    def forward(x, ids):  # the rows of one sample depend on each other
+        mixed = (ids[:, None] == ids).double() @ model(x)
+        return {"other": 2 * mixed, "stated": backjac.per_sample(model(x) * mixed.sin(), ids)}
+
+    model, x, ids = Model(lambda layer, x: layer(x)), randn(5, 3).requires_grad_(), torch.tensor(ids)
+    rows, params = forward(x, ids)["stated"], list(model.parameters())
+    output = nn.utils.rnn.pad_sequence([rows[ids == sample] for sample in range(ids.max() + 1)], batch_first=True)
+    expected, (by_x,) = flat_jacobian(model, output), rows_of(output, [x])
+    found = backjac.param_jacobian(forward, x, ids, params=params)
+    assert_close(torch.cat([each.flatten(1, 2).flatten(2) for each in found.values()], 2), expected)
+    assert_close(backjac.ntk(forward, x, None, ids, params=params, tile_size=2), kernel(expected, expected))
+    assert_close(backjac.input_jacobian(forward, x, ids).flatten(1, 2), by_x.sum(0).movedim(0, 1))
+
+
+def test_stated_pairs():
+    def margins(layer, x):
+        chosen, rejected = layer(x).tanh().chunk(2)
+        return chosen - rejected
+
+    model, x, y = Model(margins), randn(140, 3), randn(70, 2)
+    model.register_forward_hook(lambda _, __, output: backjac.per_sample(output))
+    expected = flat_jacobian(model, model(x))
+    assert_close(backjac.ntk(model, x), kernel(expected, expected))
+    assert max(backjac.verify(model, F.mse_loss, x[:6], y[:3]).values()) < 1e-12
+    assert {handling.path for handling in backjac.explain(model, x).values()} == {"structured"}
+
+
+def test_a_false_statement_is_refused():
+    model = Model(lambda layer, x: layer(x) - layer(x).mean(0))
+    model.register_forward_hook(lambda _, __, output: backjac.per_sample(output, [0, 0, 1]))
+    for function in (backjac.input_jacobian, backjac.param_jacobian, backjac.ntk):
+        with pytest.raises(CoupledSamplesError):
+            function(model, randn(3, 3))

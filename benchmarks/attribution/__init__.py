@@ -1,0 +1,1 @@
+"""Influence scores: how fast they come, and how well they predict retraining."""
