@@ -15,6 +15,7 @@ nav:
   - Operators: operators.md
   - Optimizers: optimizers.md
   - Least squares and Hessian-free: least-squares.md
+  - Trainer, Lightning, torch.compile and FSDP: stacks.md
   - Several processes: distributed.md
   - Layers: layers.md
   - What is refused: refusals.md

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac._ranks import Ranks
-from backjac.errors import BatchError, ModifiedValueError
+from backjac.errors import AmbiguityWarning, BatchError, ModifiedValueError
 from backjac.extensions.batches import has_its_gradient
 from backjac.extensions.precision import read_all
 
@@ -86,6 +87,13 @@ def gradient_noise_scale(model: nn.Module, *, group: dist.ProcessGroup | None = 
         raise ModifiedValueError(
             ".grad holds more than the samples of batch_l2. With micro-batches, pass accumulate=True to extract; "
             "otherwise call zero_grad() before the pass."
+        )
+    if total < 1e-6 * parts:  # GradScaler.unscale_ leaves no other sign
+        warnings.warn(
+            ".grad is far smaller than the samples' gradients, so the noise scale means nothing. If a GradScaler has "
+            "unscaled it, call gradient_noise_scale before that.",
+            AmbiguityWarning,
+            stacklevel=2,
         )
     correction = samples / (samples - 1)
     return NoiseScale((samples * parts - total) * correction, (total - parts) * correction)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import backjac
 from backjac import extensions as E
-from backjac.errors import BatchError, ModifiedValueError
+from backjac.errors import AmbiguityWarning, BatchError, ModifiedValueError
 from backjac.extensions.batches import unreduced_results
 from backjac.extensions.scaling import rescale
 from test.optim.training import batch, mlp
@@ -52,6 +52,18 @@ def test_a_gradient_that_is_not_the_sum_of_the_samples_is_refused(device):
         change()
         with pytest.raises(ModifiedValueError, match="right after backward"):
             backjac.gradient_noise_scale(model)
+
+
+def test_an_unscaled_gradient_draws_a_warning(device):
+    model, (x, y) = backjac.extend(mlp(device, torch.float32)), batch(device, dtype=torch.float32)
+    scaler = torch.amp.GradScaler(device.type)
+    with backjac.extract(E.BatchL2Grad()):
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+    scaled = backjac.gradient_noise_scale(model)
+    scaler.unscale_(torch.optim.SGD(model.parameters()))
+    with pytest.warns(AmbiguityWarning, match="GradScaler"):
+        backjac.gradient_noise_scale(model)
+    assert scaled == pytest.approx(measure(model, x, y))
 
 
 def test_the_scale_of_the_loss_can_be_taken_out(device):

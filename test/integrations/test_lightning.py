@@ -81,6 +81,20 @@ def test_the_callback_with_adam_and_a_scaler(tmp_path):
     seen.check([1, 2, 3], 0.05)
 
 
+def test_clipping_under_a_scaler(tmp_path):
+    class Clipping(Module):
+        def on_before_optimizer_step(self, optimizer):
+            self.trainer.scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+
+    fit(
+        module := Clipping(lambda own, seed: KFAC(own, seed=seed, grad_scaler=own.trainer.scaler)),
+        tmp_path,
+        scaler=True,
+    )
+    assert_trained(module.net, KFAC, 0.1, max_norm=0.5)
+
+
 def test_a_skipped_step_is_no_error(tmp_path):
     seen = Snapshots(lambda module: module.net)
     callback = ExtractCallback(BatchL2Grad(), Variance(), on_step=seen)

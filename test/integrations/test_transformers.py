@@ -30,6 +30,7 @@ SETUPS = {
 @pytest.fixture(autouse=True)
 def _fresh_accelerate(monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    AcceleratorState._reset_state(reset_partial_state=True)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
 
