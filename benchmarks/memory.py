@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks import report, workloads
 from benchmarks.contest import Entry, race, reason, silence_peers
@@ -48,6 +49,19 @@ def tower(batch=32, *, depth):
     blocks = [workloads.Residual(32, 32, 1) for _ in range(depth)]
     model = nn.Sequential(nn.Conv2d(3, 32, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
     return model.eval(), torch.randn(batch, 3, 18, 18), torch.randint(10, (batch,)), nn.CrossEntropyLoss()
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
+def checkpointed(batch=32):
+    model = workloads.GPT(vocab=64, length=128, width=64, depth=12)
+    model.blocks = Checkpointed(*model.blocks)
+    return model.eval(), torch.randint(64, (batch, 128)), torch.randint(64, (batch, 128)), nn.CrossEntropyLoss()
 
 
 def _entry(task, name, workload, batch, device):
@@ -101,6 +115,21 @@ def peaks(args):
             "Peers (gradients)": "; ".join(others) or "-",
             "Target": f"≤ {limit}",
             "Met": ours <= limit * gradient,
+        }
+
+
+def checkpointing(args):
+    """A narrow transformer of 12 blocks, each checkpointed."""
+    measure = partial(peak, workload=checkpointed, batch=32, device=args.device)
+    gradient = measure("BatchL2Grad", GRADIENT)
+    for task in ("BatchL2Grad", "ClippedGradSum"):
+        ours = measure(task, OURS)
+        yield {
+            "Under checkpointing": task,
+            "Gradient, MB": gradient,
+            "backjac, gradients": ours / gradient,
+            "Target": "≤ 1.5",
+            "Met": ours <= 1.5 * gradient,
         }
 
 
@@ -159,7 +188,7 @@ def growth(args):
         yield {"Growth of": label, **row, **({"Target": "-", "Met": None} if label == GRADIENT else target)}
 
 
-SECTIONS = {section.__name__: section for section in (peaks, classes, large, growth)}
+SECTIONS = {section.__name__: section for section in (peaks, checkpointing, classes, large, growth)}
 
 
 def main():

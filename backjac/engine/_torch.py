@@ -8,7 +8,6 @@ import operator
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +19,7 @@ from torch.autograd.graph import GradientEdge
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from backjac._buffers import spare_buffers
+from backjac.engine import _checkpoints
 from backjac.engine._functions import call_backward
 from backjac.errors import ModifiedValueError, UnsupportedError
 
@@ -74,6 +74,11 @@ def base_of(tensor: Tensor) -> Tensor | None:
 def version(tensor: Tensor) -> int:
     """How often the tensor has been changed in place."""
     return tensor._version
+
+
+def creation_order(node: Node) -> int:
+    """Larger for a node that its thread made later."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def layouts(node: Node) -> list[Layout]:
@@ -199,37 +204,25 @@ def saved(node: Node, name: str) -> Any:
     with _INTACT:
         if not _has_hook(node, getattr(node, packed)):
             return getattr(node, unpacked)
-    shared = _recomputation.get()
-    with shared.first_read(node, name) if shared else contextlib.nullcontext():
-        return _in_own_task(functools.partial(_read, node, name), recomputes=True)
+    return _with_saved_tensors(node, functools.partial(_read, node, name))
 
 
-class Recomputation:
-    """Lets reads of saved tensors share one recomputation of each checkpointed region, rather than cause one each.
-
-    What is recomputed and never read stays until its node is freed, so this suits only a pass that frees the graph.
-    """
-
-    def __init__(self) -> None:
-        self._group = getattr(torch.utils.checkpoint, "GraphExecGroup", contextlib.nullcontext)()
-        self._read: set[tuple[Node, str]] = set()
-
-    @contextlib.contextmanager
-    def shared(self) -> Iterator[None]:
-        token = _recomputation.set(self)
-        try:
-            yield
-        finally:
-            _recomputation.reset(token)
-
-    def first_read(self, node: Node, name: str) -> contextlib.AbstractContextManager[Any]:
-        """A recomputation gives each tensor only once."""
-        is_first = (node, name) not in self._read
-        self._read.add((node, name))
-        return self._group if is_first else contextlib.nullcontext()
+def _with_saved_tensors(node: Node, work: Callable[[], T]) -> T:
+    """`_in_own_task` for work that reads what a hook supplies. Recomputed layers update no running statistics."""
+    with _INTACT:
+        packed = [getattr(node, name) for name, _ in _tensor_names(node).values()]
+    items = [item for raw in packed for item in (raw if type(raw) is tuple else [raw]) if item]
+    frames = [(_captured(item.unpack_hook, "frame"), item) for item in items]
+    slots = [_checkpoints.Slot(frame, item.data, item.unpack_hook) for frame, item in frames if _is_region(frame)]
+    with _sparing_buffers():
+        if not slots:
+            return _in_own_task(work)
+        tensors = _checkpoints.tensors_of(slots, _in_new_task)
+        return _in_new_task(functools.partial(_checkpoints.with_lent, slots, tensors, work))
 
 
-_recomputation: ContextVar[Recomputation | None] = ContextVar("recomputation", default=None)
+def _is_region(frame: Any) -> bool:
+    return isinstance(frame, torch.utils.checkpoint._CheckpointFrame)
 
 
 def stored_tensors(node: Node) -> list[Tensor]:
@@ -285,17 +278,12 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def _in_own_task(work: Callable[[], T], recomputes: bool) -> T:
-    """Run ``work`` clear of any running backward pass.
+def _in_own_task(work: Callable[[], T]) -> T:
+    """Run ``work`` clear of any running backward pass, in which a node skips the gradients that the pass can spare."""
+    return _in_new_task(work) if in_backward() else work()
 
-    Within one, a node skips the gradients that the pass does not need, and a checkpoint gives each tensor only once.
-    If the work ``recomputes`` a checkpointed region, its layers must not update their running statistics again.
-    """
-    if recomputes:
-        with _sparing_buffers():
-            return _in_own_task(work, False)
-    if not in_backward():
-        return work()
+
+def _in_new_task(work: Callable[[], T]) -> T:
     results: list[T] = []
     grad_mode = torch.is_grad_enabled()
 
@@ -334,11 +322,11 @@ def call_stacked(node: Node, stacks: Sequence[Tensor | None], slots: Sequence[in
     count = len(next(iter(present.values())))
     recomputes = has_saved_tensor_hooks(node) or type(node) is _C._functions.CopySlices  # which hides what it saved
     if vmap and count > 1 and not recomputes:
-        results: dict[int, Tensor] = _in_own_task(lambda: torch.vmap(column)(present), False)
+        results: dict[int, Tensor] = _in_own_task(lambda: torch.vmap(column)(present))
     else:
+        run: Any = functools.partial(_with_saved_tensors, node) if recomputes else _in_own_task
         columns = [
-            _in_own_task(functools.partial(column, {i: _column(stack, v) for i, stack in present.items()}), recomputes)
-            for v in range(count)
+            run(functools.partial(column, {i: _column(stack, v) for i, stack in present.items()})) for v in range(count)
         ]
         results = {s: torch.stack([c[s] for c in columns]) if count > 1 else g[None] for s, g in columns[0].items()}
     return [results.get(slot) for slot in slots]

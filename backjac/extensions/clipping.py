@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import Block, Moment
-from backjac.engine import Objective, Quantity, Results, _torch, compute
+from backjac.engine import Objective, Quantity, Results, _torch, compute, without_autocast
 from backjac.errors import AmbiguityWarning, UnsupportedError
 from backjac.extensions.base import Summed
 from backjac.extensions.precision import read_all
@@ -81,6 +81,8 @@ class ClippedGradSum(Summed):
         weights = self._weights({parameter: block.norms()[0] for parameter, block in partials.items()})
         return {p: partials.pop(p).weighted_total(weights[p])[0] for p in list(partials)}
 
+    @torch.no_grad()  # as the pass itself, which then finds this Jacobian
+    @without_autocast()
     def _for_pass(self, objective: Objective) -> Quantity:
         # Keeping every layer's block until all norms are known would keep what checkpointing frees.
         objective.check()

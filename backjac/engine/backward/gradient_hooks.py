@@ -82,8 +82,6 @@ class GradientHooks:
     def run(self, backward: Backward) -> Any:
         self._jacobian.warn_of_last_resort()
         nodes, visit = self._trace.nodes, self._visit
-        if not backward.retain_graph:
-            visit = _torch.Recomputation().shared()(visit)
         handles = [nodes[at].register_prehook(functools.partial(visit, at)) for at in self._sweep.program.hooked]
         handles += [nodes[at].register_hook(functools.partial(self._leave, at)) for at in self._weights]
         handles += self._unrounding.register() if self._unrounding else []

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from backjac.blocks import Block, DenseBlock, add_blocks
+from backjac.engine import _checkpoints
 from backjac.engine.graph.operations import Layer, Stacks, unbroadcast
 from backjac.engine.graph.steps import Step
 from backjac.engine.graph.structure import Source
@@ -35,6 +36,7 @@ class Sweep:
         self._stacks: dict[int, Stacks] = {}
         self._blocks: dict[int, dict[int, list[Block]]] = {}
         self._ready: list[int] = []
+        self._is_checkpointed = not beside_autograd and plan.graph.is_checkpointed
 
     def run(self, roots: Mapping[Source, tuple[Tensor, SampleIndex]]) -> Iterator[tuple[int, Block | Tensor]]:
         """Sweep from the roots. Yields each target that is reached: a block if it is shared, else its stack."""
@@ -61,6 +63,10 @@ class Sweep:
                     yield position, blocks[0]
                 if position in instructions:
                     self._visit_shared(position, blocks)
+            if self._is_checkpointed:  # hold no more than the region that the sweep is in
+                self._operations.clear()
+        if self._is_checkpointed:
+            _checkpoints.forget()
 
     def visit(self, position: int, stacks: Stacks) -> dict[int, Block]:
         """Carry the stacks of an owned step to its operands. Returns the blocks that it sent, by slot."""

@@ -1,0 +1,100 @@
+"""Reading what a checkpointed region saved, without recomputing the region for each tensor.
+
+PyTorch recomputes a region once for each backward pass, gives each tensor out once, and keeps the others until their
+nodes are freed. A read outside a pass counts as a pass of its own, so a sweep would recompute, and keep, a whole region
+for every step. Instead a node is lent tensors that exist already: those of the running pass, or of the one region that
+this thread recomputed last. All of this is PyTorch's private interface.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+T = TypeVar("T")
+
+_C: Any = torch._C
+
+
+class Slot(NamedTuple):
+    """One saved tensor: the state of its region, its placeholder, and the hook that trades that for the tensor."""
+
+    frame: Any
+    holder: Any
+    unpack: Callable[[Any], Tensor]
+
+
+class _Region(threading.local):
+    def __init__(self) -> None:
+        self.tensors: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()  # they die with the graph
+
+
+_last = _Region()
+
+
+def forget() -> None:
+    """Free the region that this thread recomputed last."""
+    _last.tensors.clear()
+
+
+def tensors_of(slots: Sequence[Slot], in_new_pass: Callable[[Callable[[], Any]], Any]) -> list[Tensor]:
+    """The tensors of one node. ``in_new_pass`` runs a function inside a backward pass of its own."""
+    running, found = _current_pass(), []
+    for slot in slots:
+        if (handle := slot.holder.handles.get(running)) is not None:
+            found.append(slot.frame.recomputed[running][handle])
+            continue
+        if slot.holder not in _last.tensors:
+            forget()
+            region = in_new_pass(functools.partial(_recomputed, slot))
+            # A running pass is about to recompute the region itself, and two copies would double its memory.
+            wanted = region if running == -1 else [each.holder for each in slots if each.holder in region]
+            _last.tensors.update({holder: region[holder] for holder in wanted})
+        found.append(_last.tensors[slot.holder])
+    return found
+
+
+def with_lent(slots: Sequence[Slot], tensors: Sequence[Tensor], work: Callable[[], T]) -> T:
+    """Run ``work``, which may read each slot once, as if the current pass had recomputed ``tensors``."""
+    key = _current_pass()
+    before = [(slot.holder.handles.get(key), slot.frame.is_recomputed.get(key, False)) for slot in slots]
+    for (frame, holder, _), tensor in zip(slots, tensors):
+        holder.handles[key] = handle = torch.utils.checkpoint._Handle()
+        frame.recomputed[key][handle], frame.is_recomputed[key] = tensor, True
+    del handle  # it keeps its tensor alive
+    try:
+        return work()
+    finally:
+        for (frame, holder, _), (earlier, was_recomputed) in zip(slots, before):
+            if was_recomputed:  # under GraphExecGroup, all passes have one key
+                holder.handles[key] = earlier
+            else:
+                _erase(frame, [holder], key)
+
+
+def _recomputed(slot: Slot) -> dict[Any, Tensor]:
+    """All that the slot's region saved, by placeholder. The current pass is left with no trace of it."""
+    key, frame = _current_pass(), slot.frame
+    holders = [holder for reference in frame.weak_holders if (holder := reference()) is not None]
+    region = {slot.holder: slot.unpack(slot.holder)}
+    region |= {each: frame.recomputed[key][handle] for each in holders if (handle := each.handles.get(key)) is not None}
+    _erase(frame, holders, key)
+    return region
+
+
+def _erase(frame: Any, holders: Sequence[Any], key: object) -> None:
+    for table in (frame.recomputed, frame.is_recomputed, frame.recomp_counter, *(each.handles for each in holders)):
+        table.pop(key, None)
+
+
+def _current_pass() -> object:
+    """What a checkpoint files its recomputed tensors under; -1 outside a backward pass."""
+    group = _C._get_graph_exec_group() if hasattr(_C, "_get_graph_exec_group") else None
+    return _C._current_graph_task_id() if group is None else group

@@ -1,0 +1,74 @@
+"""Under activation checkpointing, sweeps recompute each region once, and hold one at a time."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+
+import backjac
+from backjac.extensions import BatchGrad, ClippedGradSum, DiagGGNExact, DiagGGNMC
+from test.engine.helpers import loop, stored
+from test.extensions.curvature import assert_same, diagonals, ggn_blocks, randn
+from test.zoo import Net
+
+
+def region(inner, **options):
+    return Net(lambda m, x: x + checkpoint(m.inner, x, use_reentrant=False, **options), inner=inner)
+
+
+def block(*more):
+    return nn.Sequential(
+        nn.LayerNorm(4), nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 8), nn.Tanh(), *more, nn.Linear(8, 4)
+    )
+
+
+def attention():
+    return Net(lambda m, x: nn.functional.scaled_dot_product_attention(*[x[:, None]] * 3)[:, 0])
+
+
+@pytest.mark.parametrize("extension", [lambda: ClippedGradSum(1.0), DiagGGNMC], ids=["clipping", "sampled"])
+def test_a_sweep_recomputes_each_region_once_and_frees_it(extension, device):
+    model = backjac.extend(nn.Sequential(*(region(block(attention())) for _ in range(5))).to(device))
+    storages, alive = [], []
+
+    def note(module, inputs, output):
+        alive.append(sum(not storage.expired() for storage in storages))
+        storages.append(StorageWeakRef(output.untyped_storage()))
+
+    loss = model(torch.randn(3, 2, 4, device=device)).square().sum()
+    for each in model:
+        each.inner[4].register_forward_hook(note)
+    with backjac.extract(extension()):
+        loss.backward()
+    assert len(alive) <= 5 * 3  # the sweep, autograd, and the hook on a region's last layer, which precedes autograd
+    assert max(alive) <= 1 and all(storage.expired() for storage in storages)
+
+
+MODELS = {
+    "plain": lambda: nn.Sequential(region(block()), region(block())),
+    "nested": lambda: region(nn.Sequential(nn.Linear(4, 4), region(block()), nn.Tanh(), region(block()))),
+    "no early stop": lambda: region(block(), early_stop=False),
+    "computed weight": lambda: region(nn.Sequential(nn.Tanh(), nn.utils.parametrizations.orthogonal(nn.Linear(4, 4)))),
+    "side by side": lambda: Net(lambda m, x: m.a(x) * m.b(x), a=region(block()), b=region(block())),
+}
+
+
+@pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
+@pytest.mark.parametrize("name", MODELS)
+def test_values(name, device):
+    model, x = MODELS[name]().to(device, torch.float64), randn(device, 3, 4)
+    plain = copy.deepcopy(model)
+    for part in plain.modules():
+        if hasattr(part, "inner"):
+            part.fn = lambda m, x: x + m.inner(x)
+    grads = loop(plain(x).square().sum(1), plain)
+    diagonal = diagonals(plain, ggn_blocks(plain, plain(x), lambda f: f.square().sum()))
+    loss = backjac.extend(model)(x).square().sum()
+    for retain in (True, False):
+        with backjac.extract(BatchGrad(), DiagGGNExact()):
+            loss.backward(retain_graph=retain)
+        assert_same(stored(model), grads)
+        assert_same(stored(model, "diag_ggn_exact"), diagonal)
