@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac.engine import Objective, Results
 from backjac.engine._torch import version
+from backjac.engine.marks import Statement
 from backjac.errors import UnsupportedError
 from backjac.extensions.base import Extension, Result
 from backjac.extensions.precision import check_range, narrows_range, read_all, round_all, unrounded
@@ -66,6 +67,12 @@ class Earlier(NamedTuple):
     parameters: Collection[Tensor] = ()
     samples: int = 0
     forward_passes: Sequence[frozenset[object]] = ()
+
+
+def forward_pass(objective: Objective) -> frozenset[object]:
+    """What tells its forward pass from others. Two terms of one forward pass may each state their samples anew."""
+    calls = frozenset(objective.calls)
+    return frozenset(call for call in calls if not isinstance(call, Statement)) or calls
 
 
 def batches_of(parameters: Iterable[Tensor]) -> list[Batch]:
@@ -161,7 +168,7 @@ class Pass(NamedTuple):
             self.extensions,
             self.dtype,
             self.earlier.samples + self.samples,
-            [*self.earlier.forward_passes, frozenset(self.objective.calls)],
+            [*self.earlier.forward_passes, forward_pass(self.objective)],
             [weakref.ref(model) for model in self.objective.models],
         )
         records, replaced = _enrol(

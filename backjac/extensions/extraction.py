@@ -17,10 +17,20 @@ from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.listeners import Listener, listeners, objective_of
 from backjac.engine.backward.run import Request
 from backjac.engine.explanation import tabulate
-from backjac.errors import NotExtendedError, UnsupportedError
+from backjac.errors import AmbiguityWarning, NotExtendedError, UnsupportedError
 from backjac.extensions.base import Extension, PerSample, Summed
-from backjac.extensions.batches import Batch, Earlier, Pass, batches_of, continued, was_cleared, was_stepped
+from backjac.extensions.batches import (
+    Batch,
+    Earlier,
+    Pass,
+    batches_of,
+    continued,
+    forward_pass,
+    was_cleared,
+    was_stepped,
+)
 from backjac.extensions.clipping import ClippedGradSum
+from backjac.extensions.hook_order import in_backward_order
 from backjac.extensions.precision import narrows_range
 from backjac.extensions.sharding import Shards
 
@@ -30,7 +40,7 @@ class extract:
 
     Args:
         extensions: Instances from `backjac.extensions`. Those asked for together share their work.
-        extension_hook: Called with each module of the model, the last first, once the results are stored.
+        extension_hook: Called with each module, in the order of the backward pass, once the results are stored.
         debug: Print how each parameter is handled, as `explain` does.
         retain_graph: Keep the graph, as ``backward(retain_graph=True)`` does.
         accumulate: Treat successive passes as one batch, whose loss is the sum of their scalars. The batch goes on,
@@ -118,7 +128,7 @@ class Extraction(Listener):
                 "This backward pass under extract met no output of an extended model. Call backjac.extend(model) "
                 "before the forward pass, and make that pass with model(x), outside backjac.disable(). Under "
                 "torch.compile, make it inside the extract block, where it runs eagerly. The model must return its "
-                "tensors bare, or in tuples, lists, mappings or dataclasses."
+                "tensors bare, or in tuples, lists, mappings or dataclasses; or state them with backjac.per_sample."
             )
         if shards := Shards.of(objective, backward, self._options.extensions):
             objective = shards.stored
@@ -160,13 +170,14 @@ class Extraction(Listener):
                 warnings.warn(
                     "zero_grad was called between two backward passes of one extract(..., accumulate=True) block, with "
                     "no optimizer step. They still count as one batch. To start a new one, open a new block.",
+                    AmbiguityWarning,
                     stacklevel=2,
                 )
         return continued(batches, self._options.extensions)
 
     def _same_samples(self, backward: Backward, objective: Objective, earlier: Earlier) -> _Retained | None:
         """The earlier pass whose forward pass this one backpropagates again, if there is one."""
-        calls = frozenset(objective.calls if earlier.forward_passes else ())
+        calls = forward_pass(objective) if earlier.forward_passes else frozenset()
         shared = [each for each in earlier.forward_passes if not calls.isdisjoint(each)]
         if not shared or not any(e.seed == Gradient() or e._counts_samples for e in self._options.extensions):
             return None
@@ -174,6 +185,7 @@ class Extraction(Listener):
             warnings.warn(
                 "Two backward passes under accumulate=True share a part of their forward pass, and count as different "
                 "samples. If they are terms of the same samples' loss, add the terms and call backward once.",
+                AmbiguityWarning,
                 stacklevel=2,
             )
             return None
@@ -196,7 +208,7 @@ class Extraction(Listener):
                 leaf.grad = gradient
             raise
         if hook := self._options.hook:
-            for module in reversed(dict.fromkeys(part for model in this.objective.models for part in model.modules())):
+            for module in in_backward_order(this.objective):
                 hook(module)
 
 

@@ -10,6 +10,7 @@ from backjac import extensions as ext
 from backjac.errors import IndefiniteLossError, UnsupportedError
 from test.engine.helpers import assert_refused, mlp
 from test.extensions.curvature import assert_same, ggn_blocks, hessian, hessian_blocks, jacobian
+from test.zoo import Net
 
 
 def positive_curvature(model, x, y, modify):
@@ -73,3 +74,19 @@ def test_number_of_draws(extension):
 def test_a_module_extension_points_to_the_manual():
     with pytest.raises(UnsupportedError, match=r"Bilinear works without.*extending\.md"):
         ext.BatchGrad().set_module_extension(nn.Bilinear, object(), overwrite=True)
+
+
+def test_the_hook_follows_the_backward_pass_and_not_the_order_of_definition(device):
+    def forward(m, x):
+        for linear, activation in zip(m.linears, m.activations):
+            x = activation(linear(x))
+        return m.head(x)
+
+    linears, activations = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)]), nn.ModuleList([nn.Tanh(), nn.Identity()])
+    model = Net(forward, head=nn.Linear(3, 2), activations=activations, idle=nn.Linear(1, 1), linears=linears)
+    loss, seen = backjac.extend(nn.MSELoss()), []
+    output = backjac.extend(model.to(device))(torch.randn(4, 3, device=device))
+    with backjac.extract(ext.BatchGrad(), extension_hook=seen.append):
+        loss(output, torch.zeros_like(output)).backward()
+    layers = [activations[1], linears[1], activations[0], activations, linears[0], linears]
+    assert seen == [loss, model.head, *layers, model.idle, model]

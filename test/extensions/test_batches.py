@@ -88,7 +88,8 @@ def test_zero_grad_without_a_step_does_not_end_the_batch_of_a_block(device):
     assert len(model[0].weight.batch_l2) == 10
 
 
-def test_backward_passes_of_one_forward_pass_are_the_same_samples(device):
+@pytest.mark.parametrize("stated", [lambda shares: shares, backjac.per_sample], ids=["extended", "stated"])
+def test_backward_passes_of_one_forward_pass_are_the_same_samples(stated, device):
     model, x, y = mlp(device)
     terms = [losses, lambda out, _: out.square().sum(1), lambda out, _: out[:, 0]]
     shares = sum(term(model(x), y) for term in terms)
@@ -97,7 +98,7 @@ def test_backward_passes_of_one_forward_pass_are_the_same_samples(device):
         for inputs, labels in zip(x.split(2), y.split(2)):
             output = model(inputs)
             for term in terms:
-                term(output, labels).sum().backward(retain_graph=term is not terms[-1])
+                stated(term(output, labels)).sum().backward(retain_graph=term is not terms[-1])
     assert_first_order(model, grads)
     close(stored(model, "grad"), {name: g.sum(0) for name, g in grads.items()})
 
