@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac._buffers import spare_buffers
+from backjac._tf32 import without_tf32
 from backjac.engine import (
     Objective,
     Observer,
@@ -72,7 +73,7 @@ def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: 
         AssertionError: If a result is wrong.
         BackjacError: If the model is refused.
     """
-    with _without_tf32():
+    with without_tf32():
         return _verify(model, lossfunc, x, y)
 
 
@@ -191,18 +192,6 @@ def _first_agrees(before: Tensor, after: Tensor, objective: Objective) -> bool:
         return True
     first, tolerance = owners.each(before.shape, before.device) == 0, torch.finfo(after.dtype).eps ** 0.5
     return torch.allclose(before[first], after[first], tolerance, tolerance * _largest(before.detach().nan_to_num()))
-
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """cuDNN rounds float32 to 10 bits by default, which is coarser than the tolerance."""
-    backends: Any = torch.backends
-    with contextlib.ExitStack() as stack:
-        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-            if backend.fp32_precision == "tf32":
-                stack.callback(setattr, backend, "fp32_precision", "tf32")
-                backend.fp32_precision = "ieee"
-        yield
 
 
 @contextlib.contextmanager

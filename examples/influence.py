@@ -1,81 +1,131 @@
-"""Find wrong labels, planted in scikit-learn's digits, by each sample's influence on itself.
+"""Which passages of a corpus most influence a sentence, for a pretrained language model, and through which tokens?
 
-A sample with gradient g has the self-influence gᵀ (G + damping)⁻¹ g: to first order, that is proportional to how
-much its own loss would rise if it were left out of training (Koh and Liang, 2017). A wrong label has no support from
-other samples, so it scores high.
+A passage's score estimates how much training on it would lower the model's loss on the sentence. As in Grosse et al.
+(2023), "Studying Large Language Model Generalization with Influence Functions", the curvature is EKFAC over the MLPs.
+
+The model is distilgpt2. The corpus is the Python Language Reference, which comes with Python as pydoc_data (copyright
+Python Software Foundation, under the PSF License), or a text file of yours. --quick trains a tiny model instead.
 """
 
 import argparse
+import random
+import re
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import backjac
-from backjac.extensions import BatchGrad
 from backjac.operators import Kronecker
 
-DECAY = 1e-3  # the weight decay adds this to every eigenvalue, so it is also the damping
+SHOWN, COLUMNS = 6, 100  # passages in the picture, and characters in one of its lines
 
 
-def self_influence(model, loader):
-    curvature = Kronecker(model, nn.CrossEntropyLoss(), loader, kind="ggn", ekfac=True)
-    scores = []
-    for x, y in loader:
-        with backjac.extract(BatchGrad()):
-            F.cross_entropy(model(x), y, reduction="sum").backward()
-        gradients = torch.cat([p.grad_batch.flatten(1) for p in model.parameters()], 1).T  # [P, samples]
-        scores.append((gradients * curvature.solve(gradients, DECAY)).sum(0))
-    return torch.cat(scores)
+def sentences_in(text):
+    """Those of plain prose and middling length, each once, in a fixed random order."""
+    text = re.sub(r'[*"]', "", " ".join(text.split()))
+    found = sorted(set(re.findall(r"(?<=[.!?] )[A-Z][a-z][\w ,;'’()-]{60,150}[.!?](?= )", text)))
+    return random.Random(0).sample(found, len(found))
+
+
+def pretrained():
+    """The model, and a function from a text to its token ids, behind one that starts it, and the tokens' texts."""
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+
+    def encode(text):
+        ids = tokenizer.encode(text)
+        return torch.tensor([tokenizer.bos_token_id, *ids]), [tokenizer.decode(index) for index in ids]
+
+    return GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", use_cache=False).eval(), encode
+
+
+def tiny(corpus, sentence):
+    """The same for a model of whole words, trained here on the corpus."""
+    split = re.compile(r" ?\w+| ?\S").findall
+    words = sorted({word.strip().lower() for text in (*corpus, sentence) for word in split(text)})
+    vocabulary = {word: index for index, word in enumerate(words, 1)}
+
+    def encode(text):
+        return torch.tensor([0, *(vocabulary[word.strip().lower()] for word in split(text))]), split(text)
+
+    sizes = {"vocab_size": len(words) + 1, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for x, y in 6 * batches(corpus, encode):
+        optimizer.zero_grad()
+        loss(model(x), y).backward()
+        optimizer.step()
+    return model.eval(), encode
+
+
+def batches(texts, encode, size=8):
+    """Position t predicts token t of the text. Padding comes last, so a causal model needs no mask for it."""
+    ids = [encode(text)[0] for text in texts]
+    padded = (pad_sequence(ids[start : start + size], True, -100) for start in range(0, len(ids), size))
+    return [(batch[:, :-1].clamp(min=0), batch[:, 1:]) for batch in padded]
+
+
+def loss(output, labels):
+    return F.cross_entropy(output.logits.flatten(0, 1), labels.flatten(), reduction="sum")
+
+
+def draw(path, sentence, passages, by_token):
+    """Each token stands on the colour of its term of the score: red helps the sentence, and blue hurts it."""
+    figure, axis = plt.subplots(figsize=(9.6, 0.8 + 0.62 * len(passages)), layout="constrained")
+    colours, scale, line = plt.get_cmap("RdBu_r"), by_token.abs().max(), 0.0
+    font = {"family": "monospace", "size": 10, "va": "center", "parse_math": False}
+    for tokens, terms in zip(passages, by_token):
+        axis.text(-2, line, f"{terms.sum() / by_token[0].sum():.2f}", ha="right", color="gray", **font)
+        column = 0
+        for token, term in zip(tokens, terms):
+            if column + len(token) > COLUMNS and token.startswith(" "):
+                token, column, line = token[1:], 0, line + 1
+            axis.barh(line, len(token), 0.9, column, color=colours(0.5 + 0.35 * float(term / scale)))
+            axis.text(column, line, token, **font)
+            column += len(token)
+        line += 1.6
+    axis.set(xlim=(-8, COLUMNS + 6), ylim=(line - 1, -1))
+    axis.set_title(f"The passages that most help to predict\n“{sentence}”", parse_math=False)
+    axis.set_axis_off()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)
+    print(f"Wrote {path}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="use fewer digits")
+    parser.add_argument("--sentence", default="If the file does not exist, the program raises an exception.")
+    parser.add_argument("--corpus", type=Path, help="a text file")
+    parser.add_argument("--passages", type=int, default=256, help="how many of the corpus's sentences to score")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--quick", action="store_true", help="train a tiny model, and download nothing")
     parser.add_argument("--out", type=Path, default=Path("out"), help="where the picture goes")
     args = parser.parse_args()
-    samples = 400 if args.quick else 1797
-
+    corpus = sentences_in(args.corpus.read_text("utf-8") if args.corpus else " ".join(topics.values()))[: args.passages]
+    if not corpus:
+        parser.error("The corpus has no sentence of 60 to 150 characters.")
     torch.manual_seed(0)
-    digits = load_digits()
-    x, truth = torch.tensor(digits.data[:samples] / 16, dtype=torch.float32), torch.tensor(digits.target[:samples])
-    y, planted = truth.clone(), torch.randperm(samples)[: samples // 20]
-    y[planted] = (y[planted] + torch.randint(1, 10, planted.shape)) % 10
+    model, encode = tiny(corpus, args.sentence) if args.quick else pretrained()
+    model.to(args.device)
 
-    model = backjac.extend(nn.Sequential(nn.Linear(64, 48), nn.Tanh(), nn.Linear(48, 10)))
-    optimizer = torch.optim.Adam(model.parameters(), 0.02, weight_decay=DECAY)
-    for _ in range(300):
-        optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
-        optimizer.step()
+    train, query = batches(corpus, encode), batches([args.sentence], encode)
+    mlps = [name for name, _ in model.named_parameters() if ".mlp." in name]
+    curvature = Kronecker(model, loss, train[:8], mlps, ekfac=True, max_size=1024)  # a sample is enough for this
+    damping = torch.stack([0.1 * block.mean() for block in curvature.unflatten(curvature.diagonal())])
+    options = {"curvature": curvature, "damping": damping}
+    (scores,) = backjac.influence(model, loss, train, query, progress=not args.quick, **options)
 
-    rankings = {
-        "self-influence": self_influence(model, DataLoader(TensorDataset(x, y), 256)).argsort(descending=True),
-        "training loss": F.cross_entropy(model(x), y, reduction="none").argsort(descending=True),
-    }
-    figure = plt.figure(figsize=(11, 4.2), layout="constrained")
-    left, right = figure.subfigures(1, 2)
-    axis, checked = left.subplots(), torch.arange(1, 3 * len(planted) + 1)
-    for name, order in rankings.items():
-        found = (y != truth)[order].cumsum(0)
-        print(f"By {name}, {found[len(planted) - 1]} of the top {len(planted)} are planted")
-        axis.plot(checked, found[: len(checked)], label=f"by {name}")
-    axis.plot(checked, checked * len(planted) / samples, ":", color="gray", label="at random")
-    axis.set(
-        title=f"{len(planted)} wrong labels among {samples}", xlabel="samples checked", ylabel="wrong labels found"
-    )
-    axis.legend()
-    right.suptitle("The highest scores: given label (true label)")
-    for cell, index in zip(right.subplots(3, 6).flat, rankings["self-influence"]):
-        cell.imshow(x[index].view(8, 8), cmap="gray_r")
-        cell.set(title=f"{y[index]} ({truth[index]})", xticks=[], yticks=[])
-    args.out.mkdir(parents=True, exist_ok=True)
-    figure.savefig(args.out / "influence.png", dpi=120)
-    print(f"Wrote {args.out / 'influence.png'}")
+    # The split over tokens costs more, so only the best passages get it.
+    best = [corpus[index] for index in scores.argsort(descending=True)[:SHOWN]]
+    (by_token,) = backjac.influence(model, loss, batches(best, encode), query, per_token=True, **options).cpu()
+    print(f"Of {len(corpus)} passages, these most help to predict: {args.sentence}")
+    for text, terms in zip(best, by_token):
+        print(f"{terms.sum():10.4g}  {text}  [most of all:{encode(text)[1][terms.argmax()]}]")
+    draw(args.out / "influence.png", args.sentence, [encode(text)[1] for text in best], by_token)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from backjac.engine import map_tensors as map_tensors
-
 Model = Callable[..., Any]
 Params = str | Tensor | Iterable[str | Tensor | tuple[str, Tensor]] | Mapping[str, Tensor] | None
 

@@ -208,8 +208,10 @@ class Tiles:
         now = [generator.get_state() for generator in generators]
         first = self._states.setdefault((rows.start, rows.stop), now)
         with contextlib.ExitStack() as stack:
-            for generator, earlier, current in zip(generators, first, now) if first is not now else ():
-                stack.callback(generator.set_state(earlier).set_state, current)
+            for generator, earlier, current in zip(generators, first, now):
+                generator.set_state(earlier)  # the first time too: only this makes cuDNN reseed the dropout of an RNN
+                if first is not now:
+                    stack.callback(generator.set_state, current)
             yield
             self._is_random |= not all(torch.equal(g.get_state(), state) for g, state in zip(generators, first))
 

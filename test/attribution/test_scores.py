@@ -128,7 +128,7 @@ def test_pairs_that_the_loss_states():
         gradients(lambda pair: model(pair[0]), preference, x[:6].view(3, 2, 4), x, model.parameters()),
         (x[:6], None),
     )
-    assert_close(backjac.influence(model, preference, data, data, reduction="mean"), grads @ grads.T)
+    assert_close(backjac.influence(model, preference, data, data), grads @ grads.T)
 
 
 def test_a_mean_that_cannot_be_taken_apart_is_refused():
