@@ -97,7 +97,7 @@ class GradientHooks:
     def _visit(self, position: int, grads: Sequence[Tensor | None]) -> None:
         owned = self._plan.routing.owners[position]
         with self._lock:
-            stacks = {output: grad[None] for output in owned if (grad := grads[output]) is not None}
+            stacks = {output: grad.unsqueeze(0) for output in owned if (grad := grads[output]) is not None}
             sent = self._sweep.visit(position, stacks)
             self._plan.operations.clear()  # or saved tensors would outlive their nodes
             weight = sent.get(self._weights.get(position, -1))

@@ -26,8 +26,8 @@ class Unrounding:
         self._totals: dict[int, Tensor] = {}
         self._sources: dict[int, tuple[int, int, float | None]] = {}  # the step before the parameter, and its slot
         for position in program.hooked:
-            (operands, _, _, views), used = program.instructions[position], layouts[position][0].dtype
-            for slot, (target, _) in operands.items():
+            views, used = program.instructions[position].views, layouts[position][0].dtype
+            for slot, (target, _) in program.instructions[position].operands.items():
                 is_narrower = used.itemsize < layouts[target][0].dtype.itemsize
                 if is_narrower and target in program.targets and program.consumers[target] == 1:
                     behind_views = (views[slot][-1], 0, torch.finfo(used).eps) if slot in views else None

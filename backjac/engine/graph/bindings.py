@@ -55,13 +55,22 @@ class _SavedCall:
 
 
 def _binding(
-    step: Call, layer: str, cls: type[Derivatives], roles: Mapping[int, str], shape: Sequence[int] | None = None
+    step: Call,
+    layer: str,
+    cls: type[Derivatives],
+    roles: Mapping[int, str],
+    shape: Sequence[int] | None = None,
+    any_leading_axes: bool = False,
 ) -> Binding:
     """``shape`` is that of the output as the class sees it, if not the step's own."""
-    output = step.layouts[0] if shape is None else step.layouts[0]._replace(shape=torch.Size(shape))
-    operands = {roles[slot]: value.layout for slot, value in step.operands if slot in roles}
-    rows = (*output.shape, 1)[0]
-    return Binding(layer, lambda step: cls.from_node(_SavedCall(step.node, output, operands)), roles, rows)
+    layout, operands = step.layouts[0], {roles[slot]: x for slot, x in step.input_layouts.items() if slot in roles}
+
+    def for_shape(shape: torch.Size) -> Callable[[Call], Derivatives]:
+        output = layout._replace(shape=shape)
+        return lambda step: cls.from_node(_SavedCall(step.node, output, operands))
+
+    shape = layout.shape if shape is None else torch.Size(shape)
+    return Binding(layer, for_shape(shape), roles, shape, for_shape=for_shape if any_leading_axes else None)
 
 
 def plain(cls: type[Derivatives], needs: str | None = None) -> Callable[[Call], Binding | None]:
@@ -80,8 +89,8 @@ def spatial(layer: type[nn.Module]) -> Callable[[Call], Binding | None]:
 
 
 def registered_call(step: Call) -> Binding:
-    roles, rows = {1: INPUT} | dict(enumerate(step.node.names, 2)), (*step.layouts[0].shape, 1)[0]
-    return Binding(step.node.rule.__name__, lambda step: bind_registered_call(step.node), roles, rows)
+    roles, shape = {1: INPUT} | dict(enumerate(step.node.names, 2)), step.layouts[0].shape
+    return Binding(step.node.rule.__name__, lambda step: bind_registered_call(step.node), roles, shape)
 
 
 def prelu(step: Call) -> Binding:
@@ -95,7 +104,8 @@ def linear(step: Call) -> Binding | None:
     roles = {len(bias): INPUT, len(bias) + 1: "weight"}
     if bias and bias[0] and bias[0].layout.shape == step.layouts[0].shape[1:]:
         roles[0] = "bias"
-    return _binding(step, "Linear", derivatives.LinearDerivatives, roles)._replace(transposed=len(bias) + 1)
+    binding = _binding(step, "Linear", derivatives.LinearDerivatives, roles, any_leading_axes=True)
+    return binding._replace(transposed=len(bias) + 1)
 
 
 def matrix_vector(step: Call) -> Binding:
@@ -147,7 +157,7 @@ def indexed_table(step: Call) -> Binding | None:
 
 def _trailing_norm(step: Call, layer: str, cls: type[Derivatives]) -> Binding:
     trailing, shape = option(step.node, "normalized_shape"), step.layouts[0].shape
-    return _binding(step, layer, cls, _AFFINE, (math.prod(shape[: -len(trailing)]), *trailing))
+    return _binding(step, layer, cls, _AFFINE, (math.prod(shape[: -len(trailing)]), *trailing), any_leading_axes=True)
 
 
 def layer_norm(step: Call) -> Binding:

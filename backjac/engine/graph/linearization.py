@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -36,16 +36,20 @@ def columns_per_chunk(graph: Graph) -> int:
 
 
 class Operations(dict[Step, Operation]):
-    """Each step's operation, made on first use and then kept, with whatever it has cached."""
+    """Each step's operation, made on first use and then kept, with whatever it has cached.
 
-    def __init__(self, rules: bool = True) -> None:
+    The arguments are those of `choose_operation`, with ``samples`` by position.
+    """
+
+    def __init__(self, rules: bool = True, samples: Mapping[int, int] | None = None) -> None:
         super().__init__()
-        self._rules = rules
+        self._rules, self._samples = rules, samples or {}
 
     def __missing__(self, step: Step) -> Operation:
         sizes = step.trace.sizes
-        key = Operation, self._rules, sizes.likeness[step.position]
-        make = sizes.compiled.get(key) or sizes.compiled.setdefault(key, choose_operation(step, self._rules))
+        options = self._rules, self._samples.get(step.position)
+        key = Operation, sizes.likeness[step.position], options
+        make = sizes.compiled.get(key) or sizes.compiled.setdefault(key, choose_operation(step, *options))
         self[step] = operation = make(step)
         return operation  # type: ignore[no-any-return]
 

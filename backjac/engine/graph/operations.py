@@ -121,17 +121,23 @@ class Layer(Operation):
     def is_parameter(self, slot: int) -> bool:
         return self.binding.roles.get(slot, INPUT) != INPUT
 
-    def blocks(self, stacks: Stacks, slots: Sequence[int]) -> Mapping[int, Block]:
-        """For slots that hold parameters: `vjp`, row by row and factored."""
+    def blocks(self, stacks: Stacks, slots: Sequence[int], transposed: bool = True) -> Mapping[int, Block]:
+        """For slots that hold parameters: `vjp`, row by row and factored.
+
+        With ``transposed=False``, a slot that holds the transpose of a parameter gets that parameter's own block.
+        """
         mat, blocks = self._mat(stacks), {}
         for slot in slots:
             block, shape = self.derivatives.param_block(self.binding.roles[slot], mat), self.inputs[slot].shape
-            block = block.transposed() if slot == self.binding.transposed else block
-            blocks[slot] = block if block.shape == shape else block.reshaped(shape)
+            if slot == self.binding.transposed:
+                blocks[slot] = block.transposed() if transposed else block
+            else:
+                blocks[slot] = block if block.shape == shape else block.reshaped(shape)
         return blocks
 
     def _mat(self, stacks: Stacks) -> Tensor:
-        return stacks[0].reshape(len(stacks[0]), *self.derivatives.output.shape)
+        stack, shape = stacks[0], self.binding.shape
+        return stack if stack.shape[1:] == shape else stack.reshape(stack.shape[0], *shape)
 
 
 def is_complex(step: Call) -> bool:
@@ -144,10 +150,13 @@ def bind(step: Call) -> Binding | None:
     return step.rule.layer(step) if step.rule.layer and step.used <= {0} and not is_complex(step) else None
 
 
-def choose_operation(step: Call, rules: bool = True) -> Callable[[Call], Operation]:
-    """What makes the step's operation. It holds no node, so it serves this step in every graph of the same form."""
+def choose_operation(step: Call, rules: bool = True, samples: int | None = None) -> Callable[[Call], Operation]:
+    """What makes the step's operation. It holds no node, so it serves this step in every graph of the same form.
+
+    ``samples`` is their number, if they lie one after another in the step's output.
+    """
     if (rules or step.rule.needs_layer) and (binding := bind(step)):
-        return functools.partial(Layer, binding=binding)
+        return functools.partial(Layer, binding=binding.by_sample(samples) if samples else binding)
     direct = step.rule.direct
     return direct if direct and direct.serves(step) else Operation
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence, Se
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from backjac.derivatives import Derivatives
@@ -71,17 +72,30 @@ class Binding(NamedTuple):
         layer: The layer's name.
         build: Binds the derivative class to a step. Its input and output may have their leading axes flattened.
         roles: For each slot that the class serves, `INPUT` or the name of the parameter.
-        rows: How many independent rows the class sees on axis 0.
+        shape: Of the output as the class sees it, with its independent `rows` on axis 0.
         transposed: The slot, if any, that holds the transpose of the class's parameter.
         input_by_node: Whether Jᵀ u for the input is left to the node, whose fused kernel the class cannot beat.
+        for_shape: For a class that takes any number of leading axes: `build`, for another `shape`.
     """
 
     layer: str
     build: Callable[[Call], Derivatives]
     roles: Mapping[int, str]
-    rows: int = 1
+    shape: torch.Size
     transposed: int | None = None
     input_by_node: bool = False
+    for_shape: Callable[[torch.Size], Callable[[Call], Derivatives]] | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    def by_sample(self, samples: int) -> Binding:
+        """With one row for each sample, where each has consecutive ones. Its blocks then need no regrouping."""
+        if self.for_shape is None or self.rows <= samples or self.rows % samples:
+            return self
+        shape = torch.Size((samples, self.rows // samples, *self.shape[1:]))
+        return self._replace(build=self.for_shape(shape), shape=shape)
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,7 @@ class Routing:
     """A `Plan` with positions in place of steps, so that it outlives the graph.
 
     Attributes:
+        batch_first: The number of samples, for the layers in whose output they lie one after another.
         is_static: Whether it follows from the wiring and the sizes alone, and so holds for later passes too.
         programs: The sweeps that were compiled from it.
     """
@@ -44,6 +45,7 @@ class Routing:
     routes: dict[int, dict[int, Route]] = field(default_factory=dict)
     origins: dict[int, set[tuple[Split, int]]] = field(default_factory=dict)
     detours: dict[int, int] = field(default_factory=dict)
+    batch_first: dict[int, int] = field(default_factory=dict)
     is_static: bool = True
     programs: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -85,12 +87,13 @@ class Plan:
         independent: bool = True,
         probe_shared: bool = False,
     ) -> None:
-        self.graph, self.operations, self.samples, self.independent = graph, Operations(), roots[0].samples, independent
+        self.graph, self.samples, self.independent = graph, roots[0].samples, independent
         compiled, given = graph.trace.sizes.compiled, _regular([*roots, *inputs])
         key = Routing, given, self.samples, independent, probe_shared
         self.routing: Routing = compiled.get(key) or _Planner(graph, roots, inputs, independent, probe_shared).routing
         if given and self.routing.is_static:
             compiled[key] = self.routing
+        self.operations = Operations(samples=self.routing.batch_first)
         if batch and independent and self.samples > 1:
             self._refuse_shared_data(batch)
 
@@ -160,8 +163,14 @@ class _Planner:
                 routing.routes[position] = routes = self._routes(position)
                 for slot, route in routes.items():
                     self._claim(operands[slot], route, position)
+                if Split.LAYER in routes.values() and self._is_batch_first(position):
+                    routing.batch_first[position] = roots[0].samples
             elif operands and position in routing.origins:
                 self._pass_on_origins(position)
+
+    def _is_batch_first(self, position: int) -> bool:
+        owners, size = self.routing.owners[position][0], self._sizes.layouts[position][0].shape.numel()
+        return owners.ids is None and (owners.samples == 1 or owners.inner * owners.samples == size)
 
     def _claim(self, source: Source, route: Route, by: int) -> None:
         if isinstance(route, SampleIndex):

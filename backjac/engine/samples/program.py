@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
+from backjac.engine.graph.direct import MatrixTranspose
+from backjac.engine.graph.operations import Layer
+from backjac.engine.graph.steps import Step
 from backjac.engine.graph.structure import Source
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
 
 
-class Instruction(NamedTuple):
-    """What one step does. All three are by slot, and a shared step has only the first.
+@dataclass(slots=True)
+class Instruction:
+    """What one step does, by slot. A shared step has only operands.
 
     Attributes:
         operands: Where its results go.
         carried: The owners of the operands that get a stack.
         splits: The operands that get a block, by the way in which it is made.
         views: The views of a weight that lie between the step and such an operand, and that nothing else uses.
+        crossed: Those of them that change the block.
+        transposed: False if a layer's transposed weight is the view ``W.T``, so that two transposes cancel.
     """
 
     operands: dict[int, Source]
-    carried: dict[int, SampleIndex]
-    splits: dict[Split, list[int]]
-    views: dict[int, list[int]]
+    carried: dict[int, SampleIndex] = field(default_factory=dict)
+    splits: dict[Split, list[int]] = field(default_factory=dict)
+    views: dict[int, list[int]] = field(default_factory=dict)
+    crossed: dict[int, list[int]] = field(default_factory=dict)
+    transposed: bool = True
 
 
 class Program:
@@ -47,7 +55,7 @@ class Program:
         for position, routes in routing.routes.items():
             sources = wiring.operands[position]
             if operands := {slot: sources[slot] for slot in routes if sources[slot][0] not in driven}:
-                self.instructions[position] = instruction = Instruction(operands, {}, {}, {})
+                self.instructions[position] = instruction = Instruction(operands)
                 for slot in operands:
                     if isinstance(route := routes[slot], Split):
                         instruction.splits.setdefault(route, []).append(slot)
@@ -57,7 +65,7 @@ class Program:
             sources = wiring.operands[position]
             if operands := {slot: sources[slot] for slot, each in layouts[position].items() if each.shape.numel()}:
                 operands = {slot: source for slot, source in operands.items() if source[0] not in driven}
-                self.instructions[position] = Instruction(operands, {}, {}, {})
+                self.instructions[position] = Instruction(operands)
         for instruction in self.instructions.values():
             for position, _ in instruction.operands.values():
                 self.consumers[position] += 1
@@ -80,9 +88,28 @@ class Program:
         }
         for position, _ in filter(None, wiring.roots):
             passable.pop(position, None)
-        for operands, _, splits, views in self.instructions.values():
-            for slots in splits.values():
+        for position, instruction in self.instructions.items():
+            for how, slots in instruction.splits.items():
                 for slot in slots:
-                    while (view := operands[slot][0]) in passable:
-                        views.setdefault(slot, []).append(view)
-                        operands[slot] = passable[view]
+                    while (view := instruction.operands[slot][0]) in passable:
+                        instruction.views.setdefault(slot, []).append(view)
+                        instruction.operands[slot] = passable[view]
+                    if slot in instruction.views:
+                        _simplify(plan, Step(plan.graph.trace, position), instruction, slot, how)
+
+
+def _simplify(plan: Plan, step: Step, instruction: Instruction, slot: int, how: Split) -> None:
+    """Leave out the views that do nothing to a block: casts, copies, and a transpose that undoes the layer's."""
+    views = [view for position in instruction.views[slot] if not _is_cast(view := Step(step.trace, position))]
+    if views and how is Split.LAYER and views[0].rule.direct is MatrixTranspose and MatrixTranspose.serves(views[0]):
+        layer = plan.operations[step]
+        if isinstance(layer, Layer) and slot == layer.binding.transposed:
+            instruction.transposed, views = False, views[1:]
+    if views:
+        instruction.crossed[slot] = [view.position for view in views]
+
+
+def _is_cast(step: Step) -> bool:
+    (shape, dtype, device), (source_shape, source_dtype, source_device) = step.layouts[0], step.input_layouts[0]
+    is_real = not (dtype.is_complex or source_dtype.is_complex)
+    return step.rule.reshapes and is_real and shape == source_shape and device == source_device

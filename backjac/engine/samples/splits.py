@@ -10,6 +10,7 @@ from torch import Tensor
 
 from backjac._memory import require_room
 from backjac.blocks import BiasBlock, Block, DenseBlock
+from backjac.blocks.algebra import accumulator
 from backjac.engine._torch import Layout, option, saved
 from backjac.engine.graph.operations import Layer, Operation, Stacks
 from backjac.engine.samples import moves
@@ -19,14 +20,22 @@ from backjac.engine.samples.sample_index import SampleIndex
 
 
 def split(
-    how: Split, operation: Operation, stacks: Stacks, owners: Mapping[int, SampleIndex], slots: Sequence[int]
+    how: Split,
+    operation: Operation,
+    stacks: Stacks,
+    owners: Mapping[int, SampleIndex],
+    slots: Sequence[int],
+    transposed: bool = True,
 ) -> Mapping[int, Block]:
-    """Blocks for these operands of a step, from the stacks and the owners of its outputs."""
+    """Blocks for these operands of a step, from the stacks and the owners of its outputs. See `Layer.blocks`."""
+    if isinstance(operation, Layer) and how is Split.LAYER:
+        by_row, own, shape = operation.blocks(stacks, slots, transposed), owners[0], operation.binding.shape
+        if own.ids is None and own.samples == operation.binding.rows and own.inner * own.samples == shape.numel():
+            return by_row
+        rows = _rows(own, operation.binding.rows, shape.numel())
+        return {slot: rows.gather(block) for slot, block in by_row.items()}
     if how is Split.ONE_BY_ONE:
         return _one_by_one(operation, stacks, owners, slots)
-    if isinstance(operation, Layer) and how is Split.LAYER:
-        rows = _rows(owners[0], operation.binding.rows, stacks[0].shape[1:].numel())
-        return {slot: rows.gather(block) for slot, block in operation.blocks(stacks, slots).items()}
     if how is Split.INDEXED:
         return {slot: _indexed(operation, stacks, owners, slot) for slot in slots}
     if how is Split.FACTOR:
@@ -70,12 +79,14 @@ def _sample_axis(owners: SampleIndex, shape: torch.Size) -> tuple[int, SampleInd
 
 def _broadcast(stack: Tensor, owners: SampleIndex, shape: torch.Size) -> Block:
     """Sum, sample by sample, over the copies of an operand of this shape that tile the stack's tensor."""
-    full = stack.shape[1:]
+    full, wide = stack.shape[1:], accumulator(stack).dtype
+    is_batch_first = owners.ids is None and owners.inner * owners.samples == full.numel()
+    if is_batch_first and full[len(full) - len(shape) :] == shape and owners.inner % shape.numel() == 0:
+        return DenseBlock(stack.reshape(len(stack), owners.samples, -1, *shape).sum(2, dtype=wide))
     axis, rows = _sample_axis(owners, full)
     tile = (*[1] * (len(full) - len(shape)), *shape)
     copies = stack.reshape(len(stack), *(n for size, part in zip(full, tile) for n in (size // part, part)))
     others = [1 + 2 * other for other in range(len(full)) if other != axis]
-    wide = torch.promote_types(stack.dtype, torch.float32)
     sums = copies.sum(others, keepdim=True, dtype=wide) if others else copies.to(wide, copy=True)
     values = sums.movedim(1 + 2 * axis, 1).reshape(len(stack), -1, *shape)
     return _rows(rows, values.shape[1], full[axis]).gather(DenseBlock(values))

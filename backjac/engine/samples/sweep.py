@@ -70,17 +70,18 @@ class Sweep:
 
     def visit(self, position: int, stacks: Stacks) -> dict[int, Block]:
         """Carry the stacks of an owned step to its operands. Returns the blocks that it sent, by slot."""
-        operands, carried, splits, views = self.program.instructions[position]
+        instruction = self.program.instructions[position]
+        operands, carried = instruction.operands, instruction.carried
         sent: dict[int, Block] = {}
         if stacks:
             operation = self._operations[Step(self._trace, position)]
             if carried:
                 for slot, stack in operation.vjp(stacks, list(carried)).items():
                     self._send_stack(operands[slot], stack, carried[slot])
-            for how, slots in splits.items():
-                sent.update(split(how, operation, stacks, self._owners[position], slots))
+            for how, slots in instruction.splits.items():
+                sent.update(split(how, operation, stacks, self._owners[position], slots, instruction.transposed))
             for slot, block in sent.items():
-                for view in views.get(slot, ()):
+                for view in instruction.crossed.get(slot, ()):
                     block = sent[slot] = self._vjp_blocks(view, {0: block}, [0])[0]
                 self._send_block(operands[slot], block)
         self._release(operands)
