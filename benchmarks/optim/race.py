@@ -1,160 +1,164 @@
-"""Training runs that race to the lowest training loss that tuned Adam attains.
+"""Training runs against the final loss of tuned AdamW.
 
-Adam gets the best of three or four constant learning rates, on the first seed. backjac's optimizers run with their
-defaults, except that HessianFree is held to 20 iterations of CG. A rival stops at the target, after Adam's number
-of steps, or after the problem's `patience` times Adam's time.
+Every run warms up over 5% of its steps and then decays linearly to zero. AdamW's rivals get a share of its steps.
+A peer's learning rate is the best on a grid of factors of 2, on the first seed; the grid grows until the best is not
+at its edge. backjac's optimizers run with their defaults, except that HessianFree is held to 20 iterations of CG.
 The clock stands still while the loss is measured.
 """
 
 from __future__ import annotations
 
+import json
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from tqdm.auto import tqdm
+from torch import nn
+from torch.optim import Optimizer
 
 from backjac import optim
 from benchmarks.optim.problems import Data, Problem
+from benchmarks.optim.soap import SOAP
 
-MEASUREMENTS = 60
-
-Step = Callable[[Tensor, Tensor], object]
-
-
-class Point(NamedTuple):
-    step: int
-    seconds: float
-    loss: float
+MEASUREMENTS = 15
 
 
 class Run(NamedTuple):
-    """A loss curve, and the metrics on the test data at its lowest point."""
+    """Rows of (step, seconds, the deciding loss), and the final loss on the test data."""
 
-    curve: list[Point]
+    curve: list[tuple[int, float, float]]
     test_loss: float
-    test_accuracy: float | None
 
     @property
-    def best(self) -> Point:
-        return min(self.curve, key=lambda point: point.loss)
+    def loss(self) -> float:
+        return self.curve[-1][2] if math.isfinite(self.curve[-1][2]) else math.inf
 
 
-def _loop(model: nn.Module, problem: Problem, *optimizers: torch.optim.Optimizer) -> Step:
-    def step(x: Tensor, y: Tensor) -> None:
-        model.zero_grad()
-        problem.loss(model(x), y).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-
-    return step
+def _adamw(parameters: list[nn.Parameter], rate: float) -> Optimizer:
+    return torch.optim.AdamW(parameters, rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 
 
-def _adam(model: nn.Module, problem: Problem, rate: float) -> Step:
-    return _loop(model, problem, torch.optim.Adam(model.parameters(), rate, fused=True))
+def _muon(model: nn.Module, rate: float) -> list[Optimizer]:
+    """For the matrices between the embeddings and the head, at AdamW's scale. AdamW takes the rest."""
+    head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+    outer = {module.weight for module in model.modules() if module is head or isinstance(module, nn.Embedding)}
+    hidden = [p for p in model.parameters() if p.dim() == 2 and p not in outer]
+    rest = _adamw([p for p in model.parameters() if p not in set(hidden)], rate)
+    return [rest, torch.optim.Muon(hidden, rate, weight_decay=0.0, adjust_lr_fn="match_rms_adamw")] if hidden else [rest]
 
 
-def _muon(model: nn.Module, problem: Problem, rate: float) -> Step | None:
-    """For the hidden linear layers, at the scale of Adam's tuned rate. Adam takes the rest."""
-    hidden = [module.weight for module in model.modules() if isinstance(module, nn.Linear)][:-1]
-    if not hidden:
-        return None
-    muon = torch.optim.Muon(hidden, rate, weight_decay=0.0, adjust_lr_fn="match_rms_adamw")
-    rest = [parameter for parameter in model.parameters() if parameter not in set(hidden)]
-    return _loop(model, problem, muon, torch.optim.Adam(rest, rate, fused=True))
+def _kfac(model: nn.Module, factor: float = 1.0, **options: object) -> list[Optimizer]:
+    optimizer = optim.KFAC(model, **options)
+    optimizer.param_groups[0]["lr"] *= factor
+    return [optimizer]
 
 
-def _lbfgs(model: nn.Module, problem: Problem, rate: float) -> Step | None:
-    """On the full batch, which it needs, where that is small enough."""
-    if len(problem.train[0]) > 10 * problem.batch:
-        return None
-    x, y = (tensor.to(next(model.parameters()).device) for tensor in problem.train)
-    optimizer = torch.optim.LBFGS(
-        model.parameters(), max_iter=1, max_eval=25, history_size=20, line_search_fn="strong_wolfe"
-    )
-
-    def closure() -> Tensor:
-        optimizer.zero_grad()
-        loss = problem.loss(model(x), y)
-        loss.backward()
-        return loss
-
-    return lambda *_: optimizer.step(closure)
-
-
-def _hessian_free(model: nn.Module, problem: Problem, rate: float) -> Step:
-    optimizer = optim.HessianFree(model, max_iterations=20)
-    return lambda x, y: optimizer.step(lambda: problem.loss(model(x), y))
-
-
-RIVALS: dict[str, Callable[[nn.Module, Problem, float], Step | None]] = {
-    "KFAC": lambda model, problem, _: _loop(model, problem, optim.KFAC(model)),
-    "EKFAC": lambda model, problem, _: _loop(model, problem, optim.KFAC(model, ekfac=True)),
-    "DiagonalNewton": lambda model, problem, _: _loop(model, problem, optim.DiagonalNewton(model)),
-    "HessianFree": _hessian_free,
+PEERS: dict[str, Callable[[nn.Module, float], list[Optimizer]]] = {
+    "AdamW": lambda model, rate: [_adamw(list(model.parameters()), rate)],
     "Muon": _muon,
-    "L-BFGS": _lbfgs,
+    "SOAP": lambda model, rate: [SOAP(model.parameters(), rate)],
 }
+OURS: dict[str, Callable[[nn.Module], list[Optimizer]]] = {
+    "KFAC": _kfac,
+    "KFAC-lr/3": partial(_kfac, factor=1 / 3),
+    "KFAC-lr*3": partial(_kfac, factor=3),
+    "EKFAC": partial(_kfac, ekfac=True),
+    "DiagonalNewton": lambda model: [optim.DiagonalNewton(model)],
+    "HessianFree": lambda model: [optim.HessianFree(model, max_iterations=20)],
+    "LevenbergMarquardt": lambda model: [optim.LevenbergMarquardt(model.parameters())],
+}
+FULL_BATCH = ("HessianFree", "LevenbergMarquardt")  # they race on full batches only, for a twentieth of the steps
 
 
-def compare(name: str, problem: Problem, rivals: list[str], seeds: int, device: str) -> dict[str, list[Run]]:
-    """Each optimizer's runs, one for each seed. Adam's come first."""
-    with tqdm(
-        desc=name, total=len(problem.adam_rates) - 1 + seeds * (1 + len(rivals)), leave=False, disable=None
-    ) as bar:
+@dataclass
+class Race:
+    """The runs on one problem. Each is kept in ``cache``, if there is one, and read from there if it exists."""
 
-        def run(make: Callable[..., Step | None], rate: float, seed: int, adam: Run | None = None) -> Run | None:
+    name: str
+    problem: Problem
+    device: str
+    clock: Callable[[], float] = time.perf_counter
+    cache: Path | None = None
+
+    def compare(self, rivals: list[str], seeds: int) -> dict[str, list[Run]]:
+        """Each optimizer's runs, one for each seed. AdamW's come first."""
+        results, rate = {}, self.problem.rate
+        for name in dict.fromkeys(["AdamW", *rivals]):
+            if name in PEERS:
+                rate = self._tuned(name, rate)
+                results[f"{name}, lr {rate:g}"] = [self._run(name, seed, rate) for seed in range(seeds)]
+            elif name not in FULL_BATCH or self.problem.batch == len(self.problem.train[0]):
+                results[name] = [self._run(name, seed) for seed in range(seeds)]
+        return results
+
+    def __post_init__(self) -> None:
+        self._runs: dict[str, Run] = {}
+
+    def _tuned(self, name: str, rate: float) -> float:
+        while True:
+            best = min((rate, rate / 2, rate * 2), key=lambda each: self._run(name, 0, each).loss)
+            if best == rate:
+                return rate
+            rate = best
+
+    def _run(self, name: str, seed: int, rate: float | None = None) -> Run:
+        share = 1 if name == "AdamW" else 1 / 20 if name in FULL_BATCH else self.problem.share
+        steps = max(2, round(share * self.problem.steps))
+        key = f"{self.name} {name} {rate} {steps} {seed}".replace("/", "_")
+        file = self.cache and self.cache / f"{key}.json"
+        if file and file.exists():
+            return Run(*json.loads(file.read_text()))
+        if key not in self._runs:
             torch.manual_seed(seed)
-            model = problem.model().to(device)
-            step = make(model, problem, rate)
-            result = step and _train(model, step, problem, seed, device, adam)
-            bar.update()
-            return result
+            model = self.problem.model().to(self.device)
+            optimizers = OURS[name](model) if rate is None else PEERS[name](model, rate)
+            self._runs[key] = self._train(model, optimizers, steps, seed)
+            if file:
+                file.write_text(json.dumps(self._runs[key]))
+        return self._runs[key]
 
-        trials = {rate: run(_adam, rate, 0) for rate in problem.adam_rates}
-        rate = min(trials, key=lambda rate: trials[rate].best.loss)
-        adam = [trials[rate], *(run(_adam, rate, seed) for seed in range(1, seeds))]
-        results = {f"Adam, lr {rate:g}": adam}
-        for rival in rivals:
-            results[rival] = [run(RIVALS[rival], rate, seed, adam[seed]) for seed in range(seeds)]
-    return {label: runs for label, runs in results.items() if all(runs)}
+    def _train(self, model: nn.Module, optimizers: list[Optimizer], steps: int, seed: int) -> Run:
+        problem, warm = self.problem, max(1, steps // 20)
+        schedule = lambda step: min((step + 1) / warm, (steps - step) / (steps - warm))  # noqa: E731
+        schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, schedule) for optimizer in optimizers]
+        probe = problem.test if problem.by_test else tuple(tensor[: problem.probe] for tensor in problem.train)
+        curve, seconds = [(0, 0.0, self._loss(model, probe, training=True))], 0.0
+        for step, batch in zip(range(1, steps + 1), problem.batches(seed, self.device)):
+            start = self._now()
+            self._step(model, optimizers, *batch)
+            for scheduler in schedulers:
+                scheduler.step()
+            seconds += self._now() - start
+            if step % math.ceil(steps / MEASUREMENTS) == 0 or step == steps:
+                curve.append((step, seconds, self._loss(model, probe, training=True)))
+        return Run(curve, self._loss(model, problem.test, training=False))
 
+    def _step(self, model: nn.Module, optimizers: list[Optimizer], x: torch.Tensor, y: torch.Tensor) -> None:
+        if isinstance(optimizers[0], optim.LevenbergMarquardt):
+            optimizers[0].step(lambda: model(x) - y)
+        elif isinstance(optimizers[0], optim.HessianFree):
+            optimizers[0].step(lambda: self.problem.loss(model(x), y))
+        else:
+            model.zero_grad()
+            self.problem.loss(model(x), y).backward()
+            for optimizer in optimizers:
+                optimizer.step()
 
-def _train(model: nn.Module, step: Step, problem: Problem, seed: int, device: str, adam: Run | None) -> Run:
-    probe = tuple(tensor[: problem.probe].to(device) for tensor in problem.train)
-    test = tuple(tensor.to(device) for tensor in problem.test)
-    target, limit = (adam.best.loss, problem.patience * adam.curve[-1].seconds) if adam else (-math.inf, math.inf)
-    curve = [Point(0, 0.0, _evaluate(model, problem, probe, training=True)[0])]
-    metrics, seconds, period = _evaluate(model, problem, test, training=False), 0.0, -(-problem.steps // MEASUREMENTS)
-    for count, batch in zip(range(1, problem.steps + 1), problem.batches(seed, device)):
-        start = _clock(device)
-        step(*batch)
-        seconds += _clock(device) - start
-        if count % period and seconds < min(limit, curve[-1].seconds + limit / 20):
-            continue
-        loss = _evaluate(model, problem, probe, training=True)[0]
-        if loss < min(point.loss for point in curve):
-            metrics = _evaluate(model, problem, test, training=False)
-        curve.append(Point(count, seconds, loss))
-        if not loss > target or seconds >= limit:
-            break
-    return Run(curve, *metrics)
+    @torch.no_grad()
+    def _loss(self, model: nn.Module, data: Data, training: bool) -> float:
+        """BatchNorm's running statistics stay as they are."""
+        x, y = (tensor.to(self.device) for tensor in data)
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        out = torch.func.functional_call(model.train(training), buffers, (x,))
+        model.train()
+        return self.problem.loss(out, y).item()
 
-
-@torch.no_grad()
-def _evaluate(model: nn.Module, problem: Problem, data: Data, training: bool) -> tuple[float, float | None]:
-    """The loss and, if there are classes, the accuracy. BatchNorm's running statistics stay as they are."""
-    x, y = data
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    out = torch.func.functional_call(model.train(training), buffers, (x,))
-    model.train()
-    return problem.loss(out, y).item(), None if y.is_floating_point() else (out.argmax(-1) == y).float().mean().item()
-
-
-def _clock(device: str) -> float:
-    if torch.device(device).type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
+    def _now(self) -> float:
+        if torch.device(self.device).type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return self.clock()

@@ -1,65 +1,63 @@
-"""The table and the chart of the races."""
+"""The tables and the chart of the races."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
 
-from benchmarks.optim.race import RIVALS, Run
+from benchmarks.optim.race import OURS, PEERS, Run
 
 Results = dict[str, dict[str, list[Run]]]
 
 
 def table(results: Results) -> str:
-    """Medians over the seeds, at each run's lowest training loss."""
+    """Medians over the seeds. A seed counts as ahead if it ends at or below AdamW's loss on the same seed."""
     lines = [
-        "| Problem | Optimizer | Seeds at target | Steps | Seconds | Steps / Adam's | Time / Adam's "
-        "| Training loss | Test loss | Test accuracy |",
-        "|---|---|" + "--:|" * 8,
+        "| Problem | Optimizer | Steps | Time / AdamW's | Final loss | Its range | Seeds ahead | Test loss |",
+        "|---|---|" + "--:|" * 6,
     ]
     for problem, optimizers in results.items():
         adam = next(iter(optimizers.values()))
         for name, runs in optimizers.items():
-            pairs = [(run.best, reference.best) for run, reference in zip(runs, adam)]
-            reached = [mine.loss <= theirs.loss for mine, theirs in pairs]
+            losses = [run.loss for run in runs]
             cells = [
                 problem if runs is adam else "",
                 name,
-                f"{sum(reached)} of {len(runs)}",
-                f"{median(run.best.step for run in runs):.0f}",
-                f"{median(run.best.seconds for run in runs):.1f}",
-                _ratio([mine.step / max(theirs.step, 1) for mine, theirs in pairs], reached),
-                _ratio([mine.seconds / max(theirs.seconds, 1e-9) for mine, theirs in pairs], reached),
-                f"{median(run.best.loss for run in runs):.4g}",
-                f"{median(run.test_loss for run in runs):.4g}",
-                "" if runs[0].test_accuracy is None else f"{median(run.test_accuracy for run in runs):.1%}",
+                str(runs[0].curve[-1][0]),
+                f"{_median(runs, lambda run: run.curve[-1][1]) / _median(adam, lambda run: run.curve[-1][1]):.2f}",
+                f"{median(losses):.4g}",
+                f"{min(losses):.4g} to {max(losses):.4g}",
+                "" if runs is adam else f"{sum(mine <= run.loss for mine, run in zip(losses, adam))} of {len(runs)}",
+                f"{_median(runs, lambda run: run.test_loss):.4g}",
             ]
             lines.append("| " + " | ".join(cells) + " |")
     return "\n".join(lines)
 
 
-def _ratio(values: list[float], reached: list[bool]) -> str:
-    """A run that missed the target counts as endless."""
-    middle = median(value if hit else float("inf") for value, hit in zip(values, reached))
-    return "missed" if middle == float("inf") else f"{middle:.2f}"
+def _median(runs: list[Run], figure: Callable[[Run], float]) -> float:
+    return median(map(figure, runs))
 
 
-def chart(results: Results, path: Path) -> None:
-    """Training loss against time for the first seed, with one panel for each problem."""
-    figure = Figure(figsize=(max(3.0 * len(results), 6), 3.2), layout="constrained")
-    colours, lines = {name: f"C{index}" for index, name in enumerate(RIVALS)}, {}
-    for axes, (problem, optimizers) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items()):
-        for name, (run, *_) in optimizers.items():
-            _, seconds, losses = zip(*run.curve)
-            width = 2.0 if name == "KFAC" else 1.0
-            (lines[name.split(",")[0]],) = axes.semilogy(seconds, losses, color=colours.get(name, "k"), linewidth=width)
+def chart(results: Results, path: Path, columns: int = 4) -> None:
+    """The deciding loss against time for the first seed, with one panel for each problem."""
+    columns = min(columns, len(results))
+    rows = -(-len(results) // columns)
+    figure = Figure(figsize=(max(2.8 * columns, 6), 2.3 * rows + 0.5), layout="constrained")
+    names = [name for name in (*PEERS, *OURS) if "-lr" not in name]
+    colours, lines = dict(zip(names, ["k", "C0", "C9", "C3", "C1", "C2", "C4", "C5"])), {}
+    for index, (problem, optimizers) in enumerate(results.items()):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        for label, (run, *_) in optimizers.items():
+            if (name := label.split(",")[0]) in colours:
+                _, seconds, losses = zip(*run.curve)
+                (lines[name],) = axes.semilogy(seconds, losses, colours[name], linewidth=2 if name == "KFAC" else 1)
         adam = next(iter(optimizers.values()))[0]
-        axes.axhline(adam.best.loss, color="grey", linestyle=":")
-        axes.set(title=problem, xlabel="seconds", xlim=0)
-        axes.set_ylim(top=1.1 * adam.curve[0].loss)
-        axes.tick_params(which="both", labelsize=8)
-    figure.axes[0].set_ylabel("training loss")
+        axes.axhline(adam.loss, color="grey", linestyle=":")
+        axes.set(title=problem, xlabel="seconds", ylabel="loss" if index % columns == 0 else "", xlim=0)
+        axes.set_ylim(top=1.1 * adam.curve[0][2])
+        axes.tick_params(which="both", labelsize=7)
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines), frameon=False, fontsize=9)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=90)
