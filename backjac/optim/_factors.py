@@ -27,24 +27,6 @@ class Layer(NamedTuple):
     bias: Tensor | None
     axis: int
 
-    def join(self, values: Mapping[Tensor, Tensor], rows: int) -> Tensor:
-        """The matrix of these values, with zeros for a parameter that has none."""
-
-        def value(parameter: Tensor) -> Tensor:
-            return values[parameter] if parameter in values else widened(torch.zeros_like(parameter))
-
-        if self.bias is None:
-            return value(self.weight).reshape(rows, -1)
-        weight = value(self.weight).reshape(rows - (self.axis == 0), -1)
-        return torch.cat([weight, value(self.bias).flatten().unsqueeze(self.axis).to(weight)], self.axis)
-
-    def split(self, matrix: Tensor) -> dict[Tensor, Tensor]:
-        """Undo `join`."""
-        if self.bias is None:
-            return {self.weight: matrix.reshape(self.weight.shape).contiguous()}
-        parts = zip((self.weight, self.bias), matrix.tensor_split([-1], self.axis))
-        return {parameter: part.reshape(parameter.shape).contiguous() for parameter, part in parts}
-
 
 def find_biases(model: nn.Module, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     """The bias of each weight: the parameter of the same module that has "bias" for "weight" in its name."""
@@ -137,6 +119,9 @@ def absorb(state: dict[str, Any], parameter: Tensor, summands: list[Tensor], exc
         drop_curvature(state)
         if math.prod(map(len, factors)) > parameter.numel():
             state["bias_axis"] = int(counts.argmax())
+        if len(factors) == 2:
+            state["input_axis"] = int(counts.argmax())
+            state.setdefault("initial_size", float(widened(parameter).square().mean().sqrt()))
     average_in(state, "factors", factors, decay)
     if len(rest) > len(counts):
         average_in(state, "moments", [rest[-1] / excess], decay)
@@ -145,7 +130,7 @@ def absorb(state: dict[str, Any], parameter: Tensor, summands: list[Tensor], exc
 
 def drop_curvature(state: dict[str, Any]) -> None:
     """Keep only the momentum of a parameter's state."""
-    for key in set(state) - {"mean", "mass", "direction", "update"}:
+    for key in set(state) - {"mean", "mass", "direction", "update", "initial_size"}:
         del state[key]
 
 

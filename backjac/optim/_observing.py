@@ -6,17 +6,18 @@ import contextlib
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from backjac.engine import Quantity, without_autocast
+from backjac.engine import Likelihood, Quantity, SampledRoot, without_autocast
 from backjac.errors import NotExtendedError, UnsupportedError
 from backjac.optim._base import SecondOrderOptimizer, SkippedStepWarning, all_finite, check_count, check_range
 from backjac.optim._closures import Closures, Trial
+from backjac.optim._momentum import cast
 from backjac.optim._passes import Passes
 from backjac.optim._ranks import Ranks, Sums, is_distributed, watch_wrappers
 
@@ -41,6 +42,8 @@ class ObservingOptimizer(SecondOrderOptimizer):
     # With this, GradScaler calls every step, and tells it the scale that the curvature carries.
     _step_supports_amp_scaling = True
 
+    _root = SampledRoot()  # for an optimizer that was pickled without one
+
     def __init__(
         self,
         model: nn.Module,
@@ -49,6 +52,7 @@ class ObservingOptimizer(SecondOrderOptimizer):
         options: dict[str, Any],
         seed: int | None,
         grad_scaler: torch.amp.GradScaler | None,
+        likelihood: Likelihood | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ValueError(
@@ -58,6 +62,7 @@ class ObservingOptimizer(SecondOrderOptimizer):
         seed = torch.initial_seed() if seed is None else seed
         check_count("seed", seed, low=0)
         self._model, self._grad_scaler, self._options = model, grad_scaler, (*options, "seed")
+        self._root = SampledRoot(likelihood=likelihood)  # while it lives, forward passes keep what a likelihood needs
         shared = {**options, "seed": int(seed), "steps": 0, "accepted": False, "measured": False}
         super().__init__(model.parameters() if params is None else params, defaults, shared)
         self._attach()
@@ -75,6 +80,7 @@ class ObservingOptimizer(SecondOrderOptimizer):
     def close(self) -> None:
         """Stop watching the model. This also happens when the optimizer is deleted."""
         self._passes.close()
+        self._root = SampledRoot()
         self._stop_search()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -89,7 +95,7 @@ class ObservingOptimizer(SecondOrderOptimizer):
         return self._like(parameter).dtype if dtype in (torch.float32, torch.float64) else dtype
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_model", "_grad_scaler", "_options")}
+        own = {name: getattr(self, name) for name in ("_model", "_grad_scaler", "_options", "_root")}
         return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -196,7 +202,9 @@ class ObservingOptimizer(SecondOrderOptimizer):
         # After unscale_ and clipping, an overflow may show in found_inf alone.
         if getattr(self, "found_inf", False) or (not self._passes.count and self._is_primed()):
             return {}
-        gradients = {p: widened(p.grad.to_dense()) for p in self._parameters() if p.grad is not None and p.numel()}
+        gradients = {p: p.grad.to_dense() for p in self._parameters() if p.grad is not None and p.numel()}
+        dtypes = [torch.promote_types(gradient.dtype, torch.float32) for gradient in gradients.values()]
+        gradients = dict(zip(gradients, cast(list(gradients.values()), dtypes)))
         if gradients and (scale := getattr(self, "grad_scale", None)) is not None:
             gradients = dict(zip(gradients, torch._foreach_div(list(gradients.values()), float(scale))))
         if all_finite(gradients.values()):
@@ -234,18 +242,9 @@ class ObservingOptimizer(SecondOrderOptimizer):
             )
         return scaler.get_scale()
 
-    def _averaged(self, gradient: Tensor, parameter: Tensor, momentum: float) -> tuple[Tensor, float]:
-        """The next running mean of the gradient, and the total weight of its terms. The state is not changed."""
-        state = self.state.get(parameter, {})
-        mass = momentum * state.get("mass", 0.0) + 1 - momentum
-        return state.get("mean", gradient).lerp(gradient, (1 - momentum) / mass), mass
-
-    @staticmethod
-    def _move(parameter: Tensor, group: dict[str, Any], direction: Tensor, size: float) -> None:
-        """Decay the parameter, and add ``size * direction``."""
-        if group["weight_decay"]:
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        parameter.add_(direction, alpha=size)
+    def _groups(self, parameters: Collection[Tensor]) -> dict[Tensor, dict[str, Any]]:
+        """The group of each of these parameters, in the optimizer's order."""
+        return {p: group for group in self.param_groups for p in group["params"] if p in parameters}
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """What the closure returns, with the gradients for an ordinary step in ``.grad``."""
@@ -270,7 +269,7 @@ def average_in(state: dict[str, Any], name: str, values: list[Tensor], decay: fl
     """Update the running averages ``state[name]``. The first values are forgotten faster, as they age fastest."""
     count = state[f"{name}_count"] = state.get(f"{name}_count", 0) + 1
     weight = max(1 - decay, 2 / (count + 1))
-    state[name] = [old.lerp(new, weight) for old, new in zip(state.get(name, values), values)]
+    state[name] = list(torch._foreach_lerp(state.get(name, values), values, weight))
 
 
 def is_due(step: int, period: int) -> bool:

@@ -1,11 +1,13 @@
 """Damped inverses of Kronecker products, kept in the state of each layer's weight.
 
-With factors of mean eigenvalues a and b, a damping λ adds ``sqrt(λ / (a b))`` times its mean eigenvalue to each,
-which is the factored damping of Martens and Grosse (2015). A lone factor counts as a product with the number 1.
+Each factor is damped by a multiple of its own mean eigenvalue. For a damping λ of the whole matrix and factors of mean
+eigenvalues a and b, that multiple is ``sqrt(λ / (a b))``: the factored damping of Martens and Grosse (2015). A lone
+factor counts as a product with the number 1. Without a λ, each factor has a multiple of its own: see `cross_validate`.
 
 | Key | Value |
 |---|---|
 | factors | The running factors. A 1-D factor is a diagonal |
+| dampings | Each factor's own multiple, once it has been adapted |
 | inverses | K-FAC: the inverse of each damped factor |
 | bases | EKFAC: each factor's eigenvectors, or None for a diagonal |
 | moments | EKFAC: the running second moments in that basis |
@@ -15,8 +17,8 @@ which is the factored damping of Martens and Grosse (2015). A lone factor counts
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,15 +26,21 @@ from torch import Tensor
 from backjac.blocks.kronecker_product import KroneckerProduct, decompose, diagonal_of
 from backjac.optim._base import all_finite
 from backjac.optim._ranks import Ranks
+from backjac.optim._stacks import State, stacked
 
-State = dict[str, Any]
+Job = tuple[Tensor, float, float | None]
+"""A factor, its mean eigenvalue, and the multiple of that to damp it by; None asks for its eigenvectors."""
+
+_LEAST_DAMPING = 1e-3
 
 _RETRY_SHIFTS = (0.0, 1e-6, 1e-4, 1e-2)
 """What is added to a normalised factor, in float64, after its decomposition has failed."""
 
 
-def refresh(states: Sequence[State], damping: float, eigen: bool, ranks: Ranks) -> float | None:
+def refresh(states: Sequence[State], damping: float | None, eigen: bool, ranks: Ranks) -> float | None:
     """Decompose all factors, each on one rank, with ``damping`` times the mean eigenvalue of the whole matrix.
+
+    If ``damping`` is None, each factor gets its own.
 
     Returns:
         That mean eigenvalue, or None if a decomposition failed. Unless it is positive, no state has changed.
@@ -40,73 +48,115 @@ def refresh(states: Sequence[State], damping: float, eigen: bool, ranks: Ranks) 
     factors = [factor for state in states for factor in state["factors"]]
     if not factors:
         return 0.0
-    flat = iter(torch.stack([diagonal_of(factor).mean().to(factors[0].device) for factor in factors]).tolist())
+    flat = iter(_read([diagonal_of(factor).mean() for factor in factors]).tolist())
     means = [[next(flat) for _ in state["factors"]] for state in states]
     sizes = [math.prod(map(len, state["factors"])) for state in states]
     overall = sum(math.prod(mean) * size for mean, size in zip(means, sizes)) / sum(sizes)
     if not overall > 0:
         return 0.0
 
-    # A layer without curvature, as behind a weight that starts at zero, gets no decomposition: see `precondition`.
+    # A layer without curvature, as behind a weight that starts at zero, gets no decomposition: see `Stack.solve`.
     live = [(state, mean) for state, mean in zip(states, means) if math.prod(mean) > 1e-20 * overall]
-    jobs, roots = [], []
+    jobs, shifts = [], []
     for state, mean in live:
-        roots.append(root := math.sqrt(damping * overall / math.prod(mean)))
-        shift = None if eigen and len(mean) == 2 else root if len(mean) == 2 else root + root**2
-        jobs += [(factor, scale, shift) for factor, scale in zip(state["factors"], mean)]
+        if damping is None:
+            shifts.append(own_dampings(state))
+        else:
+            root = math.sqrt(damping * overall / math.prod(mean))
+            shifts.append([root, root] if len(mean) == 2 else [root + root**2])
+        is_rotated = eigen and len(mean) == 2
+        jobs += [
+            (f, scale, None if is_rotated else shift) for f, scale, shift in zip(state["factors"], mean, shifts[-1])
+        ]
     results = _decompose_all(jobs, ranks)
     if results is None:
         return None
 
     parts = iter(results)
-    for (state, mean), root in zip(live, roots):
+    for (state, mean), shift in zip(live, shifts):
         own = [next(parts) for _ in mean]
         if eigen and len(mean) == 2:
-            _change_basis(state, own, mean, root)
+            _change_basis(state, own, mean, shift)
         else:
             state["inverses"] = own
     return float(overall)
 
 
-def precondition(state: State, matrix: Tensor, mean_eigenvalue: float) -> Tensor:
-    """Solve with a layer's damped curvature. Until it has any, the model's mean eigenvalue stands in."""
-    if "inverses" in state:
-        return KroneckerProduct(state["inverses"]).multiply(matrix)
-    if "bases" in state:
-        return _corrected(state).solve(matrix, state["shifts"])
-    return matrix / mean_eigenvalue
+def own_dampings(state: State) -> list[float]:
+    """What each factor is damped by, as a multiple of its mean eigenvalue. A diagonal gets much: it knows little."""
+    return state.get("dampings") or [0.1 if factor.dim() == 2 else 1.0 for factor in state["factors"]]
 
 
-def _decompose_all(jobs: Sequence[tuple[Tensor, float, float | None]], ranks: Ranks) -> list[Tensor] | None:
+def cross_validate(states: Sequence[State], batches: Sequence[Sequence[Tensor]]) -> None:
+    """Adapt each dense factor's damping to how well it predicted the factors of a new batch.
+
+    With P the damped inverse, ``tr(P new) / tr(P old)`` is about 1 if the old factor was right, once both have the same
+    trace. It is large if the new batch has weight in directions that the old factor took to be flat, as happens with
+    few samples or a model that changes fast. The damping seeks a ratio of 1.3.
+    """
+    places, terms = [], []
+    for state, batch in zip(states, batches):
+        if len(state.get("inverses", ())) != 2 or [f.shape for f in state["factors"]] != [f.shape for f in batch]:
+            continue
+        for axis, (inverse, old, new) in enumerate(zip(state["inverses"], state["factors"], batch)):
+            if inverse.dim() == 2:
+                places.append((state, axis))
+                terms += [
+                    inverse.flatten() @ new.flatten(),
+                    new.trace(),
+                    inverse.flatten() @ old.flatten(),
+                    old.trace(),
+                ]
+    if not terms:
+        return
+    for (state, axis), (new, new_trace, old, old_trace) in zip(places, _read(terms).view(-1, 4).tolist()):
+        if min(new, new_trace, old, old_trace) > 0 and math.isfinite(ratio := new / old * old_trace / new_trace):
+            dampings = state["dampings"] = own_dampings(state)
+            dampings[axis] = min(max(dampings[axis] * min(max(ratio / 1.3, 0.5), 2) ** 2, _LEAST_DAMPING), 1.0)
+
+
+def _read(scalars: Sequence[Tensor]) -> Tensor:
+    """Scalars from any devices as one vector."""
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
+
+
+def _decompose_all(jobs: Sequence[Job], ranks: Ranks) -> list[Tensor] | None:
     mine = ranks.share_out([len(factor) ** 3 if factor.dim() == 2 else 0 for factor, _, _ in jobs])
-    results = [
-        _decompose(factor, scale, shift) if own else torch.zeros_like(factor)
-        for (factor, scale, shift), own in zip(jobs, mine)
-    ]
+    kinds, solved = defaultdict(list), {}
+    for index, ((factor, _, shift), own) in enumerate(zip(jobs, mine)):
+        if own:
+            kinds[factor.shape, factor.dtype, factor.device, shift is None].append(index)
+    for indices in kinds.values():
+        solved.update(zip(indices, _decompose([jobs[index] for index in indices])))
+    results = [solved[index] if index in solved else torch.zeros_like(job[0]) for index, job in enumerate(jobs)]
     for extra in _RETRY_SHIFTS:
         if all_finite(results):
             break
         for index, (factor, scale, shift) in enumerate(jobs):
             if not all_finite([results[index]]):
-                results[index] = _decompose(factor.double(), scale, shift, extra).to(factor.dtype)
+                results[index] = _decompose([(factor.double(), scale, shift)], extra)[0].to(factor.dtype)
     results = ranks.sum(results)  # a failure travels as NaN, so all ranks agree on it
     return results if all_finite(results) else None
 
 
-def _decompose(factor: Tensor, scale: float, shift: float | None, extra: float = 0.0) -> Tensor:
-    """The inverse of ``factor + shift * scale * I``, or its eigenvectors if there is no shift. NaN on failure."""
-    shifted = factor / scale  # normalised, so that the scale of the loss cannot overflow anything
-    diagonal_of(shifted).add_((shift or 0.0) + extra)
-    if factor.dim() == 1:
-        return shifted if shift is None else shifted.reciprocal() / scale
+def _decompose(jobs: Sequence[Job], extra: float = 0.0) -> Sequence[Tensor]:
+    """The results of jobs of one kind and shape, in one batch. NaN on failure."""
+    (first, _, shift), *_ = jobs
+    shifted = stacked([factor for factor, _, _ in jobs])
+    scales = first.new_tensor([scale for _, scale, _ in jobs]).view(-1, *[1] * first.dim())
+    shifted = shifted / scales  # normalised, so that the scale of the loss cannot overflow anything
+    diagonals = shifted if first.dim() == 1 else shifted.diagonal(dim1=1, dim2=2)
+    diagonals.add_(first.new_tensor([[(shift or 0.0) + extra] for _, _, shift in jobs]))
+    if first.dim() == 1:
+        return (shifted if shift is None else shifted.reciprocal() / scales).unbind()
     if shift is None:
-        return decompose(shifted)[1]
-    root, failed = torch.linalg.cholesky_ex(shifted)
-    root = root.masked_fill_(failed != 0, math.nan)
-    return torch.cholesky_inverse(root).div_(scale).mT.contiguous()
+        return [decompose(matrix)[1] for matrix in shifted]  # a batch would not be faster
+    roots, failed = torch.linalg.cholesky_ex(shifted.squeeze(0))
+    roots = roots.masked_fill_(failed[..., None, None] != 0, math.nan)
+    return (torch.cholesky_inverse(roots).mT / scales).contiguous().unbind()
 
 
-def _change_basis(state: State, vectors: Sequence[Tensor], means: Sequence[float], root: float) -> None:
+def _change_basis(state: State, vectors: Sequence[Tensor], means: Sequence[float], dampings: Sequence[float]) -> None:
     """Move EKFAC's moments to new eigenvectors, as those of a matrix that was diagonal in the old ones."""
     bases = [basis if basis.dim() == 2 else None for basis in vectors]
     left, right = (
@@ -114,8 +164,8 @@ def _change_basis(state: State, vectors: Sequence[Tensor], means: Sequence[float
         for factor, basis in zip(state["factors"], bases)
     )
     moments = _corrected(state).spectrum_in(bases) if "bases" in state else torch.outer(left, right)
-    shifts = root * (left[:, None] * means[1] + right * means[0] + root * math.prod(means))
-    state.update(bases=bases, moments=[moments], shifts=shifts)
+    on_left, on_right = (mean * damping for mean, damping in zip(means, dampings))
+    state.update(bases=bases, moments=[moments], shifts=left[:, None] * on_right + (right + on_right) * on_left)
 
 
 def _corrected(state: State) -> KroneckerProduct:

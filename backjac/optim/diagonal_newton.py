@@ -8,10 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from backjac.engine import Quantity, SampledRoot
+from backjac.engine import Likelihood, Quantity, SampledRoot
 from backjac.extensions import DiagHessianMC
 from backjac.optim._base import check_choice, check_count, check_range
 from backjac.optim._diagonal import SampledDiagonal, diagonal_sums
+from backjac.optim._momentum import averaged, move
 from backjac.optim._observing import ObservingOptimizer, average_in, is_due
 from backjac.optim._ranks import Sums
 
@@ -37,6 +38,8 @@ class DiagonalNewton(ObservingOptimizer):
         mc_samples: Samples for each measurement.
         seed: For the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
         grad_scaler: Needed only if you call its ``unscale_``.
+        likelihood: A function from the model's outputs to a distribution, whose Fisher matrix then takes the GGN's
+            place. For a loss that is no negative log-likelihood, such as a policy gradient's.
     """
 
     _FORMAT = ("DiagonalNewton", 1)
@@ -57,15 +60,18 @@ class DiagonalNewton(ObservingOptimizer):
         mc_samples: int = 1,
         seed: int | None = None,
         grad_scaler: torch.amp.GradScaler | None = None,
+        likelihood: Likelihood | None = None,
     ) -> None:
         check_range("damping", damping)
         check_choice("curvature", curvature, ("ggn", "hessian"))
         check_range("curvature_decay", curvature_decay, 0, 1)
         check_count("period", period)
         check_count("mc_samples", mc_samples)
+        if likelihood is not None and curvature == "hessian":
+            raise ValueError('curvature="hessian" is that of the loss, and uses no likelihood. Pass only one of them.')
         options = {"damping": damping, "curvature": curvature, "curvature_decay": curvature_decay, "period": period}
         defaults = {"lr": lr, "momentum": momentum, "rho": rho, "weight_decay": weight_decay}
-        super().__init__(model, params, defaults, {**options, "mc_samples": mc_samples}, seed, grad_scaler)
+        super().__init__(model, params, defaults, {**options, "mc_samples": mc_samples}, seed, grad_scaler, likelihood)
         self._shared.update(mean_curvature=0.0, clipped=None)
 
     @property
@@ -98,7 +104,7 @@ class DiagonalNewton(ObservingOptimizer):
     def _quantities(self, generator: torch.Generator) -> Sequence[Quantity]:
         if self._shared["curvature"] == "hessian":
             return [DiagHessianMC(self._shared["mc_samples"], generator=generator)]
-        return [SampledDiagonal(SampledRoot(self._shared["mc_samples"], generator))]
+        return [SampledDiagonal(SampledRoot(self._shared["mc_samples"], generator, self._root.likelihood))]
 
     def _sums(self, quantities: Sequence[Any], results: Sequence[dict[Any, Any]]) -> Sums:
         return diagonal_sums(results[0], self._parameters())
@@ -115,17 +121,23 @@ class DiagonalNewton(ObservingOptimizer):
             self._shared.update(mean_curvature=float(magnitude) / sum(map(Tensor.numel, diagonals)), measured=True)
 
     def _clipped_step(self, gradients: dict[Tensor, Tensor]) -> None:
-        mean_curvature, clipped = self._shared["mean_curvature"], []
-        for group in self.param_groups:
-            for parameter in (p for p in group["params"] if p in gradients):
-                mean, mass = self._averaged(gradients[parameter], parameter, group["momentum"])
-                state = self.state[parameter]
-                state.update(mean=mean, mass=mass)
-                # Until a parameter has been measured, the model's mean curvature stands in.
-                diagonal = state["diagonal"][0] if "diagonal" in state else mean.new_full((), mean_curvature)
-                threshold = diagonal.clamp_min(0).add_(self.damping * mean_curvature).mul_(group["rho"])
-                direction = (mean / threshold).nan_to_num_(0.0).clamp_(-1, 1)
-                clipped.append(direction.abs().floor_().sum().to(self.param_groups[0]["params"][0].device))
-                self._move(parameter, group, direction, -group["lr"])
-        fraction = torch.stack(clipped).sum() / sum(map(Tensor.numel, gradients))
+        groups, mean_curvature = self._groups(gradients), self._shared["mean_curvature"]
+        means, masses = averaged(self.state, groups, list(gradients.values()))
+        diagonals = []
+        for parameter, mean, mass in zip(groups, means, masses):
+            state = self.state[parameter]
+            state.update(mean=mean, mass=mass)
+            # Until a parameter has been measured, the model's mean curvature stands in.
+            diagonals.append(state["diagonal"][0] if "diagonal" in state else torch.full_like(mean, mean_curvature))
+        thresholds = torch._foreach_clamp_min(diagonals, 0.0)
+        torch._foreach_add_(thresholds, self.damping * mean_curvature)
+        torch._foreach_mul_(thresholds, [group["rho"] for group in groups.values()])
+        # m / max(threshold, |m|) is the clipped ratio. The least normal number keeps 0 / 0 from it.
+        torch._foreach_maximum_(thresholds, torch._foreach_abs(means))
+        torch._foreach_clamp_min_(thresholds, [torch.finfo(mean.dtype).tiny for mean in means])
+        directions = torch._foreach_div(means, thresholds)
+        move(groups, directions, [-group["lr"] for group in groups.values()])
+        torch._foreach_trunc_(directions)
+        counts = [count.to(means[0].device) for count in torch._foreach_norm(directions, 1)]
+        fraction = torch.stack(counts).sum() / sum(map(Tensor.numel, gradients))
         self._shared.update(steps=self.steps + 1, accepted=True, clipped=fraction)

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from backjac.engine import ExactRoot, Quantity, SampledRoot
+from backjac.engine import ExactRoot, Likelihood, Quantity, SampledRoot
+from backjac.optim import _trust
 from backjac.optim._base import adapt_damping, check_choice, check_count, check_range, reduction_ratio
 from backjac.optim._closures import Trial
 from backjac.optim._factors import Factors, Layer, absorb, drop_curvature, find_biases
+from backjac.optim._momentum import averaged, dot, move
 from backjac.optim._observing import ObservingOptimizer, average_in, is_due
-from backjac.optim._preconditioner import precondition, refresh
+from backjac.optim._preconditioner import cross_validate, own_dampings, refresh
 from backjac.optim._quadratic import backtrack, subspace_step
 from backjac.optim._ranks import Sums
+from backjac.optim._stacks import Stack, stacks_of
 from backjac.optim._trials import Trials
 
 
@@ -32,12 +36,15 @@ class KFAC(ObservingOptimizer):
         params: Parameters, or groups with their own ``lr``, ``momentum`` and ``weight_decay``. By default, all.
         momentum: The decay of the gradient's running mean.
         weight_decay: Decoupled: each step multiplies a parameter by ``1 - lr * weight_decay``.
-        damping: As a multiple of the mean eigenvalue of F.
-        norm_constraint: Clips the natural gradient d to ``dᵀFd <= norm_constraint² tr(H)``, with H the Hessian of the
-            loss in the outputs: so it bounds the root mean square change of the outputs. The bound widens for as long
-            as clipped steps fall short. None turns it off.
+        damping: A multiple of the mean eigenvalue of F. With ``"auto"``, each factor finds its own from how well it
+            predicts the next batch; that needs ``norm_constraint="auto"`` and no closure, and is 0.01 otherwise.
+        norm_constraint: ``"auto"`` bounds how far each layer moves its weights and the outputs. A number clips the
+            whole natural gradient d to ``dᵀFd <= norm_constraint² tr(H)``, with H the Hessian of the loss in the
+            outputs: so it bounds the root mean square change of the outputs. Bounds widen for as long as steps fall
+            short. None turns them off.
         factor_decay: The decay of the factors' running averages.
-        factor_period: Steps between two measurements of the factors, which are more frequent at first.
+        factor_period: Steps between two measurements of the factors, which are more frequent at first. By default
+            10, then 20 from step 400 and 50 from step 1,000.
         inverse_period: Steps between two decompositions, likewise.
         ekfac: Correct the eigenvalues of each product (George et al., 2018).
         fisher: ``"sampled"``, or ``"exact"`` for about one more backward pass for each output.
@@ -45,9 +52,13 @@ class KFAC(ObservingOptimizer):
         max_factor_size: Of a larger factor, only the diagonal is kept.
         seed: For the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
         grad_scaler: Needed only if you call its ``unscale_``.
+        likelihood: A function from the model's outputs to a distribution, whose Fisher matrix is then F. For a loss
+            that is no negative log-likelihood, such as a policy gradient's.
     """
 
-    _FORMAT = ("KFAC", 1)
+    _FORMAT = ("KFAC", 2)
+
+    _stacks: tuple[list[int], list[Stack]] | None = None  # for these parameters, until the curvature changes
 
     def __init__(
         self,
@@ -57,20 +68,23 @@ class KFAC(ObservingOptimizer):
         params: Iterable[Any] | None = None,
         momentum: float = 0.8,
         weight_decay: float = 0.0,
-        damping: float = 1e-2,
-        norm_constraint: float | None = 0.3,
+        damping: float | Literal["auto"] = "auto",
+        norm_constraint: float | Literal["auto"] | None = "auto",
         factor_decay: float = 0.8,
-        factor_period: int = 10,
-        inverse_period: int = 10,
+        factor_period: int | None = None,
+        inverse_period: int | None = None,
         ekfac: bool = False,
         fisher: Literal["sampled", "exact"] = "sampled",
         mc_samples: int = 1,
         max_factor_size: int = 4096,
         seed: int | None = None,
         grad_scaler: torch.amp.GradScaler | None = None,
+        likelihood: Likelihood | None = None,
     ) -> None:
+        own_damping = damping == norm_constraint == "auto"  # it is safe only within each layer's bounds
+        damping = 1e-2 if damping == "auto" else damping
         check_range("damping", damping, closed="neither")
-        if norm_constraint is not None:
+        if norm_constraint not in (None, "auto"):
             check_range("norm_constraint", norm_constraint, closed="neither")
         check_range("factor_decay", factor_decay, 0, 1)
         check_choice("fisher", fisher, ("sampled", "exact"))
@@ -81,15 +95,18 @@ class KFAC(ObservingOptimizer):
             "max_factor_size": max_factor_size,
         }
         for name, count in counts.items():
-            check_count(name, count)
+            if count is not None or "period" not in name:
+                check_count(name, count)
         options = {"damping": damping, "norm_constraint": norm_constraint, "factor_decay": factor_decay, **counts}
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        super().__init__(model, params, defaults, {**options, "ekfac": ekfac, "fisher": fisher}, seed, grad_scaler)
+        options.update(ekfac=ekfac, fisher=fisher, own_damping=own_damping)
+        super().__init__(model, params, defaults, options, seed, grad_scaler, likelihood)
         self._shared.update(
             loss_unit=0.0,
             mean_eigenvalue=0.0,
             inverted_damping=damping,
             widening=1.0,
+            rate=0.0,  # the highest lr of the latest step
             clip_factor=1.0,
             squared_norm=0.0,  # of the latest direction, before clipping
             reduction_ratio=None,
@@ -97,17 +114,23 @@ class KFAC(ObservingOptimizer):
 
     @property
     def damping(self) -> float:
-        """The damping, as a multiple of the mean eigenvalue. It may be set; steps with a closure adapt it."""
-        return float(self._shared["damping"])
+        """The damping, as a multiple of the mean eigenvalue. It may be set; steps with a closure adapt it.
+
+        While each factor finds its own, this is the median over the layers, each relative to its own mean eigenvalue.
+        """
+        own = [math.prod(own_dampings(state)) for state in self.state.values() if "input_axis" in state]
+        return float(statistics.median(own) if own and self._shared["own_damping"] else self._shared["damping"])
 
     @damping.setter
     def damping(self, value: float) -> None:
         check_range("damping", value, closed="neither")
+        if self._shared["own_damping"]:
+            self._shared.update(own_damping=False, inverted_damping=0.0)
         self._shared["damping"] = value
 
     @property
     def clip_factor(self) -> float:
-        """What the norm constraint multiplied the latest step by: at most 1."""
+        """The fraction of the latest step that the bounds left: at most 1."""
         return float(self._shared["clip_factor"])
 
     @property
@@ -140,11 +163,15 @@ class KFAC(ObservingOptimizer):
     # Curvature.
 
     def _due(self) -> bool:
-        return is_due(self.steps, self._shared["factor_period"])
+        return self._falls_due("factor_period")
+
+    def _falls_due(self, period: str) -> bool:
+        return is_due(self.steps, self._shared[period] or (10 if self.steps < 400 else 20 if self.steps < 1000 else 50))
 
     def _quantities(self, generator: torch.Generator) -> Sequence[Quantity]:
-        shared = self._shared
-        seed = ExactRoot() if shared["fisher"] == "exact" else SampledRoot(shared["mc_samples"], generator)
+        shared, likelihood = self._shared, self._root.likelihood
+        is_exact = shared["fisher"] == "exact"
+        seed = ExactRoot(likelihood) if is_exact else SampledRoot(shared["mc_samples"], generator, likelihood)
         states = {layer.weight: self.state.get(layer.weight, {}) for layer in self._layers()}
         return [Factors(seed, states, self._biases, shared["max_factor_size"])]
 
@@ -162,10 +189,20 @@ class KFAC(ObservingOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of the model's parameters."""
         super().add_param_group(param_group)
-        self._biases = find_biases(self._model, self._parameters())
+        self._biases, self._stacks = find_biases(self._model, self._parameters()), None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_biases": self._biases}
+
+    def _migrate(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        if state_dict["version"] != 1:
+            return state_dict
+        # It had one damping and one bound, and holds both as numbers or None, which select them still.
+        return {**state_dict, "version": 2, "shared": {**state_dict["shared"], "own_damping": False, "rate": 0.0}}
+
+    def _loaded(self) -> None:
+        super()._loaded()
+        self._stacks = None
 
     def _update_curvature(self) -> bool:
         """Take in this step's measurements, decompose if it is time, and say whether a step is possible."""
@@ -176,73 +213,84 @@ class KFAC(ObservingOptimizer):
             # The trace shrinks as a classifier grows confident, so the unit follows it down only from afar.
             trace = float(shared["loss_trace"][0])
             shared["loss_unit"] = min(max(shared["loss_unit"], trace), 10 * trace)
+        if shared["own_damping"]:
+            batches = [summands[1:3] for summands in sums.values()]
+            cross_validate([self.state[parameters[index]] for index in sums], batches)
         fresh = False
         for index, summands in sums.items():
             fresh |= absorb(self.state[parameters[index]], parameters[index], summands, excess, shared["factor_decay"])
-        stale = not 0.5 < self.damping / shared["inverted_damping"] < 2 or not shared["measured"]
-        if not (fresh or stale or is_due(self.steps, shared["inverse_period"])):
+        stale = not shared["inverted_damping"] / 2 < shared["damping"] < 2 * shared["inverted_damping"]
+        decomposes = fresh or stale or not shared["measured"] or self._falls_due("inverse_period")
+        if decomposes or (sums and shared["ekfac"]):
+            self._stacks = None
+        if not decomposes:
             return True
         layers = self._layers()
         for layer in layers:
             if layer.bias is not None:  # it had a factor of its own until its weight was first measured
                 drop_curvature(self.state[layer.bias])
         states = [self.state[layer.weight] for layer in layers if "factors" in self.state.get(layer.weight, {})]
-        mean = refresh(states, self.damping, shared["ekfac"], self._ranks)
+        mean = refresh(states, None if shared["own_damping"] else shared["damping"], shared["ekfac"], self._ranks)
         if mean is None:
             self._warn("a factor could not be decomposed, even in float64 with more damping. Check the model's values.")
         elif mean == 0:
             self._warn("the loss has shown no curvature. Losses such as L1 have none: use a smooth one.")
         else:
-            shared.update(mean_eigenvalue=mean, inverted_damping=self.damping, measured=True)
+            shared.update(mean_eigenvalue=mean, inverted_damping=shared["damping"], measured=True)
         return bool(mean)
 
-    def _natural(self, vectors: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        """``F⁻¹ vectors``."""
-        result: dict[Tensor, Tensor] = {}
-        for layer in self._layers():
-            if layer.weight in vectors or layer.bias in vectors:
-                state = self.state.get(layer.weight, {})
-                matrix = layer.join(vectors, len(state["factors"][0]) if "factors" in state else 1)
-                result |= layer.split(precondition(state, matrix, self._shared["mean_eigenvalue"]))
-        return {parameter: result[parameter] for parameter in vectors}
+    def _stacks_for(self, vectors: dict[Tensor, Tensor]) -> list[Stack]:
+        key = list(map(id, vectors))
+        if self._stacks is None or self._stacks[0] != key:
+            layers = [layer for layer in self._layers() if layer.weight in vectors or layer.bias in vectors]
+            self._stacks = key, stacks_of(layers, self.state)
+            tables = (module for module in self._model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+            self._embeddings = {table.weight for table in tables}
+        return self._stacks[1]
+
+    def _natural(self, vectors: dict[Tensor, Tensor]) -> tuple[dict[Tensor, Tensor], list[Layer], Tensor]:
+        """``d = F⁻¹ vectors``, the layers, and ``[2, layers]``: each one's ``dᵀFd`` and the norm of its d."""
+        directions, layers, squared_norms, norms = {}, [], [], []
+        device = next(iter(vectors)).device
+        for stack in self._stacks_for(vectors):
+            matrices = stack.join(vectors)
+            solved = stack.solve(matrices, self._shared["mean_eigenvalue"])
+            directions.update(stack.split(solved))
+            layers += stack.layers
+            squared_norms.append((solved * matrices).sum((1, 2)).to(device))
+            norms.append(torch.linalg.vector_norm(solved, dim=(1, 2)).to(device))
+        return {p: directions[p] for p in vectors}, layers, torch.cat([*squared_norms, *norms]).view(2, -1)
 
     # Steps.
 
     def _momentum_step(self, gradients: dict[Tensor, Tensor]) -> None:
-        groups = {p: group for group in self.param_groups for p in group["params"] if p in gradients}
-        means = {p: self._averaged(gradients[p], p, group["momentum"]) for p, group in groups.items()}
-        ahead = {}
-        for parameter, (mean, mass) in means.items():
-            momentum = groups[parameter]["momentum"]
-            ahead[parameter] = mean.lerp(gradients[parameter], (1 - momentum) / (momentum * mass + 1 - momentum))
-        directions = self._natural(ahead)
-        previous = {p: self.state[p]["direction"] for p in gradients if "direction" in self.state.get(p, {})}
-        squared_norm, slope = torch.stack([_dot(directions, ahead), _dot(previous, gradients)]).tolist()
-        if not math.isfinite(squared_norm + slope):
+        groups, values = self._groups(gradients), list(gradients.values())
+        slope = dot({p: self.state[p]["direction"] for p in groups if "direction" in self.state.get(p, {})}, gradients)
+        means, masses = averaged(self.state, groups, values)
+        decays = [group["momentum"] for group in groups.values()]
+        weights = [(1 - decay) / (decay * mass + 1 - decay) for decay, mass in zip(decays, masses)]
+        directions, layers, norms = self._natural(dict(zip(groups, torch._foreach_lerp(means, values, weights))))
+        *figures, slope = torch.cat([norms.flatten(), slope[None]]).tolist()
+        if not math.isfinite(sum(figures) + slope):
             self._warn("the natural gradient is not finite. Raise the damping.")
             return
-        clip = self._clip(max(squared_norm, 0.0), slope)
-        for parameter, group in groups.items():
-            mean, mass = means[parameter]
-            self.state[parameter].update(mean=mean, mass=mass, direction=directions[parameter])
-            self._move(parameter, group, directions[parameter], -clip * group["lr"])
+        proposals = []
+        for (weight, bias, _), squared_norm, norm in zip(layers, figures, figures[len(layers) :]):
+            reach = _trust.reach(self.state.get(weight, {}), weight in self._embeddings)
+            size = norm / math.sqrt(weight.numel() + (0 if bias is None else bias.numel()))
+            rate = max(groups[p]["lr"] for p in (weight, bias) if p in groups)
+            proposals.append(_trust.Proposal(max(squared_norm, 0.0), size, reach, rate))
+        multipliers, clip = _trust.bound(self._shared, proposals, slope)
+        by_parameter = {p: multiplier for layer, multiplier in zip(layers, multipliers) for p in layer[:2]}
+        bounded = list(directions.values())
+        torch._foreach_mul_(bounded, [by_parameter[p] for p in groups])
+        for parameter, mean, mass, direction in zip(groups, means, masses, bounded):
+            self.state[parameter].update(mean=mean, mass=mass, direction=direction)
+        move(groups, bounded, [-clip * group["lr"] for group in groups.values()])
         self._shared.update(steps=self.steps + 1, accepted=True)
 
-    def _clip(self, squared_norm: float, slope: float) -> float:
-        """The norm constraint, given this direction's norm and the gradient's slope along the previous one."""
-        shared, clip = self._shared, 1.0
-        if shared["norm_constraint"] is not None:
-            if shared["squared_norm"] > 0:
-                # On a fresh batch, only signal leaves a slope. If much of it is left, the bound held the step back.
-                remaining = min(max(slope / shared["squared_norm"] - 0.1, -1.0), float(self.clip_factor < 1))
-                shared["widening"] = max(1.0, shared["widening"] * 1.5**remaining)
-            bound = shared["norm_constraint"] * shared["widening"] * math.sqrt(shared["loss_unit"])
-            if squared_norm > bound**2:
-                clip = bound / math.sqrt(squared_norm)
-        shared.update(squared_norm=squared_norm, clip_factor=clip)
-        return clip
-
     def _closure_step(self, closure: Callable[[], Tensor], loss: Tensor, trial: Trial) -> Tensor:
+        self.damping = self._shared["damping"]  # one for all layers, which the trials adapt
         with self._stepping():
             gradients = self._gradients()
             if not (gradients and self._update_curvature()):
@@ -255,29 +303,21 @@ class KFAC(ObservingOptimizer):
             fraction, decrease = backtrack(trials, loss, list(step.values()), self._ranks)
             ratio = reduction_ratio(decrease, predicted)
             self.damping = adapt_damping(self.damping, ratio, 1.2 if ratio > 0 else 4.0, low=1e-8, high=1e8)
-        for group in self.param_groups:
-            for parameter in (p for p in group["params"] if p in step):
-                self.state[parameter]["update"] = fraction * step[parameter]
-                if fraction:
-                    self._move(parameter.detach(), group, step[parameter], fraction)
+        for parameter, update in step.items():
+            self.state[parameter]["update"] = fraction * update
+        if fraction:
+            move(self._groups(step), list(step.values()), [fraction] * len(step))
         self._shared.update(steps=self.steps + 1, accepted=fraction > 0, reduction_ratio=ratio)
         return loss
 
     def _proposal(self, loss: Tensor, gradients: dict[Tensor, Tensor]) -> tuple[dict[Tensor, Tensor], float]:
         """The best combination of the natural gradient and the previous update, and its predicted decrease."""
-        rates = {p: group["lr"] for group in self.param_groups for p in group["params"] if p in gradients}
+        rates = {p: group["lr"] for p, group in self._groups(gradients).items()}
         fastest = max(rates.values())
         if fastest == 0:
             return {}, 0.0
-        natural = {p: direction * (rates[p] / fastest) for p, direction in self._natural(gradients).items()}
+        natural = {p: direction * (rates[p] / fastest) for p, direction in self._natural(gradients)[0].items()}
         updates = {p: self.state.get(p, {}).get("update") if rates[p] else None for p in gradients}
         previous = {p: torch.zeros_like(natural[p]) if update is None else update for p, update in updates.items()}
         damping, fraction = self.damping * self._shared["mean_eigenvalue"], fastest / max(self.defaults["lr"], fastest)
         return subspace_step(loss, gradients, [natural, previous], damping, fraction, self._ranks)
-
-
-def _dot(some: dict[Tensor, Tensor], every: dict[Tensor, Tensor]) -> Tensor:
-    """The inner product over the keys of ``some``."""
-    like = next(iter(every.values()))
-    products = [torch.dot(value.flatten(), every[key].flatten().to(value)).to(like) for key, value in some.items()]
-    return torch.stack([like.new_zeros(()), *products]).sum()

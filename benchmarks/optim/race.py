@@ -49,7 +49,9 @@ def _muon(model: nn.Module, rate: float) -> list[Optimizer]:
     outer = {module.weight for module in model.modules() if module is head or isinstance(module, nn.Embedding)}
     hidden = [p for p in model.parameters() if p.dim() == 2 and p not in outer]
     rest = _adamw([p for p in model.parameters() if p not in set(hidden)], rate)
-    return [rest, torch.optim.Muon(hidden, rate, weight_decay=0.0, adjust_lr_fn="match_rms_adamw")] if hidden else [rest]
+    return (
+        [rest, torch.optim.Muon(hidden, rate, weight_decay=0.0, adjust_lr_fn="match_rms_adamw")] if hidden else [rest]
+    )
 
 
 def _kfac(model: nn.Module, factor: float = 1.0, **options: object) -> list[Optimizer]:

@@ -1,4 +1,4 @@
-"""SOAP (Vyas et al., 2024), written from the paper's Algorithms 3 and 4: Adam in the eigenbasis of Shampoo's factors."""
+"""SOAP (Vyas et al., 2024), written from the paper's description: Adam in the eigenbasis of Shampoo's factors."""
 
 from __future__ import annotations
 

@@ -76,7 +76,7 @@ def test_the_norm_constraint(device):
     model = mlp(device)
     direction, norm, loss_trace = dense_direction(model, *batch(device), 0.01)
     clip = 0.3 * (loss_trace / norm).sqrt()
-    expected, optimizer = flat(model) - 0.15 * clip * direction, KFAC(model, fisher="exact")
+    expected, optimizer = flat(model) - 0.15 * clip * direction, KFAC(model, fisher="exact", norm_constraint=0.3)
     torch.testing.assert_close(train(model, optimizer, [0]), expected)
     assert optimizer.clip_factor == pytest.approx(clip.item()) and clip < 1
 
