@@ -130,11 +130,11 @@ def transformer(length: int = 16) -> Problem:
     return Problem(model, _token_loss, *_windows(ids, length, 512), 64, 600, probe=512)
 
 
-def language(length: int = 64) -> Problem:
-    """Three blocks of width 64, tied and initialised as GPT-2, predict the next byte of Python's standard library."""
+def language(length: int = 32) -> Problem:
+    """Three blocks of width 48, tied and initialised as GPT-2, predict the next byte of Python's standard library."""
 
     def model() -> nn.Module:
-        gpt = LanguageModel(128, length, width=64, depth=3, expansion=4)
+        gpt = LanguageModel(128, length, width=48, depth=3, expansion=4)
         gpt.head.weight, gpt.head.bias = gpt.tokens.weight, None
         for name, parameter in gpt.named_parameters():
             if "norm" not in name:
@@ -144,7 +144,7 @@ def language(length: int = 64) -> Problem:
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     text = b" ".join(b" ".join(file.read_bytes() for file in files).split())
     ids = torch.frombuffer(bytearray(text), dtype=torch.uint8).long().clamp_max(127)
-    return Problem(model, _token_loss, *_windows(ids, length, 256), 32, 900, 5e-3, 32, 1 / 3, by_test=True)
+    return Problem(model, _token_loss, *_windows(ids, length, 512), 32, 900, 3e-3, 32, 1 / 3, by_test=True)
 
 
 def _windows(ids: Tensor, length: int, held_out: int) -> tuple[Data, Data]:

@@ -25,7 +25,7 @@ from backjac import optim
 from benchmarks.optim.problems import Data, Problem
 from benchmarks.optim.soap import SOAP
 
-MEASUREMENTS = 15
+MEASUREMENTS = 10
 
 
 class Run(NamedTuple):
