@@ -75,8 +75,8 @@ class Net(nn.Module):
         for name, part in parts.items():
             setattr(self, name, part)
 
-    def forward(self, *inputs):
-        return self.fn(self, *inputs)
+    def forward(self, x, *others):
+        return self.fn(self, x, *others)
 
 
 L, Seq, randn = nn.Linear, nn.Sequential, torch.randn
