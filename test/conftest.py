@@ -35,3 +35,26 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _full_precision_on_cuda(device, monkeypatch):
+    """The tolerances are those of each dtype, which TF32 and two of CUDA's kernels do not keep.
+
+    In float64, Hardswish multiplies by 1/6 in float32, and weight norm takes its square root in float32.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    hardswish, weight_norm = torch.nn.functional.hardswish, torch._weight_norm
+
+    def exact_hardswish(x, inplace=False):
+        return x * torch.nn.functional.relu6(x + 3) / 6 if x.dtype == torch.float64 else hardswish(x, inplace)
+
+    def exact_weight_norm(v, g, dim=0):
+        return v * (g / torch.norm_except_dim(v, 2, dim)) if v.dtype == torch.float64 else weight_norm(v, g, dim)
+
+    monkeypatch.setattr(torch.nn.functional, "hardswish", exact_hardswish)
+    monkeypatch.setattr(torch, "_weight_norm", exact_weight_norm)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

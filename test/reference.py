@@ -30,7 +30,8 @@ def _plain(model):
     for m in switched:
         m.checkpointing = False
     try:
-        with sdpa_kernel(SDPBackend.MATH), mock.patch.object(torch, "_weight_norm", _weight_norm):
+        without_cudnn = torch.backends.cudnn.flags(enabled=False, allow_tf32=False)
+        with sdpa_kernel(SDPBackend.MATH), without_cudnn, mock.patch.object(torch, "_weight_norm", _weight_norm):
             yield
     finally:
         for m in switched:

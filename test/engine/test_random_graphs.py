@@ -77,8 +77,8 @@ LAST_AXIS = [
 
 def rearranged(h, p, n, r):
     """Move the rows about, apply a layer, and move them back."""
-    order = torch.tensor(r.sample(range(n * n), n * n))
-    first, dim = torch.tensor(r.sample(range(n), n)), r.choice([0, 1])
+    order = torch.tensor(r.sample(range(n * n), n * n), device=h.device)
+    first, dim = torch.tensor(r.sample(range(n), n), device=h.device), r.choice([0, 1])
     there, back = r.choice(
         [
             (lambda t: t.transpose(0, 1),) * 2,

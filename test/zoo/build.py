@@ -21,6 +21,9 @@ class Case:
     def to(self, device):
         """Move the model, the data and the loss to ``device``, in place."""
         self.model, self.x, self.y, self.loss = (part.to(device) for part in (self.model, self.x, self.y, self.loss))
+        for module in self.model.modules():
+            if isinstance(module, nn.RNNBase) and not module.dropout and self.x.is_cuda:
+                module.train()  # the same function, but cuDNN has no backward pass in evaluation mode
         return self
 
 

@@ -1,6 +1,6 @@
 """One `Rule` for each operation, under the name that autograd gives it: "Addmm" for ``AddmmBackward0``.
 
-To teach the engine an operation, add it here. No other file of the engine names one.
+To teach the engine an operation, add it here. Only the code that recognises a loss names operations elsewhere.
 """
 
 from __future__ import annotations

@@ -1,0 +1,29 @@
+"""J v against Jᵀ u by plain autograd, over the sample inputs of PyTorch's own operator tests."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import backjac
+
+
+def test_sweeps_agree_with_autograd_on_the_samples_of_pytorch_operator_tests(device):
+    """A quick run takes a part of the operators, and ``--hypothesis-profile thorough`` takes all."""
+    extent = ["6", "1"] if settings.default.max_examples > 25 else ["2", "7"]
+    command = [sys.executable, "-m", "test.engine.operator_samples", device.type, *extent]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert run.returncode == 0, run.stdout + run.stderr
+    verdicts = json.loads(run.stdout.splitlines()[-1])
+    assert len(verdicts["right"]) > max(50, 20 * len(verdicts.get("refused", ())))
+
+
+@pytest.mark.parametrize("function", [lambda t: t.logcumsumexp(-1), lambda t: t.logit(0.2)])
+def test_where_a_backward_is_not_linear_at_zero(function, device):
+    x = torch.tensor([[0.0, 0.5, 1.0], [0.3, 0.1, 0.6]], dtype=torch.float64, device=device)
+    expected = torch.stack([torch.autograd.functional.jacobian(function, row) for row in x])
+    torch.testing.assert_close(backjac.input_jacobian(function, x, mode="forward"), expected)
