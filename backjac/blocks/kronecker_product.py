@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import math
@@ -97,10 +98,7 @@ class KroneckerProduct(NamedTuple):
 
     def decomposed(self) -> KroneckerProduct:
         """The same matrix with its ``bases`` and ``spectrum``, found in float64."""
-        if self.spectrum is not None:
-            return self
-        values, bases = zip(*map(_significant_eigenpairs, self.factors))
-        return self._replace(bases=bases, spectrum=functools.reduce(torch.outer, values))
+        return decomposed_together([self])[0]
 
     def eigenvalues(self) -> Tensor:
         """``[*sizes]``, once `decomposed`."""
@@ -134,6 +132,25 @@ class KroneckerProduct(NamedTuple):
             else:
                 stack = stack @ matrix.mT if axis == -1 else matrix.expand(len(stack), -1, -1) @ stack
         return stack
+
+
+def decomposed_together(products: Sequence[KroneckerProduct]) -> list[KroneckerProduct]:
+    """Each one `decomposed`. Neighbours share the work for an equal factor, as a weight and its bias have."""
+    recent: collections.deque[tuple[Tensor, tuple[Tensor, Tensor | None]]] = collections.deque(maxlen=3)
+
+    def eigenpairs(factor: Tensor) -> tuple[Tensor, Tensor | None]:
+        alike = (
+            (other, found) for other, found in recent if (other.device, other.dtype) == (factor.device, factor.dtype)
+        )
+        found = next((found for other, found in alike if torch.equal(other, factor)), None)
+        recent.append((factor, found or _significant_eigenpairs(factor)))
+        return recent[-1][1]
+
+    def decomposed(product: KroneckerProduct) -> KroneckerProduct:
+        values, bases = zip(*map(eigenpairs, product.factors))
+        return product._replace(bases=bases, spectrum=functools.reduce(torch.outer, values))
+
+    return [decomposed(product) if product.spectrum is None else product for product in products]
 
 
 def diagonal_of(factor: Tensor) -> Tensor:

@@ -95,4 +95,6 @@ def _once_if_shared(vectors: Tensor) -> Tensor:
 
 
 def _rotated(vectors: Tensor, basis: Tensor | None, like: Tensor) -> Tensor:
-    return vectors.to(like) if basis is None else vectors.to(like) @ basis
+    if basis is None:
+        return vectors.to(like)
+    return (vectors.to(like).flatten(0, -2) @ basis).view(vectors.shape)  # matmul would take a strided stack row by row

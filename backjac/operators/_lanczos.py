@@ -63,8 +63,10 @@ def _restarted(
         return vector / norm(vector)
 
     def ritz_vectors(coordinates: Tensor) -> Tensor:
-        # One by one, as a product of two matrices may be rounded to TF32.
-        return torch.stack([column @ basis[: len(column)] for column in coordinates.to(basis).mT])
+        rows = basis.new_empty(coordinates.shape[1], basis.shape[1])
+        for row, column in zip(rows, coordinates.to(basis).mT):  # a product of two matrices may be rounded to TF32
+            torch.mv(basis[: len(column)].mT, column, out=row)
+        return rows
 
     basis[0], kept = random_direction(0), 0
     for _ in range(_MAX_RESTARTS):

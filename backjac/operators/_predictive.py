@@ -97,8 +97,8 @@ def from_factors(prediction: Prediction, products: Mapping[str, tuple[KroneckerP
         return target
 
     columns = prediction.columns()
-    if variance.dim() == 2:
-        for chunk in slices(len(columns), jacobian.chunk_size):
+    if variance.dim() == 2:  # Wider than the cache suggests, since each sweep rotates the layers' inputs again.
+        for chunk in slices(len(columns), jacobian.chunk_size * PANEL_CHUNKS // 2 or 1):
             add(variance[:, chunk], columns[chunk])
         return
     # Two columns meet only within one sweep. If all are too many for that, every pair of panels gets a sweep.

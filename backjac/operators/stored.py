@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from backjac.blocks import KroneckerProduct
+from backjac.blocks.kronecker_product import KroneckerProduct, decomposed_together
 from backjac.engine import without_autocast
 from backjac.errors import NonFiniteError
 from backjac.operators._predictive import Prediction, from_factors
@@ -100,7 +100,7 @@ class Stored(Operator):
 
     def _decomposed(self) -> list[KroneckerProduct]:
         """The products with their eigenbases, which are found when first needed."""
-        self._products = [product.decomposed() for product in self._products]
+        self._products = decomposed_together(self._products)
         return self._products
 
     def _inverses(self, dampings: list[float]) -> list[tuple[KroneckerProduct, Tensor]]:

@@ -1,6 +1,7 @@
 """Kronecker and Diagonal: their values, their algebra and their state."""
 
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -84,6 +85,13 @@ def test_algebra(operator):
     values, vectors = operator.eigenpairs(5)
     dense.close(values, torch.linalg.eigvalsh(matrix).flip(0)[:5])
     dense.close(matrix @ vectors, vectors * values)
+
+
+def test_a_bias_shares_its_decomposition_with_its_weight(case):
+    operator = dense.build(Kronecker, case)
+    with mock.patch.object(torch.linalg, "eigh", wraps=torch.linalg.eigh) as eigh:
+        operator.logdet(1.0), operator.eigenvalues()
+    assert sorted(len(call.args[0]) for call in eigh.call_args_list) == [3, 4, 5, 5]
 
 
 def test_rank_deficient_float32_factors(device):
