@@ -13,6 +13,8 @@ nav:
   - Jacobians: jacobians.md
   - Curvature: curvature.md
   - Operators: operators.md
+  - Error bars: error-bars.md
+  - Spectra: spectra.md
   - Optimizers: optimizers.md
   - Least squares and Hessian-free: least-squares.md
   - Trainer, Lightning, torch.compile and FSDP: stacks.md
