@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from backjac.blocks import cost
 from backjac.blocks.algebra import weighted, with_channels
 from backjac.blocks.base import Block
 from backjac.blocks.cost import Method
@@ -61,6 +62,11 @@ class ConvolutionBlock(OuterBlock):
     @property
     def _shared_footprint(self) -> int:
         return super()._shared_footprint if self.method == "unfold" else 0
+
+    def _fitting(self, elements: int) -> int:
+        if not cost.on_cpu(self.device):
+            return super()._fitting(elements)
+        return cost.items_per_chunk(elements, self._like, cost.CONVOLUTION_CHUNKS)
 
     def _tiles(self, by_column: bool = False, count: int | None = None) -> Iterator[tuple[slice, slice, Block]]:
         # Several columns in one grouped convolution would each need a copy of the input.

@@ -37,6 +37,9 @@ DEPTH = 1024
 PANEL_CHUNKS = 32
 """Chunks in a panel. A Gram matrix forms each panel once per other panel, so these are few and large."""
 
+CONVOLUTION_CHUNKS = 3
+"""Chunks in a CPU's tile of a convolution, which takes many calls to lay out. From 32 MB on, malloc maps new pages."""
+
 STRIP = 128
 """Least height of the strips in which one triangle of a symmetric product is computed."""
 

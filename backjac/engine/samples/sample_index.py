@@ -59,8 +59,8 @@ class SampleIndex:
 
     def of_rows(self, rows: int, entries: int) -> SampleIndex | None:
         """The owners of the rows, if ``entries`` entries are cut into ``rows`` rows with one owner each."""
-        if self.samples == 1:
-            return SampleIndex(1, rows)
+        if self.samples == 1 or not entries:
+            return SampleIndex(self.samples, rows // self.samples)
         inner, remainder = divmod(self.inner, entries // rows)
         return None if remainder else SampleIndex(self.samples, inner, self.ids)
 
@@ -90,7 +90,7 @@ class SampleIndex:
     def gather(self, block: Block) -> Block:
         """Sum the rows of ``block``, whose owners these are, into their samples."""
         if self.ids is None:
-            return block.regroup(block.samples // (self.samples * self.inner), self.samples, self.inner)
+            return block.regroup(block.samples // (self.samples * self.inner) if self.inner else 1, self.samples, self.inner)
         return group_rows(block, self.each([block.samples], self.ids.device), self.samples)
 
 
