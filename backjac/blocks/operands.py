@@ -100,7 +100,7 @@ class OuterOperand:
     def ordered(self) -> Tensor:
         """`vectors`, with the features in the parameter's order."""
         if self._in_order is None:
-            self._in_order = self.in_order(self.vectors)
+            self._in_order = self._ordered()
         return self._in_order
 
     def cast(self, tensor: Tensor) -> Tensor:
@@ -115,6 +115,9 @@ class OuterOperand:
         if self.groups == 1:
             return source.reshape(columns, samples, 1, self.positions, size)
         return source.reshape(columns, samples, self.positions, self.groups, self.features).transpose(2, 3)
+
+    def _ordered(self) -> Tensor:
+        return self.in_order(self.vectors)
 
     def in_order(self, tensor: Tensor) -> Tensor:
         """Put the features on the last axis into the parameter's order."""

@@ -244,9 +244,8 @@ class OuterBlock(Block):
         return values.reshape(self.samples, self.columns, self.shape.numel()).transpose(0, 1)
 
     def _write(self, target: Tensor) -> Tensor:
-        fewer_values = self.right.interleave > 1 and self.right.footprint > self.columns * self.shape.numel()
-        if fewer_values or (self._operand_dtype == torch.bfloat16 and self.positions > 1):
-            return super()._write(target)  # The values are put in order, or widened, and not the operands.
+        if self._operand_dtype == torch.bfloat16 and self.positions > 1:
+            return super()._write(target)  # The same rounded values as for any other reduction.
         values = wide_product(self.left.vectors.mT, self.right.ordered, torch.unflatten(target, 2, self.layout))
         return values.flatten(2).clone() if tracked(values) else values.flatten(2)  # Later tiles write to it too.
 

@@ -91,11 +91,16 @@ class Patches(OuterOperand):
         patches = patches if patches.is_contiguous() else empty(patches.shape, patches).copy_(patches)
         return patches.view(*leading, self.positions, self.features)
 
+    def _ordered(self) -> Tensor:
+        """Copying the patches in that order at once is faster than reordering them."""
+        return self.vectors if self.interleave == 1 else self._with_layout(planar=True).vectors
+
+    def _with_layout(self, planar: bool) -> Patches:
+        return Patches(self.source, self.stacked, self.dtype, self.groups, self.window, planar)
+
     def second_moment(self, diagonal: bool, scale: float = 1.0) -> Tensor:
         if self._planar and self._rows_overlap and self.features // self.window.kernel[0] >= 4 * cost.LANES:
-            return Patches(self.source, self.stacked, self.dtype, self.groups, self.window, False).second_moment(
-                diagonal, scale
-            )
+            return self._with_layout(planar=False).second_moment(diagonal, scale)
         return super().second_moment(diagonal, scale)
 
     @property

@@ -90,7 +90,8 @@ class SampleIndex:
     def gather(self, block: Block) -> Block:
         """Sum the rows of ``block``, whose owners these are, into their samples."""
         if self.ids is None:
-            return block.regroup(block.samples // (self.samples * self.inner) if self.inner else 1, self.samples, self.inner)
+            outer = block.samples // (self.samples * self.inner) if self.inner else 1
+            return block.regroup(outer, self.samples, self.inner)
         return group_rows(block, self.each([block.samples], self.ids.device), self.samples)
 
 
