@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
@@ -23,13 +24,12 @@ from backjac.engine import _torch
 from backjac.engine._trees import tensors_in
 from backjac.engine.graph.registered_calls import has_own_rule, record_registered_call
 from backjac.engine.graph.steps import MODULE_LABEL
-from backjac.engine.marks import LOSS, OUTPUTS, Call, Loss, Output, encloses, is_recording, mark_outputs, state
+from backjac.engine.marks import INNER, LOSS, Call, Loss, forget_interrupted_calls, is_recording, mark_outputs, state
 from backjac.losses.registry import HESSIANS
 
 Module = TypeVar("Module", bound=nn.Module)
 
 _ATTRIBUTE = "_backjac_recorder"
-_new_mark: Any = functools.partial(tuple.__new__, Output)  # a NamedTuple's own constructor runs in Python
 
 
 class Recorder:
@@ -89,36 +89,47 @@ class Recorder:
             self.belong_to(stored["_module"], self.is_root)
 
     def before(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or not is_recording():
+        if is_compiling():
             return
-        calls, frame = state.calls, sys._getframe(1)
-        while calls and not encloses(calls[-1][1], frame):  # left behind by a KeyboardInterrupt
-            calls.pop()
-        if not calls:
+        calls, reference = state.calls, self._reference(module)
+        parent: Call | None
+        if calls and not self.is_root:
+            parent, frame = calls[-1]
+        elif is_recording():
+            frame = sys._getframe(1)
+            forget_interrupted_calls()
+            parent = calls[-1][0] if calls else None
             _torch.run_hook_last(module, self.handles[1])
-        call = Call(self._reference(module), calls[-1][0] if calls else None, self.batch_dim)
-        call.is_running = True
-        calls.append((call, frame))
+        else:
+            return
+        calls.append((Call(reference, parent, self.batch_dim, True), frame))
 
     def after(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return
         calls = state.calls
-        if calls and calls[-1][0].module() is module:
-            call = calls.pop()[0]
-            call.is_running = False
+        if not calls or calls[-1][0].module() is not module:
+            return
+        call = calls.pop()[0]
+        call.is_running = False
+        if call.parent is None or _torch.is_loss_module(module) or not self._mark_inner(call, result):
             self._record(call, module, args, kwargs, result)
 
     def after_layer(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return
         calls = state.calls
-        if calls or is_recording():
+        if calls and type(result) is Tensor and result.ndim:  # most calls end here, so this is kept short
+            node = result.grad_fn
+            if node is not None and INNER not in (metadata := node.metadata):
+                metadata[INNER], metadata[MODULE_LABEL] = (self._module, calls[-1][0], self.batch_dim), self.label
+        elif calls or is_recording():
             call = Call(self._reference(module), calls[-1][0] if calls else None, self.batch_dim)
-            self._record(call, module, args, kwargs, result)
+            if not calls or not self._mark_inner(call, result):
+                self._record(call, module, args, kwargs, result)
 
     def span(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
-        if torch.compiler.is_compiling() or not is_recording():
+        if is_compiling() or not is_recording():
             return result
         return record_registered_call(module, args, kwargs, result)
 
@@ -128,13 +139,21 @@ class Recorder:
             return self.belong_to(module, self.label.startswith("the model"))
         return self._module if self._module() is module else weakref.ref(module)
 
-    def _record(self, call: Call, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        if type(result) is Tensor and call.parent is not None and result.dim() and not _torch.is_loss_module(module):
-            if (node := result.grad_fn) is not None:  # nearly every call ends here, so this is kept short
+    def _mark_inner(self, call: Call, result: Any) -> bool:
+        """Leave the light mark on a tensor or a plain tuple of them. False if ``result`` needs a closer look."""
+        for tensor in result if type(result) is tuple else (result,):
+            if tensor is None:
+                continue
+            if type(tensor) is not Tensor or not tensor.ndim:
+                return False
+            if (node := tensor.grad_fn) is not None:
                 metadata = node.metadata
-                metadata.setdefault(OUTPUTS, []).append(_new_mark((result.output_nr, call, None, None, False)))
                 metadata.setdefault(MODULE_LABEL, self.label)
-            return
+                if metadata.get(INNER, (None, call))[1] is call:  # not if the tensor only passed through
+                    metadata[INNER] = call.module, call.parent, call.batch_dim
+        return True
+
+    def _record(self, call: Call, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         tensors = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
         if not tensors:
             return

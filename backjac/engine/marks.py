@@ -25,7 +25,9 @@ from backjac.engine._trees import Template, broadcast_parts, instances_in, templ
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.losses import LossHessian
 
-OUTPUTS, LOSS = "backjac.outputs", "backjac.loss"  #: keys in ``node.metadata``
+# Keys in ``node.metadata``. What a module inside a model returns seldom counts, so under INNER it gets only the
+# arguments of a `Call`, for the outermost such module. Read them with `marks_on`.
+OUTPUTS, INNER, LOSS = "backjac.outputs", "backjac.inner", "backjac.loss"
 
 _SMALL_OUTPUTS = 16 << 20  # bytes; up to this size, outputs are kept in case a likelihood is applied to them
 
@@ -52,23 +54,24 @@ class Call:
         returned: None unless the call is outermost, and its outputs were small or wanted.
     """
 
-    is_running = is_loss = wraps_model = returns_loss = continues = False
+    is_loss = wraps_model = returns_loss = continues = False
     thread = 0
     inputs: Sequence[weakref.ref[Tensor]] = ()
     lengths: Sequence[int] = ()
     returned: Returned | None = None
 
-    def __init__(self, module: Callable[[], nn.Module | None], parent: Call | None, batch_dim: int) -> None:
-        self.module, self.parent, self.batch_dim = module, parent, batch_dim
+    def __init__(
+        self, module: Callable[[], nn.Module | None], parent: Call | None, batch_dim: int, is_running: bool = False
+    ) -> None:
+        self.module, self.parent, self.batch_dim, self.is_running = module, parent, batch_dim, is_running
 
     @property
     def caller(self) -> Call | None:
         """The parent, unless that was cut short by a KeyboardInterrupt and only seemed to be running."""
-        parent = self.parent
-        if parent is None or not parent.is_running:
-            return parent
-        here = sys._getframe()
-        return parent if any(call is parent and encloses(frame, here) for call, frame in state.calls) else None
+        if self.parent is None or not self.parent.is_running:
+            return self.parent
+        forget_interrupted_calls()
+        return self.parent if any(call is self.parent for call, _ in state.calls) else None
 
     def is_outermost(self, through_losses: bool = False) -> bool:
         """With ``through_losses``, callers that return a loss do not count even if they return outputs too."""
@@ -119,6 +122,16 @@ class Output(NamedTuple):
     normalized: bool = False
 
 
+def marks_on(node: Node) -> list[Output]:
+    """The innermost first."""
+    metadata = node.metadata
+    marks: list[Output] = metadata.get(OUTPUTS, [])
+    if INNER not in metadata:
+        return marks
+    call = Call(*metadata[INNER])
+    return [Output(index, call) for index, layout in enumerate(_torch.layouts(node)) if layout.shape] + marks
+
+
 class Loss(NamedTuple):
     """Marks a node as the result of an extended loss, with its Hessian by the first input if one is registered."""
 
@@ -129,7 +142,7 @@ class Loss(NamedTuple):
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.calls: list[tuple[Call, FrameType]] = []  # those that are running, the outermost first
+        self.calls: list[tuple[Call, FrameType]] = []  # the outermost first, each with the frame of its model
         self.disabled = self.keeps_outputs = False
 
 
@@ -147,10 +160,15 @@ def is_recording() -> bool:
     return torch.is_grad_enabled() and not state.disabled and not _torch.is_transformed()
 
 
-def encloses(outer: FrameType, frame: FrameType | None) -> bool:
-    while frame is not None and frame is not outer:
-        frame = frame.f_back
-    return frame is not None
+def forget_interrupted_calls() -> None:
+    """No hook runs after a KeyboardInterrupt, so a call is running only if its frame is still on the stack."""
+    while state.calls:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame is not state.calls[-1][1]:
+            frame = frame.f_back
+        if frame is not None:
+            return
+        state.calls.pop()
 
 
 def per_sample(tensor: Tensor, ids: Tensor | Sequence[int] | None = None) -> Tensor:

@@ -20,7 +20,8 @@ from backjac.engine._torch import Edge
 from backjac.engine._trees import instances_in
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.outputs import owners_of
-from backjac.engine.backward.roots import EdgeStacks, Root, loss_roots
+from backjac.engine.backward.root_types import EdgeStacks, Root
+from backjac.engine.backward.roots import loss_roots
 from backjac.engine.backward.terms import owners_above
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.engine._torch import MEAN, Edge, Node, kind_of, layouts, option, saved
+from backjac.engine._torch import MEAN, Edge, Node, kind_of, option, saved
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.penalties import bypasses
 from backjac.engine.graph.linearization import Linearization, require_differentiable
@@ -19,8 +19,6 @@ from backjac.engine.graph.table import rule_of
 from backjac.engine.marks import LOSS, Loss
 from backjac.errors import AmbiguityWarning
 from backjac.losses import DiagonalHessian, LossHessian, SoftmaxHessian
-
-_FEW_TERMS, _SMALL_HESSIAN = 8, 128  # the latter in entries of the outputs per sample
 
 
 class Term(NamedTuple):
@@ -119,7 +117,7 @@ class LossCurvature:
         own = {edge: mark for edge, mark in self._losses.items() if mark.hessian and mark.inputs[0] in cut}
         graph = self._reached([*own, *cut])[0]
         curved = [step for step in graph.steps if not step.is_linear]
-        if not _have_rules(graph, graph.targets[: len(own)]) or self._are_too_many(curved):
+        if not _have_rules(graph, graph.targets[: len(own)]):
             return None
         nested = any(step.kind == "Pow" for step in curved)
         weights = objective.gradients([*((step.node, 0) for step in curved), *own], stop=cut, total=nested)
@@ -135,12 +133,6 @@ class LossCurvature:
         # Terms that are negative alone may not be so in their sum.
         negative = any(not term.hessian.weights.is_meta and (term.hessian.weights < 0).any() for term in terms)
         return None if negative or not terms else terms
-
-    def _are_too_many(self, curved: Sequence[Step]) -> bool:
-        """A loss summed in a Python loop has a term for each sample. One small dense Hessian for each is cheaper."""
-        samples = max((each.samples for each in self._objective.outputs.values() if each), default=1)
-        entries = sum(layouts(node)[index].shape.numel() for node, index in self.cut)
-        return len(curved) > _FEW_TERMS and entries <= min(samples, len(curved)) * _SMALL_HESSIAN
 
 
 def _is_piecewise_linear(step: Step) -> bool:

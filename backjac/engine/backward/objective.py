@@ -17,7 +17,7 @@ from backjac.engine.backward.terms import Summands, couples_samples
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import walk
 from backjac.engine.hooks import recorded_models
-from backjac.engine.marks import LOSS, OUTPUTS, Call, Output, Statement, statements
+from backjac.engine.marks import LOSS, OUTPUTS, Call, Output, Statement, marks_on, statements
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.errors import BatchError, CoupledSamplesError, UnsupportedError
@@ -74,8 +74,8 @@ class Objective:
     def _marks(self, node: Node) -> list[Output]:
         if node in self._stated:  # what follows a statement is the loss, whichever module returned it
             return rows.stated_marks(node)
-        marks: Sequence[Output] = node.metadata.get(OUTPUTS, ())
-        return [mark for mark in marks if mark.call.is_outermost(self._through_losses) and self._is_accepted(mark.call)]
+        outermost = (mark for mark in marks_on(node) if mark.call.is_outermost(self._through_losses))
+        return [mark for mark in outermost if self._is_accepted(mark.call)]
 
     def _is_accepted(self, call: Call) -> bool:
         return (module := call.module()) is not None and self._accepts(module)
@@ -105,7 +105,7 @@ class Objective:
         """The calls of extended modules, and of `per_sample`, that made the graph, the earliest first."""
         calls = [mark.call.top for mark in self.marks.values()]
         if self._stated:  # the graph of an input gradient may hold none but the marks of inner layers
-            tops = (mark.call.top for node in self.nodes for mark in node.metadata.get(OUTPUTS, ()))
+            tops = (mark.call.top for node in self.nodes for mark in marks_on(node))
             calls += filter(self._is_accepted, tops)
         elif any(call.continues for call in calls):
             calls += (mark.call.top for node in self.nodes for mark in self._marks(node))

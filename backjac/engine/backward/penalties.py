@@ -16,7 +16,7 @@ from backjac.engine._torch import Edge, stored_tensors
 from backjac.engine.graph.operations import bind
 from backjac.engine.graph.rule import INPUT
 from backjac.engine.graph.steps import Graph, Step
-from backjac.engine.marks import OUTPUTS
+from backjac.engine.marks import marks_on
 from backjac.errors import AmbiguityWarning, UnattributableError
 
 _REMEDY = (
@@ -91,7 +91,7 @@ def bypasses(
             penalties = [value for value in weighty if value.step not in reads_outputs]
             if not (step.is_linear and all(value.layout.shape.numel() == 1 for value in penalties)):
                 yield Bypass(name, step)
-        elif step.node.metadata.get(OUTPUTS) or step.saved_any(batch) or _runs_a_layer_on_a_constant(step):
+        elif marks_on(step.node) or step.saved_any(batch) or _runs_a_layer_on_a_constant(step):
             yield Bypass(name, step)
         elif (axes := _new_axes(step)) and step.rule.repeats:
             copies[step] = Bypass(name, step, axes, has_constant=False)

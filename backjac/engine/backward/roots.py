@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,56 +9,16 @@ from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
 from backjac.engine._torch import Edge, Layout
+from backjac.engine.backward.loops import term_roots
 from backjac.engine.backward.loss import LossCurvature, Term
 from backjac.engine.backward.objective import Objective
+from backjac.engine.backward.root_types import EdgeStacks, Root, TermRoot, coupled_loss
 from backjac.engine.backward.terms import owners_above
 from backjac.engine.graph.steps import Graph
 from backjac.engine.samples.coordinates import JointCoordinates, layout_of
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
-from backjac.errors import CoupledSamplesError
-from backjac.losses import DiagonalHessian, LossHessian
+from backjac.losses import DiagonalHessian
 from backjac.losses.hessians import random_signs
-
-EdgeStacks = dict[Edge, Tensor]
-
-
-class Root(ABC):
-    """One S, for the tensors in ``owners``, with ``count`` columns. It enters H with its ``sign``."""
-
-    owners: dict[Edge, SampleIndex]
-    count: int
-    sign: int
-
-    @abstractmethod
-    def columns(self, start: int, stop: int) -> EdgeStacks:
-        """``[stop - start, *shape]`` for each tensor."""
-
-    @abstractmethod
-    def sample(self, generator: torch.Generator | None) -> EdgeStacks:
-        """``[1, *shape]`` for each tensor: a random s with E[s sᵀ] = S Sᵀ."""
-
-
-class TermRoot(Root):
-    """A sample may own many blocks of a closed form, one per token or pixel. Each gets columns of its own."""
-
-    def __init__(self, edge: Edge, hessian: LossHessian, owners: SampleIndex, sign: int = 1) -> None:
-        self._edge, self._hessian, self.owners, self.sign = edge, hessian, {edge: owners}, sign
-        weights = hessian.weights
-        self._table = _block_owners(owners, layout_of(edge), hessian.axis).table(weights.numel(), weights.device)
-        self.count = self._table.shape[1] * hessian.rank
-
-    def columns(self, start: int, stop: int) -> EdgeStacks:
-        hessian, weights = self._hessian, self._hessian.weights
-        index = torch.arange(start, stop, device=weights.device)
-        stack = hessian.root(index % hessian.rank)
-        if self._table.shape[1] > 1:
-            chosen = torch.zeros(len(index), weights.numel() + 1, dtype=torch.bool, device=weights.device)
-            chosen.scatter_(1, self._table[:, index // hessian.rank].T % (weights.numel() + 1), True)
-            stack = torch.where(chosen[:, :-1].reshape(len(index), *weights.shape), stack, 0)
-        return {self._edge: stack}
-
-    def sample(self, generator: torch.Generator | None) -> EdgeStacks:
-        return {self._edge: self._hessian.sample(generator)[None]}
 
 
 class _DenseRoot(Root):
@@ -78,10 +37,11 @@ class _DenseRoot(Root):
 def loss_roots(objective: Objective, independent: bool, curvature: LossCurvature | None = None) -> list[Root]:
     """The roots of the objective's loss Hessian; at least one has a positive sign. Raises if it couples samples."""
     curvature = curvature or LossCurvature(objective)
-    owners = {edge: owners_at(edge, objective, independent) for edge in curvature.edges}
     if curvature.terms:
-        return [TermRoot(edge, hessian, owners[edge]) for edge, hessian in curvature.terms]
-    return measured_roots(curvature.multiply, owners)
+        return term_roots(curvature.terms, objective, lambda edge: owners_at(edge, objective, independent))
+    return measured_roots(
+        curvature.multiply, {edge: owners_at(edge, objective, independent) for edge in curvature.edges}
+    )
 
 
 Multiply = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
@@ -106,7 +66,7 @@ def measured_roots(multiply: Multiply, owners: dict[Edge, SampleIndex]) -> list[
     if not _stays_apart(
         multiply, layouts, [o.each(x.shape, x.device) for o, x in zip(owners.values(), layouts)], samples
     ):
-        raise _coupled_loss()
+        raise coupled_loss()
     return _dense_roots(multiply, JointCoordinates(owners), samples, eps)
 
 
@@ -156,21 +116,6 @@ def _stays_apart(multiply: Multiply, layouts: Sequence[Layout], labels: Sequence
     return True
 
 
-def _block_owners(owners: SampleIndex, layout: Layout, axis: int | None) -> SampleIndex:
-    """The owners of the lines along ``axis``, in row-major order of the other axes."""
-    if axis is None or owners.samples == 1:
-        return owners
-    sample_axis = owners.axis(layout.shape)
-    if sample_axis not in (None, axis):
-        return owners.moved(
-            layout.shape, sample_axis, (*layout.shape[:axis], 1, *layout.shape[axis + 1 :]), sample_axis
-        )
-    owner = owners.each(layout.shape, layout.device)
-    if ((owner != owner.amax(axis, keepdim=True)) & (owner != NOBODY)).any():
-        raise _coupled_loss()
-    return SampleIndex(owners.samples, 1, owner.amax(axis).flatten())
-
-
 def owners_at(edge: Edge, objective: Objective, independent: bool) -> SampleIndex:
     """The owners of a tensor near the outputs: one of them, one computed from them, or one just before them."""
     if edge in objective.owners:
@@ -182,13 +127,5 @@ def owners_at(edge: Edge, objective: Objective, independent: bool) -> SampleInde
         found = [owners[edge[1]] for step, owners in plan.owners.items() if step.node is edge[0]]
         return found[0] if found else SampleIndex(objective.samples, layout_of(edge).shape.numel() // objective.samples)
     if (owners := owners_above(edge, objective.owners)) is None:
-        raise _coupled_loss()
+        raise coupled_loss()
     return owners
-
-
-def _coupled_loss() -> CoupledSamplesError:
-    return CoupledSamplesError(
-        "The loss couples the samples (its Hessian has entries between two of them), so its curvature is no sum over "
-        "samples. If it couples only rows that belong together, as the two of a preference pair do, make them one "
-        "sample with backjac.per_sample(outputs, ids). If not, use backjac.operators.GGN or Hessian."
-    )

@@ -13,7 +13,8 @@ from torch import Tensor
 from backjac.engine.backward.likelihood import Likelihood, check_likelihood, exact_fisher, own_fisher, sampled_fisher
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.roots import EdgeStacks, Root, loss_roots
+from backjac.engine.backward.root_types import EdgeStacks, Root
+from backjac.engine.backward.roots import loss_roots
 from backjac.engine.marks import keep_outputs_for
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.jacobian import SampleJacobian

@@ -15,7 +15,7 @@ from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.probe import probe
-from backjac.engine.samples.sample_index import SampleIndex, compressed
+from backjac.engine.samples.sample_index import SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError, UnsupportedError
 
 Number = Any  # a Python number, or a tensor with one entry, which need not be read back from its device
@@ -99,22 +99,28 @@ def _constant(step: Step, name: str) -> Number:
 
 def couples_samples(loss: Graph, owners: Mapping[Edge, SampleIndex]) -> bool:
     """Whether some entry that a nonlinear operation of the loss makes depends on the outputs of two samples."""
-    last: list[Edge] = []
+    groups: list[list[Edge]] = []  # tensors whose entries meet one by one
     inside: set[Step] = set()
     for step in loss.steps:
-        if step not in inside and step.is_linear:
-            continue
         if step not in inside:
-            # A loss that takes its own mean is a sum over the entries, or the rows, of its operands.
-            is_reduced = option(step.node, "reduction", 0) and step.operands
-            last += [step.node.next_functions[slot] for slot, _ in step.operands] if is_reduced else []
-            last += [] if is_reduced else [(step.node, output) for output in step.used]
+            if step.is_linear:
+                continue
             if is_custom(step.node) and not step.layouts[0].shape:
                 return False  # a fused loss does not show how it adds up its terms
+            if option(step.node, "reduction", 0):  # it sums over the entries, or the rows, of its operands
+                groups.append([step.node.next_functions[slot] for slot, _ in step.operands])
+            else:
+                groups += ([(step.node, output)] for output in step.used)
         inside.update(value.step for _, value in step.operands)
-    with contextlib.suppress(UnsupportedError):  # a loss that has no forward mode does not show it either
-        return any(owners_above(edge, owners) is None for edge in last)
+    with contextlib.suppress(UnsupportedError):  # nor does a loss that has no forward mode
+        return not all(_have_one_sample(group, owners) for group in groups)
     return False
+
+
+def _have_one_sample(edges: Sequence[Edge], owners: Mapping[Edge, SampleIndex]) -> bool:
+    found = [each for edge in edges if (each := owners_above(edge, owners))]
+    alike = len(edges) > 1 and len({layout_of(edge).shape for edge in edges}) == 1
+    return len(found) == len(edges) and (not alike or agreed(found, layout_of(edges[0])) is not None)
 
 
 def owners_above(edge: Edge, known: Mapping[Edge, SampleIndex]) -> SampleIndex | None:

@@ -1,0 +1,78 @@
+"""A square root of a loss Hessian, and that of one term in closed form."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from backjac.engine._torch import Edge, Layout
+from backjac.engine.samples.coordinates import layout_of
+from backjac.engine.samples.sample_index import NOBODY, SampleIndex
+from backjac.errors import CoupledSamplesError
+from backjac.losses import LossHessian
+
+EdgeStacks = dict[Edge, Tensor]
+
+
+class Root(ABC):
+    """One S, for the tensors in ``owners``, with ``count`` columns. It enters H with its ``sign``."""
+
+    owners: dict[Edge, SampleIndex]
+    count: int
+    sign: int
+
+    @abstractmethod
+    def columns(self, start: int, stop: int) -> EdgeStacks:
+        """``[stop - start, *shape]`` for each tensor."""
+
+    @abstractmethod
+    def sample(self, generator: torch.Generator | None) -> EdgeStacks:
+        """``[1, *shape]`` for each tensor: a random s with E[s sᵀ] = S Sᵀ."""
+
+
+class TermRoot(Root):
+    """A sample may own many blocks of a closed form, one per token or pixel. Each gets columns of its own."""
+
+    def __init__(self, edge: Edge, hessian: LossHessian, owners: SampleIndex, sign: int = 1) -> None:
+        self._edge, self._hessian, self.owners, self.sign = edge, hessian, {edge: owners}, sign
+        weights = hessian.weights
+        self._table = _block_owners(owners, layout_of(edge), hessian.axis).table(weights.numel(), weights.device)
+        self.count = self._table.shape[1] * hessian.rank
+
+    def columns(self, start: int, stop: int) -> EdgeStacks:
+        hessian, weights = self._hessian, self._hessian.weights
+        index = torch.arange(start, stop, device=weights.device)
+        stack = hessian.root(index % hessian.rank)
+        if self._table.shape[1] > 1:
+            chosen = torch.zeros(len(index), weights.numel() + 1, dtype=torch.bool, device=weights.device)
+            chosen.scatter_(1, self._table[:, index // hessian.rank].T % (weights.numel() + 1), True)
+            stack = torch.where(chosen[:, :-1].reshape(len(index), *weights.shape), stack, 0)
+        return {self._edge: stack}
+
+    def sample(self, generator: torch.Generator | None) -> EdgeStacks:
+        return {self._edge: self._hessian.sample(generator)[None]}
+
+
+def _block_owners(owners: SampleIndex, layout: Layout, axis: int | None) -> SampleIndex:
+    """The owners of the lines along ``axis``, in row-major order of the other axes."""
+    if axis is None or owners.samples == 1:
+        return owners
+    sample_axis = owners.axis(layout.shape)
+    if sample_axis not in (None, axis):
+        return owners.moved(
+            layout.shape, sample_axis, (*layout.shape[:axis], 1, *layout.shape[axis + 1 :]), sample_axis
+        )
+    owner = owners.each(layout.shape, layout.device)
+    if ((owner != owner.amax(axis, keepdim=True)) & (owner != NOBODY)).any():
+        raise coupled_loss()
+    return SampleIndex(owners.samples, 1, owner.amax(axis).flatten())
+
+
+def coupled_loss() -> CoupledSamplesError:
+    return CoupledSamplesError(
+        "The loss couples the samples (its Hessian has entries between two of them), so its curvature is no sum over "
+        "samples. If it couples only rows that belong together, as the two of a preference pair do, make them one "
+        "sample with backjac.per_sample(outputs, ids). If not, use backjac.operators.GGN or Hessian."
+    )

@@ -1,0 +1,350 @@
+"""Where the samples are and where the loss begins: no result depends on a size or a spelling."""
+
+import contextlib
+import copy
+import pickle
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import backjac
+from backjac import errors, operators, optim
+from backjac import extensions as ext
+from backjac.engine import Objective, Observer
+from test import reference
+from test.engine.helpers import assert_batch_grad, assert_refused, mlp, shares_of, stored
+from test.extensions.curvature import assert_same, diagonals, extracted, ggn_blocks, hessian_blocks, randn
+from test.extensions.curvature import mlp as plain_mlp
+from test.zoo import CASES, FLOAT32_INSIDE, Net
+
+pytestmark = pytest.mark.filterwarnings("error::backjac.errors.AmbiguityWarning")
+
+
+def other_sizes(case):
+    """Every size up to 9 of the model's input, parameters and activations."""
+    tensors = [case.x[0], *case.model.parameters()]
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for module in case.model.modules():
+            hooks.enter_context(module.register_forward_hook(lambda *call: tensors.append(call[2])))
+        case.model(case.x)
+    return sorted({size for t in tensors if isinstance(t, torch.Tensor) for size in t.shape if 0 < size <= 9})
+
+
+def with_batch_of(case, size, generator):
+    rows = torch.randint(len(case.x), (size,), generator=generator)
+    rows[0] = 0
+    x = case.x[rows]
+    noise = 0.1 * torch.randn(x.shape, generator=generator, dtype=x.dtype) if x.is_floating_point() else 0
+    return replace(case, x=x + noise * (x != 0), y=case.y[rows])
+
+
+@pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
+@pytest.mark.parametrize("name", [name for name in CASES if name != "graph/checkpoint_reentrant"])
+def test_a_batch_as_large_as_any_other_size_of_the_model(name, device):
+    """Per-sample gradients for each size, and the GGN's diagonal for one that is drawn."""
+    original, generator = CASES[name](), torch.Generator().manual_seed(0)
+    sizes, tolerance = other_sizes(original), 1e-5 if name in FLOAT32_INSIDE else 1e-10
+    drawn = random.Random(name).choice(sizes)
+    for size in sizes:
+        case = with_batch_of(original, size, generator).to(device)
+        expected = {ext.BatchGrad(): reference.batch_grad(case)}
+        expected |= {ext.DiagGGNExact(): reference.diag_ggn(case)} if size == drawn else {}
+        with backjac.extract(*expected):
+            case.loss(backjac.extend(case.model)(case.x), case.y).backward()
+        for extension, values in expected.items():
+            assert_same(stored(case.model, extension.attribute), values, tolerance)
+        backjac.unextend(case.model)
+        original.to("cpu")
+
+
+# ---- terms that read a parameter ----
+
+
+def with_table(device, samples):
+    model = Net(lambda m, x: m.head(x) * m.t.exp(), head=nn.Linear(3, 4), t=nn.Parameter(torch.randn(4)))
+    y = torch.randint(4, (samples,)).to(device)
+    return backjac.extend(model.to(device, torch.float64)), randn(device, samples, 3), y
+
+
+DATA_TERMS = [
+    lambda m, y: m.t.exp()[y].sum(),
+    lambda m, y: m.t.gather(0, y).sum(),
+    lambda m, y: m.t.index_select(0, y).sum(),
+    lambda m, y: m.t.take(y).sum(),
+    lambda m, y: F.cross_entropy(m.t.expand(len(y), 4), y),
+    lambda m, y: (F.one_hot(y, 4) * m.t).sum(),
+    lambda m, y: (F.one_hot(y, 4).double() @ m.head.weight).sum(),
+]
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("term", DATA_TERMS)
+def test_a_term_on_labels_is_refused_at_any_batch_size(term, samples, device):
+    model, x, y = with_table(device, samples)
+    assert_refused(model, model(x).sum() + term(model, y), errors.UnattributableError, "per_sample")
+
+
+def test_and_is_included_once_it_is_stated(device):
+    model, x, y = with_table(device, 4)
+    assert_batch_grad(model, shares_of(model(x), y) + backjac.per_sample(model.t.exp()[y]))
+
+
+PENALTIES = [
+    lambda w: w.square().sum(),
+    lambda w: (w.T @ w - torch.eye(3).to(w)).square().sum(),
+    lambda w: (w - w.mean(0).expand_as(w)).abs().sum(),
+    lambda w: (torch.rand_like(w) * (w - 1) ** 2).sum(),
+    lambda w: w[1:].norm(dim=1).sum(),
+    lambda w: torch.cdist(w, w).sum(),
+]
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("penalty", PENALTIES)
+def test_a_weight_penalty_is_one_at_any_batch_size(penalty, samples, device):
+    model, x, y = with_table(device, samples)
+    shares = shares_of(model(x), y)
+    assert_batch_grad(model, shares, shares.sum() + penalty(model.head.weight))
+
+
+def test_a_lookup_that_may_be_either_draws_a_warning(device):
+    model, x, y = with_table(device, 5)
+    shares = shares_of(model(x), y)
+    with pytest.warns(errors.AmbiguityWarning, match=r"'t'.*per_sample"):
+        assert_batch_grad(model, shares, shares.sum() + model.t[y[:3]].sum())
+
+
+def test_the_ggn_warns_of_a_parameter_that_the_loss_reads(device):
+    model, x, _ = with_table(device, 5)
+    lossfunc = lambda out, _: (out / model.t.exp()).square().sum()  # noqa: E731
+    with pytest.warns(errors.AmbiguityWarning, match=r"'t' past.*per_sample"):
+        operators.GGN(model, lossfunc, (x, None), reduction="sum") @ torch.ones(20).to(x)
+    penalized = lambda out, _: out.square().sum() + model.t.square().sum()  # noqa: E731
+    operators.GGN(model, penalized, (x, None), reduction="sum") @ torch.ones(20).to(x)
+
+
+@pytest.mark.parametrize("clone", [lambda model: model, copy.deepcopy])
+def test_parameters_of_a_model_that_was_not_called(clone, device):
+    model = Net(lambda m, x: m.head(x * m.scale), head=nn.Linear(3, 4), scale=nn.Parameter(torch.randn(3)))
+    model, x = clone(backjac.extend(model.to(device, torch.float64))), randn(device, 5, 3)
+    assert_batch_grad(model, model.forward(x).sin().sum(1))
+
+
+def test_a_head_used_as_a_function_is_refused_or_stated(device):
+    model, x, y = mlp(device)
+    logits = lambda: F.linear(model[0](x), model[2].weight, model[2].bias)  # noqa: E731
+    assert_refused(model, F.cross_entropy(logits(), y), errors.UnattributableError, r"'2\.\w+'.*per_sample")
+    assert_batch_grad(model, shares_of(backjac.per_sample(logits()), y))
+
+
+def test_parameters_outside_any_extended_model_are_left_alone(device):
+    (model, x, y), body = mlp(device), plain_mlp(device, (3, 3))
+    temperature = nn.Parameter(torch.ones(()).to(x))
+    assert_batch_grad(model, shares_of(model(body(x)) * temperature, y))
+    assert not vars(body[0].weight) and not vars(temperature)
+
+
+# ---- what the model returns ----
+
+
+@pytest.mark.parametrize("samples", [4, 5])
+def test_an_output_that_all_samples_share(samples, device):
+    model, x, _ = with_table(device, samples)
+    model.fn = lambda m, x: (m.head(x), m.t.exp())
+    loss = torch.mul(*model(x)).sum()
+    if samples == 5:
+        assert_refused(model, loss, errors.BatchError, "expanded")
+    else:
+        assert_refused(model, loss, errors.AmbiguityWarning, "parameters alone.*expanded")
+    model.fn = lambda m, x: (m.head(x), m.t.exp().expand(len(x), -1))
+    assert_batch_grad(model, torch.mul(*model(x)).sum(1))
+
+
+def test_a_model_that_returns_its_loss_of_folded_tokens(device):
+    model = backjac.extend(Net(lambda m, x: m.head(x.flatten(0, 1)).sin().sum(), head=plain_mlp(device)))
+    x = randn(device, 3, 2, 3)
+    with pytest.warns(errors.AmbiguityWarning, match=r"6 rows.*has 3.*per_sample"), backjac.extract(ext.BatchL2Grad()):
+        model(x).backward()
+    assert model.head[0].weight.batch_l2.shape == (6,)
+    model.fn = lambda m, x: m.head(x).flatten(0, 1).sin().sum()
+    assert_batch_grad(model, torch.stack([model(row[None]) for row in x]), model(x))
+
+
+@pytest.mark.parametrize("beside", [lambda z: z.float(), lambda z: z.softmax(1), lambda z: z.clone()])
+def test_a_loss_returned_beside_a_copy_of_the_logits(beside, device):
+    inner, x, y = mlp(device)
+    model = backjac.extend(Net(lambda m, x: (F.cross_entropy(z := m.inner(x), y), beside(z)), inner=inner))
+    assert_batch_grad(model, shares_of(inner(x), y), model(x)[0])
+
+
+@pytest.mark.parametrize("lengths", [[4, 2, 3], [3, 3, 3]])
+def test_a_recurrent_layer_that_returns_a_packed_sequence(lengths, device):
+    model = backjac.extend(nn.LSTM(2, 3).to(device, torch.float64))
+    packed = pack_padded_sequence(randn(device, 4, 3, 2), lengths, enforce_sorted=False)
+    assert_batch_grad(model, pad_packed_sequence(model(packed)[0])[0].sin().sum((0, 2)))
+
+
+@pytest.mark.parametrize("sizes", [(4, 2), (3, 3), (3, 1)])
+def test_an_optimizer_takes_outputs_of_two_batch_sizes(sizes, device):
+    model, xs, found = plain_mlp(device), [randn(device, size, 3) for size in sizes], []
+    lossfunc = lambda z: sum(part.square().mean() for part in z.split(sizes))  # noqa: E731
+    expected = diagonals(model, ggn_blocks(model, model(torch.cat(xs)), lossfunc))
+    with contextlib.closing(Observer(model, lambda: [ext.DiagGGNExact()], found.extend)):
+        sum(model(x).square().mean() for x in xs).backward()
+    assert_same({name: found[0][p] for name, p in model.named_parameters()}, expected)
+
+
+# ---- where the loss begins ----
+
+LOG_SOFTMAXES = [
+    lambda z: z.log_softmax(1),
+    lambda z: z - z.logsumexp(1, keepdim=True),
+    lambda z: z - z.logsumexp(-1)[:, None],
+    lambda z: z.softmax(1).log(),
+    lambda z: z - z.exp().sum(1, keepdim=True).log(),
+    lambda z: torch.distributions.Categorical(logits=z).logits,
+]
+
+
+@pytest.mark.parametrize("returns_losses", [False, True])
+@pytest.mark.parametrize("spelling", LOG_SOFTMAXES)
+def test_a_log_softmax_is_part_of_the_loss(spelling, returns_losses, device):
+    inner, x, y = mlp(device)
+    pick = lambda log_p: -log_p.gather(1, y[:, None])  # noqa: E731
+    model = Net(lambda m, x: pick(spelling(m.inner(x))) if returns_losses else spelling(m.inner(x)), inner=inner)
+    loss = lambda: (model(x) if returns_losses else pick(model(x))).mean()  # noqa: E731
+    expected = diagonals(model, ggn_blocks(model, inner(x), lambda z: F.cross_entropy(z, y)))
+    assert_same(extracted(model, loss, ext.DiagGGNExact()), expected)
+    assert_same(extracted(model, loss, ext.DiagHessian()), diagonals(model, hessian_blocks(model, loss())))
+
+
+def z_loss(z, y):
+    return (z.logsumexp(-1) - z.gather(-1, y[:, None])[:, 0]).mean() + 0.1 * z.logsumexp(-1).square().mean()
+
+
+def test_a_z_loss_has_a_closed_form(device, monkeypatch):
+    monkeypatch.delattr(torch.linalg, "eigh")
+    model, x, y = mlp(device)
+    expected = diagonals(model, ggn_blocks(model, model(x), lambda z: z_loss(z, y)))
+    assert_same(extracted(model, lambda: z_loss(model(x), y), ext.DiagGGNExact()), expected)
+    expected = diagonals(model, hessian_blocks(model, z_loss(model(x), y)))
+    assert_same(extracted(model, lambda: z_loss(model(x), y), ext.DiagHessian()), expected)
+
+
+@pytest.mark.parametrize("lossfunc", [z_loss, lambda z, y: z.exp().sum(1).log().mean()])
+def test_rounding_does_not_make_a_convex_loss_indefinite(lossfunc, device):
+    model, x, y = mlp(device)
+    expected = diagonals(model, ggn_blocks(model, model(x), lambda z: lossfunc(z, y)))["2.bias"]
+    with torch.autocast(device.type, torch.bfloat16):
+        logits = model.float()(x.float())
+    with backjac.extract(ext.KFLR()):
+        lossfunc(logits.float(), y).backward()
+    assert_same(model[2].bias.kflr[0].diagonal().double(), expected, 5e-3)
+
+
+def test_dense_hessians_of_a_large_batch_are_factored_in_parts(device, monkeypatch):
+    calls, eigh = [], torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda part: calls.append((len(part), part.dtype)) or eigh(part))
+    model, x = backjac.extend(nn.Linear(2, 3).to(device)), torch.randn(5000, 2, device=device)
+    with backjac.extract(ext.KFLR()):
+        model(x).exp().sum(1).log().mean().backward()
+    p = model(x).softmax(1).detach()
+    assert_same(model.bias.kflr[0], p.mean(0).diag() - p.T @ p / 5000, 1e-5)
+    assert calls == [(4096, torch.float64), (904, torch.float64)]
+
+
+def test_a_ggn_that_is_zero_draws_a_warning(device):
+    model, x, _ = mlp(device)
+    assert_refused(model, model(x).mean(), errors.AmbiguityWarning, "GGN is zero.*likelihood", ext.DiagGGNMC())
+    assert_refused(model, model(x).abs().sum(), errors.AmbiguityWarning, "GGN is zero", ext.DiagGGNExact())
+    expected = diagonals(model, hessian_blocks(model, model(x).mean()))
+    assert_same(extracted(model, lambda: model(x).mean(), ext.DiagHessian()), expected)
+
+
+LOOPS = {
+    "index": lambda z, y: sum(F.cross_entropy(z[n], y[n]) for n in range(len(y))),
+    "zip": lambda z, y: torch.stack([F.cross_entropy(a, b) for a, b in zip(2 * z, y)]).mean(),
+    "slices": lambda z, y: sum(F.cross_entropy(z[n : n + 1], y[n : n + 1]) for n in range(len(y))),
+    "chunks": lambda z, y: sum(F.cross_entropy(a, b) for a, b in zip(z.split(2), y.split(2))),
+    "sizes": lambda z, y: sum(F.cross_entropy(a, b) for a, b in zip(z.split([1, 3, 1]), y.split([1, 3, 1]))),
+    "ragged": lambda z, y: sum(z[n, : 2 + n % 3].logsumexp(0) + F.mse_loss(z[-n], z[0].detach()) for n in range(5)),
+    "columns": lambda z, y: sum(F.mse_loss(z[:, c], y.double()) for c in range(4)),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loss_summed_in_a_python_loop(name, device, monkeypatch):
+    monkeypatch.setattr("backjac.engine.samples.jacobian.SampleJacobian.chunk_size", 2)
+    (model, x, y), lossfunc = mlp(device), LOOPS[name]
+    expected = diagonals(model, ggn_blocks(model, model(x), lambda z: lossfunc(z, y)))
+    assert_same(extracted(model, lambda: lossfunc(model(x), y), ext.DiagGGNExact()), expected)
+    estimate = extracted(model, lambda: lossfunc(model(x), y), ext.DiagGGNMC(200))
+    assert (estimate["2.weight"] - expected["2.weight"]).norm() < 0.2 * expected["2.weight"].norm()
+
+
+@pytest.mark.parametrize("name", ["index", "zip", "slices"])
+def test_its_columns_do_not_grow_with_the_batch(name, device):
+    model, x, y = mlp(device)
+    root = extracted(model, lambda: LOOPS[name](model(x), y), ext.SqrtGGNExact())["2.bias"]
+    assert root.shape == (3, 5, 4)
+
+
+# ---- what clipping needs to know of the loss ----
+
+
+@pytest.mark.parametrize(
+    ("lossfunc", "averages", "couples"),
+    [
+        (lambda z, y: F.cross_entropy(z, y, reduction="sum"), False, False),
+        (lambda z, y: F.cross_entropy(z, y), True, False),
+        (lambda z, y: F.cross_entropy(z, y, reduction="sum") / torch.tensor(17), True, False),
+        (lambda z, y: F.huber_loss(z, z.detach() + 1, reduction="sum") / 2, False, False),
+        (lambda z, y: z.square().mean(1).sum(), False, False),
+        (lambda z, y: z.square().mean(0).sum(), True, False),
+        (lambda z, y: z[y > 0].flip(0).logsumexp(1).sum(), False, False),
+        (lambda z, y: F.cross_entropy(z @ z.T, torch.arange(5).to(y), reduction="sum"), False, True),
+        (lambda z, y: F.mse_loss(z, z.roll(1, 0), reduction="sum"), False, True),
+        (lambda z, y: z.norm(), False, True),
+    ],
+)
+def test_means_and_coupling(lossfunc, averages, couples, device):
+    model, x, y = mlp(device)
+    loss = lossfunc(model(x), y)
+    objective = Objective([loss], [torch.ones_like(loss)])
+    assert (objective.averages, objective.couples_samples) == (averages, couples)
+
+
+# ---- hooks that are shared ----
+
+
+def test_a_copy_of_a_watched_model_can_be_freed_of_backjac(device):
+    model = plain_mlp(device)
+    with contextlib.closing(optim.KFAC(model)):
+        best = copy.deepcopy(model)
+    assert b"backjac" not in pickle.dumps(model) + pickle.dumps(backjac.unextend(best))
+
+
+@pytest.mark.parametrize("extend_first", [False, True])
+def test_extend_and_an_optimizer_share_their_hooks(extend_first, device):
+    model, x, y = mlp(device)
+    with contextlib.closing(optim.KFAC(model if extend_first else backjac.unextend(model))) as optimizer:
+        assert len(backjac.extend(model)._forward_hooks) == 1
+        F.cross_entropy(backjac.unextend(model)(x), y).backward()
+        optimizer.step()
+        assert optimizer.steps == 1 and len(backjac.extend(model)._forward_hooks) == 1
+    assert_batch_grad(model, shares_of(model(x), y))
+
+
+def test_a_layer_called_after_an_interrupted_forward_pass(device):
+    def fail(_, x):
+        raise KeyboardInterrupt
+
+    model, x, y = mlp(device, Net(fail))
+    with pytest.raises(KeyboardInterrupt):
+        model(x)
+    assert_batch_grad(model[0], model[0](x).sin().sum(1))
