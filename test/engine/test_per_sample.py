@@ -347,7 +347,7 @@ def test_the_statement_is_checked(name, device):
 @pytest.mark.parametrize(
     "middle", [nn.BatchNorm1d(6), Net(lambda m, x: x - x.mean(0)), Net(lambda m, x: x + x.flip(0))]
 )
-@pytest.mark.parametrize("prepare", [lambda x: x])
+@pytest.mark.parametrize("prepare", [lambda x: x, torch.sin])
 def test_and_so_is_the_model_below_it(middle, prepare, device):
     inner, x, _ = mlp(device, middle)
     model = backjac.extend(Net(lambda m, x: m.inner(prepare(x)), inner=inner))

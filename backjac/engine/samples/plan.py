@@ -146,7 +146,7 @@ class _Planner:
     ) -> None:
         self._trace, wiring, self._sizes = graph.trace, graph.wiring, graph.trace.sizes
         self._independent, self._probe_shared = independent, probe_shared
-        self._refuses = independent and roots[0].samples > 1
+        self._roots, self._refuses = roots, independent and roots[0].samples > 1
         count = len(wiring.targets) - len(inputs)
         self._parameters = {position for position in wiring.targets[:count] if position is not None}
         self._claims: dict[int, list[_Claim]] = {}
@@ -198,7 +198,7 @@ class _Planner:
                 outputs.setdefault(claim.output, []).append(claim.owners)
             settled = {i: found for i, own in outputs.items() if (found := agreed(own, layouts[i]))}
             unanimous = position not in origins and len(settled) == len(outputs)
-            from_batch = not unanimous and any(_is_batch(claim.owners, layouts[claim.output]) for claim in claims)
+            from_batch = not unanimous and any(_is_batch(each, layouts[i], self._roots) for i, each, _ in claims)
             if from_batch and self._refuses:
                 others = [by for _, by in origins.get(position, ())] or [claim.by for claim in claims]
                 raise _coupled(*(Step(self._trace, other) for other in others))
@@ -264,9 +264,9 @@ def _regular(indices: Iterable[SampleIndex]) -> tuple[int, ...] | None:
     return tuple(found)
 
 
-def _is_batch(claim: SampleIndex, layout: Layout) -> bool:
+def _is_batch(claim: SampleIndex, layout: Layout, roots: Sequence[SampleIndex]) -> bool:
     """Whether a use gives each sample its own slice of the whole tensor, as no lookup in a shared table does."""
-    if claim.ids is None:
+    if claim.ids is None or any(root.ids is not None and root.ids.equal(claim.ids.to(root.ids)) for root in roots):
         return True
     owner = claim.each(layout.shape, claim.ids.device)
     return not (owner == NOBODY).any() and compressed(owner, claim.samples).ids is None
