@@ -23,8 +23,13 @@ def module_of(model: Model) -> nn.Module | None:
 
 def modules_in(*functions: Model) -> list[nn.Module]:
     """Every module, children included, that these are, are bound to, or name as a variable."""
-    found = (each for function in functions for each in _variables(function) if isinstance(each, nn.Module))
-    return list(dict.fromkeys(part for module in found for part in module.modules()))
+    pending = [each for function in functions for each in _variables(function) if isinstance(each, nn.Module)]
+    found: dict[nn.Module, None] = {}
+    for module in pending:  # An operator asks before every product, and modules() takes several times as long.
+        if module not in found:
+            found[module] = None
+            pending += [child for child in module._modules.values() if child is not None]
+    return list(found)
 
 
 def _variables(function: Model) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor
 
 from backjac import extensions
-from backjac.engine import ExactRoot, Gradient, Likelihood, Quantity, SampledRoot
+from backjac.engine import ExactRoot, Gradient, Likelihood, Objective, Quantity, SampledRoot
 from backjac.engine.backward.seeds import Seed
+from backjac.engine.second_order.diagonal import MANY_PASSES
+from backjac.errors import SlowPathWarning
 
 Damping = float | Tensor | Sequence[float | Tensor]
 
@@ -55,6 +58,20 @@ def check_generator(generator: torch.Generator | None) -> None:
         raise TypeError(f"generator must be a torch.Generator or None, but got {generator!r}.")
 
 
+def warn_of_passes(what: str, passes: int, remedy: str) -> None:
+    if passes > MANY_PASSES:
+        message = f"{what} takes about {passes:,} backward passes here. That is right but slow; {remedy}."
+        warnings.warn(message, SlowPathWarning, stacklevel=2)
+
+
+class ExactDiagonal(extensions.DiagGGNExact):
+    """Its warning names what an operator offers instead."""
+
+    def check(self, objective: Objective, columns: int) -> None:
+        remedy = 'Diagonal(kind="sampled") estimates it from one, and trace(samples=) its sum from a few'
+        warn_of_passes("The exact diagonal", columns, remedy)
+
+
 class Draws:
     """The arguments that say what goes backward from the outputs. While it lives, forward passes keep what it needs."""
 
@@ -92,6 +109,6 @@ class Draws:
             return extensions.DiagHessianMC(self.mc_samples, generator)
         if self.kind == "empirical":
             return extensions.SumGradSquared()
-        quantity = extensions.DiagGGNMC() if self.kind == "sampled" else extensions.DiagGGNExact()
+        quantity = extensions.DiagGGNMC() if self.kind == "sampled" else ExactDiagonal()
         quantity.seed = self.seed(generator)
         return quantity

@@ -20,6 +20,7 @@ from backjac.engine import SampleJacobian, batch_dim_of, map_tensors, recording
 from backjac.jacobians._arguments import Params, module_of, modules_in
 from backjac.jacobians._columns import Sweeps
 from backjac.jacobians._forward import Call, chosen_parameters
+from backjac.operators._arguments import warn_of_passes
 from backjac.operators._data import call
 
 _FEWEST_COLUMNS = 8  # of a panel: their activations take about as much as the graph of a deep model holds anyway
@@ -70,6 +71,7 @@ def predicted(
         shape = [len(output), *[output.shape[1:].numel()] * (1 if diagonal else 2)]
         remedy = "Pass diagonal=True, or fewer samples at a time."
         require_room(torch.Size(shape).numel() * like.element_size(), like.device, f"A variance of {shape}", remedy)
+        warn_of_passes("predictive_variance", shape[1], "pass a function that picks the outputs you need")
         yield Prediction(output, jacobian, like.new_zeros(shape))
 
 

@@ -85,7 +85,6 @@ class Problem:
         self._losses: list[float] = []
         self._order: list[float] = []
         self._total, self._slack = 1.0, 0.0
-        self.refresh()
 
     def refresh(self) -> None:
         """Take the measure of the data again if anything has changed, on any rank."""
@@ -95,29 +94,44 @@ class Problem:
             self._state, self.epoch = self.model.snapshot(self._watched), self.epoch + 1
 
     def visit(self, visit: Visit, description: str | None) -> None:
-        """One pass over this rank's batches, with a progress bar if it has a description."""
+        """One pass over this rank's batches, with a progress bar if it has a description. `refresh` comes first."""
         losses = []
         with self._pass(self._seed):
             for index, (batch, count) in enumerate(self._forwards(description)):
-                weight = count / self._total if self._reduction.is_mean and self._needs_weights else 1.0
-                weight *= math.sqrt(self._total) if self._squared else 1.0
-                batch.objective.grads = [torch.full_like(batch.loss, weight)]
-                visit(batch.objective, torch.Generator(self.model.device).manual_seed(self._seed + 2 + index))
+                self._hand_over(visit, index, batch, count / (math.sqrt(self._total) if self._squared else self._total))
                 losses.append(count * batch.loss.item())
         self._agree(self._changes(losses) if self._checks else None)
 
-    def _survey(self) -> None:
-        """A pass with other random numbers than `visit` has, so that whatever depends on them shows there."""
+    def first_visit(self, visit: Visit, description: str, another_follows: bool = False) -> float:
+        """A `visit` without `refresh`, for a matrix that is computed once. Multiply what it adds up by the result.
+
+        It serves as the survey too, unless the checks need a second pass to compare with and none follows.
+        """
+        if self._checks and not another_follows:
+            self._survey()
+            self.visit(visit, description)
+            return 1.0
+        self._survey(visit, description)
+        return 1 / self._total
+
+    def _hand_over(self, visit: Visit, index: int, batch: Forward, weight: float) -> None:
+        batch.objective.grads = [torch.full_like(batch.loss, weight)]
+        visit(batch.objective, torch.Generator(self.model.device).manual_seed(self._seed + 2 + index))
+
+    def _survey(self, visit: Visit | None = None, description: str = "Reading the data") -> None:
+        """Add up the denominators. Other random numbers than in `visit` let the checks see what depends on them."""
         self._reduction = Reduction(self.model.lossfunc, self._stated, self.model.sample_axis)
         counts: list[float] = []
         self._losses, self._order, refusal = [], [], None
         try:
-            with self._pass(self._seed + 1):
-                for batch, count in self._forwards("Reading the data"):
-                    if not counts:
-                        self._examine(batch)
+            with self._pass(self._seed + self._checks):
+                for index, (batch, count) in enumerate(self._forwards(description)):
                     counts.append(count)
                     self._losses.append(count * batch.loss.item())
+                    if visit and math.isfinite(self._losses[-1]):
+                        self._hand_over(visit, index, batch, count)
+                    if not index:
+                        self._examine(batch)
             if not all(map(math.isfinite, self._losses)):
                 raise NonFiniteError("The loss is NaN or infinite on some batch. Check the parameters and the data.")
         except (ValueError, NonFiniteError, NondeterminismError) as error:

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from backjac import extensions
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
-from backjac.engine import Likelihood, Objective, Quantity, compute
+from backjac.engine import ExactRoot, Likelihood, Objective, Quantity, compute
 from backjac.engine.backward.seeds import Seed
 from backjac.extensions.base import plus
 from backjac.extensions.kronecker import MAX_FACTOR_SIZE
 from backjac.jacobians._arguments import Params
-from backjac.operators._arguments import Draws
+from backjac.operators._arguments import Draws, warn_of_passes
 from backjac.operators._data import Data
-from backjac.operators._problem import Options, Problem
+from backjac.operators._problem import Options, Problem, Visit
 from backjac.operators.matrix_free import summed
 from backjac.operators.stored import Stored
 
@@ -63,15 +63,17 @@ class Kronecker(Stored):
         factors.independent = ekfac or kind != "sampled" or sharing != "expand"
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
         seed, parameters = draws.seed, problem.model.parameters
-        sums = _over_batches(problem, factors, seed, KroneckerSums.joined, "Summing the factors")
+        sums, visit = _adding_up(factors, seed, KroneckerSums.joined)
+        scale = problem.first_visit(visit, "Summing the factors", another_follows=ekfac)
         products = {}
         for parameter in parameters.values():
             shards = filter(None, problem.ranks.each(sums.pop(parameter, None), parameter.device))
-            products[parameter] = functools.reduce(KroneckerSums.joined, shards).product()
+            products[parameter] = functools.reduce(KroneckerSums.joined, shards).scaled(scale).product()
         self._store({name: p.shape for name, p in parameters.items()}, list(products.values()))
         if ekfac:
             products = dict(zip(products, self._decomposed()))
-            moments = _over_batches(problem, _Moments(products), seed, torch.add, "Correcting the eigenvalues")
+            moments, visit = _adding_up(_Moments(products), seed, torch.add)
+            problem.visit(visit, "Correcting the eigenvalues")
             own = [moments.get(p, torch.zeros_like(product.eigenvalues())) for p, product in products.items()]
             pairs = zip(self._products, problem.ranks.sum(own))
             self._products = [product._replace(spectrum=spectrum, corrected=True) for product, spectrum in pairs]
@@ -84,6 +86,10 @@ class Kronecker(Stored):
 
 class _Factors(extensions.KFLR):
     """Always in the order of the parameter's own axes, which products with vectors need."""
+
+    def check(self, objective: Objective, columns: int) -> None:
+        if isinstance(self.seed, ExactRoot):
+            warn_of_passes('Kronecker(kind="ggn")', columns, 'kind="sampled" estimates it from one')
 
     def reduce(self, parameter: Tensor, block: Block, previous: KroneckerSums | None) -> KroneckerSums:
         return block.kronecker(self.sharing, self.max_size, previous)
@@ -100,13 +106,10 @@ class _Moments(Quantity):
         return plus(previous, block.eigenbasis_squares(product.bases).reshape(product.sizes))
 
 
-def _over_batches(
-    problem: Problem,
-    quantity: Quantity,
-    seed: Callable[[torch.Generator], Seed],
-    join: Callable[[Any, Any], Any],
-    description: str,
-) -> dict[Tensor, Any]:
+def _adding_up(
+    quantity: Quantity, seed: Callable[[torch.Generator], Seed], join: Callable[[Any, Any], Any]
+) -> tuple[dict[Tensor, Any], Visit]:
+    """Each parameter's total, and the visit that adds a batch to it."""
     totals: dict[Tensor, Any] = {}
 
     def visit(objective: Objective, generator: torch.Generator) -> None:
@@ -114,8 +117,7 @@ def _over_batches(
         for parameter, value in compute([quantity], objective)[0].items():
             totals[parameter] = join(totals[parameter], value) if parameter in totals else value
 
-    problem.visit(visit, description)
-    return totals
+    return totals, visit
 
 
 class Diagonal(Stored):
@@ -144,6 +146,6 @@ class Diagonal(Stored):
         kinds = "ggn", "sampled", "empirical", "hessian", "hutchinson"
         draws = Draws(kind, kinds, mc_samples, generator, likelihood)
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
-        diagonals = summed(problem, draws.diagonal)
+        diagonals = summed(problem, draws.diagonal, is_first=True)
         shapes = {name: p.shape for name, p in problem.model.parameters.items()}
         self._store(shapes, [KroneckerProduct([diagonal.flatten()]) for diagonal in diagonals])

@@ -19,7 +19,7 @@ from backjac.engine import (
 )
 from backjac.errors import IndefiniteLossError
 from backjac.jacobians._arguments import Params
-from backjac.operators._arguments import Draws
+from backjac.operators._arguments import Draws, ExactDiagonal
 from backjac.operators._data import Data
 from backjac.operators._problem import Options, Problem
 from backjac.operators.base import Stacks
@@ -68,7 +68,7 @@ class GGN(MatrixFree):
         return Curvature(objective, self._parameters).ggn
 
     def _diagonal(self, generator: torch.Generator) -> Quantity:
-        return extensions.DiagGGNExact()
+        return ExactDiagonal()
 
 
 class Hessian(MatrixFree):

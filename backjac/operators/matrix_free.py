@@ -20,6 +20,7 @@ from backjac._tf32 import without_tf32
 from backjac.engine import Linearization, Objective, Quantity, columns_per_chunk, compute, without_autocast
 from backjac.errors import ConvergenceWarning, CoupledSamplesError, NonFiniteError, UnsupportedError
 from backjac.operators import _iterative, _lanczos
+from backjac.operators._arguments import warn_of_passes
 from backjac.operators._model import Model
 from backjac.operators._predictive import Prediction, from_solves
 from backjac.operators._problem import Problem
@@ -66,6 +67,7 @@ class MatrixFree(Operator):
     """A sum over batches and ranks, always at the model's current parameters."""
 
     def __init__(self, problem: Problem) -> None:
+        problem.refresh()
         self._problem, self._parameters = problem, list(problem.model.parameters.values())
         self._describe({name: p.shape for name, p in problem.model.parameters.items()}, self._parameters)
         self._kept: dict[int, _Batch] = {}  # by the epoch that it holds for
@@ -143,6 +145,10 @@ class MatrixFree(Operator):
     def _fill_variance(self, prediction: Prediction, dampings: list[float], **options: Any) -> None:
         variance = prediction.variance
         root = None if options else self._cholesky_if_cheaper(variance.shape[:2].numel(), dampings)
+
+        if root is None:
+            passes = variance.shape[:2].numel() * _FEW_COLUMNS
+            warn_of_passes("A solve for each sample and output", passes, "Kronecker and Diagonal need none")
 
         def solve(rows: Tensor) -> Tensor:
             self._require_same([rows])
@@ -293,7 +299,7 @@ class _Totals:
         return problem.ranks.sum(self._sums)
 
 
-def summed(problem: Problem, quantity: Callable[[torch.Generator], Quantity]) -> list[Tensor]:
+def summed(problem: Problem, quantity: Callable[[torch.Generator], Quantity], is_first: bool = False) -> list[Tensor]:
     """A quantity in the shape of each parameter, added up over all batches and ranks."""
     totals = _Totals()
 
@@ -301,5 +307,8 @@ def summed(problem: Problem, quantity: Callable[[torch.Generator], Quantity]) ->
         (found,) = compute([quantity(generator)], objective)
         totals.add([found[parameter] for parameter in problem.model.parameters.values()])
 
+    if is_first:
+        scale = problem.first_visit(visit, "Summing the diagonal")
+        return [total * scale for total in totals.over_ranks(problem)]
     problem.visit(visit, "Summing the diagonal")
     return totals.over_ranks(problem)

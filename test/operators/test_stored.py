@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from backjac.errors import NonFiniteError
-from backjac.operators import Diagonal, Kronecker
+from backjac.errors import NondeterminismError, NonFiniteError, SlowPathWarning
+from backjac.operators import GGN, Diagonal, Kronecker
 from test.operators import dense
 from test.zoo import CASES, Case
 
@@ -85,6 +85,43 @@ def test_algebra(operator):
     values, vectors = operator.eigenpairs(5)
     dense.close(values, torch.linalg.eigvalsh(matrix).flip(0)[:5])
     dense.close(matrix @ vectors, vectors * values)
+
+
+@pytest.mark.parametrize("kind", ["ggn", "empirical"])
+@pytest.mark.parametrize("operator_class", [Kronecker, Diagonal])
+def test_without_the_checks_it_takes_one_pass(operator_class, kind, case):
+    expected, calls = dense.matrix(dense.build(operator_class, case, kind=kind)), []
+    case.model.register_forward_hook(lambda *_: calls.append(1))
+    operator = dense.build(operator_class, case, dense.batches(case, 3), kind=kind, check_deterministic=False)
+    dense.close(dense.matrix(operator), expected)
+    assert len(calls) == 3
+
+
+def test_the_two_passes_of_ekfac_check_each_other(case):
+    class Augmenting:
+        def __iter__(self):
+            return ((x + torch.rand_like(x), y) for x, y in dense.batches(case, 4))
+
+    calls = []
+    case.model.register_forward_hook(lambda *_: calls.append(1))
+    with pytest.raises(NondeterminismError, match="augmentation"):
+        dense.build(Kronecker, case, Augmenting(), ekfac=True)
+    assert len(calls) == 2 * 2 + 1  # the first batch runs once more, to show dropout
+
+
+@pytest.mark.parametrize(
+    ("ask", "remedy"),
+    [
+        (lambda c: dense.build(Kronecker, c, kind="ggn"), 'kind="sampled"'),
+        (lambda c: dense.build(Diagonal, c), 'kind="sampled"'),
+        (lambda c: dense.build(GGN, c).trace(), "samples="),
+        (lambda c: dense.build(Kronecker, c).predictive_variance(c.model, c.x, 1.0), "picks the outputs"),
+    ],
+)
+def test_too_many_passes_name_the_cheaper_way(ask, remedy, case, monkeypatch):
+    monkeypatch.setattr("backjac.operators._arguments.MANY_PASSES", 2)
+    with pytest.warns(SlowPathWarning, match=remedy):
+        ask(case)
 
 
 def test_a_bias_shares_its_decomposition_with_its_weight(case):
