@@ -75,9 +75,8 @@ def forward_pass(objective: Objective) -> frozenset[object]:
     return frozenset(call for call in calls if not isinstance(call, Statement)) or calls
 
 
-def batches_of(parameters: Iterable[Tensor]) -> list[Batch]:
-    records = (_records.get(parameter) for parameter in parameters)
-    return list(dict.fromkeys(record.batch for record in records if record and record.batch))
+def batches_of(parameters: Sequence[Tensor]) -> list[Batch]:
+    return list(dict.fromkeys(record.batch for record in _records_of(parameters) if record.batch))
 
 
 def was_stepped(records: dict[Tensor, _Record]) -> bool:
@@ -116,8 +115,8 @@ def continued(batches: Sequence[Batch], extensions: Sequence[Extension]) -> Earl
             "accumulate=True cannot continue here: the parameters of this pass hold results for different batches, so "
             "their samples would not line up. Call zero_grad() to start a new batch."
         )
-    for batch in batches:
-        names = [extension.attribute for extension in batch.extensions]
+    computed = {batch: {extension.attribute for extension in batch.extensions} for batch in batches}
+    for batch, names in computed.items():
         missing = [extension.attribute for extension in extensions if extension.attribute not in names]
         if missing and any(hasattr(parameter, name) for parameter in batch.records() for name in names):
             raise UnsupportedError(
@@ -128,7 +127,7 @@ def continued(batches: Sequence[Batch], extensions: Sequence[Extension]) -> Earl
         name: {
             parameter: batch.result(parameter, record, name)
             for parameter, (batch, record) in records.items()
-            if hasattr(parameter, name) and any(name == each.attribute for each in batch.extensions)
+            if name in computed[batch] and hasattr(parameter, name)
         }
         for name in (extension.attribute for extension in extensions)
     }
@@ -136,6 +135,14 @@ def continued(batches: Sequence[Batch], extensions: Sequence[Extension]) -> Earl
         return Earlier()
     forward_passes = [each for batch in batches for each in batch.forward_passes]
     return Earlier(results, records.keys(), sum(batch.samples for batch in batches), forward_passes)
+
+
+class _Values(NamedTuple):
+    """One extension's results by parameter, sorted by what storing them takes."""
+
+    unrounded: Results
+    final: Results
+    details: dict[Tensor, Result]
 
 
 class Pass(NamedTuple):
@@ -155,15 +162,15 @@ class Pass(NamedTuple):
 
     def store(self, found: Sequence[Results]) -> Batch:
         """Join what each extension found with the earlier results, and put it on the parameters: all, or nothing."""
-        joined = [self._joined(extension, values) for extension, values in zip(self.extensions, found)]
-        exposed = [
-            (extension.attribute, parameter, result.value)
-            for extension, results in zip(self.extensions, joined)
-            for parameter, result in results.items()
-            if result.is_unrounded
-        ]
-        check_range(exposed, self.dtype)
-        del exposed
+        values = [self._sorted(extension, each) for extension, each in zip(self.extensions, found)]
+        check_range(
+            [
+                (e.attribute, p, value)
+                for e, each in zip(self.extensions, values)
+                for p, value in each.unrounded.items()
+            ],
+            self.dtype,
+        )
         batch = Batch(
             self.extensions,
             self.dtype,
@@ -171,14 +178,30 @@ class Pass(NamedTuple):
             [*self.earlier.forward_passes, forward_pass(self.objective)],
             [weakref.ref(model) for model in self.objective.models],
         )
-        records, replaced = _enrol(
-            dict.fromkeys([*self.objective.parameters.values(), *self.earlier.parameters]), batch
-        )
-        for extension, results in zip(self.extensions, joined):
-            self._write(extension, results, batch, records)
+        parameters = list(self.objective.parameters.values())
+        if self.earlier.parameters:
+            parameters = list(dict.fromkeys([*parameters, *self.earlier.parameters]))
+        replaced = _enrol(parameters, batch)
+        for extension, (wide, final, details) in zip(self.extensions, values):
+            name = extension.attribute
+            round_all(wide, self.dtype, remember=self.accumulates and not extension._concatenates)
+            for parameter, value in (*wide.items(), *final.items()):
+                setattr(parameter, name, value)
+            batch.details.update({(_records[parameter], name): result for parameter, result in details.items()})
         for each in replaced:
-            self._forget_rest(each, records)
+            self._forget_rest(each, parameters)
         return batch
+
+    def _sorted(self, extension: Extension, found: Results) -> _Values:
+        is_plain = type(extension).result is Extension.result and all(type(each) is Tensor for each in found.values())
+        if is_plain and not self.earlier.results:  # nearly every pass, so this is kept short
+            return _Values(found, {}, {})
+        values = _Values({}, {}, {})
+        for parameter, (value, samples, extra, is_unrounded) in self._joined(extension, found).items():
+            (values.unrounded if is_unrounded else values.final)[parameter] = value
+            if extra is not None or samples != self.earlier.samples + self.samples:
+                values.details[parameter] = Result(None, samples, extra)
+        return values
 
     def _joined(self, extension: Extension, values: Results) -> dict[Tensor, Result]:
         results = {p: v if isinstance(v, Result) else extension.result(p, v, self.samples) for p, v in values.items()}
@@ -193,31 +216,16 @@ class Pass(NamedTuple):
         for parameter, old in earlier.items():
             new = results.get(parameter)
             dtype = self.dtype or parameter.dtype
-            if new and new.is_unrounded and extension._concatenates and not narrows_range(new.value.dtype, dtype):
-                new = new._replace(value=new.value.to(dtype))  # or all earlier rows would be widened again
-            merged = old if new is None else extension.merge(old, new)
-            results[parameter] = merged._replace(is_unrounded=new is None or new.is_unrounded)
+            if new and new.is_unrounded and extension._concatenates and new.value.dtype != dtype:
+                is_safe = not narrows_range(new.value.dtype, dtype)  # or all earlier rows are widened for the check
+                new = new._replace(value=new.value.to(dtype)) if is_safe else new
+            value, samples, extra, _ = old if new is None else extension.merge(old, new)
+            results[parameter] = Result(value, samples, extra, new is None or new.is_unrounded)
         return results
 
     def _zeros(self, extension: Extension, parameters: Sequence[Tensor], samples: int) -> dict[Tensor, Result]:
         values = extension._zeros(parameters, samples, self.objective) if parameters else {}
         return {parameter: extension.result(parameter, value, samples) for parameter, value in values.items()}
-
-    def _write(
-        self, extension: Extension, results: dict[Tensor, Result], batch: Batch, records: dict[Tensor, _Record]
-    ) -> None:
-        name, values = extension.attribute, {}
-        for parameter, (value, samples, extra, is_unrounded) in results.items():
-            if extra is not None or samples != batch.samples:
-                batch.details[records[parameter], name] = Result(None, samples, extra)
-            if is_unrounded:
-                values[parameter] = value
-            else:
-                setattr(parameter, name, value)
-        results.clear()  # so that each value is freed as soon as it is rounded
-        round_all(values, self.dtype, remember=self.accumulates and not extension._concatenates)
-        for parameter, value in values.items():
-            setattr(parameter, name, value)
 
     def _forget_rest(self, old: Batch, renewed: Collection[Tensor]) -> None:
         """Parameters that this pass did not renew must not hold ``old``'s results beside those that it did."""
@@ -235,19 +243,24 @@ class Pass(NamedTuple):
                 record.batch = None
 
 
-def _enrol(parameters: Iterable[Tensor], batch: Batch) -> tuple[dict[Tensor, _Record], list[Batch]]:
-    """Make the parameters members of ``batch``. Returns their records, and the batches that they left."""
-    records, left = {}, {}
-    for parameter in parameters:
-        if (record := _records.get(parameter)) is None:
-            record = _records[parameter] = _Record(weakref.ref(parameter))
-        left[record.batch] = None
+def _enrol(parameters: Sequence[Tensor], batch: Batch) -> list[Batch]:
+    """Make the parameters members of ``batch``. Returns the batches that they left."""
+    batch.members = _records_of(parameters)
+    left = dict.fromkeys(record.batch for record in batch.members)
+    for parameter, record in zip(parameters, batch.members):
         record.batch, record.version, record.is_reduced = batch, version(parameter), False
         grad = parameter.grad
         record.grad, record.grad_version = (None, 0) if grad is None else (weakref.ref(grad), version(grad))
-        records[parameter] = record
-    batch.members = list(records.values())
-    return records, [each for each in left if each]
+    return [each for each in left if each]
+
+
+def _records_of(parameters: Sequence[Tensor]) -> list[_Record]:
+    """Looking each up would be half the cost of storing, and mostly they are those of the first one's last batch."""
+    first = _records.get(parameters[0])
+    known = first.batch.members if first and first.batch else []
+    if len(known) == len(parameters) and all(each.parameter() is p for each, p in zip(known, parameters)):
+        return known
+    return [_records.get(p) or _records.setdefault(p, _Record(weakref.ref(p))) for p in parameters]
 
 
 def unreduced_results(parameters: Iterable[Tensor]) -> list[tuple[Tensor, Extension, Result]]:

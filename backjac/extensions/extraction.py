@@ -162,7 +162,7 @@ class Extraction(Listener):
 
     def _earlier(self, objective: Objective) -> Earlier:
         """The results that this pass continues: those of the last passes, unless ``zero_grad`` has been called."""
-        batches = batches_of(objective.parameters.values())
+        batches = batches_of(list(objective.parameters.values()))
         for batch in batches:
             if was_cleared(records := batch.records()):
                 if batch is not self._batch or was_stepped(records):

@@ -89,7 +89,7 @@ def round_all(values: dict[Tensor, Any], dtype: torch.dtype | None, remember: bo
 
 def unrounded(value: Any) -> Any:
     """A stored value as it was before `round_all`, if that remembered it and nobody has changed it since."""
-    known = _unrounded.get(value) if isinstance(value, Tensor) else None
+    known = _unrounded.get(value) if isinstance(value, Tensor) and len(_unrounded) else None
     return known[1] if known and known[0] == version(value) else value
 
 
