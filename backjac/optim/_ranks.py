@@ -66,6 +66,6 @@ def watch_wrappers(parameters: Callable[[], Sequence[Tensor]], found: Callable[[
 
     def inspect(module: nn.Module, _: object) -> None:
         if isinstance(module, DistributedDataParallel) and set(module.parameters()) & set(parameters()):
-            found(Ranks(module.process_group))
+            found(Ranks(module.process_group, parameters()[0].device))
 
     return nn.modules.module.register_module_forward_pre_hook(inspect)
