@@ -15,6 +15,7 @@ from backjac import _optional
 
 PINNED = Path(__file__).with_name("public.txt")
 PACKAGES = "", ".derivatives", ".distributed", ".errors", ".extensions", ".losses", ".operators", ".optim"
+CALLBACKS = "backjac.integrations.lightning", "backjac.integrations.transformers"  # their methods are the stacks' own
 
 
 def signature(function):
@@ -53,7 +54,8 @@ def interface():
         names = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
         exported.update({f"backjac{package}.{name}": getattr(module, name) for name in sorted(names)})
     known = [thing for thing in exported.values() if inspect.isclass(thing)]
-    return [line for name, thing in exported.items() for line in describe(name, thing, known)]
+    callbacks = [f"{m}.ExtractCallback{signature(importlib.import_module(m).ExtractCallback)}" for m in CALLBACKS]
+    return [line for name, thing in exported.items() for line in describe(name, thing, known)] + callbacks
 
 
 def test_names_and_signatures():
