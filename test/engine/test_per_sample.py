@@ -256,6 +256,28 @@ def test_optimizers(make, kind, device):
     assert optimizer.steps == 8 and losses[-1] < losses[0]
 
 
+@pytest.mark.filterwarnings("error::backjac.errors.SlowPathWarning")
+@pytest.mark.parametrize("lengths", [[[3, 1, 2]], [[2, 2, 2]], [[4, 2], [1, 5]], [[3, 3], [3, 3]]])
+@pytest.mark.parametrize("fused", [False, True])
+def test_documents_packed_under_an_attention_mask(fused, lengths, device):
+    def forward(m, x):
+        q, k, v = m.qkv(x).view(len(x), 6, 3, 2, 4).permute(2, 0, 3, 1, 4)
+        if fused:
+            h = F.scaled_dot_product_attention(q, k, v, mask)
+        else:
+            h = (q @ k.mT / 2 + x.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(x.dtype).min)).softmax(-1) @ v
+        return m.head(h.transpose(1, 2).flatten(2) + x)
+
+    model = backjac.extend(Net(forward, qkv=nn.Linear(8, 24), head=nn.Linear(8, 2)).to(device, torch.float64))
+    x, ids = randn(device, len(lengths), 6, 8), torch.tensor(lengths).flatten()
+    ids = torch.repeat_interleave(ids).to(device)
+    mask = (ids.view(-1, 1, 6, 1) == ids.view(-1, 1, 1, 6)).tril()
+    assert_batch_grad(model, summed_by(ids, per_sample(model(x).flatten(0, 1), ids).sin().sum(1)))
+    mask = torch.ones_like(mask).tril()
+    with pytest.raises(errors.CoupledSamplesError), backjac.extract(ext.BatchGrad()):
+        per_sample(model(x).flatten(0, 1), ids).sum().backward()
+
+
 def test_it_is_a_view_with_the_same_gradient(device):
     model, x, _ = mlp(device)
     out = model(x)

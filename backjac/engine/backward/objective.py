@@ -177,7 +177,9 @@ class Objective:
     @property
     def _batch_sizes(self) -> list[int]:
         calls = [call for call in self.calls if not call.continues] if self._is_regrouped else []
-        return [self.samples, *(length for call in calls for length in call.lengths[:1] if length > 1)]
+        lengths = [length for call in calls for length in call.lengths[:1]]
+        # An input with one row is shared by the samples, unless they are all packed into it.
+        return [self.samples, *([length for length in lengths if length > 1] or lengths)]
 
     @functools.cached_property
     def penalized(self) -> set[Tensor]:

@@ -120,6 +120,8 @@ class Rule:
     repeats: bool = False
     #: Some entries of the operand may reach no output.
     selects: bool = False
+    #: The values decide which entries reach no output, as those that a softmax gets as minus infinity.
+    masks: bool = False
     #: Entries are picked by integers, which may be data though autograd does not count them as operands.
     looks_up: bool = False
     #: The indices by which it reads its operand or, if it `writes`, writes its second operand into its first.

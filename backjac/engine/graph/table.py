@@ -140,7 +140,7 @@ _add("LogSigmoid", _entrywise, layer=plain(derivatives.LogSigmoidDerivatives), v
 # ---- along an axis ----
 
 _along = Rule(axis=axes.along_dim, settings=_DIM, vmap=True)
-_add("Softmax SafeSoftmax", _along, layer=plain(derivatives.SoftmaxDerivatives))
+_add("Softmax SafeSoftmax", _along, masks=True, layer=plain(derivatives.SoftmaxDerivatives))
 _add("LogSoftmax", _along, layer=plain(derivatives.LogSoftmaxDerivatives))
 _add("Cat", _along, moves=True, jvp=jvps.concatenated, **_LINEAR)
 _add("Flip Roll", _along, moves=True, **_LINEAR)

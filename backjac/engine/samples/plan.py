@@ -150,6 +150,7 @@ class _Planner:
         count = len(wiring.targets) - len(inputs)
         self._parameters = {position for position in wiring.targets[:count] if position is not None}
         self._claims: dict[int, list[_Claim]] = {}
+        self._masked: list[Tensor | None] = []  # owners that are not simplified, since their gaps matter
         self._known_routes: dict[Hashable, dict[int, Route]] = {}
         self.routing = routing = Routing()
         expected = [None if position is None else (position, 0) for position in wiring.targets[count:]]
@@ -190,7 +191,12 @@ class _Planner:
         """Decide, from all uses of its outputs, whether the step is owned or shared."""
         owners, origins, layouts = self.routing.owners, self.routing.origins, self._sizes.layouts[position]
         if position not in self._parameters:
-            if len(claims) == 1 and claims[0].owners.ids is None and position not in origins:
+            ids = claims[0].owners.ids
+            if (
+                len(claims) == 1
+                and (ids is None or any(ids is own for own in self._masked))
+                and position not in origins
+            ):
                 owners[position] = {claims[0].output: claims[0].owners}
                 return
             outputs: dict[int, list[SampleIndex]] = {}
@@ -223,6 +229,11 @@ class _Planner:
             if route is None
             or (self._probe_shared and isinstance(route, Split) and operands[slot][0] not in self._parameters)
         ]
+        if self._probe_shared and step.rule.masks and _has_samples_as_rows(step, owners[0]):
+            self.routing.is_static = False
+            if exact := measure(step, [0], owners, exact=True)[0]:
+                self._masked.append(exact.ids)
+                return {0: exact}
         if doubtful:
             self.routing.is_static = False
             return routes | self._measured_routes(step, doubtful, routes)
@@ -262,6 +273,12 @@ def _regular(indices: Iterable[SampleIndex]) -> tuple[int, ...] | None:
             return None
         found.append(index.inner)
     return tuple(found)
+
+
+def _has_samples_as_rows(step: Step, owners: SampleIndex) -> bool:
+    """As the attention scores of documents that are packed into one sequence do. Only the mask keeps them apart."""
+    shape = step.layouts[0].shape
+    return len(shape) > 1 and owners.axis(shape) in (len(shape) - 2, None)
 
 
 def _is_batch(claim: SampleIndex, layout: Layout, roots: Sequence[SampleIndex]) -> bool:

@@ -107,7 +107,9 @@ def measured(owner: Tensor, samples: int, inner: int = 1) -> SampleIndex:
 def agreed(claims: Sequence[SampleIndex], layout: Layout) -> SampleIndex | None:
     """What several uses of one tensor say of its owners together; None if they give an entry to two samples."""
     first, shape, width = claims[0], layout.shape, 1
-    is_simple = first.ids is None or (first.period < shape.numel() and not isinstance(first, _Measured))
+    whole_rows = len(shape) < 2 or not shape[-1] or first.inner % shape[-1] == 0  # a reshape may have joined some
+    is_compressed = first.period < shape.numel() and not isinstance(first, _Measured)
+    is_simple = first.ids is None or (is_compressed and whole_rows)
     if is_simple and all(first.same_as(claim) for claim in claims):
         return first
     if all(claim.ids is None for claim in claims):
