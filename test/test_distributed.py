@@ -18,11 +18,11 @@ from backjac import extensions
 from backjac.distributed import all_reduce
 from backjac.errors import BatchError, NondeterminismError, UnsupportedError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
-from test import processes, reference
+from test import fsdp, processes, reference
 from test.operators import dense
 from test.zoo import CASES, Net
 
-CHECKS = {}
+CHECKS = {f"fsdp_{check.__name__}": check for check in fsdp.CHECKS}
 
 
 def on_ranks(check):

@@ -17,13 +17,13 @@ every_way = pytest.mark.parametrize("way", ["wrapper", "in place", "block"])
 class Counter:
     """A backend that counts its compilations, and the calls of what it compiled."""
 
-    def __init__(self):
+    def __init__(self, backend=lambda graph, _: graph):
         torch.compiler.reset()
-        self.compilations = self.calls = 0
+        self.backend, self.compilations, self.calls = backend, 0, 0
 
     def __call__(self, graph, inputs):
         self.compilations += 1
-        compiled = aot_eager(graph, inputs)
+        compiled = self.backend(graph, inputs)
 
         def call(*arguments):
             self.calls += 1
@@ -58,7 +58,7 @@ def test_extract_gives_every_quantity_and_other_passes_stay_compiled(way, device
     model, twin, counter, (x, y) = (
         backjac.extend(build(device)),
         backjac.extend(build(device)),
-        Counter(),
+        Counter(aot_eager),
         batch(device),
     )
     call, asked = compiled(model, way, counter), (E.BatchGrad(), E.DiagGGNExact(), E.DiagHessian(), E.KFLR())
@@ -112,7 +112,7 @@ def test_only_the_steps_that_measure_run_eagerly(make, way, in_closure, device):
 def test_closures_that_are_tried_run_eagerly(make, device):
     def result(way):
         model, x = build(device), batch(device)[0]
-        call, optimizer = compiled(model, way, Counter()) if way else model, make(model)
+        call, optimizer = compiled(model, way, Counter(aot_eager)) if way else model, make(model)
         for _ in range(2):
             optimizer.step(lambda: (call(x) - x[:, :3]).square().sum())
         return flat(model)
@@ -123,7 +123,7 @@ def test_closures_that_are_tried_run_eagerly(make, device):
 def test_operators_and_jacobians_run_a_compiled_model(device):
     def results(way):
         model, (x, y) = build(device), batch(device)
-        call = compiled(model, way, Counter()) if way else model
+        call = compiled(model, way, Counter(aot_eager)) if way else model
         return backjac.operators.GGN(call, F.cross_entropy, (x, y)).trace(), backjac.ntk(call, x)
 
     torch.testing.assert_close([results("block"), results("wrapper")], [results(None)] * 2)

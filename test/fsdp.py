@@ -1,4 +1,4 @@
-"""FSDP2 on two gloo processes with uneven batches, against plain autograd on the joined batch."""
+"""FSDP2 with uneven batches, against plain autograd on the joined batch. `test_distributed` runs these on its ranks."""
 
 import functools
 import weakref
@@ -15,7 +15,6 @@ import backjac
 from backjac import extensions as E
 from backjac.errors import BatchError, UnsupportedError
 from backjac.extensions import sharding
-from test import processes
 
 IDS = torch.randint(7, (7, 4), generator=torch.Generator().manual_seed(0))
 ROWS = [0, 1, 2], [3, 4, 5, 6]
@@ -243,14 +242,3 @@ CHECKS = [
     operations_that_need_a_weight,
     refusals,
 ]
-
-
-def run_checks(rank, folder):
-    processes.join(rank, folder)
-    for check in CHECKS:
-        check(rank)
-
-
-@pytest.mark.skipif(not dist.is_available(), reason="this build of PyTorch has no torch.distributed")
-def test_two_processes(tmp_path):
-    processes.spawn(run_checks, tmp_path)
