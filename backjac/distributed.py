@@ -100,7 +100,7 @@ def _check(layouts: Sequence[object], counts: Sequence[float], asked: Sequence[E
 
 def _variances(results: Sequence[Result], weight: float, share: float, ranks: Ranks) -> list[Tensor]:
     """The mean of the ranks' variances plus the variance of their means, which cancels no digits."""
-    means = [result.extra * weight for result in results]
+    means = [result.extra * (weight / result.samples) for result in results]
     overall = ranks.sum([mean * share for mean in means])
     parts = [
         (result.value.detach().to(mean.dtype) * weight**2 + (mean - centre).square()) * share

@@ -1,10 +1,11 @@
 """Factored per-sample Jacobian products and their contractions: plain tensor algebra."""
 
-from backjac.blocks.base import Block, Moment
+from backjac.blocks.base import Block
 from backjac.blocks.cancellation import CancellationChecks
 from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
+from backjac.blocks.moments import Moment
 from backjac.blocks.outer import OuterBlock
 from backjac.blocks.ragged import group_rows
 from backjac.blocks.stacked import StackedBlock

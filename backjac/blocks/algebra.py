@@ -141,7 +141,7 @@ def _by_norm(tensor: Tensor, axes: int | tuple[int, ...]) -> Tensor:
     norms: Tensor = torch.linalg.vector_norm(
         tensor, 2, axes, dtype=torch.float32 if tensor.dtype in cost.HALF else None
     )
-    return norms.mul_(norms)
+    return norms.square_()
 
 
 def column_squares(stack: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ cache-sized tiles of g. Subclasses override those for which their factors offer 
 
 from __future__ import annotations
 
-import enum
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TypeVar
@@ -20,26 +19,10 @@ from backjac.blocks import cost, regrouping
 from backjac.blocks.algebra import SymmetricSum, add_squares, column_squares, pair, squared_norms, weighted_sum, widened
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
+from backjac.blocks.moments import Moment, RunningMoments
 from backjac.blocks.regrouping import Regrouping
 
 AnyBlock = TypeVar("AnyBlock", bound="Block")
-
-
-class Moment(enum.Flag):
-    """Reductions that one pass over a block can produce together. `KEPT`, with `NORMS`, announces `Block.kept`."""
-
-    NONE = 0
-    DENSE = enum.auto()
-    TOTAL = enum.auto()
-    SQUARES = enum.auto()
-    NORMS = enum.auto()
-    KEPT = enum.auto()
-
-    # Both are used many times for each parameter, and those of Flag are slow.
-    __hash__ = object.__hash__
-
-    def __contains__(self, other: Moment) -> bool:
-        return self._value_ & other._value_ == other._value_
 
 
 class Block(ABC):
@@ -298,33 +281,19 @@ class Block(ABC):
         return self._reduce_flat(flat, moments) | {Moment.KEPT: flat} if keeps else self._reduce_flat(flat, moments)
 
     def _reduce_tiles(self, moments: Moment, keeps: bool) -> dict[Moment, Tensor]:
-        columns, samples, size = self.columns, self.samples, self.shape.numel()
-        results: dict[Moment, Tensor] = {}
-        dense = self._allocate(columns, samples, shape=self.shape) if Moment.DENSE in moments else None
-        norms = self._like.new_empty(columns, samples) if Moment.NORMS in moments else None
-        total = empty((columns, size), self._like).zero_() if Moment.TOTAL in moments else None
-        squares = empty((size,), self._like).zero_() if Moment.SQUARES in moments else None
-        for some, rows, tile in self._tiles(by_column=dense is not None or total is not None):
-            flat = tile._flat() if dense is None else tile._write(dense.view(columns, samples, size)[some, rows])
-            if norms is not None:
-                norms[some, rows] = squared_norms(flat)
-            if total is not None and flat.dtype == self.dtype and cost.on_cpu(self.device):
-                total[some, None].baddbmm_(flat.new_ones(tile.columns, 1, tile.samples), flat)
-            elif total is not None:
-                total[some].add_(flat.sum(1, dtype=self.dtype))
-            if squares is not None:
-                add_squares(squares, flat)
-            if keeps:
-                if Moment.KEPT not in results:
-                    results[Moment.KEPT] = empty((columns, samples, size), flat)
-                results[Moment.KEPT][some, rows] = flat
-            del flat  # So that the next tile gets the same memory, which is still in the cache.
-        for moment, sums in (Moment.TOTAL, total), (Moment.SQUARES, squares):
-            if sums is not None and dense is None:
-                results[moment] = self._unflatten(sums).contiguous()
-            elif sums is not None:
-                results[moment] = sums.view(sums.shape[:-1] + self.shape)
-        return results | {m: each for m, each in ((Moment.DENSE, dense), (Moment.NORMS, norms)) if each is not None}
+        sizes = self.columns, self.samples, self.shape.numel()
+        dense = self._allocate(*sizes[:2], shape=self.shape) if Moment.DENSE in moments else None
+        running = RunningMoments(moments, sizes, self._like, keeps)
+        for columns, rows, tile in self._tiles(by_column=dense is not None or Moment.TOTAL in moments):
+            # Each tile's values die before the next are made, so that those get the same memory, still in the cache.
+            running.add(columns, rows, tile._flat() if dense is None else tile._write(dense.view(sizes)[columns, rows]))
+        results = running.results
+        for moment in results.keys() & {Moment.TOTAL, Moment.SQUARES}:
+            sums = results[moment]
+            results[moment] = (
+                self._unflatten(sums).contiguous() if dense is None else sums.view(sums.shape[:-1] + self.shape)
+            )
+        return results if dense is None else results | {Moment.DENSE: dense}
 
     def _reduce_flat(self, flat: Tensor, moments: Moment) -> dict[Moment, Tensor]:
         """The norms, the total and the squares, as far as they are wanted, from all of `_flat`."""

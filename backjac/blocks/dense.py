@@ -10,10 +10,11 @@ from torch import Tensor
 
 from backjac._memory import empty
 from backjac.blocks.algebra import accumulator, weighted_sum
-from backjac.blocks.base import Block, Moment
+from backjac.blocks.base import Block
 from backjac.blocks.factors import block_diagonal
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
+from backjac.blocks.moments import Moment
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.regrouping import Regrouping
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from backjac._memory import empty
 from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator, column_squares, squared_norms, widened
-from backjac.blocks.base import Block, Moment
+from backjac.blocks.base import Block
+from backjac.blocks.moments import Moment
 from backjac.blocks.operands import OuterOperand, join
 from backjac.blocks.outer import OuterBlock
 
@@ -160,6 +161,9 @@ class EmbeddingBlock(OuterBlock):
     def _total(self, weights: Tensor | None) -> Tensor:
         terms = self._terms() if weights is None else self._terms() * weights[:, None, None]
         return self._table(self.lookups.rows, terms)
+
+    def _norms_by_gram(self) -> tuple[Tensor, Tensor]:
+        return squared_norms(self._distinct()[1].flatten(2)), squared_norms(self._terms().flatten(2))
 
     def _terms(self) -> Tensor:
         return widened(self.gradients.vectors[:, :, 0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from backjac.blocks import cost
 from backjac.blocks.kronecker import Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.operands import OuterOperand
@@ -26,6 +27,25 @@ def two_factors(
     known = earlier or _input_factor(inputs, axis, counts, folds_bias, sharing, diagonal[axis])
     factor = _over_groups(gradients.gradient_factor(sharing != "expand", diagonal[1 - axis]), 1 - axis)
     return known._replace(factors=[factor, known.factors[-1]] if axis else [known.factors[0], factor])
+
+
+def reached_positions(inputs: OuterOperand, gradients: OuterOperand, before: Tensor | None) -> Tensor | None:
+    """``[N, T]``: the positions of sequences with a gradient, in these columns or ``before``. None if all count."""
+    source = gradients.source.detach()
+    if not (inputs.is_sequence and gradients.is_sequence and inputs.positions > 1 and source.numel()):
+        return None
+    on_cpu = cost.on_cpu(source.device)  # where reading a value costs no wait
+    if on_cpu and source[0, ..., 0].all():
+        return None
+    reached = source.any((0, source.dim() - 1)).flatten(1)
+    reached = reached | before if before is not None and before.shape == reached.shape else reached
+    return None if on_cpu and reached.all() else reached
+
+
+def without_padding(inputs: OuterOperand, counts: Tensor, reached: Tensor) -> tuple[OuterOperand, Tensor]:
+    """The inputs at the ``reached`` positions, and their counts. If none is, as below zero weights, all stay."""
+    nowhere = ~reached.any()
+    return inputs.masked(reached | nowhere), torch.where(nowhere, counts, reached.sum(1)[None, :, None])
 
 
 def block_diagonal(factors: Tensor) -> Tensor:

@@ -19,12 +19,13 @@ from backjac.blocks.algebra import (
     weighted,
     wide_product,
 )
-from backjac.blocks.base import Block, Moment
+from backjac.blocks.base import Block
 from backjac.blocks.cancellation import cancellation
 from backjac.blocks.dense import DenseBlock
-from backjac.blocks.factors import two_factors
+from backjac.blocks.factors import reached_positions, two_factors, without_padding
+from backjac.blocks.gram import Sides, mixed_gram, prefers_mixing, prefers_pairs
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
-from backjac.blocks.mixing import mixed_gram
+from backjac.blocks.moments import Moment
 from backjac.blocks.operands import Joined, OuterOperand, join
 from backjac.blocks.regrouping import Regrouping
 
@@ -127,35 +128,20 @@ class OuterBlock(Block):
         before = previous.reached.get(self.use) if previous else None
         # Earlier columns without a mask have reached every position.
         has_mask = before is not None or not (earlier or (previous and self.use in previous.reached))
-        reached = self._reached(before) if has_mask else None
+        reached = reached_positions(self.inputs, self.gradients, before) if has_mask and self.may_be_padded else None
         if before is not None and (reached is None or not (reached.is_meta or torch.equal(reached, before))):
             earlier = None  # These columns reach further, so the input factor is made anew.
-        block = self if earlier or reached is None else self._only(reached)
-        factors = two_factors(block.left, block.right, block.counts, self.folds_bias, sharing, max_size, earlier)
+        inputs, counts = self.inputs, self.counts
+        if reached is not None and not earlier:
+            inputs, counts = without_padding(inputs, self._counts(), reached)
+        left, right = (self.left, inputs) if self.left.stacked else (inputs, self.right)
+        factors = two_factors(left, right, counts, self.folds_bias, sharing, max_size, earlier)
         return KroneckerSums.after(previous, {self.use: factors}, {self.use: reached})
 
-    def _reached(self, before: Tensor | None) -> Tensor | None:
-        """``[N, T]``: the positions of sequences with a gradient, in these columns or ``before``. None if all."""
-        is_sequence = self.left.is_sequence and self.right.is_sequence and self.positions > 1
-        if not (is_sequence and self.may_be_padded and self.gradients.source.numel()):
-            return None
-        gradients, on_cpu = self.gradients.source.detach(), cost.on_cpu(self.device)
-        if on_cpu and gradients[0, ..., 0].all():
-            return None
-        reached = gradients.any((0, gradients.dim() - 1)).flatten(1)
-        reached = reached | before if before is not None and before.shape == reached.shape else reached
-        return None if on_cpu and reached.all() else reached
-
-    def _only(self, reached: Tensor) -> OuterBlock:
-        """The block without the inputs at other positions. If none is reached, as above zero weights, all stay."""
-        block, nowhere = self._clone(), ~reached.any()
-        inputs = self.inputs.masked(reached | nowhere)
-        block.left, block.right = (self.left, inputs) if self.left.stacked else (inputs, self.right)
-        block.counts = torch.where(nowhere, self._counts(), reached.sum(1)[None, :, None])
-        return block
-
     def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
-        if len(bases) == 1 or (bias and not self.folds_bias):
+        # Rotating the values costs L R (L + R), and the operands T (L² + R²), but on tensor cores if they are 16-bit.
+        has_fewer_values = self.positions > min(self.layout[1:]) and self._operand_dtype not in cost.HALF
+        if len(bases) == 1 or (not self.folds_bias if bias else has_fewer_values):
             return super().eigenbasis_squares(bases, bias)
         groups = self.left.groups
 
@@ -259,11 +245,8 @@ class OuterBlock(Block):
         if self.positions == 1:
             return self._reduce_single(moments)
         wants_total, wants_norms = Moment.TOTAL in moments, Moment.NORMS in moments
-        if (
-            Moment.DENSE in moments
-            or Moment.SQUARES in moments
-            or (wants_norms and not self._prefers_gram(wants_total))
-        ):
+        needs_values = Moment.DENSE in moments or Moment.SQUARES in moments
+        if needs_values or (wants_norms and not self._prefers_gram(wants_total)):
             return self._reduce_values(moments)
         results = {Moment.TOTAL: self._total(None)} if wants_total else {}
         if wants_norms:
@@ -353,38 +336,33 @@ class OuterBlock(Block):
         """Whether inner products with ``other`` come cheaper from pairs of positions than from the values."""
         if not isinstance(other, OuterBlock) or other.layout != self.layout:
             return False
-        _, height, width = self.layout
-        columns = 1 if same_column else other.columns
-        partners = max(1, columns * (1 if same_sample else other.samples))
-        sharing = max(1, self.columns * columns) if other.left.stacked == self.left.stacked else 1
-        features = sum(
-            min(mine.terms, theirs.terms) / (1 if mine.stacked else sharing)
-            for mine, theirs in ((self.left, other.left), (self.right, other.right))
+        return prefers_pairs(
+            self._sides, other._sides, other.left.stacked == self.left.stacked, same_column, same_sample
         )
-        values = height * width + cost.materialize_cost(self.positions, height, width) / partners
-        return cost.gram_cost(self.positions * other.positions, features) < values
 
-    def _mixes_with(self, other: OuterBlock) -> bool:
-        """Whether `mixed_gram` applies, and is cheaper than both pairs of positions and values."""
-        groups, height, width = self.layout
-        positions, columns = (self.positions, other.positions), (self.columns, other.columns)
-        alike = other.layout == self.layout and other.left.stacked == self.left.stacked
-        has_lookups = any(block.inputs.terms < block.inputs.features for block in (self, other))
-        if not alike or has_lookups or groups > 1 or min(*positions, *columns) < 2:
-            return False
-        sizes = self.gradients.features, self.inputs.features
-        mixing = cost.mixed_gram_cost(positions, columns, *sizes)
-        is_cheapest = mixing < min(height * width, cost.gram_cost(self.positions * other.positions, sizes[0]))
-        return is_cheapest and cost.worth_a_call(int(mixing) * self.columns * other.columns, self.device)
+    @property
+    def _sides(self) -> Sides:
+        return self.inputs, self.gradients
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
-        if not (same_column or same_sample) and isinstance(other, OuterBlock) and self._mixes_with(other):
-            return mixed_gram(
-                (self.inputs, self.gradients), (other.inputs, other.gradients), self._pairs(other, False, False)
-            )
-        if self.pairs_with(other, same_column, same_sample):
-            return self._paired(cast(OuterBlock, other), same_column, same_sample)
+        if isinstance(other, OuterBlock) and other.layout == self.layout:
+            is_alike = other.left.stacked == self.left.stacked
+            mixes = is_alike and not (same_column or same_sample) and prefers_mixing(self._sides, other._sides)
+            is_checked = same_column and same_sample  # as a part of norms, which have their own check
+            if (mixes or self.pairs_with(other, same_column, same_sample)) and (
+                is_checked or not any(block._cancels() for block in {self, other})
+            ):
+                if mixes:
+                    return mixed_gram(self._sides, other._sides, self._pairs(other, False, False))
+                return self._paired(other, same_column, same_sample)
         return super()._inner(other, same_column, same_sample)
+
+    def _cancels(self) -> bool:
+        """Whether pairs of positions would lose the digits of some value's inner products. Waits for the device."""
+        if self.positions < 2 or self._like.is_meta:
+            return False
+        with torch.no_grad():
+            return bool((cancellation(*self._norms_by_gram(), self._operand_dtype) > 0).any())
 
     def _paired(self, other: OuterBlock, same_column: bool, same_sample: bool) -> Tensor:
         """`_inner` as the sum over pairs of positions of ``<left, left'> <right, right'>``."""

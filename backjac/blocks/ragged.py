@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac.blocks.base import Block, Moment
+from backjac.blocks.base import Block
 from backjac.blocks.kronecker import KroneckerSums, Sharing
+from backjac.blocks.moments import Moment
 from backjac.blocks.regrouping import Regrouping
 
 _MOST_PADDING = 4  # times the rows that there are

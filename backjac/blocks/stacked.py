@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backjac.blocks.base import Block, Moment
+from backjac.blocks.base import Block
 from backjac.blocks.factors import block_diagonal
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct, diagonal_of
+from backjac.blocks.moments import Moment
 from backjac.blocks.regrouping import Regrouping
 
 

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator
-from backjac.blocks.base import Block, Moment
+from backjac.blocks.base import Block
 from backjac.blocks.cancellation import cancellation
 from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
+from backjac.blocks.moments import Moment
 from backjac.blocks.operands import OuterOperand, join
 from backjac.blocks.outer import OuterBlock
 from backjac.blocks.ragged import RaggedBlock, ragged

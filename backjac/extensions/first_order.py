@@ -56,16 +56,16 @@ class Variance(Extension):
     _counts_samples = True
 
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> tuple[Tensor, Tensor]:
-        mean = block.total()[0] / block.samples
-        return (block.squares() / block.samples).addcmul_(mean, mean, value=-1).clamp_(min=0), mean
+        total, samples = block.total()[0], block.samples
+        return block.squares().addcmul(total, total, value=-1 / max(samples, 1)).clamp_(min=0).div_(samples), total
 
     def result(self, parameter: Tensor, value: tuple[Tensor, Tensor], samples: int) -> Result:
         return Result(value[0], samples, value[1].detach(), True)
 
     def merge(self, old: Result, new: Result) -> Result:
-        share, gap = new.samples / (old.samples + new.samples), new.extra - old.extra
+        share, gap = new.samples / (old.samples + new.samples), new.extra / new.samples - old.extra / old.samples
         variance = torch.lerp(old.value.to(new.value.dtype), new.value, share) + share * (1 - share) * gap.square()
-        return Result(variance, old.samples + new.samples, old.extra + share * gap)
+        return Result(variance, old.samples + new.samples, old.extra + new.extra)
 
 
 class BatchDotGrad(Extension):

@@ -27,7 +27,7 @@ def rescale(parameters: Iterable[Tensor], factor: float) -> None:
         for _, extension, (value, samples, extra, _) in unreduced_results([parameter]):
             if isinstance(extension, KroneckerExtension):
                 result = extension.result(parameter, extra.scaled(factor), samples)
-            else:  # the only extra is Variance's mean
+            else:  # the only extra is Variance's sum of the gradients
                 result = Result(
                     value * factor ** DEGREES[type(extension)], samples, extra if extra is None else extra * factor
                 )

@@ -138,7 +138,7 @@ class _Variance(_Local):
         if sharded is parameter:
             return self._extension.result(sharded, super().reduce(parameter, block, None), block.samples)  # type: ignore[no-any-return]
         mean, squares = (_scattered(total, sharded) / samples for total in (block.total()[0], block.squares()))
-        return Result((squares - mean.square()).clamp(min=0), samples, mean, True)
+        return Result((squares - mean.square()).clamp(min=0), samples, mean * samples, True)
 
 
 class _Clipped(_Local):

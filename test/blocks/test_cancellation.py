@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from backjac.blocks import CancellationChecks, Moment, OuterBlock, add_blocks, cancellation
+from backjac.blocks import CancellationChecks, Moment, OuterBlock, add_blocks, cancellation, cost
 
 
 def close_pairs(device, dtype, gap, parts=1):
@@ -73,3 +73,11 @@ def test_waiting_blocks_hold_a_bounded_amount_of_memory(device, tensor_cores, ro
         block.prepare(Moment.NORMS)
         checks.after(block, lambda: done.append(1))
     assert len(done) == 3
+
+
+@pytest.mark.parametrize("method", ["gram", "column_gram"])
+def test_inner_products_keep_their_digits(device, monkeypatch, method):
+    monkeypatch.setattr(cost, "gram_cost", lambda *_: 0)
+    block, values = close_pairs(device, torch.float32, 1e-4)
+    expected = values[0].flatten(1) @ values[0].flatten(1).T
+    assert (getattr(block, method)(block).view(3, 3) - expected).norm() < 1e-3 * expected.norm()
