@@ -60,7 +60,7 @@ SCRIPTS = {
     "conv1d": lambda: classifier(torch.randn(N, 2, 9), nn.Conv1d(2, 3, 3, 2, 1, dilation=2), nn.Sigmoid()),
     "conv3d": lambda: classifier(torch.randn(N, 2, 3, 3, 3), nn.Conv3d(2, 2, 2), nn.Tanh()),
     "grouped": lambda: classifier(torch.randn(N, 4, 4, 4), nn.Conv2d(4, 2, 2, groups=2), nn.ELU()),
-    "transposed": lambda: classifier(torch.randn(N, 2, 3, 3), nn.ConvTranspose2d(2, 3, 2, 2), nn.Tanh()),
+    "transposed": lambda: classifier(torch.randn(N, 2, 3, 3), nn.ConvTranspose2d(2, 3, 3, 2, 1), nn.Tanh()),
     "batch norm": lambda: classifier(torch.randn(N, 2, 4, 4), nn.Conv2d(2, 3, 2), stored_statistics(3), nn.ReLU()),
     "embedding": lambda: classifier(torch.randint(5, (N, 3)), nn.Embedding(5, 4), nn.Tanh()),
 }
@@ -76,20 +76,15 @@ def run(library, script, name, device):
     scalar = loss(model(x), y)
     with library.backpack(extension):
         scalar.backward()
-    return [
-        tensor
-        for layer in model
-        for p in layer.parameters()
-        for tensor in comparable(name, layer, p, getattr(p, extension.savefield))
-    ]
+    return [tensor for p in model.parameters() for tensor in comparable(name, p, getattr(p, extension.savefield))]
 
 
-def comparable(name, layer, parameter, value):
+def comparable(name, parameter, value):
     if name == "SqrtGGNExact":  # roots may differ in the number and the basis of their columns
         root = value.reshape(-1, parameter.numel())
         return [root.T @ root]
-    if name in ("KFLR", "KFRA"):  # BackPACK's factors for a transposed weight are for another order of its entries
-        return [] if getattr(layer, "transposed", False) and parameter is layer.weight else value
+    if name in ("KFLR", "KFRA"):
+        return value
     if callable(value):
         return [value(torch.randn(3, *parameter.shape, generator=torch.Generator().manual_seed(0)).to(parameter))]
     return [value]
