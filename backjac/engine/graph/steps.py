@@ -110,6 +110,8 @@ class Graph:
         rules: Whether a layer that the user registered is one step, or the operations inside it.
     """
 
+    _without_tensors: list[int] | None = None  # once `check_intact` has looked: the steps where a hook may hold them
+
     def __init__(
         self,
         roots: Sequence[Edge],
@@ -139,13 +141,16 @@ class Graph:
     @functools.cached_property
     def is_checkpointed(self) -> bool:
         """Whether a hook supplies some saved tensor."""
-        return any(_torch.has_saved_tensor_hooks(self.trace.nodes[position]) for position in self.wiring.saving)
+        positions = self.wiring.saving if self._without_tensors is None else self._without_tensors
+        return any(_torch.has_saved_tensor_hooks(self.trace.nodes[position]) for position in positions)
 
     def check_intact(self) -> None:
         """Raise if a tensor that some step saved has been freed or changed in place, or cannot be recomputed."""
-        nodes = self.trace.nodes
+        nodes, without_tensors = self.trace.nodes, []
         for position in self.wiring.saving:
             try:
-                _torch.stored_tensors(nodes[position])
+                if not _torch.stored_tensors(nodes[position]):
+                    without_tensors.append(position)
             except (ModifiedValueError, UnsupportedError) as error:
                 raise type(error)(f"Cannot differentiate {Step(self.trace, position).describe()}. {error}") from error
+        self._without_tensors = without_tensors
