@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Protocol, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +14,20 @@ from backjac.blocks import cost
 from backjac.blocks.algebra import tracked
 
 
-class _Kernels(Protocol):
-    def __getattr__(self, name: str) -> Callable[..., Tensor]: ...
+class _Kernels:
+    """ATen's kernels, typed as returning a tensor. Naming the overload spares a search at each call."""
+
+    def __getattr__(self, name: str) -> Callable[..., Tensor]:
+        overloads = getattr(torch.ops.aten, name)
+
+        def kernel(*args: Any, **options: Any) -> Any:
+            return (overloads.grad_input if "grad_input" in options else overloads.default)(*args, **options)
+
+        setattr(self, name, kernel)
+        return kernel
 
 
-#: ATen's kernels, typed as returning a tensor.
-aten = cast(_Kernels, torch.ops.aten)
+aten = _Kernels()
 
 
 _LOOP_ENTRIES = 2**14  # from this size of one vector on, a fused kernel per vector beats unfused ones per stack
@@ -41,7 +50,11 @@ def by_vector(kernel: Callable[[Tensor], Tensor], mat: Tensor) -> Tensor:
 
 def memory_order(mat: Tensor) -> tuple[int, ...]:
     """The axes of one vector of the stack, from the slowest in memory to the fastest."""
-    strides = mat.stride()[1:]
+    return _order_of(mat.stride()[1:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _order_of(strides: tuple[int, ...]) -> tuple[int, ...]:
     axes = range(len(strides))
     return tuple(axes if 0 in strides else sorted(axes, key=lambda axis: -strides[axis]))
 
@@ -67,7 +80,9 @@ def room_for(mat: Tensor, *operands: Tensor) -> Tensor | None:
 
 def times(mat: Tensor, factor: Tensor) -> Tensor:
     """``mat * factor``, in the shape and dtype of ``mat``."""
-    return torch.mul(mat, factor, out=room_for(mat, factor)).to(mat.dtype)
+    room = room_for(mat, factor)
+    product = mat * factor if room is None else torch.mul(mat, factor, out=room)
+    return product if product.dtype == mat.dtype else product.to(mat.dtype)
 
 
 def from_memory_order(permuted: Tensor, order: tuple[int, ...]) -> Tensor:

@@ -43,10 +43,10 @@ class _FusedDerivatives(ElementwiseDerivatives):
 
     def _scaled(self, mat: Tensor) -> Tensor:
         at = self.input if self.reads_input else self.output
-        if mat.dtype == at.dtype and not cost.worth_a_call(mat.numel(), mat.device) and mat.is_contiguous():
-            return self._kernel(mat, at.expand_as(mat))
         dtype = torch.promote_types(mat.dtype, at.dtype)
         point = self._cached_like(mat, "point", lambda: at.to(dtype))
+        if mat.dtype == dtype and not cost.worth_a_call(mat.numel(), mat.device):
+            return self._kernel(mat, point.expand_as(mat))
         wide = mat.to(dtype)
         out = {} if (room := room_for(wide, point)) is None else {"grad_input": room}
         return self._kernel(wide, point.expand_as(mat), **out).to(mat.dtype)

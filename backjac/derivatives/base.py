@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -141,6 +141,14 @@ class Derivatives:
         if method := _block_method(type(self), name):
             return getattr(self, method)(mat)  # type: ignore[no-any-return]
         return DenseBlock(self.param_jac_t_mat_prod(name, mat, sum_batch=False))
+
+    def _tangent(self, mats: Mapping[str, Tensor]) -> Tensor:
+        """The sum of J v over "input" and parameters, each with its stack. A class may add them up in fewer passes."""
+        terms = [
+            self.jac_mat_prod(mat) if name == "input" else self.param_jac_mat_prod(name, mat)
+            for name, mat in mats.items()
+        ]
+        return functools.reduce(torch.add, terms)
 
     def _cached(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         """``compute()``, kept for later stacks unless it has a graph, which one backward pass would free."""

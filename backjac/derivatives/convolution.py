@@ -89,7 +89,7 @@ class _SlidingDerivatives(AffineDerivatives):
     def _dims(self) -> int:
         return int(self.weight.dim()) - 2
 
-    @property
+    @cached_property
     def _batched(self) -> bool:
         return self.input.dim() > self._dims + 1
 
@@ -166,15 +166,16 @@ class _SlidingDerivatives(AffineDerivatives):
 
     def _own_images(self) -> Tensor:
         """``[N, C, *space]``: the input, in the layout in which the device convolves it without converting."""
-        images = self._fold(self.input[None])
-        return self._cached("images", lambda: with_channels(images, 1, last=True)) if images.is_cpu else images
+        if not self.input.is_cpu:
+            return self._fold(self.input[None])
+        return self._cached("images", lambda: with_channels(self._fold(self.input[None]), 1, last=True))
 
     def _fold(self, stack: Tensor) -> Tensor:
         """``[V, N, C, *space] -> [V * N, C, *space]``."""
         return stack.flatten(0, 1) if self._batched else stack
 
     def _unfold(self, folded: Tensor, columns: int) -> Tensor:
-        return torch.unflatten(folded, 0, (columns, len(self.input))) if self._batched else folded
+        return torch.unflatten(folded, 0, (columns, self.input.shape[0])) if self._batched else folded
 
     def _split_filters(self, outputs: Tensor, columns: int) -> Tensor:
         """``[V, *output.shape]``, from the output for V weights that stood side by side within each group."""
@@ -209,6 +210,8 @@ class ConvDerivatives(_SlidingDerivatives):
         return self._unfold(self._slide_back(self._fold(mat), self.weight), len(mat))
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
+        if len(mat) == 1:
+            return self._unfold(self._slide(self._own_images(), mat[0]), 1)
         filters = rearrange(mat, "column (group out) ... -> (group column out) ...", group=self.groups)
         return self._split_filters(self._slide(self._own_images(), filters), len(mat))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -82,6 +82,19 @@ class _Normalization(BroadcastParameters):
 
     def bias_block(self, mat: Tensor) -> Block:
         return self._row_sums("bias", mat)
+
+    def _tangent(self, mats: Mapping[str, Tensor]) -> Tensor:
+        if len(mats) < 3 or any(mat.dtype != self.input.dtype for mat in mats.values()):
+            return super()._tangent(mats)
+        mat = mats["input"]
+        shape = len(mat), *[1] * self._batched, *self._aligned_shape(self.weight.numel())
+        normalized = self._cached_like(mat, "normalized", self._normalized)
+        by_parameters = torch.addcmul(mats["bias"].reshape(shape), normalized, mats["weight"].reshape(shape))
+        return torch.addcmul(by_parameters, *self._input_factors(mat)).to(mat.dtype)
+
+    def _input_factors(self, mat: Tensor) -> tuple[Tensor, Tensor]:
+        """Two tensors whose product is `jac_mat_prod`."""
+        return self._projected(widened(mat)), self._cached("weight", lambda: self._aligned(self.weight))
 
     def _mean(self, tensor: Tensor) -> Tensor:
         """The mean over each set of entries normalised together, ready to broadcast; for a stack too."""
@@ -284,7 +297,12 @@ class _RunningNormalization(_Normalization):
         return widened(tensor) - self._aligned(self.running_mean) if self._stored else super()._centered(tensor)
 
     def _rescaled(self, mat: Tensor) -> Tensor:
-        return times(mat, self._cached("scale", lambda: self._weighted(self._inverse_deviation())))
+        return times(*self._input_factors(mat))
+
+    def _input_factors(self, mat: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._stored:
+            return super()._input_factors(mat)
+        return mat, self._cached("scale", lambda: self._weighted(self._inverse_deviation()))
 
 
 @register(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -324,3 +342,27 @@ class InstanceNormDerivatives(_RunningNormalization, SpatialDerivatives):
 
     def _mean(self, tensor: Tensor) -> Tensor:
         return _spatial_mean(tensor, self._dims)
+
+
+class _BackwardOfNorm(_Normalization):
+    """A norm's gradient by its input, as a function of the weight: ``dx̂/dx (weight * gradient)``.
+
+    A gradient penalty differentiates this. Only the products for the weight are those of this operation.
+    """
+
+    gradient = Argument(lambda call: _shaped(call.tensor("grad_out"), call.shape))
+
+    def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
+        return self._projected(widened(self._spread(mat) * self.gradient)).to(mat.dtype)
+
+    def weight_block(self, mat: Tensor) -> Block:
+        return self._row_sums("weight", self._projected(widened(mat)), self.gradient)
+
+
+class LayerNormBackwardDerivatives(_BackwardOfNorm, LayerNormDerivatives):
+    mean, inverse_deviation = _row_statistic("mean"), _row_statistic("rstd")
+
+
+class BatchNormBackwardDerivatives(_BackwardOfNorm, BatchNormDerivatives):
+    def _projected(self, mat: Tensor) -> Tensor:
+        return mat * self._inverse_deviation()

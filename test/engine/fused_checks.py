@@ -42,5 +42,7 @@ def assert_sweeps(model, x, out, parameters, tolerance, per_sample=True):
     own = v.to(trainable(model)[0])
     assert_near(GGN(model, half_squares, (x, None), reduction="sum") @ own, J.T @ (J @ v), tolerance)
     gradient = torch.cat([g.flatten() for g in torch.autograd.grad(half_squares(out), parameters, create_graph=True)])
-    expected = torch.cat([g.flatten() for g in torch.autograd.grad(gradient @ v, parameters, retain_graph=True, materialize_grads=True)])
+    expected = torch.cat(
+        [g.flatten() for g in torch.autograd.grad(gradient @ v, parameters, retain_graph=True, materialize_grads=True)]
+    )
     assert_near(Hessian(model, half_squares, (x, None), reduction="sum") @ own, expected, tolerance)

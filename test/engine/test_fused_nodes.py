@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import backjac
@@ -142,14 +143,20 @@ def test_fused_rms_norm(kernel, accelerated, monkeypatch):
 @pytest.mark.parametrize(("causal", "rate"), [(True, 0.0), (False, 0.4)])
 def test_flash_attention_aligns_at_the_end_and_keeps_its_dropout_mask(kernel, causal, rate):
     kept = (torch.rand(3, 4, 3, 5) > rate).double() / (1 - rate)
+    future = torch.full((3, 5), -torch.inf if causal else 0.0).triu(3)
 
     def attend(q, k, v):
         k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
-        future = torch.full((3, 5), -torch.inf if causal else 0.0).triu(3)
         return ((q @ k.mT / 2**0.5 + future).softmax(-1) * kept) @ v
 
     def backward(grad, q, k, v, *_, **__):
-        return torch.func.vjp(attend, q, k, v)[1](grad)
+        weights = (
+            (q @ k.repeat_interleave(2, 1).mT / 2**0.5 + future).softmax(-1),
+            grad @ v.repeat_interleave(2, 1).mT * kept,
+        )
+        scores = aten._softmax_backward_data(weights[1], weights[0], -1, q.dtype) / 2**0.5
+        shared = (scores.mT @ q, (weights[0] * kept).mT @ grad)
+        return scores @ k.repeat_interleave(2, 1), *(part.unflatten(1, (2, 2)).sum(2) for part in shared)
 
     def flash(q, k, v, *_, **__):
         return attend(q, k, v), *(q.new_empty(0) for _ in range(3)), 3, 5, *(q.new_empty(0) for _ in range(3))
@@ -167,6 +174,19 @@ def test_flash_attention_aligns_at_the_end_and_keeps_its_dropout_mask(kernel, ca
         )
 
     check(forward, (3, 5, 2), "ScaledDotProductFlashAttentionBackward", a=nn.Linear(2, 16))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_cpu_attention_with_shared_heads_and_a_row_that_is_masked_throughout(causal):
+    mask = None if causal else torch.tensor([[1, 0, 1, 1], [0, 0, 0, 0], [0, 1, 1, 0]], dtype=torch.bool)
+
+    def forward(m, x, fused):
+        q, k, v = m.a(x).unflatten(-1, (8, 2)).transpose(1, 2).split([4, 2, 2], 1)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION if fused else SDPBackend.MATH):
+            y = F.scaled_dot_product_attention(q[:, :, :3], k, v, mask, is_causal=causal, scale=0.3, enable_gqa=True)
+        return y.sum((1, 2))
+
+    check(forward, (3, 4, 2), "FlashAttentionForCpu", a=nn.Linear(2, 16))
 
 
 def test_the_curvature_of_cudnn_ctc_is_refused(kernel):

@@ -111,7 +111,10 @@ def test_what_is_overwritten_may_serve_another_sample(device):
 @pytest.mark.parametrize("name", MOVES)
 def test_forward_sweeps(name, device):
     model, x = model_of(MOVES[name], device)
-    out, parameters = model(x), list(model.parameters())
+    assert_adjoint(model(x), list(model.parameters()))
+
+
+def assert_adjoint(out, parameters):
     u, tangents = torch.randn_like(out), [torch.randn(2, *p.shape).to(p) for p in parameters]
     (pushed,) = Linearization([out], parameters, plain=True).jvp(tangents)
     pulled = torch.autograd.grad(out, parameters, u, materialize_grads=True)
@@ -145,17 +148,28 @@ def test_a_buffer_costs_two_calls_for_each_write_whatever_the_batch(device, monk
     assert sum(type(node).__name__ == "CopySlices" for node in calls) == 2 * T
 
 
-@pytest.mark.parametrize("layer", [nn.Conv2d(2, 4, 3, 2, 1, groups=2), nn.ConvTranspose2d(2, 2, 3, 2, 1, 1)], ids=str)
-def test_the_gradient_penalty_of_a_convolutional_critic(layer, device, monkeypatch):
+@pytest.mark.parametrize(
+    "layers",
+    [
+        (nn.Conv2d(2, 4, 3, 2, 1, groups=2), nn.LayerNorm((3, 3))),
+        (nn.ConvTranspose2d(2, 4, 3, 2, 1, 1), nn.BatchNorm2d(4).eval()),
+        (nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4)),
+    ],
+    ids=lambda layers: type(layers[1]).__name__,
+)
+def test_the_gradient_penalty_of_a_convolutional_critic(layers, device, monkeypatch):
     def penalty(m, x):
         (slope,) = torch.autograd.grad(m.critic(x).sum(), x, create_graph=True)
         return (slope.flatten(1).norm(dim=1) - 1) ** 2
 
     monkeypatch.setattr(routes, "probe", lambda *_: pytest.fail("the step was probed"))
-    channels = layer.out_channels
-    body = nn.Sequential(layer, nn.Tanh(), nn.MaxPool2d(2, 1), nn.Conv2d(channels, 1, 2), nn.LeakyReLU(0.2))
+    nn.init.normal_(layers[1].weight)
+    body = nn.Sequential(*layers, nn.Tanh(), nn.MaxPool2d(2, 1), nn.Conv2d(4, 1, 2), nn.LeakyReLU(0.2))
     model = backjac.extend(Net(penalty, critic=body).to(device, torch.float64))
-    assert_batch_grad(model, model(torch.randn(N, 2, 6, 6, dtype=torch.float64, device=device, requires_grad=True)))
+    x = torch.randn(N, 2, 6, 6, dtype=torch.float64, device=device, requires_grad=True)
+    assert_batch_grad(model, model(x))
+    assert_adjoint(model(x), list(model.parameters()))
+    assert_adjoint(model(x), [layers[0].weight]), assert_adjoint(model(x), [layers[1].weight])
 
 
 @pytest.mark.parametrize(

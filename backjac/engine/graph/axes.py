@@ -95,6 +95,14 @@ def trailing_norm(at: Axis) -> Found:
     return _kept(at, at.slot == 0 and at.index < at.rank - len(option(at.step.node, "normalized_shape")))
 
 
+def trailing_norm_backward(at: Axis) -> Found:
+    return trailing_norm(at._replace(slot=0)) if at.slot < 4 and at.step.used <= {0} else NoAxis.UNKNOWN
+
+
+def batch_norm_backward(at: Axis) -> Found:
+    return _kept(at, at.slot < 2 and at.step.used <= {0} and (at.index == 1 or not option(at.step.node, "train")))
+
+
 def batch_norm(at: Axis) -> Found:
     if at.slot == 0:
         return at.index

@@ -17,13 +17,15 @@ from backjac import derivatives
 from backjac.derivatives import Derivatives
 from backjac.derivatives.embedding import EmbeddingBagDerivatives, IndexedTableDerivatives
 from backjac.derivatives.linear import MatrixVectorDerivatives
-from backjac.derivatives.normalization import BatchStatisticsDerivatives
+from backjac.derivatives.normalization import (
+    BatchNormBackwardDerivatives,
+    BatchStatisticsDerivatives,
+    LayerNormBackwardDerivatives,
+)
 from backjac.derivatives.registry import RULES
 from backjac.engine._torch import Layout, Node, can_save, option, saved
-from backjac.engine.graph.operations import bind as bind
 from backjac.engine.graph.registered_calls import bind_registered_call
-from backjac.engine.graph.rule import INPUT as INPUT
-from backjac.engine.graph.rule import Binding, Call
+from backjac.engine.graph.rule import INPUT, Binding, Call
 
 _AFFINE = {0: INPUT, 1: "weight", 2: "bias"}
 
@@ -155,21 +157,32 @@ def indexed_table(step: Call) -> Binding | None:
     return _lookup(step, IndexedTableDerivatives) if indexes_a_table(step.node) else None
 
 
-def _trailing_norm(step: Call, layer: str, cls: type[Derivatives]) -> Binding:
+def _norm_roles(step: Call) -> Mapping[int, str]:
+    """A gradient penalty also differentiates a norm's statistics. They depend on the input, and on no parameter."""
+    return _AFFINE if step.used <= {0} else {1: "weight", 2: "bias"}
+
+
+def _trailing_norm(step: Call, layer: str, cls: type[Derivatives], roles: Mapping[int, str] = _AFFINE) -> Binding:
     trailing, shape = option(step.node, "normalized_shape"), step.layouts[0].shape
-    return _binding(step, layer, cls, _AFFINE, (math.prod(shape[: -len(trailing)]), *trailing), any_leading_axes=True)
+    return _binding(step, layer, cls, roles, (math.prod(shape[: -len(trailing)]), *trailing), any_leading_axes=True)
 
 
 def layer_norm(step: Call) -> Binding:
     return _trailing_norm(step, "LayerNorm", derivatives.LayerNormDerivatives)
 
 
+def layer_norm_backward(step: Call) -> Binding:
+    return _trailing_norm(step, "LayerNormBackward", LayerNormBackwardDerivatives, {4: "weight"})
+
+
 def rms_norm(step: Call) -> Binding:
-    return _trailing_norm(step, "RMSNorm", derivatives.RMSNormDerivatives)._replace(input_by_node=True)
+    return _trailing_norm(step, "RMSNorm", derivatives.RMSNormDerivatives, _norm_roles(step))._replace(
+        input_by_node=True
+    )
 
 
 def group_norm(step: Call) -> Binding:
-    binding = _binding(step, "GroupNorm", derivatives.GroupNormDerivatives, _AFFINE)
+    binding = _binding(step, "GroupNorm", derivatives.GroupNormDerivatives, _norm_roles(step))
     return binding._replace(input_by_node=step.layouts[0].device.type != "cpu")
 
 
@@ -177,3 +190,8 @@ def batch_norm(step: Call) -> Binding:
     # Batch statistics are not left to the node, whose second derivative cannot be differentiated again.
     cls = BatchStatisticsDerivatives if step.rule.couples_rows(step) else derivatives.BatchNormDerivatives
     return _binding(step, "BatchNorm", cls, _AFFINE)
+
+
+def batch_norm_backward(step: Call) -> Binding | None:
+    is_affine = not option(step.node, "train")
+    return _binding(step, "BatchNormBackward", BatchNormBackwardDerivatives, {2: "weight"}) if is_affine else None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backjac.blocks import Block, StackedBlock
 from backjac.engine._torch import Layout, option, saved
-from backjac.engine.graph.operations import Operation, aligned, expanded, unbroadcast
+from backjac.engine.graph.operations import Operation, aligned, expanded, shaped, unbroadcast
 from backjac.engine.graph.rule import Call, Stacks
 
 
@@ -41,7 +41,7 @@ class Reshape(Operation):
         return block.reshaped(self.inputs[0].shape) if block.device == self.inputs[0].device else None
 
     def _into(self, stack: Tensor, layout: Layout) -> Stacks:
-        stack = stack.reshape(stack.shape[0], *layout.shape)
+        stack = shaped(stack, layout.shape)
         fits = stack.dtype is layout.dtype and stack.device == layout.device
         return {0: stack if fits else stack.to(layout.device, layout.dtype)}
 
@@ -92,6 +92,9 @@ class MatrixTranspose(Permutation):
         return Operation.serves(step) and len(step.layouts[0].shape) == 2
 
     _order = [0, 2, 1]
+
+    def jvp(self, stacks: Stacks) -> Stacks:
+        return {0: stacks[0].mT}
 
     def vjp_block(self, block: Block) -> Block:
         return block.transposed()

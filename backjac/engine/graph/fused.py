@@ -5,14 +5,13 @@ Saved tensors are still attached to the graph, so the copy starts from the very 
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac.engine._torch import Node, call_stacked, can_save, layouts, math_attention, option, saved
+from backjac.engine._torch import Node, layouts, option, saved
 from backjac.engine.graph.rule import Rule
 
 State = tuple[Tensor, ...]
@@ -26,40 +25,6 @@ def rebuild(node: Node, rule: Rule, plain: bool) -> list[Tensor] | None:
         return None
     with torch.enable_grad(), torch.autocast(layouts(node)[0].device.type, enabled=False):
         return write_out(node)
-
-
-def attention(node: Node) -> list[Tensor] | None:
-    query, key, value = (saved(node, name) for name in ("query", "key", "value"))
-    mask = next((saved(node, name) for name in ("attn_mask", "attn_bias") if can_save(node, name)), None)
-    queries, keys, rate = query.shape[-2], key.shape[-2], option(node, "dropout_p")
-    if option(node, "is_causal"):
-        # CUDA's flash kernel, the only one that takes no mask, aligns the last query with the last key.
-        takes_mask = can_save(node, "attn_mask") or can_save(node, "attn_bias")
-        future = query.new_full((queries, keys), -torch.inf).triu(1 if takes_mask else 1 + keys - queries)
-        mask = future if mask is None else mask + future
-    output, weights = math_attention(query, key, value, mask, option(node, "scale"))
-    if not rate:
-        return [output]
-    if not value.requires_grad:
-        return None
-    values = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
-    return [(weights * _kept_weights(node, weights.shape, value) / (1 - rate)) @ values]
-
-
-@torch.no_grad()
-def _kept_weights(node: Node, shape: torch.Size, value: Tensor) -> Tensor:
-    """The dropout mask ``[N, H, L, S]`` that an attention kernel drew, and which only its backward kernel knows.
-
-    The gradient by the values is Pᵀ u, where P holds the weights after dropout. So unit vectors u read off rows of P.
-    """
-    kept, width, group = value.new_empty(shape, dtype=torch.bool), value.shape[3], shape[1] // value.shape[1]
-    for head, start in itertools.product(range(group), range(0, shape[2], width)):
-        units = layouts(node)[0].zeros(1)
-        (part := units[0, :, head::group, start : start + width]).diagonal(0, 2, 3).fill_(1)
-        (rows,) = call_stacked(node, [units, *[None] * (len(layouts(node)) - 1)], [2], False)
-        assert rows is not None
-        kept[:, head::group, start : start + width] = rows[0].mT[:, :, : part.shape[2]] != 0
-    return kept
 
 
 def weight_norm(node: Node) -> list[Tensor]:

@@ -25,6 +25,10 @@ def unbroadcast(stack: Tensor, layout: Layout) -> Tensor:
     return stack if fits else stack.to(layout.device, layout.dtype)
 
 
+def shaped(stack: Tensor, shape: torch.Size) -> Tensor:
+    return stack if stack.shape[1:] == shape else stack.reshape(stack.shape[0], *shape)
+
+
 def aligned(stack: Tensor, rank: int) -> Tensor:
     """A stack whose vectors broadcast against a tensor of that rank."""
     missing = rank + 1 - stack.dim()
@@ -94,13 +98,14 @@ class Layer(Operation):
         return self.binding.build(self.step)
 
     def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
-        roles, layer, mat = self.binding.roles, self.derivatives, self._mat(stacks)
+        roles = self.binding.roles if 0 in stacks else {}
         served = [slot for slot in slots if slot in roles and not (self.binding.input_by_node and roles[slot] == INPUT)]
         results = super().vjp(stacks, [slot for slot in slots if slot not in served])
         for slot in served:
+            layer, mat = self.derivatives, shaped(stacks[0], self.binding.shape)
             stack = layer.jac_t_mat_prod(mat) if roles[slot] == INPUT else layer.param_jac_t_mat_prod(roles[slot], mat)
             stack = stack.mT if slot == self.binding.transposed else stack
-            results[slot] = unbroadcast(stack.reshape(len(mat), *self.inputs[slot].shape), self.inputs[slot])
+            results[slot] = unbroadcast(shaped(stack, self.inputs[slot].shape), self.inputs[slot])
         return results
 
     def jvp(self, stacks: Stacks) -> Stacks | None:
@@ -108,15 +113,11 @@ class Layer(Operation):
         is_one_product = self.binding.transposed is not None and next(iter(stacks.values())).shape[0] == 1
         if is_one_product or not stacks.keys() <= roles.keys():
             return super().jvp(stacks)
-        layer, terms = self.derivatives, []
+        layer, mats = self.derivatives, {}
         for slot, stack in stacks.items():
             role, stack = roles[slot], stack.mT if slot == self.binding.transposed else stack
-            if role == INPUT:
-                terms.append(layer.jac_mat_prod(stack.reshape(len(stack), *layer.input.shape)))
-            else:
-                terms.append(layer.param_jac_mat_prod(role, stack.reshape(len(stack), *layer.parameter(role).shape)))
-        total = functools.reduce(torch.add, terms)
-        return {0: unbroadcast(total.reshape(len(total), *output.shape), output)}
+            mats[role] = shaped(stack, (layer.input if role == INPUT else layer.parameter(role)).shape)
+        return {0: unbroadcast(shaped(layer._tangent(mats), output.shape), output)}
 
     def is_parameter(self, slot: int) -> bool:
         return self.binding.roles.get(slot, INPUT) != INPUT
@@ -126,7 +127,9 @@ class Layer(Operation):
 
         With ``transposed=False``, a slot that holds the transpose of a parameter gets that parameter's own block.
         """
-        mat, blocks = self._mat(stacks), {}
+        if 0 not in stacks:
+            return {}
+        mat, blocks = shaped(stacks[0], self.binding.shape), {}
         for slot in slots:
             block, shape = self.derivatives.param_block(self.binding.roles[slot], mat), self.inputs[slot].shape
             if slot == self.binding.transposed:
@@ -135,10 +138,6 @@ class Layer(Operation):
                 blocks[slot] = block if block.shape == shape else block.reshaped(shape)
         return blocks
 
-    def _mat(self, stacks: Stacks) -> Tensor:
-        stack, shape = stacks[0], self.binding.shape
-        return stack if stack.shape[1:] == shape else stack.reshape(stack.shape[0], *shape)
-
 
 def is_complex(step: Call) -> bool:
     return step.layouts[0].dtype.is_complex or any(value.layout.dtype.is_complex for _, value in step.operands)
@@ -146,8 +145,8 @@ def is_complex(step: Call) -> bool:
 
 def bind(step: Call) -> Binding | None:
     """The layer that ``step`` is, if it is one. Saved tensors are read only when its class is built."""
-    # A class knows one output. The backward pass of GroupNorm also reads its others, the statistics.
-    return step.rule.layer(step) if step.rule.layer and step.used <= {0} and not is_complex(step) else None
+    binding = step.rule.layer(step) if step.rule.layer and not is_complex(step) else None
+    return binding if binding and (step.used <= {0} or step.rule.has_statistics) else None
 
 
 def choose_operation(step: Call, rules: bool = True, samples: int | None = None) -> Callable[[Call], Operation]:

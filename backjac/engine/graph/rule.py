@@ -154,6 +154,8 @@ class Rule:
     keeps_factors: bool = False
     #: Which derivative class serves a step, if one does.
     layer: Callable[[Call], Binding | None] | None = None
+    #: Its further outputs are statistics, which the class knows nothing of. Any other class needs them unused.
+    has_statistics: bool = False
     #: J v written out. Without it, a forward sweep differentiates the node's own product.
     jvp: Callable[[Call], Jvp | None] | None = None
     #: Its node multiplies by a derivative that the forward kernel computed, so its second derivative looks like zero.

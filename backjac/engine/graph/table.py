@@ -15,6 +15,7 @@ from torch import nn
 from backjac import derivatives
 from backjac.engine._torch import Node, aligned_edges, kind_of
 from backjac.engine.graph import axes, bindings, direct, fused, indexers, jvps, kinds
+from backjac.engine.graph.attention import Attention
 from backjac.engine.graph.bindings import plain, spatial
 from backjac.engine.graph.rule import EVERY, Rule
 
@@ -247,9 +248,18 @@ _add("NativeBatchNormLegitNoTraining", _batch_norm)
 _add("NativeBatchNorm NativeBatchNormLegit CudnnBatchNorm MiopenBatchNorm", _batch_norm, settings=("training",))
 _trailing = Rule(axis=axes.trailing_norm, linear=({1, 2},), settings=("normalized_shape",))
 _add("NativeLayerNorm", _trailing, layer=bindings.layer_norm)
-_add("NativeLayerNormBackward", vmap=True)
-_add("FusedRmsNorm", _trailing, layer=bindings.rms_norm)
-_add("NativeGroupNorm", _rows, linear=({1, 2},), layer=bindings.group_norm)
+_add(
+    "NativeLayerNormBackward",
+    _trailing,
+    axis=axes.trailing_norm_backward,
+    linear=(),
+    vmap=True,
+    layer=bindings.layer_norm_backward,
+    edges=lambda node: node.next_functions[:5],  # the last leads to the bias, which nothing depends on
+)
+_add("NativeBatchNormBackward", axis=axes.batch_norm_backward, layer=bindings.batch_norm_backward, settings=("train",))
+_add("FusedRmsNorm", _trailing, layer=bindings.rms_norm, has_statistics=True)
+_add("NativeGroupNorm", _rows, linear=({1, 2},), layer=bindings.group_norm, has_statistics=True)
 _add("WeightNormInterface", write_out_plain=fused.weight_norm)
 
 # ---- attention and recurrent layers ----
@@ -258,7 +268,7 @@ _add(
     """ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention ScaledDotProductEfficientAttention
     ScaledDotProductCudnnAttention""",
     axis=axes.attention,
-    write_out_plain=fused.attention,
+    direct=Attention,
 )
 _add("MkldnnRnnLayer", write_out=fused.mkldnn_layer)
 _add("CudnnRnn", write_out=fused._cudnn_rnn)

@@ -34,8 +34,8 @@ Outputs = Mapping[int, SampleIndex]  #: the owners of a step's outputs
 def route_by_rule(step: Call, slot: int, outputs: Outputs, is_parameter: bool, independent: bool) -> Route | None:
     """The route that follows from shapes and settings, with no value read; None if it has to be measured."""
     owners, shape, operand = next(iter(outputs.values())), step.layouts[0].shape, _shape(step, slot)
-    binding = bind(step)
-    if binding and binding.roles.get(slot, INPUT) != INPUT and owners.of_rows(binding.rows, shape.numel()):
+    binding = bind(step) if 0 in outputs else None
+    if binding and binding.roles.get(slot, INPUT) != INPUT and outputs[0].of_rows(binding.rows, shape.numel()):
         return Split.LAYER
     is_bias = step.rule.adds and is_parameter and len(shape) > 1 and operand == shape[-1:]
     if is_bias and owners.of_rows(shape[:-1].numel(), shape.numel()):
