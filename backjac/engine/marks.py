@@ -6,6 +6,7 @@ nothing here may hold a node, or a tensor that has one: no garbage collector see
 
 from __future__ import annotations
 
+import collections
 import math
 import sys
 import threading
@@ -29,7 +30,7 @@ from backjac.losses import LossHessian
 # arguments of a `Call`, for the outermost such module. Read them with `marks_on`.
 OUTPUTS, INNER, LOSS = "backjac.outputs", "backjac.inner", "backjac.loss"
 
-_SMALL_OUTPUTS = 16 << 20  # bytes; up to this size, outputs are kept in case a likelihood is applied to them
+_KEPT_BYTES = 16 << 20  # so much of each thread's latest outputs is kept, in case a likelihood is applied to them
 
 
 class Returned(NamedTuple):
@@ -51,7 +52,7 @@ class Call:
         returns_loss: It returned a scalar, with or without outputs.
         inputs, lengths: The tensors that it was called with, and their sizes on axis 0. Only for an outermost call.
         continues: Whether one of those was computed in the graph.
-        returned: None unless the call is outermost, and its outputs were small or wanted.
+        returned: None unless the call is outermost, and its outputs are wanted, or small and recent.
     """
 
     is_loss = wraps_model = returns_loss = continues = False
@@ -144,6 +145,8 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.calls: list[tuple[Call, FrameType]] = []  # the outermost first, each with the frame of its model
         self.disabled = self.keeps_outputs = False
+        self.kept: collections.deque[tuple[weakref.ref[Call], int]] = collections.deque()  # with their sizes
+        self.kept_bytes = 0
 
 
 state = _State()
@@ -296,12 +299,21 @@ def _rows_of_base(view: Tensor, base: Tensor, mark: Output) -> SampleIndex | Non
 
 def _keep(call: Call, result: Any, tensors: list[Tensor], has_distribution: bool = False) -> None:
     """Autograd frees most outputs before the backward pass begins, and a likelihood needs their values then."""
-    wanted = has_distribution or state.keeps_outputs or len(_keepers)
-    if wanted or sum(tensor.numel() * tensor.element_size() for tensor in tensors) <= _SMALL_OUTPUTS:
-        call.returned = Returned(
-            template_of(result),
-            [tensor.detach() for tensor in tensors],
-            [_torch.version(tensor) if tensor.requires_grad else 0 for tensor in tensors],
-            [weakref.ref(tensor) if tensor.requires_grad else None for tensor in tensors],
-            has_distribution,
-        )
+    if not (has_distribution or state.keeps_outputs or len(_keepers)):
+        size = max(4096, sum(tensor.numel() * tensor.element_size() for tensor in tensors))
+        if size > _KEPT_BYTES:
+            return
+        state.kept.append((weakref.ref(call), size))
+        state.kept_bytes += size
+        while state.kept_bytes > _KEPT_BYTES:  # a running sum of losses keeps all their graphs alive
+            oldest, size = state.kept.popleft()
+            state.kept_bytes -= size
+            if (alive := oldest()) is not None:
+                alive.returned = None
+    call.returned = Returned(
+        template_of(result),
+        [tensor.detach() for tensor in tensors],
+        [_torch.version(tensor) if tensor.requires_grad else 0 for tensor in tensors],
+        [weakref.ref(tensor) if tensor.requires_grad else None for tensor in tensors],
+        has_distribution,
+    )

@@ -52,6 +52,7 @@ def near(actual, expected):
 LIKELIHOODS = {
     "categorical": lambda z: D.Categorical(logits=z / 2),
     "probabilities": lambda z: D.Categorical(probs=z.sigmoid()),
+    "masked actions": lambda z: D.Categorical(logits=z + torch.tensor([0, 0, -torch.inf, 0]).to(z)),
     "bernoulli": lambda z: D.Bernoulli(logits=z),
     "mean and scale": lambda z: D.Normal(z[:, :2], z[:, 2:].exp()),
     "gamma": lambda z: D.Independent(D.Gamma(z[:, :2].exp() + 1, z[:, 2:].exp()), 1),
@@ -62,7 +63,8 @@ LIKELIHOODS = {
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_the_fisher_matrix_whatever_the_loss(name, device):
     model, x, weights, likelihood = mlp(device), randn(device, 4, 3), randn(device, 4), LIKELIHOODS[name]
-    expected = fisher(model, lambda: likelihood(model(x)))
+    oracle = (lambda z: D.Categorical(logits=z[:, [0, 1, 3]])) if name == "masked actions" else likelihood
+    expected = fisher(model, lambda: oracle(model(x)))
     loss = lambda: (weights * model(x).sin().sum(1)).sum()  # noqa: E731
     assert_same(extracted(model, loss, exact(likelihood)), expected)
     assert near(extracted(model, loss, sampled(likelihood)), expected)
@@ -136,12 +138,16 @@ def test_a_generator_makes_it_repeatable_and_spares_the_global_state(device):
 
 
 def test_large_outputs_are_kept_only_for_a_likelihood(device, monkeypatch):
-    monkeypatch.setattr(marks, "_SMALL_OUTPUTS", 8)
+    monkeypatch.setattr(marks, "_KEPT_BYTES", 10_000)
     monkeypatch.setattr(marks, "_keepers", type(marks._keepers)())
     model, x, likelihood = backjac.extend(mlp(device)), randn(device, 5, 3), LIKELIHOODS["bernoulli"]
-    loss, extension = model(x).sum(), exact(likelihood)
+    (old, _, recent), loss = [model(x).sum() for _ in range(3)], model(x.repeat(100, 1)).sum()
+    extension = exact(likelihood)
+    assert_refused(model, old, errors.UnsupportedError, "before the forward pass", extension)
     assert_refused(model, loss, errors.UnsupportedError, "before the forward pass", extension)
-    assert_same(extracted(model, lambda: model(x).sum(), extension), fisher(model, lambda: likelihood(model(x))))
+    expected = fisher(model, lambda: likelihood(model(x)))
+    assert_same(extracted(model, lambda: recent, extension), expected)
+    assert_same(extracted(model, lambda: model(x.repeat(100, 1)).sum() / 100, extension), expected)
 
 
 @pytest.mark.parametrize(

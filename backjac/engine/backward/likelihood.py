@@ -49,7 +49,7 @@ class _Outputs:
             cause = (
                 "the model returns only its loss. Return the outputs too, or pass them through backjac.per_sample"
                 if call.caller
-                else "they were too large to be kept in case. Create the extension before the forward pass"
+                else "they were not kept, being large or old. Create the extension before the forward pass"
             )
             raise UnsupportedError(f"likelihood= needs the values of the model's outputs, and {cause}.")
         self._call, self._returned, self._objective = call, call.returned, objective

@@ -259,6 +259,6 @@ def refuse_sharded(model: nn.Module) -> None:
             packages = ("torch.distributed.fsdp", "torch.distributed.tensor")
             if any(cls.__module__.startswith(packages) for cls in type(part).__mro__) or _torch.is_flattened(part):
                 raise UnsupportedError(
-                    f"'{name or type(model).__name__}' is sharded (FSDP or DTensor), and per-sample quantities need "
-                    "whole parameters. Use DistributedDataParallel."
+                    f"'{name or type(model).__name__}' is sharded, and this needs whole parameters. Use "
+                    "DistributedDataParallel. Some extensions also work on a whole model under fully_shard."
                 )
