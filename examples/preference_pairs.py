@@ -60,7 +60,9 @@ def main():
             optimizer.step()
 
     suspects = norms.topk(int(swapped.sum())).indices
-    print(f"Median norm of a pair's gradient: {norms[~swapped].median():.2f}; if swapped: {norms[swapped].median():.2f}")
+    print(
+        f"Median norm of a pair's gradient: {norms[~swapped].median():.2f}; if swapped: {norms[swapped].median():.2f}"
+    )
     print(f"Of the {len(suspects)} pairs with the largest gradients, {int(swapped[suspects].sum())} are swapped.")
 
     with backjac.extract(BatchL2Grad()):

@@ -221,6 +221,8 @@ def _stated_rows(tensor: Tensor, ids: Tensor | Sequence[int]) -> SampleIndex:
     lowest, highest = torch.stack(index.long().aminmax()).tolist() if len(index) else (0, -1)
     if lowest < 0:
         raise ValueError(f"ids must not be negative, but holds {lowest}. Leave out the rows that belong to no sample.")
+    if highest >= 2**31:
+        raise ValueError(f"ids holds {highest}, which means as many samples. Pass ids.unique(return_inverse=True)[1].")
     return SampleIndex(highest + 1, math.prod(tensor.shape[1:]), index.to(tensor.device, torch.int64, copy=True))
 
 
@@ -244,6 +246,10 @@ def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
                 owners[id(tensor)] = SampleIndex.along(tensor.shape, axis % len(shape))
         normalized.update(id(vars(each).get("logits")) for each in instances_in(structure, Categorical))
     tensors = tensors_in(result)
+    if type(call.module()) in (nn.RNN, nn.GRU, nn.LSTM):  # whatever batch_first is, its states are [layers, N, width]
+        owners |= {
+            id(tensor): SampleIndex.along(tensor.shape, 1) for tensor in tensors_in(result[1]) if tensor.dim() == 3
+        }
     for position, tensor in enumerate(tensors):
         if tensor.grad_fn is not None and tensor.dim():
             own = "The model returns a nested tensor" if tensor.is_nested else owners.get(id(tensor))
@@ -290,7 +296,7 @@ def _rows_of_base(view: Tensor, base: Tensor, mark: Output) -> SampleIndex | Non
     if isinstance(mark.owners, str) or not -view.dim() <= axis < view.dim() or not base.is_contiguous():
         return None
     rows, stride = view.shape[axis], view.stride(axis)
-    if mark.owners and mark.owners.period != rows:
+    if mark.owners and (mark.owners.period != rows or mark.owners.inner != math.prod(view.shape[1:])):
         return None
     if not stride or base.numel() not in (view.numel(), stride * rows):
         return None

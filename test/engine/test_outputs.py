@@ -161,8 +161,27 @@ def test_an_output_that_all_samples_share(samples, device):
         assert_refused(model, loss, errors.BatchError, "expanded")
     else:
         assert_refused(model, loss, errors.AmbiguityWarning, "parameters alone.*expanded")
+    assert_batch_grad(model, backjac.per_sample(torch.mul(*model(x))).sum(1))
     model.fn = lambda m, x: (m.head(x), m.t.exp().expand(len(x), -1))
     assert_batch_grad(model, torch.mul(*model(x)).sum(1))
+
+
+def test_prototypes_as_many_as_the_samples(device):
+    model = Net(lambda m, x: (m.body(x), m.table(torch.arange(4, device=device))))
+    model.body, model.table = plain_mlp(device), nn.Embedding(4, 4).to(device, torch.float64)
+    features, prototypes = backjac.extend(model)(randn(device, 4, 3))
+    assert_refused(model, (features @ prototypes.T).sin().sum(), errors.AmbiguityWarning, "parameters alone")
+    assert_batch_grad(model, backjac.per_sample(features @ prototypes.T).sin().sum(1))
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_the_last_state_of_a_recurrent_layer(layers, device):
+    lstm, x = nn.LSTM(2, 4, layers, batch_first=True).to(device, torch.float64), randn(device, 3, 5, 2)
+    if layers == 1:
+        model = backjac.extend(Net(lambda m, x: m.lstm(x)[1][0], lstm=lstm))
+        assert_refused(model, model(x).sum(), errors.AmbiguityWarning, r"one sample.*per_sample")
+    out, (last, _) = backjac.extend(lstm)(x)
+    assert_batch_grad(lstm, last[-1].sin().sum(1) + out.sum((1, 2)))
 
 
 def test_a_model_that_returns_its_loss_of_folded_tokens(device):

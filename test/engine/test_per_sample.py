@@ -308,6 +308,37 @@ def test_a_statement_inside_the_model(after, device):
     assert_same(stored(model), expected)
 
 
+def test_the_loss_may_also_read_the_tensor_that_was_stated(device):
+    model, x, _ = mlp(device)
+    out, ids = model(x), torch.tensor([1, 0, 1, 1, 0], device=device)
+    assert_batch_grad(model, summed_by(ids, (per_sample(out, ids).sin() + out.cos()).sum(1)))
+
+
+def test_a_statement_without_rows(device):
+    model, x, _ = mlp(device)
+    out, mask = model(x), torch.zeros(5, dtype=torch.bool, device=device)
+    shares = out.sin().sum(1)
+    assert_batch_grad(model, shares, shares.sum() + per_sample(out[mask], mask.nonzero()[:, 0]).sum())
+
+
+def test_all_rows_as_one_sample(device):
+    model, x = plain_mlp(device), randn(device, 5, 3)
+    use = Use(model, lambda state: [state(model(x), [0] * 5)], lambda z: z.square().sum()[None])
+    assert_same(extracted(use, ext.BatchDiagGGNExact())[0], diagonal(use, ggn_of_each_sample(use)))
+
+
+@pytest.mark.parametrize("make", USES)
+def test_products_with_given_vectors(make, device):
+    use = make(device)
+    grads, named = loop(use.shares(*use.outputs(unstated)), use.model), dict(use.model.named_parameters())
+    vectors = {p: torch.randn_like(p)[None] for p in named.values()}
+    expected = {name: grads[name].flatten(1) @ vectors[p].flatten(1).T for name, p in named.items()}
+    dots, projected = extracted(use, ext.GradDot(vectors), ext.ProjectedGrad(4))
+    assert_same(dots, expected)
+    for name, values in projected.items():  # one linear map serves all samples
+        assert_same(grads[name].flatten(1) @ torch.linalg.pinv(grads[name].flatten(1)) @ values, values, 1e-7)
+
+
 def test_a_model_that_is_not_extended(device):
     model, x, y = mlp(device)
     assert_batch_grad(backjac.unextend(model), shares_of(per_sample(model(x)), y))
@@ -384,6 +415,7 @@ def test_and_so_is_the_model_below_it(middle, prepare, device):
         ([0.0, 1.0, 2.0], "integers.*float"),
         ([True, False, True], "integers.*mask"),
         ([0, -1, 1], "negative"),
+        ([0, 1, 10**12], "unique"),
         (["a", "b", "c"], "list of integers"),
     ],
 )

@@ -57,6 +57,10 @@ class Objective:
             self._find_outputs()
         if self._stated and not self.models:  # the statement is about a model that is not accepted
             self.marks = {}
+        for (node, _), mark in list(self.marks.items()) if self._stated else ():
+            source = node.next_functions[0]  # the loss may also read the very tensor that was stated
+            if isinstance(mark.call, Statement) and mark.position is not None and source in self.marks:
+                self.marks[source] = self.marks[source] if source[0] in self._stated else mark._replace(index=source[1])
         found = {edge: rows.owners_of(edge, mark) for edge, mark in self.marks.items()}
         self.outputs = {edge: None if isinstance(each, str) else each for edge, each in found.items()}
 
@@ -198,7 +202,7 @@ class Objective:
         _ = self.samples, self.penalized
         self._loss.graph.check_intact()
         if not self._joins_batches:
-            rows.warn_of_doubtful_rows(self.marks, self.samples)
+            rows.warn_of_doubtful_rows(self.marks, self.samples, lambda: self.couples_samples)
 
     @functools.cached_property
     def _loss(self) -> Linearization:
@@ -242,11 +246,13 @@ class Objective:
 
 
 def _refuse_shared_outputs(jacobian: SampleJacobian) -> None:
-    """What a model computed from a batch must not serve several of the stated samples."""
+    """What a model computed from a batch must not serve several stated samples. Beside that, it may return a weight."""
+    separate = {mark.call for step in jacobian.plan.owners for mark in step.node.metadata.get(OUTPUTS, ())}
     for step in jacobian.plan.origins:
         for mark in step.node.metadata.get(OUTPUTS, ()):
             inputs = [tensor for ref in mark.call.inputs if (tensor := ref()) is not None]
-            if any(batch_among(inputs, length) for length in mark.call.lengths[:1] if length > 1):
+            has_batch = any(batch_among(inputs, length) for length in mark.call.lengths[:1] if length > 1)
+            if has_batch and mark.call not in separate:
                 raise CoupledSamplesError(
                     f"The samples stated with per_sample depend on each other: several of them read the same entries "
                     f"of {step.describe()}. Give rows that read each other one id, or detach what they share."

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,12 @@ from backjac.engine import _torch
 from backjac.engine._torch import Edge, Node
 from backjac.engine.graph.steps import walk
 from backjac.engine.graph.table import rule_of
-from backjac.engine.marks import OUTPUTS, Output, Statement
+from backjac.engine.marks import OUTPUTS, Call, Output, Statement
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.sample_index import SampleIndex, compressed
 from backjac.errors import AmbiguityWarning
+
+_FEW_NODES = 64
 
 
 def stated_marks(node: Node) -> list[Output]:
@@ -56,10 +59,14 @@ def with_common_size(owners: dict[Edge, SampleIndex]) -> dict[Edge, SampleIndex]
     """Outputs whose rows are named by ids need not have rows for the last samples. Orderly ids become a rule."""
     samples, results = max(each.samples for each in owners.values()), dict(owners)
     for edge, each in owners.items():
-        if each.ids is not None and samples:
+        if each.ids is None or not samples:
+            continue
+        if samples == 1 or not len(each.ids):
+            results[edge] = SampleIndex(samples, each.inner * len(each.ids))
+        elif (order := compressed(each.ids, samples)).ids is None:
+            results[edge] = SampleIndex(samples, each.inner * order.inner)
+        else:
             results[edge] = SampleIndex(samples, each.inner, each.ids)
-            if len(each.ids) and (order := compressed(each.ids, samples)).ids is None:
-                results[edge] = SampleIndex(samples, each.inner * order.inner)
     return results
 
 
@@ -101,28 +108,46 @@ def batch_among(inputs: Sequence[Tensor], *sizes: int) -> list[Tensor]:
     return [x for x in dense if x.dim() > (not x.is_floating_point()) and len(x) in sizes]
 
 
-def warn_of_doubtful_rows(marks: Mapping[Edge, Output], samples: int) -> None:
+def warn_of_doubtful_rows(marks: Mapping[Edge, Output], samples: int, loss_couples: Callable[[], bool]) -> None:
     """Axis 0 of a module's output is taken at its word. Say so where its rows are unlikely to be samples."""
-    taken = {edge: mark for edge, mark in marks.items() if mark.owners is None}
-    for edge, mark in taken.items():
-        lengths = mark.call.top.lengths if mark.call.caller and not mark.call.batch_dim else []
-        if lengths and (samples not in lengths or samples > lengths[0]):
+    for edge, mark in marks.items():
+        if mark.owners is not None:
+            continue
+        shape, lengths = layout_of(edge).shape, [] if mark.call.batch_dim else mark.call.top.lengths
+        if lengths and mark.call.caller and (samples not in lengths or samples > lengths[0]):
             _warn(
                 f"The model returns its loss, so its samples are the {samples} rows that its last layer returns, but "
                 f"its input has {lengths[0]}. If the rows are tokens, fold them after that layer, or name the sample "
                 "of each with backjac.per_sample(logits, ids)."
             )
-        if len(marks) > 1 and samples > 1 and _depends_on_parameters_alone([edge[0]]):
+        elif lengths and samples == 1 < lengths[0] and len(shape) > 2 and shape[1] == lengths[0]:
             _warn(
-                f"An output of shape {list(layout_of(edge).shape)} was computed from parameters alone, and its "
-                f"{samples} rows are taken for the samples. If all samples share it, as they do a standard deviation, "
-                "return it expanded to [N, ...]. If not, pass it through backjac.per_sample."
+                f"An output of shape {list(shape)} counts as one sample, but the input has {lengths[0]} rows. If the "
+                "samples are on its axis 1, pass output[0] through backjac.per_sample."
+            )
+        elif len(marks) > 1 and samples > 1 and _seems_shared(edge[0], mark.call, loss_couples):
+            _warn(
+                f"An output of shape {list(shape)} seems to come from parameters alone, and its {samples} rows are "
+                "taken for the samples. If all samples share it, as they do a standard deviation, return it expanded "
+                "to [N, ...]. If not, pass it through backjac.per_sample."
             )
 
 
+def _seems_shared(node: Node, call: Call, loss_couples: Callable[[], bool]) -> bool:
+    """As a table of prototypes does: a few operations that show no sign of the input, and a loss that mixes rows."""
+    nodes = list(itertools.islice(walk([node]), _FEW_NODES + 1))
+    if len(nodes) > _FEW_NODES:
+        return False
+    if _depends_on_parameters_alone(nodes):
+        return True
+    inputs = {x.untyped_storage() for ref in call.top.inputs if (x := ref()) is not None and x.layout == torch.strided}
+    saved = (x for each in nodes for x in _torch.stored_tensors(each) if x.layout == torch.strided)
+    return bool(inputs) and not any(x.untyped_storage() in inputs for x in saved) and loss_couples()
+
+
 def _depends_on_parameters_alone(nodes: Iterable[Node]) -> bool:
-    """Whether no layer, lookup or broadcast below ``nodes`` could have brought in the batch."""
-    for node in walk(nodes):
+    """Whether no layer, lookup or broadcast among ``nodes`` could have brought in the batch."""
+    for node in nodes:
         kind, sources = _torch.kind_of(node), node.next_functions
         if kind == "AccumulateGrad":
             if not isinstance(node.variable, nn.Parameter):
