@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import gc
+import sys
 import weakref
 
 import pytest
@@ -13,7 +14,8 @@ from torch import nn
 import backjac
 from backjac.derivatives import Derivatives
 from backjac.derivatives.registry import RULES
-from backjac.engine.graph import trace
+from backjac.engine import _torch
+from backjac.engine.graph import linearization, trace
 from backjac.engine.graph.cache import GraphCache
 from backjac.engine.samples import plan
 from backjac.errors import CoupledSamplesError, ModifiedValueError
@@ -30,6 +32,33 @@ pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning"
 def _empty_caches():
     trace.WIRINGS.clear()
     trace.SIZES.clear()
+
+
+@pytest.fixture(autouse=True)
+def _cached_decisions_read_only_the_settings_in_the_key(monkeypatch):
+    deciding, option = [], _torch.option
+
+    def checked_option(node, name, *default):
+        for step in (step for step in deciding.copy() if step.node is node):
+            is_recorded = hasattr(type(node), f"_saved_{name}")
+            assert name in step.rule.settings or step.rule.key or not is_recorded, f"{step.kind} reads {name}"
+        return option(node, name, *default)
+
+    def watched(decide):
+        def watching(step, *args):
+            deciding.append(step)
+            try:
+                return decide(step, *args)
+            finally:
+                deciding.remove(step)
+
+        return watching
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("backjac.") and vars(module).get("option") is option:
+            monkeypatch.setattr(module, "option", checked_option)
+    monkeypatch.setattr(plan, "route_by_rule", watched(plan.route_by_rule))
+    monkeypatch.setattr(linearization, "choose_operation", watched(linearization.choose_operation))
 
 
 @pytest.fixture
