@@ -71,6 +71,12 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def flat_copy(tensors: Sequence[Tensor]) -> Tensor:
+    """The entries of tensors with one dtype and device, one after another, for the cost of a single call."""
+    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
+
+
 def version(tensor: Tensor) -> int:
     """How often the tensor has been changed in place."""
     return tensor._version

@@ -46,20 +46,16 @@ def _restarted(
         The top values ``[k]``, their vectors ``[k, P]``, and ``scale`` raised to the norm of A as far as it has shown.
     """
     size, eps = basis_size(k), torch.finfo(known.dtype).eps
-    basis, projected = (
-        known.new_empty(size + 1, known.shape[1]),
-        torch.zeros(size, size, dtype=torch.float64, device="cpu"),
-    )
+    basis = known.new_empty(size + 1, known.shape[1])
+    projected = torch.zeros(size + 1, size, dtype=torch.float64, device="cpu")
 
-    def orthogonalized(vector: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        total = vector.new_zeros(count)
+    def orthogonalized(vector: Tensor, count: int) -> Tensor:
         for _ in range(2):  # the second time removes the rounding of the first
-            overlaps = basis[:count] @ vector
-            vector, total = vector - overlaps @ basis[:count] - (known @ vector) @ known, total + overlaps
-        return vector, total
+            vector = vector - (basis[:count] @ vector) @ basis[:count] - (known @ vector) @ known
+        return vector
 
     def random_direction(count: int) -> Tensor:
-        vector, _ = orthogonalized(torch.empty_like(basis[0]).normal_(generator=generator), count)
+        vector = orthogonalized(torch.empty_like(basis[0]).normal_(generator=generator), count)
         return vector / norm(vector)
 
     def ritz_vectors(coordinates: Tensor) -> Tensor:
@@ -71,10 +67,15 @@ def _restarted(
     basis[0], kept = random_direction(0), 0
     for _ in range(_MAX_RESTARTS):
         for count in range(kept + 1, size + 1):
-            vector, overlaps = orthogonalized(multiply(basis[count - 1]), count)
-            projected[count - 1, :count], beta = overlaps, _finite(norm(vector))  # eigh reads the lower triangle
-            scale = max(scale, beta, float(projected[count - 1].abs().max()))
-            basis[count] = vector / beta if beta > eps * scale else random_direction(count)
+            vector = multiply(basis[count - 1])
+            alpha, vector = float(vector @ basis[count - 1]), orthogonalized(vector, count)
+            beta = _finite(norm(vector))
+            scale = max(scale, abs(alpha), beta)
+            beta = beta if beta > eps * scale else 0.0
+            basis[count] = vector / beta if beta else random_direction(count)
+            # The other entries follow from symmetry. Measured anew, they would bring the rounding of a bfloat16
+            # product back into pairs that have converged. eigh reads the lower triangle.
+            projected[count - 1, count - 1], projected[count, count - 1] = alpha, beta
             if count >= k and (size - count) % (1 + k // 16) == 0:
                 values, coordinates = (each.flip(-1) for each in torch.linalg.eigh(projected[:count, :count]))
                 residual = beta * float(coordinates[-1, :k].abs().max())
@@ -83,6 +84,7 @@ def _restarted(
         kept = (size + k) // 2
         basis[:kept], basis[kept] = ritz_vectors(coordinates[:, :kept]), basis[size]
         projected.zero_().diagonal()[:kept] = values[:kept]
+        projected[kept, :kept] = beta * coordinates[-1, :kept]
     message = (
         f"eigenpairs stopped at a relative residual of {residual / scale:.1e}, above {tolerance:.1e}. The wanted "
         "eigenvalues lie too close together, as those near zero often do. Use spectral_density to see them."

@@ -17,7 +17,7 @@ from backjac.errors import BatchError, ModifiedValueError, NondeterminismError
 from backjac.jacobians._arguments import Params, module_of, modules_in, named_parameters
 from backjac.operators._data import call, split
 from backjac.operators._reduction import Forward
-from backjac.operators._snapshot import Snapshot, own_tensors
+from backjac.operators._snapshot import Parts, own_tensors
 
 
 class _Function(nn.Module):
@@ -52,7 +52,8 @@ class Model:
                 raise ValueError(f"Parameter '{name}' is no real leaf that requires grad. Leave it out of params.")
         self.device = next(iter(self.parameters.values())).device
         self._devices = {p.device for p in (*own, *self.parameters.values())}
-        self._registered = held.keys() & set(self.parameters.values())
+        self._registered = set(map(id, held)) & set(map(id, self.parameters.values()))
+        self._loose = [p for p in self.parameters.values() if id(p) not in self._registered]
         kind = self.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         takes_hooks = isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule)
@@ -94,15 +95,15 @@ class Model:
             stack.enter_context(Eager())  # compiled code hides the graph
             yield
 
-    def snapshot(self, others: Sequence[Tensor] = ()) -> Snapshot:
-        """Differs from an earlier one if a parameter, a buffer, a mode, the loss or one of ``others`` has changed."""
+    def parts(self, others: Sequence[Tensor] = ()) -> Parts:
+        """For a `Snapshot` of the modules, their tensors, the settings of the loss and some ``others``."""
         modules = modules_in(*self._functions)
         tensors, chosen = own_tensors(modules), self.parameters.values()
-        if not self._registered <= tensors.keys() or not all(p.requires_grad for p in chosen):
+        if not self._registered.issubset(map(id, tensors)) or not all(p.requires_grad for p in chosen):
             raise ModifiedValueError("A parameter of this operator was replaced or frozen. Build a new operator.")
         attributes = getattr(self.lossfunc, "__dict__", {}).values()
         settings = [value for value in attributes if isinstance(value, float | int | str)]
-        return Snapshot(modules, tensors | dict.fromkeys([*chosen, *others]), settings)
+        return Parts(modules, [*tensors, *self._loose, *others], settings)
 
     def check_deterministic(self, batch: Forward) -> None:
         """Run the batch again, within `untouched` and `precision`, and refuse a model that gives other outputs."""

@@ -88,10 +88,11 @@ class Problem:
 
     def refresh(self) -> None:
         """Take the measure of the data again if anything has changed, on any rank."""
-        if any(self.ranks.gather(self.model.snapshot(self._watched) != self._state)):
+        parts = self.model.parts(self._watched)
+        if not all(self.ranks.gather(self._state is not None and self._state.holds(parts))):
             self._state = None
             self._survey()
-            self._state, self.epoch = self.model.snapshot(self._watched), self.epoch + 1
+            self._state, self.epoch = Snapshot(self.model.parts(self._watched)), self.epoch + 1
 
     def visit(self, visit: Visit, description: str | None) -> None:
         """One pass over this rank's batches, with a progress bar if it has a description. `refresh` comes first."""
@@ -144,7 +145,9 @@ class Problem:
 
     def _examine(self, batch: Forward) -> None:
         """Note what the forward pass reads and how precise it is, and refuse one that is random."""
-        self._watched = [*batch.objective.leaves, *(tensors_in(self._batches) if self.is_single else ())]
+        known = set(self.model.parts().tensors)
+        self._watched = [leaf for leaf in batch.objective.leaves if leaf not in known]
+        self._watched += tensors_in(self._batches) if self.is_single else ()
         self._slack = max(batch.output_rounding ** (2 / 3), batch.inner_rounding / 8)
         if self._checks:
             self.model.check_deterministic(batch)

@@ -4,56 +4,71 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from backjac.engine import without_autocast
-from backjac.engine._torch import version
+from backjac.engine._torch import flat_copy, version
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _SMALL = 1 << 14  # entries: it is cheaper to copy such tensors all together than to add up each one's bits
 
 
-class Snapshot:
-    """Equal to an earlier one unless a module, its mode, a setting or a tensor has changed.
+class Parts(NamedTuple):
+    """What a forward pass reads."""
 
-    A change through ``.data`` leaves no other trace than the values, so those are read too.
-    """
+    modules: list[nn.Module]
+    tensors: list[Tensor]
+    settings: list[Any]
+
+    def outline(self) -> list[Any]:
+        """All but the tensors' values."""
+        tensors = [(id(tensor), tensor.dtype, tensor.device) for tensor in self.tensors]
+        return [self.modules, [module.training for module in self.modules], tensors, self.settings]
+
+
+class Snapshot:
+    """The parts of a model as they are now. A change through ``.data`` shows only in the values, so those are read."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._outline = parts, parts.outline()  # while the tensors live, their ids are theirs alone
+        tensors = [t for t in dict.fromkeys(parts.tensors) if not (t.is_meta or nn.parameter.is_lazy(t))]
+        self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._large: list[Tensor] = []
+        self._small: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
+        for tensor in tensors:
+            if not (tensor.is_nested or tensor.is_quantized):
+                is_small = tensor.layout == torch.strided and tensor.numel() <= _SMALL
+                (self._small[tensor.device, tensor.dtype] if is_small else self._large).append(tensor)
+        self._numbers, self._bits = self._read()
+
+    def holds(self, parts: Parts) -> bool:
+        """Whether these are the same parts, unchanged."""
+        if parts.outline() != self._outline:
+            return False
+        numbers, bits = self._read()
+        return numbers == self._numbers and all(map(torch.equal, bits, self._bits))
 
     @torch.no_grad()
-    def __init__(self, modules: list[nn.Module], tensors: Iterable[Tensor], settings: list[Any]) -> None:
-        versions, large, small = [], [], defaultdict(list)
-        for tensor in tensors:
-            if tensor.is_meta or nn.parameter.is_lazy(tensor):
-                continue
-            versions.append(0 if tensor.is_inference() else version(tensor))
-            if tensor.layout != torch.strided:  # sparse
-                tensor = tensor._values() if tensor.is_sparse else tensor.values()
-            if tensor.is_nested or tensor.is_quantized:
-                continue
-            if tensor.numel() <= _SMALL:
-                small[tensor.device, tensor.dtype].append(tensor.flatten())
-            else:
-                large.append(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
-        modes = [module.training for module in modules]
-        self._summary = modules, modes, settings, versions, list(small), checksums(large), _projections(large)
-        self._bits = [torch.cat(group).view(torch.uint8) for group in small.values()]
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Snapshot) or self._summary != other._summary:
-            return False
-        return all(map(torch.equal, self._bits, other._bits))
+    def _read(self) -> tuple[list[Any], list[Tensor]]:
+        large = [values for values in map(_real_values, self._large) if values.numel()]
+        bits = [flat_copy(group).view(torch.uint8) for group in self._small.values()]
+        return [list(map(version, self._versioned)), checksums(large), _projections(large)], bits
 
 
-def own_tensors(
-    modules: Sequence[nn.Module],
-) -> dict[Tensor, None]:
-    """The parameters and buffers of these modules. The public iterators take ten times as long."""
-    registries = (registry for module in modules for registry in (module._parameters, module._buffers))
-    return {tensor: None for registry in registries for tensor in registry.values() if tensor is not None}
+def own_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """The parameters and buffers of these modules. The public iterators take several times as long."""
+    registries = [registry for module in modules for registry in (module._parameters, module._buffers) if registry]
+    return [tensor for registry in registries for tensor in registry.values() if tensor is not None]
+
+
+def _real_values(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided:
+        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    return torch.atleast_1d(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)  # type: ignore[no-any-return]
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:

@@ -24,7 +24,7 @@ from backjac.operators._arguments import warn_of_passes
 from backjac.operators._model import Model
 from backjac.operators._predictive import Prediction, from_solves
 from backjac.operators._problem import Problem
-from backjac.operators._snapshot import checksums
+from backjac.operators._snapshot import Snapshot, checksums
 from backjac.operators.base import Operator, Stacks
 from backjac.operators.solvers import Multiply
 
@@ -57,9 +57,9 @@ class _Batch:
         if self._is_pure:
             return self(stacks)
         with model.untouched():
-            before = model.snapshot() if self._is_pure is None else None
+            before = Snapshot(model.parts()) if self._is_pure is None else None
             products = self(stacks)
-            self._is_pure = before is not None and before == model.snapshot()
+            self._is_pure = before is not None and before.holds(model.parts())
         return products
 
 

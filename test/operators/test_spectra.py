@@ -48,6 +48,13 @@ def test_top_eigenpairs(name, dtype, scale, device):
     dense.close(vectors.T @ vectors, torch.eye(6).to(vectors), tolerance)
 
 
+def test_products_in_bfloat16_do_not_stall_the_search(device):
+    spectrum, calls = torch.linspace(-1, 1, 300).double(), []
+    matrix = with_spectrum(spectrum, device).float()
+    values, _ = _lanczos.top_eigenpairs(lambda v: calls.append(1) or (matrix @ v).bfloat16().float(), 10, matrix[0])
+    assert (values.cpu() - spectrum.topk(10).values).abs().max() < 2e-3 and len(calls) < 500
+
+
 def test_eigenpairs_need_no_scipy_and_leave_the_random_numbers(case, monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy.sparse.linalg", None)
     operator, state = dense.build(Hessian, case), torch.get_rng_state()
