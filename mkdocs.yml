@@ -10,7 +10,8 @@ nav:
   - Per-sample gradients and norms: quantities.md
   - Private training: private-training.md
   - Models and backward passes: models.md
-  - Jacobians: jacobians.md
+  - Jacobians and kernels: jacobians.md
+  - Attribution: attribution.md
   - Curvature: curvature.md
   - Operators: operators.md
   - Error bars: error-bars.md

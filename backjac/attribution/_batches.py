@@ -13,20 +13,20 @@ from torch.nn.parallel import DistributedDataParallel
 from backjac import _optional
 from backjac._ranks import Ranks
 from backjac.attribution._own_losses import scales_under_mean
-from backjac.blocks import Block
+from backjac.blocks import Block, Moment
 from backjac.engine import Objective, Quantity, compute
-from backjac.errors import BackjacError
+from backjac.errors import BackjacError, CoupledSamplesError
 from backjac.jacobians._arguments import Params, module_of
 from backjac.operators import Operator
 from backjac.operators._model import Model
-from backjac.operators._reduction import Reduction, Stated
+from backjac.operators._reduction import Forward, Reduction, Stated
 
 OfBlock = Callable[[Tensor, Block], Tensor]  #: a function of a parameter and its per-sample gradients
 
 
 class _Each(Quantity):
-    def __init__(self, function: OfBlock) -> None:
-        self._function = function
+    def __init__(self, function: OfBlock, moments: Moment) -> None:
+        self._function, self.moments = function, moments
 
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
         return self._function(parameter, block)
@@ -38,14 +38,14 @@ class Batch(NamedTuple):
     objective: Objective
     scales: Tensor | None
 
-    def each(self, function: OfBlock) -> list[Tensor]:
+    def each(self, function: OfBlock, moments: Moment = Moment.NONE) -> list[Tensor]:
         """``function(parameter, block)`` for every parameter, in one sweep. The blocks hold the shares."""
-        (results,) = compute([_Each(function)], self.objective)
+        (results,) = compute([_Each(function, moments)], self.objective)
         return [results[parameter] for parameter in self.objective.parameters.values()]
 
-    def total(self, function: OfBlock) -> Tensor:
+    def total(self, function: OfBlock, moments: Moment = Moment.NONE) -> Tensor:
         """The sum of `each`, on the first parameter's device."""
-        total, *terms = self.each(function)
+        total, *terms = self.each(function, moments)
         return sum((term.to(total.device) for term in terms), total)
 
     def of_rows(self, linear: OfBlock, rows: slice) -> list[Tensor]:
@@ -88,7 +88,7 @@ class Losses:
         if curvature is not None:
             self.model.parameters = _in_order_of(curvature, self.model.parameters)
         self.parameters, self.device = list(self.model.parameters.values()), self.model.device
-        self.checks, self._is_checked, self._progress = check_deterministic, not check_deterministic, progress
+        self.checks, self._progress, self._largest_checked = check_deterministic, progress, 0
         self._reduction = Reduction(lossfunc, reduction, self.model.sample_axis)
 
     @contextlib.contextmanager
@@ -97,14 +97,23 @@ class Losses:
         with self.model.untouched():
             with self.model.precision():
                 forward, scales = self.model.forward(data), None
-                if not self._is_checked:
-                    self.model.check_deterministic(forward)
-                    self._is_checked = True
+                self._check(forward)
                 if self._reduction.is_mean is None:
                     self._reduction.denominator(forward)
                 if self._reduction.is_mean is not False:
                     scales = scales_under_mean(forward, self.model.lossfunc, self.model.sample_axis)
             yield Batch(forward.objective, scales)
+
+    def _check(self, forward: Forward) -> None:
+        """Once for a random model, and for a coupled loss on each batch that is the largest so far."""
+        if self.checks and not self._largest_checked:
+            self.model.check_deterministic(forward)
+        if forward.objective.samples > self._largest_checked and forward.objective.couples_samples:
+            raise CoupledSamplesError(
+                "The loss compares the samples of a batch with each other, as a contrastive loss does, so none has a "
+                "loss of its own. If groups of rows are your samples, state them with backjac.per_sample."
+            )
+        self._largest_checked = max(self._largest_checked, forward.objective.samples)
 
     def shown(self, batches: Iterable[Any], description: str) -> Iterable[Any]:
         """Behind a progress bar, if one was asked for."""
@@ -150,5 +159,10 @@ def _in_order_of(curvature: Operator, parameters: dict[str, Tensor]) -> dict[str
         raise ValueError(
             f"The curvature is over parameters of the shapes {[list(shape) for shape in curvature.shapes.values()]}, "
             f"but the chosen ones have {[list(shape) for shape in shapes]}. Pass both the same params=."
+        )
+    if curvature._devices != [p.device for p in parameters.values()]:
+        raise ValueError(
+            f"The curvature is on {curvature.device}, and not where the parameters are. Load its state_dict with "
+            "torch.load(..., map_location=) their device."
         )
     return parameters

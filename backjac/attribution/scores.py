@@ -14,7 +14,7 @@ from backjac.attribution._batches import Batch, Losses
 from backjac.attribution._inverse import BlockInverse
 from backjac.attribution._order import concatenated, in_fixed_order, joined
 from backjac.attribution._positions import dots_by_position
-from backjac.blocks import linear_maps
+from backjac.blocks import Moment, linear_maps
 from backjac.engine import tensors_in
 from backjac.errors import BatchError
 from backjac.jacobians._arguments import Params
@@ -109,7 +109,8 @@ def self_influence(
             batches = in_fixed_order(train, "train", losses.checks)
         if curvature is None or isinstance(curvature, Stored):
             form = BlockInverse(curvature, losses.parameters, dampings).quadratic_form
-            parts = _over(batches, losses, lambda batch: batch.scaled(batch.total(form), 0, power=2)[None])
+            moments = Moment.NORMS if curvature is None else Moment.NONE
+            parts = _over(batches, losses, lambda batch: batch.scaled(batch.total(form, moments), 0, power=2)[None])
         else:
             parts = list(_by_solves(batches, losses, curvature, dampings))
         return joined(parts, train, losses.ranks, losses.device)[0]

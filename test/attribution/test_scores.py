@@ -192,6 +192,13 @@ def test_refusals():
         backjac.self_influence(nn.Sequential(model, nn.Dropout()), loss, (x, y))
     with pytest.raises(errors.CoupledSamplesError):
         backjac.influence(nn.Sequential(model, nn.BatchNorm1d(3).double()), loss, (x, y), (x, y))
+    with pytest.raises(errors.CoupledSamplesError, match="contrastive"):
+        contrastive = lambda z, _: F.cross_entropy(z @ z.T, torch.arange(len(z)))  # noqa: E731
+        backjac.influence(model, contrastive, (x, y), (x[:1], y[:1]), reduction="mean")
+    elsewhere = operators.Diagonal(model, loss, (x, y))
+    elsewhere._describe(elsewhere.shapes, [p.to("meta") for p in model.parameters()])
+    with pytest.raises(ValueError, match="map_location"):
+        backjac.self_influence(model, loss, (x, y), curvature=elsewhere)
     with pytest.raises(TypeError, match="curvature must be an instance"):
         backjac.self_influence(model, loss, (x, y), curvature=operators.GGN)
     with pytest.raises(ValueError, match="damping"):

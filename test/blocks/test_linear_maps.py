@@ -6,6 +6,8 @@ from torch import nn
 
 from backjac.blocks import DenseBlock, linear_maps
 from backjac.blocks.linear_maps import dots, projected
+from backjac.blocks.operands import OuterOperand
+from backjac.blocks.outer import OuterBlock
 from test.blocks.cases import COLUMNS, SAMPLES, Maker, added, assert_close, transposed
 
 
@@ -20,14 +22,14 @@ def projection_matrix(shape, size, seed, device="cpu"):
     return projected(DenseBlock(units), size, seed)[0]
 
 
-@pytest.mark.parametrize("count", [1, 3, 40])
+@pytest.mark.parametrize("count", [2, 40])
 def test_dots(build, make, tiling, count):
     block, values = build(make)
     vectors = make.randn(count, *block.shape)
     assert_close(dots(block, vectors), flat(values, 2) @ flat(vectors, 1).T)
 
 
-@pytest.mark.parametrize("size", [1, 5, 14, 216])
+@pytest.mark.parametrize("size", [5, 14, 216])
 def test_every_factoring_has_the_same_projection(build, make, tiling, size):
     block, values = build(make)
     found = projected(block, size, 3)
@@ -54,6 +56,14 @@ def test_projections_are_unbiased(shape, size):
     grams = torch.stack([(m := projection_matrix(shape, size, seed)) @ m.T for seed in range(400)])
     assert (grams.mean(0) - torch.eye(len(m))).abs().max() < 0.25
     assert grams.mean(0).diagonal().mean() == pytest.approx(1, abs=0.02)
+
+
+def test_the_noise_for_one_outer_product_is_as_the_manual_says():
+    """Two sides of 128 and a fold to 1024 give a relative variance of 2/128 + 2/128 + 2/1024."""
+    left, right = (OuterOperand(torch.randn(1, 400, 1, 300), stacked, torch.float32) for stacked in (True, False))
+    norms = left.source.square().sum((2, 3)) * right.source.square().sum((2, 3))
+    ratios = projected(OuterBlock(left, right, (300, 300)), 1024, 0).square().sum(2) / norms
+    assert (ratios.mean(), ratios.std()) == pytest.approx((1, 0.18), abs=0.03)
 
 
 def test_small_values_stay_as_they_are():

@@ -1,5 +1,7 @@
 """Every function that takes a model, on inputs that are more than one dense tensor with a row for each sample."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch import nn
 import backjac
 from backjac.errors import BatchError, CoupledSamplesError, UnsupportedError
 from test.jacobians.oracle import assert_close
+from test.zoo import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning", "ignore:Sparse")
 
@@ -149,6 +152,14 @@ def test_a_model_that_takes_a_tuple_whole_still_gets_it():
     expected = flat_jacobian(model, model(pair))
     assert_close(backjac.ntk(model, pair, tile_size=2), kernel(expected, expected))
     assert max(backjac.verify(model, F.mse_loss, pair, randn(5, 2)).values()) < 1e-12
+
+
+def test_a_batch_in_an_object_of_its_own_kind():
+    model, inputs = graphs(2, 4, 3)
+    expected = flat_jacobian(model, model(*inputs))
+    wrapped, batch = Net(lambda m, batch: m.model(*batch.inputs), model=model), SimpleNamespace(inputs=inputs)
+    assert_close(backjac.ntk(wrapped, batch), kernel(expected, expected))
+    assert max(backjac.verify(wrapped, F.mse_loss, batch, randn(3, 2)).values()) < 1e-12
 
 
 def test_the_kernel_between_two_batches_of_graphs():
