@@ -85,7 +85,8 @@ def weighted(left: Tensor, right: Tensor, weights: Tensor) -> tuple[Tensor, Tens
     if left.numel() > right.numel():
         return weighted(right, left, weights)[::-1]
     if not cost.multiplies_half(left, right) or tracked(left, right, weights):
-        return left * weights, right
+        left = left * weights
+        return left, right.to(left.dtype)
     return torch.mul(left, weights, out=torch.empty_like(left, dtype=torch.bfloat16)), right.bfloat16()
 
 
@@ -149,7 +150,7 @@ def column_squares(stack: Tensor) -> Tensor:
     if len(stack) != 1 and not (len(stack) and cost.worth_a_call(4 * stack.shape[1:].numel(), stack.device)):
         return sum_of_squares(stack, 0)
     first, *others = widened(stack)
-    sums = first.square()
+    sums: Tensor = first.square()
     for column in others:
         sums.addcmul_(column, column)
     return sums

@@ -14,7 +14,7 @@ from backjac.blocks.base import Block
 from backjac.blocks.cost import Method
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.outer import OuterBlock
-from backjac.blocks.patches import Patches, Window
+from backjac.blocks.patches import Patches, Window, strided
 
 
 class ConvolutionBlock(OuterBlock):
@@ -43,7 +43,7 @@ class ConvolutionBlock(OuterBlock):
         inputs, gradients, space = self.left.source.movedim(-1, 3), self.right.source, range(-len(kernel), 0)
         lengths = [(size - 1) * step + 1 for size, step in zip(inputs.shape[4:], stride)]
         spaced = inputs.new_zeros(*inputs.shape[:4], *lengths)
-        spaced[(..., *(slice(None, None, step) for step in stride))] = inputs
+        strided(spaced, stride).copy_(inputs)
         axes = zip(gradients.shape[4:], lengths, padding, window.reach)
         margins = [(size + pad - length, reach - 1 - pad) for size, length, pad, reach in axes]
         images = F.pad(spaced.flip(*space), [margin for pair in reversed(margins) for margin in pair])

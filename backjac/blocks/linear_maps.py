@@ -129,7 +129,8 @@ def _folded(values: Tensor, size: int, seed: int) -> Tensor:
     if length <= size:
         return values
     signed = values * _signs((seed, 2), length, 1, values.dtype, values.device)[:, 0]
-    return (F.pad(signed, (0, -length % size)) if length % size else signed).unflatten(-1, (-1, size)).sum(-2)
+    padded = F.pad(signed, (0, -length % size)) if length % size else signed
+    return torch.unflatten(padded, -1, (-1, size)).sum(-2)
 
 
 @functools.lru_cache(maxsize=64)

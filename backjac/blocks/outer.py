@@ -94,7 +94,8 @@ class OuterBlock(Block):
         if not self._explicit:
             return OuterBlock(self.right, self.left, (width, height), self.counts, self.folds_bias)
         block = self._clone()
-        block.left, block.right, block.layout, block.shape = self.right, self.left, (1, width, height), self.shape[::-1]
+        block.left, block.right = self.right, self.left
+        block.layout, block.shape = (1, width, height), torch.Size((width, height))
         return block
 
     def yields_total(self, moments: Moment) -> bool:

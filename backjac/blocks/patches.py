@@ -42,6 +42,11 @@ def _stops(window: Window, image: tuple[int, ...]) -> tuple[int, ...]:
     return tuple((size + 2 * padding - reach) // stride + 1 for size, padding, reach, stride in axes)
 
 
+def strided(images: Tensor, stride: Sequence[int]) -> Tensor:
+    """A view of every ``stride``-th pixel along the last axes."""
+    return images[tuple(slice(None, None, step) for step in (*[1] * (images.dim() - len(stride)), *stride))]
+
+
 class Patches(OuterOperand):
     """The patches of images ``[V, N, term, channel, *space]``."""
 
@@ -75,7 +80,7 @@ class Patches(OuterOperand):
         if self._pointwise:  # A patch is a pixel, so without a stride this is a view.
             pixels = self.cast(self.source)
             if math.prod(self.window.stride) > 1:
-                pixels = pixels[(..., *(slice(None, None, stride) for stride in self.window.stride))]
+                pixels = strided(pixels, self.window.stride)
             columns, samples, terms = pixels.shape[:3]
             pixels = pixels if terms == 1 else pixels.movedim(2, 3)
             return pixels.reshape(columns, samples, self.groups, self.channels, self.positions).mT

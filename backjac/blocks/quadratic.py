@@ -58,8 +58,8 @@ def _pieces(block: Block, product: KroneckerProduct, weights: Tensor) -> Iterato
                 yield from _of_outer_products(block, bases, matrix)
                 return
             if not block.left.stacked and bases[0] is None:
-                rows, terms = block._distinct()
-                yield slice(None), _rotated(terms, bases[1], matrix).flatten(2), matrix[rows].flatten(1)
+                entries, terms = block._distinct()
+                yield slice(None), _rotated(terms, bases[1], matrix).flatten(2), matrix[entries].flatten(1)
                 return
     step = cost.items_per_chunk(block.columns * weights.numel(), weights)
     for rows in cost.slices(block.samples, step):

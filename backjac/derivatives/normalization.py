@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,15 +40,6 @@ def _row_statistic(name: str) -> Argument[Any]:
     return Argument(read, None)
 
 
-def _channel_sums(mat: Tensor, x: Tensor, mean: Tensor, inverse_deviation: Tensor) -> DenseBlock:
-    """Σ mat x̂ over space, in one pass: the kernel of BatchNorm, with each channel of each row as a channel."""
-    statistics = [widened(values).expand(x.shape[:2]).flatten() for values in (mean, inverse_deviation)]
-    x, ones = x.view(1, len(statistics[0]), -1), torch.ones_like(statistics[0])
-    rest = ones, None, None, *(values.contiguous() for values in statistics), True, 0.0, [False, True, True]
-    sums = by_vector(lambda u: aten.native_batch_norm_backward(u.view(x.shape), x, *rest)[1], mat)
-    return DenseBlock(sums.view(mat.shape[:3]))
-
-
 def _has_planes(mat: Tensor, x: Tensor) -> bool:
     """Whether `_channel_sums` applies."""
     return fusable(mat, x) and x.shape[2:].numel() > 1 and mat.is_contiguous() and x.is_contiguous()
@@ -64,6 +56,7 @@ class _Normalization(BroadcastParameters):
     weight, bias = saved("weight", None), unsaved("bias", None)
     eps = Argument[Any](_saved_eps)
     inverse_deviation = Argument[Any](lambda _: None, None)
+    _bias_sums: tuple[weakref.ref[Tensor], Tensor] | None = None  # which came with the weight's, for that stack
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
         return self._weighted(self._projected(widened(mat))).to(mat.dtype)
@@ -81,7 +74,23 @@ class _Normalization(BroadcastParameters):
         return self._row_sums("weight", mat, self._cached_like(mat, "normalized", self._normalized))
 
     def bias_block(self, mat: Tensor) -> Block:
+        if self._bias_sums is not None and self._bias_sums[0]() is mat:
+            sums, self._bias_sums = self._bias_sums[1], None
+            return DenseBlock(sums)
         return self._row_sums("bias", mat)
+
+    def _channel_sums(self, mat: Tensor, mean: Tensor, inverse_deviation: Tensor) -> DenseBlock:
+        """Σ mat x̂ over space, in one pass: the kernel of BatchNorm, with each channel of each row as a channel."""
+        shape = self.input.shape[:2]
+        mean, scale = (widened(each).expand(shape).contiguous().view(-1) for each in (mean, inverse_deviation))
+        x = self.input.view(1, shape.numel(), -1)
+        rest = scale, None, None, mean, scale, True, 0.0, [False, True, True]  # of the weight, only the dtype is read
+        sums = [aten.native_batch_norm_backward(u.view(x.shape), x, *rest) for u in ([mat] if len(mat) == 1 else mat)]
+        weight, bias = (
+            (sums[0][i] if len(sums) == 1 else torch.stack([each[i] for each in sums])).view(-1, *shape) for i in (1, 2)
+        )
+        self._bias_sums = weakref.ref(mat), bias
+        return DenseBlock(weight)
 
     def _tangent(self, mats: Mapping[str, Tensor]) -> Tensor:
         if len(mats) < 3 or any(mat.dtype != self.input.dtype for mat in mats.values()):
@@ -244,7 +253,7 @@ class GroupNormDerivatives(_Normalization):
     def weight_block(self, mat: Tensor) -> Block:
         if self.mean is None or not _has_planes(mat, self.input):
             return super().weight_block(mat)
-        return _channel_sums(mat, self.input, self.mean.flatten(1), self.inverse_deviation.flatten(1))
+        return self._channel_sums(mat, self.mean.flatten(1), self.inverse_deviation.flatten(1))
 
     def _mean(self, tensor: Tensor) -> Tensor:
         dims = self.input.dim() - 2
@@ -280,7 +289,7 @@ class _RunningNormalization(_Normalization):
         if not self._stored:
             return super().weight_block(mat)
         if self._batched and _has_planes(mat, self.input):
-            return _channel_sums(mat, self.input, self.running_mean, self._inverse_deviation().flatten())
+            return self._channel_sums(mat, self.running_mean, (widened(self.running_var) + self._eps).rsqrt_())
         # Centring a few rows at a time, and scaling only the sums, spares two passes over the whole input.
         sums = self._row_sums("weight", mat, self._cached_like(mat, "input", lambda: self.input), self._centered)
         return DenseBlock(sums.values * self._inverse_deviation().flatten())

@@ -5,8 +5,10 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import backjac
 from backjac.blocks import Moment, OuterBlock, add_blocks, cost
 from backjac.blocks.algebra import SymmetricSum
+from backjac.extensions import BatchL2Grad, ClippedGradSum
 from test.blocks.cases import CASES, SAMPLES, Maker
 from test.blocks.test_reductions import assert_stands_for, expected_reductions, reductions
 
@@ -147,3 +149,37 @@ def test_a_large_factor_is_multiplied_in_one_triangle(device, tensor_cores, monk
         moment.add(part)
     assert len(moment._strips) == 4
     assert_near(moment.result(), 0.5 * (rows.double().mT @ rows.double()).sum(0), 1e-6)
+
+
+class Mixer(nn.Module):
+    """A table that is tied to the head, a norm, convolutions and a Linear layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm, self.body = nn.Embedding(40, 16), nn.LayerNorm(16), nn.Linear(16, 16)
+        self.convolutions = nn.Sequential(nn.Conv1d(16, 16, 3, padding=1), nn.Conv1d(16, 16, 3, padding=1, groups=16))
+
+    def forward(self, ids):
+        x = self.convolutions(self.norm(self.table(ids)).mT).mT
+        return nn.functional.linear(self.body(x.tanh()), self.table.weight)
+
+
+@pytest.mark.parametrize(
+    "create_graph", [False, pytest.param(True, marks=pytest.mark.filterwarnings("ignore:Using b"))]
+)
+def test_a_whole_pass_in_bfloat16(device, tensor_cores, route, create_graph):
+    """Against autograd on the same graph, one sample at a time."""
+    model, ids = backjac.extend(Mixer().to(device, torch.bfloat16)), torch.randint(40, (4, 9), device=device)
+    losses, parameters = (
+        nn.functional.cross_entropy(model(ids).float().mT, ids, reduction="none"),
+        [*model.parameters()],
+    )
+    each = [torch.autograd.grad(loss, parameters, retain_graph=True) for loss in losses.sum(1)]
+    expected = torch.stack([nn.utils.parameters_to_vector([g.contiguous() for g in grads]) for grads in each]).double()
+    with backjac.extract(BatchL2Grad(), ClippedGradSum(0.5), dtype=torch.float32):
+        losses.sum().backward(create_graph=create_graph)
+    torch.testing.assert_close(
+        sum(p.batch_l2 for p in parameters).double(), expected.square().sum(1), rtol=5e-3, atol=0
+    )
+    clipped = torch.cat([p.clipped_grad_sum.flatten() for p in parameters])
+    assert_near(clipped, 0.5 / expected.norm(dim=1) @ expected, 2**-7)
