@@ -112,21 +112,16 @@ class Recorder:
             return
         call = calls.pop()[0]
         call.is_running = False
-        if call.parent is None or _torch.is_loss_module(module) or not self._mark_inner(call, result):
+        if not calls or _torch.is_loss_module(module) or not self._mark_inner(call.parent, result):
             self._record(call, module, args, kwargs, result)
 
     def after_layer(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         if is_compiling():
             return
         calls = state.calls
-        if calls and type(result) is Tensor and result.ndim:  # most calls end here, so this is kept short
-            node = result.grad_fn
-            if node is not None and INNER not in (metadata := node.metadata):
-                metadata[INNER], metadata[MODULE_LABEL] = (self._module, calls[-1][0], self.batch_dim), self.label
-        elif calls or is_recording():
+        if not self._mark_inner(calls[-1][0], result) if calls else is_recording():
             call = Call(self._reference(module), calls[-1][0] if calls else None, self.batch_dim)
-            if not calls or not self._mark_inner(call, result):
-                self._record(call, module, args, kwargs, result)
+            self._record(call, module, args, kwargs, result)
 
     def span(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
         if is_compiling() or not is_recording():
@@ -139,18 +134,16 @@ class Recorder:
             return self.belong_to(module, self.label.startswith("the model"))
         return self._module if self._module() is module else weakref.ref(module)
 
-    def _mark_inner(self, call: Call, result: Any) -> bool:
-        """Leave the light mark on a tensor or a plain tuple of them. False if ``result`` needs a closer look."""
-        for tensor in result if type(result) is tuple else (result,):
-            if tensor is None:
-                continue
-            if type(tensor) is not Tensor or not tensor.ndim:
+    def _mark_inner(self, parent: Call | None, result: Any) -> bool:
+        """Leave the light mark on a tensor, or a plain tuple of them. False if ``result`` needs a closer look."""
+        for tensor in result if type(result) is tuple else (result,):  # most calls end here, so this is kept short
+            if type(tensor) is Tensor and tensor.ndim:
+                if (node := tensor.grad_fn) is not None:
+                    metadata: Any = node.metadata
+                    metadata.setdefault(INNER, []).append((self._module, parent, self.batch_dim))
+                    metadata.setdefault(MODULE_LABEL, self.label)
+            elif tensor is not None:
                 return False
-            if (node := tensor.grad_fn) is not None:
-                metadata = node.metadata
-                metadata.setdefault(MODULE_LABEL, self.label)
-                if metadata.get(INNER, (None, call))[1] is call:  # not if the tensor only passed through
-                    metadata[INNER] = call.module, call.parent, call.batch_dim
         return True
 
     def _record(self, call: Call, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:

@@ -27,7 +27,7 @@ from backjac.engine.samples.sample_index import SampleIndex
 from backjac.losses import LossHessian
 
 # Keys in ``node.metadata``. What a module inside a model returns seldom counts, so under INNER it gets only the
-# arguments of a `Call`, for the outermost such module. Read them with `marks_on`.
+# arguments of a `Call`. Read them with `marks_on`.
 OUTPUTS, INNER, LOSS = "backjac.outputs", "backjac.inner", "backjac.loss"
 
 _KEPT_BYTES = 16 << 20  # so much of each thread's latest outputs is kept, in case a likelihood is applied to them
@@ -129,8 +129,8 @@ def marks_on(node: Node) -> list[Output]:
     marks: list[Output] = metadata.get(OUTPUTS, [])
     if INNER not in metadata:
         return marks
-    call = Call(*metadata[INNER])
-    return [Output(index, call) for index, layout in enumerate(_torch.layouts(node)) if layout.shape] + marks
+    outputs = [index for index, layout in enumerate(_torch.layouts(node)) if layout.shape]
+    return [Output(index, Call(*arguments)) for arguments in metadata[INNER] for index in outputs] + marks
 
 
 class Loss(NamedTuple):
@@ -229,7 +229,7 @@ def _stated_rows(tensor: Tensor, ids: Tensor | Sequence[int]) -> SampleIndex:
 def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
     """Mark every tensor of a module's ``result`` that is no scalar. ``label`` is a key and a value for its node."""
     outermost = call.parent is None
-    structures = instances_in(result, (Distribution, PackedSequence)) if not isinstance(result, Tensor) else []
+    structures: list[Any] = instances_in(result, (Distribution, PackedSequence))
     owners: dict[int, SampleIndex | str] = {}
     normalized: set[int] = set()
     for structure in structures:
@@ -254,7 +254,7 @@ def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
         if tensor.grad_fn is not None and tensor.dim():
             own = "The model returns a nested tensor" if tensor.is_nested else owners.get(id(tensor))
             _mark(tensor, Output(tensor.output_nr, call, position, own, id(tensor) in normalized), outermost)
-            tensor.grad_fn.metadata.setdefault(*label)
+            _torch.edge_of(tensor)[0].metadata.setdefault(*label)
     if outermost:
         _keep(call, result, tensors, any(isinstance(each, Distribution) for each in structures))
 
@@ -311,7 +311,8 @@ def _keep(call: Call, result: Any, tensors: list[Tensor], has_distribution: bool
             return
         state.kept.append((weakref.ref(call), size))
         state.kept_bytes += size
-        while state.kept_bytes > _KEPT_BYTES:  # a running sum of losses keeps all their graphs alive
+        # Graphs may outlive their backward pass, as they do in a running sum of losses.
+        while state.kept_bytes > _KEPT_BYTES or state.kept[0][0]() is None:
             oldest, size = state.kept.popleft()
             state.kept_bytes -= size
             if (alive := oldest()) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import nn
 
 from backjac.engine import Objective, _torch
-from backjac.engine.marks import LOSS, OUTPUTS
+from backjac.engine.marks import LOSS, marks_on
 
 
 def in_backward_order(objective: Objective) -> list[nn.Module]:
@@ -17,7 +17,7 @@ def in_backward_order(objective: Objective) -> list[nn.Module]:
     returned: dict[nn.Module | None, tuple[int, int]] = {}  # when each first returned; two may return one tensor
     losses = []
     for node in objective.nodes:
-        calls = [mark.call for mark in node.metadata.get(OUTPUTS, ())]
+        calls = [mark.call for mark in marks_on(node)]
         if loss := node.metadata.get(LOSS):
             calls.append(loss.call)
             losses.append(loss.call.module())

@@ -240,7 +240,7 @@ def _each_call(objective: Objective) -> list[_Outputs]:
 @torch.enable_grad()
 def _distributions(likelihood: Likelihood, tree: Any) -> list[Distribution]:
     result = likelihood(tree)
-    found = [result] if not isinstance(result, (tuple, list)) else list(result)
+    found: list[Any] = [result] if not isinstance(result, (tuple, list)) else list(result)
     if not found or not all(isinstance(each, Distribution) for each in found):
         raise TypeError(
             f"likelihood must return a torch.distributions.Distribution, but returned a {type(result).__name__}."

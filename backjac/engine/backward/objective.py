@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -51,10 +51,10 @@ class Objective:
         self._jacobians: dict[tuple[tuple[Edge, ...], bool, bool], SampleJacobian] = {}
         self._stated = rows.following_a_statement(self.nodes) if len(statements) else set()
         self._joins_batches = self._through_losses = False
-        self._find_outputs()
+        self.marks, self.loss_nodes = self._find_outputs()
         if not self.marks:  # the model may return its loss beside outputs that the loss was not computed from
             self._through_losses = True
-            self._find_outputs()
+            self.marks, self.loss_nodes = self._find_outputs()
         if self._stated and not self.models:  # the statement is about a model that is not accepted
             self.marks = {}
         for (node, _), mark in list(self.marks.items()) if self._stated else ():
@@ -64,16 +64,17 @@ class Objective:
         found = {edge: rows.owners_of(edge, mark) for edge, mark in self.marks.items()}
         self.outputs = {edge: None if isinstance(each, str) else each for edge, each in found.items()}
 
-    def _find_outputs(self) -> None:
-        self.marks: dict[Edge, Output] = {}
-        self.loss_nodes: dict[Node, None] = {}
+    def _find_outputs(self) -> tuple[dict[Edge, Output], dict[Node, None]]:
+        found: dict[Edge, Output] = {}
+        above: dict[Node, None] = {}
         edges = list(self.roots)
         for node, index in edges:
             if marks := [mark for mark in self._marks(node) if mark.index == index]:
-                self.marks[node, index] = marks[-1]
-            elif node not in self.loss_nodes:
-                self.loss_nodes[node] = None
+                found[node, index] = marks[-1]
+            elif node not in above:
+                above[node] = None
                 edges += (edge for edge in node.next_functions if edge[0] is not None)
+        return found, above
 
     def _marks(self, node: Node) -> list[Output]:
         if node in self._stated:  # what follows a statement is the loss, whichever module returned it
@@ -102,7 +103,7 @@ class Objective:
 
     @functools.cached_property
     def leaves(self) -> dict[Tensor, Edge]:
-        return {node.variable: (node, 0) for node in self.nodes if _torch.kind_of(node) == "AccumulateGrad"}
+        return _leaves_among(self.nodes)
 
     @functools.cached_property
     def calls(self) -> list[Call]:
@@ -194,7 +195,7 @@ class Objective:
 
     def read_by_the_loss(self) -> dict[str, Edge]:
         """The parameters that the scalar reaches past the outputs."""
-        leaves = {node.variable: (node, 0) for node in self.loss_nodes if _torch.kind_of(node) == "AccumulateGrad"}
+        leaves = _leaves_among(self.loss_nodes)
         return {name: leaves[p] for name, p in self.parameters.items() if p in leaves} if leaves else {}
 
     def check(self) -> None:
@@ -243,6 +244,11 @@ class Objective:
                 _refuse_shared_outputs(jacobian)
             self._jacobians[key] = jacobian
         return self._jacobians[key]
+
+
+def _leaves_among(nodes: Iterable[Node]) -> dict[Tensor, Edge]:
+    leaves: list[Node] = [node for node in nodes if type(node) is _torch.AccumulateGrad]
+    return {node.variable: (node, 0) for node in leaves}
 
 
 def _refuse_shared_outputs(jacobian: SampleJacobian) -> None:
