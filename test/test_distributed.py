@@ -83,6 +83,19 @@ def sums_variance_and_factors(rank):
 
 
 @on_ranks
+def the_sink_of_ddp_is_never_called_and_a_none_output_shifts_nothing(rank):
+    for option in ("find_unused_parameters", "static_graph"):
+        own = shard(dense.small("cpu"), rank)
+        expected = {"grad_batch": reference.batch_grad(own), "diag_h": reference.diag_hessian(own)}
+        inner = Net(lambda m, x: {"loss": None, "mask": x > 0, "logits": m.body(x)}, body=own.model)
+        model = backjac.extend(DistributedDataParallel(inner, **{option: True}))
+        with backjac.extract(extensions.BatchGrad(), extensions.DiagHessian()):
+            own.loss(model(own.x)["logits"], own.y).backward()
+        for attribute, values in expected.items():
+            same({name: getattr(own.model.get_parameter(name), attribute) for name in values}, values)
+
+
+@on_ranks
 def grad_is_that_of_ddp(rank):
     for case, unused in ((dense.small("cpu"), False), (routed(), True)):
         for view in (False, True):

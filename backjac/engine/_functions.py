@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from backjac.errors import UnsupportedError
+
 _ZEROS = "backjac.zeros"  #: the key in ``node.metadata`` of what autograd passes for outputs that have no gradient
 
 
@@ -43,7 +45,32 @@ def _run(node: Any, grads: Sequence[Tensor | None]) -> Any:
             arguments.append(torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device))
         else:  # a scalar, or an output that is not differentiable, whose shape only autograd's engine knows
             arguments.append(_copied(known[output]) if known else torch.zeros(()).as_subclass(_Unknown))
-    return type(node).apply(_Context(node), *arguments)
+    with _sparing_gradients(node):
+        return type(node).apply(_Context(node), *arguments)
+
+
+@contextlib.contextmanager
+def _sparing_gradients(node: Any) -> Iterator[None]:
+    """Refuse a backward that adds to the ``.grad`` of its parameters by itself, and undo what it did."""
+    leaves = [child.variable for child, _ in node.next_functions if hasattr(child, "variable")]
+    before = {leaf: leaf.grad for leaf in leaves}
+    copies = {leaf: None if grad is None else grad.clone() for leaf, grad in before.items()}
+    try:
+        for leaf, copy in copies.items():
+            leaf.grad = copy
+        versions = [copy if copy is None else copy._version for copy in copies.values()]
+        yield
+        if any(
+            leaf.grad is not copy or (copy is not None and copy._version != version)
+            for (leaf, copy), version in zip(copies.items(), versions)
+        ):
+            raise UnsupportedError(
+                f"The backward of {node._forward_cls.__name__} writes to a parameter's .grad itself, so that gradient "
+                "cannot be given to its samples. Return the gradient from the backward instead."
+            )
+    finally:
+        for leaf, grad in before.items():
+            leaf.grad = grad
 
 
 class _Context:

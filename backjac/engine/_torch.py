@@ -157,7 +157,14 @@ _CUSTOM_ATTRIBUTES = {"tensors": ("_raw_saved_tensors", "saved_tensors")}
 
 
 def _tensor_names(node: Node) -> dict[str, tuple[str, str]]:
-    return _CUSTOM_ATTRIBUTES if isinstance(node, BackwardCFunction) else _tensor_attributes(type(node))
+    if not isinstance(node, BackwardCFunction):
+        return _tensor_attributes(type(node))
+    if getattr(node._forward_cls, "clear_saved_tensors_on_access", False):  # type: ignore[attr-defined]
+        raise UnsupportedError(
+            f"{kind_of(node)} lets its saved tensors be read only once, and backjac reads them too. "
+            "Set clear_saved_tensors_on_access = False on that Function."
+        )
+    return _CUSTOM_ATTRIBUTES
 
 
 def saves_tensors(node: Node) -> bool:
@@ -344,13 +351,6 @@ def _column(stack: Tensor, index: int) -> Tensor:
 
 def has_saved_tensor_hooks(node: Node) -> bool:
     return any(_is_recomputed(node, name) for name in _tensor_names(node))
-
-
-def math_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Any:
-    """The output and the weights of attention in plain operations, whichever kernels are switched on."""
-    grouped = query.shape[-3] != key.shape[-3]
-    attention = torch.ops.aten._scaled_dot_product_attention_math
-    return attention(query, key, value, mask, scale=scale, enable_gqa=grouped)
 
 
 # ---- the backward pass ----

@@ -236,7 +236,7 @@ def test_verify_finds_coupling_that_no_graph_shows_and_keeps_running_statistics(
 
 
 @pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
-@pytest.mark.parametrize("name", [name for name in AWKWARD if name != "awkward/embedding_bag"])
+@pytest.mark.parametrize("name", AWKWARD)
 def test_forward_sweeps_through_operations_without_a_rule(name, device):
     case, jacobians = AWKWARD[name]().to(device), reference.jacobians(AWKWARD[name]())
     parameters = reference.trainable(case.model)

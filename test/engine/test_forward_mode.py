@@ -10,6 +10,9 @@ import torch
 from hypothesis import settings
 
 import backjac
+from backjac.engine._torch import _stem, kind_of
+from backjac.engine.graph import kinds, table
+from backjac.engine.graph.registered_calls import RegisteredCall
 
 
 def test_sweeps_agree_with_autograd_on_the_samples_of_pytorch_operator_tests(device):
@@ -27,3 +30,10 @@ def test_where_a_backward_is_not_linear_at_zero(function, device):
     x = torch.tensor([[0.0, 0.5, 1.0], [0.3, 0.1, 0.6]], dtype=torch.float64, device=device)
     expected = torch.stack([torch.autograd.functional.jacobian(function, row) for row in x])
     torch.testing.assert_close(backjac.input_jacobian(function, x, mode="forward"), expected)
+
+
+def test_each_rule_is_named_after_a_node():
+    x = torch.ones(1, requires_grad=True)
+    names = {_stem(name) for name in dir(torch._C._functions)} | {kinds.TARGET, kinds.REBUILT}
+    assert {kind for kind in table._RULES if not kind.endswith(".apply")} - names <= {"MiopenCtcLoss"}  # a recent one
+    assert kind_of(RegisteredCall.apply(x, x).grad_fn) == kinds.REGISTERED_CALL

@@ -10,6 +10,7 @@ from backjac.engine import Linearization
 from backjac.engine.samples import routes
 from backjac.errors import CoupledSamplesError
 from backjac.extensions import BatchL2Grad
+from test.engine.fused_checks import assert_sweeps
 from test.engine.helpers import assert_batch_grad, assert_refused
 from test.zoo import Net
 
@@ -103,6 +104,13 @@ def test_gradients_without_a_probe(name, device, monkeypatch):
         assert_batch_grad(model, model(batch).sin().flatten(1).sum(1))
 
 
+def test_terms_that_cancel_in_place_still_have_their_owner(device):
+    stencil = torch.eye(D, dtype=torch.float64, device=device)
+    stencil = stencil - stencil.roll(1, 1)
+    model, x = model_of(written(lambda m, out, h: out[:, 0].addmm_(m.b(h[:, 1]), stencil)), device)
+    assert_batch_grad(model, model(x).sin().flatten(1).sum(1))
+
+
 def test_what_is_overwritten_may_serve_another_sample(device):
     model, x = model_of(there_and_back, device)
     assert_batch_grad(model, model(x).sin().flatten(1).sum(1))
@@ -192,3 +200,9 @@ def test_embedding_bags(options, device):
         F.softplus(out).sum().backward()
     shares = (jacobians[0] * out.detach().sigmoid().view(12, 1, 1)).view(4, 3, 6, 3).sum(1)
     torch.testing.assert_close(bag.weight.grad_batch, shares)
+
+
+def test_curvature_products_through_an_embedding_bag(device):
+    model = nn.Sequential(nn.EmbeddingBag(6, 3), nn.Tanh(), nn.Linear(3, 2)).to(device, torch.float64)
+    ids = torch.randint(6, (4, 3), device=device)
+    assert_sweeps(model, ids, model[1:](model[0].weight[ids].mean(1)), list(model.parameters()), 1e-10)

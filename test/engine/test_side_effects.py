@@ -54,6 +54,38 @@ def test_a_backward_that_counts_on_running_once(name, device):
     close(stored(model, "diag_ggn_exact"), diagonal)
 
 
+@pytest.mark.parametrize("has_grad", [False, True])
+@pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
+def test_a_backward_that_writes_to_grad_is_refused(has_grad, device):
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(x, gain)
+        return x * gain
+
+    def backward(ctx, g):
+        x, gain = ctx.saved_tensors
+        gain.grad = (g * x).sum(0) if gain.grad is None else gain.grad.add_((g * x).sum(0))
+        return g * gain, None
+
+    gain = nn.Parameter(torch.ones(6, dtype=torch.float64, device=device))
+    model, x, y = mlp(device, layer_of(forward, backward, gain))
+    model[1].gain, gain.grad = gain, torch.ones_like(gain) if has_grad else None
+    with pytest.raises(UnsupportedError, match=r"Custom.*\.grad"), backjac.extract(BatchGrad()):
+        F.cross_entropy(model(x), y).backward()
+    assert gain.grad.tolist() == [1] * 6 if has_grad else gain.grad is None
+
+
+def test_a_function_whose_saved_tensors_can_be_read_only_once_is_refused(device):
+    class Once(torch.autograd.Function):
+        clear_saved_tensors_on_access = True
+        forward = staticmethod(stash)
+        backward = staticmethod(lambda ctx, g: ctx.saved_tensors[0] * g)
+
+    model, x, y = mlp(device, Net(lambda m, x: Once.apply(x)))
+    loss = F.cross_entropy(model(x), y)
+    assert_refused(model, loss, UnsupportedError, "clear_saved_tensors_on_access")
+    loss.backward()
+
+
 def test_outputs_without_a_gradient_get_what_autograd_gives_them(device):
     def forward(ctx, x):
         ctx.mark_non_differentiable(sign := x.sign()[:, :2])

@@ -106,8 +106,8 @@ _add("CopySlices", moves=True)  # any operation in place on a view, most often `
 
 _entrywise = Rule(elementwise=True, broadcasts=EVERY, vmap=True, jvp=jvps.entrywise)
 _add(
-    """Acos Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Digamma Erf Erfc Exp Exp2 Expm1 Floor Lerp Lgamma Log Log10
-    Log1P Log2 Logaddexp NanToNum Pow Reciprocal Round Rsqrt Sgn Sign Sin Sinh Sqrt Tan Xlogy
+    """Acos Addcdiv Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Digamma Erf Erfc Exp Exp2 Expm1 Floor Lerp Lgamma
+    Log Log10 Log1P Log2 Logaddexp NanToNum Pow Reciprocal Round Rsqrt Sgn Sign Sin Sinh Sqrt Tan Xlogy
     EluBackward GeluBackward SigmoidBackward SoftplusBackward TanhBackward ThresholdBackward
     LeakyReluBackward HardtanhBackward NativeDropoutBackward""",
     _entrywise,
@@ -120,7 +120,6 @@ _add("CopyBackwards", _entrywise, vmap=False, direct=direct.Copy, **_LINEAR)
 _add("Mul", _entrywise, direct=direct.Product, linear=_BILINEAR)
 _add("Div", _entrywise, linear=({0},))
 _add("Addcmul", _entrywise, linear=({0, 1}, {0, 2}))
-_add("Addcdiv", _entrywise)
 _add("PreluKernel", _entrywise, linear=_BILINEAR, kinked=True, layer=bindings.prelu)
 _add("Abs Clamp ClampMax ClampMin Maximum Minimum Threshold", _entrywise, **_KINKED)
 _add("Hardshrink Softshrink", _entrywise, vmap=False, **_KINKED)
@@ -146,8 +145,7 @@ _add("LogSoftmax", _along, layer=plain(derivatives.LogSoftmaxDerivatives))
 _add("Cat", _along, moves=True, jvp=jvps.concatenated, **_LINEAR)
 _add("Flip Roll", _along, moves=True, **_LINEAR)
 _add("Cumsum", _along, **_LINEAR)
-_add("Logcumsumexp", _along, vmap=False)
-_add("Cumprod Glu", _along, vmap=False)
+_add("Cumprod Glu Logcumsumexp", _along, vmap=False)
 _add("Sort", _along, **_KINKED)
 _add("Topk", _along, selects=True, **_KINKED)
 _add(

@@ -82,6 +82,8 @@ def by_node(
         (squares,), operand = second[slot], step.input_layouts[slot].shape
         if not torch.equal(moved * moved, squares):
             continue
+        if slot and not step.rule.linear and not moved.all():
+            continue  # in an operation that is not known, terms may have cancelled
         if not exact and [*outputs] == [0] and operand.numel() == moved.numel() == layouts[0].shape.numel():
             in_place = moved.reshape(layouts[0].shape)
             if not (in_place * (in_place - numbers[0])).count_nonzero():
