@@ -15,10 +15,11 @@ from backjac._ranks import Ranks
 from backjac.attribution._own_losses import scales_under_mean
 from backjac.blocks import Block, Moment
 from backjac.engine import Objective, Quantity, compute
-from backjac.errors import BackjacError, CoupledSamplesError
+from backjac.errors import BackjacError, CoupledSamplesError, NonFiniteError
 from backjac.jacobians._arguments import Params, module_of
 from backjac.operators import Operator
 from backjac.operators._model import Model
+from backjac.operators._problem import Options
 from backjac.operators._reduction import Forward, Reduction, Stated
 
 OfBlock = Callable[[Tensor, Block], Tensor]  #: a function of a parameter and its per-sample gradients
@@ -74,7 +75,11 @@ class Losses:
         check_deterministic: bool = True,
         progress: bool = False,
         group: dist.ProcessGroup | None = None,
+        **unknown: Any,
     ) -> None:
+        if unknown:
+            known = ", ".join(Options.__annotations__)
+            raise TypeError(f"There is no argument '{next(iter(unknown))}'. The further options are {known}.")
         if not isinstance(curvature, Operator | None):
             raise TypeError(f"curvature must be an instance from backjac.operators, or None, but got {curvature!r}.")
         if isinstance(model, DistributedDataParallel):
@@ -99,7 +104,7 @@ class Losses:
                 forward, scales = self.model.forward(data), None
                 self._check(forward)
                 if self._reduction.is_mean is None:
-                    self._reduction.denominator(forward)
+                    self._find_reduction(forward)
                 if self._reduction.is_mean is not False:
                     scales = scales_under_mean(forward, self.model.lossfunc, self.model.sample_axis)
             yield Batch(forward.objective, scales)
@@ -114,6 +119,17 @@ class Losses:
                 "loss of its own. If groups of rows are your samples, state them with backjac.per_sample."
             )
         self._largest_checked = max(self._largest_checked, forward.objective.samples)
+
+    def _find_reduction(self, forward: Forward) -> None:
+        try:
+            self._reduction.denominator(forward)
+        except ValueError as error:
+            if forward.loss.isfinite():
+                raise
+            raise NonFiniteError(
+                "The loss of the first batch is NaN or infinite, so it does not show whether it is a sum or a mean. "
+                'Check the data, or pass reduction="sum" or "mean": only the samples at fault then score NaN.'
+            ) from error
 
     def shown(self, batches: Iterable[Any], description: str) -> Iterable[Any]:
         """Behind a progress bar, if one was asked for."""

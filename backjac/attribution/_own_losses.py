@@ -27,7 +27,10 @@ def scales_under_mean(batch: Forward, lossfunc: Callable[..., Tensor], axis: int
     scalars = [step for step in steps if step.operands and step.layouts[0].shape.numel() == 1]
     means = [s for s in scalars if s.kind == "Mean" or _torch.option(s.node, "reduction", None) == _torch.MEAN]
     scales = _common([_scales_of(step, objective) for step in means])
-    if scales is None or any(step.kind == "Div" for step in scalars):
+    divisions = [step for step in scalars if step.kind == "Div"]
+    if batch.loss.isnan() and any(_torch.option(step.node, "other") == 0 for step in divisions):  # a mean over nothing
+        return batch.loss.new_zeros(objective.samples)
+    if scales is None or divisions:
         measured = _measured(batch, lossfunc, axis)
         scales = scales if measured is None else measured
     if scales is None:
@@ -89,12 +92,12 @@ def _measured(batch: Forward, lossfunc: Callable[..., Tensor], axis: int) -> Ten
         own = torch.cat([g.flatten() for g in torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)])
         share = torch.cat([cut(each, sample).flatten() for each in shares])
         own, share = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in (own, share))
-        size = own.abs().sum()
-        scale = size / share.abs().sum()
-        return torch.stack([scale, size, (own - scale * share).abs().sum()]).nan_to_num(0, 0, 0)  # an empty mask: 0/0
+        size, share_size = own.abs().sum(), share.abs().sum()
+        scale = (size / share_size).where(share_size != 0, 0)  # Alone, a sample with an empty mask has the loss 0 / 0.
+        return torch.stack([scale, size, (own - scale * share).abs().sum()])
 
     try:
         scales, sizes, errors = torch.stack([compare(sample) for sample in range(objective.samples)], 1)
     except (RuntimeError, ValueError, IndexError):  # it reads a loss from the model, or its targets cannot be cut
         return None
-    return scales if errors.sum() <= _SLACK * sizes.sum() else None
+    return scales if errors.nansum() <= _SLACK * sizes.nansum() else None

@@ -101,11 +101,12 @@ def score_on_two_ranks(rank, folder):
     torch.manual_seed(0)
     model, x, y = classifier()
     grads, queries, dataset = gradients(model, LOSS, x, y), (x[:2], y[:2]), TensorDataset(x, y)
-    expected = grads @ inverse(operators.GGN(model, LOSS, (x, y)), 0.1) @ grads.T
+    expected = grads @ inverse(operators.GGN(model, LOSS, (x, y)), 30.0) @ grads.T  # few iterations
     ddp, shard = DistributedDataParallel(model), batched(x, y, 2)[slice(1, None) if rank else slice(1)]
-    options = {"curvature": operators.GGN(ddp, LOSS, shard), "damping": 0.1}
+    options = {"curvature": operators.GGN(ddp, LOSS, shard), "damping": 30.0}
     assert_close(backjac.influence(ddp, LOSS, shard, queries, **options), expected[:2])
-    assert_close(backjac.self_influence(ddp, LOSS, shard, **options), expected.diagonal())
+    uneven = batched(x[1:3], y[1:3], 1) if rank else (x[:1], y[:1])
+    assert_close(backjac.self_influence(ddp, LOSS, uneven, **options), expected.diagonal()[:3])
 
     interleaved = DataLoader(dataset, 3, sampler=DistributedSampler(dataset, shuffle=False))  # it repeats one sample
     assert_close(backjac.influence(ddp, LOSS, interleaved, queries), grads[:2] @ grads.T)

@@ -107,6 +107,17 @@ def test_samples_without_labels_keep_their_places_and_score_zero(loss, size):
     assert_close(backjac.influence(model, loss, batched(x, y, size), batched(x, y, size)), grads @ grads.T)
 
 
+@pytest.mark.parametrize("loss", [F.cross_entropy, lambda z, y: F.cross_entropy(z, y, reduction="sum") / len(y)])
+def test_a_sample_that_is_not_finite_scores_nan_and_spares_the_others(loss):
+    model, x, y = classifier()
+    x[2] = torch.nan
+    with pytest.raises(errors.NonFiniteError, match="reduction="):
+        backjac.self_influence(model, loss, (x, y))
+    found = backjac.self_influence(model, loss, (x, y), reduction="mean")
+    torch.testing.assert_close(found, gradients(model, loss, x, y).square().sum(1), equal_nan=True)
+    assert found[2].isnan()
+
+
 def test_a_loss_that_the_model_computes():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=6, n_embd=4, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
@@ -201,6 +212,8 @@ def test_refusals():
         backjac.self_influence(model, loss, (x, y), curvature=elsewhere)
     with pytest.raises(TypeError, match="curvature must be an instance"):
         backjac.self_influence(model, loss, (x, y), curvature=operators.GGN)
+    with pytest.raises(TypeError, match="no argument 'batch_size'"):
+        backjac.self_influence(model, loss, (x, y), batch_size=3)
     with pytest.raises(ValueError, match="damping"):
         backjac.self_influence(model, loss, (x, y), damping=-1.0)
     with pytest.raises(ValueError, match="singular"):

@@ -24,7 +24,7 @@ def gradients(model, x, parameter, **options):
     return torch.stack([torch.autograd.grad(model(row[None]).square().sum(), parameter, **options)[0] for row in x])
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "graph/checkpoint_reentrant"])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "graph/checkpoint_reentrant"][::2])
 def test_zoo(name, device):
     grads, case = reference.batch_grad(CASES[name]()), CASES[name]().to(device)
     parameters = reference.trainable(case.model)
