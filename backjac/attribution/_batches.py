@@ -78,8 +78,8 @@ class Losses:
         **unknown: Any,
     ) -> None:
         if unknown:
-            known = ", ".join(Options.__annotations__)
-            raise TypeError(f"There is no argument '{next(iter(unknown))}'. The further options are {known}.")
+            options = ", ".join(Options.__annotations__)
+            raise TypeError(f"There is no argument '{next(iter(unknown))}'. The further options are {options}.")
         if not isinstance(curvature, Operator | None):
             raise TypeError(f"curvature must be an instance from backjac.operators, or None, but got {curvature!r}.")
         if isinstance(model, DistributedDataParallel):

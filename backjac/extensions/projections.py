@@ -70,9 +70,9 @@ class ProjectedGrad(PerSample):
     attribute = "projected_grad"
 
     def __init__(self, size: int, seed: int = 0) -> None:
-        if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
+        if isinstance(size, bool) or not isinstance(size, int | Integral) or size < 1:
             raise ValueError(f"size must be a positive integer, but got {size!r}.")
-        if not isinstance(seed, Integral):
+        if not isinstance(seed, int | Integral):
             raise TypeError(f"seed must be an integer, but got {seed!r}.")
         self.size, self._projection_seed = int(size), int(seed)  # `seed` is what the sweep starts from
 

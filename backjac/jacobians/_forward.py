@@ -176,7 +176,7 @@ def _padded(rows: Tensor, owners: SampleIndex) -> Tensor:
     """``[N, K, ...]``: each sample's rows in order, then zeros. Not by indexing, which would read as a shared table."""
     table = owners.table(len(rows), rows.device)
     places = table.flatten().argsort()[table.numel() - len(rows) :]
-    return rows.new_zeros(table.numel(), *rows.shape[1:]).index_add(0, places, rows).unflatten(0, table.shape)
+    return rows.new_zeros(table.numel(), *rows.shape[1:]).index_add(0, places, rows).view(*table.shape, *rows.shape[1:])
 
 
 def _stated_samples(tensor: Tensor) -> SampleIndex | None:

@@ -178,7 +178,8 @@ class Tiles:
             index = torch.tensor(samples, device=tensor.device)
             if tensor.layout == torch.strided:
                 return tensor.index_select(axis, index)
-            return tensor.to_sparse_coo().index_select(axis, index).coalesce().to_sparse(layout=tensor.layout)
+            chosen = tensor.to_sparse(layout=torch.sparse_coo).index_select(axis, index)
+            return chosen.coalesce().to_sparse(layout=tensor.layout)
 
         def part(argument: Any) -> Any:
             if argument is self.call.x and type(argument) in (tuple, list, dict):  # several inputs

@@ -162,6 +162,16 @@ def test_a_batch_in_an_object_of_its_own_kind():
     assert max(backjac.verify(wrapped, F.mse_loss, batch, randn(3, 2)).values()) < 1e-12
 
 
+def test_packed_sequences():
+    model = Model(lambda rnn, packed: rnn(packed)[1][0], nn.GRU(3, 4))
+    packed = nn.utils.rnn.pack_sequence([randn(2, 3), randn(4, 3), randn(3, 3)], enforce_sorted=False)
+    expected = flat_jacobian(model, model(packed))
+    assert_close(backjac.ntk(model, packed), kernel(expected, expected))
+    assert max(backjac.verify(model, F.mse_loss, packed, randn(3, 2)).values()) < 1e-12
+    (full,) = rows_of(model(packed._replace(data=packed.data.requires_grad_())), [packed.data])
+    assert_close(backjac.input_jacobian(model, packed).data, full.sum(0).movedim(0, 1))
+
+
 def test_the_kernel_between_two_batches_of_graphs():
     (model, first), (_, second) = graphs(2, 4, 3), graphs(5, 1)
     expected = kernel(*(flat_jacobian(model, model(*inputs)) for inputs in (first, second)))
