@@ -143,6 +143,7 @@ class GradientHooks:
                 weight, parameter = sizes.input_layouts[position][slot], sizes.layouts[instruction.operands[slot][0]][0]
                 is_whole = len(weight.shape) > 1 and weight.shape.numel() == parameter.shape.numel()
                 work = is_whole and weight.shape.numel() * output.shape.numel() // output.shape[1]
-                if is_whole and work >= WORTH_SPARING[output.device.type == "cpu"]:
+                is_only_use = program.consumers[instruction.operands[slot][0]] == 1  # or the uses are reduced together
+                if is_whole and is_only_use and work >= WORTH_SPARING[output.device.type == "cpu"]:
                     found[position] = slot
         return found
