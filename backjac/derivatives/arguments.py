@@ -64,11 +64,11 @@ class Argument(Generic[T]):
         return value  # type: ignore[no-any-return]
 
 
-def saved(name: str, default: Any = ...) -> Argument[Any]:
+def saved(name: str, default: Any = ...) -> Argument[Tensor]:
     """An argument that the node saves as the tensor ``name``."""
     return Argument(lambda call: call.tensor(name), default)
 
 
-def unsaved(role: str, default: Any = ...) -> Argument[Any]:
+def unsaved(role: str, default: Any = ...) -> Argument[Tensor]:
     """An operand of which only the shape matters."""
     return Argument(lambda call: call.operand(role), default)

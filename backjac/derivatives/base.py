@@ -138,7 +138,7 @@ class Derivatives:
 
     def param_block(self, name: str, mat: Tensor) -> Block:
         """The per-row products ``[V, N, *p.shape]`` as a block: factored, if the class knows how."""
-        if method := _block_method(type(self), name):
+        if method := _block_method(type(self), name):  # type: ignore[arg-type]
             return getattr(self, method)(mat)  # type: ignore[no-any-return]
         return DenseBlock(self.param_jac_t_mat_prod(name, mat, sum_batch=False))
 

@@ -52,7 +52,7 @@ class _SlidingDerivatives(AffineDerivatives):
     """The geometry and the two maps that both kinds of convolution share."""
 
     # The node of a convolution's backward pass is a convolution too, of the gradient that came in.
-    input = Argument(lambda call: call.tensor("grad_output" if call.saves("grad_output") else "input"))
+    input = Argument[Tensor](lambda call: call.tensor("grad_output" if call.saves("grad_output") else "input"))
     weight, groups, padding_mode = saved("weight"), Argument[int](), Argument(lambda _: "zeros")
     stride, padding, dilation = Argument[tuple[int, ...]](), Argument[Any](), Argument[tuple[int, ...]]()
 

@@ -21,7 +21,7 @@ _MEAN, _MAX = 1, 2  # how ATen writes the modes of a bag
 class EmbeddingDerivatives(Derivatives):
     """``y = W[x]``. As in PyTorch's backward pass, the row ``padding_idx`` counts as a constant."""
 
-    input = Argument(lambda call: call.tensor("indices").flatten())
+    input = Argument[Tensor](lambda call: call.tensor("indices").flatten())
     weight, padding_idx, scale_grad_by_freq = unsaved("weight"), Argument[int | None](), Argument[bool]()
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class EmbeddingDerivatives(Derivatives):
 
 
 def _table_rows(call: SavedCall) -> Tensor:
-    table = call.operand("weight")
+    table: Tensor = call.operand("weight")
     indices: Tensor = call.tensor("indices")[0] if call.saves("indices") else call.tensor("index")
     return indices.to(table.device, torch.long).flatten() % table.shape[0]
 
@@ -88,7 +88,7 @@ class IndexedTableDerivatives(EmbeddingDerivatives):
     """``table[indices]``: a lookup in a table whose entries are flattened."""
 
     input = Argument(_table_rows)
-    weight = Argument(lambda call: call.operand("weight").reshape(len(call.operand("weight")), call.shape[1]))
+    weight = Argument[Tensor](lambda call: call.operand("weight").reshape(len(call.operand("weight")), call.shape[1]))
     padding_idx, scale_grad_by_freq = Argument[int | None](lambda _: None), Argument[bool](lambda _: False)
 
 
@@ -96,7 +96,9 @@ class EmbeddingBagDerivatives(Derivatives):
     """``y[b] = Σ_t c[b, t] W[x[b, t]]``: a sum, mean or maximum. Its input is ``per_sample_weights``."""
 
     input = saved("per_sample_weights")
-    weight = Argument(lambda call: call.operand("weight") if call.operand("input") is None else call.tensor("weight"))
+    weight = Argument[Tensor](
+        lambda call: call.operand("weight") if call.operand("input") is None else call.tensor("weight")
+    )
     indices, offsets, winners = saved("indices"), saved("offsets"), saved("result3")
     mode, padding_idx = Argument[int](), Argument[int]()
 
@@ -135,4 +137,4 @@ class EmbeddingBagDerivatives(Derivatives):
             return (taken & (taken.cumsum(1) == 1)).to(self.output.dtype)  # a row may stand twice in a bag
         if self.mode == _MEAN:
             return taken.to(self.output.dtype) / taken.sum(1, keepdim=True).clamp(min=1)
-        return taken.to(self.output.dtype) if self.input is None else self.input[places, None] * taken  # type: ignore[no-any-return]
+        return taken.to(self.output.dtype) if self.input is None else self.input[places, None] * taken

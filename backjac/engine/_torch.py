@@ -32,7 +32,7 @@ MEAN = 1  # how ATen writes reduction="mean"
 _C: Any = torch._C
 _autograd: Any = torch.autograd
 
-AccumulateGrad: type = _C._functions.AccumulateGrad  #: the node of a leaf, which it holds as ``variable``
+AccumulateGrad: Any = _C._functions.AccumulateGrad  #: the node of a leaf, which it holds as ``variable``
 
 
 class Layout(NamedTuple):
@@ -158,7 +158,7 @@ _CUSTOM_ATTRIBUTES = {"tensors": ("_raw_saved_tensors", "saved_tensors")}
 
 def _tensor_names(node: Node) -> dict[str, tuple[str, str]]:
     if not isinstance(node, BackwardCFunction):
-        return _tensor_attributes(type(node))
+        return _tensor_attributes(type(node))  # type: ignore[arg-type]
     if getattr(node._forward_cls, "clear_saved_tensors_on_access", False):  # type: ignore[attr-defined]
         raise UnsupportedError(
             f"{kind_of(node)} lets its saved tensors be read only once, and backjac reads them too. "
@@ -371,7 +371,7 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first call would import the compiler
 
-    def push(self) -> None:
+    def push(self) -> None:  # type: ignore[override]
         _C._push_on_torch_dispatch_stack(self)
 
     def pop(self) -> None:

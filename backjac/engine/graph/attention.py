@@ -34,7 +34,7 @@ class Attention(Operation):
             _VALUE: lambda: self._by_shared_head(self._dropped(self._weights).mT @ u, _VALUE),
             _MASK: lambda: scores,
         }
-        return {slot: formulas[slot]() for slot in slots}  # type: ignore[no-untyped-call]
+        return {slot: formulas[slot]() for slot in slots}
 
     def jvp(self, stacks: Stacks) -> Stacks:
         query, key, value = self._operands

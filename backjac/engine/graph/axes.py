@@ -10,7 +10,7 @@ Found = int | NoAxis
 
 
 def _kept(at: Axis, is_kept: bool) -> Found:
-    return at.index if is_kept else NoAxis.UNKNOWN
+    return at.number if is_kept else NoAxis.UNKNOWN
 
 
 def _dims(at: Axis) -> set[int]:
@@ -22,21 +22,21 @@ def _dims(at: Axis) -> set[int]:
 
 def sliced(at: Axis) -> Found:
     """If the sizes agree, a slice took the whole axis."""
-    return at.index
+    return at.number
 
 
 def permuted(at: Axis) -> Found:
-    return int(option(at.step.node, "dims")[at.index] % at.rank)
+    return int(option(at.step.node, "dims")[at.number] % at.rank)
 
 
 def transposed(at: Axis) -> Found:
     first, second = option(at.step.node, "dim0", 0) % at.rank, option(at.step.node, "dim1", -1) % at.rank
-    return int({first: second, second: first}.get(at.index, at.index))
+    return int({first: second, second: first}.get(at.number, at.number))
 
 
 def along_dim(at: Axis) -> Found:
     """The step acts along ``dim``, and keeps the other axes where they are."""
-    return _kept(at, at.index < at.operand_rank and at.index not in _dims(at))
+    return _kept(at, at.number < at.operand_rank and at.number not in _dims(at))
 
 
 def reduced(at: Axis) -> Found:
@@ -44,55 +44,55 @@ def reduced(at: Axis) -> Found:
     if at.rank >= at.operand_rank:
         return along_dim(at)
     dims = _dims(at)
-    return [kept for kept in range(at.operand_rank) if kept not in dims][at.index]
+    return [kept for kept in range(at.operand_rank) if kept not in dims][at.number]
 
 
 def stacked(at: Axis) -> Found:
     dim = option(at.step.node, "dim") % at.rank
-    return NoAxis.UNKNOWN if at.index == dim else at.index - (at.index > dim)
+    return NoAxis.UNKNOWN if at.number == dim else at.number - (at.number > dim)
 
 
 def padded(at: Axis) -> Found:
-    return _kept(at, not any(option(at.step.node, "pad")[2 * (at.rank - 1 - at.index) :][:2]))
+    return _kept(at, not any(option(at.step.node, "pad")[2 * (at.rank - 1 - at.number) :][:2]))
 
 
 def indexed(at: Axis) -> Found:
     """``x[:, indices]`` keeps the axes before its indices."""
-    return _kept(at, at.index < untouched_axes(at.step.node))
+    return _kept(at, at.number < untouched_axes(at.step.node))
 
 
 def added_along_dim(at: Axis) -> Found:
     """The second operand is added into the first, whose entries stay where they are."""
-    return along_dim(at) if at.slot else at.index
+    return along_dim(at) if at.slot else at.number
 
 
 def backward_rows(at: Axis) -> Found:
     """The backward pass of a layer with independent rows, if only its gradient by the input is used."""
-    return _kept(at, at.index == 0 and at.slot < 2 and at.step.used <= {0})
+    return _kept(at, at.number == 0 and at.slot < 2 and at.step.used <= {0})
 
 
 def matrix_product(at: Axis) -> Found:
     left = at.slot == len(at.step.inputs) - 2
-    return NoAxis.FACTOR if at.index == (at.rank - 1 if left else at.rank - 2) else at.index
+    return NoAxis.FACTOR if at.number == (at.rank - 1 if left else at.rank - 2) else at.number
 
 
 def rows(at: Axis) -> Found:
     """The rows on axis 0 of the first operand are independent."""
-    return _kept(at, at.index == 0 and at.slot == 0)
+    return _kept(at, at.number == 0 and at.slot == 0)
 
 
 def grouped_rows(at: Axis) -> Found:
     """Of a grouped product, the form whose rows each meet one of several matrices."""
-    return _kept(at, at.index == 0 and at.slot == 0 and at.rank == at.operand_rank == 2)
+    return _kept(at, at.number == 0 and at.slot == 0 and at.rank == at.operand_rank == 2)
 
 
 def registered_rows(at: Axis) -> Found:
     """The same for a registered layer, whose input is its second operand."""
-    return _kept(at, at.index == 0 and at.slot == 1)
+    return _kept(at, at.number == 0 and at.slot == 1)
 
 
 def trailing_norm(at: Axis) -> Found:
-    return _kept(at, at.slot == 0 and at.index < at.rank - len(option(at.step.node, "normalized_shape")))
+    return _kept(at, at.slot == 0 and at.number < at.rank - len(option(at.step.node, "normalized_shape")))
 
 
 def trailing_norm_backward(at: Axis) -> Found:
@@ -100,14 +100,14 @@ def trailing_norm_backward(at: Axis) -> Found:
 
 
 def batch_norm_backward(at: Axis) -> Found:
-    return _kept(at, at.slot < 2 and at.step.used <= {0} and (at.index == 1 or not option(at.step.node, "train")))
+    return _kept(at, at.slot < 2 and at.step.used <= {0} and (at.number == 1 or not option(at.step.node, "train")))
 
 
 def batch_norm(at: Axis) -> Found:
     if at.slot == 0:
-        return at.index
-    return 0 if at.index == 1 else NoAxis.UNKNOWN  # InstanceNorm folds its samples into the channels
+        return at.number
+    return 0 if at.number == 1 else NoAxis.UNKNOWN  # InstanceNorm folds its samples into the channels
 
 
 def attention(at: Axis) -> Found:
-    return _kept(at, at.slot < 3 and at.index == 0)
+    return _kept(at, at.slot < 3 and at.number == 0)

@@ -56,11 +56,11 @@ class NoAxis(enum.Enum):
 
 
 class Axis(NamedTuple):
-    """The question to an axis rule: where does the operand in ``slot`` have the output's axis ``index``?"""
+    """The question to an axis rule: where does the operand in ``slot`` have the output's axis ``number``?"""
 
     step: Call
     slot: int
-    index: int
+    number: int
     rank: int
     operand_rank: int
 

@@ -115,7 +115,7 @@ class _Walk(dict[Edge, Source | None]):
         elif outputs := fused.rebuild(node, rule, self._plain):
             self._types[number], self._outside = _stand_in(kinds.REBUILT, saves=True), set(node.next_functions)
             return [_torch.edge_of(output) for output in outputs]
-        return rule.edges(node) if rule.edges else node.next_functions  # type: ignore[no-any-return]
+        return rule.edges(node) if rule.edges else node.next_functions
 
 
 _TYPES: dict[type | str, NodeType] = {}

@@ -47,8 +47,8 @@ def split(
         if stack.shape != stacks[0].shape:
             blocks |= _one_by_one(operation, stacks, owners, [slot])
         elif how is Split.BIAS:
-            by_row = stack.reshape(len(stack), -1, 1, stack.shape[-1])
-            blocks[slot] = _rows(owners[0], by_row.shape[1], stack.shape[1:].numel()).gather(BiasBlock(by_row))
+            rowwise = stack.reshape(len(stack), -1, 1, stack.shape[-1])
+            blocks[slot] = _rows(owners[0], rowwise.shape[1], stack.shape[1:].numel()).gather(BiasBlock(rowwise))
         else:
             blocks[slot] = _broadcast(stack, owners[0], operation.inputs[slot].shape)
     return blocks
