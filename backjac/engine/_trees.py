@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
@@ -44,8 +43,9 @@ def _parts(tree: Any) -> Mapping[Any, Any]:
         return dict(enumerate(tree))
     if isinstance(tree, Mapping):
         return tree
-    if _is_probabilistic(tree):  # a transform holds its inverse weakly
-        return {name: None if isinstance(part, weakref.ref) else part for name, part in vars(tree).items()}
+    if _is_probabilistic(tree):  # a transform caches its inverse, which refers back to it
+        caches_inverse = isinstance(tree, Transform) and type(tree).__name__ != "_InverseTransform"
+        return {**vars(tree), "_inv": None} if caches_inverse else vars(tree)
     if dataclasses.is_dataclass(tree):
         return {field.name: getattr(tree, field.name, None) for field in dataclasses.fields(tree)}
     return {}

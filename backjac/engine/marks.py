@@ -230,7 +230,7 @@ def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
     """Mark every tensor of a module's ``result`` that is no scalar. ``label`` is a key and a value for its node."""
     outermost = call.parent is None
     structures: list[Any] = instances_in(result, (Distribution, PackedSequence))
-    owners: dict[int, SampleIndex | str] = {}
+    owners: dict[int, SampleIndex] = {}
     normalized: set[int] = set()
     for structure in structures:
         if isinstance(structure, PackedSequence):
@@ -238,12 +238,6 @@ def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
             continue
         if outermost:
             broadcast_parts(structure)
-        shape, axis = structure.batch_shape, call.batch_dim
-        for tensor in tensors_in(structure):
-            if not shape or tensor.shape[: len(shape)] != shape or not -len(shape) <= axis < max(1, len(shape)):
-                owners[id(tensor)] = f"A part of the model's {type(structure).__name__} has no sample axis"
-            elif axis < 0:
-                owners[id(tensor)] = SampleIndex.along(tensor.shape, axis % len(shape))
         normalized.update(id(vars(each).get("logits")) for each in instances_in(structure, Categorical))
     tensors = tensors_in(result)
     if type(call.module()) in (nn.RNN, nn.GRU, nn.LSTM):  # whatever batch_first is, its states are [layers, N, width]

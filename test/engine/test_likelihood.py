@@ -200,10 +200,14 @@ def test_a_distribution_with_parts_that_all_samples_share(name, samples, device)
     assert_batch_grad(model, -marked.reshape(samples, -1).sum(1))
 
 
-def test_a_distribution_without_a_batch_is_refused(device):
-    model = backjac.extend(policy(device, lambda z, s: (z, D.Categorical(logits=s))))
-    z, prior = model(randn(device, 4, 3))
-    assert_refused(model, z.sum() + prior.entropy(), errors.BatchError, "Categorical has no sample axis")
+def test_a_distribution_without_a_batch_has_its_samples_on_axis_0(device):
+    model, x = backjac.extend(policy(device, lambda z, _: D.Independent(D.Normal(z, 1.0), 2))), randn(device, 5, 3)
+    distribution, y = model(x), randn(device, 5, 4)
+    assert_batch_grad(model, distribution.base_dist.log_prob(y).sum(1), distribution.log_prob(y))
+    model.fn = lambda m, x: (m.net(x), D.Categorical(logits=m.log_std))
+    z, prior = model(x[:4])
+    with pytest.warns(errors.AmbiguityWarning, match="parameters alone"), backjac.extract(ext.BatchGrad()):
+        (z.sum() + prior.entropy()).backward()
 
 
 @pytest.mark.parametrize(
@@ -224,6 +228,23 @@ def test_the_default_under_a_negative_log_likelihood(head, device):
         expected = fisher(model, lambda: model(x[mask > 0]))
     loss = lambda: -(model(x).log_prob(y).reshape(5, -1).sum(1) * mask).sum() / 3  # noqa: E731
     assert near(extracted(model, loss, sampled()), scaled(expected, 1 / 3))
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda z, _: D.Beta(z[:, 0].exp() + 1, z[:, 1].exp() + 1),
+        lambda z, _: D.Gumbel(z[:, 0], z[:, 1].exp()),
+        lambda z, _: D.LogNormal(z[:, 0], z[:, 1].exp()),
+        lambda z, _: D.Weibull(z[:, 0].exp(), z[:, 1].exp()),
+        lambda z, _: D.StudentT(3.0, z[:, 0], z[:, 1].exp()),
+        lambda z, _: D.MixtureSameFamily(D.Categorical(logits=z[:, :2]), D.Normal(z[:, 2:], 1.0)),
+    ],
+)
+def test_the_default_is_found_for_composed_distributions(head, device):
+    model, x = policy(device, head), randn(device, 5, 3)
+    y, asked = model(x).sample(), [sampled(each, 2, torch.Generator().manual_seed(0)) for each in (None, lambda d: d)]
+    assert_same(*(extracted(model, lambda: -model(x).log_prob(y).mean(), extension) for extension in asked))
 
 
 def test_any_other_loss_of_a_distribution_keeps_its_ggn(device):

@@ -135,6 +135,17 @@ def test_parameters_of_a_model_that_was_not_called(clone, device):
     assert_batch_grad(model, model.forward(x).sin().sum(1))
 
 
+@pytest.mark.parametrize("kind", [optim.KFAC, optim.DiagonalNewton])
+def test_an_optimizer_warns_of_a_parameter_beside_the_modules_that_were_called(kind, device):
+    model, x, _ = with_table(device, 5)
+    before = model.t.detach().clone()
+    with contextlib.closing(kind(model)) as optimizer:
+        with pytest.warns(errors.AmbiguityWarning, match=r"'t' past.*model\(x\)"):
+            (model.head(x) * model.t).square().mean().backward()
+        optimizer.step()
+    assert not torch.equal(before, model.t)
+
+
 def test_a_head_used_as_a_function_is_refused_or_stated(device):
     model, x, y = mlp(device)
     logits = lambda: F.linear(model[0](x), model[2].weight, model[2].bias)  # noqa: E731

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
@@ -12,7 +13,7 @@ from backjac.engine import _torch
 from backjac.engine._torch import Edge, Node
 from backjac.engine.backward import outputs as rows
 from backjac.engine.backward.outputs import batch_among as batch_among
-from backjac.engine.backward.penalties import check_penalties
+from backjac.engine.backward.penalties import bypasses, check_penalties
 from backjac.engine.backward.terms import Summands, couples_samples
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import walk
@@ -20,7 +21,7 @@ from backjac.engine.hooks import recorded_models
 from backjac.engine.marks import LOSS, OUTPUTS, Call, Output, Statement, marks_on, statements
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
 from backjac.engine.samples.sample_index import SampleIndex
-from backjac.errors import BatchError, CoupledSamplesError, UnsupportedError
+from backjac.errors import AmbiguityWarning, BatchError, CoupledSamplesError, UnsupportedError
 
 
 class Objective:
@@ -50,7 +51,7 @@ class Objective:
         self.roots, self.grads = [_torch.edge_of(root) for root in roots], list(grads)
         self._jacobians: dict[tuple[tuple[Edge, ...], bool, bool], SampleJacobian] = {}
         self._stated = rows.following_a_statement(self.nodes) if len(statements) else set()
-        self._joins_batches = self._through_losses = False
+        self._for_curvature_alone = self._through_losses = False
         self.marks, self.loss_nodes = self._find_outputs()
         if not self.marks:  # the model may return its loss beside outputs that the loss was not computed from
             self._through_losses = True
@@ -93,8 +94,11 @@ class Objective:
         return fresh
 
     def join_batches(self) -> None:
-        """Let outputs of differing batch sizes be one batch, which suits a sum over samples. Call it first."""
-        self._joins_batches = True
+        """Let outputs of differing batch sizes be one batch, as suits an optimizer's curvature. Call it first.
+
+        A parameter beside the modules that were called is then left out with a warning, if the loss reads it.
+        """
+        self._for_curvature_alone = True
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -127,12 +131,28 @@ class Objective:
         losses = {mark.call.module() for node in self.loss_nodes if (mark := node.metadata.get(LOSS))}
         candidates = (model for model in recorded_models() if model not in losses and self._accepts(model))
         holders = [model for model in candidates if any(parameter in strays for parameter in model.parameters())]
+        if self._for_curvature_alone and self._warns_of_strays(holders, strays):
+            return called
         parts = {part for model in holders for part in model.modules() if part is not model}
         models = [model for model in dict.fromkeys(holders + called) if model not in parts]
         if not models and isinstance(statement := next(iter(self.marks.values())).call, Statement):
             statement.stand_in = nn.ParameterList(strays)
             return [statement.stand_in] if self._accepts(statement.stand_in) else []
         return models
+
+    def _warns_of_strays(self, holders: Sequence[nn.Module], strays: Collection[Tensor]) -> bool:
+        """An optimizer can go on without the curvature of a parameter that only the loss reads, as a ``log_std``."""
+        leaves = _leaves_among(self.loss_nodes)
+        named = (pair for model in holders for pair in model.named_parameters())
+        read = {name: leaves[p] for name, p in named if p in strays and p in leaves}
+        for bypass in bypasses(self.roots, list(self.outputs), read) if read else ():
+            message = (
+                f"The loss reads parameter '{bypass.parameter}' past the outputs of the modules that were called, so "
+                "its curvature is not measured. Use it in the model's forward, and call the model as model(x)."
+            )
+            warnings.warn(message, AmbiguityWarning, stacklevel=2)
+            return True
+        return False
 
     @functools.cached_property
     def _called_parameters(self) -> dict[nn.Module, dict[str, Tensor]]:
@@ -162,7 +182,7 @@ class Objective:
         if len({each.samples for each in owners.values()}) > 1 and not self._stated:
             owners = rows.unfolded(owners, {length for call in self.calls for length in call.lengths})
         owners = rows.with_common_size(owners) if owners else owners
-        return rows.joined(owners) if self._joins_batches else owners
+        return rows.joined(owners) if self._for_curvature_alone else owners
 
     @functools.cached_property
     def samples(self) -> int:
@@ -202,7 +222,7 @@ class Objective:
         """Raise unless every term that depends on the data passes through outputs with one batch size."""
         _ = self.samples, self.penalized
         self._loss.graph.check_intact()
-        if not self._joins_batches:
+        if not self._for_curvature_alone:
             rows.warn_of_doubtful_rows(self.marks, self.samples, lambda: self.couples_samples)
 
     @functools.cached_property
