@@ -111,7 +111,7 @@ class Subsampled(Extension):
         if subsampling is None:
             return
         given = _plain(subsampling)
-        entries = [_plain(each) for each in given] if isinstance(given, Iterable) else [None]
+        entries: list[Any] = [_plain(each) for each in given] if isinstance(given, Iterable) else [None]
         if all(isinstance(each, bool) for each in entries):
             self.subsampling, self._mask_length = [index for index, each in enumerate(entries) if each], len(entries)
         elif all(hasattr(each, "__index__") and not isinstance(each, bool) for each in entries):
