@@ -1,6 +1,7 @@
 """The kernels that only CUDA runs, against a float64 twin on the CPU. Run with ``make test DEVICE=cuda``."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -12,9 +13,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import backjac
-from backjac.errors import UnsupportedError
-from backjac.extensions import KFAC, BatchGrad, DiagGGNExact
-from backjac.operators import GGN
+from backjac.errors import ConvergenceWarning, UnsupportedError
+from backjac.extensions import KFAC, BatchGrad, DiagGGNExact, DiagGGNMC, DiagHessianMC
+from backjac.operators import GGN, Fisher
 from test.engine import fused_checks
 from test.engine.fused_checks import assert_near, assert_sweeps, half_squares, jacobian, trainable
 from test.zoo import Net
@@ -251,3 +252,54 @@ def test_columns_folded_into_a_batch_beyond_the_limit_on_blocks(device):
         return torch.cat([p.diag_ggn_exact.flatten() for p in model.parameters()])
 
     assert_near(diagonal(x), sum(map(diagonal, x.chunk(4))), 1e-9)
+
+
+def test_tf32_is_neither_an_error_nor_coupling(device):
+    """cuDNN rounds float32 to 10 bits by default."""
+    layers = nn.Conv2d(32, 32, 3, padding=1), nn.Tanh(), nn.Conv2d(32, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model, loss = nn.Sequential(*layers).to(device), nn.CrossEntropyLoss()
+    x, y = torch.randn(8, 32, 8, 8, device=device), torch.randint(8, (8,), device=device)
+    lstm = Net(lambda m, x: m.rnn(x)[0][:, -1], rnn=nn.LSTM(64, 64, 2, batch_first=True)).to(device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True), warnings.catch_warnings():
+        warnings.simplefilter("error", ConvergenceWarning)
+        backjac.verify(lstm, loss, 3 * torch.randn(8, 6, 64, device=device), y)
+        assert_near(backjac.ntk(model, x, tile_size=3, kind="trace"), backjac.ntk(model, x, kind="trace"), 1e-2)
+        ggn = GGN(model, loss, (x, y))
+        right_side = ggn @ torch.randn(ggn.shape[0], device=device)
+        solution = ggn.solve(right_side, 0.05, max_iter=60)
+        assert_near(ggn @ solution + 0.05 * solution, right_side, 1e-2)
+
+
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_generators_on_either_device_with_cuda_as_the_default(on_cpu, device):
+    def sampled():
+        generator = torch.Generator("cpu" if on_cpu else device).manual_seed(0)
+        with backjac.extract(
+            DiagGGNMC(generator=generator), KFAC(generator=generator), DiagHessianMC(generator=generator)
+        ):
+            F.cross_entropy(model(x), y).backward()
+        fisher = Fisher(model, nn.CrossEntropyLoss(), (x, y), kind="sampled", generator=generator)
+        return model[0].weight.diag_ggn_mc.clone(), fisher @ torch.ones(67)
+
+    with torch.device(device):
+        model = backjac.extend(nn.Sequential(nn.Linear(4, 8), nn.Softsign(), nn.Linear(8, 3)))
+        x, y = torch.randn(6, 4), torch.randint(3, (6,))
+        torch.testing.assert_close(sampled(), sampled())
+
+
+def test_kfac_moves_under_float16_and_a_scaler_as_it_does_without(device):
+    start = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3)).to(device)
+    x, y, moves = torch.randn(64, 8, device=device), torch.randint(3, (64,), device=device), []
+    for mixed in (True, False):
+        model, scaler = copy.deepcopy(start), torch.amp.GradScaler(device.type, enabled=mixed)
+        optimizer = backjac.optim.KFAC(model, fisher="exact")
+        for _ in range(3):
+            optimizer.zero_grad()
+            with torch.autocast(device.type, torch.float16, enabled=mixed):
+                loss = F.cross_entropy(model(x), y)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        optimizer.close()
+        moves.append(torch.cat([(p - q).flatten() for p, q in zip(model.parameters(), start.parameters())]))
+    assert_near(*moves, 5e-2)
