@@ -31,8 +31,6 @@ from backjac.optim._stacks import State, stacked
 Job = tuple[Tensor, float, float | None]
 """A factor, its mean eigenvalue, and the multiple of that to damp it by; None asks for its eigenvectors."""
 
-_LEAST_DAMPING = 1e-3
-
 _RETRY_SHIFTS = (0.0, 1e-6, 1e-4, 1e-2)
 """What is added to a normalised factor, in float64, after its decomposition has failed."""
 
@@ -87,32 +85,35 @@ def own_dampings(state: State) -> list[float]:
     return state.get("dampings") or [0.1 if factor.dim() == 2 else 1.0 for factor in state["factors"]]
 
 
-def cross_validate(states: Sequence[State], batches: Sequence[Sequence[Tensor]]) -> None:
+def cross_validate(states: Sequence[State], batches: Sequence[Sequence[Tensor]], least: float) -> None:
     """Adapt each dense factor's damping to how well it predicted the factors of a new batch.
 
     With P the damped inverse, ``tr(P new) / tr(P old)`` is about 1 if the old factor was right, once both have the same
-    trace. It is large if the new batch has weight in directions that the old factor took to be flat, as happens with
-    few samples or a model that changes fast. The damping seeks a ratio of 1.3.
+    trace. It is large if the batch has weight in directions that the old factor took to be flat. The damping seeks a
+    ratio of 1.3. It exceeds 0.1 only where a batch has few rows for the factor's size, since it does not help against
+    the other cause, a model that has changed.
+
+    Args:
+        states: Those of the measured parameters.
+        batches: For each, its `Factors.summands`.
+        least: The lower limit.
     """
     places, terms = [], []
-    for state, batch in zip(states, batches):
+    for state, (counts, *batch) in zip(states, batches):
         if len(state.get("inverses", ())) != 2 or [f.shape for f in state["factors"]] != [f.shape for f in batch]:
             continue
+        rows = counts.max()
         for axis, (inverse, old, new) in enumerate(zip(state["inverses"], state["factors"], batch)):
             if inverse.dim() == 2:
                 places.append((state, axis))
-                terms += [
-                    inverse.flatten() @ new.flatten(),
-                    new.trace(),
-                    inverse.flatten() @ old.flatten(),
-                    old.trace(),
-                ]
-    if not terms:
-        return
-    for (state, axis), (new, new_trace, old, old_trace) in zip(places, _read(terms).view(-1, 4).tolist()):
-        if min(new, new_trace, old, old_trace) > 0 and math.isfinite(ratio := new / old * old_trace / new_trace):
+                terms += [rows, new.trace(), old.trace(), *(inverse.flatten() @ each.flatten() for each in (new, old))]
+    for (state, axis), figures in zip(places, _read(terms).view(-1, 5).tolist() if terms else []):
+        rows, new_trace, old_trace, new_weight, old_weight = figures
+        if all(0 < figure < math.inf for figure in figures):
+            ratio = new_weight / old_weight * old_trace / new_trace
+            most = min(max(0.3 * len(state["factors"][axis]) / rows, 0.1), 1.0)
             dampings = state["dampings"] = own_dampings(state)
-            dampings[axis] = min(max(dampings[axis] * min(max(ratio / 1.3, 0.5), 2) ** 2, _LEAST_DAMPING), 1.0)
+            dampings[axis] = min(max(dampings[axis] * min(max(ratio / 1.3, 0.5), 2) ** 2, least), most)
 
 
 def _read(scalars: Sequence[Tensor]) -> Tensor:

@@ -214,8 +214,9 @@ class KFAC(ObservingOptimizer):
             trace = float(shared["loss_trace"][0])
             shared["loss_unit"] = min(max(shared["loss_unit"], trace), 10 * trace)
         if shared["own_damping"]:
-            batches = [summands[1:3] for summands in sums.values()]
-            cross_validate([self.state[parameters[index]] for index in sums], batches)
+            # Damping mostly holds back noise, and wide bounds show that there is little of it.
+            least = 0.03 / min(shared["widening"], _trust.MOST) ** 2
+            cross_validate([self.state[parameters[index]] for index in sums], list(sums.values()), least)
         fresh = False
         for index, summands in sums.items():
             fresh |= absorb(self.state[parameters[index]], parameters[index], summands, excess, shared["factor_decay"])

@@ -11,7 +11,7 @@ import torch
 from benchmarks.optim import problems, race, report
 
 NETWORKS = [*problems.HELD_OUT, "fashion", *problems.TUNING]
-MODULES = ["nist", "poisson"]
+MODULES = ["nist", "poisson", "roofline"]
 RIVALS = [*race.OURS, *race.PEERS]
 
 
