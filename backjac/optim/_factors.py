@@ -122,6 +122,7 @@ def absorb(state: dict[str, Any], parameter: Tensor, summands: list[Tensor], exc
         if len(factors) == 2:
             state["input_axis"] = int(counts.argmax())
             state.setdefault("initial_size", float(widened(parameter).square().mean().sqrt()))
+    state["is_bfloat16"] = parameter.dtype == torch.bfloat16
     average_in(state, "factors", factors, decay)
     if len(rest) > len(counts):
         average_in(state, "moments", [rest[-1] / excess], decay)

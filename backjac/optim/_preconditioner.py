@@ -9,6 +9,7 @@ factor counts as a product with the number 1. Without a λ, each factor has a mu
 | factors | The running factors. A 1-D factor is a diagonal |
 | dampings | Each factor's own multiple, once it has been adapted |
 | inverses | K-FAC: the inverse of each damped factor |
+| roots | K-FAC on bfloat16 weights: in bfloat16, a matrix R for each inverse ``RᵀR`` |
 | bases | EKFAC: each factor's eigenvectors, or None for a diagonal |
 | moments | EKFAC: the running second moments in that basis |
 | shifts | EKFAC: what factored damping adds to each of them |
@@ -76,7 +77,11 @@ def refresh(states: Sequence[State], damping: float | None, eigen: bool, ranks: 
         if eigen and len(mean) == 2:
             _change_basis(state, own, mean, shift)
         else:
-            state["inverses"] = own
+            state["inverses"] = [root.mT @ root if root.dim() == 2 else root.square() for root in own]
+            state.pop("roots", None)
+            # A rounded inverse would be indefinite. Rounded roots err about as much as such weights' gradients do.
+            if damping is None and state.get("is_bfloat16"):
+                state["roots"] = [root.bfloat16() for root in own]
     return float(overall)
 
 
@@ -141,7 +146,7 @@ def _decompose_all(jobs: Sequence[Job], ranks: Ranks) -> list[Tensor] | None:
 
 
 def _decompose(jobs: Sequence[Job], extra: float = 0.0) -> Sequence[Tensor]:
-    """The results of jobs of one kind and shape, in one batch. NaN on failure."""
+    """For jobs of one kind and shape, the eigenvectors or a root R of the damped inverse ``RᵀR``. NaN on failure."""
     (first, _, shift), *_ = jobs
     shifted = stacked([factor for factor, _, _ in jobs])
     scales = first.new_tensor([scale for _, scale, _ in jobs]).view(-1, *[1] * first.dim())
@@ -149,12 +154,13 @@ def _decompose(jobs: Sequence[Job], extra: float = 0.0) -> Sequence[Tensor]:
     diagonals = shifted if first.dim() == 1 else shifted.diagonal(dim1=1, dim2=2)
     diagonals.add_(first.new_tensor([[(shift or 0.0) + extra] for _, _, shift in jobs]))
     if first.dim() == 1:
-        return (shifted if shift is None else shifted.reciprocal() / scales).unbind()
+        return (shifted if shift is None else shifted.rsqrt() / scales.sqrt()).unbind()
     if shift is None:
         return [decompose(matrix)[1] for matrix in shifted]  # a batch would not be faster
     roots, failed = torch.linalg.cholesky_ex(shifted.squeeze(0))
     roots = roots.masked_fill_(failed[..., None, None] != 0, math.nan)
-    return (torch.cholesky_inverse(roots).mT / scales).contiguous().unbind()
+    identity = torch.eye(len(first), dtype=first.dtype, device=first.device)
+    return (torch.linalg.solve_triangular(roots, identity, upper=False) / scales.sqrt()).contiguous().unbind()
 
 
 def _change_basis(state: State, vectors: Sequence[Tensor], means: Sequence[float], dampings: Sequence[float]) -> None:

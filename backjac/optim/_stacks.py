@@ -13,7 +13,7 @@ from backjac.optim._factors import Layer
 from backjac.optim._observing import widened
 
 State = dict[str, Any]
-_SOLVES_WITH = ("inverses", "bases", "moments")
+_SOLVES_WITH = ("roots", "inverses", "bases", "moments")
 
 
 class Stack:
@@ -48,6 +48,9 @@ class Stack:
 
     def solve(self, matrices: Tensor, mean_eigenvalue: float) -> Tensor:
         """``F⁻¹ matrices``. Until a layer has curvature, the model's mean eigenvalue stands in."""
+        if roots := self._parts.get("roots"):  # for tensor cores
+            whitened = _multiply(roots, matrices.to(roots[0].dtype))
+            return _multiply([root.mT if root.dim() == 3 else root for root in roots], whitened).to(matrices.dtype)
         if "inverses" in self._parts:
             return _multiply(self._parts["inverses"], matrices)
         if "bases" not in self._parts:

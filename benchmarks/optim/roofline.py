@@ -14,7 +14,7 @@ from backjac import optim
 from benchmarks.large import roofline
 from benchmarks.large.models import MODELS
 
-CUBES = {"linalg_cholesky_ex": 1 / 3, "cholesky_inverse": 2}  # operations for a matrix of size n, over n³
+CUBES = {"linalg_cholesky_ex": 1 / 3, "linalg_solve_triangular": 1}  # operations for a matrix of size n, over n³
 SOLVER_FLOPS = 7e12  # what an H100 reached in batched Cholesky and triangular solves of sizes 768 and 3072
 PERIODS = {"KFAC": (10, 20, 50), "DiagonalNewton": (10,)}
 

@@ -99,13 +99,23 @@ def test_a_stack_steps_as_its_layers_would_alone(options, monkeypatch, device):
     torch.testing.assert_close(train(alone, KFAC(alone, **options), range(3)), expected)
 
 
+def test_bfloat16_roots_give_the_direction_of_float32(device):
+    narrow, directions = mlp(device, torch.bfloat16), []
+    for model in (narrow, copy.deepcopy(narrow).float()):
+        optimizer = KFAC(model, fisher="exact")
+        train(model, optimizer, [0])
+        assert ("roots" in optimizer.state[model[0].weight]) == (model is narrow)
+        directions.append(torch.cat([optimizer.state[p]["direction"].flatten() for p in model.parameters()]))
+    assert (directions[0] - directions[1]).norm() < 0.03 * directions[1].norm()
+
+
 class Kernels(TorchDispatchMode):
-    """Counts the operations that are no views, but for the checks that only a CPU makes tensor by tensor."""
+    """Counts the operations that compute on tensors, but for the checks that only a CPU makes tensor by tensor."""
 
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += not func.is_view and func.overloadpacket.__name__ not in ("aminmax", "_unsafe_view")
+        self.count += not func.is_view and func.overloadpacket.__name__ not in ("aminmax", "promote_types")
         return func(*args, **(kwargs or {}))
 
 
