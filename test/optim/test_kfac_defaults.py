@@ -99,14 +99,17 @@ def test_a_stack_steps_as_its_layers_would_alone(options, monkeypatch, device):
     torch.testing.assert_close(train(alone, KFAC(alone, **options), range(3)), expected)
 
 
-def test_bfloat16_roots_give_the_direction_of_float32(device):
-    narrow, directions = mlp(device, torch.bfloat16), []
-    for model in (narrow, copy.deepcopy(narrow).float()):
-        optimizer = KFAC(model, fisher="exact")
-        train(model, optimizer, [0])
-        assert ("roots" in optimizer.state[model[0].weight]) == (model is narrow)
-        directions.append(torch.cat([optimizer.state[p]["direction"].flatten() for p in model.parameters()]))
-    assert (directions[0] - directions[1]).norm() < 0.03 * directions[1].norm()
+def test_bfloat16_roots_give_the_direction_of_the_inverses(device):
+    model = mlp(device, torch.bfloat16)
+    optimizer = KFAC(model)
+    train(model, optimizer, [0])
+    for layer in model[::2]:
+        state = optimizer.state[layer.weight]
+        left, right = (inverse.double() for inverse in state["inverses"])
+        expected = left @ torch.cat([layer.weight.grad, layer.bias.grad[:, None]], 1).double() @ right
+        found = torch.cat([state["direction"], optimizer.state[layer.bias]["direction"][:, None]], 1)
+        assert state["roots"][0].dtype == torch.bfloat16
+        assert (found / found.norm() - expected / expected.norm()).norm() < 0.03
 
 
 class Kernels(TorchDispatchMode):
