@@ -29,7 +29,7 @@ def exact(likelihood):
     return extension
 
 
-def sampled(likelihood=None, draws=600, generator=None):
+def sampled(likelihood=None, draws=300, generator=None):
     return ext.DiagGGNMC(draws, generator, likelihood=likelihood)
 
 

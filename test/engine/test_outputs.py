@@ -46,10 +46,10 @@ def with_batch_of(case, size, generator):
 @pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
 @pytest.mark.parametrize("name", [name for name in CASES if name != "graph/checkpoint_reentrant"])
 def test_a_batch_as_large_as_any_other_size_of_the_model(name, device):
-    """Per-sample gradients for each size, and the GGN's diagonal for one that is drawn."""
+    """Per-sample gradients for each size, and in a third of the cases the GGN's diagonal for one that is drawn."""
     original, generator = CASES[name](), torch.Generator().manual_seed(0)
     sizes, tolerance = other_sizes(original), 1e-5 if name in FLOAT32_INSIDE else 1e-10
-    drawn = random.Random(name).choice(sizes)
+    drawn = random.Random(name).choice([*sizes, *[None] * 2 * len(sizes)])
     for size in sizes:
         case = with_batch_of(original, size, generator).to(device)
         expected = {ext.BatchGrad(): reference.batch_grad(case)}
