@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
+
+from backjac.errors import AmbiguityWarning
 
 Data = tuple[Any, Any] | Mapping[str, Any] | Iterable[Any]
 
@@ -44,10 +47,13 @@ def _are_batches(first: Any, second: Any) -> bool:
     if not (isinstance(first, Mapping) and isinstance(second, Mapping)):
         return _is_pair(first) and _is_pair(second)
     if (shared := set(first) & set(second)) and set(first) != set(second):
-        raise TypeError(
-            f"data is a list of two dicts that share only some keys, such as {shared.pop()!r}, so it may be one batch "
-            "or two. Pass the tuple (x, y) for one, or iter(data) for two."
+        warnings.warn(
+            f"data is a list of two dicts that share only some keys, such as {shared.pop()!r}, and is taken for one "
+            "batch. Pass the tuple (x, y) to say so, or iter(data) if it is two batches.",
+            AmbiguityWarning,
+            stacklevel=2,
         )
+        return False
     return bool(shared)
 
 

@@ -100,9 +100,10 @@ def test_outputs_without_a_gradient_get_what_autograd_gives_them(device):
     close(backjac.input_jacobian(layer_of(forward, backward), x, mode="reverse"), torch.diag_embed(2 * x))
 
 
-def test_a_stashed_slope_has_no_second_derivative(device):
+def test_a_stashed_slope_draws_a_warning(device):
     model, x, y = mlp(device, layer_of(stash, lambda ctx, g: ctx.slope * g))
-    assert_refused(model, F.cross_entropy(model(x), y), UnsupportedError, "Custom.*save_for_backward", DiagHessian())
+    with pytest.warns(AmbiguityWarning, match="Custom.*save_for_backward"), backjac.extract(DiagHessian()):
+        F.cross_entropy(model(x), y).backward()
 
 
 def test_a_stashed_statistic_draws_a_warning(device):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import backjac
-from backjac.errors import BatchError, NondeterminismError, NonFiniteError
+from backjac.errors import AmbiguityWarning, BatchError, NondeterminismError, NonFiniteError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
 from test.operators import dense
 from test.zoo import CASES, Net
@@ -198,8 +198,9 @@ def test_dict_batches_are_data_however_many(size, mapping, case):
 def test_a_list_of_two_unlike_dicts(case):
     x, y = {"input": case.x}, {"target": case.y}
     dense.close(dense.matrix(GGN(case.model, lambda f, y: case.loss(f, **y), [x, y])), dense.ggn(case))
-    with pytest.raises(TypeError, match="one batch or two"):
-        GGN(case.model, case.loss, [x, x | y])
+    with pytest.warns(AmbiguityWarning, match="is taken for one batch"):
+        operator = GGN(case.model, lambda f, y: case.loss(f, y["target"]), [x, x | y])
+    dense.close(dense.matrix(operator), dense.ggn(case))
 
 
 @pytest.mark.parametrize("dropout", [False, True])

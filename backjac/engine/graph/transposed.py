@@ -41,7 +41,8 @@ def require_differentiable(steps: Iterable[Call], linearize: Linearize) -> None:
 def _check_constants(step: Call) -> None:
     """What a custom function computes in its forward and keeps for its backward is a constant to autograd.
 
-    That is right for a mask, and for an argument that needs no gradient. It is wrong for a slope.
+    That is right for a mask, and for an argument that needs no gradient. It is wrong for a slope, which nothing
+    tells from noise that the forward drew. So this warns, and does not refuse.
     """
     constants = [
         tensor
@@ -50,15 +51,14 @@ def _check_constants(step: Call) -> None:
     ]
     if len(constants) <= sum(child is None for child, _ in step.node.next_functions):
         return
-    cause = (
+    warnings.warn(
         f"This needs the second derivative of {step.describe()}, whose backward uses a tensor that its forward "
         "computed. Autograd takes that tensor for a constant, and so leaves out the curvature if it depends on the "
         "input. Save the input with ctx.save_for_backward and compute from it in the backward, or pass a true "
-        "constant to apply() as an argument."
+        "constant to apply() as an argument.",
+        AmbiguityWarning,
+        stacklevel=2,
     )
-    if {tensor.shape for tensor in constants} & {layout.shape for layout in step.input_layouts.values()}:
-        raise UnsupportedError(cause)
-    warnings.warn(cause, AmbiguityWarning, stacklevel=2)
 
 
 def _is_mask(tensor: Tensor) -> bool:
