@@ -39,7 +39,7 @@ class FreedWeights(_torch.DispatchMode):
     """
 
     def __init__(self, weights: dict[str, tuple[Tensor, Tensor]], refuse: Callable[[str], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._refuse = refuse
         self._sharded = {sharded: name for name, (sharded, _) in weights.items()}
         self._storages = {leaf.untyped_storage(): name for name, (_, leaf) in weights.items() if leaf.numel()}

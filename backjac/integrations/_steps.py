@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,11 +27,12 @@ class StepExtraction:
         self, extensions: Sequence[Extension], every: int, on_step: Callable[[int, Any], object] | None
     ) -> None:
         extract(*extensions)  # it checks them
-        if not isinstance(every, numbers.Integral) or isinstance(every, bool) or every < 1:
+        if not hasattr(every, "__index__") or isinstance(every, bool) or every < 1:
             raise ValueError(f"every must be an integer of at least 1, but got {every!r}.")
         if on_step is not None and not callable(on_step):
             raise TypeError(f"on_step must be a function of the step and the model, but got {on_step!r}.")
-        self._extensions, self._every, self._on_step = extensions, every, on_step
+        self._extensions, self._on_step = extensions, on_step
+        self._every = int(every)
         self._open: _Step | None = None
 
     def begin(self, step: int, model: nn.Module, accumulates: bool, scaler: torch.amp.GradScaler | None) -> None:

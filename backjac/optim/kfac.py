@@ -152,7 +152,7 @@ class KFAC(ObservingOptimizer):
             The closure's loss before the step, if there is one.
         """
         loss, trial = (None, None) if closure is None else self._evaluate_for_trials(closure)
-        if closure is not None and trial is not None:
+        if closure is not None and loss is not None and trial is not None:
             return self._closure_step(closure, loss, trial)
         with self._stepping():
             gradients = self._gradients()

@@ -37,7 +37,8 @@ def _fresh_accelerate(monkeypatch):
 
 def add_scaler(accelerator, model, half):
     """What ``fp16=True`` does on a GPU; on a CPU, Accelerate ignores it."""
-    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=256.0, growth_interval=2)
+    # Curvature is measured with the root of the scale, which rounds nothing if that is a power of 4.
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=256.0, growth_factor=4.0, growth_interval=2)
     accelerator.unscale_gradients = lambda: [accelerator.scaler.unscale_(o.optimizer) for o in accelerator._optimizers]
     if half:
         model.forward = torch.autocast("cpu", torch.float16)(model.forward)
