@@ -126,9 +126,10 @@ class Extraction(Listener):
         if not objective.outputs:
             raise NotExtendedError(
                 "This backward pass under extract met no output of an extended model. Call backjac.extend(model) "
-                "before the forward pass, and make that pass with model(x), outside backjac.disable(). Under "
-                "torch.compile, make it inside the extract block, where it runs eagerly. The model must return its "
-                "tensors bare, or in tuples, lists, mappings or dataclasses; or state them with backjac.per_sample."
+                "before the forward pass, make that pass with model(x), outside backjac.disable(), and keep the model "
+                "in a variable until backward. Under torch.compile, make the pass inside the extract block, where it "
+                "runs eagerly. The model must return its tensors bare, or in tuples, lists, mappings or dataclasses; "
+                "pass any others through backjac.per_sample."
             )
         if shards := Shards.of(objective, backward, self._options.extensions):
             objective = shards.stored

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from backjac.blocks import Block, KroneckerSums, Sharing
 from backjac.blocks.kronecker import check_sharing
@@ -41,6 +41,7 @@ class KFAC(Sampled, KroneckerExtension):
 
     A is the mean of a aᵀ over the layer's inputs. B is the sum of g gᵀ over its output gradients, here for
     ``mc_samples`` labels drawn from the model (Martens and Grosse, 2015), and carries the scale of the loss.
+    The optimizer of this name is `backjac.optim.KFAC`.
 
     Args:
         mc_samples: Draws per sample.
@@ -63,6 +64,8 @@ class KFAC(Sampled, KroneckerExtension):
         *,
         likelihood: Likelihood | None = None,
     ) -> None:
+        if isinstance(mc_samples, nn.Module):
+            raise ValueError("This KFAC is the extension, which takes no model. The optimizer is backjac.optim.KFAC.")
         super().__init__(sharing, max_size)
         self.seed = self._draws = SampledRoot(mc_samples, generator, likelihood)
         self.independent = sharing != "expand"

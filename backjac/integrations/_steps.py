@@ -24,21 +24,25 @@ class StepExtraction:
     """Computes extensions over the micro-batches of every ``every``-th step. Steps count from 1."""
 
     def __init__(
-        self, extensions: Sequence[Extension], every: int, on_step: Callable[[int, Any], object] | None
+        self,
+        extensions: Sequence[Extension],
+        every: int,
+        on_step: Callable[[int, Any], object] | None,
+        dtype: torch.dtype | None,
     ) -> None:
-        extract(*extensions)  # it checks them
+        extract(*extensions, dtype=dtype)  # it checks them
         if not hasattr(every, "__index__") or isinstance(every, bool) or every < 1:
             raise ValueError(f"every must be an integer of at least 1, but got {every!r}.")
         if on_step is not None and not callable(on_step):
             raise TypeError(f"on_step must be a function of the step and the model, but got {on_step!r}.")
-        self._extensions, self._on_step = extensions, on_step
+        self._extensions, self._on_step, self._dtype = extensions, on_step, dtype
         self._every = int(every)
         self._open: _Step | None = None
 
     def begin(self, step: int, model: nn.Module, accumulates: bool, scaler: torch.amp.GradScaler | None) -> None:
         """Before a forward pass of this step. It may be called for each."""
         if self._open is None and step % self._every == 0:
-            self._open = _Step(step, model, self._extensions, accumulates, scaler)
+            self._open = _Step(step, model, self._extensions, accumulates, scaler, self._dtype)
 
     def finish(self, may_be_empty: bool = False) -> None:
         """After the step's last backward pass."""
@@ -72,6 +76,7 @@ class _Step(Extraction):
         extensions: Sequence[Extension],
         accumulates: bool,
         scaler: torch.amp.GradScaler | None,
+        dtype: torch.dtype | None,
     ) -> None:
         self.number, self.model, self.has_run = number, model, False
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -82,7 +87,7 @@ class _Step(Extraction):
                 )
         self._notes_norms = any(isinstance(extension, BatchL2Grad) for extension in extensions)
         self._squares: dict[Tensor, Tensor] = {}
-        super().__init__(extract(*extensions, extension_hook=self._note, accumulate=accumulates)._options)
+        super().__init__(extract(*extensions, extension_hook=self._note, accumulate=accumulates, dtype=dtype)._options)
         self._parts, self._recorders = set(model.modules()), contextlib.ExitStack()
         for recorder in attach(model):
             self._recorders.callback(recorder.remove)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from backjac._optional import require
 from backjac.errors import UnsupportedError
 from backjac.extensions import Extension
@@ -25,12 +27,17 @@ class ExtractCallback(_Callback):  # type: ignore[misc]
             scale, and to the gradients before clipping.
         every: Steps count from 1.
         on_step: Called as ``on_step(step, module)`` on every rank, before the gradients are clipped, used and cleared.
+        dtype: Of the results, as in `extract`; by default each parameter's.
     """
 
     def __init__(
-        self, *extensions: Extension, every: int = 1, on_step: Callable[[int, Any], object] | None = None
+        self,
+        *extensions: Extension,
+        every: int = 1,
+        on_step: Callable[[int, Any], object] | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        self._steps = StepExtraction(extensions, every, on_step)
+        self._steps = StepExtraction(extensions, every, on_step, dtype)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if len(trainer.optimizers) > 1:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from backjac._optional import require
 from backjac.extensions import Extension
 from backjac.integrations._steps import StepExtraction
@@ -25,12 +27,17 @@ class ExtractCallback(_Callback):  # type: ignore[misc]
         every: Steps count from 1, as in Trainer's logs.
         on_step: Called as ``on_step(step, model)`` on every rank, before the optimizer moves the parameters and the
             gradients are cleared. Trainer has clipped ``.grad`` by then, which `gradient_noise_scale` allows for.
+        dtype: Of the results, as in `extract`; by default each parameter's.
     """
 
     def __init__(
-        self, *extensions: Extension, every: int = 1, on_step: Callable[[int, Any], object] | None = None
+        self,
+        *extensions: Extension,
+        every: int = 1,
+        on_step: Callable[[int, Any], object] | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        self._steps = StepExtraction(extensions, every, on_step)
+        self._steps = StepExtraction(extensions, every, on_step, dtype)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._steps.close()

@@ -368,3 +368,8 @@ def test_meta_device(extension):
 def test_arguments_are_checked(extension, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         extension(**options)
+
+
+def test_a_model_in_place_of_options_is_sent_to_the_optimizer():
+    with pytest.raises(ValueError, match=r"backjac\.optim\.KFAC"):
+        KFAC(nn.Linear(2, 2))

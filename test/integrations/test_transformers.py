@@ -106,6 +106,15 @@ def test_the_callback_with_trainers_own_optimizer(tmp_path):
     seen.check([1, 2, 3], 1e-3)
 
 
+def test_results_of_bfloat16_parameters_can_be_stored_wider(tmp_path):
+    callback = ExtractCallback(BatchL2Grad(), Variance(), on_step=(seen := Snapshots()), dtype=torch.float32)
+    run = trainer(tmp_path, callbacks=[callback], max_steps=1)
+    run.model.bfloat16()
+    run.train()
+    assert {value.dtype for values in seen[0][2].values() for value in values} == {torch.float32}
+    seen.check([1], 0.2)
+
+
 def test_other_steps_run_without_backjac(tmp_path):
     run = trainer(tmp_path, callbacks=[ExtractCallback(BatchDotGrad(), every=2)], gradient_accumulation_steps=1)
     head, seen = run.model.lm_head, []

@@ -68,9 +68,10 @@ class Reduction:
         for quantity in quantities:
             if not quantity.signed and any(columns.sign < 0 for columns in self.columns):
                 raise IndefiniteLossError(
-                    "Roots, samples and Kronecker factors need a real square root of the Hessian of the loss, "
-                    "but that has negative eigenvalues. Use DiagGGNExact, BatchDiagGGNExact or backjac.operators.GGN, "
-                    "or move the part of the loss that is not convex into the model."
+                    "The loss is not convex in the model's outputs: its Hessian has negative eigenvalues, and so no "
+                    "real square root, which SqrtGGNExact, sampled quantities and Kronecker factors need. If the "
+                    "outputs describe a distribution, pass likelihood=. Otherwise use DiagGGNExact, BatchDiagGGNExact "
+                    "or backjac.operators.GGN, or move the part of the loss that is not convex into the model."
                 )
             quantity.check(objective, sum(columns.count for columns in self.columns))
 
