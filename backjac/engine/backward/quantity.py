@@ -42,10 +42,10 @@ class Quantity:
         """Raise now, before anything is computed or written, if the quantity cannot be had."""
 
     def start(self, stacks: Sequence[Tensor | None]) -> None:
-        """See a chunk of a root's columns, ``[V, *output.shape]``, before it is swept."""
+        """Called with some of the seed's vectors, ``[V, *output.shape]``, before they are backpropagated."""
 
     def reduce(self, parameter: Tensor, block: Block, previous: Any) -> Any:
-        """Fold one chunk of columns into the result so far, which is None at first."""
+        """Add the gradients from some of the seed's vectors to the result so far, which is None at first."""
         raise NotImplementedError(f"{type(self).__name__} must define reduce(parameter, block, previous).")
 
     def finish(self, partials: Results, objective: Objective) -> Results:
