@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
 
@@ -64,6 +65,13 @@ class Ranks:
                     dist.broadcast_object_list(message, group=self._group, group_src=rank)
                 packed = io.BytesIO(message[0])
             yield value if rank == self.rank else torch.load(packed, device, weights_only=False)
+
+
+def ranks_of(model: nn.Module, group: dist.ProcessGroup | None) -> Ranks:
+    """Those of ``group``, or else of the model's `DistributedDataParallel`, or else all processes."""
+    if isinstance(model, DistributedDataParallel):
+        group = group or model.process_group
+    return Ranks(group or (dist.group.WORLD if dist.is_available() and dist.is_initialized() else None))
 
 
 def _current(device: torch.device | None) -> torch.accelerator.device_index:

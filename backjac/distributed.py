@@ -9,10 +9,9 @@ from typing import Literal
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from backjac import extensions
-from backjac._ranks import Ranks
+from backjac._ranks import Ranks, ranks_of
 from backjac.blocks import KroneckerSums
 from backjac.engine.backward.objective import refuse_sharded
 from backjac.errors import BatchError, UnsupportedError
@@ -49,9 +48,7 @@ def all_reduce(
     if denominator is not None and reduction == "sum":
         raise ValueError('A sum has no denominator. Leave it out, or pass reduction="mean".')
     refuse_sharded(model)
-    if isinstance(model, DistributedDataParallel):
-        group = group or model.process_group
-    ranks = Ranks(group or (dist.group.WORLD if dist.is_available() and dist.is_initialized() else None))
+    ranks = ranks_of(model, group)
 
     kinds = Summed, extensions.Variance, KroneckerExtension
     jobs = [job for job in unreduced_results(model.parameters()) if isinstance(job[1], kinds)]

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from backjac._ranks import Ranks
+from backjac._ranks import ranks_of
+from backjac.blocks.algebra import wide_dtype
 from backjac.errors import AmbiguityWarning, BatchError, ModifiedValueError
 from backjac.extensions.batches import has_its_gradient
 from backjac.extensions.precision import read_all
@@ -72,12 +72,9 @@ def gradient_noise_scale(model: nn.Module, *, group: dist.ProcessGroup | None = 
         )
     totals = [*squared_norms(changed).values(), *(unclipped[each] for each in norms if each in unclipped)]
     samples, total = len(norms[0]), math.fsum(read_all(totals)) if totals else 0.0
-    parts = math.fsum(read_all([each.detach().sum(dtype=_wide(each)) for each in norms]))
+    parts = math.fsum(read_all([each.detach().sum(dtype=wide_dtype(each.dtype)) for each in norms]))
 
-    if isinstance(model, DistributedDataParallel):
-        group = group or model.process_group
-    group = group or (dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
-    found = Ranks(group, parameters[0].device).gather((samples, parts, total))
+    found = ranks_of(model, group).on(parameters[0].device).gather((samples, parts, total))
     if all(math.isclose(other, found[0][2], rel_tol=1e-6) for _, _, other in found):
         samples, parts = sum(each[0] for each in found), sum(each[1] for each in found) / len(found) ** 2
 
@@ -104,10 +101,6 @@ def squared_norms(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     squares = {}
     for parameter in parameters:
         if parameter.grad is not None:
-            norm = torch.linalg.vector_norm(parameter.grad.detach().to_dense(), dtype=_wide(parameter.grad))
+            norm = torch.linalg.vector_norm(parameter.grad.detach().to_dense(), dtype=wide_dtype(parameter.grad.dtype))
             squares[parameter] = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).square()
     return squares
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from backjac.blocks.algebra import wide_dtype, widened
 from backjac.engine import Linearization, Objective, _torch, map_tensors, tensors_in
 from backjac.engine.backward.roots import owners_at
 from backjac.engine.graph.steps import Step
@@ -52,7 +53,7 @@ def _scales_of(mean: Step, objective: Objective) -> Tensor | None:
     """The denominator of one mean over each sample's part of it, or None if the samples of its terms are unclear."""
     edge = next(edge for edge in mean.node.next_functions if edge[0] is not None)
     owners, (shape, dtype, device) = owners_at(edge, objective, True), layout_of(edge)
-    counts = torch.zeros(objective.samples, dtype=torch.promote_types(dtype, torch.float32), device=device)
+    counts = torch.zeros(objective.samples, dtype=wide_dtype(dtype), device=device)
     if mean.kind.startswith("NllLoss"):
         target, weight = (_torch.saved(mean.node, name) for name in ("target", "weight"))
         is_label = target != _torch.option(mean.node, "ignore_index")
@@ -91,7 +92,7 @@ def _measured(batch: Forward, lossfunc: Callable[..., Tensor], axis: int) -> Ten
         loss = lossfunc(output, map_tensors(lambda t: cut(t, sample).clone(), batch.y))
         own = torch.cat([g.flatten() for g in torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)])
         share = torch.cat([cut(each, sample).flatten() for each in shares])
-        own, share = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in (own, share))
+        own, share = widened(own), widened(share)
         size, share_size = own.abs().sum(), share.abs().sum()
         scale = (size / share_size).where(share_size != 0, 0)  # Alone, a sample with an empty mask has the loss 0 / 0.
         return torch.stack([scale, size, (own - scale * share).abs().sum()])

@@ -13,10 +13,17 @@ from torch import Tensor
 from backjac._memory import HUGE_PAGE, empty
 from backjac.blocks import cost
 
+_WIDE = torch.float32, torch.float64
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What to add up values of this dtype in: at least float32."""
+    return torch.promote_types(dtype, torch.float32)
+
 
 def widened(tensor: Tensor) -> Tensor:
     """``tensor`` in at least float32."""
-    return tensor.float() if tensor.dtype in cost.HALF else tensor
+    return tensor if tensor.dtype in _WIDE else tensor.to(wide_dtype(tensor.dtype))
 
 
 def accumulator(first: Tensor, *others: Tensor) -> Tensor:

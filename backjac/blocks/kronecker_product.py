@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from backjac.blocks.algebra import widened
+
 
 class KroneckerProduct(NamedTuple):
     """The symmetric matrix ``kron(*factors)``, over the entries of one parameter in row-major order.
@@ -173,7 +175,7 @@ def decompose(factor: Tensor) -> tuple[Tensor, Tensor]:
     LAPACK may fail on a rank-deficient or badly scaled matrix, so this scales it, and if need be tries again in
     float64 and then with a shift, which leaves the eigenvectors as they are. If all that fails, both are NaN.
     """
-    wide = factor.to(torch.promote_types(factor.dtype, torch.float32))
+    wide = widened(factor)
     scale = wide.diagonal().amax().clamp_min(torch.finfo(wide.dtype).tiny)
     for dtype, shift in ((wide.dtype, 0.0), (torch.float64, 0.0), (torch.float64, 1e-3)):
         matrix = wide.to(dtype) / scale

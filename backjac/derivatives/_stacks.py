@@ -93,8 +93,3 @@ def from_memory_order(permuted: Tensor, order: tuple[int, ...]) -> Tensor:
 def has_channels_last(mat: Tensor, dims: int) -> bool:
     """Whether the axis before the last ``dims`` ones is the fastest in memory."""
     return mat.movedim(-dims - 1, -1).is_contiguous() and not mat.is_contiguous()
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """``tensor`` in at least float32."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

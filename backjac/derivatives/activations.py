@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from backjac.blocks import Block, cost
+from backjac.blocks.algebra import widened
 from backjac.derivatives import _stacks
 from backjac.derivatives._broadcast import BroadcastParameters
-from backjac.derivatives._stacks import aten, room_for, times, widened
+from backjac.derivatives._stacks import aten, room_for, times
 from backjac.derivatives.arguments import Argument, saved, unsaved
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from backjac.derivatives._stacks import aten, by_vector, fusable, widened
+from backjac.blocks.algebra import widened
+from backjac.derivatives._stacks import aten, by_vector, fusable
 from backjac.derivatives.arguments import Argument, saved
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register

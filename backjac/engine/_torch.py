@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -132,13 +131,6 @@ def option(node: Node, name: str, default: Any = ...) -> Any:
             "Upgrade backjac, or use a release of torch that its README names."
         )
     return tuple(map(_signed, value)) if isinstance(value, tuple) else _signed(value)
-
-
-def options_reader(node: Node, names: Sequence[str] | None) -> Callable[[Node], Any] | None:
-    """Reads in one call those of these options (None: all) that nodes of this type have. None if they have none."""
-    recorded = {name.removeprefix("_saved_") for name in dir(type(node)) if name.startswith("_saved_")}
-    present = sorted((recorded if names is None else recorded & {*names}) - {*_tensor_names(node)})
-    return operator.attrgetter(*(f"_saved_{name}" for name in present)) if present else None
 
 
 def _signed(value: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from backjac._memory import working_bytes
+from backjac.blocks.algebra import wide_dtype
 from backjac.engine import Curvature, Objective, Results, SampledRoot, columns_per_chunk
 from backjac.engine.second_order.diagonal import HessianDiagonal
 from backjac.extensions.base import PerSample, Sampled, Subsampled, Summed, require_copies
@@ -70,7 +71,7 @@ class DiagHessianMC(Sampled, Subsampled, Summed):
     def finish(self, partials: Results, objective: Objective) -> Results:
         parameters, count = list(objective.parameters.values()), self._draws.mc_samples
         multiply, chunk_size = self._hessian(objective, parameters)
-        sums = [torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters]
+        sums = [torch.zeros_like(p, dtype=wide_dtype(p.dtype)) for p in parameters]
         fitting = working_bytes(parameters[0].device) // max(1, sum(p.nbytes for p in parameters))
         size = max(1, min(fitting, chunk_size))
         for start in range(0, count, size):

@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from backjac.blocks.algebra import widened
+
 
 def uniform(shape: torch.Size | tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
     """Draws from [0, 1) on the device of ``like``, wherever the generator lives."""
@@ -18,10 +20,6 @@ def uniform(shape: torch.Size | tuple[int, ...], like: Tensor, generator: torch.
 def random_signs(shape: torch.Size | tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
     """±1: of all noise with unit variance, that whose square varies least."""
     return uniform(shape, like, generator).lt_(0.5).mul_(2).sub_(1)
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class LossHessian(ABC):
@@ -54,7 +52,7 @@ class DiagonalHessian(LossHessian):
     """H = diag(``diagonal``), for a loss that is a sum over entries."""
 
     def __init__(self, diagonal: Tensor) -> None:
-        self.weights = _wide(diagonal)
+        self.weights = widened(diagonal)
 
     def mat_prod(self, mat: Tensor) -> Tensor:
         return self.weights * mat
@@ -77,12 +75,12 @@ class SoftmaxHessian(LossHessian):
 
     def __init__(self, log_probabilities: Tensor, axis: int, weights: Tensor) -> None:
         self._log_probabilities = log_probabilities
-        self.axis, self.weights = axis % log_probabilities.dim(), _wide(weights)
+        self.axis, self.weights = axis % log_probabilities.dim(), widened(weights)
         self.rank = max(1, log_probabilities.shape[axis] - 1)
 
     @functools.cached_property
     def _probabilities(self) -> Tensor:
-        return _wide(self._log_probabilities).exp()
+        return widened(self._log_probabilities).exp()
 
     def mat_prod(self, mat: Tensor) -> Tensor:
         weighted = self._probabilities * mat
@@ -99,7 +97,7 @@ class SoftmaxHessian(LossHessian):
 
     def sample(self, generator: torch.Generator | None) -> Tensor:
         # The gradient for a label drawn from p, by inverting the cumulative distribution.
-        p, scale = _wide(self._log_probabilities).exp(), self.weights.sqrt()
+        p, scale = widened(self._log_probabilities).exp(), self.weights.sqrt()
         cumulative = p.movedim(self.axis, -1).cumsum(-1).contiguous()
         levels = uniform(cumulative[..., :1].shape, p, generator) * cumulative[..., -1:]
         labels = torch.searchsorted(cumulative, levels, right=True).clamp_(max=p.shape[self.axis] - 1)

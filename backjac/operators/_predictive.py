@@ -56,10 +56,8 @@ def predicted(
             f"The operator is over parameters of the shapes {[list(shape) for shape in shapes.values()]}, but those "
             f"of the model, or of params, have {[list(shape) for shape in found]}."
         )
-    if (
-        len(devices := {p.device for p in (*(module.parameters() if module is not None else ()), *parameters.values())})
-        == 1
-    ):
+    devices = {p.device for p in (*(module.parameters() if module is not None else ()), *parameters.values())}
+    if len(devices) == 1:
         x = map_tensors(functools.partial(Tensor.to, device=devices.pop()), x)
     unpacked = Call(functools.partial(call, model), x, (), {}, batch_dim_of(module))
     sweeps = Sweeps("predictive_variance", None, False, False)

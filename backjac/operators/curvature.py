@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from backjac import extensions
+from backjac.blocks.algebra import wide_dtype
 from backjac.engine import (
     Curvature,
     Likelihood,
@@ -159,7 +160,7 @@ def _project(parts: list[tuple[Any, Any, Any]], samples: int) -> list[Tensor | N
     for draw in range(max((len(root) for _, root, _ in live.values()), default=0)):
         dots: Any = 0
         for stack, root, owner in live.values():
-            terms = (stack * root[draw]).to(torch.promote_types(stack.dtype, torch.float32)).reshape(len(stack), -1)
+            terms = (stack * root[draw]).to(wide_dtype(stack.dtype)).reshape(len(stack), -1)
             dots = dots + terms.new_zeros(len(stack), samples + 1).index_add_(1, owner.flatten() % (samples + 1), terms)
         for index, (_, root, owner) in live.items():
             results[index] = dots[:, owner] * root[draw] + results.get(index, 0)

@@ -17,6 +17,7 @@ from torch import Tensor
 from backjac._memory import require_room, working_bytes
 from backjac._optional import progress
 from backjac._tf32 import without_tf32
+from backjac.blocks.algebra import widened
 from backjac.engine import Linearization, Objective, Quantity, columns_per_chunk, compute, without_autocast
 from backjac.errors import ConvergenceWarning, CoupledSamplesError, NonFiniteError, UnsupportedError
 from backjac.operators import _iterative, _lanczos
@@ -234,9 +235,8 @@ class MatrixFree(Operator):
 
         def multiply(rows: Tensor) -> Tensor:
             next(ticks)
-            product = self._joined(self._apply(self._split(torch.atleast_2d(rows)), None, bool(dampings))).view(
-                rows.shape
-            )
+            stacks = self._split(torch.atleast_2d(rows))
+            product = self._joined(self._apply(stacks, None, for_inverse=bool(dampings))).view(rows.shape)
             return product if shifts is None else product.addcmul_(rows, shifts)
 
         return multiply
@@ -290,7 +290,7 @@ class _Totals:
         self._sums: Stacks = []
 
     def add(self, terms: Stacks) -> None:
-        terms = [term if term.element_size() >= 4 else term.float() for term in terms]
+        terms = [widened(term) for term in terms]
         self._sums = [total + term for total, term in zip(self._sums, terms)] if self._sums else terms
 
     def over_ranks(self, problem: Problem, *leading: int) -> Stacks:

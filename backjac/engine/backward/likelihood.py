@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, kl_divergence
 
+from backjac.blocks.algebra import widened
 from backjac.engine import _torch
 from backjac.engine._torch import Edge
 from backjac.engine._trees import instances_in
@@ -54,7 +55,7 @@ class _Outputs:
             raise UnsupportedError(f"likelihood= needs the values of the model's outputs, and {cause}.")
         self._call, self._returned, self._objective = call, call.returned, objective
         self._values = [
-            value.to(torch.promote_types(value.dtype, torch.float32)).detach().requires_grad_() if original else value
+            widened(value).detach().requires_grad_() if original else value
             for value, original in zip(call.returned.values, call.returned.originals)
         ]
         self.leaves = {_torch.edge_of(value): i for i, value in enumerate(self._values) if value.requires_grad}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from backjac.blocks.algebra import wide_dtype
 from backjac.engine._torch import MEAN, Edge, Node, kind_of, option, saved
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.penalties import bypasses
@@ -195,9 +196,7 @@ def _normalized_by(node: Node) -> Edge | None:
 def _logsumexp(step: Step, weight: Tensor) -> LossHessian:
     logits, (axis,) = saved(step.node, "self"), option(step.node, "dim")
     weight = weight.unsqueeze(axis) if weight.dim() < logits.dim() else weight
-    return SoftmaxHessian(
-        logits.log_softmax(axis, dtype=torch.promote_types(logits.dtype, torch.float32)), axis, weight
-    )
+    return SoftmaxHessian(logits.log_softmax(axis, dtype=wide_dtype(logits.dtype)), axis, weight)
 
 
 def _log_softmax(step: Step, weight: Tensor) -> LossHessian:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from backjac.blocks.algebra import widened
 from backjac.engine._torch import MEAN, Edge, is_custom, option, saved
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph, Step, Value
@@ -89,7 +90,7 @@ class Summands:
 
 
 def _largest(grad: Tensor) -> Tensor:
-    return grad.detach().abs().max().to(torch.promote_types(grad.dtype, torch.float32))
+    return widened(grad.detach().abs().max())
 
 
 def _constant(step: Step, name: str) -> Number:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from backjac.blocks.algebra import wide_dtype
 from backjac.engine import _torch
 from backjac.engine._torch import Edge, Layout
 from backjac.engine.samples.sample_index import SampleIndex
@@ -24,7 +25,7 @@ class Coordinates:
         self._inner = owners.inner if owners.samples > 1 else count
         self._table = None if owners.ids is None else owners.table(count, layout.device)
         self.size = count // self.samples if self._table is None else self._table.shape[1]
-        self.dtype = torch.promote_types(layout.dtype, torch.float32)
+        self.dtype = wide_dtype(layout.dtype)
 
     def gather(self, stack: Tensor) -> Tensor:
         """``[V, *shape] -> [V, N, D]``, in at least float32."""

@@ -103,11 +103,6 @@ class Plan:
         return {self.graph.steps[position]: owners for position, owners in self.routing.owners.items()}
 
     @functools.cached_property
-    def routes(self) -> dict[Step, dict[int, Route]]:
-        """For each owned step, the route to each operand."""
-        return {self.graph.steps[position]: routes for position, routes in self.routing.routes.items()}
-
-    @functools.cached_property
     def origins(self) -> dict[Step, set[Origin]]:
         """For each shared step, the splits that reach it."""
         steps, origins = self.graph.steps, self.routing.origins

@@ -33,7 +33,7 @@ Outputs = Mapping[int, SampleIndex]  #: the owners of a step's outputs
 
 def route_by_rule(step: Call, slot: int, outputs: Outputs, is_parameter: bool, independent: bool) -> Route | None:
     """The route that follows from shapes and settings, with no value read; None if it has to be measured."""
-    owners, shape, operand = next(iter(outputs.values())), step.layouts[0].shape, _shape(step, slot)
+    owners, shape, operand = next(iter(outputs.values())), step.layouts[0].shape, step.input_layouts[slot].shape
     binding = bind(step) if 0 in outputs else None
     if binding and binding.roles.get(slot, INPUT) != INPUT and outputs[0].of_rows(binding.rows, shape.numel()):
         return Split.LAYER
@@ -91,7 +91,7 @@ def operand_owners(
 
     With ``rows_mix=False``, batch statistics count as constants.
     """
-    rule, shape, operand = step.rule, step.layouts[output].shape, _shape(step, slot)
+    rule, shape, operand = step.rule, step.layouts[output].shape, step.input_layouts[slot].shape
     if rule.reshapes or rule.identity or (rule.elementwise and shape == operand):
         return owners
     # Entries that a selection passes over may belong to other samples, if the order is irregular.
@@ -127,9 +127,3 @@ def is_weight(value: Value, parameters: Container[Step]) -> bool:
         seen |= sources
         todo += sources
     return False
-
-
-def _shape(step: Call, slot: int) -> torch.Size:
-    operand = step.inputs[slot]
-    assert operand is not None
-    return operand.layout.shape

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backjac._memory import require_room
 from backjac.blocks import BiasBlock, Block, DenseBlock
-from backjac.blocks.algebra import accumulator
+from backjac.blocks.algebra import accumulator, widened
 from backjac.engine._torch import Layout, option, saved
 from backjac.engine.graph.operations import Layer, Operation, Stacks
 from backjac.engine.samples import moves
@@ -103,10 +103,9 @@ def _factor(operation: Operation, stack: Tensor, owners: SampleIndex, slot: int)
 
     def by_sample(tensor: Tensor) -> Tensor:
         """``[V, *batch, rows, D] -> [V, N, *batch, own rows, D]``, padded with zeros."""
-        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-        picked = torch.cat([wide, torch.zeros_like(wide[..., :1, :])], -2)[
-            ..., rows.table(wide.shape[-2], wide.device), :
-        ]
+        wide = widened(tensor)
+        padded = torch.cat([wide, torch.zeros_like(wide[..., :1, :])], -2)
+        picked = padded[..., rows.table(wide.shape[-2], wide.device), :]
         return einops.rearrange(picked, "v ... sample row d -> v sample ... row d")
 
     gradients, inputs = (by_sample(t.mT if left else t) for t in (stack, other[None]))
@@ -124,7 +123,7 @@ def _indexed(operation: Operation, stacks: Stacks, owners: Mapping[int, SampleIn
         return _one_by_one(operation, stacks, owners, [slot])[slot]
     reads = step.rule.indexer and not step.rule.writes
     terms = stacks[0] if reads else operation.vjp_unsummed(stacks, [slot])[slot]
-    terms = terms.reshape(len(terms), -1, rows.width).to(torch.promote_types(terms.dtype, torch.float32))
+    terms = widened(terms.reshape(len(terms), -1, rows.width))
     _require_room(len(terms), samples, layout)
     height = layout.shape.numel() // rows.width
     places = torch.arange(height, device=terms.device) if rows.places is None else rows.places
