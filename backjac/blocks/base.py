@@ -342,7 +342,7 @@ class Block(ABC):
     def _clone(self: AnyBlock) -> AnyBlock:
         """A shallow copy that has computed nothing yet."""
         block = object.__new__(type(self))
-        block.__dict__.update(self.__dict__, _moments={}, _formed=False, _cancelled=None)
+        block.__dict__.update(self.__dict__, _moments={}, _formed=False, _cancellation=None)
         return block
 
     def _ordered(self) -> Tensor:

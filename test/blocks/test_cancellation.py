@@ -45,6 +45,16 @@ def test_only_blocks_that_cancel_are_formed(device, route):
 
 
 @pytest.mark.parametrize("route", ["gram"], indirect=True)
+def test_a_part_of_a_block_does_not_inherit_the_check_of_the_whole(device, route):
+    block, values = close_pairs(device, torch.float32, 1e-4, parts=2)
+    for part in block.parts:
+        part.prepare(Moment.NORMS)
+        part._cancellation = torch.ones(1, 3, device=device)
+    norms = block.select(slice(2)).norms()
+    torch.testing.assert_close(norms.double(), values[:, :2].square().sum((2, 3)), rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("route", ["gram"], indirect=True)
 def test_many_blocks_wait_for_the_device_once(device, tensor_cores, route, monkeypatch):
     cases, checks, norms, reads = (
         [close_pairs(device, torch.float32, 10.0**-i) for i in range(5)],
