@@ -79,6 +79,8 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
         tree = copy.copy(tree)
         for name, part in _parts(tree).items():
             object.__setattr__(tree, name, map_tensors(change, part))  # even if frozen
+    elif isinstance(tree, Mapping):  # read-only
+        return _mapping(type(tree), {key: map_tensors(change, part) for key, part in tree.items()})
     return tree
 
 
@@ -142,3 +144,10 @@ def template_of(tree: Any, keeps_others: bool = False) -> Template:
 
 def _sequence(kind: Any, items: list[Any]) -> Any:
     return kind._make(items) if hasattr(kind, "_make") else kind(items)
+
+
+def _mapping(kind: Any, items: dict[Any, Any]) -> Any:
+    try:
+        return kind(items)
+    except TypeError:  # its constructor takes no dictionary, and a DataLoader then gives a plain one too
+        return items

@@ -1,6 +1,7 @@
 """Every function that takes a model, on inputs that are more than one dense tensor with a row for each sample."""
 
-from types import SimpleNamespace
+from collections.abc import Mapping
+from types import MappingProxyType, SimpleNamespace
 
 import pytest
 import torch
@@ -226,3 +227,24 @@ def test_a_false_statement_is_refused():
     for function in (backjac.input_jacobian, backjac.param_jacobian, backjac.ntk):
         with pytest.raises(CoupledSamplesError):
             function(model, randn(3, 3))
+
+
+class Keywords(Mapping):
+    def __init__(self, **entries):
+        self.entries = entries
+
+    def __getitem__(self, key):
+        return self.entries[key]
+
+    def __iter__(self):
+        return iter(self.entries)
+
+    def __len__(self):
+        return len(self.entries)
+
+
+@pytest.mark.parametrize("read_only", [MappingProxyType, lambda entries: Keywords(**entries)])
+def test_inputs_in_a_read_only_mapping(read_only):
+    x = randn(3, 2)
+    found = backjac.input_jacobian(lambda batch: batch["x"].sin(), read_only({"x": x}))
+    assert_close(found["x"], x.cos().diag_embed())
