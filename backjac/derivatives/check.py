@@ -22,7 +22,7 @@ def check_derivatives(module: nn.Module, x: Tensor, *args: Any, **forward_kwargs
     """Check the class registered for ``module`` against plain autograd, on a float64 copy of the call.
 
     Checks Jᵀu and Jv for the input and each of the layer's own parameters, the adjoint identity
-    <u, Jv> = <Jᵀu, v>, the per-row products, that the layer treats rows independently, and that no product
+    ⟨u, Jv⟩ = ⟨Jᵀu, v⟩, the per-row products, that the layer treats rows independently, and that no product
     changes its stack. The layer, ``x`` and the state of the random number generator stay as they were.
 
     Args:

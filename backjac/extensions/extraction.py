@@ -44,7 +44,8 @@ class extract:
         debug: Print how each parameter is handled, as `explain` does.
         retain_graph: Keep the graph, as ``backward(retain_graph=True)`` does.
         accumulate: Treat successive passes as one batch, whose loss is the sum of their scalars. The batch goes on,
-            also from earlier blocks, until ``zero_grad`` is called. Inside one block that also takes a step.
+            also from earlier blocks, until ``zero_grad`` is called. Inside one block, only an optimizer's step
+            together with ``zero_grad`` ends it.
         dtype: Of the results; by default each parameter's. They are computed and added up in at least float32 either
             way. One that would overflow or underflow by being stored is refused.
     """

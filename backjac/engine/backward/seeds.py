@@ -53,7 +53,7 @@ class Seed(Protocol):
 
 @dataclass(frozen=True)
 class Gradient:
-    """One column, the gradient of the loss by the outputs. Sample n's block is then g_n, its share of ``.grad``."""
+    """The default seed: the gradient of the loss by the outputs. It gives g_n, sample n's share of ``.grad``."""
 
     def columns(self, objective: Objective, independent: bool) -> list[Columns]:
         return [Columns(objective.jacobian(independent), 1, lambda *_: objective.gradients(list(objective.outputs)))]
@@ -93,7 +93,7 @@ def exact_columns(root: Root, objective: Objective, independent: bool = True) ->
 
 @dataclass(frozen=True)
 class SampledRoot:
-    """``mc_samples`` random columns, for which that sum is the GGN in expectation.
+    """A seed of ``mc_samples`` random columns in place of those of `ExactRoot`. It gives the GGN in expectation.
 
     With a ``likelihood``, a function from the model's outputs to a distribution, it is that one's Fisher matrix. If
     the model returns a distribution and the loss is its negative log-likelihood, that is the default.
