@@ -21,7 +21,7 @@ from backjac.engine import (
     map_tensors,
     recording,
     tensors_in,
-    unheard,
+    without_listeners,
 )
 from backjac.engine.explanation import Explanation, tabulate
 from backjac.errors import CoupledSamplesError, NotExtendedError
@@ -129,7 +129,7 @@ def _objective(roots: list[Tensor]) -> Objective:
     return objective
 
 
-@unheard()
+@without_listeners()
 def _loop_over_samples(objective: Objective) -> Results:
     """``[N, *p.shape]``: backpropagate the loss's gradient from one sample's outputs at a time."""
     outputs = [torch.autograd.graph.GradientEdge(*edge) for edge in objective.outputs]

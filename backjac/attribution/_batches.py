@@ -20,7 +20,7 @@ from backjac.jacobians._arguments import Params, module_of
 from backjac.operators import Operator
 from backjac.operators._model import Model
 from backjac.operators._problem import Options
-from backjac.operators._reduction import Forward, Reduction, Stated
+from backjac.operators._reduction import Forward, LossReduction, Stated
 
 OfBlock = Callable[[Tensor, Block], Tensor]  #: a function of a parameter and its per-sample gradients
 
@@ -94,7 +94,7 @@ class Losses:
             self.model.parameters = _in_order_of(curvature, self.model.parameters)
         self.parameters, self.device = list(self.model.parameters.values()), self.model.device
         self.checks, self._progress, self._largest_checked = check_deterministic, progress, 0
-        self._reduction = Reduction(lossfunc, reduction, self.model.sample_axis)
+        self._reduction = LossReduction(lossfunc, reduction, self.model.sample_axis)
 
     @contextlib.contextmanager
     def on(self, data: Any) -> Iterator[Batch]:

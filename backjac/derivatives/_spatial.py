@@ -21,13 +21,13 @@ class SpatialDerivatives(Derivatives):
         return self.spatial_dims or self.input.dim() - 2
 
 
-Rule = TypeVar("Rule", bound=type[SpatialDerivatives])
+Class = TypeVar("Class", bound=type[SpatialDerivatives])
 
 
-def register_1d_2d_3d(*layers: type[nn.Module]) -> Callable[[Rule], Rule]:
+def register_1d_2d_3d(*layers: type[nn.Module]) -> Callable[[Class], Class]:
     """Register one rule for three layers. Shapes cannot tell ``[N, C, L]`` from ``[C, H, W]``, so each gets a tag."""
 
-    def decorate(rule: Rule) -> Rule:
+    def decorate(rule: Class) -> Class:
         for dims, layer in enumerate(layers, 1):
             members = {"spatial_dims": dims, "__module__": rule.__module__, "__doc__": rule.__doc__}
             register(layer)(type(rule.__name__, (rule,), members))

@@ -9,18 +9,18 @@ from torch import nn
 
 from backjac.derivatives.base import Derivatives
 
-Rule = TypeVar("Rule", bound=type[Derivatives])
+Class = TypeVar("Class", bound=type[Derivatives])
 
 RULES: dict[type[nn.Module], type[Derivatives]] = {}
 
 
-def register(*layers: type[nn.Module]) -> Callable[[Rule], Rule]:
+def register(*layers: type[nn.Module]) -> Callable[[Class], Class]:
     """Class decorator: make a `Derivatives` subclass the rule for these layer types."""
     for layer in layers:
         if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
             raise TypeError(f"register takes subclasses of nn.Module, but got {layer!r}. Write @register(MyLayer).")
 
-    def decorate(rule: Rule) -> Rule:
+    def decorate(rule: Class) -> Class:
         if not (isinstance(rule, type) and issubclass(rule, Derivatives)):
             raise TypeError(f"{rule!r} must be a subclass of backjac.derivatives.Derivatives.")
         RULES.update(dict.fromkeys(layers, rule))

@@ -6,8 +6,9 @@ Internal. These are the names that the packages above it build on.
 from backjac.engine._trees import map_tensors, tensors_in
 from backjac.engine.backward.curvature import Curvature
 from backjac.engine.backward.likelihood import Likelihood
-from backjac.engine.backward.listeners import Observer, unheard
-from backjac.engine.backward.objective import Objective, batch_among
+from backjac.engine.backward.listeners import Observer, without_listeners
+from backjac.engine.backward.objective import Objective
+from backjac.engine.backward.outputs import batch_among
 from backjac.engine.backward.quantity import Quantity, Results
 from backjac.engine.backward.run import compute, without_autocast
 from backjac.engine.backward.seeds import ExactRoot, Gradient, SampledRoot
@@ -42,6 +43,6 @@ __all__ = [
     "require_differentiable",
     "tensors_in",
     "unextend",
-    "unheard",
+    "without_listeners",
     "without_autocast",
 ]

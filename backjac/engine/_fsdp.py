@@ -1,4 +1,4 @@
-"""FSDP2's private interface: which tensor of the graph stands for which sharded parameter, and when it has values."""
+"""FSDP's private interface: which tensor of the graph stands for which sharded parameter, and when it has values."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from backjac.engine import _torch
 from backjac.engine._trees import tensors_in
+from backjac.errors import UnsupportedError
 
 
 def sharded_parameters(models: Iterable[nn.Module]) -> dict[Tensor, tuple[Tensor, Tensor]]:
@@ -28,6 +29,20 @@ def sharded_parameters(models: Iterable[nn.Module]) -> dict[Tensor, tuple[Tensor
                 leaf = nn.Parameter(torch.zeros((), dtype=sharded.dtype, device=entry.device).expand(sharded.shape))
             found[getattr(entry._module_info.module, entry._module_info.param_name)] = sharded, leaf
     return found
+
+
+def refuse_sharded(model: nn.Module) -> None:
+    """Raise if FSDP, old or new, or tensor parallelism has split a parameter over the ranks."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    packages = "torch.distributed.fsdp", "torch.distributed.tensor"
+    for name, part in [*model.named_modules(), *model.named_parameters()]:
+        is_flattened = getattr(part, "_fsdp_flattened", False) or getattr(part, "_is_flat_param", False)
+        if is_flattened or any(cls.__module__.startswith(packages) for cls in type(part).__mro__):
+            raise UnsupportedError(
+                f"'{name or type(model).__name__}' is sharded, and this needs whole parameters. Use "
+                "DistributedDataParallel. Some extensions also work on a whole model under fully_shard."
+            )
 
 
 class FreedWeights(_torch.DispatchMode):

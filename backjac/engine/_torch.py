@@ -1,4 +1,4 @@
-"""Everything that backjac needs from PyTorch's private interface, and nothing else."""
+"""PyTorch's private interface to the autograd graph: reading its nodes and what they saved, and calling them."""
 
 from __future__ import annotations
 
@@ -351,11 +351,6 @@ def has_saved_tensor_hooks(node: Node) -> bool:
 run_backward: Callable[..., Any] = _autograd._engine_run_backward
 
 
-def backward_entry() -> Callable[..., Any]:
-    """`run_backward`, or what `route_backward` or another library has put in its place."""
-    return _autograd._engine_run_backward  # type: ignore[no-any-return]
-
-
 class DispatchMode(TorchDispatchMode):
     """Sees each ATen call of this thread between `push` and `pop`, which may be called from two hooks."""
 
@@ -370,41 +365,6 @@ class DispatchMode(TorchDispatchMode):
         _C._pop_torch_dispatch_stack(None)
 
 
-def route_backward(through: Callable[..., Any]) -> None:
-    """Make `Tensor.backward`, `autograd.backward` and `autograd.grad` end in ``through``, in every thread."""
-    _autograd._engine_run_backward = through
-
-
 def is_batched(tensor: Tensor) -> bool:
     """Whether ``tensor`` hides a stack, as under ``autograd.grad(is_grads_batched=True)``."""
     return bool(_C._functorch.is_legacy_batchedtensor(tensor))
-
-
-# ---- the forward pass ----
-
-
-def is_transformed() -> bool:
-    """Whether a `torch.func` transform or the tracer is running the forward pass."""
-    return _C._functorch.peek_interpreter_stack() is not None or _C._get_tracing_state() is not None
-
-
-def saves_through_hooks() -> bool:
-    """Whether tensors saved now go through a hook, as inside a checkpoint."""
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return list(module._forward_hooks.values())
-
-
-def run_hook_last(module: nn.Module, handle: Any) -> None:
-    module._forward_hooks.move_to_end(handle.id)  # type: ignore[attr-defined]
-
-
-def is_flattened(parameter: Any) -> bool:
-    """Whether FSDP has made ``parameter`` a part of one flat, sharded tensor."""
-    return bool(getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False))
-
-
-def is_loss_module(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.loss._Loss)

@@ -8,7 +8,8 @@ from backjac.engine.graph import kinds
 from backjac.engine.graph.operations import Layer
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.jacobian import SampleJacobian
-from backjac.engine.samples.plan import Plan, Split
+from backjac.engine.samples.plan import Plan
+from backjac.engine.samples.routes import Split
 
 _WHY = {
     Split.LAYER: "a derivative class gives factors",

@@ -114,7 +114,7 @@ class _Local(Quantity):
         self._extension.check(self._shards.stored, columns)
 
     def start(self, stacks: Sequence[Tensor | None]) -> None:
-        _refuse("this pass needs a sweep of its own", "Let every output of the model have a row for each sample")
+        _refuse("this would need a second backward pass", "Let every output of the model have a row for each sample")
 
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Any:
         return self._extension.reduce(self._shards.sharded[parameter], block, previous)

@@ -24,7 +24,7 @@ from backjac.jacobians._samples import InputJacobian
 BatchDim = int | tuple[int, int] | None
 
 
-class Forward(NamedTuple):
+class ModelResult(NamedTuple):
     """A call that has been made.
 
     Attributes:
@@ -55,7 +55,7 @@ class Forward(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class ModelCall:
     """``model(x, *args, **kwargs)``, yet to be made."""
 
     model: Model
@@ -116,7 +116,7 @@ class Call:
             yield forward.output, forward.jacobian(parameters, sweeps)
 
     @contextlib.contextmanager
-    def made(self, x: Any) -> Iterator[Forward]:
+    def made(self, x: Any) -> Iterator[ModelResult]:
         """Stay in the block while the graph is in use."""
         with _spare_buffers(self.model):
             with torch.inference_mode(False), recording(module_of(self.model)):
@@ -129,7 +129,7 @@ class Call:
                     output = _moved(output, self.axes[1], 0)
                 elif stated.ids is not None:
                     output = _padded(output, SampleIndex(stated.samples, 1, stated.ids))
-            yield Forward(output, tensors_in((x, args, kwargs)), stated is not None)
+            yield ModelResult(output, tensors_in((x, args, kwargs)), stated is not None)
 
 
 @contextlib.contextmanager

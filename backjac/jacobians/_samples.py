@@ -92,7 +92,7 @@ class InputJacobian:
 
         def forward() -> None:
             if self._is_ragged:
-                raise UnsupportedError("A forward sweep would add up the rows of a sample. Leave out mode=.")
+                raise UnsupportedError('mode="forward" needs one input row for each sample. Leave out mode=.')
             columns = result.view(samples, len(chosen), len(inputs)).movedim(2, 0)
             self.sweeps.fill(columns, self.jvp, inputs.basis, step)
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from backjac._memory import working_bytes
 from backjac.blocks import Block
 from backjac.engine import SampleJacobian, map_tensors, tensors_in
-from backjac.engine.samples.plan import Split
+from backjac.engine.samples.routes import Split
 from backjac.errors import BatchError, CoupledSamplesError
 from backjac.jacobians._checks import require_batch
 from backjac.jacobians._columns import Entries, Outputs, Sweeps
-from backjac.jacobians._forward import Call
+from backjac.jacobians._forward import ModelCall
 
 _SMALL_BATCH = 64  #: up to this many small samples run at once even before their needs are known
 
@@ -57,7 +57,7 @@ class Tiles:
         is_whole: Whether they may be, so that the batch cannot be cut.
     """
 
-    def __init__(self, call: Call, parameters: Mapping[str, Tensor], outputs: Outputs, sweeps: Sweeps) -> None:
+    def __init__(self, call: ModelCall, parameters: Mapping[str, Tensor], outputs: Outputs, sweeps: Sweeps) -> None:
         self.call, self._parameters, self._outputs, self._sweeps = call, parameters, outputs, sweeps
         self._axis, self._tensors = call.axes[0], tensors_in(call.x)
         self.samples, self.is_whole, self.is_regrouped = 0, not self._tensors, False
@@ -168,7 +168,7 @@ class Tiles:
         with self._same_draws(rows), call.made(call.x) as forward:
             return forward.output.detach()
 
-    def _part(self, samples: Sequence[int]) -> Call:
+    def _part(self, samples: Sequence[int]) -> ModelCall:
         def of_tensor(tensor: Tensor) -> Tensor:
             axis = self.sample_axis(tensor)
             if axis is None or any(tensor is parameter for parameter in self._parameters.values()):

@@ -19,7 +19,7 @@ from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.engine import tensors_in
 from backjac.jacobians._arguments import Model, Params
 from backjac.jacobians._columns import Outputs, Sweeps, allocate, require_count
-from backjac.jacobians._forward import BatchDim, Call, borrowed, chosen_parameters
+from backjac.jacobians._forward import BatchDim, ModelCall, borrowed, chosen_parameters
 from backjac.jacobians._tiles import Tile, Tiles
 
 Kind = Literal["full", "trace", "diagonal"]
@@ -72,7 +72,7 @@ def ntk(
     require_count(tile_size, "tile_size", 2)
     _require_input(x1, "x1")
     sweeps = Sweeps("ntk", chunk_size, create_graph, progress)
-    call, parameters = Call(model, x1, args, kwargs, batch_dim), chosen_parameters(model, params)
+    call, parameters = ModelCall(model, x1, args, kwargs, batch_dim), chosen_parameters(model, params)
     left = right = Tiles(call, parameters, outputs, sweeps)
     if x2 is None and (args2 is not None or kwargs2 is not None):
         raise ValueError("args2 and kwargs2 are the arguments of x2, but there is no x2.")
@@ -99,7 +99,7 @@ def _require_input(x: Any, name: str) -> None:
         raise TypeError(f"{name} must be a tensor, or a structure of tensors, but got {type(x).__name__}.")
 
 
-def _second_call(first: Tiles, x2: Any, args2: Sequence[Any] | None, kwargs2: Mapping[str, Any]) -> Call:
+def _second_call(first: Tiles, x2: Any, args2: Sequence[Any] | None, kwargs2: Mapping[str, Any]) -> ModelCall:
     _require_input(x2, "x2")
     call = first.call
     inherited = [*(call.args if args2 is None else ()), *(v for key, v in call.kwargs.items() if key not in kwargs2)]

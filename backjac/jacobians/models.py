@@ -15,7 +15,7 @@ from backjac.engine.samples.jacobian import complex_dtype
 from backjac.jacobians._arguments import Model, Params
 from backjac.jacobians._checks import require_tensor
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
-from backjac.jacobians._forward import BatchDim, Call, chosen_parameters
+from backjac.jacobians._forward import BatchDim, ModelCall, chosen_parameters
 from backjac.jacobians._samples import InputJacobian, Mode
 
 
@@ -55,7 +55,7 @@ def input_jacobian(
         ``[N, *out, *in]``. For several inputs, one of these in the place of each, and None for integers.
     """
     sweeps = Sweeps("input_jacobian", chunk_size, create_graph, progress)
-    with Call(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
+    with ModelCall(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
         return _in_place_of(x, (jacobian and jacobian.dense(mode) for jacobian in jacobians))
 
 
@@ -80,7 +80,7 @@ def param_jacobian(
         ``[N, *out, *p.shape]`` under each parameter's name in ``named_parameters()``.
     """
     sweeps = Sweeps("param_jacobian", chunk_size, create_graph, progress)
-    call, parameters = Call(model, x, args, kwargs, batch_dim), chosen_parameters(model, params)
+    call, parameters = ModelCall(model, x, args, kwargs, batch_dim), chosen_parameters(model, params)
     with call.by_parameters(parameters, sweeps) as (output, jacobian):
         chosen, likes = Entries(output, True, outputs), list(parameters.values())
         shapes = [[len(output), *chosen.shape, *parameter.shape] for parameter in likes]
@@ -116,7 +116,7 @@ def jvp(
         ``[N, *out]``, or ``[V, N, *out]`` for a stack.
     """
     sweeps = Sweeps("jvp", chunk_size, create_graph, progress)
-    with Call(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
+    with ModelCall(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
         pairs = zip(jacobians, _counterparts(x, v))
         terms = [_jvp(jacobian, vectors) for jacobian, vectors in pairs if jacobian and vectors is not None]
         if len({term.shape for term in terms}) != 1:
@@ -154,7 +154,7 @@ def vjp(
         ``[N, *in]``, or ``[V, N, *in]`` for a stack. For several inputs, one of these in the place of each.
     """
     sweeps = Sweeps("vjp", chunk_size, create_graph, progress)
-    with Call(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
+    with ModelCall(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
         return _in_place_of(x, (jacobian and _vjp(jacobian, u) for jacobian in jacobians))
 
 

@@ -19,7 +19,7 @@ from backjac.blocks.quadratic import add_quadratic_forms
 from backjac.engine import SampleJacobian, batch_dim_of, map_tensors, recording
 from backjac.jacobians._arguments import Params, module_of, modules_in
 from backjac.jacobians._columns import Sweeps
-from backjac.jacobians._forward import Call, chosen_parameters
+from backjac.jacobians._forward import ModelCall, chosen_parameters
 from backjac.operators._arguments import warn_of_passes
 from backjac.operators._data import call
 
@@ -59,7 +59,7 @@ def predicted(
     devices = {p.device for p in (*(module.parameters() if module is not None else ()), *parameters.values())}
     if len(devices) == 1:
         x = map_tensors(functools.partial(Tensor.to, device=devices.pop()), x)
-    unpacked = Call(functools.partial(call, model), x, (), {}, batch_dim_of(module))
+    unpacked = ModelCall(functools.partial(call, model), x, (), {}, batch_dim_of(module))
     sweeps = Sweeps("predictive_variance", None, False, False)
     with (
         spare_buffers(modules_in(model)),

@@ -19,7 +19,7 @@ from backjac.errors import BatchError, NondeterminismError, NonFiniteError
 from backjac.jacobians._arguments import Params
 from backjac.operators._data import Data, batches_of
 from backjac.operators._model import Model
-from backjac.operators._reduction import Forward, Reduction, Stated
+from backjac.operators._reduction import Forward, LossReduction, Stated
 from backjac.operators._snapshot import Snapshot
 
 Visit = Callable[[Objective, torch.Generator], None]
@@ -121,7 +121,7 @@ class Problem:
 
     def _survey(self, visit: Visit | None = None, description: str = "Reading the data") -> None:
         """Add up the denominators. Other random numbers than in `visit` let the checks see what depends on them."""
-        self._reduction = Reduction(self.model.lossfunc, self._stated, self.model.sample_axis)
+        self._reduction = LossReduction(self.model.lossfunc, self._stated, self.model.sample_axis)
         counts: list[float] = []
         self._losses, self._order, refusal = [], [], None
         try:

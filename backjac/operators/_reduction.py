@@ -45,7 +45,7 @@ class Forward(NamedTuple):
         return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
 
 
-class Reduction:
+class LossReduction:
     """The reduction of ``lossfunc``, as stated or else as found out.
 
     Repeating a batch doubles a sum and leaves a mean as it is. The denominator of a mean is then that divisor in the

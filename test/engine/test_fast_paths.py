@@ -141,9 +141,9 @@ def test_recurrent_layers_written_out_from_what_cudnn_saves(mode, monkeypatch):
     for reader in ("saved", "option"):
         monkeypatch.setattr(fused, reader, getattr)
     out, state = layer(x, hx if cx is None else (hx, cx))
-    close(fused._cudnn_rnn(node), [out, *([state] if cx is None else state)])
+    close(fused.cudnn_rnn(node), [out, *([state] if cx is None else state)])
     node.dropout = 0.5
-    assert fused._cudnn_rnn(node) is None
+    assert fused.cudnn_rnn(node) is None
 
 
 class _Gain(torch.autograd.Function):

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backjac.engine import _torch
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.run import without_autocast
@@ -24,16 +23,11 @@ class Curvature:
     Args:
         loss: A scalar, or the objective of a backward pass.
         parameters: Leaves of its graph.
-        outputs: Where the GGN cuts the loss from the model, if the forward pass was not recorded.
     """
 
-    def __init__(
-        self, loss: Tensor | Objective, parameters: Sequence[Tensor], outputs: Sequence[Tensor] | None = None
-    ) -> None:
+    def __init__(self, loss: Tensor | Objective, parameters: Sequence[Tensor]) -> None:
         self.objective = loss if isinstance(loss, Objective) else Objective([loss], [torch.ones_like(loss)])
         self.parameters = list(parameters)
-        if outputs is not None:
-            self.objective.outputs = dict.fromkeys(map(_torch.edge_of, outputs))
 
     @torch.no_grad()
     @without_autocast()

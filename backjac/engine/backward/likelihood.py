@@ -132,19 +132,19 @@ class _Scores(Root):
         return _at_outputs(self._read, Linearization([log_prob], list(self._read), rules=False).vjp([seed]), 1)
 
 
-class _Pulled(Root):
+class _PulledBack(Root):
     """A root on tensors that a likelihood computed from the leaves, carried back to the outputs."""
 
     def __init__(self, root: Root, read: dict[Edge, tuple[Edge, SampleIndex]]) -> None:
         self._root, self._read, self.owners = root, read, dict(read.values())
-        self._glue = Linearization(list(root.owners), list(read), rules=False)
+        self._linear = Linearization(list(root.owners), list(read), rules=False)
         self.count, self.sign = root.count, root.sign
 
     def columns(self, start: int, stop: int) -> EdgeStacks:
-        return _at_outputs(self._read, self._glue.vjp(list(self._root.columns(start, stop).values())), stop - start)
+        return _at_outputs(self._read, self._linear.vjp(list(self._root.columns(start, stop).values())), stop - start)
 
     def sample(self, generator: torch.Generator | None) -> EdgeStacks:
-        return _at_outputs(self._read, self._glue.vjp(list(self._root.sample(generator).values())), 1)
+        return _at_outputs(self._read, self._linear.vjp(list(self._root.sample(generator).values())), 1)
 
 
 def _at_outputs(read: dict[Edge, tuple[Edge, SampleIndex]], stacks: Sequence[Tensor | None], count: int) -> EdgeStacks:
@@ -181,7 +181,7 @@ def exact_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
         divergence = Objective([total], [objective.summands.scale.to(total)])
         divergence.owners = {leaf: each for leaf, (_, each) in read.items()}
         divergence.outputs, divergence.parameters = dict(divergence.owners), {}
-        roots += (_Pulled(root, read) for root in loss_roots(divergence, True) if root.sign > 0)
+        roots += (_PulledBack(root, read) for root in loss_roots(divergence, True) if root.sign > 0)
     return roots
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import nn
 
-from backjac.engine import _torch
+from backjac.engine import _runtime, _torch
 from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.quantity import Quantity, Results
@@ -53,12 +53,12 @@ def _update(reference: weakref.ref[Listener], listens: bool) -> None:
     with _lock:
         _listeners = (*(other for other in _listeners if other is not reference), *[reference] * listens)
         # Another library may have wrapped the entry too, before us or after. Its wrapper stays in the chain.
-        entry = _torch.backward_entry()
+        entry = _runtime.backward_entry()
         wrapped = entry.args[0] if isinstance(entry, functools.partial) and entry.func is _dispatch else None
         if listens and not wrapped:
-            _torch.route_backward(functools.partial(_dispatch, entry))
+            _runtime.route_backward(functools.partial(_dispatch, entry))
         elif wrapped and not _listeners:
-            _torch.route_backward(wrapped)
+            _runtime.route_backward(wrapped)
 
 
 def listeners() -> list[Listener]:
@@ -67,7 +67,7 @@ def listeners() -> list[Listener]:
 
 
 @contextlib.contextmanager
-def unheard() -> Iterator[None]:
+def without_listeners() -> Iterator[None]:
     """No listener is asked about the backward passes that this thread starts in the block."""
     previous, _state.busy = _state.busy, True
     try:
@@ -81,7 +81,7 @@ def _dispatch(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     for_parameters = not backward.inputs or any(isinstance(each, nn.Parameter) for each in backward.inputs)
     if _state.busy or _torch.in_backward() or not for_parameters:
         return backward.run()
-    with unheard():
+    with without_listeners():
         requests = [request for listener in listeners() if (request := listener.request(backward))]
         return run(backward, requests) if requests else backward.run()
 

@@ -42,7 +42,7 @@ class _LoopRoot(Root):
             self._parts.append((used[sample], edge, root))
             used[sample] += root.count
         self.count, self._picks = max(used.values()), {pick.edge: pick for _, pick, _ in terms}
-        self._glue = Linearization([edge for _, edge, _ in self._parts], list(self._picks), stop=self._picks)
+        self._linear = Linearization([edge for _, edge, _ in self._parts], list(self._picks), stop=self._picks)
 
     def columns(self, start: int, stop: int) -> EdgeStacks:
         stacks: list[Tensor | None] = [None] * len(self._parts)
@@ -58,7 +58,7 @@ class _LoopRoot(Root):
     def _at_source(self, stacks: Sequence[Tensor | None], count: int) -> EdgeStacks:
         """Autograd would fill a tensor of the whole size for each pick."""
         total = layout_of(self._source).zeros(count)
-        for (_, axis, indices), stack in zip(self._picks.values(), self._glue.vjp(stacks)):
+        for (_, axis, indices), stack in zip(self._picks.values(), self._linear.vjp(stacks)):
             if stack is not None:
                 part = total[(*[slice(None)] * (axis + 1), slice(indices.start, indices.stop, indices.step))]
                 part.add_(stack.reshape(part.shape))

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from backjac.engine import _torch
+from backjac.engine._fsdp import refuse_sharded
 from backjac.engine._torch import Edge, Node
 from backjac.engine.backward import outputs as rows
-from backjac.engine.backward.outputs import batch_among as batch_among
+from backjac.engine.backward.outputs import batch_among
 from backjac.engine.backward.penalties import bypasses, check_penalties
 from backjac.engine.backward.terms import Summands, couples_samples
 from backjac.engine.graph.linearization import Linearization
-from backjac.engine.graph.steps import walk
+from backjac.engine.graph.trace import walk
 from backjac.engine.hooks import recorded_models
 from backjac.engine.marks import LOSS, OUTPUTS, Call, Output, Statement, marks_on, statements
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
 from backjac.engine.samples.sample_index import SampleIndex
-from backjac.errors import AmbiguityWarning, BatchError, CoupledSamplesError, UnsupportedError
+from backjac.errors import AmbiguityWarning, BatchError, CoupledSamplesError
 
 
 class Objective:
@@ -282,15 +283,4 @@ def _refuse_shared_outputs(jacobian: SampleJacobian) -> None:
                 raise CoupledSamplesError(
                     f"The samples stated with per_sample depend on each other: several of them read the same entries "
                     f"of {step.describe()}. Give rows that read each other one id, or detach what they share."
-                )
-
-
-def refuse_sharded(model: nn.Module) -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        for name, part in [*model.named_modules(), *model.named_parameters()]:
-            packages = ("torch.distributed.fsdp", "torch.distributed.tensor")
-            if any(cls.__module__.startswith(packages) for cls in type(part).__mro__) or _torch.is_flattened(part):
-                raise UnsupportedError(
-                    f"'{name or type(model).__name__}' is sharded, and this needs whole parameters. Use "
-                    "DistributedDataParallel. Some extensions also work on a whole model under fully_shard."
                 )

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from backjac.engine import _torch
 from backjac.engine._torch import Edge, Node
-from backjac.engine.graph.steps import walk
 from backjac.engine.graph.table import rule_of
+from backjac.engine.graph.trace import walk
 from backjac.engine.marks import OUTPUTS, Call, Output, Statement
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.sample_index import SampleIndex, compressed

@@ -129,17 +129,17 @@ def owners_above(edge: Edge, known: Mapping[Edge, SampleIndex]) -> SampleIndex |
     samples, layout = next(iter(known.values())).samples, layout_of(edge)
     if edge in known or samples == 1:
         return known.get(edge, SampleIndex(1, 1))
-    glue = Linearization([edge], list(known), stop=known, plain=True)
+    linear = Linearization([edge], list(known), stop=known, plain=True)
     if layout.shape.numel() % samples == 0:  # most often the samples are still in order, and rules can prove it
         guess = SampleIndex(samples, layout.shape.numel() // samples)
         with contextlib.suppress(CoupledSamplesError):
-            if not Plan(glue.graph, [guess], list(known.values())).origins:
+            if not Plan(linear.graph, [guess], list(known.values())).origins:
                 return guess
 
-    def push(stacks: dict[int, Tensor]) -> dict[int, Tensor]:
-        (stack,) = glue.jvp(list(stacks.values()))
+    def jvp(stacks: dict[int, Tensor]) -> dict[int, Tensor]:
+        (stack,) = linear.jvp(list(stacks.values()))
         return {0: layout.zeros(2) if stack is None else stack}
 
     sources = {position: (owners, layout_of(source)) for position, (source, owners) in enumerate(known.items())}
-    measured = probe(push, sources, lambda: "the loss")[0]
+    measured = probe(jvp, sources, lambda: "the loss")[0]
     return measured and compressed(measured.each(layout.shape, layout.device), samples)

@@ -6,10 +6,10 @@ from backjac.engine._torch import option
 from backjac.engine.graph.indexers import untouched_axes
 from backjac.engine.graph.rule import Axis, NoAxis
 
-Found = int | NoAxis
+OperandAxis = int | NoAxis
 
 
-def _kept(at: Axis, is_kept: bool) -> Found:
+def _kept(at: Axis, is_kept: bool) -> OperandAxis:
     return at.number if is_kept else NoAxis.UNKNOWN
 
 
@@ -20,26 +20,26 @@ def _dims(at: Axis) -> set[int]:
     return {dim % at.operand_rank for dim in ((dims,) if isinstance(dims, int) else dims)} or {*range(at.operand_rank)}
 
 
-def sliced(at: Axis) -> Found:
+def sliced(at: Axis) -> OperandAxis:
     """If the sizes agree, a slice took the whole axis."""
     return at.number
 
 
-def permuted(at: Axis) -> Found:
+def permuted(at: Axis) -> OperandAxis:
     return int(option(at.step.node, "dims")[at.number] % at.rank)
 
 
-def transposed(at: Axis) -> Found:
+def transposed(at: Axis) -> OperandAxis:
     first, second = option(at.step.node, "dim0", 0) % at.rank, option(at.step.node, "dim1", -1) % at.rank
     return int({first: second, second: first}.get(at.number, at.number))
 
 
-def along_dim(at: Axis) -> Found:
+def along_dim(at: Axis) -> OperandAxis:
     """The step acts along ``dim``, and keeps the other axes where they are."""
     return _kept(at, at.number < at.operand_rank and at.number not in _dims(at))
 
 
-def reduced(at: Axis) -> Found:
+def reduced(at: Axis) -> OperandAxis:
     """The step removes ``dim``, unless ``keepdim`` is set."""
     if at.rank >= at.operand_rank:
         return along_dim(at)
@@ -47,67 +47,67 @@ def reduced(at: Axis) -> Found:
     return [kept for kept in range(at.operand_rank) if kept not in dims][at.number]
 
 
-def stacked(at: Axis) -> Found:
+def stacked(at: Axis) -> OperandAxis:
     dim = option(at.step.node, "dim") % at.rank
     return NoAxis.UNKNOWN if at.number == dim else at.number - (at.number > dim)
 
 
-def padded(at: Axis) -> Found:
+def padded(at: Axis) -> OperandAxis:
     return _kept(at, not any(option(at.step.node, "pad")[2 * (at.rank - 1 - at.number) :][:2]))
 
 
-def indexed(at: Axis) -> Found:
+def indexed(at: Axis) -> OperandAxis:
     """``x[:, indices]`` keeps the axes before its indices."""
     return _kept(at, at.number < untouched_axes(at.step.node))
 
 
-def added_along_dim(at: Axis) -> Found:
+def added_along_dim(at: Axis) -> OperandAxis:
     """The second operand is added into the first, whose entries stay where they are."""
     return along_dim(at) if at.slot else at.number
 
 
-def backward_rows(at: Axis) -> Found:
+def backward_rows(at: Axis) -> OperandAxis:
     """The backward pass of a layer with independent rows, if only its gradient by the input is used."""
     return _kept(at, at.number == 0 and at.slot < 2 and at.step.used <= {0})
 
 
-def matrix_product(at: Axis) -> Found:
+def matrix_product(at: Axis) -> OperandAxis:
     left = at.slot == len(at.step.inputs) - 2
     return NoAxis.FACTOR if at.number == (at.rank - 1 if left else at.rank - 2) else at.number
 
 
-def rows(at: Axis) -> Found:
+def rows(at: Axis) -> OperandAxis:
     """The rows on axis 0 of the first operand are independent."""
     return _kept(at, at.number == 0 and at.slot == 0)
 
 
-def grouped_rows(at: Axis) -> Found:
+def grouped_rows(at: Axis) -> OperandAxis:
     """Of a grouped product, the form whose rows each meet one of several matrices."""
     return _kept(at, at.number == 0 and at.slot == 0 and at.rank == at.operand_rank == 2)
 
 
-def registered_rows(at: Axis) -> Found:
+def registered_rows(at: Axis) -> OperandAxis:
     """The same for a registered layer, whose input is its second operand."""
     return _kept(at, at.number == 0 and at.slot == 1)
 
 
-def trailing_norm(at: Axis) -> Found:
+def trailing_norm(at: Axis) -> OperandAxis:
     return _kept(at, at.slot == 0 and at.number < at.rank - len(option(at.step.node, "normalized_shape")))
 
 
-def trailing_norm_backward(at: Axis) -> Found:
+def trailing_norm_backward(at: Axis) -> OperandAxis:
     return trailing_norm(at._replace(slot=0)) if at.slot < 4 and at.step.used <= {0} else NoAxis.UNKNOWN
 
 
-def batch_norm_backward(at: Axis) -> Found:
+def batch_norm_backward(at: Axis) -> OperandAxis:
     return _kept(at, at.slot < 2 and at.step.used <= {0} and (at.number == 1 or not option(at.step.node, "train")))
 
 
-def batch_norm(at: Axis) -> Found:
+def batch_norm(at: Axis) -> OperandAxis:
     if at.slot == 0:
         return at.number
     return 0 if at.number == 1 else NoAxis.UNKNOWN  # InstanceNorm folds its samples into the channels
 
 
-def attention(at: Axis) -> Found:
+def attention(at: Axis) -> OperandAxis:
     return _kept(at, at.slot < 3 and at.number == 0)

@@ -110,7 +110,7 @@ def mkldnn_layer(node: Node) -> list[Tensor]:
     return list(_unroll(_CELLS[option(node, "mode")], x, state, weights, option(node, "reverse")))
 
 
-def _cudnn_rnn(node: Node) -> list[Tensor] | None:
+def cudnn_rnn(node: Node) -> list[Tensor] | None:
     layers, directions = option(node, "num_layers"), 1 + option(node, "bidirectional")
     if option(node, "dropout") and option(node, "train") and layers > 1:
         return None  # cuDNN keeps its masks to itself

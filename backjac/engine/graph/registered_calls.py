@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from backjac.derivatives import Derivatives
 from backjac.derivatives.registry import rule_for
-from backjac.engine import _torch
+from backjac.engine import _runtime, _torch
 
 
 class RegisteredCall(torch.autograd.Function):
@@ -40,19 +40,19 @@ def has_own_rule(module: nn.Module) -> bool:
 
 
 def record_registered_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-    """``output``, as a span if the layer's rule describes this call: one tensor in, one new tensor out."""
+    """``output``, as one node if the layer's rule describes this call: one tensor in, one new tensor out."""
     given = [*args, *kwargs.values()]
     if len(given) != 1 or not isinstance(given[0], Tensor) or not isinstance(output, Tensor) or output is given[0]:
         return output
     parameters = {name: p for name, p in module.named_parameters(recurse=False) if p.requires_grad}
     operands = [given[0], *parameters.values()]
     # A checkpoint must save the same tensors when it recomputes, which may be after the hooks are gone.
-    if output.grad_fn is None or _torch.saves_through_hooks() or not _depends_only_on(output, operands):
+    if output.grad_fn is None or _runtime.saves_through_hooks() or not _depends_only_on(output, operands):
         return output
-    span: Tensor = RegisteredCall.apply(output, *operands)  # type: ignore[no-untyped-call]
+    recorded: Tensor = RegisteredCall.apply(output, *operands)  # type: ignore[no-untyped-call]
     # A module may keep its own output, and the collector cannot see a cycle through the graph.
-    vars(span.grad_fn).update(module=weakref.ref(module), rule=rule_for(module), names=list(parameters))
-    return span
+    vars(recorded.grad_fn).update(module=weakref.ref(module), rule=rule_for(module), names=list(parameters))
+    return recorded
 
 
 def _depends_only_on(output: Tensor, operands: list[Tensor]) -> bool:

@@ -12,9 +12,7 @@ from backjac.engine import _torch
 from backjac.engine._torch import Edge, Layout, Node
 from backjac.engine.graph.rule import Rule
 from backjac.engine.graph.structure import Source
-from backjac.engine.graph.trace import MODULE_LABEL as MODULE_LABEL
 from backjac.engine.graph.trace import Trace, describe
-from backjac.engine.graph.trace import walk as walk
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 

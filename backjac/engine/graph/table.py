@@ -269,7 +269,7 @@ _add(
     direct=Attention,
 )
 _add("MkldnnRnnLayer", write_out=fused.mkldnn_layer)
-_add("CudnnRnn", write_out=fused._cudnn_rnn)
+_add("CudnnRnn", write_out=fused.cudnn_rnn)
 _add("ThnnFusedLstmCell", write_out=fused.lstm_cell)
 _add("ThnnFusedGruCell", write_out=fused.gru_cell)
 _add("CudnnCtcLoss MiopenCtcLoss", hides_curvature=True)

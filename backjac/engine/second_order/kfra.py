@@ -129,7 +129,7 @@ class Chain:
         slots = [slot for slot, operand in step.operands if operand == below]
         chunk, samples = self._chunk(value, below), top.samples
 
-        def pull(rows: Tensor) -> Tensor:
+        def vjp(rows: Tensor) -> Tensor:
             stack = unbroadcast(top.scatter(rows), top.layout)
             pulled = self._plan.operations[step].vjp({value.output: stack}, slots).values()
             return bottom.gather(sum(pulled, bottom.layout.zeros(1)).expand(len(rows), *bottom.layout.shape))
@@ -137,13 +137,13 @@ class Chain:
         if step.rule.reshapes or step.rule.identity:
             return matrix.to(bottom.layout.device, bottom.dtype)
         if step.rule.elementwise and top.layout.shape == bottom.layout.shape:
-            slopes = pull(matrix.new_ones(1, 1, top.size))[0]
+            slopes = vjp(matrix.new_ones(1, 1, top.size))[0]
             return (slopes.T @ slopes).div_(samples).mul_(matrix)
         by_rule = isinstance(operand_owners(step, slots[0], value.output, self._owners(value)), SampleIndex)
         if samples == 1 or (by_rule and len(slots) == 1 and step.rule.uniform and not step.rule.couples_rows(step)):
             for _ in range(2):  # Each sample's place carries another row.
                 parts = [
-                    pull(_packed(rows, samples)).flatten(0, 1)[: len(rows)]
+                    vjp(_packed(rows, samples)).flatten(0, 1)[: len(rows)]
                     for rows in torch.split(matrix, chunk * samples)
                 ]
                 matrix = torch.cat(parts).T
@@ -154,7 +154,7 @@ class Chain:
                 total.view(-1).index_add_(0, (chosen[:, None] * bottom.size + chosen).flatten(), matrix.flatten())
         else:
             for rows, units in unit_vectors(top.size, chunk, matrix):
-                total.addmm_(pull(units[:, None]).flatten(0, 1).T, pull(matrix[rows, None]).flatten(0, 1))
+                total.addmm_(vjp(units[:, None]).flatten(0, 1).T, vjp(matrix[rows, None]).flatten(0, 1))
         return total.div_(samples)
 
 

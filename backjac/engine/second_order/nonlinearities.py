@@ -26,7 +26,7 @@ class Nonlinearities:
     def __init__(self, jacobian: SampleJacobian) -> None:
         self._names, plan = list(jacobian.parameters), jacobian.plan
         bits = {target: 1 << index for index, target in enumerate(jacobian.graph.targets) if target}
-        under, bent, hard = dict(bits), dict.fromkeys(bits, 0), 0
+        under, curved_below, hard = dict(bits), dict.fromkeys(bits, 0), 0
         smooth: dict[Step, int] = {}
         for step in reversed(jacobian.graph.steps):
             if step in bits:
@@ -34,7 +34,7 @@ class Nonlinearities:
             masks = {slot: under[value.step] for slot, value in step.operands}
             curved = _curved(step, masks)
             under[step] = _union(masks.values())
-            bent[step] = curved | _union(bent[value.step] for _, value in step.operands)
+            curved_below[step] = curved | _union(curved_below[value.step] for _, value in step.operands)
             if curved and _is_entrywise(step) and step in plan.owners and step.operands[0][1].step in plan.owners:
                 smooth[step] = curved
             else:
@@ -48,7 +48,7 @@ class Nonlinearities:
                 users = [*{origin.step for origin in plan.origins.get(target, ())}]
                 owners = list(plan.owners.get(users[0], {}).values()) if len(users) == 1 else []
                 regular = len(owners) == 1 and owners[0].ids is None
-                if regular and not users[0].rebuilt and not bent[users[0]] & bits[target]:
+                if regular and not users[0].rebuilt and not curved_below[users[0]] & bits[target]:
                     self.by_layer.setdefault(users[0], []).append(name)
                 else:
                     self.others.append(name)

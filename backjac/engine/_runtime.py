@@ -1,0 +1,44 @@
+"""PyTorch's private interface to what is running: autograd's entry point, transforms, module hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+_C: Any = torch._C
+_autograd: Any = torch.autograd
+
+
+def backward_entry() -> Callable[..., Any]:
+    """Autograd's engine, or what `route_backward` or another library has put in its place."""
+    return _autograd._engine_run_backward  # type: ignore[no-any-return]
+
+
+def route_backward(through: Callable[..., Any]) -> None:
+    """Make `Tensor.backward`, `autograd.backward` and `autograd.grad` end in ``through``, in every thread."""
+    _autograd._engine_run_backward = through
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or the tracer is running the forward pass."""
+    return _C._functorch.peek_interpreter_stack() is not None or _C._get_tracing_state() is not None
+
+
+def saves_through_hooks() -> bool:
+    """Whether tensors saved now go through a hook, as inside a checkpoint."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_hooks.values())
+
+
+def run_hook_last(module: nn.Module, handle: Any) -> None:
+    module._forward_hooks.move_to_end(handle.id)  # type: ignore[attr-defined]
+
+
+def is_loss_module(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.loss._Loss)
