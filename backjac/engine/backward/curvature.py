@@ -62,7 +62,7 @@ class Curvature:
         require_differentiable(first.graph)
         with torch.enable_grad():
             stacks = first.vjp([grad[None] for grad in self.objective.grads])
-            gradients = [(None, 0) if stack is None else stack.squeeze(0) for stack in stacks]
+            gradients = [None if stack is None else stack.squeeze(0) for stack in stacks]
         return Linearization(gradients, self.parameters)
 
     def _filled(self, results: Sequence[Tensor | None], stacks: Sequence[Tensor | None]) -> list[Tensor]:

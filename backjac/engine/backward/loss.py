@@ -63,7 +63,7 @@ class LossCurvature:
         require_differentiable(self._reached(self.edges)[0])
         with torch.enable_grad():
             stacks = self._objective.gradients(self.edges)
-            gradients = [(None, 0) if stack is None else stack[0] for stack in stacks]
+            gradients = [None if stack is None else stack[0] for stack in stacks]
         return Linearization(gradients, self.edges, stop=self.edges)
 
     def _reached(self, edges: Sequence[Edge]) -> tuple[Graph, list[Edge]]:

@@ -25,7 +25,7 @@ from backjac.derivatives.normalization import (
 from backjac.derivatives.registry import RULES
 from backjac.engine._torch import Layout, Node, can_save, option, saved
 from backjac.engine.graph.registered_calls import bind_registered_call
-from backjac.engine.graph.rule import INPUT, Binding, Call
+from backjac.engine.graph.rule import INPUT, Binding, StepLike
 
 _AFFINE = {0: INPUT, 1: "weight", 2: "bias"}
 
@@ -57,7 +57,7 @@ class _SavedCall:
 
 
 def _binding(
-    step: Call,
+    step: StepLike,
     layer: str,
     cls: type[Derivatives],
     roles: Mapping[int, str],
@@ -67,7 +67,7 @@ def _binding(
     """``shape`` is that of the output as the class sees it, if not the step's own."""
     layout, operands = step.layouts[0], {roles[slot]: x for slot, x in step.input_layouts.items() if slot in roles}
 
-    def for_shape(shape: torch.Size) -> Callable[[Call], Derivatives]:
+    def for_shape(shape: torch.Size) -> Callable[[StepLike], Derivatives]:
         output = layout._replace(shape=shape)
         return lambda step: cls.from_node(_SavedCall(step.node, output, operands))
 
@@ -75,31 +75,31 @@ def _binding(
     return Binding(layer, for_shape(shape), roles, shape, for_shape=for_shape if any_leading_axes else None)
 
 
-def plain(cls: type[Derivatives], needs: str | None = None) -> Callable[[Call], Binding | None]:
+def plain(cls: type[Derivatives], needs: str | None = None) -> Callable[[StepLike], Binding | None]:
     """A layer without parameters. The in-place form of its operation may not save the tensor that it ``needs``."""
 
-    def binder(step: Call) -> Binding | None:
+    def binder(step: StepLike) -> Binding | None:
         served = needs is None or can_save(step.node, needs)
         return _binding(step, cls.__name__.removesuffix("Derivatives"), cls, {0: INPUT}) if served else None
 
     return binder
 
 
-def spatial(layer: type[nn.Module]) -> Callable[[Call], Binding | None]:
+def spatial(layer: type[nn.Module]) -> Callable[[StepLike], Binding | None]:
     """A layer that has a class for each number of dimensions."""
     return plain(RULES[layer])
 
 
-def registered_call(step: Call) -> Binding:
+def registered_call(step: StepLike) -> Binding:
     roles, shape = {1: INPUT} | dict(enumerate(step.node.names, 2)), step.layouts[0].shape
     return Binding(step.node.rule.__name__, lambda step: bind_registered_call(step.node), roles, shape)
 
 
-def prelu(step: Call) -> Binding:
+def prelu(step: StepLike) -> Binding:
     return _binding(step, "PReLU", derivatives.PReLUDerivatives, {0: INPUT, 1: "weight"})
 
 
-def linear(step: Call) -> Binding | None:
+def linear(step: StepLike) -> Binding | None:
     if option(step.node, "alpha", 1) != 1 or option(step.node, "beta", 1) != 1:
         return None
     *bias, _, _ = step.inputs
@@ -110,36 +110,36 @@ def linear(step: Call) -> Binding | None:
     return binding._replace(transposed=len(bias) + 1)
 
 
-def matrix_vector(step: Call) -> Binding:
+def matrix_vector(step: StepLike) -> Binding:
     return _binding(step, "Linear", MatrixVectorDerivatives, {0: INPUT, 1: "weight"}, (*step.layouts[0].shape, 1))
 
 
-def _sliding(step: Call, transposed: bool, roles: Mapping[int, str]) -> Binding:
+def _sliding(step: StepLike, transposed: bool, roles: Mapping[int, str]) -> Binding:
     name = f"Conv{'Transpose' * transposed}{len(step.layouts[0].shape) - 2}d"
     cls = derivatives.ConvTransposeDerivatives if transposed else derivatives.ConvDerivatives
     return _binding(step, name, cls, roles)
 
 
-def convolution(step: Call) -> Binding:
+def convolution(step: StepLike) -> Binding:
     return _sliding(step, option(step.node, "transposed"), _AFFINE)
 
 
-def convolution_backward(step: Call) -> Binding:
+def convolution_backward(step: StepLike) -> Binding:
     """The gradient by a convolution's input is the opposite convolution of the gradient by its output."""
     return _sliding(step, not option(step.node, "transposed"), {0: INPUT, 2: "weight"})
 
 
-def _lookup(step: Call, cls: type[Derivatives]) -> Binding:
+def _lookup(step: StepLike, cls: type[Derivatives]) -> Binding:
     shape, entry = step.layouts[0].shape, step.operands[0][1].layout.shape[1:]
     rows = math.prod(shape[: len(shape) - len(entry)])
     return _binding(step, "Embedding", cls, {0: "weight"}, (rows, math.prod(entry)))
 
 
-def embedding(step: Call) -> Binding | None:
+def embedding(step: StepLike) -> Binding | None:
     return None if option(step.node, "scale_grad_by_freq") else _lookup(step, derivatives.EmbeddingDerivatives)
 
 
-def embedding_bag(step: Call) -> Binding | None:
+def embedding_bag(step: StepLike) -> Binding | None:
     by_frequency = option(step.node, "scale_grad_by_freq")
     return None if by_frequency else _binding(step, "EmbeddingBag", EmbeddingBagDerivatives, {0: "weight", 1: INPUT})
 
@@ -153,45 +153,45 @@ def indexes_a_table(node: Node) -> bool:
     return not others and indices is not None and indices.dtype in (torch.int, torch.long)
 
 
-def indexed_table(step: Call) -> Binding | None:
+def indexed_table(step: StepLike) -> Binding | None:
     return _lookup(step, IndexedTableDerivatives) if indexes_a_table(step.node) else None
 
 
-def _norm_roles(step: Call) -> Mapping[int, str]:
+def _norm_roles(step: StepLike) -> Mapping[int, str]:
     """A gradient penalty also differentiates a norm's statistics. They depend on the input, and on no parameter."""
     return _AFFINE if step.used <= {0} else {1: "weight", 2: "bias"}
 
 
-def _trailing_norm(step: Call, layer: str, cls: type[Derivatives], roles: Mapping[int, str] = _AFFINE) -> Binding:
+def _trailing_norm(step: StepLike, layer: str, cls: type[Derivatives], roles: Mapping[int, str] = _AFFINE) -> Binding:
     trailing, shape = option(step.node, "normalized_shape"), step.layouts[0].shape
     return _binding(step, layer, cls, roles, (math.prod(shape[: -len(trailing)]), *trailing), any_leading_axes=True)
 
 
-def layer_norm(step: Call) -> Binding:
+def layer_norm(step: StepLike) -> Binding:
     return _trailing_norm(step, "LayerNorm", derivatives.LayerNormDerivatives)
 
 
-def layer_norm_backward(step: Call) -> Binding:
+def layer_norm_backward(step: StepLike) -> Binding:
     return _trailing_norm(step, "LayerNormBackward", LayerNormBackwardDerivatives, {4: "weight"})
 
 
-def rms_norm(step: Call) -> Binding:
+def rms_norm(step: StepLike) -> Binding:
     return _trailing_norm(step, "RMSNorm", derivatives.RMSNormDerivatives, _norm_roles(step))._replace(
         input_by_node=True
     )
 
 
-def group_norm(step: Call) -> Binding:
+def group_norm(step: StepLike) -> Binding:
     binding = _binding(step, "GroupNorm", derivatives.GroupNormDerivatives, _norm_roles(step))
     return binding._replace(input_by_node=step.layouts[0].device.type != "cpu")
 
 
-def batch_norm(step: Call) -> Binding:
+def batch_norm(step: StepLike) -> Binding:
     # Batch statistics are not left to the node, whose second derivative cannot be differentiated again.
     cls = BatchStatisticsDerivatives if step.rule.couples_rows(step) else derivatives.BatchNormDerivatives
     return _binding(step, "BatchNorm", cls, _AFFINE)
 
 
-def batch_norm_backward(step: Call) -> Binding | None:
+def batch_norm_backward(step: StepLike) -> Binding | None:
     is_affine = not option(step.node, "train")
     return _binding(step, "BatchNormBackward", BatchNormBackwardDerivatives, {2: "weight"}) if is_affine else None

@@ -11,14 +11,14 @@ from torch import Tensor
 from backjac.blocks import Block, StackedBlock
 from backjac.engine._torch import Layout, option, saved
 from backjac.engine.graph.operations import Operation, aligned, expanded, shaped, unbroadcast
-from backjac.engine.graph.rule import Call, Stacks
+from backjac.engine.graph.rule import Stacks, StepLike
 
 
 class Identity(Operation):
     """Output i is operand i."""
 
     @staticmethod
-    def serves(step: Call) -> bool:
+    def serves(step: StepLike) -> bool:
         return True
 
     def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
@@ -50,7 +50,7 @@ class Copy(Operation):
     """``buffer.copy_(x)`` into a new buffer, as autocast does with the weights of a recurrent layer."""
 
     @staticmethod
-    def serves(step: Call) -> bool:
+    def serves(step: StepLike) -> bool:
         operands, output = step.input_layouts, step.layouts[0]
         return Operation.serves(step) and [*operands] == [1] and operands[1][::2] == output[::2]  # shape and device
 
@@ -88,7 +88,7 @@ class MatrixTranspose(Permutation):
     """``weight.t()``, which is so common that it has a shortcut."""
 
     @staticmethod
-    def serves(step: Call) -> bool:
+    def serves(step: StepLike) -> bool:
         return Operation.serves(step) and len(step.layouts[0].shape) == 2
 
     _order = [0, 2, 1]
@@ -114,7 +114,7 @@ class Sum(Operation):
     """``a + b``, as in a residual connection. Passing the stack on keeps its memory layout."""
 
     @staticmethod
-    def serves(step: Call) -> bool:
+    def serves(step: StepLike) -> bool:
         return Operation.serves(step) and option(step.node, "alpha", 1) == 1
 
     def vjp_unsummed(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
@@ -129,7 +129,7 @@ class Sum(Operation):
 class Product(Operation):
     """``a * b``, as in a gate or a handwritten norm. The node would compute both gradients where one is asked for."""
 
-    def __init__(self, step: Call) -> None:
+    def __init__(self, step: StepLike) -> None:
         super().__init__(step)
         self._others: dict[int, Tensor | float] = {}
 

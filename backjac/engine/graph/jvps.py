@@ -16,41 +16,41 @@ from torch import Tensor
 from backjac.engine import _torch
 from backjac.engine._torch import option, saved
 from backjac.engine.graph.operations import aligned
-from backjac.engine.graph.rule import EVERY, Call, Jvp, Stacks
+from backjac.engine.graph.rule import EVERY, Jvp, Stacks, StepLike
 
 
-def _axis(step: Call, rank: int) -> int:
+def _axis(step: StepLike, rank: int) -> int:
     """The stack's axis for the setting ``dim`` of a tensor of that rank."""
     return int(option(step.node, "dim") % rank + 1)
 
 
-def _rank(step: Call) -> int:
+def _rank(step: StepLike) -> int:
     return len(step.operands[0][1].layout.shape)
 
 
-def sliced(step: Call) -> Jvp:
+def sliced(step: StepLike) -> Jvp:
     part = slice(*(option(step.node, name) for name in ("start", "end", "step")))
     index = (*[slice(None)] * _axis(step, _rank(step)), part)
     return lambda stacks: {0: stacks[0][index]}
 
 
-def selected(step: Call) -> Jvp:
+def selected(step: StepLike) -> Jvp:
     axis, index = _axis(step, _rank(step)), option(step.node, "index")
     return lambda stacks: {0: stacks[0].select(axis, index)}
 
 
-def split(step: Call) -> Jvp:
+def split(step: StepLike) -> Jvp:
     axis = _axis(step, _rank(step))
     sizes = [layout.shape[axis - 1] for layout in step.layouts]
     return lambda stacks: dict(enumerate(stacks[0].split_with_sizes(sizes, axis)))
 
 
-def unbound(step: Call) -> Jvp:
+def unbound(step: StepLike) -> Jvp:
     axis = _axis(step, _rank(step))
     return lambda stacks: dict(enumerate(stacks[0].unbind(axis)))
 
 
-def stacked(step: Call) -> Jvp:
+def stacked(step: StepLike) -> Jvp:
     output, count = step.layouts[0], len(step.inputs)
     axis = _axis(step, len(output.shape))
 
@@ -61,7 +61,7 @@ def stacked(step: Call) -> Jvp:
     return jvp
 
 
-def concatenated(step: Call) -> Jvp:
+def concatenated(step: StepLike) -> Jvp:
     """The node does not tell the sizes of constant operands, so those are left to it."""
     rank, count = len(step.layouts[0].shape), len(step.inputs)
     axis = _axis(step, rank)
@@ -74,12 +74,12 @@ def concatenated(step: Call) -> Jvp:
     return jvp
 
 
-def expanded(step: Call) -> Jvp:
+def expanded(step: StepLike) -> Jvp:
     rank = len(step.layouts[0].shape)
     return lambda stacks: {0: aligned(stacks[0], rank)}
 
 
-def summed(step: Call, reduce: Callable[..., Tensor] = torch.sum) -> Jvp | None:
+def summed(step: StepLike, reduce: Callable[..., Tensor] = torch.sum) -> Jvp | None:
     output, rank = step.layouts[0], _rank(step)
     if not rank:
         return None
@@ -91,7 +91,7 @@ def summed(step: Call, reduce: Callable[..., Tensor] = torch.sum) -> Jvp | None:
 averaged = functools.partial(summed, reduce=torch.mean)
 
 
-def picked(step: Call) -> Jvp | None:
+def picked(step: StepLike) -> Jvp | None:
     """By indices."""
     indexer = step.rule.indexer(step.node) if step.rule.indexer else None
     return None if indexer is None else lambda stacks: {0: _by_column(indexer.take, stacks[0])}
@@ -101,7 +101,7 @@ def _by_column(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
     return function(stack[0])[None] if len(stack) == 1 else torch.stack([function(column) for column in stack])
 
 
-def matrix_product(step: Call) -> Jvp:
+def matrix_product(step: StepLike) -> Jvp:
     """``beta * c + alpha * a @ b``."""
     assert step.rule.factors
     a, b = (saved(step.node, name) for name in step.rule.factors)
@@ -132,7 +132,7 @@ def matrix_product(step: Call) -> Jvp:
     return jvp
 
 
-def grouped_product(step: Call) -> Jvp:
+def grouped_product(step: StepLike) -> Jvp:
     """Each factor of ``_grouped_mm`` in turn."""
     a, b, offsets = (saved(step.node, name) for name in ("self", "mat2", "offs"))
 
@@ -149,7 +149,7 @@ def grouped_product(step: Call) -> Jvp:
     return jvp
 
 
-def entrywise(step: Call) -> Jvp:
+def entrywise(step: StepLike) -> Jvp:
     """The Jacobian by each operand is diagonal, so the node's own Jᵀ is J."""
     output = step.layouts[0]
     rank, slots = len(output.shape), [slot for slot, _ in step.operands]

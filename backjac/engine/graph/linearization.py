@@ -12,14 +12,16 @@ from backjac._memory import working_bytes
 from backjac.engine import _torch
 from backjac.engine._torch import Edge
 from backjac.engine.graph import transposed
-from backjac.engine.graph.operations import Operation, Stacks, choose_operation, unbroadcast
+from backjac.engine.graph.operations import Operation, choose_operation, unbroadcast
+from backjac.engine.graph.rule import Stacks
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
 
 
-def as_edges(tensors: Sequence[Tensor | Edge]) -> list[Edge]:
-    """A tensor that does not require grad is in no graph, and gets an edge that leads nowhere."""
-    return [t if not isinstance(t, Tensor) else _torch.edge_of(t) if t.requires_grad else (None, 0) for t in tensors]
+def as_edges(tensors: Sequence[Tensor | Edge | None]) -> list[Edge]:
+    """None, and a tensor that does not require grad, are in no graph, and get an edge that leads nowhere."""
+    edges = (t if not isinstance(t, Tensor) else _torch.edge_of(t) if t.requires_grad else None for t in tensors)
+    return [edge or (None, 0) for edge in edges]
 
 
 def columns_per_chunk(graph: Graph) -> int:
@@ -61,7 +63,7 @@ class Linearization:
     again; use one object in one grad mode only, since it caches. Results may be views of the stacks passed in.
 
     Args:
-        outputs: The tensors to differentiate.
+        outputs: The tensors to differentiate. None stands for a constant.
         inputs: Leaves or intermediate tensors.
         stop: Tensors to treat as constants or, if they are inputs, as independent variables.
         plain: Write out fused operations. Needed for `jvp`, and for products that will be differentiated.
@@ -70,7 +72,7 @@ class Linearization:
 
     def __init__(
         self,
-        outputs: Sequence[Tensor | Edge],
+        outputs: Sequence[Tensor | Edge | None],
         inputs: Sequence[Tensor | Edge],
         stop: Collection[Edge] = (),
         plain: bool = False,

@@ -12,8 +12,7 @@ from backjac.blocks import Block
 from backjac.derivatives import Derivatives
 from backjac.engine import _torch
 from backjac.engine._torch import Layout
-from backjac.engine.graph.rule import INPUT, Binding, Call, Jvp
-from backjac.engine.graph.rule import Stacks as Stacks
+from backjac.engine.graph.rule import INPUT, Binding, Jvp, Stacks, StepLike
 
 
 def unbroadcast(stack: Tensor, layout: Layout) -> Tensor:
@@ -46,12 +45,12 @@ def expanded(stack: Tensor, layout: Layout) -> Tensor:
 class Operation:
     """A step that only its node knows how to differentiate."""
 
-    def __init__(self, step: Call) -> None:
+    def __init__(self, step: StepLike) -> None:
         self.step = step
         self.inputs = step.input_layouts
 
     @staticmethod
-    def serves(step: Call) -> bool:
+    def serves(step: StepLike) -> bool:
         """Whether the class is right for this step of its operation. It reads only the rule's ``settings``."""
         return not is_complex(step)
 
@@ -89,7 +88,7 @@ class Operation:
 class Layer(Operation):
     """A step that a derivative class is bound to. Slots that the class does not serve go through the node."""
 
-    def __init__(self, step: Call, binding: Binding) -> None:
+    def __init__(self, step: StepLike, binding: Binding) -> None:
         super().__init__(step)
         self.binding = binding
 
@@ -139,17 +138,17 @@ class Layer(Operation):
         return blocks
 
 
-def is_complex(step: Call) -> bool:
-    return step.layouts[0].dtype.is_complex or any(value.layout.dtype.is_complex for _, value in step.operands)
+def is_complex(step: StepLike) -> bool:
+    return any(layout.dtype.is_complex for layout in (*step.layouts, *step.input_layouts.values()))
 
 
-def bind(step: Call) -> Binding | None:
+def bind(step: StepLike) -> Binding | None:
     """The layer that ``step`` is, if it is one. Saved tensors are read only when its class is built."""
     binding = step.rule.layer(step) if step.rule.layer and not is_complex(step) else None
     return binding if binding and (step.used <= {0} or step.rule.has_statistics) else None
 
 
-def choose_operation(step: Call, rules: bool = True, samples: int | None = None) -> Callable[[Call], Operation]:
+def choose_operation(step: StepLike, rules: bool = True, samples: int | None = None) -> Callable[[StepLike], Operation]:
     """What makes the step's operation. It holds no node, so it serves this step in every graph of the same form.
 
     ``samples`` is their number, if they lie one after another in the step's output.
@@ -158,7 +157,3 @@ def choose_operation(step: Call, rules: bool = True, samples: int | None = None)
         return functools.partial(Layer, binding=binding.by_sample(samples) if samples else binding)
     direct = step.rule.direct
     return direct if direct and direct.serves(step) else Operation
-
-
-def operation_for(step: Call, rules: bool = True) -> Operation:
-    return choose_operation(step, rules)(step)

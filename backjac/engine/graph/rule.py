@@ -27,7 +27,7 @@ class Operand(Protocol):
     def layout(self) -> Layout: ...
 
 
-class Call(Protocol):
+class StepLike(Protocol):
     """What a rule sees of a `Step`."""
 
     @property
@@ -58,7 +58,7 @@ class NoAxis(enum.Enum):
 class Axis(NamedTuple):
     """The question to an axis rule: where does the operand in ``slot`` have the output's axis ``number``?"""
 
-    step: Call
+    step: StepLike
     slot: int
     number: int
     rank: int
@@ -79,12 +79,12 @@ class Binding(NamedTuple):
     """
 
     layer: str
-    build: Callable[[Call], Derivatives]
+    build: Callable[[StepLike], Derivatives]
     roles: Mapping[int, str]
     shape: torch.Size
     transposed: int | None = None
     input_by_node: bool = False
-    for_shape: Callable[[torch.Size], Callable[[Call], Derivatives]] | None = None
+    for_shape: Callable[[torch.Size], Callable[[StepLike], Derivatives]] | None = None
 
     @property
     def rows(self) -> int:
@@ -153,11 +153,11 @@ class Rule:
     #: A block passes through it factored, as through what lies between a layer and its weight.
     keeps_factors: bool = False
     #: Which derivative class serves a step, if one does.
-    layer: Callable[[Call], Binding | None] | None = None
+    layer: Callable[[StepLike], Binding | None] | None = None
     #: Its further outputs are statistics, which the class knows nothing of. Any other class needs them unused.
     has_statistics: bool = False
     #: J v written out. Without it, a forward sweep differentiates the node's own product.
-    jvp: Callable[[Call], Jvp | None] | None = None
+    jvp: Callable[[StepLike], Jvp | None] | None = None
     #: Its node multiplies by a derivative that the forward kernel computed, so its second derivative looks like zero.
     hides_curvature: bool = False
     #: Its node has no second derivative, so the class serves even where nodes are preferred.
@@ -183,19 +183,19 @@ class Rule:
     #: Whatever else they decide by.
     key: Callable[[Node], Hashable] | None = None
 
-    def couples_rows(self, step: Call) -> bool:
+    def couples_rows(self, step: StepLike) -> bool:
         """Whether the step normalises by statistics of the batch."""
         return self.batch_norm and "training" in self.settings and bool(option(step.node, "training"))
 
-    def passes_factors(self, step: Call) -> bool:
+    def passes_factors(self, step: StepLike) -> bool:
         """`keeps_factors`, for this step: any transpose of a matrix does."""
         return self.keeps_factors or (self.permutes and len(step.layouts[0].shape) <= 2)
 
-    def linear_groups(self, step: Call) -> Sequence[Container[int]]:
+    def linear_groups(self, step: StepLike) -> Sequence[Container[int]]:
         """`linear`, for this step."""
         return ({1, 2},) if self.couples_rows(step) else self.linear
 
-    def is_linear(self, step: Call) -> bool:
+    def is_linear(self, step: StepLike) -> bool:
         """Whether the step is a linear function of all its operands that lead to a target."""
         slots = [slot for slot, _ in step.operands]
         return not self.kinked and any(all(slot in group for slot in slots) for group in self.linear_groups(step))

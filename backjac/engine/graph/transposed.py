@@ -12,14 +12,14 @@ from torch import Tensor
 from backjac.engine import _torch
 from backjac.engine._functions import stashed
 from backjac.engine._torch import Layout
-from backjac.engine.graph.operations import Operation, Stacks
-from backjac.engine.graph.rule import Call
+from backjac.engine.graph.operations import Operation
+from backjac.engine.graph.rule import Stacks, StepLike
 from backjac.errors import AmbiguityWarning, UnsupportedError
 
 Linearize = Callable[..., Any]  #: `Linearization`, which in turn needs this module for its forward sweeps
 
 
-def require_differentiable(steps: Iterable[Call], linearize: Linearize) -> None:
+def require_differentiable(steps: Iterable[StepLike], linearize: Linearize) -> None:
     """Raise if the backward pass of a step hides from autograd, which would take it for a constant."""
     for step in steps:
         if step.rule.hides_curvature:
@@ -38,7 +38,7 @@ def require_differentiable(steps: Iterable[Call], linearize: Linearize) -> None:
             _check_constants(step)
 
 
-def _check_constants(step: Call) -> None:
+def _check_constants(step: StepLike) -> None:
     """What a custom function computes in its forward and keeps for its backward is a constant to autograd.
 
     That is right for a mask, and for an argument that needs no gradient. It is wrong for a slope, which nothing
@@ -69,7 +69,7 @@ def _is_mask(tensor: Tensor) -> bool:
 class Transposed:
     """The forward product of one step, from the graph of its backward product."""
 
-    def __init__(self, step: Call, linearize: Linearize) -> None:
+    def __init__(self, step: StepLike, linearize: Linearize) -> None:
         self.outputs, slots = sorted(step.used), [slot for slot, _ in step.operands]
         operation, generator = Operation(step), torch.Generator().manual_seed(0)
         # Some nodes are linear in u without being differentiable at zero: that of logcumsumexp takes log |u|.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backjac.engine._torch import Layout, option
 from backjac.engine.graph.operations import Operation
-from backjac.engine.graph.rule import Call
+from backjac.engine.graph.rule import StepLike
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, measured
 
 
@@ -39,7 +39,7 @@ class Moves(NamedTuple):
         return measured(ids, samples, self.width)
 
 
-def by_indices(step: Call, slot: int, owners: SampleIndex) -> Moves | None:
+def by_indices(step: StepLike, slot: int, owners: SampleIndex) -> Moves | None:
     """For an operand of a step that reads or writes by indices. A step that reads has its rows in its output."""
     rule, output, operand = step.rule, step.layouts[0], step.input_layouts[slot]
     if rule.indexer is None or not output.shape.numel() or (indexer := rule.indexer(step.node)) is None:
@@ -61,7 +61,7 @@ def by_indices(step: Call, slot: int, owners: SampleIndex) -> Moves | None:
 
 
 def by_node(
-    step: Call, slots: Sequence[int], outputs: Mapping[int, SampleIndex], exact: bool = True
+    step: StepLike, slots: Sequence[int], outputs: Mapping[int, SampleIndex], exact: bool = True
 ) -> dict[int, Moves | SampleIndex]:
     """For those of the operands whose gradient turns out to be copies of entries of the outputs' gradients.
 

@@ -7,8 +7,8 @@ from collections.abc import Container, Mapping, Sequence
 
 import torch
 
-from backjac.engine.graph.operations import bind, operation_for
-from backjac.engine.graph.rule import INPUT, Axis, Call, NoAxis
+from backjac.engine.graph.operations import bind, choose_operation
+from backjac.engine.graph.rule import INPUT, Axis, NoAxis, StepLike
 from backjac.engine.graph.steps import Step, Value
 from backjac.engine.samples import moves
 from backjac.engine.samples.probe import probe
@@ -31,7 +31,7 @@ Route = SampleIndex | Split
 Outputs = Mapping[int, SampleIndex]  #: the owners of a step's outputs
 
 
-def route_by_rule(step: Call, slot: int, outputs: Outputs, is_parameter: bool, independent: bool) -> Route | None:
+def route_by_rule(step: StepLike, slot: int, outputs: Outputs, is_parameter: bool, independent: bool) -> Route | None:
     """The route that follows from shapes and settings, with no value read; None if it has to be measured."""
     owners, shape, operand = next(iter(outputs.values())), step.layouts[0].shape, step.input_layouts[slot].shape
     binding = bind(step) if 0 in outputs else None
@@ -53,14 +53,16 @@ def route_by_rule(step: Call, slot: int, outputs: Outputs, is_parameter: bool, i
     return shared_split(step, slot, outputs) if is_parameter and not step.rule.moves else None
 
 
-def shared_split(step: Call, slot: int, outputs: Outputs) -> Split:
+def shared_split(step: StepLike, slot: int, outputs: Outputs) -> Split:
     """For an operand that serves several samples, where `route_by_rule` has no split."""
     is_indexed = step.rule.indexer or (step.rule.moves and slot in moves.by_node(step, [slot], outputs))
     return Split.INDEXED if is_indexed else Split.ONE_BY_ONE
 
 
 @torch.no_grad()
-def measure(step: Call, slots: Sequence[int], outputs: Outputs, exact: bool = False) -> dict[int, SampleIndex | None]:
+def measure(
+    step: StepLike, slots: Sequence[int], outputs: Outputs, exact: bool = False
+) -> dict[int, SampleIndex | None]:
     """The owners of these operands in this very forward pass; None for one with an entry that has several.
 
     Unless ``exact``, an entry that affects no output may be given to a sample all the same.
@@ -78,14 +80,14 @@ def measure(step: Call, slots: Sequence[int], outputs: Outputs, exact: bool = Fa
     return owners | _probe(step, rest, outputs) if rest else owners
 
 
-def _probe(step: Call, slots: Sequence[int], outputs: Outputs) -> dict[int, SampleIndex | None]:
+def _probe(step: StepLike, slots: Sequence[int], outputs: Outputs) -> dict[int, SampleIndex | None]:
     known = {output: (owners, step.layouts[output]) for output, owners in outputs.items()}
-    operation = operation_for(step)  # one of its own, since what it caches now is not differentiable
+    operation = choose_operation(step)(step)  # one of its own, since what it caches now is not differentiable
     return probe(lambda stacks: operation.vjp(stacks, slots), known, step.describe)
 
 
 def operand_owners(
-    step: Call, slot: int, output: int, owners: SampleIndex, rows_mix: bool = True
+    step: StepLike, slot: int, output: int, owners: SampleIndex, rows_mix: bool = True
 ) -> SampleIndex | NoAxis:
     """The owners of an operand, as far as they follow from those of one output.
 

@@ -12,7 +12,8 @@ from backjac._memory import require_room
 from backjac.blocks import BiasBlock, Block, DenseBlock
 from backjac.blocks.algebra import accumulator, widened
 from backjac.engine._torch import Layout, option, saved
-from backjac.engine.graph.operations import Layer, Operation, Stacks
+from backjac.engine.graph.operations import Layer, Operation
+from backjac.engine.graph.rule import Stacks
 from backjac.engine.samples import moves
 from backjac.engine.samples.probe import non_finite
 from backjac.engine.samples.routes import Split

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from backjac.blocks import Block, DenseBlock, add_blocks
 from backjac.engine import _checkpoints
-from backjac.engine.graph.operations import Layer, Stacks, unbroadcast
+from backjac.engine.graph.operations import Layer, unbroadcast
+from backjac.engine.graph.rule import Stacks
 from backjac.engine.graph.steps import Step
 from backjac.engine.graph.structure import Source
 from backjac.engine.samples.plan import Plan

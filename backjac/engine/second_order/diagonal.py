@@ -74,7 +74,7 @@ class HessianDiagonal:
         """The whole Hessian of the chosen samples' losses. Its ``vjp`` takes stacks ``[V, 1, *p.shape]``."""
         with torch.enable_grad():
             gradients = self._gradients(parameters, self._samples)
-        return Linearization([(None, 0) if gradient is None else gradient for gradient in gradients], parameters)
+        return Linearization(gradients, parameters)
 
     def _cheaper_ways(self) -> tuple[dict[Step, list[str]], list[str]]:
         """Who takes the second way and who the third. Warns if they come to many products."""
@@ -130,7 +130,7 @@ class HessianDiagonal:
         with torch.enable_grad():
             gradients = self._gradients(list(outputs))
         for (edge, owners), names, gradient in zip(outputs.items(), layers.values(), gradients):
-            hessian = Linearization([(None, 0) if gradient is None else gradient], [edge])
+            hessian = Linearization([gradient], [edge])
             jacobian, coordinates = self._jacobian({edge: owners}, names), Coordinates(layout_of(edge), owners)
             like = coordinates.layout.placeholder().new_empty(0, dtype=coordinates.dtype)
             for _, units in unit_vectors(coordinates.size, columns_per_chunk(hessian.graph), like):

@@ -29,7 +29,7 @@ def _groups(sizes: Sequence[int], limit: int) -> Iterator[slice]:
 
 
 def _jointly(gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]) -> list[Tensor]:
-    hessian = Linearization([(None, 0) if gradient is None else gradient for gradient in gradients], parameters)
+    hessian = Linearization(gradients, parameters)
     sizes, like = [p.numel() for p in parameters], parameters[0]
     diagonals = [p.new_zeros(p.numel()) for p in parameters]
     chunk = min(columns_per_chunk(hessian.graph), working_bytes(like.device) // max(1, sum(sizes) * like.itemsize) or 1)
@@ -46,7 +46,7 @@ def _jointly(gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]) -
 
 def diagonal_if_alone(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
     """The diagonal from two products, if they show that the other entries are zero, or mere rounding."""
-    hessian = Linearization([(None, 0) if gradient is None else gradient], [parameter])
+    hessian = Linearization([gradient], [parameter])
     noise = layout_of(edge_of(parameter)).noise(torch.Generator().manual_seed(0))
     (products,) = hessian.vjp([torch.stack([torch.ones_like(noise), noise])])
     if products is None:

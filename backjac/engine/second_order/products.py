@@ -76,8 +76,7 @@ class HessianBlocks(BlockProducts):
             return dict(zip(self._versions, first.vjp([grad[None] for grad in self._objective.grads])))
 
     def _linearize(self, parameter: Tensor) -> Linearization:
-        gradient = self._gradients[parameter]
-        return Linearization([(None, 0) if gradient is None else gradient], [parameter])
+        return Linearization([self._gradients[parameter]], [parameter])
 
     def _multiply(self, linear: Linearization, stack: Tensor) -> Tensor | None:
         return linear.vjp([stack[:, None]])[0]
