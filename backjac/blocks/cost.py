@@ -1,4 +1,4 @@
-"""Every choice by cost, from shapes and device alone, so that results repeat from run to run.
+"""The cost model. It chooses from shapes and device alone, so that results repeat from run to run.
 
 The model counts multiply-adds inside a large matrix product as 1 each, and charges `MEMORY`
 for each element that is written out and read back. Below, a block has T positions, and each of its

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,22 +11,13 @@ from torch import Tensor, nn
 from backjac.blocks import Block, DenseBlock
 from backjac.blocks.algebra import widened
 from backjac.derivatives import _stacks
-from backjac.derivatives._broadcast import BroadcastParameters
+from backjac.derivatives._norms import BackwardOfNorm, Normalization, has_planes, in_shape
 from backjac.derivatives._spatial import SpatialDerivatives, register_1d_2d_3d
 from backjac.derivatives._stacks import aten, by_vector, fusable, times
-from backjac.derivatives.arguments import Argument, SavedCall, saved, unsaved
+from backjac.derivatives.arguments import Argument, SavedCall, saved
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
 from backjac.errors import CoupledSamplesError
-
-
-def _saved_eps(call: SavedCall) -> float:
-    eps: float | None = call.setting("epsilon", None)  # cuDNN's name
-    return call.setting("eps") if eps is None else eps
-
-
-def _shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
 def _row_statistic(name: str) -> Argument[Any]:
@@ -35,114 +25,12 @@ def _row_statistic(name: str) -> Argument[Any]:
 
     def read(call: SavedCall) -> Tensor:
         axes = len(call.setting("normalized_shape"))
-        return _shaped(call.tensor(name), (*call.shape[:-axes], *[1] * axes))
+        return in_shape(call.tensor(name), (*call.shape[:-axes], *[1] * axes))
 
     return Argument(read, None)
 
 
-def _has_planes(mat: Tensor, x: Tensor) -> bool:
-    """Whether `_channel_sums` applies."""
-    return fusable(mat, x) and x.shape[2:].numel() > 1 and mat.is_contiguous() and x.is_contiguous()
-
-
-class _Normalization(BroadcastParameters):
-    """Statistics of the input itself, over the entries that `_mean` averages.
-
-    Then dx̂/dx is the symmetric map ``v -> (v - mean(v) - x̂ mean(x̂ v)) / sqrt(variance + eps)``.
-    Autograd does not always keep ``eps``, so the ``inverse_deviation`` that it saved may stand in for it.
-    """
-
-    input = Argument(lambda call: _shaped(call.tensor("input"), call.shape))
-    weight, bias = saved("weight", None), unsaved("bias", None)
-    eps = Argument[Any](_saved_eps)
-    inverse_deviation = Argument[Any](lambda _: None, None)
-    _bias_sums: tuple[weakref.ref[Tensor], Tensor] | None = None  # which came with the weight's, for that stack
-
-    def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._weighted(self._projected(widened(mat))).to(mat.dtype)
-
-    def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._projected(self._weighted(widened(mat))).to(mat.dtype)
-
-    def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return (self._spread(mat) * self._cached("normalized", self._normalized)).to(mat.dtype)
-
-    def bias_jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._spread(mat).clone(memory_format=torch.contiguous_format)
-
-    def weight_block(self, mat: Tensor) -> Block:
-        return self._row_sums("weight", mat, self._cached_like(mat, "normalized", self._normalized))
-
-    def bias_block(self, mat: Tensor) -> Block:
-        if self._bias_sums is not None and self._bias_sums[0]() is mat:
-            sums, self._bias_sums = self._bias_sums[1], None
-            return DenseBlock(sums)
-        return self._row_sums("bias", mat)
-
-    def _channel_sums(self, mat: Tensor, mean: Tensor, inverse_deviation: Tensor) -> DenseBlock:
-        """Σ mat x̂ over space, in one pass: the kernel of BatchNorm, with each channel of each row as a channel."""
-        shape = self.input.shape[:2]
-        mean, scale = (widened(each).expand(shape).contiguous().view(-1) for each in (mean, inverse_deviation))
-        x = self.input.view(1, shape.numel(), -1)
-        rest = scale, None, None, mean, scale, True, 0.0, [False, True, True]  # of the weight, only the dtype is read
-        sums = [aten.native_batch_norm_backward(u.view(x.shape), x, *rest) for u in ([mat] if len(mat) == 1 else mat)]
-        weight, bias = (
-            (sums[0][i] if len(sums) == 1 else torch.stack([each[i] for each in sums])).view(-1, *shape) for i in (1, 2)
-        )
-        self._bias_sums = weakref.ref(mat), bias
-        return DenseBlock(weight)
-
-    def _tangent(self, mats: Mapping[str, Tensor]) -> Tensor:
-        if len(mats) < 3 or any(mat.dtype != self.input.dtype for mat in mats.values()):
-            return super()._tangent(mats)
-        mat = mats["input"]
-        shape = len(mat), *[1] * self._batched, *self._aligned_shape(self.weight.numel())
-        normalized = self._cached_like(mat, "normalized", self._normalized)
-        by_parameters = torch.addcmul(mats["bias"].reshape(shape), normalized, mats["weight"].reshape(shape))
-        return torch.addcmul(by_parameters, *self._input_factors(mat)).to(mat.dtype)
-
-    def _input_factors(self, mat: Tensor) -> tuple[Tensor, Tensor]:
-        """Two tensors whose product is `jac_mat_prod`."""
-        return self._projected(widened(mat)), self._cached("weight", lambda: self._aligned(self.weight))
-
-    def _mean(self, tensor: Tensor) -> Tensor:
-        """The mean over each set of entries normalised together, ready to broadcast; for a stack too."""
-        raise NotImplementedError
-
-    def _centered(self, tensor: Tensor) -> Tensor:
-        return tensor - self._mean(tensor)
-
-    @property
-    def _eps(self) -> float:
-        return float(self.eps)
-
-    def _inverse_deviation(self) -> Tensor:
-        known = self.inverse_deviation
-        if known is not None and not torch.is_grad_enabled():
-            return widened(known)
-
-        def compute() -> Tensor:
-            variance = self._mean(self._centered(widened(self.input)).square())
-            if known is None:
-                return (variance + self._eps).rsqrt()
-            # The saved value, with the derivatives of the formula.
-            return (widened(known.detach()).pow(-2) + (variance - variance.detach())).rsqrt()
-
-        return self._cached("inverse deviation", compute)
-
-    def _normalized(self) -> Tensor:
-        return self._centered(widened(self.input)) * self._inverse_deviation()
-
-    def _weighted(self, mat: Tensor) -> Tensor:
-        return mat if self.weight is None else mat * self._aligned(self.weight)
-
-    def _projected(self, mat: Tensor) -> Tensor:
-        normalized = self._cached_like(mat, "normalized", self._normalized)
-        projected = torch.addcmul(self._centered(mat), normalized, self._mean(mat * normalized), value=-1)
-        return projected.mul_(self._inverse_deviation())
-
-
-class _TrailingNormalization(_Normalization):
+class _TrailingNormalization(Normalization):
     """Statistics and parameters both span the last axes, ``normalized_shape``."""
 
     normalized_shape = Argument[tuple[int, ...]]()
@@ -244,14 +132,14 @@ def _group_statistic(name: str) -> Argument[Any]:
 
 
 @register(nn.GroupNorm)
-class GroupNormDerivatives(_Normalization):
+class GroupNormDerivatives(Normalization):
     """Mean and variance over space and each group of channels."""
 
     num_groups = Argument[int](lambda call: call.setting("group"))
     mean, inverse_deviation = _group_statistic("result1"), _group_statistic("result2")
 
     def weight_block(self, mat: Tensor) -> Block:
-        if self.mean is None or not _has_planes(mat, self.input):
+        if self.mean is None or not has_planes(mat, self.input):
             return super().weight_block(mat)
         return self._channel_sums(mat, self.mean.flatten(1), self.inverse_deviation.flatten(1))
 
@@ -261,7 +149,7 @@ class GroupNormDerivatives(_Normalization):
         return groups.mean(-dims - 1, keepdim=True).expand_as(groups).flatten(-dims - 2, -dims - 1)
 
 
-class BatchStatisticsDerivatives(_Normalization):
+class BatchStatisticsDerivatives(Normalization):
     """Mean and variance over all axes but the channels: the operation that InstanceNorm runs, on one folded row."""
 
     def _mean(self, tensor: Tensor) -> Tensor:
@@ -269,7 +157,7 @@ class BatchStatisticsDerivatives(_Normalization):
         return _spatial_mean(tensor, dims).mean(-dims - 2, keepdim=True)
 
 
-class _RunningNormalization(_Normalization):
+class _RunningNormalization(Normalization):
     """A layer that may use stored statistics. It is then an affine map of each channel."""
 
     running_mean, running_var = saved("running_mean"), saved("running_var")
@@ -288,7 +176,7 @@ class _RunningNormalization(_Normalization):
     def weight_block(self, mat: Tensor) -> Block:
         if not self._stored:
             return super().weight_block(mat)
-        if self._batched and _has_planes(mat, self.input):
+        if self._batched and has_planes(mat, self.input):
             return self._channel_sums(mat, self.running_mean, (widened(self.running_var) + self._eps).rsqrt_())
         # Centring a few rows at a time, and scaling only the sums, spares two passes over the whole input.
         sums = self._row_sums("weight", mat, self._cached_like(mat, "input", lambda: self.input), self._centered)
@@ -353,25 +241,10 @@ class InstanceNormDerivatives(_RunningNormalization, SpatialDerivatives):
         return _spatial_mean(tensor, self._dims)
 
 
-class _BackwardOfNorm(_Normalization):
-    """A norm's gradient by its input, as a function of the weight: ``dx̂/dx (weight * gradient)``.
-
-    A gradient penalty differentiates this. Only the products for the weight are those of this operation.
-    """
-
-    gradient = Argument(lambda call: _shaped(call.tensor("grad_out"), call.shape))
-
-    def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._projected(widened(self._spread(mat) * self.gradient)).to(mat.dtype)
-
-    def weight_block(self, mat: Tensor) -> Block:
-        return self._row_sums("weight", self._projected(widened(mat)), self.gradient)
-
-
-class LayerNormBackwardDerivatives(_BackwardOfNorm, LayerNormDerivatives):
+class LayerNormBackwardDerivatives(BackwardOfNorm, LayerNormDerivatives):
     mean, inverse_deviation = _row_statistic("mean"), _row_statistic("rstd")
 
 
-class BatchNormBackwardDerivatives(_BackwardOfNorm, BatchNormDerivatives):
+class BatchNormBackwardDerivatives(BackwardOfNorm, BatchNormDerivatives):
     def _projected(self, mat: Tensor) -> Tensor:
         return mat * self._inverse_deviation()
