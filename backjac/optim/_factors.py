@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from backjac.blocks import Block, KroneckerSums, ZeroBlock
+from backjac.blocks.algebra import widened
 from backjac.engine import ExactRoot, Quantity, SampledRoot
-from backjac.optim._observing import average_in, widened
+from backjac.optim._observing import average_in
 
 
 class Layer(NamedTuple):

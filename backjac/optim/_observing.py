@@ -6,17 +6,18 @@ import contextlib
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from backjac.blocks.algebra import wide_dtype, widened
 from backjac.engine import Likelihood, Quantity, SampledRoot, without_autocast
 from backjac.errors import NotExtendedError, UnsupportedError
 from backjac.optim._base import SecondOrderOptimizer, SkippedStepWarning, all_finite, check_count, check_range
-from backjac.optim._closures import Closures, Trial
+from backjac.optim._closures import Closures
 from backjac.optim._momentum import cast
 from backjac.optim._passes import Passes
 from backjac.optim._ranks import Ranks, Sums, is_distributed, watch_wrappers
@@ -26,11 +27,6 @@ _UNSEEN = (
     "that it was given, as model(x). Under torch.compile, make that call after the previous step, and set no stance "
     "in between."
 )
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """``tensor`` in at least float32, in which all state is kept."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class ObservingOptimizer(SecondOrderOptimizer):
@@ -203,7 +199,7 @@ class ObservingOptimizer(SecondOrderOptimizer):
         if getattr(self, "found_inf", False) or (not self._passes.count and self._is_primed()):
             return {}
         gradients = {p: p.grad.to_dense() for p in self._parameters() if p.grad is not None and p.numel()}
-        dtypes = [torch.promote_types(gradient.dtype, torch.float32) for gradient in gradients.values()]
+        dtypes = [wide_dtype(gradient.dtype) for gradient in gradients.values()]
         gradients = dict(zip(gradients, cast(list(gradients.values()), dtypes)))
         if gradients and (scale := getattr(self, "grad_scale", None)) is not None:
             gradients = dict(zip(gradients, torch._foreach_div(list(gradients.values()), float(scale))))
@@ -245,14 +241,6 @@ class ObservingOptimizer(SecondOrderOptimizer):
     def _groups(self, parameters: Collection[Tensor]) -> dict[Tensor, dict[str, Any]]:
         """The group of each of these parameters, in the optimizer's order."""
         return {p: group for group in self.param_groups for p in group["params"] if p in parameters}
-
-    def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        """What the closure returns, with the gradients for an ordinary step in ``.grad``."""
-        return self._closures.evaluate(closure)
-
-    def _evaluate_for_trials(self, closure: Callable[[], Any], required: bool = False) -> tuple[Any, Trial | None]:
-        """The closure's loss and the context of further calls; None if it returns no graph, as Lightning's."""
-        return self._closures.evaluate_for_trials(closure, required)
 
     def _warn(self, cause: str, what: str = "a step") -> None:
         warnings.warn(f"{type(self).__name__} skipped {what}: {cause}", SkippedStepWarning, stacklevel=6)

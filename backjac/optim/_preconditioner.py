@@ -128,7 +128,8 @@ def _read(scalars: Sequence[Tensor]) -> Tensor:
 
 def _decompose_all(jobs: Sequence[Job], ranks: Ranks) -> list[Tensor] | None:
     mine = ranks.share_out([len(factor) ** 3 if factor.dim() == 2 else 0 for factor, _, _ in jobs])
-    kinds, solved = defaultdict(list), {}
+    kinds = defaultdict(list)
+    solved: dict[int, Tensor] = {}
     for index, ((factor, _, shift), own) in enumerate(zip(jobs, mine)):
         if own:
             kinds[factor.shape, factor.dtype, factor.device, shift is None].append(index)
@@ -160,7 +161,8 @@ def _decompose(jobs: Sequence[Job], extra: float = 0.0) -> Sequence[Tensor]:
     roots, failed = torch.linalg.cholesky_ex(shifted.squeeze(0))
     roots = roots.masked_fill_(failed[..., None, None] != 0, math.nan)
     identity = torch.eye(len(first), dtype=first.dtype, device=first.device)
-    return (torch.linalg.solve_triangular(roots, identity, upper=False) / scales.sqrt()).contiguous().unbind()
+    inverses: Tensor = torch.linalg.solve_triangular(roots, identity, upper=False)
+    return (inverses / scales.sqrt()).contiguous().unbind()
 
 
 def _change_basis(state: State, vectors: Sequence[Tensor], means: Sequence[float], dampings: Sequence[float]) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from backjac.blocks.algebra import widened
 from backjac.engine import Curvature
-from backjac.optim._observing import widened
 from backjac.optim._ranks import Ranks
 from backjac.optim._trials import Trials, flatten
 

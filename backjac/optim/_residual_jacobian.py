@@ -13,7 +13,7 @@ from torch import Tensor
 from backjac._memory import require_room
 from backjac.blocks import Block
 from backjac.engine import Linearization, SampleIndex, SampleJacobian, columns_per_chunk, without_autocast
-from backjac.engine.samples.plan import Split
+from backjac.engine.samples.routes import Split
 from backjac.errors import CoupledSamplesError, NonFiniteError, SlowPathWarning
 
 _PROOF_COST = 16  # proving that samples are independent costs about as much as sweeping this many columns
@@ -70,7 +70,7 @@ class ResidualJacobian:
         """Jᵀ vector."""
         if self._dense is not None:
             return vector @ self._dense
-        return self._pull(vector[None])[0]
+        return self._vjps(vector[None])[0]
 
     @property
     def _width(self) -> int:
@@ -109,17 +109,17 @@ class ResidualJacobian:
         if columns < rows:
             try:
                 forward = Linearization([self._residual], self._parameters, plain=True)
-                return torch.cat([self._push(forward, self._units(c, columns)) for c in _chunks(columns, size)]).mT
+                return torch.cat([self._jvps(forward, self._units(c, columns)) for c in _chunks(columns, size)]).mT
             except NotImplementedError:  # an operation has no forward derivative; backward sweeps give the same matrix
                 pass
-        return torch.cat([self._pull(self._units(chunk, rows)) for chunk in _chunks(rows, size)])
+        return torch.cat([self._vjps(self._units(chunk, rows)) for chunk in _chunks(rows, size)])
 
-    def _push(self, forward: Linearization, vectors: Tensor) -> Tensor:
+    def _jvps(self, forward: Linearization, vectors: Tensor) -> Tensor:
         parts = zip(vectors.split_with_sizes(self.sizes, 1), self._parameters)
         (stack,) = forward.jvp([part.to(p).reshape(len(vectors), *p.shape) for part, p in parts])
         return _rows(stack, self.shape[0], vectors)
 
-    def _pull(self, vectors: Tensor) -> Tensor:
+    def _vjps(self, vectors: Tensor) -> Tensor:
         stacks = self._backward.vjp([vectors.to(self._residual).view(len(vectors), *self._residual.shape)])
         return torch.cat([_rows(stack, size, vectors) for stack, size in zip(stacks, self.sizes)], 1)
 

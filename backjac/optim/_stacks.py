@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backjac.blocks.algebra import widened
 from backjac.optim._factors import Layer
-from backjac.optim._observing import widened
 
 State = dict[str, Any]
 _SOLVES_WITH = ("roots", "inverses", "bases", "moments")

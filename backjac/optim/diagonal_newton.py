@@ -86,7 +86,7 @@ class DiagonalNewton(ObservingOptimizer):
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:  # type: ignore[override]
         """Make one step, after evaluating ``closure`` if there is one. Returns its loss."""
-        loss = None if closure is None else self._evaluate(closure)
+        loss = None if closure is None else self._closures.evaluate(closure)
         with self._stepping():
             if gradients := self._gradients():
                 self._update_curvature()

@@ -115,7 +115,7 @@ class HessianFree(ObservingOptimizer):
             if self._is_primed():
                 return None  # type: ignore[return-value]
             raise TypeError("HessianFree.step needs a closure that returns the loss, since it tries several steps.")
-        returned, trial = self._evaluate_for_trials(closure, required=True)
+        returned, trial = self._closures.evaluate_for_trials(closure, required=True)
         loss: Tensor = returned
         assert trial is not None
         with self._stepping():

@@ -97,9 +97,9 @@ class KFAC(ObservingOptimizer):
         for name, count in counts.items():
             if count is not None or "period" not in name:
                 check_count(name, count)
-        options = {"damping": damping, "norm_constraint": norm_constraint, "factor_decay": factor_decay, **counts}
+        options: dict[str, Any] = {"damping": damping, "norm_constraint": norm_constraint, "factor_decay": factor_decay}
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        options.update(ekfac=ekfac, fisher=fisher, own_damping=own_damping)
+        options.update(counts, ekfac=ekfac, fisher=fisher, own_damping=own_damping)
         super().__init__(model, params, defaults, options, seed, grad_scaler, likelihood)
         self._shared.update(
             loss_unit=0.0,
@@ -151,7 +151,7 @@ class KFAC(ObservingOptimizer):
         Returns:
             The closure's loss before the step, if there is one.
         """
-        loss, trial = (None, None) if closure is None else self._evaluate_for_trials(closure)
+        loss, trial = (None, None) if closure is None else self._closures.evaluate_for_trials(closure, required=False)
         if closure is not None and loss is not None and trial is not None:
             return self._closure_step(closure, loss, trial)
         with self._stepping():
@@ -251,7 +251,8 @@ class KFAC(ObservingOptimizer):
 
     def _natural(self, vectors: dict[Tensor, Tensor]) -> tuple[dict[Tensor, Tensor], list[Layer], Tensor]:
         """``d = F⁻¹ vectors``, the layers, and ``[2, layers]``: each one's ``dᵀFd`` and the norm of its d."""
-        directions, layers, squared_norms, norms = {}, [], [], []
+        layers: list[Layer] = []
+        directions, squared_norms, norms = {}, [], []
         device = next(iter(vectors)).device
         for stack in self._stacks_for(vectors):
             matrices = stack.join(vectors)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac._compile import eagerly
+from backjac.blocks.algebra import wide_dtype
 from backjac.engine import without_autocast
 from backjac.errors import ModifiedValueError, UnsupportedError
 from backjac.operators.solvers import norm
@@ -135,7 +136,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
             _warn("the residual, or its square, is not finite. Check the data and the starting point.")
         elif rates:
             self._descend(Trials(lambda: _real(closure()), list(rates), replay), rates, output, residual)
-        return residual.new_tensor(loss, dtype=torch.promote_types(output.dtype, torch.float32))
+        return residual.new_tensor(loss, dtype=wide_dtype(output.dtype))
 
     def _check_group(self, group: dict[str, Any]) -> None:
         check_range("lr", group["lr"], 0, 2)
