@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -73,6 +72,9 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
             _follow_batch_shape(tree, old)
     elif isinstance(tree, MutableMapping):
         tree = copy.copy(tree)
+        if not isinstance(tree, dict):  # the copy would still write to the dictionary that the original wraps
+            own = getattr(tree, "__dict__", {})
+            own.update({name: copy.copy(part) for name, part in own.items() if isinstance(part, dict)})
         for key in list(tree):
             tree[key] = map_tensors(change, tree[key])
     elif dataclasses.is_dataclass(tree):
@@ -132,8 +134,7 @@ def template_of(tree: Any, keeps_others: bool = False) -> Template:
         if issubclass(kind, (tuple, list)):
             return _sequence(kind, list(built.values()))
         if issubclass(kind, Mapping):
-            plain = issubclass(kind, collections.defaultdict)
-            return built if plain else kind(**built) if dataclasses.is_dataclass(kind) else kind(built)  # type: ignore[call-arg]
+            return kind(**built) if dataclasses.is_dataclass(kind) else _mapping(kind, built)
         made = object.__new__(kind)
         for name, part in built.items():
             object.__setattr__(made, name, part)

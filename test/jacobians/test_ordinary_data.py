@@ -1,6 +1,6 @@
 """Every function that takes a model, on inputs that are more than one dense tensor with a row for each sample."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from types import MappingProxyType, SimpleNamespace
 
 import pytest
@@ -243,8 +243,17 @@ class Keywords(Mapping):
         return len(self.entries)
 
 
-@pytest.mark.parametrize("read_only", [MappingProxyType, lambda entries: Keywords(**entries)])
-def test_inputs_in_a_read_only_mapping(read_only):
+class Writable(Keywords, MutableMapping):
+    def __setitem__(self, key, value):
+        self.entries[key] = value
+
+    def __delitem__(self, key):
+        del self.entries[key]
+
+
+@pytest.mark.parametrize("kind", [lambda x: MappingProxyType({"x": x}), Keywords, Writable])
+def test_inputs_in_a_mapping_that_is_no_dict(kind):
     x = randn(3, 2)
-    found = backjac.input_jacobian(lambda batch: batch["x"].sin(), read_only({"x": x}))
+    found = backjac.input_jacobian(lambda batch: batch["x"].sin(), given := kind(x=x))
+    assert given["x"] is x
     assert_close(found["x"], x.cos().diag_embed())
