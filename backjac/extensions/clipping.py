@@ -48,7 +48,7 @@ class ClippedGradSum(Summed):
         self.max_norm = _checked_bounds(max_norm, self.groups)
         if factor is not None and not callable(factor):
             raise TypeError(f"factor must be a function from the norms [N] to the weights [N], but got {factor!r}.")
-        self.factor = factor
+        self.factor, self.may_refuse = factor, factor is not None
 
     def check(self, objective: Objective, columns: int) -> None:
         for name, parameter in objective.parameters.items() if self.groups else ():
@@ -138,6 +138,7 @@ class _WeightedSum(Quantity):
     """The second of two passes. It measures the norms again, since the bound must hold for the gradients it adds."""
 
     moments = Moment.NORMS
+    may_refuse = True
 
     def __init__(self, squares: PerParameter, weights: PerParameter) -> None:
         self._squares, self._weights = squares, weights

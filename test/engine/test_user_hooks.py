@@ -80,6 +80,46 @@ def test_hooks_on_parameters_and_nodes(extension, device):
     assert_as_without_extract(model, loss, extension, seen)
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_a_hook_on_a_node_gets_its_own_products(device):
+    """As a hand-written K-FAC makes them, from the very gradient that the node was called with."""
+    model, seen = backjac.extend(nn.Linear(4, 4).to(device, torch.float64)), []
+    x = torch.randn(4, 4).to(device, torch.float64)
+    model.register_backward_hook(lambda _, __, grads: seen.append([grads[0].t() @ grads[0], x @ grads[0]]))
+    assert_as_without_extract(model, lambda: model(x).sin().sum(), Variance(), seen)
+
+
+def test_a_hook_on_rows_that_belong_to_no_sample_reaches_grad(device):
+    def forward(m, x):
+        hidden = m.layer(x)
+        hidden.register_hook(lambda grad: grad + 1)
+        return hidden[[2, 2, 5]]
+
+    model = backjac.extend(Net(forward, layer=nn.Linear(4, 4)).to(device, torch.float64))
+    x, ids = torch.randn(7, 4).to(device, torch.float64), [1, 1, 0]
+    assert_as_without_extract(model, lambda: backjac.per_sample(model(x), ids).sin().sum(), Variance(), [])
+
+
+@pytest.mark.parametrize("where", ["cast", "node"])
+def test_what_a_hook_changes_in_half_precision_stays_changed(where, device):
+    """The digits that rounding takes from a float32 parameter's gradient are given back only to an unchanged one."""
+
+    def forward(m, x):
+        if where == "node":
+            output = F.layer_norm(x, (4,), m.weight)
+            output.grad_fn.register_hook(lambda grads, _: (grads[0], 0 * grads[1], grads[2]))
+            return output
+        weight = m.weight.bfloat16()
+        weight.register_hook(torch.zeros_like)
+        return x * weight
+
+    if where == "node" and device.type != "cpu":
+        pytest.skip("only the CPU's kernel takes a weight that is wider than its input")
+    model = backjac.extend(Net(forward, weight=nn.Parameter(torch.randn(4))).to(device))
+    x = torch.randn(3, 4).to(device, torch.bfloat16)
+    assert_as_without_extract(model, lambda: model(x).sin().sum(), BatchGrad(), [])
+
+
 class Products(TorchDispatchMode):
     """Counts the gradients of weights that autograd itself computes."""
 

@@ -171,6 +171,20 @@ def test_under_checkpointing_a_hook_that_changes_gradients_is_refused(device):
     assert_refused(model, loss, UnsupportedError, "a hook changes them", ClippedGradSum(1.0))
 
 
+@pytest.mark.parametrize("cause", ["hook", "factor"])
+def test_a_refusal_after_the_pass_leaves_accumulated_gradients(cause, device):
+    model, x, y = mlp(device)
+    model = backjac.extend(Checkpointed(*model)) if cause == "hook" else model
+    losses(model, x, y).sum().backward()
+    before = [p.grad.clone() for p in model.parameters()]
+    output = model(x)
+    output.register_hook(lambda grad: 2 * grad)
+    extension = ClippedGradSum(1.0, factor=None if cause == "hook" else torch.mean)
+    with pytest.raises((UnsupportedError, ValueError), match=cause), backjac.extract(extension):
+        F.cross_entropy(output, y, reduction="sum").backward()
+    close([p.grad for p in model.parameters()], before)
+
+
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 @pytest.mark.parametrize("per_layer", [False, True])
 def test_opacus_clips_alike(per_layer, device):

@@ -54,9 +54,12 @@ class GradientHooks:
         programs = self._plan.routing.programs
         if GradientHooks not in programs:
             programs[GradientHooks] = self._large_weights()
-        self._weights: dict[int, int] = programs[GradientHooks]
+        self._weights: dict[int, int] = {
+            position: slot for position, slot in programs[GradientHooks].items() if self._is_replaceable(position)
+        }
         self._known: dict[int, KnownGradient] = {}
-        self._unrounding = Unrounding(self._trace, self._sweep.program) if Moment.DENSE in reduction.moments else None
+        is_stored = Moment.DENSE in reduction.moments
+        self._unrounding = Unrounding(self._trace, self._sweep.program, self._is_replaceable) if is_stored else None
         self._lock = threading.Lock()  # autograd has one thread per device
 
     @property
@@ -67,7 +70,9 @@ class GradientHooks:
 
     @property
     def may_refuse(self) -> bool:
-        """Whether a NaN, or no room for one gradient per sample of some tensor, could stop the pass half way."""
+        """Whether a quantity, a NaN or a lack of room could stop the pass once it has begun to write ``.grad``."""
+        if any(quantity.may_refuse for quantity in self._reduction.quantities):
+            return True
         routing, layouts = self._plan.routing, self._trace.sizes.layouts
         splits = {position: {how for how, _ in origins} for position, origins in routing.origins.items()}
         generic = [position for position, own in splits.items() if not own <= {Split.LAYER, Split.BIAS}]
@@ -131,6 +136,17 @@ class GradientHooks:
             total = moved[0]
         # A copy, since autograd may keep it as .grad, which later passes add to.
         return total[0].to(self._trace.sizes.input_layouts[position][slot].dtype, copy=True)
+
+    def _is_replaceable(self, position: int) -> bool:
+        """Whether the sum over samples may take the place of what the step's node computes for a parameter.
+
+        Not if a row may belong to no sample, since a hook or a NaN can still give it a gradient. Nor if the user has
+        a hook on the node, which may change that result or multiply by the same gradient.
+        """
+        if any(owners.ids is not None for owners in self._plan.routing.owners[position].values()):
+            return False
+        with self._trace.nodes[position].register_hook(lambda *_: None) as handle:
+            return len(handle.hooks_dict_ref()) == 1
 
     def _large_weights(self) -> dict[int, int]:
         """The steps whose weight's gradient is worth sparing, each with that slot."""

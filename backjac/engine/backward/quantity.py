@@ -28,6 +28,7 @@ class Quantity:
         retains_graph: Whether the results go on using the graph after the backward pass.
         sees_all_uses: Whether every block must hold all uses of its parameter, even those that its columns miss.
         communicates: Whether `reduce` talks to other ranks, and so must not be put off.
+        may_refuse: Whether `finish` may raise, so that ``.grad`` has to be put back.
     """
 
     seed: Seed | None = Gradient()
@@ -37,6 +38,7 @@ class Quantity:
     retains_graph = False
     sees_all_uses = False
     communicates = False
+    may_refuse = False
 
     def check(self, objective: Objective, columns: int) -> None:
         """Raise now, before anything is computed or written, if the quantity cannot be had."""

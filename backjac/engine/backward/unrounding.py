@@ -7,7 +7,7 @@ stored ones is at hand, it gives those digits back.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,9 +19,13 @@ from backjac.engine.samples.program import Program
 
 
 class Unrounding:
-    """Serves the parameters that one layer uses, in a narrower dtype than their own."""
+    """Serves the parameters that one layer uses, in a narrower dtype than their own.
 
-    def __init__(self, trace: Trace, program: Program) -> None:
+    A gradient is replaced only where it differs by no more than rounding, unless its step ``is_replaceable`` and takes
+    the parameter itself.
+    """
+
+    def __init__(self, trace: Trace, program: Program, is_replaceable: Callable[[int], bool]) -> None:
         self._nodes, layouts = trace.nodes, trace.sizes.layouts
         self._totals: dict[int, Tensor] = {}
         self._sources: dict[int, tuple[int, int, float | None]] = {}  # the step before the parameter, and its slot
@@ -30,8 +34,9 @@ class Unrounding:
             for slot, (target, _) in program.instructions[position].operands.items():
                 is_narrower = used.itemsize < layouts[target][0].dtype.itemsize
                 if is_narrower and target in program.targets and program.consumers[target] == 1:
-                    behind_views = (views[slot][-1], 0, torch.finfo(used).eps) if slot in views else None
-                    self._sources[target] = behind_views or (position, slot, None)
+                    source = (views[slot][-1], 0) if slot in views else (position, slot)
+                    is_certain = slot not in views and is_replaceable(position)
+                    self._sources[target] = *source, None if is_certain else torch.finfo(used).eps
 
     def register(self) -> list[RemovableHandle]:
         sources = self._sources.items()
@@ -47,6 +52,6 @@ class Unrounding:
         if grad is None or total is None or grad.is_sparse:
             return None
         total = total.to(grad.dtype, copy=True)
-        if eps:  # what a hook on one of the views has changed stays changed
+        if eps:  # what a hook has changed stays changed
             total = torch.where(torch.isclose(grad, total, rtol=eps, atol=0), total, grad)
         return *grads[:slot], total, *grads[slot + 1 :]
