@@ -7,6 +7,7 @@ computed from the batch couples the samples.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -58,11 +59,16 @@ def plan_for(
     independent: bool,
 ) -> Plan:
     """The plan by rules or, where that finds the samples coupled, one by measuring, whose verdict stands."""
-    try:
+    with contextlib.suppress(CoupledSamplesError):
         return Plan(graph, roots, inputs, batch, independent)
+    try:
+        return Plan(graph, roots, inputs, batch, independent, probe_shared=True)
     except CoupledSamplesError:
-        pass
-    return Plan(graph, roots, inputs, batch, independent, probe_shared=True)
+        # Among samples in any order, a few rows, such as an expert's one token, may fit a regular order by chance.
+        with contextlib.suppress(CoupledSamplesError):
+            if _regular(roots) is None:
+                return Plan(graph, roots, inputs, batch, independent, probe_shared=True, guess=False)
+        raise
 
 
 class Plan:
@@ -76,6 +82,8 @@ class Plan:
         independent: Refuse coupled samples. Otherwise an entry counts as its own row's, whatever else it affects.
         probe_shared: Measure before calling a computed operand shared. A product with a one-hot matrix looks like a
             layer whose weight derives from the batch, but only moves rows about.
+        guess: Extend a regular order to entries that affect no output. Without it, no tensor but a parameter may be
+            both owned and shared.
     """
 
     def __init__(
@@ -86,11 +94,14 @@ class Plan:
         batch: Sequence[Tensor] = (),
         independent: bool = True,
         probe_shared: bool = False,
+        guess: bool = True,
     ) -> None:
         self.graph, self.samples, self.independent = graph, roots[0].samples, independent
         compiled, given = graph.trace.sizes.compiled, _regular([*roots, *inputs])
-        key = Routing, given, self.samples, independent, probe_shared
-        self.routing: Routing = compiled.get(key) or _Planner(graph, roots, inputs, independent, probe_shared).routing
+        key = Routing, given, self.samples, independent, probe_shared, guess
+        self.routing: Routing = (
+            compiled.get(key) or _Planner(graph, roots, inputs, independent, probe_shared, guess).routing
+        )
         if given and self.routing.is_static:
             compiled[key] = self.routing
         self.operations = Operations(samples=self.routing.batch_first)
@@ -138,9 +149,10 @@ class _Planner:
         inputs: Sequence[SampleIndex],
         independent: bool,
         probe_shared: bool,
+        guess: bool,
     ) -> None:
         self._trace, wiring, self._sizes = graph.trace, graph.wiring, graph.trace.sizes
-        self._independent, self._probe_shared = independent, probe_shared
+        self._independent, self._probe_shared, self._guess = independent, probe_shared, guess
         self._roots, self._refuses = roots, independent and roots[0].samples > 1
         count = len(wiring.targets) - len(inputs)
         self._parameters = {position for position in wiring.targets[:count] if position is not None}
@@ -197,10 +209,10 @@ class _Planner:
             outputs: dict[int, list[SampleIndex]] = {}
             for claim in claims:
                 outputs.setdefault(claim.output, []).append(claim.owners)
-            settled = {i: found for i, own in outputs.items() if (found := agreed(own, layouts[i]))}
+            settled = {i: found for i, own in outputs.items() if (found := agreed(own, layouts[i], self._guess))}
             unanimous = position not in origins and len(settled) == len(outputs)
             from_batch = not unanimous and any(_is_batch(each, layouts[i], self._roots) for i, each, _ in claims)
-            if from_batch and self._refuses:
+            if self._refuses and (from_batch or not (unanimous or self._guess)):
                 others = [by for _, by in origins.get(position, ())] or [claim.by for claim in claims]
                 raise _coupled(*(Step(self._trace, other) for other in others))
             if unanimous or from_batch:

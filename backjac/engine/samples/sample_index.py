@@ -104,8 +104,11 @@ def measured(owner: Tensor, samples: int, inner: int = 1) -> SampleIndex:
     return _Measured(samples, inner, owner.flatten())
 
 
-def agreed(claims: Sequence[SampleIndex], layout: Layout) -> SampleIndex | None:
-    """What several uses of one tensor say of its owners together; None if they give an entry to two samples."""
+def agreed(claims: Sequence[SampleIndex], layout: Layout, guess: bool = True) -> SampleIndex | None:
+    """What several uses of one tensor say of its owners together; None if they give an entry to two samples.
+
+    See `compressed` for ``guess``.
+    """
     first, shape, width = claims[0], layout.shape, 1
     whole_rows = len(shape) < 2 or not shape[-1] or first.inner % shape[-1] == 0  # a reshape may have joined some
     is_compressed = first.period < shape.numel() and not isinstance(first, _Measured)
@@ -123,13 +126,16 @@ def agreed(claims: Sequence[SampleIndex], layout: Layout) -> SampleIndex | None:
         owner = torch.maximum(owner, other)
     rows = next((claim for claim in claims if claim.ids is None), None)
     if rows is None:
-        rows = compressed(owner, first.samples)
+        rows = compressed(owner, first.samples, guess)
         rows.inner *= width
     return rows
 
 
-def compressed(owner: Tensor, samples: int) -> SampleIndex:
-    """The simplest owners that agree with ``owner``, so that rules can take over from a measurement."""
+def compressed(owner: Tensor, samples: int, guess: bool = True) -> SampleIndex:
+    """The simplest owners that agree with ``owner``, so that rules can take over from a measurement.
+
+    With ``guess``, a regular order that fits the owned entries is extended to those that have no owner.
+    """
     shape, unowned = owner.shape, owner == NOBODY
     strides = {
         math.prod(shape[axis + 1 :]) * run
@@ -139,7 +145,7 @@ def compressed(owner: Tensor, samples: int) -> SampleIndex:
     }
     candidates = [SampleIndex(samples, stride) for stride in strides]
     fitting = [c for c in candidates if ((c.each(shape, owner.device) == owner) | unowned).all()]
-    if len(fitting) == 1:  # with two, the unowned entries leave it open which is the sample axis
+    if len(fitting) == 1 and (guess or not unowned.any()):  # with two, it is open which is the sample axis
         return fitting[0]
     if owner.dim() > 1 and ((owner.amax(-1, keepdim=True) == owner) | unowned).all():
         owner = owner.amax(-1)
