@@ -45,3 +45,11 @@ def test_no_rows(device):
 def test_a_missing_bias_is_named():
     with pytest.raises(ValueError, match="no bias"):
         derivatives_of(nn.Linear(3, 2, bias=False), torch.zeros(1, 3)).bias_block(torch.zeros(1, 1, 2))
+
+
+def test_a_factor_is_shared_only_by_the_blocks_of_one_stack(device):
+    derivatives = derivatives_of(nn.Linear(3, 2).double().to(device), randn(5, 3, device=device))
+    for mat in [randn(1, 5, 2, device=device) for _ in range(2)]:
+        for name in "weight", "bias":
+            (product,) = derivatives.param_block(name, mat).kronecker("expand", 100).products.values()
+            torch.testing.assert_close(product.factors[0], mat[0].T @ mat[0])

@@ -85,3 +85,12 @@ def test_products_keep_the_mode_of_the_call():
     before, expected = derivatives_of(layer, x), derivatives_of(layer, x).jac_mat_prod(x[None])
     layer.eval()
     assert torch.equal(before.jac_mat_prod(x[None]), expected)
+
+
+@torch.no_grad()
+def test_sums_for_the_bias_that_came_with_the_weights_serve_only_that_stack(device):
+    layer = roughened(nn.BatchNorm1d(3)).eval().to(device)
+    derivatives = derivatives_of(layer, randn(2, 3, 4, device=device))
+    first, second = (randn(1, 2, 3, 4, device=device) for _ in range(2))
+    derivatives.weight_block(first)
+    torch.testing.assert_close(derivatives.bias_block(second).dense(), second.sum(3))

@@ -139,6 +139,32 @@ def test_a_setting_that_comes_to_couple_the_samples(operation, device):
         assert_right(model, x, 0)
 
 
+def test_steps_of_one_graph_that_differ_only_in_a_setting(device):
+    def forward(m, x):
+        return sum(m.layer(x).cumsum(dim).sin() for dim in m.dims)
+
+    model = backjac.extend(Net(forward, layer=nn.Linear(3, 3)).to(device, torch.float64))
+    x = torch.randn(3, 3, 3).to(device, torch.float64)
+    for model.dims in (0, 1), (1, 0):
+        with pytest.raises(CoupledSamplesError):
+            assert_right(model, x)
+
+
+def test_one_graph_with_its_samples_on_either_axis(device):
+    x = torch.randn(3, 3, 3).to(device, torch.float64)
+    for axis in 0, 1:
+        model = Net(lambda m, x: m.layer(x).tanh(), layer=nn.Linear(3, 3)).to(device, torch.float64)
+        output = backjac.extend(model, batch_dim=axis)(x)
+        assert_batch_grad(model, output.sin().sum((1 - axis, 2)))
+
+
+def test_a_plan_that_lets_coupled_samples_pass_serves_no_quantity_that_refuses_them(device):
+    model, x, y = mlp(device, nn.BatchNorm1d(6))
+    loss = F.cross_entropy(model(x), y)
+    with pytest.raises(CoupledSamplesError), backjac.extract(BatchGrad(), debug=True):  # whose table lets them pass
+        loss.backward()
+
+
 def test_a_constant_that_comes_to_be_the_batch(device):
     model = Net(lambda m, x, c: x * m.layer(c).sum(0), layer=nn.Linear(3, 3)).to(device, torch.float64)
     x, constant = torch.randn(2, 4, 3).to(device, torch.float64)

@@ -10,6 +10,7 @@ import torch
 from hypothesis import settings
 
 import backjac
+from backjac.engine import Linearization
 from backjac.engine._torch import _stem, kind_of
 from backjac.engine.graph import kinds, table
 from backjac.engine.graph.registered_calls import RegisteredCall
@@ -30,6 +31,24 @@ def test_where_a_backward_is_not_linear_at_zero(function, device):
     x = torch.tensor([[0.0, 0.5, 1.0], [0.3, 0.1, 0.6]], dtype=torch.float64, device=device)
     expected = torch.stack([torch.autograd.functional.jacobian(function, row) for row in x])
     torch.testing.assert_close(backjac.input_jacobian(function, x, mode="forward"), expected)
+
+
+FUSED = {
+    "addmm": lambda a, b, c: torch.addmm(a, b, c, beta=0.5, alpha=3),
+    "baddbmm": lambda a, b, c: torch.baddbmm(a, b[None], c[None], beta=0.5, alpha=3),
+    "layer_norm": lambda a, b, c: torch.layer_norm(a, (3,), b[0], c[0]),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("columns", [1, 2])
+def test_products_that_take_all_three_operands_at_once(name, columns, device):
+    operands = tuple(torch.randn(3, 3, dtype=torch.float64, device=device, requires_grad=True) for _ in range(3))
+    stacks = torch.randn(3, columns, 3, 3, dtype=torch.float64, device=device)
+    jacobians = torch.autograd.functional.jacobian(FUSED[name], operands)
+    expected = sum(torch.einsum("...ij,vij->v...", *each) for each in zip(jacobians, stacks))
+    (found,) = Linearization([FUSED[name](*operands)], operands, plain=True).jvp(stacks.unbind())
+    torch.testing.assert_close(found, expected)
 
 
 def test_each_rule_is_named_after_a_node():

@@ -116,6 +116,15 @@ def test_what_is_overwritten_may_serve_another_sample(device):
     assert_batch_grad(model, model(x).sin().flatten(1).sum(1))
 
 
+def test_what_is_added_to_keeps_its_sample(device):
+    def forward(m, h):
+        order, rows = at(h, 3, 0, 4, 1, 2), at(h, 1, 3)
+        return m.b(h[order]).index_put((rows,), h[order[rows]], accumulate=True)[order.argsort()]
+
+    model, x = model_of(forward, device)
+    assert_batch_grad(model, model(x).sin().flatten(1).sum(1))
+
+
 @pytest.mark.parametrize("name", MOVES)
 def test_forward_sweeps(name, device):
     model, x = model_of(MOVES[name], device)
