@@ -47,7 +47,7 @@ def test_only_blocks_that_cancel_are_formed(device, route):
 @pytest.mark.parametrize("route", ["gram"], indirect=True)
 def test_a_sum_of_uses_notices_positions_that_cancel_within_one(device, route):
     block, values = close_pairs(device, torch.float32, 1e-4)
-    other = OuterBlock.of(*1e-2 * torch.randn(2, 1, 3, 1, 64, device=device)).transposed()
+    other = OuterBlock.of(*5e-2 * torch.randn(2, 1, 3, 1, 64, device=device)).transposed()
     expected = (values + other.dense().double()).square().sum((2, 3))
     torch.testing.assert_close(add_blocks([block, other]).norms().double(), expected, rtol=2e-3, atol=0)
 

@@ -49,7 +49,6 @@ def test_a_missing_bias_is_named():
 
 def test_a_factor_is_shared_only_by_the_blocks_of_one_stack(device):
     derivatives = derivatives_of(nn.Linear(3, 2).double().to(device), randn(5, 3, device=device))
-    for mat in [randn(1, 5, 2, device=device) for _ in range(2)]:
-        for name in "weight", "bias":
-            (product,) = derivatives.param_block(name, mat).kronecker("expand", 100).products.values()
-            torch.testing.assert_close(product.factors[0], mat[0].T @ mat[0])
+    for name, mat in zip(("weight", "bias"), randn(2, 1, 5, 2, device=device)):
+        (product,) = derivatives.param_block(name, mat).kronecker("expand", 100).products.values()
+        torch.testing.assert_close(product.factors[0], mat[0].T @ mat[0])

@@ -456,19 +456,19 @@ def test_a_statement_dies_with_its_graph(device):
 
 @pytest.mark.parametrize("coupled", [False, True])
 def test_an_expert_whose_one_token_fits_a_regular_order_by_chance(coupled, device):
-    """Expert 1 reads entry 1 of a row of sample 1, as if the samples lay along the features."""
+    """Expert 1 reads only row 1, which is of sample 1, as if the rows were of the samples 0, 1, 2, 0, 1, 2."""
 
     def forward(m, x):
         hidden = m.first(x)
         output = hidden - hidden.mean(0) if coupled else hidden
-        for expert, rows in enumerate([[0, 1, 3, 4], [2]]):
+        for expert, rows in enumerate([[0, 2, 3, 4, 5], [1]]):
             rows = torch.tensor(rows, device=device)
             output = output.index_add(0, rows, m.expert(hidden[rows]) * hidden[rows, expert, None].sigmoid())
         return output
 
     model = backjac.extend(Net(forward, first=nn.Linear(3, 3), expert=nn.Linear(3, 3)).to(device, torch.float64))
-    ids = torch.tensor([2, 0, 1, 1, 0], device=device)
-    shares = summed_by(ids, per_sample(model(randn(device, 5, 3)), ids).sin().sum(1))
+    ids = torch.tensor([2, 1, 0, 1, 0, 0], device=device)
+    shares = summed_by(ids, per_sample(model(randn(device, 6, 3)), ids).sin().sum(1))
     if coupled:
         assert_refused(model, shares.sum(), errors.CoupledSamplesError, "depend on each other")
     else:
