@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backjac.engine import _torch
+from backjac.engine._runtime import DispatchMode
 from backjac.engine._trees import tensors_in
 from backjac.errors import UnsupportedError
 
@@ -45,7 +45,7 @@ def refuse_sharded(model: nn.Module) -> None:
             )
 
 
-class FreedWeights(_torch.DispatchMode):
+class FreedWeights(DispatchMode):
     """Calls ``refuse`` before an operation reads a weight whose memory FSDP has freed, which would crash the process.
 
     Args:
@@ -54,7 +54,7 @@ class FreedWeights(_torch.DispatchMode):
     """
 
     def __init__(self, weights: dict[str, tuple[Tensor, Tensor]], refuse: Callable[[str], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._refuse = refuse
         self._sharded = {sharded: name for name, (sharded, _) in weights.items()}
         self._storages = {leaf.untyped_storage(): name for name, (_, leaf) in weights.items() if leaf.numel()}

@@ -1,4 +1,4 @@
-"""PyTorch's private interface to what is running: autograd's entry point, transforms, module hooks."""
+"""PyTorch's private interface to what is running: autograd's entry point, dispatch modes, transforms, module hooks."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
 _autograd: Any = torch.autograd
@@ -20,6 +21,23 @@ def backward_entry() -> Callable[..., Any]:
 def route_backward(through: Callable[..., Any]) -> None:
     """Make `Tensor.backward`, `autograd.backward` and `autograd.grad` end in ``through``, in every thread."""
     _autograd._engine_run_backward = through
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each ATen call of this thread between `push` and `pop`, which may be called from two hooks."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call would import the compiler
+
+    def push(self) -> None:  # type: ignore[override]
+        _C._push_on_torch_dispatch_stack(self)
+
+    def pop(self) -> None:
+        _C._pop_torch_dispatch_stack(None)
 
 
 def is_transformed() -> bool:

@@ -15,7 +15,6 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from backjac._buffers import spare_buffers
 from backjac.engine import _checkpoints
@@ -349,20 +348,6 @@ def has_saved_tensor_hooks(node: Node) -> bool:
 
 #: (roots, their gradients, retain_graph, create_graph, inputs, allow_unreachable, accumulate_grad)
 run_backward: Callable[..., Any] = _autograd._engine_run_backward
-
-
-class DispatchMode(TorchDispatchMode):
-    """Sees each ATen call of this thread between `push` and `pop`, which may be called from two hooks."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call would import the compiler
-
-    def push(self) -> None:  # type: ignore[override]
-        _C._push_on_torch_dispatch_stack(self)
-
-    def pop(self) -> None:
-        _C._pop_torch_dispatch_stack(None)
 
 
 def is_batched(tensor: Tensor) -> bool:

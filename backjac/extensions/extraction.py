@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac._compile import Eager
+from backjac.blocks.algebra import wide_dtype
 from backjac.engine import Gradient, Objective, Results, compute
 from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.listeners import Listener, listeners, objective_of
@@ -230,7 +231,7 @@ def _of_empty_batch(objective: Objective, extensions: Sequence[Extension]) -> li
 def _gradients_at_risk(objective: Objective, dtype: torch.dtype | None) -> dict[Tensor, Tensor | None]:
     """Copies of ``.grad`` to go back to, if results may turn out not to fit their dtype once the pass has run."""
     dtypes = {parameter.dtype for parameter in objective.parameters.values()}
-    if not any(narrows_range(torch.promote_types(each, torch.float32), dtype or each) for each in dtypes):
+    if not any(narrows_range(wide_dtype(each), dtype or each) for each in dtypes):
         return {}
     return {leaf: None if leaf.grad is None else leaf.grad.clone() for leaf in objective.leaves}
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backjac.engine._torch import DispatchMode
+from backjac.engine._runtime import DispatchMode
 
 _aten = torch.ops.aten
 

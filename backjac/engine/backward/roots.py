@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
+from backjac.blocks.algebra import wide_dtype
 from backjac.engine._torch import Edge, Layout
 from backjac.engine.backward.loops import term_roots
 from backjac.engine.backward.loss import LossCurvature, Term
@@ -72,7 +73,7 @@ def measured_roots(multiply: Multiply, owners: dict[Edge, SampleIndex]) -> list[
 
 def _dense_roots(multiply: Multiply, coordinates: JointCoordinates, samples: int, eps: float) -> list[Root]:
     size, like = sum(coordinates.sizes), coordinates.parts[0].layout
-    dtype = torch.promote_types(like.dtype, torch.float32)
+    dtype = wide_dtype(like.dtype)
     what = f"The Hessians of a loss without a closed form, {samples} of size {size} by {size},"
     remedy = "Write the loss with F.cross_entropy, or as a sum over entries, or use backjac.register_loss."
     require_room(3 * samples * size**2 * dtype.itemsize, like.device, what, remedy)
