@@ -6,7 +6,6 @@ nothing here may hold a node, or a tensor that has one: no garbage collector see
 
 from __future__ import annotations
 
-import collections
 import math
 import sys
 import threading
@@ -30,7 +29,8 @@ from backjac.losses import LossHessian
 # arguments of a `Call`. Read them with `marks_on`.
 OUTPUTS, INNER, LOSS = "backjac.outputs", "backjac.inner", "backjac.loss"
 
-_KEPT_BYTES = 16 << 20  # so much of each thread's latest outputs is kept, in case a likelihood is applied to them
+# So much of each thread's latest outputs is kept, in case a likelihood is applied to them.
+_KEPT_BYTES, _KEPT_CALLS = 16 << 20, 256
 
 
 class Returned(NamedTuple):
@@ -145,8 +145,7 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.calls: list[tuple[Call, FrameType]] = []  # the outermost first, each with the frame of its model
         self.disabled = self.keeps_outputs = False
-        self.kept: collections.deque[tuple[weakref.ref[Call], int]] = collections.deque()  # with their sizes
-        self.kept_bytes = 0
+        self.kept: weakref.WeakKeyDictionary[Call, int] = weakref.WeakKeyDictionary()  # their bytes, the oldest first
 
 
 state = _State()
@@ -303,14 +302,12 @@ def _keep(call: Call, result: Any, tensors: list[Tensor], has_distribution: bool
         size = max(4096, sum(tensor.numel() * tensor.element_size() for tensor in tensors))
         if size > _KEPT_BYTES:
             return
-        state.kept.append((weakref.ref(call), size))
-        state.kept_bytes += size
         # Graphs may outlive their backward pass, as they do in a running sum of losses.
-        while state.kept_bytes > _KEPT_BYTES or state.kept[0][0]() is None:
-            oldest, size = state.kept.popleft()
-            state.kept_bytes -= size
-            if (alive := oldest()) is not None:
-                alive.returned = None
+        state.kept[call] = size
+        while len(state.kept) > _KEPT_CALLS or sum(state.kept.values()) > _KEPT_BYTES:
+            oldest = next(iter(state.kept))
+            del state.kept[oldest]
+            oldest.returned = None
     call.returned = Returned(
         template_of(result),
         [tensor.detach() for tensor in tensors],
