@@ -473,3 +473,13 @@ def test_an_expert_whose_one_token_fits_a_regular_order_by_chance(coupled, devic
         assert_refused(model, shares.sum(), errors.CoupledSamplesError, "depend on each other")
     else:
         assert_batch_grad(model, shares)
+
+
+@pytest.mark.parametrize("mix", [lambda h: h - h.mean(0), lambda h: h + h.roll(1, 0), lambda h: h * h[0]])
+@pytest.mark.parametrize(("rows", "ids"), [([5, 1, 2], None), ([0, 1, 2, 4], [2, 0, 1, 0])])
+def test_coupling_is_refused_where_some_rows_belong_to_no_sample(mix, rows, ids, device):
+    """No step saves the input itself, so that only the rows of the output show what the batch is."""
+    model = Net(lambda m, x: m.last(mix(m.first(x.cos()))), first=nn.Linear(3, 4), last=nn.Linear(4, 2))
+    x = randn(device, 7, 3)
+    loss = per_sample(backjac.extend(model.to(x))(x)[rows], ids).sin().sum()
+    assert_refused(model, loss, errors.CoupledSamplesError, "depend on each other")

@@ -272,14 +272,20 @@ def _leaves_among(nodes: Iterable[Node]) -> dict[Tensor, Edge]:
     return {node.variable: (node, 0) for node in leaves}
 
 
+def _took_a_batch(call: Call) -> bool:
+    inputs = [tensor for ref in call.inputs if (tensor := ref()) is not None]
+    return any(batch_among(inputs, length) for length in call.lengths[:1] if length > 1)
+
+
 def _refuse_shared_outputs(jacobian: SampleJacobian) -> None:
     """What a model computed from a batch must not serve several stated samples. Beside that, it may return a weight."""
-    separate = {mark.call for step in jacobian.plan.owners for mark in step.node.metadata.get(OUTPUTS, ())}
-    for step in jacobian.plan.origins:
+    plan = jacobian.plan
+    owned = [(mark, owners) for step, owners in plan.owners.items() for mark in step.node.metadata.get(OUTPUTS, ())]
+    plan.refuse_shared_rows([own[mark.index] for mark, own in owned if mark.index in own and _took_a_batch(mark.call)])
+    separate = {mark.call for mark, _ in owned}
+    for step in plan.origins:
         for mark in step.node.metadata.get(OUTPUTS, ()):
-            inputs = [tensor for ref in mark.call.inputs if (tensor := ref()) is not None]
-            has_batch = any(batch_among(inputs, length) for length in mark.call.lengths[:1] if length > 1)
-            if has_batch and mark.call not in separate:
+            if mark.call not in separate and _took_a_batch(mark.call):
                 raise CoupledSamplesError(
                     f"The samples stated with per_sample depend on each other: several of them read the same entries "
                     f"of {step.describe()}. Give rows that read each other one id, or detach what they share."

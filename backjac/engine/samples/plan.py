@@ -37,6 +37,7 @@ class Routing:
     """A `Plan` with positions in place of steps, so that it outlives the graph.
 
     Attributes:
+        overruled: The claims on computed tensors that turned out to be shared, by position.
         batch_first: The number of samples, for the layers in whose output they lie one after another.
         is_static: Whether it follows from the wiring and the sizes alone, and so holds for later passes too.
         programs: The sweeps that were compiled from it.
@@ -46,6 +47,7 @@ class Routing:
     routes: dict[int, dict[int, Route]] = field(default_factory=dict)
     origins: dict[int, set[tuple[Split, int]]] = field(default_factory=dict)
     detours: dict[int, int] = field(default_factory=dict)
+    overruled: dict[int, list[_Claim]] = field(default_factory=dict)
     batch_first: dict[int, int] = field(default_factory=dict)
     is_static: bool = True
     programs: dict[Hashable, Any] = field(default_factory=dict)
@@ -122,6 +124,18 @@ class Plan:
     def detours(self) -> dict[Step, Step]:
         """The shared steps that lie behind more than views of a parameter, each with such an operation."""
         return {self.graph.steps[position]: self.graph.steps[by] for position, by in self.routing.detours.items()}
+
+    def refuse_shared_rows(self, batches: Sequence[SampleIndex]) -> None:
+        """Raise if a shared tensor has a use that gives its rows the owners of one of ``batches``.
+
+        Where rows of the batch belong to no sample, only this tells it from a table that samples look rows up in.
+        """
+        trace, known = self.graph.trace, [each.ids for each in batches if each.ids is not None]
+        for position, claims in self.routing.overruled.items() if known else ():
+            for claim in claims:
+                rows = agreed([claim.owners], trace.sizes.layouts[position][claim.output])
+                if rows and rows.ids is not None and any(ids.equal(rows.ids.to(ids)) for ids in known):
+                    raise _coupled(*(Step(trace, by) for _, by in self.routing.origins[position]))
 
     def _refuse_shared_data(self, batch: Sequence[Tensor]) -> None:
         """Which tensors a step saved is no part of any key, so this looks in every pass."""
@@ -219,6 +233,7 @@ class _Planner:
                 origins.pop(position, None)
                 owners[position] = {output: settled.get(output, own[0]) for output, own in outputs.items()}
                 return
+            self.routing.overruled[position] = claims
         origins.setdefault(position, set()).update((Split.ENTRIES, claim.by) for claim in claims)
 
     def _routes(self, position: int) -> dict[int, Route]:
