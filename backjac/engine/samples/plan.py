@@ -19,8 +19,7 @@ from backjac.engine._torch import Layout
 from backjac.engine.graph.linearization import Operations
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
-from backjac.engine.samples.routes import Route, is_weight, measure, route_by_rule, shared_split
-from backjac.engine.samples.routes import Split as Split
+from backjac.engine.samples.routes import Route, Split, is_weight, measure, route_by_rule, shared_split
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError
 
