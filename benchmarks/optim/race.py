@@ -2,7 +2,8 @@
 
 Every run warms up over 5% of its steps and then decays linearly to zero. AdamW's rivals get a share of its steps.
 A peer's learning rate is the best on a grid of factors of 2, on the first seed; the grid grows until the best is not
-at its edge. backjac's optimizers run with their defaults, except that HessianFree is held to 20 iterations of CG.
+at its edge. It is halved if that gives a better median over the seeds.
+backjac's optimizers run with their defaults, except that HessianFree is held to 20 iterations of CG.
 The clock stands still while the loss is measured.
 """
 
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -92,7 +94,7 @@ class Race:
         results, rate = {}, self.problem.rate
         for name in dict.fromkeys(["AdamW", *rivals]):
             if name in PEERS:
-                rate = self._tuned(name, rate)
+                rate = self._steadied(name, self._tuned(name, rate), seeds)
                 results[f"{name}, lr {rate:g}"] = [self._run(name, seed, rate) for seed in range(seeds)]
             elif name not in FULL_BATCH or self.problem.batch == len(self.problem.train[0]):
                 results[name] = [self._run(name, seed) for seed in range(seeds)]
@@ -107,6 +109,14 @@ class Race:
             if best == rate:
                 return rate
             rate = best
+
+    def _steadied(self, name: str, rate: float, seeds: int) -> float:
+        """The first seed may have been lucky at a rate that is too high for the others."""
+
+        def typical(rate: float) -> float:
+            return median(self._run(name, seed, rate).loss for seed in range(seeds))
+
+        return min((rate, rate / 2), key=typical) if self._run(name, 0, rate / 2).loss < typical(rate) else rate
 
     def _run(self, name: str, seed: int, rate: float | None = None) -> Run:
         share = 1 if name == "AdamW" else 1 / 20 if name in FULL_BATCH else self.problem.share
