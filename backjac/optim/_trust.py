@@ -19,6 +19,7 @@ LAYER_OUTPUT = 0.2  # on what one layer changes the outputs by
 OUTPUT = 0.5  # on what all layers change them by
 
 FULL_RATE = 0.2  # a higher lr does not lengthen a step that a bound holds
+OVERSHOOT = 0.1  # steps shrink while more than this fraction of the slope comes back reversed
 MOST = 4.0  # of the natural gradient, however far the bounds have widened
 
 
@@ -64,6 +65,9 @@ def bound(shared: dict[str, Any], layers: Sequence[Proposal], slope: float) -> t
         was_held = shared["clip_factor"] < 1 or (automatic and shared["widening"] < MOST)
         remaining = min(max(slope / shared["squared_norm"] - 0.1, -1.0), float(was_held and not is_warming_up))
         shared["widening"] = max(1.0, shared["widening"] * 1.5**remaining)
+        if automatic:  # a slope well below zero shows that the step overshot
+            overshoot = min(max(slope / shared["squared_norm"] + OVERSHOOT, -1.0), 0.25)
+            shared["caution"] = min(max(shared["caution"] * 1.5**overshoot, 0.01), 1.0)
     widening = shared["widening"]
 
     def widened(rate: float) -> float:
@@ -80,7 +84,7 @@ def bound(shared: dict[str, Any], layers: Sequence[Proposal], slope: float) -> t
     kept = sum(each * layer.squared_norm for each, layer in zip(multipliers, layers))
     fraction = min(1.0, _ratio(kept, sum(most * layer.squared_norm for layer in layers)))
     shared.update(squared_norm=kept, clip_factor=clip * fraction, rate=rate)
-    return multipliers, clip
+    return multipliers, clip * shared["caution"]
 
 
 def _room(layer: Proposal, unit: float) -> float:

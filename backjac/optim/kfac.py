@@ -106,6 +106,7 @@ class KFAC(ObservingOptimizer):
             mean_eigenvalue=0.0,
             inverted_damping=damping,
             widening=1.0,
+            caution=1.0,
             rate=0.0,  # the highest lr of the latest step
             clip_factor=1.0,
             squared_norm=0.0,  # of the latest direction, before clipping
@@ -198,7 +199,7 @@ class KFAC(ObservingOptimizer):
         if state_dict["version"] != 1:
             return state_dict
         # It had one damping and one bound, and holds both as numbers or None, which select them still.
-        return {**state_dict, "version": 2, "shared": {**state_dict["shared"], "own_damping": False, "rate": 0.0}}
+        return {**state_dict, "version": 2, "shared": {**state_dict["shared"], "own_damping": False, "rate": 0.0, "caution": 1.0}}
 
     def _loaded(self) -> None:
         super()._loaded()
