@@ -41,7 +41,7 @@ class KFAC(ObservingOptimizer):
         norm_constraint: ``"auto"`` bounds how far each layer moves its weights and the outputs. A number clips the
             whole natural gradient d to ``dᵀFd <= norm_constraint² tr(H)``, with H the Hessian of the loss in the
             outputs: so it bounds the root mean square change of the outputs. Bounds widen for as long as steps fall
-            short. None turns them off.
+            short, and with ``"auto"`` steps shrink while they overshoot. None turns all that off.
         factor_decay: The decay of the factors' running averages.
         factor_period: Steps between two measurements of the factors, which are more frequent at first. By default
             10, then 20 from step 400 and 50 from step 1,000.
@@ -199,7 +199,11 @@ class KFAC(ObservingOptimizer):
         if state_dict["version"] != 1:
             return state_dict
         # It had one damping and one bound, and holds both as numbers or None, which select them still.
-        return {**state_dict, "version": 2, "shared": {**state_dict["shared"], "own_damping": False, "rate": 0.0, "caution": 1.0}}
+        return {
+            **state_dict,
+            "version": 2,
+            "shared": {**state_dict["shared"], "own_damping": False, "rate": 0.0, "caution": 1.0},
+        }
 
     def _loaded(self) -> None:
         super()._loaded()

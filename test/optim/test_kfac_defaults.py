@@ -64,6 +64,19 @@ def test_bounds_do_not_widen_during_a_warm_up(device):
     assert max(lengths) < 1.5 * lengths[0]  # one widening would be that much
 
 
+def test_steps_shrink_while_they_overshoot(device):
+    """Eight layers do the same job, so the sum of their natural gradients is eight times too long."""
+    x, _ = batch(device, size=64)
+    layers = nn.ModuleList(nn.Linear(4, 1) for _ in range(8)).to(device, torch.float64)
+    layers.forward = lambda x: sum(layer(x) for layer in layers)
+    optimizer = KFAC(layers, lr=1.0, momentum=0.0, fisher="exact")
+    for _ in range(60):
+        optimizer.zero_grad()
+        F.mse_loss(layers(x), x[:, :1]).backward()
+        optimizer.step()
+    assert F.mse_loss(layers(x), x[:, :1]) < 1e-6
+
+
 def test_small_batches_get_more_damping(device):
     dampings = []
     for size in (2, 256):
