@@ -1,4 +1,4 @@
-"""The networks that the optimizers are compared on. `HELD_OUT` played no part in choosing the defaults."""
+"""The networks that the optimizers are compared on. No default was tuned on `HELD_OUT`, but one on heat."""
 
 from __future__ import annotations
 
