@@ -1,8 +1,10 @@
 """The public names and signatures are a promise: `public.txt` may grow, and its lines must not change.
 
-After adding to the interface, run ``python -m test.test_public`` to write the file anew.
+After adding to the interface, run ``python -m test.test_public``, which appends the new lines. The line of a signature
+that has gained arguments stays, and calls written against it must still bind.
 """
 
+import ast
 import importlib
 import inspect
 import sys
@@ -59,7 +61,25 @@ def interface():
 
 
 def test_names_and_signatures():
-    assert interface() == PINNED.read_text().splitlines()
+    assert sorted(set(interface()) - set(PINNED.read_text().splitlines())) == []
+
+
+def arguments(line):
+    """The names of the positional and of the keyword-only arguments, those without a default, and the ``*`` ones."""
+    found = ast.parse(f"def f{line[line.index('(') :]}: pass").body[0].args
+    positional, keywords = [each.arg for each in found.args], [each.arg for each in found.kwonlyargs]
+    required = positional[: len(positional) - len(found.defaults)]
+    required += [name for name, default in zip(keywords, found.kw_defaults) if default is None]
+    return positional, set(keywords), set(required), {each.arg for each in (found.vararg, found.kwarg) if each}
+
+
+def test_calls_written_against_earlier_signatures_still_bind():
+    lines = interface()
+    current = {line.partition("(")[0]: line for line in lines}
+    for line in set(PINNED.read_text().splitlines()) - set(lines):
+        old, new = arguments(line), arguments(current[line.partition("(")[0]])
+        assert new[0][: len(old[0])] == old[0] and old[1] <= {*new[0], *new[1]}, line
+        assert new[2] <= old[2] and old[3] <= new[3], line
 
 
 def test_import_gives_the_subpackages():
@@ -74,4 +94,4 @@ def test_a_missing_optional_dependency_names_its_extra(monkeypatch):
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(interface()) + "\n")
+    PINNED.write_text("\n".join(dict.fromkeys([*PINNED.read_text().splitlines(), *interface()])) + "\n")

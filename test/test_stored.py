@@ -1,6 +1,6 @@
 """What earlier releases stored still opens, whole.
 
-When a format changes, keep the files in ``stored/`` and add one: ``python -m test.test_stored test/stored/2.pt``.
+When a format changes, keep the files in ``stored/`` and add one: ``python -m test.test_stored test/stored/3.pt``.
 """
 
 import copy
