@@ -19,7 +19,7 @@ LAYER_OUTPUT = 0.2  # on what one layer changes the outputs by
 OUTPUT = 0.5  # on what all layers change them by
 
 FULL_RATE = 0.2  # a higher lr does not lengthen a step that a bound holds
-OVERSHOOT = 0.1  # steps shrink while more than this fraction of the slope comes back reversed
+OVERSHOOT = 0.8  # steps shrink while more than this fraction of the slope comes back reversed
 MOST = 4.0  # of the natural gradient, however far the bounds have widened
 
 
