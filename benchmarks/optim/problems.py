@@ -1,4 +1,4 @@
-"""The networks that the optimizers are compared on. No default was tuned on `HELD_OUT`, but one on heat."""
+"""The networks that the optimizers are compared on. No default was tuned on `HELD_OUT`, but one, on heat and adding."""
 
 from __future__ import annotations
 
