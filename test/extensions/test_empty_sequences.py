@@ -44,3 +44,18 @@ def test_an_output_without_entries(device):
         model(torch.zeros(4, 0, dtype=torch.long, device=device)).sum().backward()
     for parameter in model.parameters():
         assert torch.equal(parameter.grad_batch, parameter.new_zeros(4, *parameter.shape))
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_products_with_the_hessian(columns, device):
+    """Only the head has curvature, and its input is all ones."""
+    model, ids = Bag().to(device, torch.float64), torch.zeros(4, 0, dtype=torch.long, device=device)
+    hessian = backjac.operators.Hessian(model, lambda out, _: out.square().sum(), (ids, None), reduction="sum")
+    vectors = torch.randn(hessian.shape[0], columns).to(device, torch.float64)
+
+    def loss(head):
+        return 4 * (head[:6].view(2, 3).sum(1) + head[6:]).square().sum()
+
+    expected = torch.zeros_like(vectors)
+    expected[-8:] = torch.autograd.functional.hessian(loss, vectors[-8:, 0]) @ vectors[-8:]
+    torch.testing.assert_close(hessian @ vectors, expected)

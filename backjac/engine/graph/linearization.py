@@ -130,8 +130,9 @@ class Linearization:
         """For each step, whether it is a node of PyTorch's that computes no gradient in vain."""
         wiring = self.graph.wiring
         return [
-            each.is_built_in and len(operands) == sum(child is not None for child, _ in node.next_functions)
-            for each, operands, node in zip(wiring.types, wiring.operands, self.graph.trace.nodes)
+            each.is_built_in
+            and sum(0 not in x.shape for x in inputs.values()) == sum(c is not None for c, _ in node.next_functions)
+            for each, inputs, node in zip(wiring.types, self.graph.trace.sizes.input_layouts, self.graph.trace.nodes)
         ]
 
     def _taken(self, pending: list[Stacks], position: int) -> Stacks:

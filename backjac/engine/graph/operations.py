@@ -56,6 +56,8 @@ class Operation:
 
     def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
         """Jᵀ u: from stacks for the outputs to stacks for these slots."""
+        if all(0 in self.inputs[slot].shape for slot in slots):  # some nodes fail on tensors without entries
+            return {slot: self.inputs[slot].zeros(len(next(iter(stacks.values())))) for slot in slots}
         return {slot: unbroadcast(stack, self.inputs[slot]) for slot, stack in self.vjp_unsummed(stacks, slots).items()}
 
     def vjp_unsummed(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
