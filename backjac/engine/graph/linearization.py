@@ -81,7 +81,7 @@ class Linearization:
         self._outputs = outputs  # the node of a custom function lives only as long as its output
         self.graph = Graph(as_edges(outputs), inputs, stop, plain, rules)
         self.operations = Operations(rules)
-        self._targets = {position for position in self.graph.wiring.targets if position is not None}
+        self._targets = self.graph.wiring.target_positions
         self._transposes: dict[Step, transposed.Transposed] = {}
 
     def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:

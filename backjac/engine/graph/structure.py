@@ -81,6 +81,7 @@ class Wiring:
         self.operands = [{slot: source for slot, source in enumerate(each) if source} for each in self.inputs]
         self.roots = moved(found.roots)
         self.targets = [None if number is None else positions[number] for number in found.targets]
+        self.target_positions = {position for position in self.targets if position is not None}
         self.rebuilt = {positions[number] for number in found.rebuilt if number in positions}
         self.saving = [position for position, each in enumerate(self.types) if each.saves]
         self.has_custom = any(each.kind.endswith(".apply") for each in self.types)

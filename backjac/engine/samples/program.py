@@ -49,7 +49,7 @@ class Program:
     def __init__(self, plan: Plan, beside_autograd: bool) -> None:
         wiring, routing, layouts = plan.graph.wiring, plan.routing, plan.graph.trace.sizes.input_layouts
         driven = routing.owners.keys() - wiring.rebuilt if beside_autograd else set()
-        self.targets = {position for position in wiring.targets if position is not None}
+        self.targets = wiring.target_positions
         self.instructions: dict[int, Instruction] = {}
         self.consumers = [0] * len(wiring.types)
         for position, routes in routing.routes.items():
