@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
@@ -80,6 +80,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def is_alias(first: Tensor, second: Tensor) -> bool:
+    """Whether the two share their storage."""
+    return _C._is_alias_of(first, second)  # type: ignore[no-any-return]
+
+
 def creation_order(node: Node) -> int:
     """Larger for a node that its thread made later."""
     return node._sequence_nr()  # type: ignore[no-any-return]
@@ -90,18 +95,35 @@ def layouts(node: Node) -> list[Layout]:
     return [Layout(torch.Size(meta.shape), meta.dtype, meta.device) for meta in node._input_metadata]
 
 
-def plain_layouts(node: Node) -> tuple[tuple[tuple[int, ...], torch.dtype, torch.device], ...]:
-    """`layouts` as bare tuples, which are quicker to make."""
-    outputs = node._input_metadata
-    if len(outputs) == 1:
-        meta = outputs[0]
-        return ((tuple(meta.shape), meta.dtype, meta.device),)
-    return tuple([(tuple(meta.shape), meta.dtype, meta.device) for meta in outputs])
+def flat_layouts(nodes: Sequence[Node], only: Mapping[int, int]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """All `layouts` in one tuple, which is quicker to make and to compare, and where each node's part of it ends.
+
+    Of the nodes whose index is in ``only``, it has just that output.
+    """
+    flat: list[Any] = []
+    ends: list[int] = []
+    for node in nodes:
+        outputs = node._input_metadata
+        for meta in outputs if len(outputs) == 1 or len(ends) not in only else [outputs[only[len(ends)]]]:
+            flat += meta.shape
+            flat += meta.dtype, meta.device
+        ends.append(len(flat))
+    return tuple(flat), tuple(ends)
+
+
+def parse_layouts(part: Sequence[Any]) -> list[Layout]:
+    """From one node's part of `flat_layouts`."""
+    ends = [index + 2 for index, each in enumerate(part) if isinstance(each, torch.dtype)]
+    return [Layout(torch.Size(part[a : b - 2]), *part[b - 2 : b]) for a, b in zip([0, *ends], ends)]
 
 
 def is_custom(node: Node) -> bool:
     """Whether the node belongs to an `autograd.Function` written in Python."""
     return isinstance(node, BackwardCFunction)
+
+
+def has_custom(nodes: Iterable[Node]) -> bool:
+    return any(issubclass(cls, BackwardCFunction) for cls in set(map(type, nodes)))
 
 
 def aligned_edges(node: Node) -> list[Edge]:
@@ -137,25 +159,23 @@ def _signed(value: Any) -> Any:
     return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
 
 
-@functools.cache
-def _tensor_attributes(cls: type) -> dict[str, tuple[str, str]]:
-    """For each tensor that nodes of this type can save, the attributes that hold it packed and unpacked."""
-    names = [name.removeprefix("_raw_saved_") for name in dir(cls) if name.startswith("_raw_saved_")]
-    return {name: (f"_raw_saved_{name}", f"_saved_{name}") for name in names}
-
-
-_CUSTOM_ATTRIBUTES = {"tensors": ("_raw_saved_tensors", "saved_tensors")}
+#: By type of node: for each tensor that it can save, the attributes that hold it packed and unpacked.
+_BUILT_IN: dict[type, dict[str, tuple[str, str]]] = {}
+_CUSTOM = {"tensors": ("_raw_saved_tensors", "saved_tensors")}
 
 
 def _tensor_names(node: Node) -> dict[str, tuple[str, str]]:
-    if not isinstance(node, BackwardCFunction):
-        return _tensor_attributes(type(node))  # type: ignore[arg-type]
-    if getattr(node._forward_cls, "clear_saved_tensors_on_access", False):  # type: ignore[attr-defined]
+    if (cls := node.__class__) in _BUILT_IN:
+        return _BUILT_IN[cls]
+    if not is_custom(node):
+        names = [name.removeprefix("_raw_saved_") for name in dir(cls) if name.startswith("_raw_saved_")]
+        return _BUILT_IN.setdefault(cls, {name: (f"_raw_saved_{name}", f"_saved_{name}") for name in names})
+    if getattr(node._forward_cls, "clear_saved_tensors_on_access", False):
         raise UnsupportedError(
             f"{kind_of(node)} lets its saved tensors be read only once, and backjac reads them too. "
             "Set clear_saved_tensors_on_access = False on that Function."
         )
-    return _CUSTOM_ATTRIBUTES
+    return _CUSTOM
 
 
 def saves_tensors(node: Node) -> bool:
@@ -165,12 +185,6 @@ def saves_tensors(node: Node) -> bool:
 
 def can_save(node: Node, name: str) -> bool:
     return name in _tensor_names(node)
-
-
-def _is_recomputed(node: Node, name: str) -> bool:
-    """Whether a hook supplies the saved tensor, as under checkpointing."""
-    with _INTACT:
-        return _has_hook(node, getattr(node, f"_raw_saved_{name}"))
 
 
 def _has_hook(node: Node, raw: Any) -> bool:
@@ -231,12 +245,42 @@ def _is_region(frame: Any) -> bool:
 
 def stored_tensors(node: Node) -> list[Tensor]:
     """The saved tensors that cost nothing to read. Raises if one was freed or changed in place."""
-    found = []
-    with _INTACT:
-        for packed, unpacked in _tensor_names(node).values():
-            if not _has_hook(node, getattr(node, packed)) and (value := getattr(node, unpacked)) is not None:
-                found += [item for item in value if item is not None] if type(value) is tuple else [value]
+    found: list[Tensor] = []
+    try:  # as ``with _INTACT``, which would double the time
+        for packed, unpacked in (_BUILT_IN.get(type(node)) or _tensor_names(node)).values():
+            raw = getattr(node, packed)
+            if type(raw) is tuple:
+                found += () if _has_hook(node, raw) else [each for each in getattr(node, unpacked) if each is not None]
+            elif raw is not None and raw.unpack_hook is not None:
+                _has_hook(node, raw)  # which refuses some
+            elif (value := getattr(node, unpacked)) is not None:
+                found += value if type(value) is tuple else (value,)
+    except RuntimeError:
+        with _INTACT:
+            raise
     return found
+
+
+class NodeView:
+    """Stands for a built-in node whose saved tensors go through no hook. It keeps what is read of them in ``values``.
+
+    So it tells what some code has read, and lets that code run again once autograd has freed the node's tensors.
+    It cannot be called.
+    """
+
+    def __init__(self, node: Node, values: dict[str, Any]) -> None:
+        self._node, self._values = node, values
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._node)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_saved_"):
+            return None if name.startswith("_raw_saved_") else getattr(self._node, name)
+        if name not in self._values:
+            self._values[name] = getattr(self._node, name)
+        return self._values[name]
 
 
 class _Intact(contextlib.AbstractContextManager[None]):
@@ -341,7 +385,9 @@ def _column(stack: Tensor, index: int) -> Tensor:
 
 
 def has_saved_tensor_hooks(node: Node) -> bool:
-    return any(_is_recomputed(node, name) for name in _tensor_names(node))
+    """Whether a hook supplies some saved tensor, as under checkpointing."""
+    with _INTACT:
+        return any(_has_hook(node, getattr(node, packed)) for packed, _ in _tensor_names(node).values())
 
 
 # ---- the backward pass ----

@@ -96,7 +96,7 @@ def _guarded(objectives: Sequence[Objective], hooks: GradientHooks | None) -> It
     before: dict[Tensor, Tensor | None] = {}
     absent: dict[str, Tensor] = {}
     for objective in objectives:
-        if any(map(_torch.is_custom, objective.nodes)):
+        if _torch.has_custom(objective.nodes):
             absent |= {name: p for name, p in objective.parameters.items() if p not in objective.leaves}
         before |= {leaf: leaf.grad for leaf in objective.leaves}
     accumulating = {leaf: grad for leaf, grad in before.items() if grad is not None}

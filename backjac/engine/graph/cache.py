@@ -15,18 +15,18 @@ class GraphCache(Generic[T]):
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.steps = capacity, 0
-        self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[T, int, Hashable]] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: tuple[Hashable, ...], steps: int, make: Callable[[], T]) -> T:
         """The entry for ``key``, made if there is none. The newest one always stays."""
         hashed = _Hashed(key)
         with self._lock:
-            entry = self._entries.pop(hashed, None)
+            entry = self._entries.get(hashed)
             if entry is None:
-                entry = make(), steps + 1
+                entry = self._entries[hashed] = make(), steps + 1, hashed
                 self.steps += entry[1]
-            self._entries[hashed] = entry
+            self._entries.move_to_end(entry[2])  # by the stored key, which need not be compared entry by entry again
             while self.steps > self.capacity and len(self._entries) > 1:
                 self.steps -= self._entries.popitem(last=False)[1][1]
             return entry[0]

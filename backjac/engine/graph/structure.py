@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
-
-import torch
 
 from backjac.engine import _torch
 from backjac.engine._torch import Layout, Node
@@ -14,16 +14,28 @@ from backjac.engine.graph import kinds
 from backjac.engine.graph.table import rule_of, settings_reader
 
 Source = tuple[int, int]  #: a tensor: the step that made it, and which of its outputs it is
+NOWHERE = -1  #: in place of the step, for an edge that leads to none
 
 
 class Found(NamedTuple):
-    """A graph as the walk found it, with steps numbered in that order. It is the key of a `Wiring`."""
+    """A graph as the walk found it, with steps numbered in that order. It is the key of a `Wiring`.
+
+    It is flat, since a tuple for each step would keep the garbage collector busy in every pass.
+
+    Attributes:
+        sources: The two numbers of each `Source`: first those of the roots, then those of each step's operands.
+        ends: Where each of these runs ends.
+    """
 
     types: tuple[NodeType, ...]
-    inputs: tuple[tuple[Source | None, ...], ...]
+    sources: tuple[int, ...]
+    ends: tuple[int, ...]
     rebuilt: tuple[int, ...]
-    roots: tuple[Source | None, ...]
     targets: tuple[int | None, ...]
+
+    def runs(self) -> list[list[Source | None]]:
+        pairs = [None if pair[0] == NOWHERE else pair for pair in zip(self.sources[::2], self.sources[1::2])]
+        return [pairs[start // 2 : end // 2] for start, end in itertools.pairwise((0, *self.ends))]
 
 
 class NodeType:
@@ -60,16 +72,18 @@ class Wiring:
         heights: The length of the longest path to a target.
         rebuilt: The steps that are part of a fused operation written out, which autograd itself never runs.
         saving: The steps that may have saved tensors.
+        settings: For the steps that have any, what reads them.
+        target_outputs: For the targets, which output of their nodes they are.
         patterns: A number for each step, the same for steps whose types and whose operands' types are.
     """
 
     def __init__(self, found: Found) -> None:
-        heights = [-1] * len(found.types)
-        for number in reversed(_ordered(found.inputs, heights)):
-            below = [heights[source[0]] for source in found.inputs[number] if source]
+        (roots, *inputs), heights = found.runs(), [-1] * len(found.types)
+        for number in reversed(_ordered(inputs, heights)):
+            below = [heights[source[0]] for source in inputs[number] if source]
             height = max(below, default=-1)
             heights[number] = height + 1 if height >= 0 or found.types[number].kind == kinds.TARGET else -1
-        self.numbers = [number for number in _ordered(found.inputs, heights) if heights[number] >= 0]
+        self.numbers = [number for number in _ordered(inputs, heights) if heights[number] >= 0]
         positions = {number: position for position, number in enumerate(self.numbers)}
 
         def moved(sources: Sequence[Source | None]) -> list[Source | None]:
@@ -77,13 +91,15 @@ class Wiring:
 
         self.types = [found.types[number] for number in self.numbers]
         self.heights = [heights[number] for number in self.numbers]
-        self.inputs = [moved(found.inputs[number]) for number in self.numbers]
+        self.inputs = [moved(inputs[number]) for number in self.numbers]
         self.operands = [{slot: source for slot, source in enumerate(each) if source} for each in self.inputs]
-        self.roots = moved(found.roots)
+        self.roots = moved(roots)
         self.targets = [None if number is None else positions[number] for number in found.targets]
         self.target_positions = {position for position in self.targets if position is not None}
         self.rebuilt = {positions[number] for number in found.rebuilt if number in positions}
         self.saving = [position for position, each in enumerate(self.types) if each.saves]
+        self.settings = {position: each.settings for position, each in enumerate(self.types) if each.settings}
+        self.target_outputs = {at: each.output for at, each in enumerate(self.types) if each.output is not None}
         self.has_custom = any(each.kind.endswith(".apply") for each in self.types)
         self.used: list[set[int]] = [set() for _ in self.numbers]
         for sources in [self.roots, *self.inputs]:
@@ -124,16 +140,17 @@ class Sizes:
         compiled: For any use, under keys that say all else that an entry depends on.
     """
 
-    def __init__(self, wiring: Wiring, layouts: Sequence[tuple[Any, ...]], settings: Sequence[Hashable]) -> None:
-        distinct = {plain: [Layout(torch.Size(x[0]), x[1], x[2]) for x in plain] for plain in set(layouts)}
-        self.layouts = own = [distinct[plain] for plain in layouts]
+    def __init__(self, wiring: Wiring, flat: tuple[Any, ...], ends: Sequence[int], values: Sequence[Hashable]) -> None:
+        runs = [flat[start:end] for start, end in itertools.pairwise((0, *ends))]
+        self.layouts = own = list(map(functools.cache(_torch.parse_layouts), runs))  # equal ones are one list
+        settings = dict(zip(wiring.settings, values))
         self.input_layouts: list[dict[int, Layout]] = []
         self.likeness: list[int] = []
         self.compiled: dict[Hashable, Any] = {}
         alike: dict[Hashable, tuple[int, dict[int, Layout]]] = {}
         for position, pattern in enumerate(wiring.patterns):
             operands = wiring.operands[position]
-            key = pattern, settings[position], id(own[position]), *[id(own[step]) for step, _ in operands.values()]
+            key = pattern, settings.get(position), id(own[position]), *[id(own[step]) for step, _ in operands.values()]
             if key not in alike:
                 alike[key] = position, {slot: own[step][output] for slot, (step, output) in operands.items()}
             first, input_layouts = alike[key]

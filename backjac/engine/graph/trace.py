@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
@@ -13,7 +12,7 @@ from backjac.engine import _torch
 from backjac.engine._torch import Edge, Node
 from backjac.engine.graph import fused, kinds
 from backjac.engine.graph.cache import GraphCache
-from backjac.engine.graph.structure import Found, NodeType, Sizes, Source, Wiring
+from backjac.engine.graph.structure import NOWHERE, Found, NodeType, Sizes, Source, Wiring
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 MODULE_LABEL = "backjac.module"  #: the key in ``node.metadata`` of the name of the module that returned the tensor
@@ -32,66 +31,71 @@ class Trace:
         walk = _Walk(targets, stop, plain, rules)
         found = walk.run(roots)
         self.wiring = WIRINGS.get(found, len(found.types), lambda: Wiring(found))
-        self.nodes: list[Node] = [walk.nodes[number] for number in self.wiring.numbers]
+        self.nodes: list[Node] = list(map(walk.nodes.__getitem__, self.wiring.numbers))
 
     @functools.cached_property
     def sizes(self) -> Sizes:
-        steps = list(zip(self.wiring.types, self.nodes))
-        layouts = list(map(_torch.plain_layouts, self.nodes))
-        for position in self.wiring.targets:
-            if position is not None and len(layouts[position]) > 1:
-                layouts[position] = layouts[position][self.wiring.types[position].output :][:1]
-        settings = [each.settings and each.settings(node) for each, node in steps]
-        key = self.wiring, tuple(layouts), tuple(settings)
-        return SIZES.get(key, len(steps), lambda: Sizes(self.wiring, layouts, settings))
+        wiring, nodes = self.wiring, self.nodes
+        layouts, ends = _torch.flat_layouts(nodes, wiring.target_outputs)
+        settings = tuple([read(nodes[position]) for position, read in wiring.settings.items()])
+        return SIZES.get((wiring, layouts, ends, settings), len(nodes), lambda: Sizes(wiring, layouts, ends, settings))
 
 
-class _Walk(dict[Edge, Source | None]):
-    """Numbers each step when an edge to it is first looked up. A work list, since graphs are deeper than the stack."""
+class _Walk:
+    """Numbers each step when an edge first leads to it. A work list, since graphs are deeper than the stack."""
 
     def __init__(self, targets: Sequence[Tensor | Edge], stop: Collection[Edge], plain: bool, rules: bool) -> None:
-        super().__init__({(None, 0): None})
         # Finding a leaf's node costs more than the whole walk does for that step, so leaves are known by identity.
         self._keys = [_target_key(target) for target in targets]
         self._targets: dict[Hashable, int | None] = dict.fromkeys(self._keys)
         self._stop, self._plain, self._rules = set(stop), plain, rules
         self.nodes: list[Node] = []
         self._types: list[NodeType] = []
-        self._numbers: dict[Node, int] = {}
+        self._numbers: dict[Node, int] = {None: NOWHERE}
         self._outside: Collection[Edge] | None = None  # the operands of the fused operation that the walk is inside
         self._rebuilt: dict[int, Collection[Edge]] = {}
 
     def run(self, roots: Sequence[Edge]) -> Found:
-        look_up, types, rebuilt = self.__getitem__, self._types, self._rebuilt
-        sources = tuple(map(look_up, roots))
-        inputs: list[tuple[Source | None, ...]] = []
-        for number, node in enumerate(self.nodes):
-            self._outside = rebuilt.get(number)
+        nodes, types, numbers, targets = self.nodes, self._types, self._numbers, self._targets
+        marked = {edge[0] for edge in (*self._stop, *targets) if isinstance(edge, tuple)}
+        sources = [part for edge in roots for part in self._source(edge)]
+        ends = [len(sources)]
+        for number, node in enumerate(nodes):
             each = types[number]
-            if each.output is not None:
-                goes_on = len(self._targets) > 1 and type(node) is not _torch.AccumulateGrad
-                inputs.append((self._made_by((node, each.output)),) if goes_on else ())
-            else:
-                inputs.append(tuple(map(look_up, node.next_functions if each.is_ordinary else self._edges(number))))
-        return Found(tuple(types), tuple(inputs), tuple(rebuilt), sources, tuple(map(self._targets.get, self._keys)))
+            if each.output is None:
+                self._outside = self._rebuilt.get(number)
+                for edge in node.next_functions if each.is_ordinary else self._edges(number):
+                    child = edge[0]
+                    if child in marked or self._outside is not None or type(child) is _torch.AccumulateGrad:
+                        sources += self._source(edge)
+                        continue
+                    if child not in numbers:  # `_source` written out, since most of a pass's time in Python is here
+                        numbers[child] = len(nodes)
+                        nodes.append(child)
+                        types.append(_TYPES.get(type(child)) or _type_of(child))
+                    sources += numbers[child], edge[1]
+            elif len(targets) > 1 and type(node) is not _torch.AccumulateGrad:
+                self._outside = None
+                sources += self._made_by((node, each.output))
+            ends.append(len(sources))
+        found = tuple(map(targets.get, self._keys))
+        return Found(tuple(types), tuple(sources), tuple(ends), tuple(self._rebuilt), found)
 
-    def __missing__(self, edge: Edge) -> Source | None:
+    def _source(self, edge: Edge) -> Source:
         node, output = edge
         key = id(node.variable) if type(node) is _torch.AccumulateGrad else edge
-        if node is not None and key in self._targets:
+        if node is None or key not in self._targets:
+            return self._made_by(edge)
+        if (number := self._targets[key]) is None:
             number = self._targets[key] = len(self.nodes)
             self.nodes.append(node)
             self._types.append(_stand_in(kinds.TARGET, output))
-            source: Source | None = number, 0
-        else:
-            source = self._made_by(edge)
-        self[edge] = source
-        return source
+        return number, 0
 
-    def _made_by(self, edge: Edge) -> Source | None:
+    def _made_by(self, edge: Edge) -> Source:
         node, output = edge
-        if node is None or edge in self._stop:
-            return None
+        if edge in self._stop:
+            return NOWHERE, 0
         number = self._numbers.get(node)
         if number is None:
             number = self._numbers[node] = len(self.nodes)
@@ -142,10 +146,13 @@ def _target_key(target: Tensor | Edge) -> Hashable:
 
 
 def _has_sparse_factor(node: Node) -> bool:
-    with contextlib.suppress(ModifiedValueError):  # `Graph.check_intact` reports it, with the step's name
-        for tensor in _torch.stored_tensors(node):
-            if tensor.layout != torch.strided:
-                return True
+    try:
+        tensors = _torch.stored_tensors(node)
+    except ModifiedValueError:  # `Graph.check_intact` reports it, with the step's name
+        return False
+    for tensor in tensors:  # noqa: SIM110 - `any` takes twice as long
+        if tensor.layout is not torch.strided:
+            return True
     return False
 
 

@@ -16,7 +16,6 @@ from backjac.engine.graph.linearization import as_edges, columns_per_chunk
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
 from backjac.engine.samples.plan import plan_for
-from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.samples.sweep import Sweep
 from backjac.errors import BatchError, SlowPathWarning, UnsupportedError
@@ -97,14 +96,13 @@ class SampleJacobian:
 
     def warn_of_last_resort(self) -> None:
         """Once for each parameter."""
-        origins = self.plan.routing.origins
-        for position, name in self.names_by_position.items():
-            slow = [self.graph.steps[by] for how, by in origins.get(position, ()) if how is Split.ONE_BY_ONE]
-            if slow and self.parameters[name] not in _warned:
+        for position, by in self.plan.routing.last_resorts.items():
+            if (name := self.names_by_position.get(position)) is not None and self.parameters[name] not in _warned:
                 _warned[self.parameters[name]] = True
+                where = Step(self.graph.trace, by).describe()
                 message = (
-                    f"Parameter '{name}' is differentiated one sample at a time at {slow[0].describe()}, which "
-                    "is right but slow. See backjac.explain; backjac.register gives a layer the fast path."
+                    f"Parameter '{name}' is differentiated one sample at a time at {where}, "
+                    "which is right but slow. See backjac.explain; backjac.register gives a layer the fast path."
                 )
                 warnings.warn(message, SlowPathWarning, stacklevel=2)
 

@@ -51,6 +51,11 @@ class Routing:
     is_static: bool = True
     programs: dict[Hashable, Any] = field(default_factory=dict)
 
+    @functools.cached_property
+    def last_resorts(self) -> dict[int, int]:
+        """The shared steps that `Split.ONE_BY_ONE` reaches, each with a step that takes it."""
+        return {at: by for at, origins in self.origins.items() for how, by in origins if how is Split.ONE_BY_ONE}
+
 
 def plan_for(
     graph: Graph,
