@@ -6,6 +6,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from backjac.blocks import cost
+from backjac.engine.graph import trace
+
 settings.register_profile(
     "quick",
     max_examples=25,
@@ -38,6 +41,13 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
+def _fresh_choices():
+    """Tests patch the cost model, so none may see the choices of another, or a recording of them."""
+    cost.prefers_gram.cache_clear()
+    trace.SIZES.clear()
+
+
+@pytest.fixture(autouse=True)
 def _full_precision_on_cuda(device, monkeypatch):
     """The tolerances are those of each dtype, which TF32 and two of CUDA's kernels do not keep.
 
@@ -58,3 +68,28 @@ def _full_precision_on_cuda(device, monkeypatch):
     monkeypatch.setattr(torch, "_weight_norm", exact_weight_norm)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture
+def tensor_cores(monkeypatch, device):
+    """A GPU's choices and arithmetic on any device. A CPU lacks only the product with a wider result."""
+    if device.type != "cpu":
+        return
+    plain = torch.bmm
+
+    def bmm(left, right, out_dtype=None, **options):
+        if out_dtype is None:
+            return plain(left, right, **options)
+        assert left.dtype == right.dtype and left.dtype in cost.HALF and out_dtype == torch.float32 and not options
+        return plain(left.float(), right.float())
+
+    monkeypatch.setattr(torch, "bmm", bmm)
+    monkeypatch.setattr(cost, "on_cpu", lambda _: False)
+    monkeypatch.setattr(cost, "has_tensor_cores", lambda _: True)
+
+
+@pytest.fixture(params=["gram", "values"])
+def route(request, monkeypatch):
+    """How squared norms are found."""
+    monkeypatch.setattr(cost, "prefers_gram", lambda *_: request.param == "gram")
+    return request.param

@@ -333,6 +333,11 @@ class Block(ABC):
             self._moments.update(self._reduce(moment))
         return self._moments[moment]
 
+    def _take_check(self) -> Tensor | None:
+        """`_cancellation`, for a caller who will discard the norms if it is positive anywhere."""
+        check, self._cancellation = self._cancellation, None
+        return check
+
     def _settle(self, cancelled: bool) -> None:
         """Form the norms if `_cancellation` turned out positive anywhere."""
         self._cancellation = None

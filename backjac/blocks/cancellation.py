@@ -37,7 +37,7 @@ class CancellationChecks:
     """
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Block, Tensor, Callable[[], object]]] = []
+        self._waiting: list[tuple[Tensor, Callable[[bool], object]]] = []
         self._bytes = 0
 
     def after(self, block: Block, action: Callable[[], object]) -> None:
@@ -45,19 +45,27 @@ class CancellationChecks:
         if block._cancellation is None or cost.on_cpu(block.device):
             action()
             return
-        if self._waiting and self._waiting[0][1].shape != block._cancellation.shape:
+
+        def settle(cancelled: bool) -> None:
+            block._settle(cancelled)
+            action()
+
+        self.read(block._cancellation, block._n_bytes, settle)
+
+    def read(self, check: Tensor, n_bytes: int, action: Callable[[bool], object]) -> None:
+        """Tell ``action``, which keeps that many bytes alive, whether a `cancellation` is positive anywhere."""
+        if self._waiting and self._waiting[0][0].shape != check.shape:
             self.finish()
-        self._waiting.append((block, block._cancellation, action))
-        self._bytes += block._n_bytes
-        if self._bytes > _WAITING_CHUNKS * working_bytes(block.device):
+        self._waiting.append((check, action))
+        self._bytes += n_bytes
+        if cost.on_cpu(check.device) or self._bytes > _WAITING_CHUNKS * working_bytes(check.device):
             self.finish()
 
     def finish(self) -> None:
-        """Settle every block that waits, and call their actions in order."""
+        """Read every check that waits, and call their actions in order."""
         waiting, self._waiting, self._bytes = self._waiting, [], 0
         if not waiting:
             return
-        flags = (torch.stack([each.to(waiting[0][0].device) for _, each, _ in waiting]) > 0).any((1, 2))
-        for (block, _, action), cancelled in zip(waiting, [False] * len(flags) if flags.is_meta else flags.tolist()):
-            block._settle(cancelled)
-            action()
+        flags = (torch.stack([each.to(waiting[0][0].device) for each, _ in waiting]) > 0).any((1, 2))
+        for (_, action), cancelled in zip(waiting, [False] * len(flags) if flags.is_meta else flags.tolist()):
+            action(cancelled)

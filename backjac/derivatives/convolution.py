@@ -48,6 +48,11 @@ def convolution_method(method: Method | None) -> Iterator[None]:
         _SlidingDerivatives._forced = before
 
 
+def forced_method() -> Method | None:
+    """That of the innermost `convolution_method` block."""
+    return _SlidingDerivatives._forced
+
+
 class _SlidingDerivatives(AffineDerivatives):
     """The geometry and the two maps that both kinds of convolution share."""
 

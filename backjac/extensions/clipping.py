@@ -12,6 +12,7 @@ from torch import Tensor
 
 from backjac.blocks import Block, Moment
 from backjac.engine import Objective, Quantity, Results, _torch, compute, without_autocast
+from backjac.engine.backward.quantity import pure
 from backjac.errors import AmbiguityWarning, UnsupportedError
 from backjac.extensions.base import Summed
 from backjac.extensions.precision import read_all
@@ -74,6 +75,7 @@ class ClippedGradSum(Summed):
                 stacklevel=2,
             )
 
+    @pure
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Block:
         return block.kept()  # the weights need every parameter's norms
 

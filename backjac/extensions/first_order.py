@@ -11,6 +11,7 @@ from torch import Tensor
 from backjac._memory import require_room
 from backjac.blocks import Block, Moment
 from backjac.engine import Objective
+from backjac.engine.backward.quantity import pure
 from backjac.extensions.base import Extension, PerSample, Result, Subsampled, Summed, require_copies
 
 
@@ -34,6 +35,7 @@ class BatchL2Grad(PerSample):
     attribute = "batch_l2"
     moments = Moment.NORMS
 
+    @pure
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
         return block.norms()[0]
 
@@ -44,6 +46,7 @@ class SumGradSquared(Summed):
     attribute = "sum_grad_squared"
     moments = Moment.SQUARES
 
+    @pure
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
         return block.squares()
 
@@ -55,6 +58,7 @@ class Variance(Extension):
     moments = Moment.SQUARES | Moment.TOTAL
     _counts_samples = True
 
+    @pure
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> tuple[Tensor, Tensor]:
         total, samples = block.total()[0], block.samples
         return block.squares().addcmul(total, total, value=-1 / max(samples, 1)).clamp_(min=0).div_(samples), total

@@ -16,6 +16,7 @@ from backjac.blocks import Block, Moment, ZeroBlock
 from backjac.engine import _torch
 from backjac.engine.backward.known_gradient import KnownGradient
 from backjac.engine.backward.quantity import Reduction
+from backjac.engine.backward.replay import Replay
 from backjac.engine.backward.unrounding import Unrounding
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.routes import Split
@@ -60,6 +61,7 @@ class GradientHooks:
         self._known: dict[int, KnownGradient] = {}
         is_stored = Moment.DENSE in reduction.moments
         self._unrounding = Unrounding(self._trace, self._sweep.program, self._is_replaceable) if is_stored else None
+        self._replay = Replay(self._plan, self._sweep.program, reduction, self._missing)
         self._lock = threading.Lock()  # autograd has one thread per device
 
     @property
@@ -100,32 +102,32 @@ class GradientHooks:
         return result
 
     def _visit(self, position: int, grads: Sequence[Tensor | None]) -> None:
-        owned = self._plan.routing.owners[position]
+        weight = self._weights.get(position)
         with self._lock:
-            stacks = {output: grad.unsqueeze(0) for output in owned if (grad := grads[output]) is not None}
-            sent = self._sweep.visit(position, stacks)
-            self._plan.operations.clear()  # or saved tensors would outlive their nodes
-            weight = sent.get(self._weights.get(position, -1))
-            total = None if weight is None else self._free_total(weight)
-            for target, block in self._sweep.drain():
-                assert isinstance(block, Block)
-                self._reduction.add(self._missing.pop(target), block)
-                if self._unrounding:
-                    self._unrounding.take(target, block)
+            is_done, total = self._replay.visit(position, grads[0], weight)
+            if not is_done:
+                total = self._sweep_from(position, grads, weight)
             if total is not None and grads[0] is not None:
                 self._known[position] = KnownGradient(grads[0], self._as_operand(position, total))
                 self._known[position].push()
 
+    def _sweep_from(self, position: int, grads: Sequence[Tensor | None], weight: int | None) -> Tensor | None:
+        """Reduce the blocks that this step completes. Returns the total for the slot ``weight``, if that is free."""
+        owned = self._plan.routing.owners[position]
+        stacks = {output: grad.unsqueeze(0) for output in owned if (grad := grads[output]) is not None}
+        sent = self._sweep.visit(position, stacks)
+        self._plan.operations.clear()  # or saved tensors would outlive their nodes
+        total = self._reduction.free_total(sent[weight]) if weight in sent else None
+        for target, block in self._sweep.drain():
+            assert isinstance(block, Block)
+            self._reduction.add(self._missing.pop(target), block)
+            if self._unrounding:
+                self._unrounding.take(target, block)
+        return total
+
     def _leave(self, position: int, *_: Any) -> None:
         if position in self._known:
             self._known.pop(position).pop()
-
-    def _free_total(self, block: Block) -> Tensor | None:
-        """``[1, *p.shape]``, if it falls out of the reductions that are asked for."""
-        if not block.yields_total(self._reduction.moments):
-            return None
-        block.prepare(self._reduction.moments | Moment.TOTAL)
-        return block.total()
 
     def _as_operand(self, position: int, total: Tensor) -> Tensor:
         """A parameter's gradient, seen through the views that the step saw the parameter through."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -15,6 +15,15 @@ from backjac.engine.backward.seeds import Columns, Gradient, Seed, from_all_outp
 from backjac.errors import IndefiniteLossError
 
 Results = dict[Tensor, Any]  #: by parameter
+Reduce = TypeVar("Reduce", bound=Callable[..., Any])
+
+_PURE: set[Callable[..., Any]] = set()
+
+
+def pure(reduce: Reduce) -> Reduce:
+    """Declares that a `Quantity.reduce` reads nothing but its block, and changes nothing. Its calls may be replayed."""
+    _PURE.add(reduce)
+    return reduce
 
 
 class Quantity:
@@ -77,6 +86,12 @@ class Reduction:
                 )
             quantity.check(objective, sum(columns.count for columns in self.columns))
 
+    @property
+    def pure_functions(self) -> Hashable:
+        """Each quantity's ``reduce`` if all are `pure`, and otherwise None."""
+        functions = tuple(getattr(quantity.reduce, "__func__", None) for quantity in self.quantities)
+        return functions if _PURE.issuperset(functions) else None
+
     def sweep(self) -> None:
         for columns in self.columns:
             for stacks in columns.chunks():
@@ -91,6 +106,37 @@ class Reduction:
         self._checks.after(block, functools.partial(self._reduce, parameter, block, sign))
         if self._communicates:
             self._checks.finish()
+
+    def free_total(self, block: Block) -> Tensor | None:
+        """``[1, *p.shape]``, if it falls out of the reductions that are asked for."""
+        if not block.yields_total(self.moments):
+            return None
+        block.prepare(self.moments | Moment.TOTAL)
+        return block.total()
+
+    def unchecked(self, parameter: Tensor, block: Block) -> tuple[tuple[Any, ...], Tensor | None]:
+        """What each quantity makes of a parameter's only block and, if its norms may have cancelled, their check."""
+        block.prepare(self.moments)
+        check = block._take_check()
+        return tuple(quantity.reduce(parameter, block, None) for quantity in self.quantities), check
+
+    def take(self, parameter: Tensor, results: Sequence[Any]) -> None:
+        """In place of `add`: results from `unchecked` that came without a check."""
+        for partials, result in zip(self._partials[1], results):
+            partials[parameter] = result
+
+    def take_checked(
+        self, parameter: Tensor, results: Sequence[Any], check: Tensor, n_bytes: int, block: Callable[[], Block]
+    ) -> None:
+        """`take`, unless ``check`` shows that norms have lost their digits. Then the block is made and reduced anew."""
+
+        def settle(cancelled: bool) -> None:
+            if cancelled:
+                self._reduce(parameter, block(), 1)
+            else:
+                self.take(parameter, results)
+
+        self._checks.read(check, n_bytes, settle)
 
     def _reduce(self, parameter: Tensor, block: Block, sign: int) -> None:
         for quantity, partials in zip(self.quantities, self._partials[sign]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from backjac.engine import _torch
 from backjac.engine._torch import Edge
 from backjac.engine.graph import transposed
 from backjac.engine.graph.operations import Operation, choose_operation, unbroadcast
-from backjac.engine.graph.rule import Stacks
+from backjac.engine.graph.rule import Stacks, StepLike
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
 
@@ -48,12 +48,14 @@ class Operations(dict[Step, Operation]):
         self._rules, self._samples = rules, samples or {}
 
     def __missing__(self, step: Step) -> Operation:
-        sizes = step.trace.sizes
-        options = self._rules, self._samples.get(step.position)
+        self[step] = operation = self.maker(step)(step)
+        return operation
+
+    def maker(self, step: Step) -> Callable[[StepLike], Operation]:
+        """`choose_operation`, asked once for all steps that are alike."""
+        sizes, options = step.trace.sizes, (self._rules, self._samples.get(step.position))
         key = Operation, sizes.likeness[step.position], options
-        make = sizes.compiled.get(key) or sizes.compiled.setdefault(key, choose_operation(step, *options))
-        self[step] = operation = make(step)
-        return operation  # type: ignore[no-any-return]
+        return sizes.compiled.get(key) or sizes.compiled.setdefault(key, choose_operation(step, *options))  # type: ignore[no-any-return]
 
 
 class Linearization:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from backjac.blocks import Block
 from backjac.engine.graph.direct import MatrixTranspose
-from backjac.engine.graph.operations import Layer
+from backjac.engine.graph.operations import Layer, Operation
+from backjac.engine.graph.rule import Stacks
 from backjac.engine.graph.steps import Step
 from backjac.engine.graph.structure import Source
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
+from backjac.engine.samples.splits import split
 
 
 @dataclass(slots=True)
@@ -32,6 +36,13 @@ class Instruction:
     views: dict[int, list[int]] = field(default_factory=dict)
     crossed: dict[int, list[int]] = field(default_factory=dict)
     transposed: bool = True
+
+    def blocks(self, operation: Operation, stacks: Stacks, owners: Mapping[int, SampleIndex]) -> dict[int, Block]:
+        """Those of `splits`, by slot, from the stacks and the owners of the step's outputs."""
+        blocks: dict[int, Block] = {}
+        for how, slots in self.splits.items():
+            blocks.update(split(how, operation, stacks, owners, slots, self.transposed))
+        return blocks
 
 
 class Program:

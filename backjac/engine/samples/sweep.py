@@ -16,7 +16,7 @@ from backjac.engine.graph.structure import Source
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.program import Program
 from backjac.engine.samples.sample_index import SampleIndex
-from backjac.engine.samples.splits import by_entries, split
+from backjac.engine.samples.splits import by_entries
 
 
 class Sweep:
@@ -79,8 +79,8 @@ class Sweep:
             if carried:
                 for slot, stack in operation.vjp(stacks, list(carried)).items():
                     self._send_stack(operands[slot], stack, carried[slot])
-            for how, slots in instruction.splits.items():
-                sent.update(split(how, operation, stacks, self._owners[position], slots, instruction.transposed))
+            if instruction.splits:
+                sent = instruction.blocks(operation, stacks, self._owners[position])
             for slot, block in sent.items():
                 for view in instruction.crossed.get(slot, ()):
                     block = sent[slot] = self._vjp_blocks(view, {0: block}, [0])[0]

@@ -1,0 +1,223 @@
+"""Recording the tensor calls of some Python code, so that they can be repeated on other tensors without that code.
+
+A recording holds for inputs with the same `signature`. Code that reads a tensor's values cannot be recorded.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from backjac.engine._torch import is_alias, version
+
+MOST_CALLS = 256  #: code with more works in tiles, and so on tensors that take longer than it does
+
+#: The calls that may return something other than tensors, since they read no values. ``__get__`` is any property.
+_METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
+_CONSTANTS = type(None) | type(...) | int | float | str | range | enum.Enum
+_CONSTANTS |= torch.dtype | torch.device | torch.memory_format
+
+
+def signature(inputs: Iterable[Any]) -> tuple[Hashable, ...]:
+    """All that code can learn of these inputs without reading a tensor's values."""
+    return tuple(
+        [
+            (type(x), x.dtype, x.shape, x.layout is torch.strided and x.stride()) if isinstance(x, Tensor) else x
+            for x in inputs
+        ]
+    )
+
+
+class Recording:
+    """Straight-line code on numbered registers, of which the last are its inputs. It holds no tensor."""
+
+    def __init__(self, registers: list[Any], calls: Sequence[_Call], result: int) -> None:
+        self._registers, self._result, self._calls = registers, result, []
+        needed = {result}
+        for function, arguments, target, mutates in reversed(calls):
+            if mutates or target in needed:
+                last_uses = [register for register in {target, *arguments} - needed if registers[register] is None]
+                needed.update(arguments)
+                self._calls.append((function, _getter(arguments), target, last_uses))
+        self._calls.reverse()
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        registers = [*self._registers, *reversed(inputs)]
+        for function, arguments, target, last_uses in self._calls:
+            registers[target] = function(*arguments(registers))
+            for register in last_uses:
+                registers[register] = None
+        return registers[self._result]
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    arguments: Sequence[int]
+    target: int
+    mutates: bool
+
+
+class _Known(NamedTuple):
+    """A tensor that the recorder has seen. ``base`` is the register of one that starts at the same place in memory."""
+
+    tensor: weakref.ref[Tensor]
+    register: int
+    base: int
+    base_entries: int | None  #: None unless the base is contiguous
+
+
+class _Unrecordable(Exception):
+    pass
+
+
+class Recorder(TorchFunctionMode):
+    """Records the calls in its block. If it meets one that it cannot repeat, it lets the rest run, and gives nothing.
+
+    Args:
+        inputs: The tensors that the code starts from, among other values. It may add to them as it runs.
+        classes: Those whose instances the result may hold. They are rebuilt from their attributes.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any], classes: tuple[type, ...] = ()) -> None:
+        super().__init__()
+        self._inputs, self._classes = inputs, classes
+        self._registers: list[Any] = []
+        self._calls: list[_Call] | None = []
+        self._known: dict[int, _Known] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        before = None if first is None else version(first)
+        result = func(*args, **(kwargs or {}))
+        if self._calls is not None and (isinstance(result, Tensor) or func.__name__ not in _METADATA):
+            try:
+                if first is None or version(first) != before or not self._record_view(first, result):
+                    self._record(func, args, kwargs or {}, result)
+            except _Unrecordable:
+                self._calls = None
+        return result
+
+    def finish(self, result: Any) -> Recording | None:
+        """After the block: what makes ``result`` from a list like the values of ``inputs``."""
+        try:
+            register = self._register(result)
+        except _Unrecordable:
+            return None
+        tensors = [id(each) for each in self._inputs.values() if isinstance(each, Tensor)]
+        if self._calls is None or len(set(tensors)) < len(tensors):  # two inputs may be one tensor only this time
+            return None
+        return Recording(self._registers, self._calls, register)
+
+    def _record_view(self, source: Tensor, view: Any) -> bool:
+        """Any chain of views becomes one call, where that is right whichever layout a kernel gives its result."""
+        known = self._look_up(source)
+        if not (isinstance(view, Tensor) and is_alias(view, source) and view.dtype == source.dtype):
+            return False
+        if view.storage_offset() != source.storage_offset():
+            return False
+        size, stride = tuple(view.shape), view.stride()
+        if known.base < 0:  # an input, whose strides are in the signature
+            register = self._call(Tensor.as_strided, [known.base, self._register(size), self._register(stride)])
+        elif view.is_contiguous() and view.numel() == known.base_entries and view is not source:
+            register = self._call(Tensor.reshape, [known.base, self._register(size)])
+        else:
+            return False
+        self._known[id(view)] = known if view is source else known._replace(tensor=weakref.ref(view), register=register)
+        return True
+
+    def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        mutates = result is None or any(result is each for each in (*args, *kwargs.values()))
+        if _is_constant(tuple(kwargs.values())):
+            function = functools.partial(func, **kwargs) if kwargs else func
+            register = self._call(function, list(map(self._register, args)), mutates)
+        else:
+            arguments = [self._register(tuple(args)), self._register(kwargs)]
+            register = self._call(lambda args, kwargs: func(*args, **kwargs), arguments, mutates)
+        if isinstance(result, tuple | list):
+            for index, each in enumerate(result):
+                if each is not None:
+                    self._remember(each, self._call(operator.itemgetter(index), [register]))
+        elif not mutates:
+            self._remember(result, register)
+
+    def _remember(self, tensor: Any, register: int) -> _Known:
+        # Integers and booleans could select entries, and so let values decide shapes.
+        if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_floating_point():
+            raise _Unrecordable
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise _Unrecordable
+        entries = tensor.numel() if tensor.is_contiguous() else None
+        self._known[id(tensor)] = known = _Known(weakref.ref(tensor), register, register, entries)
+        return known
+
+    def _look_up(self, tensor: Tensor) -> _Known:
+        if (known := self._known.get(id(tensor))) and known.tensor() is tensor:
+            return known
+        for index, each in enumerate(self._inputs.values()):
+            if each is tensor:
+                return self._remember(tensor, -1 - index)
+        raise _Unrecordable
+
+    def _register(self, value: Any) -> int:
+        """The register that will hold ``value``, or what stands in its place in a later run."""
+        if isinstance(value, Tensor):
+            return self._look_up(value).register
+        if _is_constant(value):
+            self._registers.append(value)
+            return len(self._registers) - 1
+        if type(value) in (tuple, list):
+            return self._call(_tuple if type(value) is tuple else _list, list(map(self._register, value)))
+        is_instance = isinstance(value, self._classes)
+        entries = vars(value) if is_instance else value
+        if type(entries) is not dict or not _is_constant(tuple(entries)):
+            raise _Unrecordable
+        fixed = {key: each for key, each in entries.items() if _is_constant(each)}
+        keys = [key for key in entries if key not in fixed]
+        build = functools.partial(_filled, type(value) if is_instance else None, fixed, keys)
+        return self._call(build, [self._register(entries[key]) for key in keys])
+
+    def _call(self, function: Callable[..., Any], arguments: Sequence[int], mutates: bool = False) -> int:
+        if self._calls is None or len(self._calls) == MOST_CALLS:
+            raise _Unrecordable
+        self._calls.append(_Call(function, arguments, len(self._registers), mutates))
+        self._registers.append(None)
+        return len(self._registers) - 1
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, _CONSTANTS)
+
+
+def _getter(registers: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """`itemgetter`, but with a sequence for its result however many registers there are."""
+    if len(registers) > 1:
+        return operator.itemgetter(*registers)
+    return operator.itemgetter(slice(registers[0], registers[0] + 1 or None) if registers else slice(0))
+
+
+def _tuple(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
+def _list(*items: Any) -> list[Any]:
+    return list(items)
+
+
+def _filled(cls: type | None, fixed: dict[Any, Any], keys: Sequence[Any], *values: Any) -> Any:
+    """A dict, or an instance of ``cls`` with these attributes."""
+    entries = fixed | dict(zip(keys, values))
+    if cls is None:
+        return entries
+    instance: Any = object.__new__(cls)
+    instance.__dict__ = entries
+    return instance
