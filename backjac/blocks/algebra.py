@@ -52,6 +52,11 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     return multiply(left, right, out=out)
 
 
+def scaled(tensor: Tensor, factor: Tensor) -> Tensor:
+    """``tensor * factor`` for a scalar ``factor``, in memory that is cheap to touch."""
+    return tensor * factor if tracked(tensor, factor) else torch.mul(tensor, factor, out=empty(tensor.shape, tensor))
+
+
 def _broadcast(first: int, second: int) -> int:
     return first if second == 1 else second
 

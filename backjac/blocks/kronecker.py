@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from backjac.blocks.algebra import scaled
 from backjac.blocks.kronecker_product import KroneckerProduct, diagonal_of
 
 Sharing = Literal["expand", "reduce", "backpack"]
@@ -114,8 +115,8 @@ class KroneckerSums:
         if len(self.products) == 1:
             return next(iter(self.products.values()))
         products = [product.factors for product in self.products.values()]
-        left = _sum([left * _trace(right) for left, right in products])
-        right = _sum([right * _trace(left) for left, right in products])
+        left = _sum([scaled(left, _trace(right)) for left, right in products])
+        right = _sum([scaled(right, _trace(left)) for left, right in products])
         return KroneckerProduct([left, right / _trace(left).clamp_min(torch.finfo(left.dtype).tiny)])
 
 
