@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
@@ -48,6 +48,25 @@ def is_transformed() -> bool:
 def saves_through_hooks() -> bool:
     """Whether tensors saved now go through a hook, as inside a checkpoint."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """``dict(model.named_parameters())``, whose nested generators take three times as long."""
+    if type(model).named_parameters is not nn.Module.named_parameters:
+        return dict(model.named_parameters())
+    found: dict[int, tuple[str, Tensor]] = {}
+    seen: set[int] = {id(None)}
+    todo: list[tuple[str, Any]] = [("", model)]
+    while todo:
+        prefix, module = todo.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            for name, parameter in module._parameters.items():
+                if parameter is not None and id(parameter) not in found:
+                    found[id(parameter)] = prefix + name, parameter
+            if children := module._modules:
+                todo += [(f"{prefix}{name}.", child) for name, child in children.items()][::-1]
+    return dict(found.values())
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import backjac
+from backjac.engine._runtime import named_parameters
 from backjac.extensions import KFAC, BatchGrad, DiagGGNExact, Variance
 from test.engine.helpers import assert_batch_grad, mlp, shares_of
 from test.zoo import Net
@@ -107,3 +108,18 @@ def test_nothing_outlives_its_graph_with_the_collector_off(backward, device):
         assert len(inputs) == 1 and counts[1] <= counts[0] + 5 and weight() is None
     finally:
         gc.enable()
+
+
+def test_parameters_are_named_as_pytorch_names_them():
+    shared, tied = nn.Linear(2, 2), nn.Linear(2, 2, bias=False)
+    tied.weight = shared.weight
+    model = nn.ModuleDict({"a": nn.Sequential(nn.LayerNorm(2), shared), "b": shared, "c": tied, "none": None})
+    model.own = nn.ParameterList([shared.bias, torch.ones(1)])
+
+    class Renaming(nn.Sequential):
+        def named_parameters(self, *args, **kwargs):
+            return ((name.upper(), each) for name, each in super().named_parameters(*args, **kwargs))
+
+    for each in model, Renaming(model), torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))):
+        found = [(name, id(parameter)) for name, parameter in named_parameters(each).items()]
+        assert found == [(name, id(parameter)) for name, parameter in each.named_parameters()]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from backjac.engine import _torch
 from backjac.engine._fsdp import refuse_sharded
+from backjac.engine._runtime import named_parameters
 from backjac.engine._torch import Edge, Node
 from backjac.engine.backward import outputs as rows
 from backjac.engine.backward.outputs import batch_among
@@ -125,8 +126,8 @@ class Objective:
     def models(self) -> list[nn.Module]:
         """The extended modules that were called, or whose parameters are in the graph though they were not."""
         called = list(self._called_parameters)
-        known = {parameter for named in self._called_parameters.values() for parameter in named.values()}
-        strays = {leaf: None for leaf in self.leaves if leaf not in known and isinstance(leaf, nn.Parameter)}
+        known = {id(parameter) for named in self._called_parameters.values() for parameter in named.values()}
+        strays = {leaf: None for leaf in self.leaves if id(leaf) not in known and isinstance(leaf, nn.Parameter)}
         if not strays or not self.marks:
             return called
         losses = {mark.call.module() for node in self.loss_nodes if (mark := node.metadata.get(LOSS))}
@@ -158,7 +159,7 @@ class Objective:
     @functools.cached_property
     def _called_parameters(self) -> dict[nn.Module, dict[str, Tensor]]:
         modules = dict.fromkeys(call.module() for call in self.calls)
-        return {module: dict(module.named_parameters()) for module in modules if module is not None}
+        return {module: named_parameters(module) for module in modules if module is not None}
 
     @functools.cached_property
     def parameters(self) -> dict[str, Tensor]:
@@ -166,7 +167,7 @@ class Objective:
         named: dict[Tensor, str] = {}
         for index, model in enumerate(self.models):
             refuse_sharded(model)
-            for name, parameter in (self._called_parameters.get(model) or dict(model.named_parameters())).items():
+            for name, parameter in (self._called_parameters.get(model) or named_parameters(model)).items():
                 if parameter.requires_grad and (self._only is None or parameter in self._only):
                     named.setdefault(parameter, f"{type(model).__name__}#{index}.{name}" if index else name)
         return {name: parameter for parameter, name in named.items()}

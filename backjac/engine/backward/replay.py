@@ -7,6 +7,7 @@ several alike steps takes it under a `Recorder`, and the others repeat its tenso
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -78,8 +79,8 @@ class Replay:
         """Whether it has reduced the step's blocks, and the `Reduction.free_total` of that in the slot ``weight``."""
         if grad is None or (alike := self._steps.get(position)) is None:
             return False, None
-        node, (names, variants) = self._trace.nodes[position], alike.variants
-        inputs = [grad, weight, *[getattr(node, name) for name in names]]
+        names, variants = alike.variants
+        inputs = [grad, weight, *map(getattr, itertools.repeat(self._trace.nodes[position]), names)]
         if recording := variants.get(key := signature(inputs)):
             total, *reduced = recording(inputs)
         elif key in variants or len(variants) >= MOST_VARIANTS:
