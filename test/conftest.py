@@ -1,5 +1,6 @@
 """What every test shares: the device, a seeded random number generator and quick, repeatable Hypothesis runs."""
 
+import gc
 import os
 
 import pytest
@@ -28,6 +29,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all that the tests have imported
 
 
 @pytest.fixture(scope="session")

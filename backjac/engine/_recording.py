@@ -1,6 +1,7 @@
 """Recording the tensor calls of some Python code, so that they can be repeated on other tensors without that code.
 
-A recording holds for inputs with the same `signature`. Code that reads a tensor's values cannot be recorded.
+A recording holds without grad mode, for inputs on the same device and with the same `signature`. Code that reads a
+tensor's values cannot be recorded.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from backjac.engine._torch import is_alias, version
 
-MOST_CALLS = 256  #: code with more works in tiles, and so on tensors that take longer than it does
+MOST_CALLS = 256  #: longer code loops over large tensors, so its time in Python does not matter
 
 #: The calls that may return something other than tensors, since they read no values. ``__get__`` is any property.
 _METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
@@ -27,13 +28,14 @@ _CONSTANTS |= torch.dtype | torch.device | torch.memory_format
 
 
 def signature(inputs: Iterable[Any]) -> tuple[Hashable, ...]:
-    """All that code can learn of these inputs without reading a tensor's values."""
-    return tuple(
-        [
-            (type(x), x.dtype, x.shape, x.layout is torch.strided and x.stride()) if isinstance(x, Tensor) else x
-            for x in inputs
-        ]
-    )
+    """The inputs, with each tensor's class, dtype, shape and strides in its place."""
+    found: list[Hashable] = []
+    for each in inputs:
+        if isinstance(each, Tensor):
+            found.append((type(each), each.dtype, each.shape, each.layout is torch.strided and each.stride()))
+        else:
+            found.append(signature(each) if type(each) is tuple else each)
+    return tuple(found)
 
 
 class Recording:
@@ -44,7 +46,7 @@ class Recording:
         needed = {result}
         for function, arguments, target, mutates in reversed(calls):
             if mutates or target in needed:
-                last_uses = [register for register in {target, *arguments} - needed if registers[register] is None]
+                last_uses = [each for each in {target, *arguments} - needed if each >= 0 and registers[each] is None]
                 needed.update(arguments)
                 self._calls.append((function, _getter(arguments), target, last_uses))
         self._calls.reverse()
@@ -66,11 +68,11 @@ class _Call(NamedTuple):
 
 
 class _Known(NamedTuple):
-    """A tensor that the recorder has seen. ``base`` is the register of one that starts at the same place in memory."""
+    """A tensor that the recorder has seen."""
 
     tensor: weakref.ref[Tensor]
     register: int
-    base: int
+    base: int  #: the register of the tensor that it is a view of, from the same start; negative for an input
     base_entries: int | None  #: None unless the base is contiguous
 
 
@@ -95,11 +97,11 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        before = None if first is None else version(first)
+        before = None if first is None or first.is_inference() else version(first)
         result = func(*args, **(kwargs or {}))
         if self._calls is not None and (isinstance(result, Tensor) or func.__name__ not in _METADATA):
             try:
-                if first is None or version(first) != before or not self._record_view(first, result):
+                if first is None or before is None or version(first) != before or not self._record_view(first, result):
                     self._record(func, args, kwargs or {}, result)
             except _Unrecordable:
                 self._calls = None
@@ -152,7 +154,7 @@ class Recorder(TorchFunctionMode):
         # Integers and booleans could select entries, and so let values decide shapes.
         if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_floating_point():
             raise _Unrecordable
-        if tensor.layout != torch.strided or tensor.is_nested:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
             raise _Unrecordable
         entries = tensor.numel() if tensor.is_contiguous() else None
         self._known[id(tensor)] = known = _Known(weakref.ref(tensor), register, register, entries)

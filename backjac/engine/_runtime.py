@@ -60,6 +60,8 @@ def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     while todo:
         prefix, module = todo.pop()
         if id(module) not in seen:
+            if type(module).named_modules is not nn.Module.named_modules:
+                return dict(model.named_parameters())
             seen.add(id(module))
             for name, parameter in module._parameters.items():
                 if parameter is not None and id(parameter) not in found:

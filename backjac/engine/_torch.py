@@ -261,28 +261,6 @@ def stored_tensors(node: Node) -> list[Tensor]:
     return found
 
 
-class NodeView:
-    """Stands for a built-in node whose saved tensors go through no hook. It keeps what is read of them in ``values``.
-
-    So it tells what some code has read, and lets that code run again once autograd has freed the node's tensors.
-    It cannot be called.
-    """
-
-    def __init__(self, node: Node, values: dict[str, Any]) -> None:
-        self._node, self._values = node, values
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._node)
-
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_saved_"):
-            return None if name.startswith("_raw_saved_") else getattr(self._node, name)
-        if name not in self._values:
-            self._values[name] = getattr(self._node, name)
-        return self._values[name]
-
-
 class _Intact(contextlib.AbstractContextManager[None]):
     """Rewords the errors of autograd that have a cause and a remedy."""
 

@@ -120,6 +120,15 @@ def test_parameters_are_named_as_pytorch_names_them():
         def named_parameters(self, *args, **kwargs):
             return ((name.upper(), each) for name, each in super().named_parameters(*args, **kwargs))
 
-    for each in model, Renaming(model), torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))):
+    class Hiding(nn.Sequential):
+        def named_modules(self, *args, **kwargs):
+            return iter(())
+
+    for each in (
+        model,
+        Renaming(model),
+        nn.Sequential(shared, Hiding(model)),
+        torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))),
+    ):
         found = [(name, id(parameter)) for name, parameter in named_parameters(each).items()]
         assert found == [(name, id(parameter)) for name, parameter in each.named_parameters()]

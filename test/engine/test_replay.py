@@ -16,6 +16,7 @@ from backjac.blocks.convolution import ConvolutionBlock
 from backjac.derivatives import convolution_method
 from backjac.engine._recording import MOST_CALLS, Recorder, Recording
 from backjac.engine.backward import gradient_hooks, replay
+from backjac.engine.graph.cache import GraphCache
 from test import reference
 from test.engine.helpers import loop, mlp, stored
 from test.extensions.test_zoo import ALL, FIRST_ORDER, REFUSED, assert_matches
@@ -208,6 +209,33 @@ def test_a_recording_keeps_nothing_alive(replays, device):
     references = run() + run()
     gc.collect()
     assert len(replays) == 3 and [reference() for reference in references] == [None] * len(references)
+
+
+def test_indices_are_not_kept_alive(device):
+    model = double(Net(lambda m, rows: m.table[rows], table=nn.Parameter(torch.randn(5, 3))), device)
+    rows = torch.randint(5, (4, 2), device=device)
+    assert_right(model, rows)
+    storage, rows = weakref.ref(rows.untyped_storage()), None
+    gc.collect()
+    assert storage() is None
+
+
+def test_recordings_are_bounded(device, monkeypatch):
+    monkeypatch.setattr(replay, "ALIKE", GraphCache(capacity=3))
+    model, x, _ = mlp(device)
+    for samples in 2, 3, 4, 2:
+        assert_right(model, x[:samples])
+    assert replay.ALIKE.steps == 3
+
+
+def test_a_gradient_that_was_made_in_inference_mode(device):
+    model, x = double(nn.Linear(3, 4), device), torch.randn(5, 3).to(device, torch.float64)
+    for _ in range(2):
+        with torch.inference_mode():
+            gradient = torch.randn(5, 4).to(device, torch.float64)
+        with backjac.extract(ext.BatchL2Grad()):
+            model(x).backward(gradient)
+        torch.testing.assert_close(model.weight.batch_l2, gradient.square().sum(1) * x.square().sum(1))
 
 
 def record(code, *inputs):

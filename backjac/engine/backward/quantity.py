@@ -21,7 +21,7 @@ _PURE: set[Callable[..., Any]] = set()
 
 
 def pure(reduce: Reduce) -> Reduce:
-    """Declares that a `Quantity.reduce` reads nothing but its block, and changes nothing. Its calls may be replayed."""
+    """Declares that a `Quantity.reduce` reads nothing but its block, and keeps no state. It may be replayed."""
     _PURE.add(reduce)
     return reduce
 
@@ -90,7 +90,7 @@ class Reduction:
     def pure_functions(self) -> Hashable:
         """Each quantity's ``reduce`` if all are `pure`, and otherwise None."""
         functions = tuple(getattr(quantity.reduce, "__func__", None) for quantity in self.quantities)
-        return functions if _PURE.issuperset(functions) else None
+        return functions if _PURE.issuperset(functions) and not self._communicates else None
 
     def sweep(self) -> None:
         for columns in self.columns:

@@ -16,9 +16,10 @@ from torch import Tensor
 from backjac.blocks import Block, Moment
 from backjac.blocks.operands import OuterOperand
 from backjac.derivatives.convolution import forced_method
+from backjac.engine._node_view import NodeView
 from backjac.engine._recording import Recorder, Recording, signature
-from backjac.engine._torch import NodeView
 from backjac.engine.backward.quantity import Reduction
+from backjac.engine.graph.cache import GraphCache
 from backjac.engine.graph.direct import Product, Sum
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.plan import Plan
@@ -28,7 +29,10 @@ from backjac.engine.samples.routes import Split
 WORTH_RECORDING = 6  #: the number of visits to alike steps that repays a recording
 MOST_VARIANTS = 8  #: of alike steps, which may differ in their strides and settings
 
-_OWN_INPUTS = "grad", "weight"  # which come before the attributes of the node
+_OWN_INPUTS = "grad", "spared"  # the arguments of `Replay.visit`, which come before the attributes of the node
+
+#: Of one step: the `Reduction.free_total`, and `Reduction.unchecked` for each operand.
+_Reduced = tuple[Tensor | None, Sequence[tuple[Sequence[Any], Tensor | None]]]
 
 
 class _Alike:
@@ -42,6 +46,9 @@ class _Alike:
     def __init__(self) -> None:
         self.visits = 0
         self.variants: tuple[Sequence[str], dict[Hashable, Recording | None]] = (), {}
+
+
+ALIKE: GraphCache[_Alike] = GraphCache(capacity=2**10)  #: each counts as one step
 
 
 class _ViewedStep(Step):
@@ -65,52 +72,52 @@ class Replay:
         # Room for all values has to be asked for in every pass, and a checkpoint lends a tensor only for a moment.
         if not functions or Moment.DENSE in reduction.moments or plan.graph.is_checkpointed:
             return
-        programs, compiled = plan.routing.programs, self._trace.sizes.compiled
+        programs = plan.routing.programs
         if Replay not in programs:
             programs[Replay] = _alike_steps(plan, program)
+        sizes = self._trace.sizes.compiled.setdefault(Replay, object())  # stands for them, and lets them be dropped
         for instruction, positions in programs[Replay].items():
-            key = Replay, instruction, functions, reduction.moments, forced_method()
-            alike = compiled.get(key) or compiled.setdefault(key, _Alike())
+            alike = ALIKE.get((sizes, instruction, functions, reduction.moments, forced_method()), 0, _Alike)
             alike.visits += len(positions)
             if alike.visits >= WORTH_RECORDING:
                 self._steps.update(dict.fromkeys(positions, alike))
 
-    def visit(self, position: int, grad: Tensor | None, weight: int | None) -> tuple[bool, Tensor | None]:
-        """Whether it has reduced the step's blocks, and the `Reduction.free_total` of that in the slot ``weight``."""
+    def visit(self, position: int, grad: Tensor | None, spared: int | None) -> tuple[bool, Tensor | None]:
+        """Whether it has reduced the step's blocks, and the `Reduction.free_total` of that in the slot ``spared``."""
         if grad is None or (alike := self._steps.get(position)) is None:
             return False, None
         names, variants = alike.variants
-        inputs = [grad, weight, *map(getattr, itertools.repeat(self._trace.nodes[position]), names)]
+        inputs = [grad, spared, *map(getattr, itertools.repeat(self._trace.nodes[position]), names)]
         if recording := variants.get(key := signature(inputs)):
-            total, *reduced = recording(inputs)
-        elif key in variants or len(variants) >= MOST_VARIANTS:
+            return True, self._deliver(position, recording(inputs), names, inputs)
+        if key in variants or len(variants) >= MOST_VARIANTS:
             return False, None
-        else:
-            values = _named(names, inputs)
-            with Recorder(values, classes=(Block, OuterOperand)) as recorder:
-                total, *reduced = result = self._reduce(position, values)
-            if len(values) > len(inputs):  # it read more than the others, whose signatures lack that
-                alike.variants = names, variants = [*values][len(_OWN_INPUTS) :], {}
-            inputs = [*values.values()]
-            variants[signature(inputs)] = recorder.finish(result)
-        for (slot, (target, _)), (results, check) in zip(
-            self._program.instructions[position].operands.items(), reduced
-        ):
+        return True, self._record(position, alike, _named(names, inputs))
+
+    def _record(self, position: int, alike: _Alike, values: dict[str, Any]) -> Tensor | None:
+        with Recorder(values, classes=(Block, OuterOperand)) as recorder:
+            reduced = self._reduce(position, values)  # which adds to the values whatever else it reads of the node
+        names, inputs, (known, variants) = [*values][len(_OWN_INPUTS) :], [*values.values()], alike.variants
+        alike.variants = names, (variants if names == known else {}) | {signature(inputs): recorder.finish(reduced)}
+        return self._deliver(position, reduced, names, inputs)
+
+    def _reduce(self, position: int, values: dict[str, Any]) -> _Reduced:
+        """The code that is recorded."""
+        blocks, reduction = self._blocks(position, values), self._reduction
+        total = None if values["spared"] is None else reduction.free_total(blocks[values["spared"]])
+        operands = self._program.instructions[position].operands.items()
+        return total, tuple(reduction.unchecked(self._missing[at], blocks[slot]) for slot, (at, _) in operands)
+
+    def _deliver(self, position: int, reduced: _Reduced, names: Sequence[str], inputs: list[Any]) -> Tensor | None:
+        (total, by_operand), operands = reduced, self._program.instructions[position].operands.items()
+        for (slot, (at, _)), (results, check) in zip(operands, by_operand):
             if check is None:
-                self._reduction.take(self._missing.pop(target), results)
+                self._reduction.take(self._missing.pop(at), results)
             else:
                 n_bytes = sum(each.nbytes for each in inputs if isinstance(each, Tensor))
                 block = functools.partial(self._block, position, _named(names, inputs), slot)
-                self._reduction.take_checked(self._missing.pop(target), results, check, n_bytes, block)
-        return True, total
-
-    def _reduce(self, position: int, values: dict[str, Any]) -> tuple[Any, ...]:
-        """The code that is recorded: the free total, and then `Reduction.unchecked` for each operand."""
-        blocks, operands = self._blocks(position, values), self._program.instructions[position].operands
-        total = None if values["weight"] is None else self._reduction.free_total(blocks[values["weight"]])
-        return total, *(
-            self._reduction.unchecked(self._missing[at], blocks[slot]) for slot, (at, _) in operands.items()
-        )
+                self._reduction.take_checked(self._missing.pop(at), results, check, n_bytes, block)
+        return total
 
     def _block(self, position: int, values: dict[str, Any], slot: int) -> Block:
         return self._blocks(position, values)[slot]
