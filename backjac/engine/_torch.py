@@ -17,6 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from backjac._buffers import spare_buffers
+from backjac._memory import require_room
 from backjac.engine import _checkpoints
 from backjac.engine._functions import call_backward
 from backjac.errors import ModifiedValueError, UnsupportedError
@@ -26,6 +27,7 @@ Node = Any  # autograd generates a class for each operation, and they share no s
 Edge = tuple[Node, int]  # a tensor in the graph: the node that made it, and which of its outputs it is
 
 MEAN = 1  # how ATen writes reduction="mean"
+_SPARSE = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
 
 _C: Any = torch._C
 _autograd: Any = torch.autograd
@@ -222,7 +224,19 @@ def saved(node: Node, name: str) -> Any:
     with _INTACT:
         if not _has_hook(node, getattr(node, packed)):
             return getattr(node, unpacked)
-    return _with_saved_tensors(node, functools.partial(_read, node, name))
+    value = _with_saved_tensors(node, functools.partial(_read, node, name))
+    return _written_out(node, value) if isinstance(value, Tensor) and value.layout in _SPARSE else value
+
+
+def _written_out(node: Node, sparse: Tensor) -> Tensor:
+    """A hook hides a tensor's layout from the walk over the graph, which so has chosen the rule for dense ones."""
+    require_room(
+        sparse.numel() * sparse.element_size(),
+        sparse.device,
+        f"The dense form of a sparse operand of {kind_of(node)}",
+        "Move that operation out of the checkpointed region, or out of the block with hooks for saved tensors.",
+    )
+    return sparse.to_dense()
 
 
 def _with_saved_tensors(node: Node, work: Callable[[], T]) -> T:

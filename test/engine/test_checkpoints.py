@@ -1,6 +1,7 @@
 """Under activation checkpointing, sweeps recompute each region once, and hold one at a time."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import backjac
+from backjac.errors import MemoryLimitError
 from backjac.extensions import BatchGrad, ClippedGradSum, DiagGGNExact, DiagGGNMC
-from test.engine.helpers import loop, stored
+from test.engine.helpers import assert_refused, loop, stored
 from test.extensions.curvature import assert_same, diagonals, ggn_blocks, randn
 from test.zoo import Net
 
@@ -72,3 +74,47 @@ def test_values(name, device):
             loss.backward(retain_graph=retain)
         assert_same(stored(model), grads)
         assert_same(stored(model, "diag_ggn_exact"), diagonal)
+
+
+SPARSE_PRODUCTS = {
+    "left": lambda matrix, h: torch.mm(matrix, h.T).T,
+    "right": lambda matrix, h: torch.mm(h, matrix),
+    "added": lambda matrix, h: torch.addmm(h.T, matrix, h.T).T,
+}
+
+
+def with_hooks(f, h):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t):
+        return f(h)
+
+
+def with_checkpoint(f, h):
+    return checkpoint(f, h, use_reentrant=False)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=["coo", "csr"])
+@pytest.mark.parametrize("hidden", [with_checkpoint, with_hooks])
+@pytest.mark.parametrize("name", SPARSE_PRODUCTS)
+def test_a_sparse_factor_that_only_a_hook_can_show(name, hidden, layout, device):
+    matrix, x, product = randn(device, 5, 5).relu(), randn(device, 4, 3), SPARSE_PRODUCTS[name]
+    sparse = partial(product, matrix.to_sparse(layout=layout))
+    model = Net(lambda m, x: m.b(hidden(sparse, m.a(x).tanh())), a=nn.Linear(3, 5), b=nn.Linear(5, 2))
+    model.to(device, torch.float64)
+    output = model.b(product(matrix, model.a(x).tanh()))
+    grads = loop(output.square().sum(1), model)
+    diagonal = diagonals(model, ggn_blocks(model, output, lambda f: f.square().sum()))
+    loss = backjac.extend(model)(x).square().sum()
+    with backjac.extract(BatchGrad(), DiagGGNExact()):
+        loss.backward()
+    assert_same(stored(model), grads)
+    assert_same(stored(model, "diag_ggn_exact"), diagonal)
+
+
+def test_a_hidden_sparse_factor_that_is_too_large_to_write_out(device, monkeypatch):
+    matrix = torch.eye(500, dtype=torch.float64, device=device).to_sparse()
+    product = partial(SPARSE_PRODUCTS["left"], matrix)
+    model = Net(lambda m, x: with_checkpoint(product, m.a(x)).sum(1), a=nn.Linear(3, 500)).to(device).double()
+    loss = backjac.extend(model)(randn(device, 4, 3)).square().sum()
+    monkeypatch.setattr("backjac._memory._limit", 10**6)
+    assert_refused(model, loss, MemoryLimitError, "sparse.*out of the checkpointed", DiagGGNExact())
