@@ -30,6 +30,7 @@ class Block(ABC):
 
     Blocks are lazy: their operands must not change while they live. No result shares memory with an
     operand or with another result, but a `Moment` is cached, so asking twice gives the same tensor.
+    Use a block in one grad mode only: what it lays out under ``no_grad`` is kept, and has no graph.
 
     Attributes:
         columns: V.

@@ -362,8 +362,7 @@ class OuterBlock(Block):
         """Whether pairs of positions would lose the digits of some value's inner products. Waits for the device."""
         if self.positions < 2 or self._like.is_meta:
             return False
-        with torch.no_grad():
-            return bool((cancellation(*self._norms_by_gram(), self._operand_dtype) > 0).any())
+        return bool((cancellation(*self._norms_by_gram(), self._operand_dtype) > 0).any())
 
     def _paired(self, other: OuterBlock, same_column: bool, same_sample: bool) -> Tensor:
         """`_inner` as the sum over pairs of positions of ``<left, left'> <right, right'>``."""

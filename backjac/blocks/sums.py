@@ -162,9 +162,17 @@ class SumBlock(Block):
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         others = other.parts if isinstance(other, SumBlock) else [other]
         pairs = list(itertools.product(self.parts, others))
-        if not all(isinstance(a, OuterBlock) and a.pairs_with(b, same_column, same_sample) for a, b in pairs):
+        by_parts = all(isinstance(a, OuterBlock) and a.pairs_with(b, same_column, same_sample) for a, b in pairs)
+        if not by_parts or any(block._cancels() for block in {self, other} if isinstance(block, SumBlock)):
             return super()._inner(other, same_column, same_sample)
         return self._sum(a._inner(b, same_column, same_sample) for a, b in pairs)
+
+    def _cancels(self) -> bool:
+        """Whether pairs of parts would lose the digits of some value's inner products. Waits for the device."""
+        block = self._clone()
+        block.prepare(Moment.NORMS)
+        check = block._take_check()
+        return check is not None and not check.is_meta and bool((check > 0).any())
 
     def _factored(self) -> bool:
         """Whether all parts are outer products that split the parameter in the same way."""

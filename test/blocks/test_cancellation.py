@@ -93,9 +93,19 @@ def test_waiting_blocks_hold_a_bounded_amount_of_memory(device, tensor_cores, ro
     assert len(done) == 3
 
 
+@pytest.mark.parametrize("parts", [1, 2], ids=["positions", "uses"])
 @pytest.mark.parametrize("method", ["gram", "column_gram"])
-def test_inner_products_keep_their_digits(device, monkeypatch, method):
+def test_inner_products_keep_their_digits(device, monkeypatch, method, parts):
     monkeypatch.setattr(cost, "gram_cost", lambda *_: 0)
-    block, values = close_pairs(device, torch.float32, 1e-4)
+    block, values = close_pairs(device, torch.float32, 1e-4, parts)
     expected = values[0].flatten(1) @ values[0].flatten(1).T
     assert (getattr(block, method)(block).view(3, 3) - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("parts", [1, 2], ids=["positions", "uses"])
+def test_inner_products_within_a_sample_keep_their_digits(device, monkeypatch, parts):
+    monkeypatch.setattr(cost, "gram_cost", lambda *_: 0)
+    block, values = close_pairs(device, torch.float32, 1e-4, parts)
+    torch.testing.assert_close(
+        block.sample_gram().flatten().double(), values[0].square().sum((1, 2)), rtol=1e-3, atol=0
+    )

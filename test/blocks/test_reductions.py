@@ -152,17 +152,12 @@ def test_meta_device(build):
     assert all(result.is_meta for result in [*results.values(), *block.kronecker("reduce", 15).factors()])
 
 
-@pytest.mark.parametrize("tiling", ["rows"], indirect=True)
-def test_differentiable(build, device, tiling):
+def assert_differentiable(build, device, reduce):
     """Scaling each operand by s makes a polynomial in s, whose derivative a central difference gives."""
 
     def results(scale):
         torch.manual_seed(1)
-        block, _ = build(Maker(device, lambda operand: operand * scale))
-        together = block.select(slice(None))
-        together.prepare(Moment.DENSE | Moment.TOTAL | Moment.SQUARES | Moment.NORMS)
-        tensors = [*reductions(block).values(), *(getattr(together, name)() for name in MOMENTS.values())]
-        tensors += [factor for way in ("expand", "reduce") for factor in block.kronecker(way, 15).factors()]
+        tensors = reduce(build(Maker(device, lambda operand: operand * scale))[0])
         return torch.stack(
             [0 * scale + (tensor * torch.rand_like(tensor.flatten()).view(tensor.shape)).sum() for tensor in tensors]
         )
@@ -173,6 +168,25 @@ def test_differentiable(build, device, tiling):
     weights = 1 / (1 + expected.abs())
     torch.testing.assert_close(
         torch.autograd.grad(outputs, scale, weights)[0], weights @ expected, rtol=1e-6, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("tiling", ["rows"], indirect=True)
+def test_differentiable(build, device, tiling):
+    def reduce(block):
+        together = block.select(slice(None))
+        together.prepare(Moment.DENSE | Moment.TOTAL | Moment.SQUARES | Moment.NORMS)
+        tensors = [*reductions(block).values(), *(getattr(together, name)() for name in MOMENTS.values())]
+        return tensors + [factor for way in ("expand", "reduce") for factor in block.kronecker(way, 15).factors()]
+
+    assert_differentiable(build, device, reduce)
+
+
+def test_inner_products_by_pairs_of_positions_are_differentiable(build, device, monkeypatch):
+    """On a block that has cached nothing yet, so that the check for cancellation is the first to lay it out."""
+    monkeypatch.setattr(cost, "gram_cost", lambda *_: 0)
+    assert_differentiable(
+        build, device, lambda block: [block.gram(block), block.column_gram(block), block.sample_gram()]
     )
 
 

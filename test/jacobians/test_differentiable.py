@@ -56,6 +56,26 @@ def test_gradcheck(function, layer, build, randn):
     assert torch.autograd.gradcheck(weighted_sum, (x, v, *model.parameters()), fast_mode=True)
 
 
+WIDE = {  # each [N, 32, 4] -> [N, 128], with so few positions that the kernel is found from pairs of them
+    "sequence": lambda: Net(lambda m, x: m.a(x.view(-1, 2, 64)).flatten(1), a=nn.Linear(64, 64)),
+    "convolution": lambda: nn.Sequential(nn.Conv1d(32, 64, 3), nn.Flatten()),
+    "tied": lambda: Net(lambda m, x: m.a(x.flatten(1)).tanh() @ m.a.weight, a=nn.Linear(128, 64)),
+}
+
+
+@pytest.mark.parametrize("layer", WIDE)
+def test_the_kernel_of_wide_layers(layer, build, randn):
+    model, x = build(WIDE[layer](), nn.Tanh(), nn.Linear(128, 2)), randn(4, 32, 4, requires_grad=True)
+    parameters = list(model.parameters())
+    rows = [torch.autograd.grad(entry, parameters, create_graph=True) for entry in model(x).flatten()]
+    jacobian = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
+    found, expected = (
+        torch.autograd.grad(kernel.square().sum(), [x, *parameters], materialize_grads=True)
+        for kernel in (backjac.ntk(model, x, create_graph=True), jacobian @ jacobian.T)
+    )
+    assert_close(found, expected)
+
+
 def test_a_result_differentiates_through_the_history_of_x(model, randn):
     z = randn(2, 3, requires_grad=True)
     x = z.sin()
