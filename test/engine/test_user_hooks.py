@@ -33,6 +33,12 @@ def _every_weight_is_large(monkeypatch):
     trace.SIZES.clear()
 
 
+@pytest.fixture
+def small_weights(monkeypatch):
+    """So that autograd's own kernels compute every gradient."""
+    monkeypatch.setattr(gradient_hooks, "WORTH_SPARING", {True: 2**60, False: 2**60})
+
+
 def assert_as_without_extract(model, loss, extension, seen):
     """Two accumulating passes leave the same gradients, and make the hooks note the same things in ``seen``."""
     found = []
@@ -118,6 +124,49 @@ def test_what_a_hook_changes_in_half_precision_stays_changed(where, device):
     model = backjac.extend(Net(forward, weight=nn.Parameter(torch.randn(4))).to(device))
     x = torch.randn(3, 4).to(device, torch.bfloat16)
     assert_as_without_extract(model, lambda: model(x).sin().sum(), BatchGrad(), [])
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [lambda grad: grad.tril(), lambda grad: grad * (1 + 2**-7), lambda grad: grad.data.mul_(2)],
+    ids=["mask", "last digit", "in place"],
+)
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T])
+@pytest.mark.usefixtures("small_weights")
+def test_a_hook_on_a_cast_leaves_grad_to_autograd(view, hook, device):
+    def forward(m, x):
+        weight = view(m.weight.bfloat16())
+        weight.register_hook(hook)
+        return x @ weight
+
+    model = backjac.extend(Net(forward, weight=nn.Parameter(torch.randn(4, 4))).to(device))
+    x, grads = torch.randn(4, 4).to(device, torch.bfloat16), []
+    for block in backjac.disable(), backjac.extract(BatchGrad()):
+        model.zero_grad()
+        with block:
+            model(x).sin().sum().backward()
+        grads.append(model.weight.grad)
+    assert torch.equal(*grads)
+
+
+@pytest.mark.parametrize("layer", [nn.Conv1d(2, 4, 3), nn.ConvTranspose1d(2, 4, 3), nn.Linear(8, 4)])
+@pytest.mark.usefixtures("small_weights")
+def test_per_sample_gradients_add_up_to_grad_however_the_kernel_rounds(layer, device, monkeypatch):
+    """Without oneDNN, a CPU's convolution rounds its sum after every sample."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    model, x = backjac.extend(layer.to(device)), torch.randn(16, 2, 8, device=device)
+    with torch.autocast(device.type, torch.bfloat16), backjac.extract(BatchGrad()):
+        model(x).float().sin().sum().backward()
+    for parameter in model.parameters():
+        torch.testing.assert_close(parameter.grad_batch.sum(0), parameter.grad)
+
+
+def test_an_overflow_in_half_precision_reaches_grad(device):
+    """A GradScaler skips the step, as it does without `extract`."""
+    model, x = backjac.extend(nn.Linear(4, 4).to(device)), torch.full((4, 4), 200.0, device=device)
+    with torch.autocast(device.type, torch.float16), backjac.extract(BatchGrad()):
+        (200 * model(x).float()).sum().backward()
+    assert model.weight.grad.isinf().all() and (model.weight.grad_batch == 200**2).all()
 
 
 class Products(TorchDispatchMode):

@@ -60,7 +60,7 @@ class GradientHooks:
         }
         self._known: dict[int, KnownGradient] = {}
         is_stored = Moment.DENSE in reduction.moments
-        self._unrounding = Unrounding(self._trace, self._sweep.program, self._is_replaceable) if is_stored else None
+        self._unrounding = Unrounding(self._plan, self._sweep.program, self._is_replaceable) if is_stored else None
         self._replay = Replay(self._plan, self._sweep.program, reduction, self._missing)
         self._lock = threading.Lock()  # autograd has one thread per device
 
