@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from backjac import extensions
 from backjac._ranks import Ranks, ranks_of
+from backjac._torch.fsdp import refuse_sharded
 from backjac.blocks import KroneckerSums
-from backjac.engine._fsdp import refuse_sharded
 from backjac.errors import BatchError, UnsupportedError
 from backjac.extensions.base import Extension, Result, Summed
 from backjac.extensions.batches import store_reduced, unreduced_results

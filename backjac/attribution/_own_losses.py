@@ -7,8 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from backjac import _torch
 from backjac.blocks.algebra import wide_dtype, widened
-from backjac.engine import Linearization, Objective, _torch, map_tensors, tensors_in
+from backjac.engine import Linearization, Objective, map_tensors, tensors_in
 from backjac.engine.backward.roots import owners_at
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.coordinates import layout_of

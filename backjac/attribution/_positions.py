@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from backjac import _torch
+from backjac._torch import Edge
 from backjac.blocks.cost import slices
-from backjac.engine import Linearization, Objective, _torch, columns_per_chunk, without_autocast
-from backjac.engine._torch import Edge
+from backjac.engine import Linearization, Objective, columns_per_chunk, without_autocast
 from backjac.errors import UnsupportedError
 
 

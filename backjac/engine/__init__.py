@@ -3,7 +3,7 @@
 Internal. These are the names that the packages above it build on.
 """
 
-from backjac.engine._trees import map_tensors, tensors_in
+from backjac._trees import map_tensors, tensors_in
 from backjac.engine.backward.curvature import Curvature
 from backjac.engine.backward.likelihood import Likelihood
 from backjac.engine.backward.listeners import Observer, without_listeners

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from backjac.engine._torch import is_alias, version
+from backjac._torch import is_alias, version
 
 MOST_CALLS = 256  #: longer code loops over large tensors, so its time in Python does not matter
 

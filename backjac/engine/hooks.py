@@ -19,9 +19,10 @@ from torch.compiler import is_compiling
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
-from backjac._compile import Eager
-from backjac.engine import _runtime, _torch
-from backjac.engine._trees import tensors_in
+from backjac import _torch
+from backjac._torch import runtime
+from backjac._torch.compiler import Eager
+from backjac._trees import tensors_in
 from backjac.engine.graph.registered_calls import has_own_rule, record_registered_call
 from backjac.engine.graph.trace import MODULE_LABEL
 from backjac.engine.marks import INNER, LOSS, Call, Loss, forget_interrupted_calls, is_recording, mark_outputs, state
@@ -52,7 +53,7 @@ class Recorder:
         self.label = f"module '{name}' ({kind})" if name else f"the model ({kind})"
         self.batch_dim = batch_dim
         self.belong_to(module, not name)
-        if name and next(module.children(), None) is None and not _runtime.is_loss_module(module):
+        if name and next(module.children(), None) is None and not runtime.is_loss_module(module):
             self.handles = [module.register_forward_hook(self.after_layer, with_kwargs=True)]
         else:
             self.handles = [
@@ -99,7 +100,7 @@ class Recorder:
             frame = sys._getframe(1)
             forget_interrupted_calls()
             parent = calls[-1][0] if calls else None
-            _runtime.run_hook_last(module, self.handles[1])
+            runtime.run_hook_last(module, self.handles[1])
         else:
             return
         calls.append((Call(reference, parent, self.batch_dim, True), frame))
@@ -112,7 +113,7 @@ class Recorder:
             return
         call = calls.pop()[0]
         call.is_running = False
-        if not calls or _runtime.is_loss_module(module) or not self._mark_inner(call.parent, result):
+        if not calls or runtime.is_loss_module(module) or not self._mark_inner(call.parent, result):
             self._record(call, module, args, kwargs, result)
 
     def after_layer(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
@@ -157,7 +158,7 @@ class Recorder:
             call.lengths = [len(tensor) for tensor in given if tensor.dim() and not tensor.is_nested]
             call.continues = any(tensor.grad_fn is not None for tensor in given)
         call.returns_loss = any(not tensor.dim() for tensor in tensors)
-        if any(tensor.dim() for tensor in tensors) and not _runtime.is_loss_module(module):
+        if any(tensor.dim() for tensor in tensors) and not runtime.is_loss_module(module):
             mark_outputs(call, result, (MODULE_LABEL, self.label))
             return
         call.wraps_model = any(p.requires_grad for child in module.children() for p in child.parameters())
@@ -222,7 +223,7 @@ def unextend(module: Module) -> Module:
 
 
 def _recorders(module: nn.Module) -> list[Recorder]:
-    owners = (getattr(hook, "__self__", None) for hook in _runtime.forward_hooks(module))
+    owners = (getattr(hook, "__self__", None) for hook in runtime.forward_hooks(module))
     return list(dict.fromkeys(owner for owner in owners if isinstance(owner, Recorder)))
 
 

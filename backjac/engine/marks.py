@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution
 from torch.nn.utils.rnn import PackedSequence
 
-from backjac.engine import _runtime, _torch
-from backjac.engine._torch import Edge, Node
-from backjac.engine._trees import Template, broadcast_parts, instances_in, template_of, tensors_in
+from backjac import _torch
+from backjac._torch import Edge, Node, runtime
+from backjac._trees import Template, broadcast_parts, instances_in, template_of, tensors_in
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.losses import LossHessian
 
@@ -159,7 +159,7 @@ def keep_outputs_for(user: Any) -> None:
 
 
 def is_recording() -> bool:
-    return torch.is_grad_enabled() and not state.disabled and not _runtime.is_transformed()
+    return torch.is_grad_enabled() and not state.disabled and not runtime.is_transformed()
 
 
 def forget_interrupted_calls() -> None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from backjac._torch import version
 from backjac.engine import Objective, Results
-from backjac.engine._torch import version
 from backjac.engine.marks import Statement
 from backjac.errors import UnsupportedError
 from backjac.extensions.base import Extension, Result

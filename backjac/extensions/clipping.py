@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backjac import _torch
 from backjac.blocks import Block, Moment
-from backjac.engine import Objective, Quantity, Results, _torch, compute, without_autocast
+from backjac.engine import Objective, Quantity, Results, compute, without_autocast
 from backjac.engine.backward.quantity import pure
 from backjac.errors import AmbiguityWarning, UnsupportedError
 from backjac.extensions.base import Summed

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from backjac._compile import Eager
+from backjac._torch.compiler import Eager
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import Gradient, Objective, Results, compute
 from backjac.engine.backward.gradient_hooks import Backward

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
-from backjac.engine import Objective, _torch
+from backjac import _torch
+from backjac.engine import Objective
 from backjac.engine.marks import LOSS, marks_on
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from backjac.engine._torch import version
+from backjac._torch import version
 from backjac.errors import UnsupportedError
 
 _SMALL = 2**16  #: up to this many entries, a kernel's launch costs more than its work

@@ -14,9 +14,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from backjac import _torch
 from backjac._ranks import Ranks
+from backjac._torch import fsdp
 from backjac.blocks import Block
-from backjac.engine import Objective, Quantity, Results, _fsdp, _torch, without_autocast
+from backjac.engine import Objective, Quantity, Results, without_autocast
 from backjac.engine.backward.gradient_hooks import Backward
 from backjac.errors import BatchError, UnsupportedError
 from backjac.extensions.base import Extension, Result
@@ -69,7 +71,7 @@ class Shards:
     @classmethod
     def of(cls, objective: Objective, backward: Backward, extensions: Sequence[Extension]) -> Shards | None:
         """None if no parameter is sharded."""
-        managed = _fsdp.sharded_parameters(objective.models)
+        managed = fsdp.sharded_parameters(objective.models)
         return cls(objective, managed, backward, extensions) if managed else None
 
     def _count(self, sharded: Any, leaf: Tensor) -> int:
@@ -96,7 +98,7 @@ class Shards:
                 "Pass reshard_after_forward=False to fully_shard for its module",
             )
 
-        freed = _fsdp.FreedWeights(weights, refuse)
+        freed = fsdp.FreedWeights(weights, refuse)
         for node in filter(_torch.is_custom, self.graph.nodes):
             freed.check(_torch.stored_tensors(node))
         with torch.no_grad(), without_autocast(), freed:

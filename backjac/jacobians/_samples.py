@@ -9,8 +9,8 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
+from backjac._torch import Layout
 from backjac.engine import Linearization, SampleIndex, SampleJacobian, batch_among, columns_per_chunk
-from backjac.engine._torch import Layout
 from backjac.engine.samples.jacobian import batch_size
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import NOBODY

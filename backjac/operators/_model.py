@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from backjac._buffers import spare_buffers
-from backjac._compile import Eager
+from backjac._torch.compiler import Eager
+from backjac._torch.fsdp import refuse_sharded
 from backjac.engine import Objective, batch_dim_of, map_tensors, recording
-from backjac.engine._fsdp import refuse_sharded
 from backjac.errors import BatchError, ModifiedValueError, NondeterminismError
 from backjac.jacobians._arguments import Params, module_of, modules_in, named_parameters
 from backjac.operators._data import call, split

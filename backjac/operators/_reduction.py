@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.engine import Linearization, Objective, _torch, map_tensors, tensors_in
+from backjac import _torch
+from backjac.engine import Linearization, Objective, map_tensors, tensors_in
 
 Stated = Literal["sum", "mean"] | Callable[[Any, Any], float | Tensor] | None
 

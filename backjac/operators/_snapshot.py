@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from backjac._torch import flat_copy, version
 from backjac.engine import without_autocast
-from backjac.engine._torch import flat_copy, version
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _SMALL = 1 << 14  # entries: it is cheaper to copy such tensors all together than to add up each one's bits

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.weak import WeakIdRef
 
-from backjac._compile import Eager
+from backjac._torch import option, version
+from backjac._torch.compiler import Eager
 from backjac.engine import Objective
-from backjac.engine._torch import option, version
 from backjac.optim._passes import Passes
 from backjac.optim._replay import Replay
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from backjac._compile import Eager
+from backjac._torch.compiler import Eager
 from backjac.engine import Observer, Quantity, Results
 from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.run import Request

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from backjac._compile import eagerly
+from backjac._torch.compiler import eagerly
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import without_autocast
 from backjac.errors import ModifiedValueError, UnsupportedError

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import backjac
+from backjac._torch import graph as _torch
 from backjac.derivatives import Derivatives
 from backjac.derivatives.registry import RULES
-from backjac.engine import _torch
 from backjac.engine.graph import linearization, trace
 from backjac.engine.graph.cache import GraphCache
 from backjac.engine.samples import plan

@@ -10,8 +10,8 @@ import torch
 from hypothesis import settings
 
 import backjac
+from backjac._torch.graph import _stem, kind_of
 from backjac.engine import Linearization
-from backjac.engine._torch import _stem, kind_of
 from backjac.engine.graph import kinds, table
 from backjac.engine.graph.registered_calls import RegisteredCall
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import backjac
-from backjac.engine._runtime import named_parameters
+from backjac._torch.runtime import named_parameters
 from backjac.extensions import KFAC, BatchGrad, DiagGGNExact, Variance
 from test.engine.helpers import assert_batch_grad, mlp, shares_of
 from test.zoo import Net

@@ -8,8 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.checkpoint import create_selective_checkpoint_contexts as selective
 
 import backjac
-from backjac import errors
-from backjac.engine import _torch
+from backjac import _torch, errors
 from backjac.extensions import BatchDotGrad, BatchGrad, BatchL2Grad, DiagGGNExact
 from test.engine.helpers import assert_batch_grad, assert_refused, loop, mlp, shares_of
 from test.zoo import Net

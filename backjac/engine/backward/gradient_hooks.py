@@ -13,7 +13,6 @@ from torch.autograd.graph import GradientEdge
 
 from backjac._memory import room
 from backjac.blocks import Block, Moment, ZeroBlock
-from backjac.engine import _torch
 from backjac.engine.backward.known_gradient import KnownGradient
 from backjac.engine.backward.quantity import Reduction
 from backjac.engine.backward.replay import Replay
@@ -27,19 +26,22 @@ WORTH_SPARING = {True: 2**22, False: 2**28}
 
 
 class Backward(NamedTuple):
-    """A call of autograd's ``engine``, as `Tensor.backward` and `autograd.grad` make it."""
+    """The arguments of a call of autograd's engine that backjac needs.
+
+    Attributes:
+        call: Makes that call, given the roots, their gradients and ``retain_graph``. It has all other arguments.
+    """
 
     roots: Sequence[Tensor | GradientEdge]
     grads: Sequence[Tensor]
     retain_graph: bool
     create_graph: bool
     inputs: Sequence[Tensor | GradientEdge]
-    allow_unreachable: bool
     accumulate_grad: bool
-    engine: Callable[..., Any] = _torch.run_backward
+    call: Callable[..., Any]
 
     def run(self) -> Any:
-        return self.engine(*self[:5], allow_unreachable=self.allow_unreachable, accumulate_grad=self.accumulate_grad)
+        return self.call(self.roots, self.grads, self.retain_graph)
 
 
 class GradientHooks:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backjac.engine._runtime import DispatchMode
+from backjac._torch.runtime import DispatchMode
 
 _aten = torch.ops.aten
 

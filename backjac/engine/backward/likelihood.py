@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, kl_divergence
 
+from backjac import _torch
+from backjac._torch import Edge
+from backjac._trees import instances_in
 from backjac.blocks.algebra import widened
-from backjac.engine import _torch
-from backjac.engine._torch import Edge
-from backjac.engine._trees import instances_in
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.outputs import owners_of
 from backjac.engine.backward.root_types import EdgeStacks, Root

@@ -16,7 +16,8 @@ from typing import Any
 
 from torch import nn
 
-from backjac.engine import _runtime, _torch
+from backjac import _torch
+from backjac._torch import runtime
 from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.quantity import Quantity, Results
@@ -53,12 +54,12 @@ def _update(reference: weakref.ref[Listener], listens: bool) -> None:
     with _lock:
         _listeners = (*(other for other in _listeners if other is not reference), *[reference] * listens)
         # Another library may have wrapped the entry too, before us or after. Its wrapper stays in the chain.
-        entry = _runtime.backward_entry()
+        entry = runtime.backward_entry()
         wrapped = entry.args[0] if isinstance(entry, functools.partial) and entry.func is _dispatch else None
         if listens and not wrapped:
-            _runtime.route_backward(functools.partial(_dispatch, entry))
+            runtime.route_backward(functools.partial(_dispatch, entry))
         elif wrapped and not _listeners:
-            _runtime.route_backward(wrapped)
+            runtime.route_backward(wrapped)
 
 
 def listeners() -> list[Listener]:
@@ -77,9 +78,15 @@ def without_listeners() -> Iterator[None]:
 
 
 def _dispatch(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    backward = Backward(*args, **kwargs)._replace(engine=engine)
-    for_parameters = not backward.inputs or any(isinstance(each, nn.Parameter) for each in backward.inputs)
-    if _state.busy or _torch.in_backward() or not for_parameters:
+    if _state.busy or _torch.in_backward():
+        return engine(*args, **kwargs)
+    roots, grads, retain_graph, create_graph, inputs = args[:5]
+
+    def call(*first: Any) -> Any:
+        return engine(*first, *args[3:], **kwargs)
+
+    backward = Backward(roots, grads, retain_graph, create_graph, inputs, kwargs["accumulate_grad"], call)
+    if inputs and not any(isinstance(each, nn.Parameter) for each in inputs):
         return backward.run()
     with without_listeners():
         requests = [request for listener in listeners() if (request := listener.request(backward))]

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac.engine._torch import Edge, kind_of, option
+from backjac._torch import Edge, kind_of, option
 from backjac.engine.backward.loss import Term
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root, TermRoot

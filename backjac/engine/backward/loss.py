@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from backjac._torch import MEAN, Edge, Node, kind_of, option, saved
 from backjac.blocks.algebra import wide_dtype
-from backjac.engine._torch import MEAN, Edge, Node, kind_of, option, saved
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.penalties import bypasses
 from backjac.engine.graph.linearization import Linearization, require_differentiable

@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from backjac.engine import _torch
-from backjac.engine._fsdp import refuse_sharded
-from backjac.engine._runtime import named_parameters
-from backjac.engine._torch import Edge, Node
+from backjac import _torch
+from backjac._torch import Edge, Node
+from backjac._torch.fsdp import refuse_sharded
+from backjac._torch.runtime import named_parameters
 from backjac.engine.backward import outputs as rows
 from backjac.engine.backward.outputs import batch_among
 from backjac.engine.backward.penalties import bypasses, check_penalties

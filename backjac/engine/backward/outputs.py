@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from backjac.engine import _torch
-from backjac.engine._torch import Edge, Node
+from backjac import _torch
+from backjac._torch import Edge, Node
 from backjac.engine.graph.table import rule_of
 from backjac.engine.graph.trace import walk
 from backjac.engine.marks import OUTPUTS, Call, Output, Statement

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from backjac.engine._torch import Edge, stored_tensors
+from backjac._torch import Edge, stored_tensors
 from backjac.engine.graph.operations import bind
 from backjac.engine.graph.rule import INPUT
 from backjac.engine.graph.steps import Graph, Step

@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import Tensor
 
+from backjac._torch.node_view import NodeView
 from backjac.blocks import Block, Moment
 from backjac.blocks.operands import OuterOperand
 from backjac.derivatives.convolution import forced_method
-from backjac.engine._node_view import NodeView
 from backjac.engine._recording import Recorder, Recording, signature
 from backjac.engine.backward.quantity import Reduction
 from backjac.engine.graph.cache import GraphCache

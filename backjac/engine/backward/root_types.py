@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from backjac.engine._torch import Edge, Layout
+from backjac._torch import Edge, Layout
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
 from backjac.errors import CoupledSamplesError

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
+from backjac._torch import Edge, Layout
 from backjac.blocks.algebra import wide_dtype
-from backjac.engine._torch import Edge, Layout
 from backjac.engine.backward.loops import term_roots
 from backjac.engine.backward.loss import LossCurvature, Term
 from backjac.engine.backward.objective import Objective

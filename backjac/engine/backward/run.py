@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.engine import _torch
+from backjac import _torch
 from backjac.engine.backward.gradient_hooks import Backward, GradientHooks
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.quantity import Quantity, Reduction, Results

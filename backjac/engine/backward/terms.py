@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from backjac._torch import MEAN, Edge, is_custom, option, saved
 from backjac.blocks.algebra import widened
-from backjac.engine._torch import MEAN, Edge, is_custom, option, saved
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.engine.samples.coordinates import layout_of

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from backjac._torch import call_stacked, can_save, option, saved
 from backjac.blocks.algebra import widened
 from backjac.derivatives._stacks import aten
-from backjac.engine._torch import call_stacked, can_save, option, saved
 from backjac.engine.graph.operations import Operation, aligned, expanded
 from backjac.engine.graph.rule import Stacks
 from backjac.errors import UnsupportedError

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from backjac.engine._torch import option
+from backjac._torch import option
 from backjac.engine.graph.indexers import untouched_axes
 from backjac.engine.graph.rule import Axis, NoAxis
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac import derivatives
+from backjac._torch import Layout, Node, can_save, option, saved
 from backjac.derivatives import Derivatives
 from backjac.derivatives.embedding import EmbeddingBagDerivatives, IndexedTableDerivatives
 from backjac.derivatives.linear import MatrixVectorDerivatives
@@ -23,7 +24,6 @@ from backjac.derivatives.normalization import (
     LayerNormBackwardDerivatives,
 )
 from backjac.derivatives.registry import RULES
-from backjac.engine._torch import Layout, Node, can_save, option, saved
 from backjac.engine.graph.registered_calls import bind_registered_call
 from backjac.engine.graph.rule import INPUT, Binding, StepLike
 

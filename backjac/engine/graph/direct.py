@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from backjac._torch import Layout, option, saved
 from backjac.blocks import Block, StackedBlock
-from backjac.engine._torch import Layout, option, saved
 from backjac.engine.graph.operations import Operation, aligned, expanded, shaped, unbroadcast
 from backjac.engine.graph.rule import Stacks, StepLike
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac.engine._torch import Node, layouts, option, saved
+from backjac._torch import Node, layouts, option, saved
 from backjac.engine.graph.rule import Rule
 
 State = tuple[Tensor, ...]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.engine import _torch
-from backjac.engine._torch import Node, option, saved
+from backjac import _torch
+from backjac._torch import Node, option, saved
 
 
 class Indexer(NamedTuple):

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac.engine import _torch
-from backjac.engine._torch import option, saved
+from backjac import _torch
+from backjac._torch import option, saved
 from backjac.engine.graph.operations import aligned
 from backjac.engine.graph.rule import EVERY, Jvp, Stacks, StepLike
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from backjac import _torch
 from backjac._memory import working_bytes
-from backjac.engine import _torch
-from backjac.engine._torch import Edge
+from backjac._torch import Edge
 from backjac.engine.graph import transposed
 from backjac.engine.graph.operations import Operation, choose_operation, unbroadcast
 from backjac.engine.graph.rule import Stacks, StepLike

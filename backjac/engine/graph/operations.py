@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from backjac import _torch
+from backjac._torch import Layout
 from backjac.blocks import Block
 from backjac.derivatives import Derivatives
-from backjac.engine import _torch
-from backjac.engine._torch import Layout
 from backjac.engine.graph.rule import INPUT, Binding, Jvp, Stacks, StepLike
 
 

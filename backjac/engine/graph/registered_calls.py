@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backjac import _torch
+from backjac._torch import runtime
 from backjac.derivatives import Derivatives
 from backjac.derivatives.registry import rule_for
-from backjac.engine import _runtime, _torch
 
 
 class RegisteredCall(torch.autograd.Function):
@@ -47,7 +48,7 @@ def record_registered_call(module: nn.Module, args: tuple[Any, ...], kwargs: dic
     parameters = {name: p for name, p in module.named_parameters(recurse=False) if p.requires_grad}
     operands = [given[0], *parameters.values()]
     # A checkpoint must save the same tensors when it recomputes, which may be after the hooks are gone.
-    if output.grad_fn is None or _runtime.saves_through_hooks() or not _depends_only_on(output, operands):
+    if output.grad_fn is None or runtime.saves_through_hooks() or not _depends_only_on(output, operands):
         return output
     recorded: Tensor = RegisteredCall.apply(output, *operands)  # type: ignore[no-untyped-call]
     # A module may keep its own output, and the collector cannot see a cycle through the graph.

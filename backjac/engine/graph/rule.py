@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from backjac._torch import Edge, Layout, Node, option
 from backjac.derivatives import Derivatives
-from backjac.engine._torch import Edge, Layout, Node, option
 from backjac.engine.graph.indexers import Indexer
 
 EVERY = range(sys.maxsize)  #: as a group of slots: all of them

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from backjac.engine import _torch
-from backjac.engine._torch import Edge, Layout, Node
+from backjac import _torch
+from backjac._torch import Edge, Layout, Node
 from backjac.engine.graph.rule import Rule
 from backjac.engine.graph.structure import Source
 from backjac.engine.graph.trace import Trace, describe

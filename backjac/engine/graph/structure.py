@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from backjac.engine import _torch
-from backjac.engine._torch import Layout, Node
+from backjac import _torch
+from backjac._torch import Layout, Node
 from backjac.engine.graph import kinds
 from backjac.engine.graph.table import rule_of, settings_reader
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from backjac import derivatives
-from backjac.engine._torch import Node, aligned_edges, kind_of
+from backjac._torch import Node, aligned_edges, kind_of
 from backjac.engine.graph import axes, bindings, direct, fused, indexers, jvps, kinds
 from backjac.engine.graph.attention import Attention
 from backjac.engine.graph.bindings import plain, spatial

@@ -8,8 +8,8 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from backjac.engine import _torch
-from backjac.engine._torch import Edge, Node
+from backjac import _torch
+from backjac._torch import Edge, Node
 from backjac.engine.graph import fused, kinds
 from backjac.engine.graph.cache import GraphCache
 from backjac.engine.graph.structure import NOWHERE, Found, NodeType, Sizes, Source, Wiring

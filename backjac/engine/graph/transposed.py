@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backjac.engine import _torch
-from backjac.engine._functions import stashed
-from backjac.engine._torch import Layout
+from backjac import _torch
+from backjac._torch import Layout
+from backjac._torch.functions import stashed
 from backjac.engine.graph.operations import Operation
 from backjac.engine.graph.rule import Stacks, StepLike
 from backjac.errors import AmbiguityWarning, UnsupportedError

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from backjac import _torch
+from backjac._torch import Edge, Layout
 from backjac.blocks.algebra import wide_dtype
-from backjac.engine import _torch
-from backjac.engine._torch import Edge, Layout
 from backjac.engine.samples.sample_index import SampleIndex
 
 

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from backjac._torch import Edge
 from backjac.blocks import Block, ZeroBlock
-from backjac.engine._torch import Edge
 from backjac.engine.graph.linearization import as_edges, columns_per_chunk
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source

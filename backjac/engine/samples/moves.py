@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.engine._torch import Layout, option
+from backjac._torch import Layout, option
 from backjac.engine.graph.operations import Operation
 from backjac.engine.graph.rule import StepLike
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, measured

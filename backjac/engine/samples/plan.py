@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from backjac.engine._torch import Layout
+from backjac._torch import Layout
 from backjac.engine.graph.linearization import Operations
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from backjac.engine._torch import Layout
+from backjac._torch import Layout
 from backjac.engine.graph.rule import Stacks
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, compressed, measured
 from backjac.errors import NonFiniteError

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from backjac._torch import Layout
 from backjac.blocks import Block, group_rows
-from backjac.engine._torch import Layout
 
 NOBODY = -1  #: the owner of an entry that affects no output
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room
+from backjac._torch import Layout, option, saved
 from backjac.blocks import BiasBlock, Block, DenseBlock
 from backjac.blocks.algebra import accumulator, widened
-from backjac.engine._torch import Layout, option, saved
 from backjac.engine.graph.operations import Layer, Operation
 from backjac.engine.graph.rule import Stacks
 from backjac.engine.samples import moves

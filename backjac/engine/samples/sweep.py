@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
+from backjac._torch import checkpoints
 from backjac.blocks import Block, DenseBlock, add_blocks
-from backjac.engine import _checkpoints
 from backjac.engine.graph.operations import Layer, unbroadcast
 from backjac.engine.graph.rule import Stacks
 from backjac.engine.graph.steps import Step
@@ -67,7 +67,7 @@ class Sweep:
             if self._is_checkpointed:  # hold no more than the region that the sweep is in
                 self._operations.clear()
         if self._is_checkpointed:
-            _checkpoints.forget()
+            checkpoints.forget()
 
     def visit(self, position: int, stacks: Stacks) -> dict[int, Block]:
         """Carry the stacks of an owned step to its operands. Returns the blocks that it sent, by slot."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backjac._memory import working_bytes
-from backjac.engine._torch import edge_of
+from backjac._torch import edge_of
 from backjac.engine.graph.linearization import Linearization, columns_per_chunk
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.second_order.columns import unit_vectors

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
+from backjac._torch import Edge, saved
 from backjac.blocks import Block, ZeroBlock
-from backjac.engine._torch import Edge, saved
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots
 from backjac.engine.graph import kinds

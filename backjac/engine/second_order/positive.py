@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from backjac.engine._torch import Edge
+from backjac._torch import Edge
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots, owners_at
 from backjac.engine.graph.linearization import Linearization, require_differentiable

@@ -18,8 +18,8 @@ from torch.autograd.graph import GradientEdge
 
 from backjac._buffers import spare_buffers
 from backjac._memory import require_room
-from backjac.engine import _checkpoints
-from backjac.engine._functions import call_backward
+from backjac._torch import checkpoints
+from backjac._torch.functions import call_backward
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 T = TypeVar("T")
@@ -245,12 +245,12 @@ def _with_saved_tensors(node: Node, work: Callable[[], T]) -> T:
         packed = [getattr(node, name) for name, _ in _tensor_names(node).values()]
     items = [item for raw in packed for item in (raw if type(raw) is tuple else [raw]) if item]
     frames = [(_captured(item.unpack_hook, "frame"), item) for item in items]
-    slots = [_checkpoints.Slot(frame, item.data, item.unpack_hook) for frame, item in frames if _is_region(frame)]
+    slots = [checkpoints.Slot(frame, item.data, item.unpack_hook) for frame, item in frames if _is_region(frame)]
     with _sparing_buffers():
         if not slots:
             return _in_own_task(work)
-        tensors = _checkpoints.tensors_of(slots, _in_new_task)
-        return _in_new_task(functools.partial(_checkpoints.with_lent, slots, tensors, work))
+        tensors = checkpoints.tensors_of(slots, _in_new_task)
+        return _in_new_task(functools.partial(checkpoints.with_lent, slots, tensors, work))
 
 
 def _is_region(frame: Any) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backjac.engine._runtime import DispatchMode
-from backjac.engine._trees import tensors_in
+from backjac._torch.runtime import DispatchMode
+from backjac._trees import tensors_in
 from backjac.errors import UnsupportedError
 
 

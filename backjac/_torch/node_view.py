@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from backjac.engine._torch import Node
+from backjac._torch.graph import Node
 
 
 class NodeView:
