@@ -11,16 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import AffineTransform, Distribution, MixtureSameFamily, Transform
 
+from backjac._torch import distributions
+
 T = TypeVar("T")
 Template = Callable[[Iterator[Tensor]], Any]  #: builds a structure around the tensors that it is given
-
-#: What PyTorch's distributions keep without their batch axes, with the number of axes that are left.
-_UNBROADCAST = {
-    "_unbroadcasted_scale_tril": 2,
-    "_unbroadcasted_cov_factor": 2,
-    "_unbroadcasted_cov_diag": 1,
-    "_capacitance_tril": 2,
-}
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -42,9 +36,8 @@ def _parts(tree: Any) -> Mapping[Any, Any]:
         return dict(enumerate(tree))
     if isinstance(tree, Mapping):
         return tree
-    if _is_probabilistic(tree):  # a transform caches its inverse, which refers back to it
-        caches_inverse = isinstance(tree, Transform) and type(tree).__name__ != "_InverseTransform"
-        return {**vars(tree), "_inv": None} if caches_inverse else vars(tree)
+    if _is_probabilistic(tree):
+        return distributions.attributes_of(tree)
     if dataclasses.is_dataclass(tree):
         return {field.name: getattr(tree, field.name, None) for field in dataclasses.fields(tree)}
     return {}
@@ -90,7 +83,7 @@ def _follow_batch_shape(distribution: Distribution, old: Mapping[str, Any]) -> N
     shape = distribution.batch_shape
     for before, after in zip(tensors_in(old), tensors_in(distribution)):
         if before.shape[: len(shape)] == shape and before.shape != after.shape:
-            vars(distribution)["_batch_shape"] = after.shape[: len(shape)]
+            distributions.set_batch_shape(distribution, after.shape[: len(shape)])
 
 
 def broadcast_parts(distribution: Distribution, constants: bool = False) -> None:
@@ -102,16 +95,16 @@ def broadcast_parts(distribution: Distribution, constants: bool = False) -> None
         if isinstance(part, Tensor) and part.shape != full and (constants or part.requires_grad):
             owner[name] = part.expand(full)
 
-    for name in _UNBROADCAST.keys() & parts.keys():
-        expand(parts, name, (*shape, *parts[name].shape[-_UNBROADCAST[name] :]))
+    for name in distributions.UNBROADCAST.keys() & parts.keys():
+        expand(parts, name, (*shape, *parts[name].shape[-distributions.UNBROADCAST[name] :]))
     for position, transform in enumerate(parts.get("transforms", ())):
         if type(transform) is AffineTransform and parts["base_dist"].event_shape == distribution.event_shape:
             parts["transforms"] = list(parts["transforms"])  # the list and the transform may serve other batches too
             parts["transforms"][position] = own = copy.copy(transform)
             for name in ("loc", "scale"):
                 expand(vars(own), name, (*shape, *distribution.event_shape))
-    if isinstance(distribution, MixtureSameFamily) and distribution.mixture_distribution.batch_shape != shape:
-        parts["_mixture_distribution"] = distribution.mixture_distribution.expand(shape)
+    if isinstance(distribution, MixtureSameFamily):
+        distributions.broadcast_weights(distribution)
     for part in instances_in(parts, Distribution):
         broadcast_parts(part, constants)
 

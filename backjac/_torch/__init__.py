@@ -1,5 +1,6 @@
 """All of PyTorch's private interface that backjac uses. No other package touches it."""
 
+from backjac._torch.calls import call, call_stacked
 from backjac._torch.graph import (
     MEAN,
     AccumulateGrad,
@@ -7,30 +8,22 @@ from backjac._torch.graph import (
     Layout,
     Node,
     aligned_edges,
-    base_of,
-    call,
-    call_stacked,
-    can_save,
     creation_order,
     edge_of,
-    flat_copy,
     flat_layouts,
     has_custom,
-    has_saved_tensor_hooks,
-    in_backward,
-    is_alias,
-    is_batched,
+    has_hooks,
     is_custom,
     kind_of,
     layouts,
     option,
+    options_reader,
     parse_layouts,
-    run_backward,
-    saved,
-    saves_tensors,
-    stored_tensors,
-    version,
 )
+from backjac._torch.kernels import flat_copy
+from backjac._torch.passes import in_backward, read_call, run_backward
+from backjac._torch.saved_tensors import can_save, has_saved_tensor_hooks, saved, saves_tensors, stored_tensors
+from backjac._torch.tensors import base_of, is_alias, is_batched, stored_values, version
 
 __all__ = [
     "AccumulateGrad",
@@ -48,6 +41,7 @@ __all__ = [
     "flat_copy",
     "flat_layouts",
     "has_custom",
+    "has_hooks",
     "has_saved_tensor_hooks",
     "in_backward",
     "is_alias",
@@ -56,10 +50,13 @@ __all__ = [
     "kind_of",
     "layouts",
     "option",
+    "options_reader",
     "parse_layouts",
+    "read_call",
     "run_backward",
     "saved",
     "saves_tensors",
     "stored_tensors",
+    "stored_values",
     "version",
 ]

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from backjac._torch.runtime import DispatchMode
-from backjac._trees import tensors_in
+from backjac._torch.support import private, relying_on
 from backjac.errors import UnsupportedError
 
+_leaves = private("torch.utils._pytree.tree_leaves")
 
+
+@relying_on("the state of a module under fully_shard")
 def sharded_parameters(models: Iterable[nn.Module]) -> dict[Tensor, tuple[Tensor, Tensor]]:
     """From each parameter that a module under `fully_shard` holds now to the sharded one and the graph's leaf."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -71,5 +74,5 @@ class FreedWeights(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func not in (torch.ops.aten.detach.default, torch.ops.aten.view.default):  # as autograd's accessors make
-            self.check(tensors_in((args, kwargs)))
+            self.check(each for each in _leaves((args, kwargs)) if isinstance(each, Tensor))
         return func(*args, **(kwargs or {}))

@@ -1,16 +1,27 @@
-"""PyTorch's private interface to what is running: autograd's entry point, dispatch modes, transforms, module hooks."""
+"""PyTorch's private interface to what is running: autograd's entry point, modes, transforms, modules, loaders."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-_C: Any = torch._C
+from backjac._torch.support import private
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode")
+
 _autograd: Any = torch.autograd
+_push_mode = private("torch._C._push_on_torch_dispatch_stack")
+_pop_mode = private("torch._C._pop_torch_dispatch_stack")
+_innermost_transform = private("torch._C._functorch.peek_interpreter_stack")
+_tracing_state = private("torch._C._get_tracing_state")
+_saving_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
+_Loss = private("torch.nn.modules.loss._Loss")
 
 
 def backward_entry() -> Callable[..., Any]:
@@ -34,20 +45,20 @@ class DispatchMode(TorchDispatchMode):
         return False  # or the first call would import the compiler
 
     def push(self) -> None:  # type: ignore[override]
-        _C._push_on_torch_dispatch_stack(self)
+        _push_mode(self)
 
     def pop(self) -> None:
-        _C._pop_torch_dispatch_stack(None)
+        _pop_mode(None)
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or the tracer is running the forward pass."""
-    return _C._functorch.peek_interpreter_stack() is not None or _C._get_tracing_state() is not None
+    return _innermost_transform() is not None or _tracing_state() is not None
 
 
 def saves_through_hooks() -> bool:
     """Whether tensors saved now go through a hook, as inside a checkpoint."""
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _saving_hooks(True) is not None
 
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -71,6 +82,17 @@ def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     return dict(found.values())
 
 
+def children(module: nn.Module) -> list[nn.Module]:
+    """Several times as quick as ``module.children()``. A child with two names comes twice."""
+    return [child for child in module._modules.values() if child is not None]
+
+
+def own_tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """The parameters and buffers of these modules. The public iterators take several times as long."""
+    registries = [registry for module in modules for registry in (module._parameters, module._buffers) if registry]
+    return [tensor for registry in registries for tensor in registry.values() if tensor is not None]
+
+
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
 
@@ -80,4 +102,18 @@ def run_hook_last(module: nn.Module, handle: Any) -> None:
 
 
 def is_loss_module(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.loss._Loss)
+    return isinstance(module, _Loss)
+
+
+def samplers(source: Any) -> Iterator[Any]:
+    """The samplers of a data loader or of its iterator, and those that they wrap."""
+    for name in ("sampler", "batch_sampler", "_index_sampler"):  # the last is where iter(loader) has it
+        if (sampler := getattr(source, name, None)) is not None:
+            yield sampler
+            yield from samplers(sampler)
+
+
+class UnscalesItself:
+    """For an optimizer: `GradScaler.step` leaves ``.grad`` scaled, and sets ``grad_scale`` and ``found_inf`` on it."""
+
+    _step_supports_amp_scaling = True

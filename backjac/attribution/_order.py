@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import data
 
 from backjac._ranks import Ranks
+from backjac._torch import runtime
 from backjac.engine import tensors_in
 from backjac.errors import BatchError, NondeterminismError
 from backjac.operators._data import Data, batches_of
@@ -21,7 +22,7 @@ _RANDOM = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampl
 def in_fixed_order(source: Data, name: str, check_deterministic: bool) -> Iterable[Any]:
     """The batches of the argument ``name``. An iterator stays one, so that nothing of it is stored."""
     batches = source if isinstance(source, Iterator) else batches_of(source)
-    if any(isinstance(each, _RANDOM) or getattr(each, "shuffle", None) is True for each in _samplers(batches)):
+    if any(isinstance(each, _RANDOM) or getattr(each, "shuffle", None) is True for each in runtime.samplers(batches)):
         raise NondeterminismError(
             f"The loader given as {name} shuffles, so nobody could tell which sample a score belongs to. "
             "Make one with shuffle=False, also in a DistributedSampler."
@@ -48,7 +49,7 @@ def joined(parts: Sequence[Tensor], train: Data, ranks: Ranks, device: torch.dev
     scores = concatenated(shards, 1)
     if ranks.size == 1:
         return scores
-    sampler = next((each for each in _samplers(train) if isinstance(each, data.DistributedSampler)), None)
+    sampler = next((each for each in runtime.samplers(train) if isinstance(each, data.DistributedSampler)), None)
     indices = ranks.gather(None if sampler is None else list(sampler)[: 0 if own is None else own.shape[1]])
     if None in indices:
         return scores
@@ -62,13 +63,6 @@ def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
         length = max(part.shape[2] for part in parts)
         parts = [F.pad(part, (0, length - part.shape[2])) if part.shape[2] < length else part for part in parts]
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
-
-
-def _samplers(source: Any) -> Iterator[Any]:
-    for name in ("sampler", "batch_sampler", "_index_sampler"):  # the last is where iter(loader) has it
-        if (sampler := getattr(source, name, None)) is not None:
-            yield sampler
-            yield from _samplers(sampler)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

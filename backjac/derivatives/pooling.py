@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from backjac._memory import empty
+from backjac._torch import kernels
 from backjac.derivatives._spatial import SpatialDerivatives, register_1d_2d_3d
 from backjac.derivatives._stacks import aten, has_channels_last
 from backjac.derivatives.arguments import Argument, saved
@@ -144,5 +145,5 @@ class AdaptiveAvgPoolDerivatives(_Averaging):
             # One pixel has no layout to keep. Channels-last suits the convolutions that come before.
             shares = images.movedim(1, -1) / math.prod(blank.shape[2:])
             return shares.expand(blank.movedim(1, -1).shape).contiguous().movedim(-1, 1)
-        kernel = aten._adaptive_avg_pool3d_backward if self._dims == 3 else aten._adaptive_avg_pool2d_backward
+        kernel = kernels.adaptive_avg_pool3d_backward if self._dims == 3 else kernels.adaptive_avg_pool2d_backward
         return kernel(images, blank)

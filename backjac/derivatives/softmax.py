@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from backjac._torch import kernels
 from backjac.blocks.algebra import widened
-from backjac.derivatives._stacks import aten, by_vector, fusable
+from backjac.derivatives._stacks import by_vector, fusable
 from backjac.derivatives.arguments import Argument, saved
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register
@@ -34,7 +35,7 @@ class SoftmaxDerivatives(_Normalized):
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
         if fusable(mat, self.output):
-            return by_vector(lambda v: aten._softmax_backward_data(v, self.output, self._axis, v.dtype), mat)
+            return by_vector(lambda v: kernels.softmax_backward(v, self.output, self._axis, v.dtype), mat)
         probabilities = self._cached_like(mat, "probabilities", lambda: widened(self.output))
         weighted = mat * probabilities
         return torch.addcmul(weighted, probabilities, self._sum(weighted), value=-1).to(mat.dtype)
@@ -52,7 +53,7 @@ class LogSoftmaxDerivatives(_Normalized):
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
         if fusable(mat, self.output):
-            return by_vector(lambda u: aten._log_softmax_backward_data(u, self.output, self._axis, u.dtype), mat)
+            return by_vector(lambda u: kernels.log_softmax_backward(u, self.output, self._axis, u.dtype), mat)
         return torch.addcmul(mat, self._probabilities(mat), self._sum(widened(mat)), value=-1).to(mat.dtype)
 
     def _probabilities(self, mat: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from backjac._torch import version
+from backjac._torch import foreach, version
 from backjac.errors import UnsupportedError
 
 _SMALL = 2**16  #: up to this many entries, a kernel's launch costs more than its work
@@ -42,7 +42,7 @@ def check_range(results: Sequence[tuple[str, Tensor, Any]], dtype: torch.dtype |
     ]
     if not exposed:
         return
-    peaks = torch._foreach_norm([tensor for _, _, tensor in exposed], math.inf)
+    peaks = foreach.norm([tensor for _, _, tensor in exposed], math.inf)
     for (attribute, parameter, tensor), peak in zip(exposed, read_all(peaks)):
         target = dtype or parameter.dtype
         limits = torch.finfo(target)
@@ -84,7 +84,7 @@ def round_all(values: dict[Tensor, Any], dtype: torch.dtype | None, remember: bo
                 targets.append(rounded)
                 sources.append(value)
     if targets:
-        torch._foreach_copy_(targets, sources)
+        foreach.copy_(targets, sources)
 
 
 def unrounded(value: Any) -> Any:

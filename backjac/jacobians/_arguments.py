@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from backjac._torch import runtime
+
 Model = Callable[..., Any]
 Params = str | Tensor | Iterable[str | Tensor | tuple[str, Tensor]] | Mapping[str, Tensor] | None
 
@@ -28,7 +30,7 @@ def modules_in(*functions: Model) -> list[nn.Module]:
     for module in pending:  # An operator asks before every product, and modules() takes several times as long.
         if module not in found:
             found[module] = None
-            pending += [child for child in module._modules.values() if child is not None]
+            pending += runtime.children(module)
     return list(found)
 
 

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from backjac._buffers import spare_buffers
 from backjac._torch.compiler import Eager
 from backjac._torch.fsdp import refuse_sharded
+from backjac._torch.runtime import own_tensors
 from backjac.engine import Objective, batch_dim_of, map_tensors, recording
 from backjac.errors import BatchError, ModifiedValueError, NondeterminismError
 from backjac.jacobians._arguments import Params, module_of, modules_in, named_parameters
 from backjac.operators._data import call, split
 from backjac.operators._reduction import Forward
-from backjac.operators._snapshot import Parts, own_tensors
+from backjac.operators._snapshot import Parts
 
 
 class _Function(nn.Module):

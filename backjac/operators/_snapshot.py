@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from backjac._torch import flat_copy, version
+from backjac._torch import flat_copy, stored_values, version
 from backjac.engine import without_autocast
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -59,15 +59,9 @@ class Snapshot:
         return [list(map(version, self._versioned)), checksums(large), _projections(large)], bits
 
 
-def own_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
-    """The parameters and buffers of these modules. The public iterators take several times as long."""
-    registries = [registry for module in modules for registry in (module._parameters, module._buffers) if registry]
-    return [tensor for registry in registries for tensor in registry.values() if tensor is not None]
-
-
 def _real_values(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided:
-        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+        tensor = stored_values(tensor)
     return torch.atleast_1d(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)  # type: ignore[no-any-return]
 
 

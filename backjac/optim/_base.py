@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from backjac._torch import foreach
 from backjac.errors import UnsupportedError
 from backjac.optim._checkpoints import copied, first_non_finite, in_distributed_checkpoint, pack, plain, unpack
 
@@ -189,7 +190,7 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     filled = [tensor.detach() for tensor in tensors if tensor.numel() and not tensor.is_meta]
     extremes = [extreme for tensor in filled if tensor.is_cpu for extreme in torch.aminmax(tensor)]
     if others := [tensor for tensor in filled if not tensor.is_cpu]:
-        extremes += torch._foreach_norm(others, math.inf)
+        extremes += foreach.norm(others, math.inf)
     return not extremes or bool(torch.stack([value.to(extremes[-1].device) for value in extremes]).isfinite().all())
 
 

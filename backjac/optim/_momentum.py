@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backjac._torch import foreach
+
 Groups = Mapping[Tensor, dict[str, Any]]  #: the group of each parameter
 
 
@@ -21,23 +23,23 @@ def averaged(
     masses = [decay * state.get("mass", 0.0) + 1 - decay for state, decay in zip(known, decays)]
     means = [state.get("mean", gradient) for state, gradient in zip(known, gradients)]
     weights = [(1 - decay) / mass for decay, mass in zip(decays, masses)]
-    return list(torch._foreach_lerp(means, list(gradients), weights)), masses
+    return list(foreach.lerp(means, list(gradients), weights)), masses
 
 
 def move(groups: Groups, directions: Sequence[Tensor], sizes: Sequence[float]) -> None:
     """Decay each parameter, and add its direction times its size."""
     parameters = [parameter.detach() for parameter in groups]
     if any(group["weight_decay"] for group in groups.values()):
-        torch._foreach_mul_(parameters, [1 - group["lr"] * group["weight_decay"] for group in groups.values()])
-    steps = torch._foreach_mul(list(directions), list(sizes))
-    torch._foreach_add_(parameters, cast(steps, [parameter.dtype for parameter in parameters]))
+        foreach.mul_(parameters, [1 - group["lr"] * group["weight_decay"] for group in groups.values()])
+    steps = foreach.mul(list(directions), list(sizes))
+    foreach.add_(parameters, cast(steps, [parameter.dtype for parameter in parameters]))
 
 
 def cast(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
     """Each tensor in its dtype: itself if it has that already."""
     results = [t if t.dtype == dtype else torch.empty_like(t, dtype=dtype) for t, dtype in zip(tensors, dtypes)]
     if pairs := [(new, old) for new, old in zip(results, tensors) if new is not old]:
-        torch._foreach_copy_([new for new, _ in pairs], [old for _, old in pairs])
+        foreach.copy_([new for new, _ in pairs], [old for _, old in pairs])
     return results
 
 
@@ -48,6 +50,6 @@ def dot(some: Mapping[Tensor, Tensor], every: Mapping[Tensor, Tensor]) -> Tensor
         kinds[value.device, value.dtype].append(key)
     total = like.new_zeros(())
     for keys in kinds.values():
-        products = torch._foreach_mul([some[key] for key in keys], [every[key] for key in keys])
+        products = foreach.mul([some[key] for key in keys], [every[key] for key in keys])
         total = total + torch.cat([product.flatten() for product in products]).sum().to(like)
     return total

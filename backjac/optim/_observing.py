@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from backjac._torch import foreach
+from backjac._torch.runtime import UnscalesItself
 from backjac.blocks.algebra import wide_dtype, widened
 from backjac.engine import Likelihood, Quantity, SampledRoot, without_autocast
 from backjac.errors import NotExtendedError, UnsupportedError
@@ -29,14 +31,11 @@ _UNSEEN = (
 )
 
 
-class ObservingOptimizer(SecondOrderOptimizer):
+class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
     """Watches a model, and adds up what is measured on the backward passes between two steps.
 
     Subclasses say when to measure (`_due`), what (`_quantities`), and how it adds up (`_sums`).
     """
-
-    # With this, GradScaler calls every step, and tells it the scale that the curvature carries.
-    _step_supports_amp_scaling = True
 
     _root = SampledRoot()  # for an optimizer that was pickled without one
 
@@ -202,7 +201,7 @@ class ObservingOptimizer(SecondOrderOptimizer):
         dtypes = [wide_dtype(gradient.dtype) for gradient in gradients.values()]
         gradients = dict(zip(gradients, cast(list(gradients.values()), dtypes)))
         if gradients and (scale := getattr(self, "grad_scale", None)) is not None:
-            gradients = dict(zip(gradients, torch._foreach_div(list(gradients.values()), float(scale))))
+            gradients = dict(zip(gradients, foreach.div(list(gradients.values()), float(scale))))
         if all_finite(gradients.values()):
             return gradients
         if not hasattr(self, "found_inf"):  # under a GradScaler, overflows are routine
@@ -257,7 +256,7 @@ def average_in(state: dict[str, Any], name: str, values: list[Tensor], decay: fl
     """Update the running averages ``state[name]``. The first values are forgotten faster, as they age fastest."""
     count = state[f"{name}_count"] = state.get(f"{name}_count", 0) + 1
     weight = max(1 - decay, 2 / (count + 1))
-    state[name] = list(torch._foreach_lerp(state.get(name, values), values, weight))
+    state[name] = list(foreach.lerp(state.get(name, values), values, weight))
 
 
 def is_due(step: int, period: int) -> bool:

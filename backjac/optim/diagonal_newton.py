@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from backjac._torch import foreach
 from backjac.engine import Likelihood, Quantity, SampledRoot
 from backjac.extensions import DiagHessianMC
 from backjac.optim._base import check_choice, check_count, check_range
@@ -129,15 +130,15 @@ class DiagonalNewton(ObservingOptimizer):
             state.update(mean=mean, mass=mass)
             # Until a parameter has been measured, the model's mean curvature stands in.
             diagonals.append(state["diagonal"][0] if "diagonal" in state else torch.full_like(mean, mean_curvature))
-        thresholds = torch._foreach_clamp_min(diagonals, 0.0)
-        torch._foreach_add_(thresholds, self.damping * mean_curvature)
-        torch._foreach_mul_(thresholds, [group["rho"] for group in groups.values()])
+        thresholds = foreach.clamp_min(diagonals, 0.0)
+        foreach.add_(thresholds, self.damping * mean_curvature)
+        foreach.mul_(thresholds, [group["rho"] for group in groups.values()])
         # m / max(threshold, |m|) is the clipped ratio. The least normal number keeps 0 / 0 from it.
-        torch._foreach_maximum_(thresholds, torch._foreach_abs(means))
-        torch._foreach_clamp_min_(thresholds, [torch.finfo(mean.dtype).tiny for mean in means])
-        directions = torch._foreach_div(means, thresholds)
+        foreach.maximum_(thresholds, foreach.abs(means))
+        foreach.clamp_min_(thresholds, [torch.finfo(mean.dtype).tiny for mean in means])
+        directions = foreach.div(means, thresholds)
         move(groups, directions, [-group["lr"] for group in groups.values()])
-        torch._foreach_trunc_(directions)
-        counts = [count.to(means[0].device) for count in torch._foreach_norm(directions, 1)]
+        foreach.trunc_(directions)
+        counts = [count.to(means[0].device) for count in foreach.norm(directions, 1)]
         fraction = torch.stack(counts).sum() / sum(map(Tensor.numel, gradients))
         self._shared.update(steps=self.steps + 1, accepted=True, clipped=fraction)

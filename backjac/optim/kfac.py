@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from backjac._torch import foreach
 from backjac.engine import ExactRoot, Likelihood, Quantity, SampledRoot
 from backjac.optim import _trust
 from backjac.optim._base import adapt_damping, check_choice, check_count, check_range, reduction_ratio
@@ -276,7 +277,7 @@ class KFAC(ObservingOptimizer):
         means, masses = averaged(self.state, groups, values)
         decays = [group["momentum"] for group in groups.values()]
         weights = [(1 - decay) / (decay * mass + 1 - decay) for decay, mass in zip(decays, masses)]
-        directions, layers, norms = self._natural(dict(zip(groups, torch._foreach_lerp(means, values, weights))))
+        directions, layers, norms = self._natural(dict(zip(groups, foreach.lerp(means, values, weights))))
         *figures, slope = torch.cat([norms.flatten(), slope[None]]).tolist()
         if not math.isfinite(sum(figures) + slope):
             self._warn("the natural gradient is not finite. Raise the damping.")
@@ -290,7 +291,7 @@ class KFAC(ObservingOptimizer):
         multipliers, clip = _trust.bound(self._shared, proposals, slope)
         by_parameter = {p: multiplier for layer, multiplier in zip(layers, multipliers) for p in layer[:2]}
         bounded = list(directions.values())
-        torch._foreach_mul_(bounded, [by_parameter[p] for p in groups])
+        foreach.mul_(bounded, [by_parameter[p] for p in groups])
         for parameter, mean, mass, direction in zip(groups, means, masses, bounded):
             self.state[parameter].update(mean=mean, mass=mass, direction=direction)
         move(groups, bounded, [-clip * group["lr"] for group in groups.values()])

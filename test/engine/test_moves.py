@@ -157,8 +157,8 @@ def test_moves_between_samples_are_refused(move, device):
 
 
 def test_a_buffer_costs_two_calls_for_each_write_whatever_the_batch(device, monkeypatch):
-    calls, call = [], backjac._torch.graph.call
-    monkeypatch.setattr(backjac._torch.graph, "call", lambda node, grads: calls.append(node) or call(node, grads))
+    calls, call = [], backjac._torch.calls.call
+    monkeypatch.setattr(backjac._torch.calls, "call", lambda node, grads: calls.append(node) or call(node, grads))
     model, _ = model_of(into_buffer, device)
     with backjac.extract(BatchL2Grad()):
         model(torch.randn(300, T, 2, dtype=torch.float64, device=device)).sum().backward()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from backjac._memory import room
+from backjac._torch import has_hooks
 from backjac.blocks import Block, Moment, ZeroBlock
 from backjac.engine.backward.known_gradient import KnownGradient
 from backjac.engine.backward.quantity import Reduction
@@ -149,8 +150,7 @@ class GradientHooks:
         """
         if any(owners.ids is not None for owners in self._plan.routing.owners[position].values()):
             return False
-        with self._trace.nodes[position].register_hook(lambda *_: None) as handle:
-            return len(handle.hooks_dict_ref()) == 1
+        return not has_hooks(self._trace.nodes[position])
 
     def _large_weights(self) -> dict[int, int]:
         """The steps whose weight's gradient is worth sparing, each with that slot."""

@@ -78,15 +78,10 @@ def without_listeners() -> Iterator[None]:
 
 
 def _dispatch(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if _state.busy or _torch.in_backward():
+    if _state.busy or _torch.in_backward() or not (call := _torch.read_call(engine, args, kwargs)):
         return engine(*args, **kwargs)
-    roots, grads, retain_graph, create_graph, inputs = args[:5]
-
-    def call(*first: Any) -> Any:
-        return engine(*first, *args[3:], **kwargs)
-
-    backward = Backward(roots, grads, retain_graph, create_graph, inputs, kwargs["accumulate_grad"], call)
-    if inputs and not any(isinstance(each, nn.Parameter) for each in inputs):
+    backward = Backward(*call)
+    if backward.inputs and not any(isinstance(each, nn.Parameter) for each in backward.inputs):
         return backward.run()
     with without_listeners():
         requests = [request for listener in listeners() if (request := listener.request(backward))]

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backjac._torch import call_stacked, can_save, option, saved
+from backjac._torch import call_stacked, can_save, kernels, option, saved
 from backjac.blocks.algebra import widened
-from backjac.derivatives._stacks import aten
 from backjac.engine.graph.operations import Operation, aligned, expanded
 from backjac.engine.graph.rule import Stacks
 from backjac.errors import UnsupportedError
@@ -87,7 +86,7 @@ class Attention(Operation):
             # CUDA's flash kernel, the only one that takes no mask, aligns the last query with the last key.
             queries, keys = scores.shape[2:]
             scores = scores + scores.new_full((queries, keys), -torch.inf).triu(1 if masks else 1 + keys - queries)
-        return aten._safe_softmax(scores, -1).to(key.dtype)  # zeros for a row that is masked throughout
+        return kernels.safe_softmax(scores, -1).to(key.dtype)  # zeros for a row that is masked throughout
 
     @functools.cached_property
     @torch.no_grad()

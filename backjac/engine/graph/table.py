@@ -5,7 +5,6 @@ To teach the engine an operation, add it here. Only the code that recognises a l
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from backjac import derivatives
-from backjac._torch import Node, aligned_edges, kind_of
+from backjac._torch import Node, aligned_edges, kind_of, options_reader
 from backjac.engine.graph import axes, bindings, direct, fused, indexers, jvps, kinds
 from backjac.engine.graph.attention import Attention
 from backjac.engine.graph.bindings import plain, spatial
@@ -30,10 +29,9 @@ def rule_of(kind: str) -> Rule:
 def settings_reader(node: Node) -> Callable[[Node], Hashable] | None:
     """For all nodes of this one's type: what their rule decides by, besides wiring, shapes and dtypes."""
     rule = rule_of(kind_of(node))
-    names = [attribute for name in rule.settings if hasattr(type(node), attribute := f"_saved_{name}")]
-    if not names:
-        return rule.key
-    settings, key = operator.attrgetter(*names), rule.key
+    settings, key = options_reader(node, rule.settings), rule.key
+    if settings is None:
+        return key
     return settings if key is None else lambda node: (settings(node), key(node))
 
 

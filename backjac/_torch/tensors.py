@@ -1,0 +1,30 @@
+"""What PyTorch knows of a tensor beside its values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from backjac._torch.support import private
+
+#: Whether two tensors share their storage.
+is_alias: Callable[[Tensor, Tensor], bool] = private("torch._C._is_alias_of")
+
+#: Whether a tensor hides a stack, as under ``autograd.grad(is_grads_batched=True)``.
+is_batched: Callable[[Tensor], bool] = private("torch._C._functorch.is_legacy_batchedtensor")
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that ``tensor`` is a view of."""
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """The values of a sparse tensor as they are stored, whether it is coalesced or not."""
+    return sparse._values() if sparse.is_sparse else sparse.values()
