@@ -210,14 +210,16 @@ def test_bf16_autocast(device):
     model = backjac.extend(nn.Sequential(nn.Conv1d(2, 4, 3), nn.GELU(), nn.LayerNorm(6), nn.Linear(6, 3)).to(device))
     x = torch.randn(8, 2, 8, device=device)
     expected = loop(model.double()(x.double()).square().sum((1, 2)), model)
-    with torch.autocast(device.type, torch.bfloat16), backjac.extract(BatchGrad(), Variance()):
+    with torch.autocast(device.type, torch.bfloat16):
         shares = model.float()(x).float().square().sum((1, 2))
         rounded = loop(shares, model)
-        shares.sum().backward()
-    for name, p in model.named_parameters():
+        plain = torch.autograd.grad(shares.sum(), list(model.parameters()), retain_graph=True)
+        with backjac.extract(BatchGrad(), Variance()):
+            shares.sum().backward()
+    for (name, p), grad in zip(model.named_parameters(), plain):
         assert p.grad_batch.dtype == p.variance.dtype == p.grad.dtype == torch.float32
         assert (p.grad_batch - expected[name]).norm() < 1.5 * (rounded[name] - expected[name]).norm()
-        close(p.grad_batch.sum(0), p.grad)
+        assert torch.equal(p.grad, grad)
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")

@@ -150,15 +150,16 @@ def test_a_hook_on_a_cast_leaves_grad_to_autograd(view, hook, device):
 
 
 @pytest.mark.parametrize("layer", [nn.Conv1d(2, 4, 3), nn.ConvTranspose1d(2, 4, 3), nn.Linear(8, 4)])
-@pytest.mark.usefixtures("small_weights")
-def test_per_sample_gradients_add_up_to_grad_however_the_kernel_rounds(layer, device, monkeypatch):
+def test_grad_under_autocast_is_autograds_own(layer, device, monkeypatch):
     """Without oneDNN, a CPU's convolution rounds its sum after every sample."""
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    model, x = backjac.extend(layer.to(device)), torch.randn(16, 2, 8, device=device)
-    with torch.autocast(device.type, torch.bfloat16), backjac.extract(BatchGrad()):
-        model(x).float().sin().sum().backward()
-    for parameter in model.parameters():
-        torch.testing.assert_close(parameter.grad_batch.sum(0), parameter.grad)
+    model, x, grads = backjac.extend(layer.to(device)), torch.randn(16, 2, 8, device=device), []
+    for block in backjac.disable(), backjac.extract(BatchGrad()):
+        model.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16), block:
+            model(x).float().sin().sum().backward()
+        grads.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
 
 
 def test_an_overflow_in_half_precision_reaches_grad(device):

@@ -13,11 +13,10 @@ from torch.autograd.graph import GradientEdge
 
 from backjac._memory import room
 from backjac._torch import has_hooks
-from backjac.blocks import Block, Moment, ZeroBlock
+from backjac.blocks import Block, ZeroBlock
 from backjac.engine.backward.known_gradient import KnownGradient
 from backjac.engine.backward.quantity import Reduction
 from backjac.engine.backward.replay import Replay
-from backjac.engine.backward.unrounding import Unrounding
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sweep import Sweep
@@ -62,8 +61,6 @@ class GradientHooks:
             position: slot for position, slot in programs[GradientHooks].items() if self._is_replaceable(position)
         }
         self._known: dict[int, KnownGradient] = {}
-        is_stored = Moment.DENSE in reduction.moments
-        self._unrounding = Unrounding(self._plan, self._sweep.program, self._is_replaceable) if is_stored else None
         self._replay = Replay(self._plan, self._sweep.program, reduction, self._missing)
         self._lock = threading.Lock()  # autograd has one thread per device
 
@@ -94,7 +91,6 @@ class GradientHooks:
         nodes, visit = self._trace.nodes, self._visit
         handles = [nodes[at].register_prehook(functools.partial(visit, at)) for at in self._sweep.program.hooked]
         handles += [nodes[at].register_hook(functools.partial(self._leave, at)) for at in self._weights]
-        handles += self._unrounding.register() if self._unrounding else []
         try:
             result = backward.run()
         finally:
@@ -124,8 +120,6 @@ class GradientHooks:
         for target, block in self._sweep.drain():
             assert isinstance(block, Block)
             self._reduction.add(self._missing.pop(target), block)
-            if self._unrounding:
-                self._unrounding.take(target, block)
         return total
 
     def _leave(self, position: int, *_: Any) -> None:
