@@ -24,6 +24,8 @@ from backjac.blocks.regrouping import Regrouping
 
 AnyBlock = TypeVar("AnyBlock", bound="Block")
 
+_FEW_SAMPLES = 4  # up to so many, some entry of a large parameter is nearly alike in all of them by chance
+
 
 class Block(ABC):
     """``g[v, n, *shape]`` for V ``columns`` and N ``samples``.
@@ -45,7 +47,7 @@ class Block(ABC):
     positions = 1
     may_be_padded = True
     _formed = False  # whether the norms were taken from the values
-    _cancellation: Tensor | None = None  # until it is read: positive where norms from Gram matrices lost their digits
+    _cancellation: Tensor | None = None  # until it is read: positive where norms or variances lost their digits
 
     def __init__(self, columns: int, samples: int, shape: Sequence[int], like: Tensor) -> None:
         self.columns, self.samples = columns, samples
@@ -62,7 +64,9 @@ class Block(ABC):
         """Compute and cache these reductions together, so that their methods cost nothing more."""
         for known in self._moments:
             moments &= ~known
-        if moments is not Moment.NONE:
+        if Moment.VARIANCE in moments:
+            self._prepare_variance(moments & ~Moment.VARIANCE)
+        elif moments is not Moment.NONE:
             self._moments.update(self._reduce(moments))
 
     def yields_total(self, moments: Moment) -> bool:
@@ -89,13 +93,13 @@ class Block(ABC):
         """``[*shape]``: the sum of g² over columns and samples."""
         return self._moment(Moment.SQUARES)
 
+    def variance(self) -> Tensor:
+        """``[*shape]``: the mean over samples of (g - mean(g))², for a block with one column."""
+        return self._checked(Moment.VARIANCE)
+
     def norms(self) -> Tensor:
         """``[V, N]``: the sum of g² over the parameter."""
-        norms = self._moment(Moment.NORMS)
-        if self._cancellation is None:
-            return norms
-        self._settle(not self._cancellation.is_meta and bool((self._cancellation > 0).any()))
-        return self._moments[Moment.NORMS]
+        return self._checked(Moment.NORMS)
 
     def kept(self) -> Block:
         """The same block in the least memory, with its `norms` cached: to hold until the weights of a sum are known."""
@@ -248,6 +252,11 @@ class Block(ABC):
         """The memory of the operands, where that is large."""
         return 0
 
+    @property
+    def _squares_dtype(self) -> torch.dtype:
+        """What the terms of `squares` are rounded to."""
+        return self.dtype
+
     def _fitting(self, elements: int) -> int:
         """How many items of that many elements a tile holds."""
         return cost.items_per_chunk(elements, self._like)
@@ -334,16 +343,58 @@ class Block(ABC):
             self._moments.update(self._reduce(moment))
         return self._moments[moment]
 
+    def _checked(self, moment: Moment) -> Tensor:
+        """A moment that may lose its digits, once it is known to have kept them."""
+        if moment not in self._moments:
+            self._read_check()
+            self.prepare(moment)
+        self._read_check()
+        return self._moments[moment]
+
+    def _read_check(self) -> None:
+        if self._cancellation is not None:
+            self._settle(not self._cancellation.is_meta and bool((self._cancellation > 0).any()))
+
+    def _prepare_variance(self, others: Moment) -> None:
+        """mean(g²) - mean(g)², with a check for entries that have lost more than half of their digits by that."""
+        if not self.shape.numel() or self.samples <= _FEW_SAMPLES:
+            self._moments = self._variance_by_values() | self._moments
+            self.prepare(others)
+            return
+        self.prepare(others | Moment.SQUARES | Moment.TOTAL)
+        total, margin = self.total()[0], torch.finfo(self._squares_dtype).eps ** 0.5
+        centred = self.squares().addcmul(total, total, value=-(1 + margin) / self.samples)
+        check = centred.detach().amin().neg().expand(self.columns, self.samples)
+        self._moments[Moment.VARIANCE] = centred.addcmul_(total, total, value=margin / self.samples).div_(self.samples)
+        self._cancellation = check if self._cancellation is None else self._cancellation.fmax(check)
+
+    def _variance_by_values(self) -> dict[Moment, Tensor]:
+        """The variance and the total, from each value's difference to the first, in which nothing cancels."""
+        sizes, first = (1, self.samples, self.shape.numel()), None
+        running = RunningMoments(Moment.TOTAL | Moment.SQUARES, sizes, self._like, False)
+        for columns, rows, tile in self._tiles(by_column=True):
+            values = widened(tile._flat())
+            first = values[:, :1].clone() if first is None else first
+            running.add(columns, rows, values.sub_(first))
+        gaps, squares = running.results[Moment.TOTAL], running.results[Moment.SQUARES]
+        sums = {
+            Moment.VARIANCE: squares.addcmul_(gaps[0], gaps[0], value=-1 / max(self.samples, 1)).div_(self.samples),
+            Moment.TOTAL: gaps if first is None else gaps.add(first[:, 0], alpha=self.samples),
+        }
+        return {moment: self._unflatten(each).contiguous() for moment, each in sums.items()}
+
     def _take_check(self) -> Tensor | None:
-        """`_cancellation`, for a caller who will discard the norms if it is positive anywhere."""
+        """`_cancellation`, for a caller who will discard the results if it is positive anywhere."""
         check, self._cancellation = self._cancellation, None
         return check
 
     def _settle(self, cancelled: bool) -> None:
-        """Form the norms if `_cancellation` turned out positive anywhere."""
+        """Take norms and variances from the values, if `_cancellation` turned out positive anywhere."""
         self._cancellation = None
-        if cancelled:
+        if cancelled and Moment.NORMS in self._moments:
             self._moments.update(self._reduce_values(Moment.NORMS))
+        if cancelled and Moment.VARIANCE in self._moments:
+            self._moments[Moment.VARIANCE] = self._variance_by_values()[Moment.VARIANCE]
 
     def _clone(self: AnyBlock) -> AnyBlock:
         """A shallow copy that has computed nothing yet."""

@@ -20,6 +20,7 @@ class Moment(enum.Flag):
     SQUARES = enum.auto()
     NORMS = enum.auto()
     KEPT = enum.auto()
+    VARIANCE = enum.auto()
 
     # Both are used many times for each parameter, and those of Flag are slow.
     __hash__ = object.__hash__

@@ -170,6 +170,10 @@ class OuterBlock(Block):
         return self.left.n_bytes + self.right.n_bytes
 
     @property
+    def _squares_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.positions == 1 and self._operand_dtype == torch.bfloat16 else self.dtype
+
+    @property
     def _is_worth_keeping(self) -> bool:
         size = 2 if self._operand_dtype == torch.bfloat16 else self.dtype.itemsize
         return self.columns * self.samples * self.shape.numel() * size <= 2 * self._n_bytes

@@ -52,16 +52,15 @@ class SumGradSquared(Summed):
 
 
 class Variance(Extension):
-    """``variance``, ``[*p.shape]``: mean(g_n²) - mean(g_n)², entry by entry. Biased, and never negative."""
+    """``variance``, ``[*p.shape]``: the mean of (g_n - mean(g_n))², entry by entry. It is biased."""
 
     attribute = "variance"
-    moments = Moment.SQUARES | Moment.TOTAL
+    moments = Moment.VARIANCE | Moment.TOTAL
     _counts_samples = True
 
     @pure
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> tuple[Tensor, Tensor]:
-        total, samples = block.total()[0], block.samples
-        return block.squares().addcmul(total, total, value=-1 / max(samples, 1)).clamp_(min=0).div_(samples), total
+        return block.variance(), block.total()[0]
 
     def result(self, parameter: Tensor, value: tuple[Tensor, Tensor], samples: int) -> Result:
         return Result(value[0], samples, value[1].detach(), True)
