@@ -73,7 +73,7 @@ def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: 
         AssertionError: If a result is wrong.
         BackjacError: If the model is refused.
     """
-    with without_tf32():
+    with without_tf32(runs_model=True):
         return _verify(model, lossfunc, x, y)
 
 

@@ -32,6 +32,7 @@ def test_verify_finds_the_samples_of_a_time_major_input_of_any_length(length):
 def test_verify_turns_tf32_off_and_back_on(request):
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.rnn.fp32_precision = "tf32"
     backends, seen = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn), set()
     model = nn.Linear(3, 2)
     model.register_forward_hook(lambda *_: seen.update(backend.fp32_precision for backend in backends))

@@ -23,6 +23,9 @@ _tracing_state = private("torch._C._get_tracing_state")
 _saving_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
 _Loss = private("torch.nn.modules.loss._Loss")
 
+#: A block in which `torch.backends` may be written, which importing PyTorch's own test helpers forbids.
+thawed_flags = private("torch.backends.__allow_nonbracketed_mutation")
+
 
 def backward_entry() -> Callable[..., Any]:
     """Autograd's engine, or what `route_backward` or another library has put in its place."""

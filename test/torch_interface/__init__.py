@@ -1,0 +1,1 @@
+"""What backjac relies on in PyTorch's private interface. On a new release of torch, read these failures first."""
