@@ -1,6 +1,7 @@
 """What every test shares: the device, a seeded random number generator and quick, repeatable Hypothesis runs."""
 
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -29,6 +30,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
+    if not hasattr(torch.jit, "script") and importlib.util.find_spec("linear_operator"):
+        # laplace-torch imports this package, which scripts two functions. They run as well unscripted.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.jit, "script", lambda function: function, raising=False)
+            importlib.import_module("linear_operator")
 
 
 def pytest_collection_finish():

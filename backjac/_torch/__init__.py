@@ -1,5 +1,6 @@
 """All of PyTorch's private interface that backjac uses. No other package touches it."""
 
+from backjac._torch import probes
 from backjac._torch.calls import call, call_stacked
 from backjac._torch.graph import (
     MEAN,
@@ -60,3 +61,5 @@ __all__ = [
     "stored_values",
     "version",
 ]
+
+probes.check()

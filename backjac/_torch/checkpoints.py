@@ -8,18 +8,25 @@ this thread recomputed last. All of this is PyTorch's private interface.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from backjac._torch.passes import current_task, in_new_task
+from backjac._torch.support import changed, private, relying_on
+from backjac.errors import UnsupportedError
+
 T = TypeVar("T")
 
+_PIECE = "the state of a region of torch.utils.checkpoint"
 _C: Any = torch._C
 
 
@@ -39,13 +46,45 @@ class _Region(threading.local):
 _last = _Region()
 
 
+def slot_of(packed: Any) -> Slot | None:
+    """For a tensor as its node has packed it. None unless a checkpoint did that."""
+    frame = _frame_of(packed.unpack_hook)
+    return None if frame is None else Slot(frame, packed.data, packed.unpack_hook)
+
+
+def is_selective(unpack_hook: Any) -> bool:
+    """A second recomputation is no way to find out: torch 2.11 may hand it the cached result of another operation."""
+    context = _context_of(_frame_of(unpack_hook))
+    return context is not None and isinstance(context, private("torch.utils.checkpoint._CachedTorchDispatchMode"))
+
+
+def _frame_of(unpack_hook: Any) -> Any:
+    if getattr(unpack_hook, "__module__", None) != "torch.utils.checkpoint" or not unpack_hook.__closure__:
+        return None  # the hook of a recomputation has no closure, and hands back what it was given
+    if (frame := _captured(unpack_hook, "frame")) is None:
+        raise changed(_PIECE)
+    return frame
+
+
+def _context_of(frame: Any) -> Any:
+    """The block in which the region is recomputed."""
+    return _captured(getattr(frame, "recompute_fn", None), "recompute_context")
+
+
+def _captured(function: Any, name: str) -> Any:
+    """A variable in the closure of ``function``, or None."""
+    names = function.__code__.co_freevars if isinstance(function, FunctionType) else ()
+    return function.__closure__[names.index(name)].cell_contents if name in names else None
+
+
 def forget() -> None:
     """Free the region that this thread recomputed last."""
     _last.tensors.clear()
 
 
-def tensors_of(slots: Sequence[Slot], in_new_pass: Callable[[Callable[[], Any]], Any]) -> list[Tensor]:
-    """The tensors of one node. ``in_new_pass`` runs a function inside a backward pass of its own."""
+@relying_on(_PIECE)
+def tensors_of(slots: Sequence[Slot]) -> list[Tensor]:
+    """The tensors of one node."""
     running, found = _current_pass(), []
     for slot in slots:
         if (handle := slot.holder.handles.get(running)) is not None:
@@ -53,7 +92,7 @@ def tensors_of(slots: Sequence[Slot], in_new_pass: Callable[[Callable[[], Any]],
             continue
         if slot.holder not in _last.tensors:
             forget()
-            region = in_new_pass(functools.partial(_recomputed, slot))
+            region = in_new_task(functools.partial(_recomputed, slot))
             # A running pass is about to recompute the region itself, and two copies would double its memory.
             wanted = region if running == -1 else [each.holder for each in slots if each.holder in region]
             _last.tensors.update({holder: region[holder] for holder in wanted})
@@ -61,6 +100,7 @@ def tensors_of(slots: Sequence[Slot], in_new_pass: Callable[[Callable[[], Any]],
     return found
 
 
+@relying_on(_PIECE)
 def with_lent(slots: Sequence[Slot], tensors: Sequence[Tensor], work: Callable[[], T]) -> T:
     """Run ``work``, which may read each slot once, as if the current pass had recomputed ``tensors``."""
     key = _current_pass()
@@ -82,6 +122,11 @@ def with_lent(slots: Sequence[Slot], tensors: Sequence[Tensor], work: Callable[[
 def _recomputed(slot: Slot) -> dict[Any, Tensor]:
     """All that the slot's region saved, by placeholder. The current pass is left with no trace of it."""
     key, frame = _current_pass(), slot.frame
+    if isinstance(_context_of(frame), contextlib._GeneratorContextManager):
+        raise UnsupportedError(
+            "This must recompute a checkpointed region whose context can be entered only once. Call checkpoint(...) "
+            "without debug=True, and let a context_fn return instances of a class, not of a @contextmanager."
+        )
     holders = [holder for reference in frame.weak_holders if (holder := reference()) is not None]
     region = {slot.holder: slot.unpack(slot.holder)}
     region |= {each: frame.recomputed[key][handle] for each in holders if (handle := each.handles.get(key)) is not None}
@@ -97,4 +142,4 @@ def _erase(frame: Any, holders: Sequence[Any], key: object) -> None:
 def _current_pass() -> object:
     """What a checkpoint files its recomputed tensors under; -1 outside a backward pass."""
     group = _C._get_graph_exec_group() if hasattr(_C, "_get_graph_exec_group") else None
-    return _C._current_graph_task_id() if group is None else group
+    return current_task() if group is None else group

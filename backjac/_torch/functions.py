@@ -11,42 +11,53 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from backjac._torch.support import private, relying_on
 from backjac.errors import UnsupportedError
 
-_ZEROS = "backjac.zeros"  #: the key in ``node.metadata`` of what autograd passes for outputs that have no gradient
+_FOR_EVERY_SHAPE = {
+    *("add", "sub", "rsub", "mul", "div", "neg", "where", "expand", "expand_as", "item"),
+    *("to", "type_as", "float", "double", "clone", "contiguous", "detach", "dtype", "device", "requires_grad"),
+}
+
+_leaves = private("torch.utils._pytree.tree_leaves")
+_map_only = private("torch.utils._pytree.tree_map_only")
+_without_subclasses = private("torch._C.DisableTorchFunctionSubclass")
 
 
+@relying_on("the node of a custom Function")
 def call_backward(node: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     """One gradient per entry of ``node.next_functions``."""
     try:
         results = _run(node, grads)
     except _ShapeNeeded:
-        node.metadata[_ZEROS] = _from_engine(node, grads)
-        results = _run(node, grads)
+        raise UnsupportedError(
+            f"The backward of {node._forward_cls.__name__} needs the shape of a gradient that is zero, of an output "
+            "that is unused or not differentiable, and only autograd's engine knows that shape. Ignore the gradient of "
+            "such an output, or give an unused scalar the shape [1]."
+        ) from None
     results = results if isinstance(results, (tuple, list)) else (results,)
     needed = (result for result, needs in zip(results, node.needs_input_grad) if needs)
-    return [None if child is None else next(needed) for child, _ in node.next_functions]
+    found = [None if child is None else next(needed) for child, _ in node.next_functions]
+    return [each.as_subclass(Tensor) if isinstance(each, _AnyZeros) else each for each in found]
 
 
 def stashed(node: Any) -> list[Tensor]:
     """The tensors that the forward saved, or set as attributes of its context."""
-    return [leaf for leaf in tree_leaves([node.saved_tensors, vars(node)]) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _leaves([node.saved_tensors, vars(node)]) if isinstance(leaf, Tensor)]
 
 
 def _run(node: Any, grads: Sequence[Tensor | None]) -> Any:
-    arguments, known = [], node.metadata.get(_ZEROS)
-    for output, (grad, meta) in enumerate(zip(grads, node._input_metadata)):
-        if grad is not None:
-            arguments.append(grad.clone())
-        elif meta.shape:
-            arguments.append(torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device))
-        else:  # a scalar, or an output that is not differentiable, whose shape only autograd's engine knows
-            arguments.append(_copied(known[output]) if known else torch.zeros(()).as_subclass(_Unknown))
+    arguments = [_zeros(meta) if grad is None else grad.clone() for grad, meta in zip(grads, node._input_metadata)]
     with _sparing_gradients(node):
         return type(node).apply(_Context(node), *arguments)
+
+
+def _zeros(meta: Any) -> Tensor:
+    """For an output that has no gradient. One that is not differentiable is recorded as a default scalar."""
+    zeros = torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device)
+    is_certain = meta.shape or not zeros.is_cpu or meta.dtype not in (torch.float32, torch.get_default_dtype())
+    return zeros if is_certain else zeros.as_subclass(_AnyZeros)
 
 
 @contextlib.contextmanager
@@ -77,7 +88,7 @@ class _Context:
     """A copy of a node, as its backward sees it."""
 
     def __init__(self, node: Any) -> None:
-        vars(self).update(tree_map_only(Tensor, _copied, dict(vars(node))), _backjac_node=node)
+        vars(self).update(_map_only(Tensor, _copied, dict(vars(node))), _backjac_node=node)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._backjac_node, name)
@@ -101,45 +112,14 @@ class _ShapeNeeded(Exception):
     pass
 
 
-class _Unknown(Tensor):
-    """Most backward methods never look at it."""
+class _AnyZeros(Tensor):
+    """Zeros of a shape that only autograd's engine knows. They take part in whatever holds for every shape."""
 
     @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
-        raise _ShapeNeeded
-
-
-class _Arguments(Exception):
-    pass
-
-
-def _from_engine(node: Any, grads: Sequence[Tensor | None]) -> dict[int, Any]:
-    """Start a backward pass at the node, and stop it as soon as the node is called."""
-
-    def stop(*arguments: Any) -> None:
-        raise _Arguments(*arguments)
-
-    output, grad = next((output, grad) for output, grad in enumerate(grads) if grad is not None)
-    vars(node).update(apply=stop, apply_boxed=lambda arguments: stop(*arguments))
-    try:
-        with _without_prehooks(node):
-            roots = (GradientEdge(node, output),)
-            torch.autograd.graph._engine_run_backward(roots, (torch.zeros_like(grad),), True, False, (), True, True)
-    except _Arguments as given:
-        return {output: zeros for output, zeros in enumerate(given.args) if not node._input_metadata[output].shape}
-    finally:
-        del node.apply, node.apply_boxed
-    raise AssertionError("autograd did not call the node")
-
-
-@contextlib.contextmanager
-def _without_prehooks(node: Any) -> Iterator[None]:
-    handle = node.register_prehook(lambda _: None)
-    hooks = handle.hooks_dict_ref()
-    handle.remove()
-    before = dict(hooks)
-    hooks.clear()
-    try:
-        yield
-    finally:
-        hooks.update(before)
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name.strip("_") not in _FOR_EVERY_SHAPE:
+            raise _ShapeNeeded
+        with _without_subclasses():
+            result = func(*args, **(kwargs or {}))
+            return result.as_subclass(cls) if type(result) is Tensor and not result.dim() else result

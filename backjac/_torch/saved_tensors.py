@@ -7,11 +7,9 @@ import functools
 import re
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from backjac._buffers import spare_buffers
@@ -57,24 +55,12 @@ def _has_hook(node: Node, raw: Any) -> bool:
     if raw is None or (type(raw) is not tuple and raw.unpack_hook is None):
         return False
     hooks = [item.unpack_hook for item in (raw if isinstance(raw, tuple) else [raw]) if item and item.unpack_hook]
-    if any(map(_is_selective, hooks)):
+    if any(map(checkpoints.is_selective, hooks)):
         raise UnsupportedError(
             f"{kind_of(node)} ran under selective checkpointing, which can recompute its region only once, and this "
             "may need it again. Call checkpoint(..., use_reentrant=False) without context_fn."
         )
     return bool(hooks)
-
-
-def _is_selective(unpack_hook: Any) -> bool:
-    """A second recomputation is no way to find out: torch 2.11 may hand it the cached result of another operation."""
-    recompute = getattr(_captured(unpack_hook, "frame"), "recompute_fn", None)
-    return isinstance(_captured(recompute, "recompute_context"), torch.utils.checkpoint._CachedTorchDispatchMode)
-
-
-def _captured(function: Any, name: str) -> Any:
-    """A variable in the closure of ``function``, or None."""
-    names = function.__code__.co_freevars if isinstance(function, FunctionType) else ()
-    return function.__closure__[names.index(name)].cell_contents if name in names else None
 
 
 def _read(node: Node, name: str) -> Any:
@@ -108,17 +94,12 @@ def with_saved_tensors(node: Node, work: Callable[[], T]) -> T:
     with INTACT:
         packed = [getattr(node, name) for name, _ in _tensor_names(node).values()]
     items = [item for raw in packed for item in (raw if type(raw) is tuple else [raw]) if item]
-    frames = [(_captured(item.unpack_hook, "frame"), item) for item in items]
-    slots = [checkpoints.Slot(frame, item.data, item.unpack_hook) for frame, item in frames if _is_region(frame)]
+    slots = [slot for slot in map(checkpoints.slot_of, items) if slot]
     with _sparing_buffers():
         if not slots:
             return in_own_task(work)
-        tensors = checkpoints.tensors_of(slots, in_new_task)
+        tensors = checkpoints.tensors_of(slots)
         return in_new_task(functools.partial(checkpoints.with_lent, slots, tensors, work))
-
-
-def _is_region(frame: Any) -> bool:
-    return isinstance(frame, torch.utils.checkpoint._CheckpointFrame)
 
 
 def stored_tensors(node: Node) -> list[Tensor]:

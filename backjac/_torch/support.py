@@ -38,6 +38,7 @@ def relying_on(piece: str) -> Iterator[None]:
         yield
     except (AttributeError, LookupError, TypeError) as error:
         *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-        if innermost.f_globals.get("__package__") == __package__:
+        is_forwarding = innermost.f_code.co_name.startswith("__")  # a stand-in's method, which the user's code called
+        if innermost.f_globals.get("__package__") == __package__ and not is_forwarding:
             raise changed(piece) from error
         raise

@@ -128,7 +128,7 @@ def test_parameters_are_named_as_pytorch_names_them():
         model,
         Renaming(model),
         nn.Sequential(shared, Hiding(model)),
-        torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))),
+        *([torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)))] if hasattr(torch.jit, "script") else []),
     ):
         found = [(name, id(parameter)) for name, parameter in named_parameters(each).items()]
         assert found == [(name, id(parameter)) for name, parameter in each.named_parameters()]

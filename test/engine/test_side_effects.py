@@ -86,18 +86,31 @@ def test_a_function_whose_saved_tensors_can_be_read_only_once_is_refused(device)
     loss.backward()
 
 
-def test_outputs_without_a_gradient_get_what_autograd_gives_them(device):
-    def forward(ctx, x):
-        ctx.mark_non_differentiable(sign := x.sign()[:, :2])
-        ctx.save_for_backward(x)
-        return x * x, sign, "a label", x.sum()
+def with_further_outputs(ctx, x):
+    ctx.mark_non_differentiable(sign := x.sign())
+    ctx.save_for_backward(x)
+    return x * x, sign, "a label", x.sum()
 
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_outputs_without_a_gradient_get_zeros(dtype, device):
     def backward(ctx, grad, of_sign, of_label, of_sum):
-        assert of_sum.dtype == grad.dtype and of_label is None
-        return of_sign.shape[1] * ctx.saved_tensors[0] * grad + of_sum
+        assert of_sum.dtype == grad.dtype
+        return 2 * ctx.saved_tensors[0] * grad + of_sign * grad - (of_sum / 2).expand_as(grad)
 
-    x = torch.randn(5, 3, dtype=torch.float64, device=device)
-    close(backjac.input_jacobian(layer_of(forward, backward), x, mode="reverse"), torch.diag_embed(2 * x))
+    x, layer = torch.randn(5, 3, dtype=dtype, device=device), layer_of(with_further_outputs, backward)
+    close(backjac.input_jacobian(layer, x, mode="reverse"), torch.diag_embed(2 * x))
+
+
+def test_a_backward_that_reads_the_shape_of_such_zeros_is_refused_and_left_as_it_was(device):
+    layer = layer_of(with_further_outputs, lambda ctx, grad, of_sign, *_: (2 * of_sign).shape[1] * grad)
+    x, calls = torch.randn(5, 3, device=device, requires_grad=True), []
+    output = layer(x)
+    output.grad_fn.register_prehook(calls.append)
+    with pytest.raises(UnsupportedError, match="Custom needs the shape"):
+        backjac.jacobian(output, x)
+    assert not calls and not vars(output.grad_fn)
+    assert torch.autograd.grad(output.sum(), x)[0].eq(3).all() and len(calls) == 1
 
 
 def test_a_stashed_slope_draws_a_warning(device):

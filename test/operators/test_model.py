@@ -176,12 +176,14 @@ def test_autocast_counts_only_when_the_operator_is_built(kind, case):
     assert not torch.equal(mixed @ vector, plain @ vector)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_compiled_model(case):
     operator = GGN(torch.compile(case.model, backend="aot_eager"), case.loss, (case.x, case.y))
     dense.close(dense.matrix(operator), dense.ggn(case))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_model(case):
     operator = GGN(torch.jit.script(case.model), case.loss, (case.x, case.y))
