@@ -3,5 +3,6 @@
 from backjac.operators.approximations import Diagonal, Kronecker
 from backjac.operators.base import Operator
 from backjac.operators.curvature import GGN, Fisher, Hessian
+from backjac.operators.stored import StoredSum
 
-__all__ = ["GGN", "Diagonal", "Fisher", "Hessian", "Kronecker", "Operator"]
+__all__ = ["GGN", "Diagonal", "Fisher", "Hessian", "Kronecker", "Operator", "StoredSum"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -39,6 +40,17 @@ def dampings_of(damping: Damping, count: int) -> list[float]:
     if not all(not isinstance(number, complex) and 0 <= number < math.inf for number in numbers):
         raise ValueError(f"damping must be finite and not negative, but got {damping!r}.")
     return [float(number) for number in numbers] * (count // len(numbers))
+
+
+def as_weight(number: float | Tensor) -> float:
+    """What an operator is multiplied by."""
+    if isinstance(number, Tensor) and number.requires_grad and torch.is_grad_enabled():
+        raise TypeError("An operator is a constant, so its weight would get no gradient. Write weight * (op @ v).")
+    if not (isinstance(number, Real) or (isinstance(number, Tensor) and number.numel() == 1)):
+        raise TypeError(f"An operator is scaled by one number, but got {type(number).__name__}. For products use @.")
+    if not math.isfinite(number):
+        raise ValueError(f"An operator must be scaled by a finite number, but got {number!r}.")
+    return float(number)
 
 
 def check_solver_options(method: str, options: Mapping[str, Any]) -> None:

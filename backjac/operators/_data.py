@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
-
-from backjac.errors import AmbiguityWarning
 
 Data = tuple[Any, Any] | Mapping[str, Any] | Iterable[Any]
 
@@ -44,17 +41,9 @@ def call(model: Callable[..., Any], x: Any) -> Any:
 
 def _are_batches(first: Any, second: Any) -> bool:
     """Whether a list of these is two batches. It may also be ``[x, y]``, which is how a DataLoader yields one."""
-    if not (isinstance(first, Mapping) and isinstance(second, Mapping)):
-        return _is_pair(first) and _is_pair(second)
-    if (shared := set(first) & set(second)) and set(first) != set(second):
-        warnings.warn(
-            f"data is a list of two dicts that share only some keys, such as {shared.pop()!r}, and is taken for one "
-            "batch. Pass the tuple (x, y) to say so, or iter(data) if it is two batches.",
-            AmbiguityWarning,
-            stacklevel=2,
-        )
-        return False
-    return bool(shared)
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return not first.keys().isdisjoint(second)
+    return _is_pair(first) and _is_pair(second)
 
 
 def _is_pair(item: Any) -> bool:

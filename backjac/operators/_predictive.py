@@ -17,6 +17,7 @@ from backjac.blocks import KroneckerProduct
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.blocks.quadratic import add_quadratic_forms
 from backjac.engine import SampleJacobian, batch_dim_of, map_tensors, recording
+from backjac.errors import NondeterminismError
 from backjac.jacobians._arguments import Params, module_of, modules_in
 from backjac.jacobians._columns import Sweeps
 from backjac.jacobians._forward import ModelCall, chosen_parameters
@@ -44,7 +45,13 @@ class Prediction(NamedTuple):
 
 @contextlib.contextmanager
 def predicted(
-    model: Callable[..., Any], x: Any, params: Params, shapes: Mapping[str, torch.Size], diagonal: bool, like: Tensor
+    model: Callable[..., Any],
+    x: Any,
+    params: Params,
+    shapes: Mapping[str, torch.Size],
+    diagonal: bool,
+    like: Tensor,
+    checks: bool,
 ) -> Iterator[Prediction]:
     """Run the model, and leave it as it was. Its Jacobian is by ``params``, or by those named in ``shapes``."""
     if not callable(model) or isinstance(model, type):
@@ -66,6 +73,13 @@ def predicted(
         recording(module),
         unpacked.by_parameters(dict(zip(shapes, parameters.values())), sweeps) as (output, jacobian),
     ):
+        if checks:
+            with unpacked.made(x) as again:
+                if (again.output - output).norm() > torch.finfo(output.dtype).eps ** (2 / 3) * output.norm():
+                    raise NondeterminismError(
+                        "The model gives other outputs when it is run again on the same batch, as with dropout. Call "
+                        "model.eval(), or pass check_deterministic=False to accept one random draw."
+                    )
         shape = [len(output), *[output.shape[1:].numel()] * (1 if diagonal else 2)]
         remedy = "Pass diagonal=True, or fewer samples at a time."
         require_room(torch.Size(shape).numel() * like.element_size(), like.device, f"A variance of {shape}", remedy)

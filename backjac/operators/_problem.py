@@ -94,6 +94,11 @@ class Problem:
             self._survey()
             self._state, self.epoch = Snapshot(self.model.parts(self._watched)), self.epoch + 1
 
+    @property
+    def fingerprint(self) -> tuple[float, ...]:
+        """The batches' losses. Unlike `epoch`, it stays if only something changes that they do not read."""
+        return tuple(self._losses)
+
     def visit(self, visit: Visit, description: str | None) -> None:
         """One pass over this rank's batches, with a progress bar if it has a description. `refresh` comes first."""
         losses = []

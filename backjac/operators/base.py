@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -12,20 +15,23 @@ from torch import Tensor
 from backjac._memory import empty, require_room, working_bytes
 from backjac._optional import require
 from backjac.blocks.cost import PANEL_CHUNKS, slices
-from backjac.engine import without_autocast
+from backjac.engine import tensors_in, without_autocast
 from backjac.jacobians._arguments import Params
+from backjac.linalg import quadrature
 from backjac.losses.hessians import random_signs
 from backjac.operators._arguments import (
     Damping,
     as_tensor,
+    as_weight,
     check_count,
     check_generator,
     check_solver_options,
     dampings_of,
 )
-from backjac.operators._lanczos import quadrature
+from backjac.operators._linear import Symmetric
 from backjac.operators._predictive import Prediction, predicted
 
+Vector = Tensor | Sequence[Tensor]
 Stacks = list[Tensor]  #: ``[V, *p.shape]`` for each parameter
 
 
@@ -33,8 +39,8 @@ class Operator(ABC):
     """A symmetric ``[P, P]`` matrix over parameters, which are flattened row by row and put one after another.
 
     A vector is a flat tensor ``[P]``, a matrix ``[P, K]`` of K columns, or a list with a tensor in the shape of each
-    parameter. Results have the form of the argument and the operator's dtype, and but for `logdet` are not
-    differentiable.
+    parameter. Results have the form of the argument and the operator's dtype. They are differentiable in the
+    vector, while the matrix counts as a constant. ``a + b``, ``a - b``, ``0.5 * a`` and ``sum(ops)`` are operators.
 
     Attributes:
         shapes: The shape of each parameter by its name, in the order of the vectors.
@@ -42,6 +48,9 @@ class Operator(ABC):
         dtype: The widest among the parameters', and at least float32.
         device: Where flat results are: with the first parameter.
     """
+
+    __array_ufunc__ = None  # NumPy leaves `number * operator` to this class
+    _parameters: Sequence[Tensor] = ()  # of an operator that follows a model
 
     def _describe(self, shapes: Mapping[str, Sequence[int]], tensors: Sequence[Tensor]) -> None:
         """Set the attributes, given a tensor on each parameter's device and in its dtype."""
@@ -57,23 +66,55 @@ class Operator(ABC):
     def __matmul__(self, vector: Tensor) -> Tensor: ...
     @overload
     def __matmul__(self, vector: Sequence[Tensor]) -> list[Tensor]: ...
-    @torch.no_grad()
-    @without_autocast()
-    def __matmul__(self, vector: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
+    def __matmul__(self, vector: Vector) -> Tensor | list[Tensor]:
         """The product with a vector, or with each column of a matrix."""
-        return self._like(vector, self._multiply(self._stacks(vector)))
+        return self._mapped(vector, self._multiply)
+
+    @overload
+    def __rmatmul__(self, vector: Tensor) -> Tensor: ...
+    @overload
+    def __rmatmul__(self, vector: Sequence[Tensor]) -> list[Tensor]: ...
+    def __rmatmul__(self, vector: Vector) -> Tensor | list[Tensor]:
+        """The product with a vector, or with each row of a matrix ``[K, P]``."""
+        return (self @ vector.mT).mT if isinstance(vector, Tensor) and vector.dim() == 2 else self @ vector
+
+    def __add__(self, other: Operator | Literal[0]) -> Operator:
+        if isinstance(other, Real) and other == 0:  # where sum() starts
+            return self * 1
+        if not isinstance(other, Operator):
+            raise TypeError(
+                f"Only an operator can be added to an operator, but got {type(other).__name__}. For A + δI, pass "
+                "damping=δ to solve and the other methods."
+            )
+        self._require_same_parameters(other)
+        return self._plus(other)
+
+    __radd__ = __add__
+
+    def __mul__(self, number: float | Tensor) -> Operator:
+        return self._times(as_weight(number))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, number: float | Tensor) -> Operator:
+        return self * (1 / as_weight(number))
+
+    def __neg__(self) -> Operator:
+        return self * -1
+
+    def __sub__(self, other: Operator) -> Operator:
+        return self + -other
 
     @overload
     def solve(self, vector: Tensor, damping: Damping = 0.0, **options: Any) -> Tensor: ...
     @overload
     def solve(self, vector: Sequence[Tensor], damping: Damping = 0.0, **options: Any) -> list[Tensor]: ...
-    @torch.no_grad()
-    @without_autocast()
-    def solve(self, vector: Tensor | Sequence[Tensor], damping: Damping = 0.0, **options: Any) -> Tensor | list[Tensor]:
-        """x with ``(A + damping I) x = vector``.
+    def solve(self, vector: Vector, damping: Damping = 0.0, **options: Any) -> Tensor | list[Tensor]:
+        """x with ``(A + damping I) x = vector``. It is differentiable in the vector, and in a tensor ``damping``.
 
         `Kronecker` and `Diagonal` solve exactly. The others run conjugate gradients, go on with MINRES if the matrix
-        proves indefinite, and give a `ConvergenceWarning` unless the true residual meets the tolerance.
+        proves indefinite, and give a `ConvergenceWarning` unless the true residual meets the tolerance. Far from it,
+        that is an `UnsupportedError`, unless you have set ``max_iter``.
 
         Args:
             vector: The right-hand side, or a matrix of them.
@@ -83,7 +124,12 @@ class Operator(ABC):
                 or a `Diagonal`.
         """
         check_solver_options("solve", options)
-        return self._like(vector, self._solve(self._stacks(vector), self._dampings(damping), **options))
+        solve = functools.partial(self._solve, dampings=self._dampings(damping), **options)
+        if not tensors_in(damping):
+            return self._mapped(vector, solve)
+        if isinstance(vector, Tensor):
+            return self._mapped(vector, solve, self._shifts(as_tensor(damping)))
+        return self.unflatten(self.solve(self.flatten(vector), damping, **options))
 
     @abstractmethod
     def diagonal(self) -> Tensor:
@@ -113,6 +159,7 @@ class Operator(ABC):
         """
         if not isinstance(k, int) or not 1 <= k <= self.shape[0]:
             raise ValueError(f"k must be an integer from 1 to {self.shape[0]}, but got {k!r}.")
+        self._refresh()
         return self._eigenpairs(k, largest)
 
     @torch.no_grad()
@@ -176,6 +223,7 @@ class Operator(ABC):
         dampings, size = self._dampings(damping), self.shape[0]
         require_room(2 * n * size * self.dtype.itemsize, self.device, f"{n} draws", "Ask for fewer at a time.")
         noise = torch.randn(n, size, dtype=self.dtype, device=self.device, generator=self._generator(generator))
+        self._refresh()
         return self._inverse_root(noise, dampings)
 
     def predictive_variance(
@@ -186,6 +234,7 @@ class Operator(ABC):
         *,
         diagonal: bool = False,
         params: Params = None,
+        check_deterministic: bool = True,
         **options: Any,
     ) -> Tensor:
         """``J (A + damping I)⁻¹ Jᵀ`` for each sample: the covariance of its outputs under a Laplace posterior.
@@ -199,6 +248,7 @@ class Operator(ABC):
             damping: As for `solve`: the precision of the prior.
             diagonal: Give the variances alone.
             params: The parameters in the order of `shapes`, if they cannot be found by name.
+            check_deterministic: False accepts dropout, and gives the variance under one random draw.
             **options: Those of `solve`.
 
         Returns:
@@ -207,7 +257,7 @@ class Operator(ABC):
         check_solver_options("predictive_variance", options)
         dampings, like = self._dampings(damping), torch.empty(0, dtype=self.dtype, device=self.device)
         self._refresh()  # before the model gets copies of its buffers
-        with predicted(model, x, params, self.shapes, diagonal, like) as prediction:
+        with predicted(model, x, params, self.shapes, diagonal, like, check_deterministic) as prediction:
             self._fill_variance(prediction, dampings, **options)
         return prediction.variance
 
@@ -225,16 +275,27 @@ class Operator(ABC):
 
     def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         """``[P]``, from a tensor for each parameter."""
-        return self._joined([stack.detach() for stack in self._stacks(tensors)])[0]
+        return torch.cat([stack[0].flatten().to(self.device) for stack in self._stacks(tensors)])
 
     def unflatten(self, vector: Tensor) -> list[Tensor]:
         """A tensor for each parameter, from ``[P]``. From ``[P, K]``, each is ``[K, *p.shape]``."""
         return [stack if vector.dim() == 2 else stack[0] for stack in self._stacks(vector)]
 
-    # What the two kinds of operator define. A damping is a number for each parameter here.
+    # What the kinds of operator define. A damping is a number for each parameter here.
 
     @abstractmethod
-    def _multiply(self, stacks: Stacks) -> Stacks: ...
+    def _refresh(self) -> Hashable:
+        """Catch up with changes to the model. The result is another one if the matrix is. The others come after it."""
+
+    @abstractmethod
+    def _apply(self, stacks: Stacks, description: str | None = None, for_inverse: bool = False) -> Stacks:
+        """The product, with a progress bar if it has a description, and without TF32 ``for_inverse``."""
+
+    @abstractmethod
+    def _plus(self, other: Operator) -> Operator: ...
+
+    @abstractmethod
+    def _times(self, weight: float) -> Operator: ...
 
     @abstractmethod
     def _solve(self, stacks: Stacks, dampings: list[float], **options: Any) -> Stacks: ...
@@ -256,12 +317,12 @@ class Operator(ABC):
     def _estimated_trace(self, samples: int, generator: torch.Generator | None) -> Tensor:
         return self.trace()
 
-    def _refresh(self) -> None:  # noqa: B027
-        """Catch up with changes to the model."""
+    def _multiply(self, stacks: Stacks) -> Stacks:
+        return self._apply(stacks)
 
     def _row_products(self, description: str) -> Callable[[Tensor], Tensor]:
         """``[K, P] -> [K, P]``, for an iteration."""
-        return lambda rows: self._joined(self._multiply(self._split(rows)))
+        return lambda rows: self._joined(self._apply(self._split(rows)))
 
     # Random vectors.
 
@@ -284,18 +345,43 @@ class Operator(ABC):
     def _dampings(self, damping: Damping) -> list[float]:
         return dampings_of(damping, len(self.shapes))
 
+    def _shifts(self, dampings: Tensor) -> Tensor:
+        """``[P]``: what is added to the diagonal, from one damping or one for each parameter."""
+        dampings = dampings.to(self.device, self.dtype)
+        if len(dampings) == 1:
+            return dampings.expand(self.shape[0])
+        return dampings.repeat_interleave(torch.tensor(self._sizes, device=self.device))
+
+    def _require_same_parameters(self, other: Operator) -> None:
+        """By names and shapes, so a copy of the model will do. Where the names are mere positions, by identity."""
+        pairs = list(itertools.zip_longest(*([(n, list(s)) for n, s in each.shapes.items()] for each in (self, other))))
+        if self._parameters and other._parameters:
+            if list(map(id, self._parameters)) == list(map(id, other._parameters)):
+                return
+            pairs += [("some tensors", "others")] if any(name.isdigit() for name in self.shapes) else []
+        for mine, theirs in [*pairs, *zip(self._devices, other._devices)]:
+            if mine != theirs:
+                raise ValueError(
+                    f"Operators can be added only if they are over the same parameters, but one has {mine} where the "
+                    f"other has {theirs}. Build both from the same model, on one device, with the same params=."
+                )
+
     def _require(self, conditions: Sequence[Tensor], otherwise: str, dampings: list[float]) -> None:
         holding = torch.stack([each.to(self.device) for each in conditions]).tolist()
         for name, holds, damping in zip(self.shapes, holding, dampings):
             if not holds:
                 raise ValueError(f"The block of '{name}' is {otherwise} at damping={damping}. Pass a larger damping.")
 
-    def _stacks(self, vector: Tensor | Sequence[Tensor]) -> Stacks:
+    def _rows(self, vector: Tensor) -> Tensor:
+        """``[V, P]``, from a vector or from columns."""
+        if vector.dim() not in (1, 2) or len(vector) != self.shape[0] or not vector.numel():
+            size = self.shape[0]
+            raise ValueError(f"Expected a vector [{size}] or a matrix [{size}, K], but got {list(vector.shape)}.")
+        return _real(vector[None] if vector.dim() == 1 else vector.mT).to(self.device, self.dtype)
+
+    def _stacks(self, vector: Vector) -> Stacks:
         if isinstance(vector, Tensor):
-            if vector.dim() not in (1, 2) or len(vector) != self.shape[0] or not vector.numel():
-                size = self.shape[0]
-                raise ValueError(f"Expected a vector [{size}] or a matrix [{size}, K], but got {list(vector.shape)}.")
-            return self._split(vector[None] if vector.dim() == 1 else vector.mT.contiguous())
+            return self._split(self._rows(vector).contiguous())
         if not isinstance(vector, Sequence) or not all(isinstance(part, Tensor) for part in vector):
             raise TypeError("Expected a tensor, or a list with a tensor for each parameter. For NumPy use to_scipy().")
         if len(vector) != len(self.shapes):
@@ -305,10 +391,16 @@ class Operator(ABC):
                 raise ValueError(f"Parameter '{name}' has shape {list(shape)}, but its tensor has {list(part.shape)}.")
         return self._placed([part.unsqueeze(0) for part in vector])
 
-    def _like(self, vector: Tensor | Sequence[Tensor], stacks: Stacks) -> Tensor | list[Tensor]:
+    def _mapped(
+        self, vector: Vector, linear: Callable[[Stacks], Stacks], shift: Tensor | None = None
+    ) -> Tensor | list[Tensor]:
+        """A symmetric map of stacks, for a vector in any form, and recorded by autograd."""
         if not isinstance(vector, Tensor):
-            return [(stack if stack.dtype == self.dtype else stack.to(self.dtype))[0].contiguous() for stack in stacks]
-        return self._joined(stacks)[0] if vector.dim() == 1 else self._joined(stacks).mT
+            of_stacks = Symmetric(lambda stacks: self._placed(linear(stacks)), self._refresh)
+            return [stack[0].contiguous() for stack in of_stacks(self._stacks(vector))]
+        of_rows = Symmetric(lambda rows: [self._joined(linear(self._split(rows[0].contiguous())))], self._refresh)
+        (rows,) = of_rows([self._rows(vector)], shift)
+        return rows[0] if vector.dim() == 1 else rows.mT
 
     def _split(self, rows: Tensor) -> Stacks:
         """From ``[V, P]``."""
@@ -325,6 +417,10 @@ class Operator(ABC):
     def _placed(self, stacks: Stacks) -> Stacks:
         if all(stack.dtype == self.dtype and stack.device == device for stack, device in zip(stacks, self._devices)):
             return stacks
-        if any(stack.is_complex() for stack in stacks):
-            raise TypeError("The vector is complex, and the operator real. Pass its real and imaginary parts in turn.")
-        return [stack.to(device, self.dtype) for stack, device in zip(stacks, self._devices)]
+        return [_real(stack).to(device, self.dtype) for stack, device in zip(stacks, self._devices)]
+
+
+def _real(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        raise TypeError("The vector is complex, and the operator real. Pass its real and imaginary parts in turn.")
+    return tensor

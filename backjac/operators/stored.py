@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
+from backjac._tf32 import without_tf32
 from backjac.blocks.kronecker_product import KroneckerProduct, decomposed_together
 from backjac.engine import without_autocast
 from backjac.errors import NonFiniteError
 from backjac.operators._predictive import Prediction, from_factors
 from backjac.operators.base import Operator, Stacks
+from backjac.operators.iterative import AFFORDABLE_COLUMNS
+from backjac.operators.sums import Sum
 
 _VERSION = 1
 _KEYS = "factors", "bases", "spectrum", "corrected"
@@ -21,6 +26,8 @@ Self = TypeVar("Self", bound="Stored")
 
 class Stored(Operator):
     """Computed once, for the parameters at that time. It holds on to neither the model nor the data."""
+
+    _loads = 0
 
     def _store(self, shapes: Mapping[str, Sequence[int]], products: Sequence[KroneckerProduct]) -> None:
         for (name, shape), product in zip(shapes.items(), products, strict=True):
@@ -47,30 +54,40 @@ class Stored(Operator):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the values of a `state_dict` for the same parameters, on this operator's devices and in its dtype."""
-        other = self.from_state_dict(state)
-        if list(other.shapes.items()) != list(self.shapes.items()):
-            raise ValueError("The state belongs to parameters of other names or shapes. Use from_state_dict.")
-        pairs = zip(state["blocks"], self._products)
-        self._store(self.shapes, [_restored(block, old.factors[0]) for block, old in pairs])
+        likes = [product.factors[0] for product in self._products]
+        self._products = _loaded(type(self), state, self.shapes, likes)._products
+        self._loads += 1
 
     @classmethod
     def from_state_dict(cls: type[Self], state: Mapping[str, Any]) -> Self:
         """The operator of a `state_dict`, where its tensors are. It needs no model, and computes nothing."""
-        if not isinstance(state, Mapping):
-            raise TypeError(
-                f"state must be what state_dict() returned, but got {state!r}. Open a file with torch.load."
-            )
-        if (found := (state.get("operator"), state.get("version"))) != (cls.__name__, _VERSION):
-            raise ValueError(
-                f"Expected the state of a {cls.__name__}, version {_VERSION}, but got {found[0]}, version {found[1]}. "
-                "Load it with the class and the release of backjac that saved it."
-            )
+        _check_state(state, cls)
+        return cls._of(state["shapes"], [_restored(block, block["factors"][0]) for block in state["blocks"]])
+
+    @classmethod
+    def _of(cls: type[Self], shapes: Mapping[str, Sequence[int]], products: Sequence[KroneckerProduct]) -> Self:
         operator = cls.__new__(cls)
-        operator._store(state["shapes"], [_restored(block, block["factors"][0]) for block in state["blocks"]])
+        operator._store(shapes, products)
         return operator
 
-    def _multiply(self, stacks: Stacks) -> Stacks:
-        return [product.multiply(stack) for product, stack in zip(self._products, stacks)]
+    def _refresh(self) -> int:
+        return self._loads
+
+    def _apply(self, stacks: Stacks, description: str | None = None, for_inverse: bool = False) -> Stacks:
+        with without_tf32() if for_inverse else contextlib.nullcontext():
+            return [product.multiply(stack) for product, stack in zip(self._products, stacks)]
+
+    def _plus(self, other: Operator) -> Operator:
+        if not isinstance(other, Stored):
+            return other._plus(self) if isinstance(other, StoredSum) else Sum([(1.0, self), (1.0, other)])
+        pairs = list(zip(self._products, other._products))
+        if not all(len(p.factors) == p.factors[0].dim() == 1 for pair in pairs for p in pair):
+            return StoredSum([self, other])
+        return self._of(self.shapes, [KroneckerProduct([a.diagonal() + b.diagonal()]) for a, b in pairs])
+
+    def _times(self, weight: float) -> Stored:
+        products = self._decomposed() if weight < 0 else self._products  # a decomposition takes factors to be positive
+        return self._of(self.shapes, [_scaled(product, weight) for product in products])
 
     def _solve(self, stacks: Stacks, dampings: list[float], **options: Any) -> Stacks:
         products = self._decomposed()
@@ -108,6 +125,92 @@ class Stored(Operator):
         spectra = [product.eigenvalues() + damping for product, damping in zip(self._decomposed(), dampings)]
         self._require([(spectrum > 0).all() for spectrum in spectra], "singular or indefinite", dampings)
         return [(product, spectrum.reciprocal_()) for product, spectrum in zip(self._products, spectra)]
+
+
+class StoredSum(Sum):
+    """A sum of `Kronecker` and `Diagonal` operators, which ``+`` gives unless all are diagonal.
+
+    It keeps the terms, since their sum is no Kronecker product, and solves by iteration. `eigenvalues` and `logdet`
+    build each parameter's block, which may have up to 4096 rows.
+    """
+
+    def __init__(self, terms: Sequence[Stored]) -> None:
+        super().__init__([(1.0, term) for term in terms])
+
+    @property
+    def _stored(self) -> list[Stored]:
+        return [term for _, term in self._terms if isinstance(term, Stored)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The states of the terms, in a form that ``torch.load(..., weights_only=True)`` reads."""
+        states = [{**term.state_dict(), "operator": Stored.__name__} for term in self._stored]
+        return {"version": _VERSION, "operator": type(self).__name__, "terms": states}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the terms of a `state_dict` for the same parameters, on this operator's devices and in its dtype."""
+        _check_state(state, type(self))
+        likes = [torch.empty(0, dtype=self.dtype, device=device) for device in self._devices]
+        self._terms = [(1.0, _loaded(Stored, term, self.shapes, likes)) for term in state["terms"]]
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> StoredSum:
+        """The operator of a `state_dict`, where its tensors are. It needs no model, and computes nothing."""
+        _check_state(state, cls)
+        return cls([Stored.from_state_dict(term) for term in state["terms"]])
+
+    def _refresh(self) -> Hashable:
+        return tuple(self._stored)
+
+    def _plus(self, other: Operator) -> Operator:
+        if isinstance(other, Stored | StoredSum):
+            return StoredSum([*self._stored, *(other._stored if isinstance(other, StoredSum) else [other])])
+        return super()._plus(other)
+
+    def _times(self, weight: float) -> Operator:
+        return StoredSum([term._times(weight) for term in self._stored])
+
+    def _estimated_trace(self, samples: int, generator: torch.Generator | None) -> Tensor:
+        return self.trace()
+
+    def _spectra(self, method: str) -> list[Tensor]:
+        if max(self._sizes) > AFFORDABLE_COLUMNS:
+            return super()._spectra(method)
+        spectra = []
+        for products, size, device in zip(zip(*(term._products for term in self._stored)), self._sizes, self._devices):
+            units = torch.eye(size, dtype=torch.float64, device=device)
+            with without_tf32():
+                values = torch.linalg.eigvalsh(sum(product.multiply(units).double() for product in products))
+            # As for one term, rounding counts as zero. It may be negative, and so outweigh a small damping.
+            rounding = torch.finfo(self.dtype).eps * torch.linalg.vector_norm(values)
+            spectra.append(values.where(values.abs() > rounding, 0).to(self.dtype))
+        return spectra
+
+
+def _check_state(state: Mapping[str, Any], kind: type) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be what state_dict() returned, but got {state!r}. Open a file with torch.load.")
+    if (found := (state.get("operator"), state.get("version"))) != (kind.__name__, _VERSION):
+        raise ValueError(
+            f"Expected the state of a {kind.__name__}, version {_VERSION}, but got {found[0]}, version {found[1]}. "
+            "Load it with the class and the release of backjac that saved it."
+        )
+
+
+def _loaded(
+    kind: type[Stored], state: Mapping[str, Any], shapes: Mapping[str, torch.Size], likes: Sequence[Tensor]
+) -> Stored:
+    """The operator of a state, which must have these shapes, with each block moved to its tensor in ``likes``."""
+    _check_state(state, kind)
+    if [(name, torch.Size(shape)) for name, shape in state["shapes"].items()] != list(shapes.items()):
+        raise ValueError("The state belongs to parameters of other names or shapes. Use from_state_dict.")
+    return kind._of(shapes, [_restored(block, like) for block, like in zip(state["blocks"], likes)])
+
+
+def _scaled(product: KroneckerProduct, weight: float) -> KroneckerProduct:
+    factors, spectrum = list(product.factors), product.spectrum
+    axis = -1 if product.input_axis == 0 else 0  # the input factor stays a mean
+    factors[axis] = factors[axis] * weight
+    return product._replace(factors=factors, spectrum=None if spectrum is None else spectrum * weight)
 
 
 def _restored(block: Mapping[str, Any], like: Tensor) -> KroneckerProduct:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.operators.solvers import norm
+from backjac.linalg import norm
 from backjac.optim._base import reduction_ratio
 from backjac.optim._damped import DampedSystem, Solver
 

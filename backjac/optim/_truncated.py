@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from backjac.operators.solvers import Iterate
+from backjac.linalg import Iterate
 
 _SUFFICIENT_DECREASE, _HALVINGS = 1e-2, 12  # of the line search
 

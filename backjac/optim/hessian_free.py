@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac.engine import Curvature, Quantity, SampledRoot, without_autocast
-from backjac.operators.solvers import Iterate, Multiply, conjugate_gradients, norm
+from backjac.linalg import Iterate, Multiply, conjugate_gradients, norm
 from backjac.optim._base import adapt_damping, all_finite, check_choice, check_count, check_range, reduction_ratio
 from backjac.optim._diagonal import SignedDiagonal, diagonal_sums
 from backjac.optim._observing import ObservingOptimizer

@@ -15,7 +15,7 @@ from backjac._torch.compiler import eagerly
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import without_autocast
 from backjac.errors import ModifiedValueError, UnsupportedError
-from backjac.operators.solvers import norm
+from backjac.linalg import norm
 from backjac.optim._base import SecondOrderOptimizer, SkippedStepWarning, all_finite, check_choice, check_range
 from backjac.optim._damped import DampedSystem, ParameterSpace, SampleSpace
 from backjac.optim._marquardt import Outcome, Search, half_square

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import backjac
-from backjac.errors import AmbiguityWarning, BatchError, NondeterminismError, NonFiniteError
+from backjac.errors import BatchError, NondeterminismError, NonFiniteError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
 from test.operators import dense
 from test.zoo import CASES, Net
@@ -198,9 +198,18 @@ def test_dict_batches_are_data_however_many(size, mapping, case):
 def test_a_list_of_two_unlike_dicts(case):
     x, y = {"input": case.x}, {"target": case.y}
     dense.close(dense.matrix(GGN(case.model, lambda f, y: case.loss(f, **y), [x, y])), dense.ggn(case))
-    with pytest.warns(AmbiguityWarning, match="is taken for one batch"):
-        operator = GGN(case.model, lambda f, y: case.loss(f, y["target"]), [x, x | y])
-    dense.close(dense.matrix(operator), dense.ggn(case))
+    dense.close(dense.matrix(GGN(case.model, lambda f, y: case.loss(f, y["target"]), (x, x | y))), dense.ggn(case))
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_two_dict_batches_with_one_extra_key(extra, case):
+    model = Net(None, net=case.model)
+    model.forward = lambda x, y, weight=1.0: weight * F.cross_entropy(model.net(x), y, reduction="sum")
+    data = [{"x": x, "y": y} for x, y in dense.batches(case, 4)]
+    data[extra]["weight"] = 2.0
+    weights = torch.where((torch.arange(7) >= 4) == extra, 2, 1).to(case.x)
+    case.loss = lambda f, y: weights @ F.cross_entropy(f, y, reduction="none")
+    dense.close(dense.matrix(Hessian(model, lambda loss, _: loss, data, reduction="sum")), dense.hessian(case))
 
 
 @pytest.mark.parametrize("dropout", [False, True])

@@ -27,7 +27,7 @@ def test_forms_of_a_vector(case):
     torch.testing.assert_close(operator.unflatten(vector), tensors)
     torch.testing.assert_close(operator @ tensors, operator.unflatten(matrix @ vector))
     dense.close(operator @ vector[:, None], matrix @ vector[:, None])
-    assert not (operator @ vector.requires_grad_()).requires_grad
+    assert not (operator @ vector).requires_grad
 
 
 def test_wide_matrices_go_in_chunks(case, monkeypatch):
@@ -66,6 +66,11 @@ def test_no_convergence_is_reported(options, case):
     with pytest.warns(ConvergenceWarning, match="relative residual") as caught:
         assert dense.build(GGN, case).solve(vector, **options).isfinite().all()
     assert caught[0].filename == __file__
+
+
+def test_a_solve_that_ends_far_from_a_solution_is_refused(case):
+    with pytest.raises(UnsupportedError, match="Raise the damping"):
+        dense.build(GGN, case).solve(torch.randn(76).to(case.x))  # singular
 
 
 @pytest.mark.parametrize(("kind", "k", "largest"), [(GGN, 17, True), (Hessian, 2, False), (Fisher, 76, True)])

@@ -57,7 +57,7 @@ def test_coupled_samples(case, monkeypatch):
         dense.close(dense.matrix(operator), expected)
         dense.close(operator.diagonal(), expected.diagonal())
     assert dense.build(Kronecker, case).trace() > 0
-    monkeypatch.setattr("backjac.operators.matrix_free._AFFORDABLE_COLUMNS", 10)
+    monkeypatch.setattr("backjac.operators.iterative.AFFORDABLE_COLUMNS", 10)
     for refused in (operator.diagonal, lambda: dense.build(Kronecker, case, ekfac=True)):
         with pytest.raises(CoupledSamplesError):
             refused()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from backjac.errors import CoupledSamplesError
+from backjac.errors import CoupledSamplesError, NondeterminismError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
 from test.operators import dense
 from test.zoo import CASES, Case
@@ -202,7 +202,7 @@ def test_draws_have_the_covariance(variant, case):
 
 
 def test_draws_by_iteration_are_the_inverse_root_of_the_noise(case, monkeypatch):
-    monkeypatch.setattr("backjac.operators.matrix_free._AFFORDABLE_COLUMNS", 0)
+    monkeypatch.setattr("backjac.operators.iterative.AFFORDABLE_COLUMNS", 0)
     operator, noise = build("ggn", case), torch.randn(2, 44).to(case.x)
     monkeypatch.setattr(torch, "randn", lambda *_, **__: noise.clone())
     values, vectors = torch.linalg.eigh(damped(operator, LAYERWISE / 100))
@@ -219,7 +219,7 @@ def test_draws_follow_their_generator(case):
 
 @pytest.mark.parametrize("columns", [0, 4096])
 def test_an_indefinite_matrix_is_no_precision(columns, case, monkeypatch):
-    monkeypatch.setattr("backjac.operators.matrix_free._AFFORDABLE_COLUMNS", columns)
+    monkeypatch.setattr("backjac.operators.iterative.AFFORDABLE_COLUMNS", columns)
     case.loss = lambda f, y: -f.square().sum()
     for operator in dense.build(Hessian, case), dense.build(Diagonal, case, kind="hessian"):
         with pytest.raises(ValueError, match="indefinite.*larger damping"):
@@ -265,3 +265,18 @@ def test_a_list_of_dampings_keeps_its_gradients(case):
 def test_misuse(misuse, error, match, case):
     with pytest.raises(error, match=match):
         misuse(build("kfac", case), case)
+
+
+@pytest.mark.parametrize("variant", ["kfac", "diagonal", "ggn"])
+@pytest.mark.parametrize("source", ["dropout", "always dropout", "a generator of its own"])
+def test_a_random_prediction_is_refused(source, variant, case):
+    operator, generator = build(variant, case), torch.Generator(case.x.device)
+    noisy = {
+        "dropout": nn.Dropout(0.5),
+        "always dropout": functools.partial(nn.functional.dropout, training=True),
+        "a generator of its own": lambda f: f * torch.empty_like(f).normal_(generator=generator),
+    }[source]
+    arguments, params = (lambda x: noisy(case.model(x)), case.x, 1.0), case.model.parameters
+    with pytest.raises(NondeterminismError, match=r"model\.eval"):
+        operator.predictive_variance(*arguments, params=params())
+    assert operator.predictive_variance(*arguments, params=params(), check_deterministic=False).shape == (7, 4, 4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from backjac.blocks.kronecker_product import decompose
-from backjac.operators.solvers import conjugate_gradients, minimal_residuals
+from backjac.linalg.solvers import conjugate_gradients, minimal_residuals
 from test.operators import dense
 
 

@@ -6,11 +6,16 @@ import pytest
 import torch
 from torch import nn
 
-from backjac.errors import ConvergenceWarning, CoupledSamplesError, NonFiniteError, UnsupportedError
-from backjac.operators import GGN, Diagonal, Hessian, Kronecker, _lanczos
+from backjac.errors import CoupledSamplesError, NonFiniteError, UnsupportedError
+from backjac.linalg import spectra
+from backjac.operators import GGN, Diagonal, Hessian, Kronecker
 from test.operators import dense
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+
+def top_eigenpairs(multiply, k, like):
+    return spectra.top_eigenpairs(multiply, k, like, torch.finfo(like.dtype).eps ** 0.7)[:2]
 
 
 @pytest.fixture
@@ -41,7 +46,7 @@ SPECTRA = {
 def test_top_eigenpairs(name, dtype, scale, device):
     spectrum = SPECTRA[name].double() * scale
     matrix = with_spectrum(spectrum, device).to(dtype)
-    values, vectors = (each.double() for each in _lanczos.top_eigenpairs(matrix.mv, 6, matrix[0]))
+    values, vectors = (each.double() for each in top_eigenpairs(matrix.mv, 6, matrix[0]))
     tolerance = torch.finfo(dtype).eps ** 0.7 * 3
     assert (values.cpu() - spectrum.topk(6).values).abs().max() < tolerance * spectrum.abs().max()
     assert (matrix.double() @ vectors - vectors * values).norm(dim=0).max() < tolerance * spectrum.abs().max()
@@ -51,7 +56,7 @@ def test_top_eigenpairs(name, dtype, scale, device):
 def test_products_in_bfloat16_do_not_stall_the_search(device):
     spectrum, calls = torch.linspace(-1, 1, 300).double(), []
     matrix = with_spectrum(spectrum, device).float()
-    values, _ = _lanczos.top_eigenpairs(lambda v: calls.append(1) or (matrix @ v).bfloat16().float(), 10, matrix[0])
+    values, _ = top_eigenpairs(lambda v: calls.append(1) or (matrix @ v).bfloat16().float(), 10, matrix[0])
     assert (values.cpu() - spectrum.topk(10).values).abs().max() < 2e-3 and len(calls) < 500
 
 
@@ -64,13 +69,12 @@ def test_eigenpairs_need_no_scipy_and_leave_the_random_numbers(case, monkeypatch
 
 
 def test_eigenpairs_that_do_not_converge_say_so(case, monkeypatch):
-    monkeypatch.setattr(_lanczos, "_MAX_RESTARTS", 1)
-    monkeypatch.setattr(_lanczos, "basis_size", lambda k: 4)
-    with pytest.warns(ConvergenceWarning, match="eigenpairs") as caught:
+    monkeypatch.setattr(spectra, "_MAX_RESTARTS", 1)
+    monkeypatch.setattr(spectra, "basis_size", lambda k: 4)
+    with pytest.raises(UnsupportedError, match="eigenpairs"):
         dense.build(Hessian, case).eigenpairs()
-    assert caught[0].filename == __file__
     with pytest.raises(NonFiniteError):
-        _lanczos.top_eigenpairs(lambda v: v / 0, 1, torch.ones(70))
+        top_eigenpairs(lambda v: v / 0, 1, torch.ones(70))
 
 
 @pytest.mark.parametrize("options", [{}, {"ekfac": True}, None])
@@ -90,7 +94,7 @@ def test_the_estimated_trace(case):
 
 
 def test_a_dear_exact_trace_names_the_estimate(device, monkeypatch):
-    monkeypatch.setattr("backjac.operators.matrix_free._AFFORDABLE_COLUMNS", 10)
+    monkeypatch.setattr("backjac.operators.iterative.AFFORDABLE_COLUMNS", 10)
     model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).to(device), torch.randn(6, 3, device=device)
     operator = Hessian(model, nn.MSELoss(), (x, x))
     with pytest.raises(CoupledSamplesError, match=r'trace\(samples=.*"hutchinson"'):
@@ -103,7 +107,7 @@ def test_a_dear_exact_trace_names_the_estimate(device, monkeypatch):
 def test_quadrature_is_exact_for_polynomials(name, reorthogonalize, device):
     matrix = with_spectrum(SPECTRA[name].double(), device)
     probes = torch.randn(3, len(matrix)).sign().to(matrix)
-    nodes, weights = _lanczos.quadrature(lambda rows: rows @ matrix, probes, 5, reorthogonalize)
+    nodes, weights = spectra.quadrature(lambda rows: rows @ matrix, probes, 5, reorthogonalize)
     for power in range(10):
         expected = (probes @ matrix.matrix_power(power) * probes).sum().cpu() / len(matrix)
         assert (weights @ nodes**power - expected).abs() < 1e-10 * matrix.norm() ** power

@@ -12,8 +12,6 @@ from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
 from test import zoo
 from test.operators import dense
 
-pytestmark = pytest.mark.filterwarnings("error::backjac.errors.AmbiguityWarning")
-
 
 class Net(zoo.Net):
     def forward(self, *inputs):

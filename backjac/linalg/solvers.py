@@ -1,15 +1,16 @@
-"""Krylov solvers for a symmetric matrix A that is known by its products. The caller decides when to stop."""
+"""Krylov solvers for a symmetric matrix A that is known by its products."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Multiply = Callable[[Tensor], Tensor]
+from backjac.linalg.lanczos import Multiply, lanczos, norm
 
 
 class Iterate(NamedTuple):
@@ -65,15 +66,10 @@ def conjugate_gradients(
 
 def minimal_residuals(multiply: Multiply, b: Tensor) -> Iterator[tuple[Tensor, float]]:
     """MINRES (Paige and Saunders, 1975), for an A that may be indefinite: x and ``‖b - A x‖`` after each product."""
-    x = earlier = step = earlier_step = torch.zeros_like(b)
-    vector, beta = b, norm(b)
-    remaining, cosine, sine, below, corner = beta, -1.0, 0.0, 0.0, 0.0
-    while beta > 0:
-        current = vector / beta  # Lanczos
-        vector = multiply(current) - beta * earlier
-        alpha = float(current @ vector)
-        vector, earlier = vector - alpha * current, current
-        beta = norm(vector)
+    x = step = earlier_step = torch.zeros_like(b)
+    remaining, cosine, sine, below, corner = norm(b), -1.0, 0.0, 0.0, 0.0
+    for found in lanczos(multiply, b):
+        current, alpha, beta = found.current, float(found.alpha), float(found.beta)
         # The earlier Givens rotations act on the new column of the tridiagonal matrix; one more makes it triangular.
         top, middle, diagonal = corner, cosine * below + sine * alpha, sine * below - cosine * alpha
         corner, below = sine * beta, -cosine * beta
@@ -86,9 +82,31 @@ def minimal_residuals(multiply: Multiply, b: Tensor) -> Iterator[tuple[Tensor, f
         yield x, remaining
 
 
-def norm(vector: Tensor) -> float:
-    """The Euclidean norm, safe from underflow and overflow of the squares."""
-    size = float(torch.linalg.vector_norm(vector))
-    if 1e-15 < size < 1e15 or not 0 < (largest := float(vector.abs().max())) < math.inf:
-        return size
-    return largest * float(torch.linalg.vector_norm(vector / largest))
+def solve(
+    multiply: Multiply, b: Tensor, rtol: float, max_iter: int, precondition: Multiply | None
+) -> tuple[Tensor, float]:
+    """The best x found for ``A x = b``, and its true relative residual."""
+    x, residual, size = torch.zeros_like(b), b, norm(b)
+    left, budget = size, iter(range(max_iter))
+    # A recurrence drifts away from the true residual, so it starts again from there for as long as that helps.
+    while left > rtol * size:
+        best = torch.zeros_like(b), left
+        for _, found in zip(budget, _iterates(multiply, residual, precondition)):
+            best = found if found[1] < best[1] else best
+            if found[1] <= rtol * size / 2:
+                break
+        trial = x + best[0]
+        residual, before = b - multiply(trial), left
+        if norm(residual) < left:
+            x, left = trial, norm(residual)
+        if not left < before / 2:
+            break
+    return x, left / size if size else 0.0
+
+
+def _iterates(multiply: Multiply, b: Tensor, precondition: Multiply | None) -> Iterator[tuple[Tensor, float]]:
+    for iterate in itertools.islice(conjugate_gradients(multiply, b, None, precondition), 1, None):
+        if iterate.flat_direction is not None:
+            yield from minimal_residuals(multiply, b)
+        else:
+            yield iterate.solution, norm(iterate.residual)
