@@ -2,15 +2,15 @@
 
 from backjac._torch.support import private
 
-abs = private("torch._foreach_abs")
 add_ = private("torch._foreach_add_")
+clamp_max_ = private("torch._foreach_clamp_max_")
 clamp_min = private("torch._foreach_clamp_min")
 clamp_min_ = private("torch._foreach_clamp_min_")
 copy_ = private("torch._foreach_copy_")
 div = private("torch._foreach_div")
+div_ = private("torch._foreach_div_")
 lerp = private("torch._foreach_lerp")
-maximum_ = private("torch._foreach_maximum_")
 mul = private("torch._foreach_mul")
 mul_ = private("torch._foreach_mul_")
 norm = private("torch._foreach_norm")
-trunc_ = private("torch._foreach_trunc_")
+trunc = private("torch._foreach_trunc")

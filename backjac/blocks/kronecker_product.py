@@ -21,6 +21,10 @@ class KroneckerProduct(NamedTuple):
 
     Methods that take ``vectors`` accept one vector or a stack of them, in any shape. `multiply` and `solve` keep it.
 
+    If it is ``stacked``, it is L such matrices of one shape, which share each kernel: all tensors have a first axis of
+    size L. `multiply`, `solve` and the changes of basis then take one vector for each, as ``[L, rows, columns]`` in the
+    factors' dtype. A lone factor has one column.
+
     Attributes:
         factors: One or two. A 1-D factor is a diagonal.
         input_axis: Which factor is a mean over the layer's inputs, if any. The others are sums.
@@ -29,6 +33,7 @@ class KroneckerProduct(NamedTuple):
         bases: Each factor's eigenvectors as columns, or None for a diagonal. Empty until `decomposed`.
         spectrum: The eigenvalues, with an axis for each factor. None until `decomposed`.
         corrected: The spectrum was measured in the bases (EKFAC), so these two define the matrix, not the factors.
+        stacked: See above. A corrected stack needs no factors.
     """
 
     factors: list[Tensor]
@@ -38,11 +43,12 @@ class KroneckerProduct(NamedTuple):
     bases: Sequence[Tensor | None] = ()
     spectrum: Tensor | None = None
     corrected: bool = False
+    stacked: bool = False
 
     @property
     def sizes(self) -> list[int]:
         """The size of each factor."""
-        return [len(factor) for factor in self.factors]
+        return [factor.shape[-1] for factor in self.factors]
 
     # Measuring.
 
@@ -82,12 +88,17 @@ class KroneckerProduct(NamedTuple):
     def multiply(self, vectors: Tensor) -> Tensor:
         """``A v``."""
         if self.corrected:
-            return self.from_eigenbasis(self.to_eigenbasis(vectors) * self.eigenvalues()).reshape(vectors.shape)
-        return self._apply(self.factors, vectors).reshape(vectors.shape)
+            return self._shaped(self.from_eigenbasis(self.to_eigenbasis(vectors) * self.eigenvalues()), vectors)
+        return self._shaped(self._apply(self.factors, vectors), vectors)
 
     def solve(self, vectors: Tensor, damping: float | Tensor) -> Tensor:
         """``(A + damping)⁻¹ v``, once `decomposed`. The damping may differ from one eigenvalue to the next."""
-        return self.from_eigenbasis(self.to_eigenbasis(vectors) / (self.eigenvalues() + damping)).reshape(vectors.shape)
+        return self._shaped(self.from_eigenbasis(self.to_eigenbasis(vectors) / (self.eigenvalues() + damping)), vectors)
+
+    def transposed(self) -> KroneckerProduct:
+        """``Aᵀ``, for factors that are not symmetric, such as `inverse_roots`."""
+        factors = [factor if factor.dim() == 1 + self.stacked else factor.mT for factor in self.factors]
+        return KroneckerProduct(factors, stacked=self.stacked)
 
     def diagonal(self) -> Tensor:
         """``[*sizes]``."""
@@ -124,16 +135,24 @@ class KroneckerProduct(NamedTuple):
 
     def _apply(self, matrices: Sequence[Tensor | None], vectors: Tensor) -> Tensor:
         """``[V, *sizes]``: each matrix acts on its own axis. None is the identity."""
-        sizes = self.sizes
-        stack = vectors.reshape(-1 if all(sizes) else 1, *sizes).to(self.factors[0].dtype)
-        for axis, matrix in zip(range(-len(sizes), 0), matrices, strict=True):
+        stack = vectors
+        if not self.stacked:
+            sizes = self.sizes
+            stack = vectors.reshape(-1 if all(sizes) else 1, *sizes).to(self.factors[0].dtype)
+        for axis, matrix in enumerate(matrices):
             if matrix is None:
                 continue
-            if matrix.dim() == 1:
-                stack = stack * (matrix if axis == -1 else matrix[:, None])
+            is_last = axis == 1 or not (self.stacked or len(matrices) == 2)
+            if matrix.dim() == 1 + self.stacked:
+                stack = stack * matrix.unsqueeze(-2 if is_last else -1)
+            elif is_last:
+                stack = stack @ matrix.mT
             else:
-                stack = stack @ matrix.mT if axis == -1 else matrix.expand(len(stack), -1, -1) @ stack
+                stack = (matrix if self.stacked else matrix.expand(len(stack), -1, -1)) @ stack
         return stack
+
+    def _shaped(self, stack: Tensor, like: Tensor) -> Tensor:
+        return stack if self.stacked else stack.reshape(like.shape)
 
 
 def decomposed_together(products: Sequence[KroneckerProduct]) -> list[KroneckerProduct]:
@@ -158,6 +177,26 @@ def decomposed_together(products: Sequence[KroneckerProduct]) -> list[KroneckerP
 def diagonal_of(factor: Tensor) -> Tensor:
     """A view of the diagonal of a factor, which may be 1-D."""
     return factor if factor.dim() == 1 else factor.diagonal()
+
+
+def inverse_roots(factors: Tensor, scales: Sequence[float], shifts: Sequence[float]) -> Tensor:
+    """For each of L factors, an R with ``RᵀR = (factor + shift * scale)⁻¹``. NaN where that fails.
+
+    Args:
+        factors: ``[L, n, n]``, or ``[L, n]`` for diagonals.
+        scales: About the size of each one's eigenvalues. It is divided by that first, so that nothing overflows.
+        shifts: One for each.
+    """
+    sizes, added = factors.new_tensor(scales).view(-1, *[1] * (factors.dim() - 1)), [[shift] for shift in shifts]
+    shifted = factors / sizes
+    if factors.dim() == 2:
+        return shifted.add_(factors.new_tensor(added)).rsqrt() / sizes.sqrt()
+    shifted.diagonal(dim1=1, dim2=2).add_(factors.new_tensor(added))
+    roots, failed = torch.linalg.cholesky_ex(shifted.squeeze(0))
+    roots = roots.masked_fill_(failed[..., None, None] != 0, math.nan)
+    identity = torch.eye(roots.shape[-1], dtype=roots.dtype, device=roots.device)
+    inverses: Tensor = torch.linalg.solve_triangular(roots, identity, upper=False)
+    return (inverses / sizes.sqrt()).contiguous()
 
 
 def _significant_eigenpairs(factor: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from backjac._torch import foreach
 from backjac.errors import UnsupportedError
-from backjac.optim._checkpoints import copied, first_non_finite, in_distributed_checkpoint, pack, plain, unpack
+from backjac.optim._checkpoints import VERSION, copied, first_non_finite, migrated, pack, unpack
+
+State = dict[str, Any]  #: of one parameter, or shared by all
+Groups = dict[Tensor, dict[str, Any]]  #: the group of each parameter
+Vectors = dict[Tensor, Tensor]  #: a tensor of the same shape for each parameter
 
 _UNBOUNDED = ("loss", "promise", "reduction_ratio")  # records of the latest step, which need not be finite
 
@@ -21,26 +25,59 @@ class SkippedStepWarning(UserWarning):
     """An optimizer left out a step, or part of one, to keep its parameters and state finite."""
 
 
+class Skip(Exception):
+    """Ends a step before it has moved a parameter. The user is warned of the cause, if one is given."""
+
+
 class SecondOrderOptimizer(torch.optim.Optimizer):
     """An optimizer with state beyond that of each parameter, and a versioned `state_dict`.
 
     All state consists of tensors, numbers, strings, None, lists and dicts, so it loads with ``weights_only=True``.
+
+    Args:
+        params: Parameters or groups.
+        defaults: The options that each group has.
+        options: Those that hold for all parameters.
+        initial: The rest of the state that belongs to no one parameter.
     """
 
-    _FORMAT: ClassVar[tuple[str, int]]
-    """The name and the version written into checkpoints."""
+    _FORMAT: ClassVar[str]
+    """The name that is written into checkpoints."""
 
-    _required: tuple[str, ...] = ()
-    """The entries of the shared state without which a checkpoint is refused."""
-
-    def __init__(self, params: Iterable[Any], defaults: dict[str, Any], shared: dict[str, Any]) -> None:
+    def __init__(self, params: Iterable[Any], defaults: State, options: State, initial: State) -> None:
+        self._shared: State = copied({**options, **initial, "steps": 0, "accepted": False})
+        self._options, self._required = tuple(options), tuple(self._shared)
         self._check_group(defaults)
-        self._shared: dict[str, Any] = copied(shared)  # the state that belongs to no one parameter
-        self._required = tuple(shared)
         super().__init__(params, copied(defaults))
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been made. Skipped ones do not count."""
+        return int(self._shared["steps"])
+
+    @property
+    def accepted(self) -> bool:
+        """Whether the latest call of `step` moved the parameters."""
+        return bool(self._shared["accepted"])
+
+    @property
+    def damping(self) -> float:
+        """The damping of the next step, in the unit of the argument of that name. It may be set."""
+        return self._damping()
+
+    @damping.setter
+    def damping(self, value: float) -> None:
+        check_range("damping", value, closed="neither")
+        self._shared["damping"] = value
+
+    def _damping(self) -> float:
+        return float(self._shared["damping"])
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Raise a ValueError if the options of a parameter group are invalid."""
+        for name in self._options:
+            if name in group:
+                raise ValueError(f"{name} holds for all parameters. Pass it to {type(self).__name__}, not to a group.")
 
     def _check_parameter(self, parameter: Tensor) -> None:
         """Raise if this optimizer cannot train the parameter."""
@@ -61,21 +98,24 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         group = self.param_groups.pop()
         for parameter in group["params"]:
             self._check_parameter(parameter)
-        group.update({name: plain(group[name]) for name in self.defaults})
+        group.update({name: copied(group[name]) for name in self.defaults})
         self.param_groups.append(group)
+        # With no state at all, torch.distributed.checkpoint would make a step on zero gradients to create some.
+        self.state.update({parameter: {} for parameter in group["params"]})
+        self._assemble()
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot of everything that is needed to resume the run. Later steps do not change it."""
+        """A snapshot on the CPU of everything that is needed to resume the run. Later steps do not change it."""
 
         def complete(_: object, saved: dict[str, Any]) -> Any:
-            name, version = self._FORMAT
             defaults = {key: value for key, value in self.defaults.items() if key != "differentiable"}  # PyTorch's own
-            own = {"shared": self._shared, "defaults": defaults, "shapes": self._shapes()}
-            return copied({**saved, **own, "format": name, "version": version})
+            saved = {**saved, "format": self._FORMAT, "version": VERSION}
+            saved.update(shared=self._shared, defaults=defaults, shapes=self._shapes())
+            # A distributed checkpoint would load each tensor onto the device of the rank that wrote it.
+            return pack(copied(saved, lambda tensor: tensor if tensor.is_meta else tensor.to("cpu", copy=True)))
 
         with self.register_state_dict_post_hook(complete, prepend=True):  # so that the user's hooks see all of it
-            saved = super().state_dict()
-        return pack(saved) if in_distributed_checkpoint() else saved
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a `state_dict`, hyperparameters included. Its tensors follow the parameters' device and dtype.
@@ -91,25 +131,21 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         checked: dict[str, Any] = {}
 
         def check(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            checked.update(self._checked(saved))
+            checked.update(self._checked(unpack(saved)))
             return {**checked, "state": {}}  # PyTorch would round float32 curvature to a parameter's half precision
 
         def install(_: object) -> None:
             self.state.update(checked["state"])
             self._shared = checked["shared"]
             self.defaults.update(checked.get("defaults", {}))  # an optional entry
-            self._loaded()
+            self._assemble()
 
         # After the user's pre-hooks, and before the user's post-hooks.
         with self.register_load_state_dict_pre_hook(check), self.register_load_state_dict_post_hook(install, True):
-            super().load_state_dict(unpack(state_dict))
+            super().load_state_dict(dict(state_dict))
 
-    def _migrate(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """From any state that `load_state_dict` gets, which stays unchanged, to the present version if possible."""
-        return state_dict
-
-    def _loaded(self) -> None:
-        """Called once a state has been loaded."""
+    def _assemble(self) -> None:
+        """Build what refers to the parameters or the state, whenever either is new."""
 
     def _state_dtype(self, parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which a tensor that was saved in ``dtype`` is kept for this parameter."""
@@ -118,12 +154,13 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
     def _checked(self, saved: dict[str, Any]) -> dict[str, Any]:
         """A copy that fits this optimizer, with the state by parameter."""
         parameters = self._parameters()
-        if saved.get("format") == self._FORMAT[0]:
-            _require(saved, ("version", "state", "param_groups", "shared", "shapes"))
-            saved = self._migrate(saved)
-        if (found := (saved.get("format"), saved.get("version"))) != self._FORMAT:
+        _require(saved, ("state", "param_groups"))
+        if saved.get("format") == self._FORMAT:
+            _require(saved, ("version", "shared", "shapes"))
+            saved = migrated(saved)
+        if (found := (saved.get("format"), saved.get("version"))) != (self._FORMAT, VERSION):
             raise ValueError(
-                f"This state has (format, version) {found}, but {self._FORMAT} is needed. "
+                f"This state has (format, version) {found}, but {(self._FORMAT, VERSION)} is needed. "
                 "Load it into the optimizer, and with the release of backjac, that wrote it."
             )
         _require(saved["shared"], self._required)
@@ -136,8 +173,8 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         def following(parameter: Tensor) -> Callable[[Tensor], Tensor]:
             return lambda tensor: tensor.to(parameter.device, self._state_dtype(parameter, tensor.dtype), copy=True)
 
-        owners = {key: parameter for key, parameter in zip(keys, parameters) if key in saved["state"]}
-        state = {key: copied(saved["state"][key], following(parameter)) for key, parameter in owners.items()}
+        owners = dict(zip(keys, parameters))
+        state = {key: copied(saved["state"].get(key, {}), following(parameter)) for key, parameter in owners.items()}
         shared = copied(saved["shared"], following(parameters[0]))
         bounded = {name: value for name, value in shared.items() if name not in _UNBOUNDED}
         if place := first_non_finite({**saved, "state": state, "shared": bounded}):
@@ -147,15 +184,11 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
     def _shapes(self) -> list[list[int]]:
         return [list(parameter.shape) for parameter in self._parameters()]
 
-    def _is_primed(self) -> bool:
-        """Whether this step is `torch.distributed.checkpoint`'s, which makes Adam create its state. It does nothing."""
-        if self.state or any(group["lr"] for group in self.param_groups):
-            return False
-        gradients = [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
-        return bool(gradients) and not any(gradient.to_dense().any() for gradient in gradients)
+    def _warn(self, cause: str, what: str = "a step") -> None:
+        warnings.warn(f"{type(self).__name__} skipped {what}: {cause}", SkippedStepWarning, stacklevel=6)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_shared": self._shared, "_required": self._required}
+        return {**super().__getstate__(), **{name: vars(self)[name] for name in ("_shared", "_options", "_required")}}
 
 
 def _require(entries: Collection[str], names: Iterable[str]) -> None:
@@ -182,16 +215,6 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     """Require one of ``choices``."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def all_finite(tensors: Iterable[Tensor]) -> bool:
-    """Whether no entry is NaN or infinite. Waits for the device once."""
-    # The extremes show any such entry, and need no mask as large as the tensor. A CPU finds them faster than a norm.
-    filled = [tensor.detach() for tensor in tensors if tensor.numel() and not tensor.is_meta]
-    extremes = [extreme for tensor in filled if tensor.is_cpu for extreme in torch.aminmax(tensor)]
-    if others := [tensor for tensor in filled if not tensor.is_cpu]:
-        extremes += foreach.norm(others, math.inf)
-    return not extremes or bool(torch.stack([value.to(extremes[-1].device) for value in extremes]).isfinite().all())
 
 
 def reduction_ratio(actual: float, predicted: float) -> float:

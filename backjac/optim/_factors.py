@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from backjac.blocks import Block, KroneckerSums, ZeroBlock
 from backjac.blocks.algebra import widened
 from backjac.engine import ExactRoot, Quantity, SampledRoot
-from backjac.optim._observing import average_in
+from backjac.optim._averages import average_in
+from backjac.optim._base import State
 
 
 class Layer(NamedTuple):
@@ -65,7 +66,7 @@ class Factors(Quantity):
     def __init__(
         self,
         seed: SampledRoot | ExactRoot,
-        states: Mapping[Tensor, dict[str, Any]],
+        states: Mapping[Tensor, State],
         biases: Mapping[Tensor, Tensor],
         max_size: int,
     ) -> None:
@@ -108,7 +109,7 @@ class Factors(Quantity):
         return list((product if bias is None else product.with_bias(bias.numel())).factors)
 
 
-def absorb(state: dict[str, Any], parameter: Tensor, summands: list[Tensor], excess: float, decay: float) -> bool:
+def absorb(state: State, parameter: Tensor, summands: list[Tensor], excess: float, decay: float) -> bool:
     """Average the total of some `Factors.summands` into a parameter's state. True if its factors start afresh.
 
     ``excess`` divides what carries the scale of the loss.
@@ -130,7 +131,7 @@ def absorb(state: dict[str, Any], parameter: Tensor, summands: list[Tensor], exc
     return afresh
 
 
-def drop_curvature(state: dict[str, Any]) -> None:
+def drop_curvature(state: State) -> None:
     """Keep only the momentum of a parameter's state."""
     for key in set(state) - {"mean", "mass", "direction", "update", "initial_size"}:
         del state[key]

@@ -9,18 +9,20 @@ from torch import Tensor
 
 from backjac.blocks.algebra import widened
 from backjac.engine import Curvature
+from backjac.optim._base import Vectors
 from backjac.optim._ranks import Ranks
-from backjac.optim._trials import Trials, flatten
+from backjac.optim._tensors import flatten
+from backjac.optim._trials import Trials
 
 
 def subspace_step(
     loss: Tensor,
-    gradients: dict[Tensor, Tensor],
-    directions: Sequence[dict[Tensor, Tensor]],
+    gradients: Vectors,
+    directions: Sequence[Vectors],
     damping: float,
     fraction: float,
     ranks: Ranks,
-) -> tuple[dict[Tensor, Tensor], float]:
+) -> tuple[Vectors, float]:
     """Minimise ``gᵀs + sᵀ(G + damping I)s / 2`` over the span of ``directions``, with the batch's exact GGN G.
 
     Returns:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,9 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from backjac import _ranks
+from backjac.blocks.algebra import wide_dtype
 
-Sums = dict[int, list[Tensor]]
-"""Measurements that add up over batches and ranks, by the index of their parameter."""
+Sums = dict[Tensor | None, list[Tensor]]
+"""Measurements that add up over batches and ranks, by parameter. None stands for the loss itself."""
 
 
 class Ranks(_ranks.Ranks):
@@ -23,28 +24,31 @@ class Ranks(_ranks.Ranks):
         """The mean over the ranks."""
         return self.sum([tensor])[0] / self.size
 
-    def pool(self, sums: Sums, likes: Sequence[Tensor], slots: int = 4) -> Sums:
+    def pool(self, sums: Sums, likes: Mapping[Tensor | None, Tensor], slots: int = 4) -> Sums:
         """Add up measurements, although a rank lacks those of the parameters that its batch did not reach.
 
         Args:
-            sums: At most ``slots`` vectors or matrices for each index.
-            likes: For each index, a tensor with the dtype and device of its measurements.
+            sums: At most ``slots`` vectors or matrices for each key.
+            likes: For every key, in the same order on all ranks, a tensor on the device of its measurements, whose
+                `wide_dtype` they have.
             slots: See ``sums``.
         """
         if self.size == 1:
             return sums
         mine = torch.zeros(self.size, len(likes), slots, 2, dtype=torch.long, device="cpu")
-        for index, tensors in sums.items():
-            mine[self.rank, index, : len(tensors)] = mine.new_tensor([[*tensor.shape, 0][:2] for tensor in tensors])
-        tables = self.sum([mine.to(likes[0].device)])[0].transpose(0, 1).tolist()
+        for index, key in enumerate(likes):
+            if tensors := sums.get(key):
+                mine[self.rank, index, : len(tensors)] = mine.new_tensor([[*each.shape, 0][:2] for each in tensors])
+        tables = self.sum([mine.to(likes[None].device)])[0].transpose(0, 1).tolist()
         pooled = {}
-        for index, (like, table) in enumerate(zip(likes, tables)):
+        for (key, like), table in zip(likes.items(), tables):
             layout = max(table)
             shapes = [[size for size in sizes if size] for sizes in layout if sizes[0]]
             if shapes:
-                pooled[index] = sums[index] if table[self.rank] == layout else [like.new_zeros(s) for s in shapes]
+                zeros = (like.new_zeros(shape, dtype=wide_dtype(like.dtype)) for shape in shapes)
+                pooled[key] = sums[key] if table[self.rank] == layout else list(zeros)
         totals = iter(self.sum([tensor for tensors in pooled.values() for tensor in tensors]))
-        return {index: [next(totals) for _ in tensors] for index, tensors in pooled.items()}
+        return {key: [next(totals) for _ in tensors] for key, tensors in pooled.items()}
 
     def share_out(self, costs: Sequence[float]) -> list[bool]:
         """Which of these jobs are this rank's. The dearest goes first, each to the rank with the least work."""

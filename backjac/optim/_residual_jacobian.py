@@ -12,8 +12,7 @@ from torch import Tensor
 
 from backjac._memory import require_room
 from backjac.blocks import Block
-from backjac.engine import Linearization, SampleIndex, SampleJacobian, columns_per_chunk, without_autocast
-from backjac.engine.samples.routes import Split
+from backjac.engine import Linearization, SampleIndex, SampleJacobian, Split, columns_per_chunk, without_autocast
 from backjac.errors import CoupledSamplesError, NonFiniteError, SlowPathWarning
 
 _PROOF_COST = 16  # proving that samples are independent costs about as much as sweeping this many columns

@@ -1,4 +1,4 @@
-"""Solving with the curvature of all layers, where those of equal shape share each kernel."""
+"""Layers of equal shape as one stack of Kronecker products, so that they share each kernel."""
 
 from __future__ import annotations
 
@@ -9,85 +9,71 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backjac.blocks import KroneckerProduct
 from backjac.blocks.algebra import widened
+from backjac.optim._base import State
 from backjac.optim._factors import Layer
+from backjac.optim._tensors import stacked
 
-State = dict[str, Any]
-_SOLVES_WITH = ("roots", "inverses", "bases", "moments")
+_SOLVES_WITH = ("roots", "inverses", "bases")  # the first of these that a layer's state has
 
 
 class Stack:
     """L layers of one kind, seen as ``[L, rows, columns]``. Their states hold views of this stack's tensors."""
 
-    def __init__(self, layers: Sequence[Layer], states: Sequence[State]) -> None:
-        self.layers, first = layers, states[0]
-        self._rows = len(first["factors"][0]) if "factors" in first else 1
-        self._parts = {key: _share([state[key] for state in states]) for key in _SOLVES_WITH if key in first}
-        self._shifts = stacked([state["shifts"] for state in states]) if "bases" in first else 0.0
+    def __init__(self, layers: Sequence[Layer], states: Sequence[State], kind: str | None) -> None:
+        self.layers, self._kind = layers, kind
+        self._weights, self._biases, (self._axis, *_) = zip(*layers)
+        self._rows = len(states[0]["factors"][0]) if "factors" in states[0] else 1
+        if kind == "bases":
+            bases, (moments,) = _share(states, "bases"), _share(states, "moments")
+            self._product = KroneckerProduct([], bases=bases, spectrum=moments, corrected=True, stacked=True)
+            self._shifts = stacked([state["shifts"] for state in states])
+        elif kind:
+            self._product = KroneckerProduct(_share(states, kind), stacked=True)
 
     def join(self, values: Mapping[Tensor, Tensor]) -> Tensor:
         """The layers' matrices, each with its bias as a last input. A parameter that has no value gets zeros."""
 
         def gathered(parameters: Sequence[Any]) -> Tensor:
-            return stacked([values[p] if p in values else widened(torch.zeros_like(p)) for p in parameters])
+            return stacked([widened(torch.zeros_like(p)) if (v := values.get(p)) is None else v for p in parameters])
 
-        weights, biases, (axis, *_) = zip(*self.layers)
-        if biases[0] is None:
-            return gathered(weights).reshape(len(weights), self._rows, -1)
-        weight = gathered(weights).reshape(len(weights), self._rows - (axis == 0), -1)
-        return torch.cat([weight, gathered(biases).flatten(1).unsqueeze(axis + 1).to(weight)], axis + 1)
+        if self._biases[0] is None:
+            return gathered(self._weights).reshape(len(self.layers), self._rows, -1)
+        weights = gathered(self._weights).reshape(len(self.layers), self._rows - (self._axis == 0), -1)
+        return torch.cat([weights, gathered(self._biases).unsqueeze(self._axis + 1).to(weights)], self._axis + 1)
 
     def split(self, matrices: Tensor) -> dict[Tensor, Tensor]:
         """Undo `join`."""
-        weights, biases, (axis, *_) = zip(*self.layers)
-        parts = [matrices] if biases[0] is None else matrices.tensor_split([-1], axis + 1)
+        parts = [matrices] if self._biases[0] is None else matrices.tensor_split([-1], self._axis + 1)
         values: dict[Tensor, Tensor] = {}
-        for parameters, part in zip((weights, biases), parts):
+        for parameters, part in zip((self._weights, self._biases), parts):
             values.update(zip(parameters, part.reshape(-1, *parameters[0].shape).contiguous().unbind()))
         return values
 
     def solve(self, matrices: Tensor, mean_eigenvalue: float) -> Tensor:
         """``F⁻¹ matrices``. Until a layer has curvature, the model's mean eigenvalue stands in."""
-        if roots := self._parts.get("roots"):  # for tensor cores
-            whitened = _multiply(roots, matrices.to(roots[0].dtype))
-            return _multiply([root.mT if root.dim() == 3 else root for root in roots], whitened).to(matrices.dtype)
-        if "inverses" in self._parts:
-            return _multiply(self._parts["inverses"], matrices)
-        if "bases" not in self._parts:
-            return matrices / mean_eigenvalue
-        bases, (moments,) = self._parts["bases"], self._parts["moments"]
-        rotated = _multiply([None if basis is None else basis.mT for basis in bases], matrices)
-        return _multiply(bases, rotated / (moments + self._shifts))
+        if self._kind == "roots":  # for tensor cores
+            whitened = self._product.multiply(matrices.bfloat16())
+            return self._product.transposed().multiply(whitened).to(matrices.dtype)
+        if self._kind == "inverses":
+            return self._product.multiply(matrices)
+        return self._product.solve(matrices, self._shifts) if self._kind else matrices / mean_eigenvalue
 
 
 def stacks_of(layers: Sequence[Layer], states: Mapping[Tensor, State]) -> list[Stack]:
     """Sort the layers into stacks. They serve until a state's curvature changes."""
-    kinds = defaultdict(list)
+    alike = defaultdict(list)
     for layer in layers:
-        state, weight = states.get(layer.weight, {}), layer.weight
-        curvature = tuple(factor.shape for factor in state.get("factors", ())), *(key in state for key in _SOLVES_WITH)
-        kinds[weight.shape, weight.dtype, weight.device, layer.bias is None, layer.axis, curvature].append(layer)
-    return [Stack(kind, [states.get(layer.weight, {}) for layer in kind]) for kind in kinds.values()]
+        state, weight = states[layer.weight], layer.weight
+        kind, shapes = next(filter(state.get, _SOLVES_WITH), None), tuple(f.shape for f in state.get("factors", ()))
+        alike[kind, weight.shape, weight.dtype, weight.device, layer.bias is None, layer.axis, shapes].append(layer)
+    return [Stack(own, [states[layer.weight] for layer in own], kind) for (kind, *_), own in alike.items()]
 
 
-def stacked(tensors: Sequence[Tensor]) -> Tensor:
-    """`torch.stack`, which copies nothing if there is one tensor."""
-    return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
-
-
-def _share(lists: Sequence[list[Any]]) -> list[Any]:
-    """Stack the entries at each position, and replace them by views so that each is held once."""
-    stacks = [None if entries[0] is None else stacked(entries) for entries in zip(*lists)]
-    for index, entries in enumerate(lists):
-        entries[:] = [None if stack is None else stack[index] for stack in stacks]
+def _share(states: Sequence[State], key: str) -> list[Any]:
+    """Stack the entries at each position of a list, and replace them by views so that each is held once."""
+    stacks = [None if entries[0] is None else stacked(entries) for entries in zip(*(state[key] for state in states))]
+    for index, state in enumerate(states):
+        state[key][:] = [None if stack is None else stack[index] for stack in stacks]
     return stacks
-
-
-def _multiply(factors: Sequence[Tensor | None], matrices: Tensor) -> Tensor:
-    """``left @ matrices @ rightᵀ``, where ``[L, n]`` holds diagonals and None or a missing factor is the identity."""
-    left, right, *_ = *factors, None
-    if left is not None:
-        matrices = left @ matrices if left.dim() == 3 else left[:, :, None] * matrices
-    if right is not None:
-        matrices = matrices @ right.mT if right.dim() == 3 else matrices * right[:, None]
-    return matrices

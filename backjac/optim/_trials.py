@@ -8,7 +8,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from backjac.optim._base import all_finite
+from backjac.optim._tensors import all_finite, flatten, unflatten
+
+NOT_REPEATABLE = (
+    "The closure gave another result for the same parameters, so trials cannot be compared. Draw the batch outside it, "
+    "and any random numbers that do not come from PyTorch's global generators."
+)
 
 
 class Trials:
@@ -42,6 +47,16 @@ class Trials:
             self._substitute(self._start)
         return result if all_finite([result]) else None
 
+    def require_repeatable(self, loss: Tensor) -> None:
+        """Raise unless the closure gives ``loss``, that of its first call, again."""
+        still = flatten(self._start, self._start[0]).zero_()
+        rounding = max(torch.finfo(loss.dtype).eps, 1e-4)  # some kernels are not deterministic
+        for _ in range(2):  # the first call may have drawn more random numbers, to initialise a lazy layer
+            earlier, again = loss, self.evaluate(still)
+            if again is None or torch.allclose(loss := again, earlier, rtol=rounding, atol=0):
+                return
+        raise ValueError(NOT_REPEATABLE)
+
     def take(self, step: Tensor) -> None:
         """Move the parameters for good."""
         for parameter, value in zip(self._parameters, self._moved(step)):
@@ -57,15 +72,3 @@ class Trials:
         for parameter, value in zip(self._parameters, values):
             parameter.data.copy_(value)
         torch.clear_autocast_cache()  # or an enclosing autocast block would go on with its copies of the weights
-
-
-def flatten(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
-    """All entries in one vector, with the dtype and device of ``like``."""
-    return torch.cat([tensor.detach().reshape(-1).to(like) for tensor in tensors])
-
-
-def unflatten(vector: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
-    """Views of the vector's parts, in the shapes of ``likes``."""
-    return [
-        part.view(like.shape) for part, like in zip(vector.split_with_sizes([like.numel() for like in likes]), likes)
-    ]

@@ -10,13 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from backjac.engine import Curvature, Quantity, SampledRoot, without_autocast
+from backjac.engine import Curvature, without_autocast
 from backjac.linalg import Iterate, Multiply, conjugate_gradients, norm
-from backjac.optim._base import adapt_damping, all_finite, check_choice, check_count, check_range, reduction_ratio
-from backjac.optim._diagonal import SignedDiagonal, diagonal_sums
+from backjac.optim._base import Groups, Skip, adapt_damping, check_choice, check_count, check_range, reduction_ratio
+from backjac.optim._diagonal import FreshDiagonal
 from backjac.optim._observing import ObservingOptimizer
-from backjac.optim._ranks import Sums
-from backjac.optim._trials import Trials, flatten, unflatten
+from backjac.optim._tensors import all_finite, flatten, unflatten
+from backjac.optim._trials import Trials
 from backjac.optim._truncated import Candidate, best_candidate, line_search, truncate
 
 _DAMPING_RANGE = 1e-12, 1e8
@@ -44,7 +44,7 @@ class HessianFree(ObservingOptimizer):
         seed: For the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
     """
 
-    _FORMAT = ("HessianFree", 1)
+    _FORMAT = "HessianFree"
 
     def __init__(
         self,
@@ -72,19 +72,12 @@ class HessianFree(ObservingOptimizer):
         options = {"damping": damping, "min_damping": min_damping, "curvature": curvature, "tolerance": tolerance}
         options |= {"max_iterations": max_iterations, "precondition": precondition}
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        super().__init__(model, params, defaults, options, seed, None)
         # "measured" spares us the demand for a first measurement, since the preconditioner is optional.
-        self._shared.update(measured=True, scale=0.0, reduction_ratio=None, iterations=0, step_size=0.0)
+        initial = {"measured": True, "scale": 0.0, "reduction_ratio": None, "iterations": 0, "step_size": 0.0}
+        super().__init__(model, params, defaults, options, initial, seed)
 
-    @property
-    def damping(self) -> float:
-        """The damping of the next step, as a multiple of the curvature along the first gradient. It may be set."""
-        return float(self._shared["damping"])
-
-    @damping.setter
-    def damping(self, value: float) -> None:
-        check_range("damping", value, closed="neither")
-        self._shared["damping"] = value
+    def _assemble(self) -> None:
+        self._curvature = FreshDiagonal(self._shared)
 
     @property
     def reduction_ratio(self) -> float | None:
@@ -112,52 +105,40 @@ class HessianFree(ObservingOptimizer):
             The loss before the step.
         """
         if closure is None:
-            if self._is_primed():
-                return None  # type: ignore[return-value]
             raise TypeError("HessianFree.step needs a closure that returns the loss, since it tries several steps.")
-        returned, trial = self._closures.evaluate_for_trials(closure, required=True)
+        returned, trial = self._closures.evaluate_for_trials(self._unscaled(closure), required=True)
         loss: Tensor = returned
         assert trial is not None
+        candidates = []
         with self._stepping():
             self._shared.update(reduction_ratio=None, iterations=0, step_size=0.0)
-            start, gradients = self._mean(loss), self._gradients()
-            groups = {p: g for g in self.param_groups for p in g["params"] if p in gradients and g["lr"]}
+            start, (groups, gradients) = self._mean(loss), self._gradients()
+            groups = {parameter: group for parameter, group in groups.items() if group["lr"]}
             if not groups:
-                return loss.detach()
+                raise Skip
             if not math.isfinite(start):
-                self._warn("the loss is not finite. Check the batch.")
-                return loss.detach()
+                raise Skip("the loss is not finite. Check the batch.")
             gradient = flatten([gradients[p] for p in groups], next(iter(gradients.values())))
             candidates = self._solve(loss, groups, gradient) if gradient.any() else []
         if candidates:  # outside the block above, as the closure must see the caller's autocast
             trials = Trials(closure, list(groups), trial)
+            if not self.steps:
+                trials.require_repeatable(loss)
             self._descend(trials, start, groups, gradient, candidates)
         return loss.detach()
 
-    # The preconditioner's diagonal.
-
-    def _due(self) -> bool:
-        return bool(self._shared["precondition"])
-
-    def _quantities(self, generator: torch.Generator) -> Sequence[Quantity]:
-        return [SignedDiagonal(SampledRoot(1, generator))]
-
-    def _sums(self, quantities: Sequence[Any], results: Sequence[dict[Any, Any]]) -> Sums:
-        return diagonal_sums(results[0], self._parameters())
+    # The linear system.
 
     def _preconditioner(self, parameters: Sequence[Tensor], damping: float, like: Tensor) -> Multiply | None:
-        sums, excess = self._measurements()
+        sums, _, excess, _ = self._measure()
         if not sums:
             return None
-        found = {p: sums[index][0] / excess for index, p in enumerate(self._parameters()) if index in sums}
-        diagonal = flatten([found[p] if p in found else torch.zeros_like(p) for p in parameters], like)
+        diagonal = flatten([sums[p][0] / excess if p in sums else torch.zeros_like(p) for p in parameters], like)
         inverse = (diagonal.clamp_min(0) / damping + 1) ** -0.75  # the power tempers the noise of the estimate
         return lambda residual: inverse * residual
 
-    # The linear system.
-
-    def _solve(self, loss: Tensor, groups: dict[Tensor, dict[str, Any]], gradient: Tensor) -> list[Candidate]:
-        """Iterates of CG at growing intervals, the last one included. Empty if the step must be skipped."""
+    def _solve(self, loss: Tensor, groups: Groups, gradient: Tensor) -> list[Candidate]:
+        """Iterates of CG at growing intervals, the last one included."""
         shared, parameters = self._shared, list(groups)
         product = getattr(Curvature(loss, parameters), shared["curvature"])
 
@@ -167,9 +148,7 @@ class HessianFree(ObservingOptimizer):
 
         scale = shared["scale"] or norm(curved(gradient / norm(gradient))) or norm(gradient)
         damping = self.damping * scale
-        previous = [
-            self.state.get(p, {}).get("solution", torch.zeros_like(p)) * groups[p]["momentum"] for p in parameters
-        ]
+        previous = [self.state[p].get("solution", torch.zeros_like(p)) * groups[p]["momentum"] for p in parameters]
         precondition = self._preconditioner(parameters, damping, gradient)
 
         def run(start: Tensor | None) -> Iterator[Iterate]:
@@ -183,8 +162,7 @@ class HessianFree(ObservingOptimizer):
         candidates, last, shared["iterations"] = truncate(iterates, shared["max_iterations"], shared["tolerance"])
         flat = last.flat_direction
         if not math.isfinite(scale + last.value) or (flat is not None and not all_finite([curved(flat)])):
-            self._warn("a product with the curvature is not finite. Check the batch and the loss.")
-            return []
+            raise Skip("a product with the curvature is not finite. Check the batch and the loss.")
         shared["scale"] = scale
         if flat is not None and last.value == 0:  # CG could not move, so the line search gets a direction of descent
             step = flat * (norm(gradient) / norm(flat) / damping)
@@ -195,14 +173,14 @@ class HessianFree(ObservingOptimizer):
 
     def _mean(self, loss: Tensor | None) -> float:
         """The loss over all ranks, which must take the same decisions."""
-        like = self._like(self._parameters()[0]).double()
+        like = self._parameters()[0].new_empty(0, dtype=torch.float64)
         return float(self._ranks.mean(like.new_full((1,), math.inf) if loss is None else flatten([loss], like)))
 
     def _descend(
         self,
         trials: Trials,
         start: float,
-        groups: dict[Tensor, dict[str, Any]],
+        groups: Groups,
         gradient: Tensor,
         candidates: list[Candidate],
     ) -> None:

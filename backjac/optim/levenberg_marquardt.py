@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -16,17 +15,20 @@ from backjac.blocks.algebra import wide_dtype
 from backjac.engine import without_autocast
 from backjac.errors import ModifiedValueError, UnsupportedError
 from backjac.linalg import norm
-from backjac.optim._base import SecondOrderOptimizer, SkippedStepWarning, all_finite, check_choice, check_range
+from backjac.optim._base import SecondOrderOptimizer, check_choice, check_range
 from backjac.optim._damped import DampedSystem, ParameterSpace, SampleSpace
 from backjac.optim._marquardt import Outcome, Search, half_square
 from backjac.optim._ranks import Ranks, is_distributed, watch_wrappers
 from backjac.optim._replay import Replay
 from backjac.optim._residual_jacobian import ResidualJacobian
-from backjac.optim._trials import Trials, flatten
+from backjac.optim._tensors import all_finite, flatten
+from backjac.optim._trials import NOT_REPEATABLE, Trials
 
 _ByParameter = dict[Tensor, Tensor]
 
 _SCALE_MEMORY = 0.8  # the most that a scale shrinks in one step, unless its column all but vanishes
+_BLANK_LOG: dict[str, Any] = {"accepted": False, "converged": False, "rejections": 0}
+_BLANK_LOG |= dict.fromkeys(["loss", "reduction_ratio", "space"])
 
 
 class LevenbergMarquardt(SecondOrderOptimizer):
@@ -45,7 +47,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
             ``"auto"`` is ``"tensor"`` if any parameter is a matrix, as in a network. With ``"none"``, D is 1.
     """
 
-    _FORMAT = ("LevenbergMarquardt", 1)
+    _FORMAT = "LevenbergMarquardt"
 
     def __init__(
         self,
@@ -57,28 +59,8 @@ class LevenbergMarquardt(SecondOrderOptimizer):
     ) -> None:
         check_range("damping", damping, closed="neither")
         check_choice("scaling", scaling, ("auto", "entry", "tensor", "none"))
-        shared = {"damping": damping, "scaling": scaling, "steps": 0, "promise": math.inf}
-        super().__init__(params, {"lr": lr}, shared | self._blank_log())
-
-    @property
-    def damping(self) -> float:
-        """The damping with which the next step starts. It may be set."""
-        return float(self._shared["damping"])
-
-    @damping.setter
-    def damping(self, value: float) -> None:
-        check_range("damping", value, closed="neither")
-        self._shared["damping"] = value
-
-    @property
-    def steps(self) -> int:
-        """How many steps have been accepted."""
-        return int(self._shared["steps"])
-
-    @property
-    def accepted(self) -> bool:
-        """Whether the latest call of `step` moved the parameters."""
-        return bool(self._shared["accepted"])
+        options = {"damping": damping, "scaling": scaling}
+        super().__init__(params, {"lr": lr}, options, {"promise": math.inf, **_BLANK_LOG})
 
     @property
     def converged(self) -> bool:
@@ -116,8 +98,6 @@ class LevenbergMarquardt(SecondOrderOptimizer):
             The loss before the step. See `loss` for the one after it.
         """
         if closure is None:
-            if self._is_primed():
-                return None  # type: ignore[return-value]
             raise TypeError("LevenbergMarquardt.step needs a closure that returns the residual tensor.")
         closure = eagerly(closure)
         replay = Replay(nn.Module(), self._parameters())
@@ -129,29 +109,23 @@ class LevenbergMarquardt(SecondOrderOptimizer):
         loss = half_square(residual)
         if wrappers:
             _require_one_problem(wrappers[0], loss)
-        self._shared.update(self._blank_log(), loss=loss)
+        self._shared.update(_BLANK_LOG, loss=loss)
         groups = self.param_groups
         rates = {p: float(g["lr"]) for g in groups for p in g["params"] if g["lr"] and p.requires_grad and p.numel()}
         if not math.isfinite(loss):
-            _warn("the residual, or its square, is not finite. Check the data and the starting point.")
+            self._warn("the residual, or its square, is not finite. Check the data and the starting point.")
         elif rates:
             self._descend(Trials(lambda: _real(closure()), list(rates), replay), rates, output, residual)
         return residual.new_tensor(loss, dtype=wide_dtype(output.dtype))
 
     def _check_group(self, group: dict[str, Any]) -> None:
         check_range("lr", group["lr"], 0, 2)
-        for name in {"damping", "scaling"} & group.keys():
-            raise ValueError(f"{name} holds for all parameters. Pass it to LevenbergMarquardt, not to a group.")
+        super()._check_group(group)
 
     def _check_parameter(self, parameter: Tensor) -> None:
         super()._check_parameter(parameter)
         if not parameter.is_floating_point():
             raise ValueError("LevenbergMarquardt needs real floating-point parameters. Store complex ones as real.")
-
-    @staticmethod
-    def _blank_log() -> dict[str, Any]:
-        log = {"accepted": False, "converged": False, "rejections": 0}
-        return log | dict.fromkeys(["loss", "reduction_ratio", "space"])
 
     def _descend(self, trials: Trials, rates: dict[Tensor, float], output: Tensor, residual: Tensor) -> None:
         parameters = list(rates)
@@ -159,7 +133,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
             jacobian = _jacobian(output, parameters)
             system, norms, scales = self._system(jacobian, rates)
         if not all_finite([system.gram, *scales.values()]):
-            _warn("the Jacobian is not finite. Look for a root, a power or a norm at zero, or for a masked NaN.")
+            self._warn("the Jacobian is not finite. Look for a root, a power or a norm at zero, or for a masked NaN.")
             return
 
         def evaluate(step: Tensor) -> Tensor | None:
@@ -178,14 +152,10 @@ class LevenbergMarquardt(SecondOrderOptimizer):
         search = Search(system, residual, evaluate, max(rates.values()), size, magnitude, jacobian.eps)
         outcome = search.run(self.damping, self._shared["promise"])
         if outcome is None:
-            _warn("no damping gave a system that could be solved and a finite trial. Check the closure's values.")
+            self._warn("no damping gave a system that could be solved and a finite trial. Check the closure's values.")
             return
         if outcome.step is None and not search.is_repeatable():
-            _warn(
-                "the closure gave another residual for the same parameters, so trials cannot be compared. Draw the "
-                "batch outside it, and put layers that change as they run in eval mode."
-            )
-            return
+            raise ValueError(NOT_REPEATABLE)
         if outcome.step is not None:
             trials.take(outcome.step * system.weights)
             for parameter, scale in scales.items():
@@ -210,7 +180,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
             elif scaling == "tensor":
                 norms = norms.square().mean(0, keepdim=True).sqrt()
             # A column that shrinks must not set its parameter loose at once (Moré, 1978), nor hold it back for ever.
-            earlier = self.state.get(parameter, {}).get("scale", norms).to(norms)
+            earlier = self.state[parameter].get("scale", norms).to(norms)
             earlier = earlier if len(earlier) <= count else earlier.amax()
             scale: Tensor = (_SCALE_MEMORY * earlier).clamp(norms, norms * jacobian.eps ** (-1 / 3))
             scales[parameter] = scale
@@ -263,7 +233,3 @@ def _require_one_problem(ranks: Ranks, loss: float) -> None:
             f"The ranks of DistributedDataParallel have different residuals, with the losses {losses}, and "
             "LevenbergMarquardt would let their parameters drift apart. Give each all the data, or use HessianFree."
         )
-
-
-def _warn(cause: str) -> None:
-    warnings.warn(f"LevenbergMarquardt skipped a step: {cause}", SkippedStepWarning, stacklevel=5)

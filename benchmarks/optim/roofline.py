@@ -58,7 +58,7 @@ def rows(name):
     adamw = gradient + sum(p.numel() * (3 * p.element_size() + 16) for p in parameters) / roofline.BYTES
     for kind, periods in PERIODS.items():
         optimizer = getattr(optim, kind)(model)
-        optimizer._choose = lambda _, optimizer=optimizer: optimizer._quantities(None)  # meta has no generator
+        optimizer._choose = lambda _, own=optimizer: own._curvature.quantity(None, None)  # meta has no generator
         count_step(workload, optimizer)  # creates the state
         measuring = count_step(workload, optimizer)
         optimizer._shared["steps"] = 1001

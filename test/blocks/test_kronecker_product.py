@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from backjac.blocks import KroneckerProduct
+from backjac.blocks.kronecker_product import inverse_roots
 
 
 def factor(size, diagonal, device):
@@ -41,6 +42,26 @@ def test_algebra(product, corrected):
     assert_close(product.eigenvalues().flatten().sort().values, torch.linalg.eigvalsh(matrix))
     other = KroneckerProduct([factor(len(f), f.dim() == 1, f.device) for f in product.factors]).decomposed()
     assert_close(product.spectrum_in(other.bases).flatten(), (basis_of(other).T @ matrix @ basis_of(other)).diagonal())
+
+
+def test_a_stack_acts_with_each_matrix_on_its_own_vector(product):
+    """As many layers as rows, so that a stack of diagonals looks like a matrix."""
+    layers = [[factor(len(f), f.dim() == 1, f.device) for f in product.factors] for _ in range(3)]
+    stacks, matrices = [torch.stack(each) for each in zip(*layers)], torch.stack([kron(layer) for layer in layers])
+    vectors = torch.randn(3, *(*product.sizes, 1)[:2]).to(matrices)
+    columns, identity = vectors.view(3, -1, 1), torch.eye(matrices.shape[1]).to(matrices)
+    assert_close(KroneckerProduct(stacks, stacked=True).multiply(vectors), (matrices @ columns).view_as(vectors))
+
+    roots = KroneckerProduct([inverse_roots(stack, [1, 2, 3], [6, 3, 2]) for stack in stacks], stacked=True)
+    damped = [kron([f + 6 if f.dim() == 1 else f + 6 * torch.eye(len(f)).to(f) for f in layer]) for layer in layers]
+    expected = torch.linalg.solve(torch.stack(damped), columns)
+    assert_close(roots.transposed().multiply(roots.multiply(vectors)), expected.view_as(vectors))
+
+    parts = [KroneckerProduct(layer).decomposed() for layer in layers]
+    bases = [None if each[0] is None else torch.stack(each) for each in zip(*(part.bases for part in parts))]
+    spectrum = torch.stack([part.spectrum for part in parts]).view_as(vectors)
+    stack = KroneckerProduct([], bases=bases, spectrum=spectrum, corrected=True, stacked=True)
+    assert_close(stack.solve(vectors, 0.5), torch.linalg.solve(matrices + 0.5 * identity, columns).view_as(vectors))
 
 
 def test_a_bias_is_the_weight_of_a_constant_input(device):

@@ -97,7 +97,7 @@ def test_only_the_steps_that_measure_run_eagerly(make, way, in_closure, device):
         with torch.no_grad():
             call(x)
         assert counter.calls == before + 1
-        due.append(optimizer._measures())
+        due.append(optimizer._curvature.is_due())
         optimizer.step(closure if in_closure else closure())
         eager.append(counter.calls == before + 1)
     assert eager == due and not all(due) and counter.compilations == 2

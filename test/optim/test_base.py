@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from backjac.optim import KFAC, DiagonalNewton, HessianFree, LevenbergMarquardt
+from backjac.optim._checkpoints import unpack
 from test.optim.training import mlp, train
 
 
 def stored(optimizer):
     file = io.BytesIO()
     torch.save(optimizer.state_dict(), file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    return unpack(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
 
 
 @pytest.mark.parametrize("make", [KFAC, DiagonalNewton, HessianFree, LevenbergMarquardt])

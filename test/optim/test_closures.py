@@ -109,3 +109,33 @@ def test_an_unreduced_loss_is_refused(make):
     model, (x, y) = mlp(), batch()
     with pytest.raises(ValueError, match="one loss"):
         make(model).step(lambda: F.cross_entropy(model(x), y, reduction="none"))
+
+
+def test_a_closure_that_draws_its_batch_is_refused(make, device):
+    model, batches = mlp(device), (batch(device, seed=seed) for seed in range(100))
+
+    def closure():
+        x, y = next(batches)
+        return F.cross_entropy(model(x), y)
+
+    with pytest.raises(ValueError, match="Draw the batch outside"):
+        make(model).step(closure)
+    assert torch.equal(flat(model), flat(mlp(device)))
+
+
+def test_a_closure_may_initialise_a_lazy_layer_before_dropout(make, device):
+    model, (x, y) = nn.Sequential(nn.LazyLinear(4), nn.Dropout(0.1), mlp()).to(device, torch.float64), batch(device)
+    optimizer = make(model)
+    optimizer.step(lambda: F.cross_entropy(model(x), y))
+    assert optimizer.steps == 1
+
+
+@pytest.mark.parametrize("strength", [0.1, 100.0])
+def test_a_weight_penalty_in_the_loss_leads_to_its_minimum(make, strength, device):
+    """The GGN lacks the penalty's curvature, but the gradient and the trials have the penalty."""
+    model, (x, _) = nn.Linear(4, 1, bias=False).to(device, torch.float64), batch(device)
+    optimizer, y = make(model), x[:, :1].sin()
+    for _ in range(40):
+        optimizer.step(lambda: (model(x) - y).square().sum() + strength * model.weight.square().sum())
+    expected = torch.linalg.solve(x.T @ x + strength * torch.eye(4).to(x), x.T @ y)
+    torch.testing.assert_close(model.weight.detach().T, expected, rtol=1e-5, atol=1e-7)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from backjac.errors import UnsupportedError
 from backjac.optim import KFAC, SkippedStepWarning
 from test.optim.training import batch, flat, jacobian_and_hessian, mlp, train
 from test.zoo import CASES
@@ -239,13 +240,22 @@ def test_sparse_gradients(device):
     torch.testing.assert_close(*results)
 
 
-def test_a_loss_without_curvature_is_reported(device):
+def test_a_loss_without_curvature_is_refused(device):
     model, (x, _) = mlp(device), batch(device)
     optimizer, start = KFAC(model), flat(model)
-    F.l1_loss(model(x), x[:, :3]).backward()
-    with pytest.warns(SkippedStepWarning, match="no curvature"):
+    F.huber_loss(model(x), 100 + x[:, :3]).backward()
+    with pytest.raises(UnsupportedError, match="no curvature"):
         optimizer.step()
     assert torch.equal(flat(model), start)
+
+
+def test_a_first_batch_without_labels_is_passed_over(device):
+    model, (x, y) = mlp(device), batch(device)
+    optimizer, start = KFAC(model), flat(model)
+    F.cross_entropy(model(x), torch.full_like(y, -100), reduction="sum").backward()
+    optimizer.step()
+    assert not optimizer.accepted and torch.equal(flat(model), start)
+    assert (train(model, optimizer, [0]) != start).all()
 
 
 def test_rank_deficient_float32_factors(device):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributions import Categorical
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from backjac.optim import KFAC, DiagonalNewton, _stacks, kfac
+from backjac.optim import KFAC, DiagonalNewton, _kronecker, _stacks
 from test.optim.test_kfac import layer_jacobians
 from test.optim.training import batch, flat, mlp, train
 
@@ -108,7 +108,7 @@ def test_a_stack_steps_as_its_layers_would_alone(options, monkeypatch, device):
     model, alone = deep(3, device), deep(3, device)
     expected = train(model, KFAC(model, **options), range(3))
     one_each = lambda layers, states: [_stacks.stacks_of([layer], states)[0] for layer in layers]  # noqa: E731
-    monkeypatch.setattr(kfac, "stacks_of", one_each)
+    monkeypatch.setattr(_kronecker, "stacks_of", one_each)
     torch.testing.assert_close(train(alone, KFAC(alone, **options), range(3)), expected)
 
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from backjac.errors import BackjacError
 from backjac.optim import LevenbergMarquardt, SkippedStepWarning
+from backjac.optim._checkpoints import unpack
 from test.optim.training import batch, flat, mlp
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -154,11 +155,11 @@ def test_trials_that_are_not_finite_are_rejected(vector):
 def test_values_that_are_not_finite_change_nothing(residual, cause, size, device):
     model = mlp(device)
     optimizer = LevenbergMarquardt(model.parameters())
-    before, state = fit(model, optimizer, range(2), size), optimizer.state_dict()
+    before, state = fit(model, optimizer, range(2), size), unpack(optimizer.state_dict())
     with pytest.warns(SkippedStepWarning, match=cause):
         optimizer.step(lambda: residual(model(batch(device, size)[0])))
     assert torch.equal(flat(model), before) and not optimizer.accepted and not optimizer.converged
-    torch.testing.assert_close(optimizer.state_dict()["state"], state["state"], rtol=0, atol=0)
+    torch.testing.assert_close(unpack(optimizer.state_dict())["state"], state["state"], rtol=0, atol=0)
     assert optimizer.damping == state["shared"]["damping"]
 
 
@@ -274,7 +275,7 @@ def test_bad_use(vector):
 def test_a_closure_that_changes_is_no_convergence(vector):
     b, calls = vector(1, 2).requires_grad_(), itertools.count()
     optimizer = LevenbergMarquardt([b])
-    with pytest.warns(SkippedStepWarning, match="another residual"):
+    with pytest.raises(ValueError, match="another result"):
         optimizer.step(lambda: b + 100 * next(calls))
     assert not optimizer.converged and b.tolist() == [1, 2]
 

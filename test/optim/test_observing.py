@@ -15,6 +15,7 @@ from backjac import extend, extract
 from backjac.errors import IndefiniteLossError, NotExtendedError, UnsupportedError
 from backjac.extensions import BatchGrad
 from backjac.optim import KFAC, DiagonalNewton, SkippedStepWarning
+from backjac.optim._checkpoints import pack, unpack
 from test.optim.training import batch, flat, mlp, train
 
 OPTIMIZERS = {
@@ -36,7 +37,7 @@ def assert_same(left, right):
     if isinstance(left, dict):
         assert left.keys() == right.keys()
         left, right = list(left.values()), [right[key] for key in left]
-    if isinstance(left, list):
+    if isinstance(left, list | tuple):
         for pair in zip(left, right, strict=True):
             assert_same(*pair)
     else:
@@ -92,7 +93,7 @@ def test_foreign_checkpoints_are_refused():
     with pytest.raises(ValueError, match="format"):
         optimizer.load_state_dict(DiagonalNewton(mlp()).state_dict())
     with pytest.raises(ValueError, match="version"):
-        optimizer.load_state_dict({**optimizer.state_dict(), "version": 99})
+        optimizer.load_state_dict(pack({**unpack(optimizer.state_dict()), "version": 99}))
     with pytest.raises(ValueError, match="other shapes"):
         optimizer.load_state_dict(KFAC(nn.Linear(2, 2)).state_dict())
 
@@ -213,6 +214,10 @@ def test_unscaling_needs_the_scaler(device):
     scaler.unscale_(optimizer)
     with pytest.raises(UnsupportedError, match="grad_scaler=scaler"):
         scaler.step(optimizer)
+    optimizer.grad_scaler = scaler
+    scaler.step(optimizer)  # nothing was lost
+    plain = mlp(device, torch.float32)
+    torch.testing.assert_close(flat(model), train(plain, KFAC(plain), [0]), rtol=1e-4, atol=1e-5)
 
 
 @every_optimizer

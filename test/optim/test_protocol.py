@@ -1,6 +1,7 @@
 """The optimizers as training frameworks call them: closures, scalers, hooks and distributed checkpoints."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +13,12 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributions import Categorical
+from torch.utils._pytree import tree_structure
 
+from backjac.errors import UnsupportedError
 from backjac.optim import KFAC, DiagonalNewton, HessianFree, SkippedStepWarning
+from backjac.optim._checkpoints import unpack
 from test.optim.test_observing import assert_same, both_classes, run
 from test.optim.training import batch, flat, mlp, train
 from test.test_stored import OPTIMIZERS, step
@@ -166,10 +171,10 @@ def spoil(*path, value=None):
 )
 def test_a_bad_state_is_refused_and_changes_nothing(make, change, message, device):
     model, other = mlp(device), mlp(device)
-    optimizer, writer = make(model), make(other, lr=0.02)
+    optimizer, writer = make(model), make(other, lr=0.02, damping=0.1)
     train(model, optimizer, range(2))
     train(other, writer, [7])
-    change(state := writer.state_dict())
+    change(state := unpack(writer.state_dict()))
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(state)
     assert torch.equal(train(model, optimizer, range(2, 4)), run(make, device, 4))
@@ -227,6 +232,52 @@ def test_a_distributed_checkpoint_resumes_a_fresh_optimizer(name, how, tmp_path)
     step(optimizer, model, *data)
     step(resumed, twin, *data)
     assert torch.equal(flat(twin), flat(model))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_version_2_resumes(tmp_path):
+    """``kfac_2.pt`` holds what `get_optimizer_state_dict` gave after 3 steps, and the weights then and after 3 more."""
+    weights, state, expected = torch.load(Path(__file__).with_name("kfac_2.pt"), weights_only=True)
+    dcp.save(state, checkpoint_id=tmp_path)
+    model = mlp()
+    model.load_state_dict(weights)
+    optimizer = KFAC(model)
+    dcp.load(saved := get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(model, optimizer, saved)
+    torch.testing.assert_close(train(model, optimizer, range(3, 6)), expected, rtol=1e-9, atol=1e-9)
+
+
+def test_a_state_has_one_layout_before_and_after_steps():
+    model = mlp()
+    optimizer = KFAC(model, ekfac=True)
+    before = tree_structure(optimizer.state_dict())
+    train(model, optimizer, range(2))
+    train(model, optimizer, [2], closure=True)
+    assert tree_structure(optimizer.state_dict()) == before
+
+
+@both_classes
+def test_a_state_asks_for_its_likelihood(make):
+    likelihood = lambda logits: Categorical(logits=logits)  # noqa: E731
+    state = make(mlp(), likelihood=likelihood).state_dict()
+    with pytest.raises(ValueError, match="likelihood=...\\) again"):
+        make(mlp()).load_state_dict(state)
+    make(mlp(), likelihood=likelihood).load_state_dict(state)
+
+
+@pytest.mark.parametrize("make", [KFAC, DiagonalNewton, HessianFree])
+def test_a_grad_scaler_may_not_pass_a_closure_on(make):
+    """Accelerate passes it by position, which the scaler's own check misses."""
+    model, scaler, (x, y) = mlp(dtype=torch.float32), torch.amp.GradScaler("cpu"), batch(dtype=torch.float32)
+    optimizer, before = make(model), flat(model)
+    scaler.scale(F.cross_entropy(model(x), y)).backward()
+    with pytest.raises(UnsupportedError, match="cannot serve a closure"):
+        scaler.step(optimizer, lambda: F.cross_entropy(model(x), y))
+    assert torch.equal(flat(model), before)
+    if make is not HessianFree:  # the remedy works at once
+        scaler.step(optimizer)
+        plain = mlp(dtype=torch.float32)
+        torch.testing.assert_close(flat(model), train(plain, make(plain), [0]), rtol=1e-4, atol=1e-5)
 
 
 def test_diagonal_newton_keeps_earlier_micro_batches_beside_an_attached_loss(device):

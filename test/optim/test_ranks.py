@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -67,14 +68,18 @@ def run(rank=None, make=KFAC, shards=(3, 9), closure=False, inside=False, accumu
     return flat(model)
 
 
-def resumes_from_the_first_rank(rank):
+def resumes_from_the_first_rank(rank, broadcast):
     model, twin = DistributedDataParallel(mlp()), DistributedDataParallel(mlp())
     optimizer, resumed = KFAC(model, seed=rank), KFAC(twin)
     train(model, optimizer, [rank])
-    states = [optimizer.state_dict()]
-    dist.broadcast_object_list(states)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    states = [get_optimizer_state_dict(model, optimizer) if broadcast else optimizer.state_dict()]
     twin.load_state_dict(model.state_dict())
-    resumed.load_state_dict(states[0])
+    if broadcast:
+        set_optimizer_state_dict(twin, resumed, {} if rank else states[0], options=options)
+    else:
+        dist.broadcast_object_list(states)
+        resumed.load_state_dict(states[0])
     return torch.equal(train(model, optimizer, [2 + rank]), train(twin, resumed, [2 + rank]))
 
 
@@ -99,7 +104,7 @@ def worker(rank, folder):
     with mock.patch("torch.linalg.cholesky_ex", wraps=torch.linalg.cholesky_ex) as cholesky:
         run(rank)
     results["decomposed"] = sorted(len(call.args[0]) for call in cholesky.call_args_list)
-    results["resumed"] = resumes_from_the_first_rank(rank)
+    results["resumed"] = [resumes_from_the_first_rank(rank, broadcast) for broadcast in (False, True)]
     results["built early"] = refusal(train, DistributedDataParallel(early), too_early, [rank])
     results["least squares"] = least_squares(DistributedDataParallel(mlp()))
     results["least squares on shards"] = refusal(least_squares, DistributedDataParallel(mlp()), rank)
@@ -126,7 +131,7 @@ def test_two_ranks(ranks):
     assert (first["decomposed"], second["decomposed"]) == ([7] * 4, [3] * 4 + [5] * 4 + [6] * 4)
     assert "sharded" in first["sharded"]
     for results in ranks:
-        assert results["resumed"]
+        assert results["resumed"] == [True, True]
         assert "before init_process_group" in results["built early"]
         assert "different residuals" in results["least squares on shards"]
         assert "sharded" in results["sharded least squares"]

@@ -1,0 +1,68 @@
+"""The step of `KFAC` and `DiagonalNewton`: measure, average, precondition, bound, apply.
+
+| Part | `KFAC` | `DiagonalNewton` |
+|---|---|---|
+| Measure, in the user's backward passes | Kronecker factors | The diagonal |
+| Average | Those, and the gradient as Nesterov does | That, and the gradient |
+| Precondition | By each layer's damped inverse | By the damped diagonal |
+| Bound | Each layer's step, and the whole | Each entry |
+| Apply | `apply` | `apply` |
+
+Parts keep what they learn in the optimizer's state, so that it is in every checkpoint. One that cannot go on raises
+`Skip`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor
+
+from backjac._torch import foreach
+from backjac.optim._averages import Momentum
+from backjac.optim._base import Groups, Vectors
+from backjac.optim._observing import Measure, Measurement, ObservingOptimizer
+from backjac.optim._tensors import cast
+
+
+class Preconditioner(Measure, Protocol):
+    """An approximation C of the curvature."""
+
+    def average(self, measurement: Measurement) -> None:
+        """Take in what was measured for this step, which is often nothing."""
+
+    def precondition(self, vectors: Vectors) -> Any:
+        """``C⁻¹ vectors`` with damping, in the form that the bound takes."""
+
+
+Bound = Callable[[Any, Groups, Vectors], tuple[Sequence[Tensor], float]]
+"""From the preconditioned vectors, the groups and the gradients to bounded directions, and a factor for all of them."""
+
+
+class ChainedOptimizer(ObservingOptimizer):
+    """Subclasses choose the parts, in `_assemble`."""
+
+    _NESTEROV: ClassVar[bool]
+    _curvature: Preconditioner
+    _bound: Bound
+
+    def _descend(self) -> None:
+        with self._stepping():
+            groups, gradients = self._gradients()
+            self._curvature.average(self._measure())
+            momentum = Momentum(self.state, groups, gradients, self._NESTEROV)
+            directions = self._curvature.precondition(momentum.vectors)
+            directions, factor = self._bound(directions, groups, gradients)
+            apply(groups, directions, [-factor * group["lr"] for group in groups.values()])
+            momentum.keep()
+            self._shared.update(steps=self.steps + 1, accepted=True)
+
+
+def apply(groups: Groups, directions: Sequence[Tensor], sizes: Sequence[float]) -> None:
+    """Decay each parameter, and add its direction times its size."""
+    parameters = [parameter.detach() for parameter in groups]
+    if any(group["weight_decay"] for group in groups.values()):
+        foreach.mul_(parameters, [1 - group["lr"] * group["weight_decay"] for group in groups.values()])
+    steps = foreach.mul(list(directions), list(sizes))
+    foreach.add_(parameters, cast(steps, [parameter.dtype for parameter in parameters]))

@@ -1,0 +1,122 @@
+"""K-FAC's curvature: one damped Kronecker product for each layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from backjac.engine import ExactRoot, Likelihood, Results, SampledRoot
+from backjac.errors import UnsupportedError
+from backjac.optim._averages import average_in, is_due
+from backjac.optim._base import Skip, State, Vectors
+from backjac.optim._damping import cross_validate
+from backjac.optim._factors import Factors, Layer, absorb, drop_curvature, find_biases
+from backjac.optim._inverses import refresh
+from backjac.optim._observing import Measurement
+from backjac.optim._ranks import Ranks, Sums
+from backjac.optim._stacks import Stack, stacks_of
+
+
+class Natural(NamedTuple):
+    """A natural gradient ``d = F⁻¹ v``.
+
+    Attributes:
+        directions: d, by parameter.
+        layers: Those that it is made of.
+        norms: ``[2 * layers]``: each one's ``dᵀFd``, and then the norm of each one's d.
+    """
+
+    directions: Vectors
+    layers: list[Layer]
+    norms: Tensor
+
+
+class Kronecker:
+    """The `Preconditioner` of `KFAC`."""
+
+    def __init__(
+        self, model: nn.Module, groups: Sequence[State], states: Mapping[Tensor, State], shared: State
+    ) -> None:
+        self._groups, self._states, self._shared = groups, states, shared
+        self._biases = find_biases(model, self._parameters())
+        self._stacks: tuple[list[int], list[Stack]] | None = None  # for these parameters, until the curvature changes
+
+    def is_due(self) -> bool:
+        return not self._shared["measured"] or is_due(self._shared["steps"], self._shared["factor_period"])
+
+    def quantity(self, generator: torch.Generator, likelihood: Likelihood | None) -> Factors:
+        shared = self._shared
+        is_exact = shared["fisher"] == "exact"
+        seed = ExactRoot(likelihood) if is_exact else SampledRoot(shared["mc_samples"], generator, likelihood)
+        states = {layer.weight: self._states[layer.weight] for layer in self._layers()}
+        return Factors(seed, states, self._biases, shared["max_factor_size"])
+
+    def summands(self, quantity: Factors, results: Results) -> Sums:
+        sums: Sums = {p: quantity.summands(p, measured) for p, measured in results.items() if measured}
+        return {**sums, None: [torch.stack(quantity.loss_trace).sum(0)]} if sums else {}
+
+    def average(self, measurement: Measurement) -> None:
+        """Update the factors, and decompose them if it is time."""
+        shared, (sums, loss, excess, ranks) = self._shared, measurement
+        if loss:
+            average_in(shared, "loss_trace", [loss[0] / excess], shared["factor_decay"])
+            # The trace shrinks as a classifier grows confident, so the unit follows it down only from afar.
+            trace = float(shared["loss_trace"][0])
+            shared["loss_unit"] = min(max(shared["loss_unit"], trace), 10 * trace)
+        if sums and shared["damping"] is None:
+            cross_validate([self._states[parameter] for parameter in sums], list(sums.values()), shared["widening"])
+        afresh = [absorb(self._states[p], p, summands, excess, shared["factor_decay"]) for p, summands in sums.items()]
+        if sums and shared["ekfac"]:
+            self._stacks = None
+        if any(afresh) or self._is_stale():
+            self._decompose(ranks)
+
+    def precondition(self, vectors: Vectors) -> Natural:
+        key = list(map(id, vectors))
+        if self._stacks is None or self._stacks[0] != key:
+            layers = [layer for layer in self._layers() if layer.weight in vectors or layer.bias in vectors]
+            self._stacks = key, stacks_of(layers, self._states)
+        layers, directions, squared_norms, norms = [], {}, [], []
+        device = next(iter(vectors)).device
+        for stack in self._stacks[1]:
+            matrices = stack.join(vectors)
+            solved = stack.solve(matrices, self._shared["mean_eigenvalue"])
+            directions.update(stack.split(solved))
+            layers += stack.layers
+            squared_norms.append((solved * matrices).sum((1, 2)).to(device))
+            norms.append(torch.linalg.vector_norm(solved, dim=(1, 2)).to(device))
+        return Natural({p: directions[p] for p in vectors}, layers, torch.cat([*squared_norms, *norms]))
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self._groups for parameter in group["params"]]
+
+    def _layers(self) -> list[Layer]:
+        axes = {p: self._states[p].get("bias_axis") for p in self._parameters()}
+        folded = {weight: bias for weight, bias in self._biases.items() if axes[weight] is not None}
+        biases = set(folded.values())
+        return [Layer(p, folded.get(p), axis or 0) for p, axis in axes.items() if p not in biases]
+
+    def _is_stale(self) -> bool:
+        shared = self._shared
+        wanted, used = shared["damping"], shared["inverted_damping"]
+        fits = wanted == used or (wanted and used and used / 2 < wanted < 2 * used)
+        return not (fits and shared["measured"]) or is_due(shared["steps"], shared["inverse_period"])
+
+    def _decompose(self, ranks: Ranks) -> None:
+        shared, layers, self._stacks = self._shared, self._layers(), None
+        for layer in layers:
+            if layer.bias is not None:  # it had a factor of its own until its weight was first measured
+                drop_curvature(self._states[layer.bias])
+        states = [state for layer in layers if "factors" in (state := self._states[layer.weight])]
+        if states and (mean := refresh(states, shared["damping"], shared["ekfac"], ranks)):
+            shared.update(mean_eigenvalue=mean, inverted_damping=shared["damping"], measured=True)
+        elif not shared["measured"]:  # or else the earlier inverses serve
+            if not (states and any(p.grad is not None and p.grad.to_dense().any() for p in self._parameters())):
+                raise Skip  # as for a batch whose labels are all ignored
+            raise UnsupportedError(
+                "KFAC cannot step: the loss has a slope, but has shown no curvature. L1 and hinge losses have none, "
+                "nor has Huber's far from its targets. Use a smooth loss, pass likelihood=, or use DiagonalNewton."
+            )

@@ -1,0 +1,63 @@
+"""Operations on the tensors of all parameters at once, each in a kernel or two on a GPU."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from backjac._torch import foreach
+
+
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    """Whether no entry is NaN or infinite. Waits for the device once."""
+    # The extremes show any such entry, and need no mask as large as the tensor. A CPU finds them faster than a norm.
+    filled = [tensor.detach() for tensor in tensors if tensor.numel() and not tensor.is_meta]
+    extremes = [extreme for tensor in filled if tensor.is_cpu for extreme in torch.aminmax(tensor)]
+    if others := [tensor for tensor in filled if not tensor.is_cpu]:
+        extremes += foreach.norm(others, math.inf)
+    return not extremes or bool(joined(extremes).isfinite().all())
+
+
+def joined(scalars: Sequence[Tensor]) -> Tensor:
+    """Scalars from any devices as one vector."""
+    device = scalars[-1].device
+    return torch.stack([scalar if scalar.device == device else scalar.to(device) for scalar in scalars])
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.stack`, which copies nothing if there is one tensor."""
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
+
+
+def cast(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    """Each tensor in its dtype: itself if it has that already."""
+    results = [t if t.dtype == dtype else torch.empty_like(t, dtype=dtype) for t, dtype in zip(tensors, dtypes)]
+    if pairs := [(new, old) for new, old in zip(results, tensors) if new is not old]:
+        foreach.copy_([new for new, _ in pairs], [old for _, old in pairs])
+    return results
+
+
+def dot(pairs: Iterable[tuple[Tensor, Tensor]], like: Tensor) -> Tensor:
+    """The sum of the pairs' inner products, with the dtype and device of ``like``."""
+    kinds, total = defaultdict(list), like.new_zeros(())
+    for pair in pairs:
+        kinds[pair[0].device, pair[0].dtype].append(pair)
+    for alike in kinds.values():
+        products = foreach.mul(*zip(*alike))
+        total = total + torch.cat([product.flatten() for product in products]).sum().to(like)
+    return total
+
+
+def flatten(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
+    """All entries in one vector, with the dtype and device of ``like``."""
+    return torch.cat([tensor.detach().reshape(-1).to(like) for tensor in tensors])
+
+
+def unflatten(vector: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
+    """Views of the vector's parts, in the shapes of ``likes``."""
+    parts = vector.split_with_sizes([like.numel() for like in likes])
+    return [part.view(like.shape) for part, like in zip(parts, likes)]
