@@ -26,10 +26,10 @@ _without_subclasses = private("torch._C.DisableTorchFunctionSubclass")
 
 
 @relying_on("the node of a custom Function")
-def call_backward(node: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """One gradient per entry of ``node.next_functions``."""
+def call_backward(node: Any, grads: Sequence[Tensor | None], saved: Any = None) -> list[Tensor | None]:
+    """One gradient per entry of ``node.next_functions``. Pass the ``saved`` tensors if they have been unpacked."""
     try:
-        results = _run(node, grads)
+        results = _run(node, grads, saved)
     except _ShapeNeeded:
         raise UnsupportedError(
             f"The backward of {node._forward_cls.__name__} needs the shape of a gradient that is zero, of an output "
@@ -42,15 +42,20 @@ def call_backward(node: Any, grads: Sequence[Tensor | None]) -> list[Tensor | No
     return [each.as_subclass(Tensor) if isinstance(each, _AnyZeros) else each for each in found]
 
 
-def stashed(node: Any) -> list[Tensor]:
-    """The tensors that the forward saved, or set as attributes of its context."""
-    return [leaf for leaf in _leaves([node.saved_tensors, vars(node)]) if isinstance(leaf, Tensor)]
+def function_of(node: Any) -> Any:
+    """The subclass of `autograd.Function` that made the node."""
+    return node._forward_cls
 
 
-def _run(node: Any, grads: Sequence[Tensor | None]) -> Any:
+def attributes_of(node: Any) -> dict[str, list[Any]]:
+    """What the forward set as attributes of its context, with containers flattened."""
+    return {name: _leaves(value) for name, value in vars(node).items()}
+
+
+def _run(node: Any, grads: Sequence[Tensor | None], saved: Any) -> Any:
     arguments = [_zeros(meta) if grad is None else grad.clone() for grad, meta in zip(grads, node._input_metadata)]
     with _sparing_gradients(node):
-        return type(node).apply(_Context(node), *arguments)
+        return type(node).apply(_Context(node, saved), *arguments)
 
 
 def _zeros(meta: Any) -> Tensor:
@@ -87,8 +92,10 @@ def _sparing_gradients(node: Any) -> Iterator[None]:
 class _Context:
     """A copy of a node, as its backward sees it."""
 
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: Any, saved: Any) -> None:
         vars(self).update(_map_only(Tensor, _copied, dict(vars(node))), _backjac_node=node)
+        if saved is not None:
+            self.saved_tensors = tuple(map(_copied, saved))
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._backjac_node, name)

@@ -9,16 +9,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from backjac._fingerprint import Fingerprint
 from backjac.blocks import Block, DenseBlock
 from backjac.derivatives._stacks import arranged, memory_order
 from backjac.derivatives.arguments import Argument, SavedCall, unsaved
-from backjac.errors import UnsupportedError
+from backjac.errors import ModifiedValueError, UnsupportedError
 
 Product = Callable[..., Any]
 
 
 def _checked(name: str, product: Product) -> Product:
-    """Wrap the method ``name`` so that it refuses a stack of the wrong shape."""
+    """Wrap the method ``name`` so that it refuses a stack of the wrong shape, and a call that is out of date."""
 
     parameter = name.removesuffix("_jac_mat_prod") if name.endswith("_jac_mat_prod") else None
 
@@ -32,6 +33,11 @@ def _checked(name: str, product: Product) -> Product:
             raise ValueError(
                 f"{type(self).__name__}.{name} takes a stack of V vectors of shape {tuple(expected)}, "
                 f"but got shape {tuple(mat.shape)}. For a single vector, pass vector[None]."
+            )
+        if self._fingerprint and not self._fingerprint.holds():
+            raise ModifiedValueError(
+                f"The input or a parameter was changed after this {type(self).__name__} was made, so its products "
+                "would mix two calls. Call derivatives_of again."
             )
         return product(self, mat, *args, **kwargs)
 
@@ -70,6 +76,7 @@ class Derivatives:
     input: Argument[Tensor] = unsaved("input")
     output: Argument[Tensor] = Argument(lambda call: call.blank(call.shape))
     _call: SavedCall | None = None
+    _fingerprint: Fingerprint | None = None  # of the tensors that the user holds, and may change
 
     def __init__(self, module: Any, input: Tensor, output: Tensor) -> None:
         self.module, self.input, self.output = module, input, output

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from backjac._buffers import spare_buffers
+from backjac._fingerprint import Fingerprint
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import rule_for
 from backjac.errors import ModifiedValueError, UnsupportedError
@@ -62,6 +63,7 @@ def derivatives_of(
     else:
         derivatives = rule(module, x, output)
     derivatives.validate()
+    derivatives._fingerprint = Fingerprint([*module.parameters(), *[derivatives.input] * rule.reads_input])
     return derivatives
 
 

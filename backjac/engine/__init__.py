@@ -12,19 +12,30 @@ from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.outputs import batch_among
 from backjac.engine.backward.quantity import Quantity, Results
 from backjac.engine.backward.run import Request, compute, without_autocast
-from backjac.engine.backward.seeds import ExactRoot, Gradient, SampledRoot
+from backjac.engine.backward.seeds import ExactRoot, Gradient, PreconditioningRoot, SampledRoot
 from backjac.engine.graph.linearization import Linearization, columns_per_chunk, require_differentiable
 from backjac.engine.hooks import batch_dim_of, disable, extend, recording, unextend
 from backjac.engine.marks import per_sample
 from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
+from backjac.engine.second_order.diagonal import HessianDiagonal
+from backjac.engine.second_order.kfra import Chain
+from backjac.engine.second_order.positive import PositiveBlocks
+from backjac.engine.second_order.products import BlockProducts, GGNBlocks, HessianBlocks
 
 __all__ = [
     "Backward",
+    "BlockProducts",
+    "Chain",
     "Curvature",
     "ExactRoot",
+    "GGNBlocks",
     "Gradient",
+    "HessianBlocks",
+    "HessianDiagonal",
+    "PositiveBlocks",
+    "PreconditioningRoot",
     "Likelihood",
     "Linearization",
     "Objective",

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from backjac._memory import working_bytes
 from backjac.blocks.algebra import wide_dtype
-from backjac.engine import Curvature, Objective, Results, SampledRoot, columns_per_chunk
-from backjac.engine.second_order.diagonal import HessianDiagonal
+from backjac.engine import Curvature, HessianDiagonal, Objective, Results, SampledRoot, columns_per_chunk
 from backjac.extensions.base import PerSample, Sampled, Subsampled, Summed, require_copies
 from backjac.losses.hessians import random_signs
 
@@ -90,4 +89,4 @@ class DiagHessianMC(Sampled, Subsampled, Summed):
             curvature = Curvature(objective, parameters)
             return curvature.hessian, curvature.chunk_size
         hessian = HessianDiagonal(objective, False, self.subsampling).linearized(parameters)
-        return lambda stacks: hessian.vjp([stack[:, None] for stack in stacks]), columns_per_chunk(hessian.graph)
+        return hessian.vjp, columns_per_chunk(hessian.graph)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from backjac.engine import Objective, Results
-from backjac.engine.second_order.kfra import Chain
+from backjac.engine import Chain, Objective, Results
 from backjac.extensions.base import Extension
 from backjac.extensions.kronecker import KroneckerExtension
 

@@ -10,9 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from backjac.engine import Objective, Results
-from backjac.engine.second_order.positive import PositiveBlocks
-from backjac.engine.second_order.products import BlockProducts, GGNBlocks, HessianBlocks
+from backjac.engine import BlockProducts, GGNBlocks, HessianBlocks, Objective, PositiveBlocks, Results
 from backjac.extensions.base import Extension, Result
 
 
@@ -66,7 +64,7 @@ class _BlockProduct(Extension):
 class GGNMP(_BlockProduct):
     """``ggnmp``: a function ``[V, *p.shape] -> [V, *p.shape]`` that multiplies by the parameter's block of the GGN.
 
-    It keeps the graph until the next pass replaces it, and refuses once the parameter has changed. Samples may be
+    It keeps the graph until the next pass replaces it, and refuses once any parameter has changed. Samples may be
     coupled. A pickled or copied model leaves it out. ``savefield`` stores it under another name.
     """
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backjac._torch import foreach
 from backjac.blocks import Block
-from backjac.engine import Likelihood, Quantity, Results, SampledRoot
+from backjac.engine import Likelihood, PreconditioningRoot, Quantity, Results, SampledRoot
 from backjac.extensions import DiagHessianMC
 from backjac.extensions.base import plus
 from backjac.optim._averages import average_in, is_due
@@ -45,7 +45,7 @@ class FreshDiagonal:
         return bool(self.shared["precondition"])
 
     def quantity(self, generator: torch.Generator, likelihood: Likelihood | None) -> Quantity:
-        return SampledDiagonal(SampledRoot(1, generator), signed=True)
+        return SampledDiagonal(PreconditioningRoot(1, generator), signed=True)
 
     def summands(self, quantity: Quantity, results: Results) -> Sums:
         return {parameter: [diagonal.flatten()] for parameter, diagonal in results.items() if parameter.numel()}

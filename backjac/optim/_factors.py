@@ -99,7 +99,8 @@ class Factors(Quantity):
         counts = factors[0].new_zeros(len(factors))
         if len(factors) == 2:
             axis = 0 if measured.sums.input_axis == 0 else 1  # with tied uses, the second factor is normalised
-            counts[axis] = rows = sum(product.rows for product in measured.sums.products.values())
+            rows = sum(product.rows for product in measured.sums.products.values())
+            counts[axis] = rows + 1e-30  # it marks the axis even if the loss ignores all rows
             factors[axis] = factors[axis] * rows
         return [counts, *factors, *([] if measured.squares is None else [measured.squares])]
 

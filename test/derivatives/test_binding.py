@@ -95,3 +95,13 @@ def test_a_weight_that_changes_at_each_reading_is_refused():
         derivatives_of(layer, x)
     d = derivatives_of(layer.eval(), x)
     torch.testing.assert_close(d.jac_mat_prod(x[None])[0], layer(x) - layer.bias)
+
+
+@pytest.mark.parametrize("changed", ["input", "weight"])
+def test_products_are_refused_once_their_call_is_out_of_date(changed, device):
+    layer, x = nn.LayerNorm(3).to(device), torch.randn(4, 3).to(device)
+    derivatives = derivatives_of(layer, x)
+    derivatives.jac_t_mat_prod(x[None])
+    (x if changed == "input" else layer.weight).data.mul_(2)
+    with pytest.raises(ModifiedValueError, match="derivatives_of again"):
+        derivatives.jac_t_mat_prod(x[None])

@@ -119,10 +119,10 @@ def test_a_lookup_that_may_be_either_draws_a_warning(device):
         assert_batch_grad(model, shares, shares.sum() + model.t[y[:3]].sum())
 
 
-def test_the_ggn_warns_of_a_parameter_that_the_loss_reads(device):
+def test_the_ggn_refuses_a_parameter_that_the_loss_reads(device):
     model, x, _ = with_table(device, 5)
     lossfunc = lambda out, _: (out / model.t.exp()).square().sum()  # noqa: E731
-    with pytest.warns(errors.AmbiguityWarning, match=r"'t' past.*per_sample"):
+    with pytest.raises(errors.UnsupportedError, match=r"'t' past.*per_sample"):
         operators.GGN(model, lossfunc, (x, None), reduction="sum") @ torch.ones(20).to(x)
     penalized = lambda out, _: out.square().sum() + model.t.square().sum()  # noqa: E731
     operators.GGN(model, penalized, (x, None), reduction="sum") @ torch.ones(20).to(x)
@@ -286,14 +286,6 @@ def test_dense_hessians_of_a_large_batch_are_factored_in_parts(device, monkeypat
     p = model(x).softmax(1).detach()
     assert_same(model.bias.kflr[0], p.mean(0).diag() - p.T @ p / 5000, 1e-5)
     assert calls == [(4096, torch.float64), (904, torch.float64)]
-
-
-def test_a_ggn_that_is_zero_draws_a_warning(device):
-    model, x, _ = mlp(device)
-    assert_refused(model, model(x).mean(), errors.AmbiguityWarning, "GGN is zero.*likelihood", ext.DiagGGNMC())
-    assert_refused(model, model(x).abs().sum(), errors.AmbiguityWarning, "GGN is zero", ext.DiagGGNExact())
-    expected = diagonals(model, hessian_blocks(model, model(x).mean()))
-    assert_same(extracted(model, lambda: model(x).mean(), ext.DiagHessian()), expected)
 
 
 LOOPS = {

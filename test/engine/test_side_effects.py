@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import backjac
-from backjac.errors import AmbiguityWarning, UnsupportedError
+from backjac.errors import UnsupportedError
 from backjac.extensions import BatchGrad, DiagGGNExact, DiagHessian
 from test import reference
 from test.engine.helpers import assert_refused, loop, mlp, shares_of, stored
@@ -111,22 +111,6 @@ def test_a_backward_that_reads_the_shape_of_such_zeros_is_refused_and_left_as_it
         backjac.jacobian(output, x)
     assert not calls and not vars(output.grad_fn)
     assert torch.autograd.grad(output.sum(), x)[0].eq(3).all() and len(calls) == 1
-
-
-def test_a_stashed_slope_draws_a_warning(device):
-    model, x, y = mlp(device, layer_of(stash, lambda ctx, g: ctx.slope * g))
-    with pytest.warns(AmbiguityWarning, match="Custom.*save_for_backward"), backjac.extract(DiagHessian()):
-        F.cross_entropy(model(x), y).backward()
-
-
-def test_a_stashed_statistic_draws_a_warning(device):
-    def forward(ctx, x):
-        ctx.scale = x.norm(dim=1, keepdim=True)
-        return x / ctx.scale
-
-    model, x, y = mlp(device, layer_of(forward, lambda ctx, g: g / ctx.scale))
-    with pytest.warns(AmbiguityWarning, match="constant"), backjac.extract(DiagHessian()):
-        F.cross_entropy(model(x), y).backward()
 
 
 @pytest.mark.filterwarnings("error")

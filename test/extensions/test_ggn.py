@@ -188,7 +188,7 @@ def dice(f, y):
 CONVEX = {  # of outputs [N, T, C] and targets of that shape
     "huber": lambda f, y: F.huber_loss(f, y, delta=0.5),
     "poisson": F.poisson_nll_loss,
-    "absolute": F.l1_loss,
+    "partly absolute": lambda f, y: F.l1_loss(f, y) + F.mse_loss(f[:, 0], y[:, 0]),
     "divergence": lambda f, y: F.kl_div(f.log_softmax(2), y, reduction="batchmean"),
     "quartic": lambda f, y: (f - y).pow(4).sum(),
     "dense": lambda f, y: (f.cumsum(2) - y).square().sum() + f.logsumexp(1).sum(),

@@ -1,4 +1,4 @@
-"""Positions that the loss does not depend on are no part of any Kronecker factor."""
+"""Samples and positions that the loss does not depend on are no part of any Kronecker factor."""
 
 import pytest
 import torch
@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import backjac
-from backjac.extensions import KFLR
+from backjac.extensions import KFAC, KFLR, KFRA
 from backjac.operators import Kronecker
+from test.extensions.curvature import assert_same, extracted
 
 
 class Tagger(nn.Module):
@@ -73,3 +74,65 @@ def test_a_layer_without_any_gradient_keeps_its_input_factor(device):
     with backjac.extract(KFLR()):
         model(x).square().sum().backward()
     torch.testing.assert_close(model[0].weight.kflr, [x.new_zeros(2, 2), torch.einsum("nti,ntj->ij", x, x) / 8])
+
+
+MODELS = {
+    "vectors": (lambda: [nn.Linear(3, 4), nn.Tanh(), nn.LayerNorm(4), nn.Linear(4, 3)], (3,)),
+    "images": (lambda: [nn.Conv2d(2, 2, 2), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 3)], (2, 5, 5)),
+}
+IGNORING = {
+    "ignore_index": lambda z, y, keep: F.cross_entropy(z, y.masked_fill(~keep, -100)),
+    "weights": lambda z, y, keep: (F.mse_loss(z, F.one_hot(y, 3).to(z), reduction="none").sum(1) * keep).sum(),
+    "mask": lambda z, y, keep: F.cross_entropy(z[keep], y[keep]),
+    "loop": lambda z, y, keep: sum(F.cross_entropy(z[n], y[n]) for n in range(len(z)) if keep[n]),
+    "no closed form": lambda z, y, keep: (z.square().sum(1).square() * keep).sum(),
+}
+
+
+def with_ignored_rows(device, name):
+    layers, shape = MODELS[name]
+    x, y = torch.randn(7, *shape, dtype=torch.float64).to(device), torch.randint(3, (7,)).to(device)
+    keep = torch.tensor([0, 1, 1, 0, 1, 0, 1], dtype=torch.bool, device=device)
+    return nn.Sequential(*layers()).to(device, torch.float64), x, y, keep
+
+
+@pytest.mark.parametrize(
+    ("loss", "extension"),
+    [(loss, KFLR(sharing)) for loss in IGNORING for sharing in ("expand", "reduce", "backpack")]
+    + [(loss, KFRA()) for loss in IGNORING if loss != "mask"],  # its chain may not select rows
+)
+@pytest.mark.parametrize("name", MODELS)
+def test_ignored_samples_change_no_factor(name, loss, extension, device):
+    (model, x, y, keep), lossfunc = with_ignored_rows(device, name), IGNORING[loss]
+    expected = extracted(model, lambda: lossfunc(model(x[keep]), y[keep], keep[keep]), extension)
+    assert_same(extracted(model, lambda: lossfunc(model(x), y, keep), extension), expected)
+
+
+def test_sampled_and_empirical_factors_leave_out_ignored_samples(device):
+    model, x, y, keep = with_ignored_rows(device, "vectors")
+    y, expected = y.masked_fill(~keep, -100), x[keep].T @ x[keep] / 4
+    assert_same(extracted(model, lambda: F.cross_entropy(model(x), y), KFAC())["0.weight"][1], expected)
+    selecting = KFAC(likelihood=lambda z: torch.distributions.Categorical(logits=z[keep]))
+    assert_same(extracted(model, lambda: F.cross_entropy(model(x), y), selecting)["0.weight"][1], expected)
+    batches = [(x[:1], y[:1]), (x[1:], y[1:])]  # the first has no row that counts
+    operator = Kronecker(model, nn.CrossEntropyLoss(reduction="sum"), batches, kind="empirical")
+    assert_same(operator.factors["0.weight"][1], expected)
+
+
+def test_a_sample_counts_though_its_gradient_is_zero_by_chance(device):
+    model = nn.Sequential(nn.Linear(3, 2, bias=False), nn.ReLU(), nn.Linear(2, 2)).to(device, torch.float64)
+    nn.init.ones_(model[0].weight)
+    x = torch.rand(4, 3, dtype=torch.float64).to(device)
+    x[0].neg_()  # its units are off
+    target = model(x).detach()  # and every sample is fitted exactly
+    assert_same(extracted(model, lambda: F.mse_loss(model(x), target), KFLR())["0.weight"][1], x.T @ x / 4)
+    far = target + 9 * (torch.arange(4, device=device) == 1)[:, None]  # where Huber's loss has no curvature
+    assert_same(extracted(model, lambda: F.huber_loss(model(x), far), KFLR())["0.weight"][1], x.T @ x / 4)
+
+
+def test_an_ignored_sample_counts_where_it_acts_on_the_others(device):
+    _, x, y, keep = with_ignored_rows(device, "vectors")
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)).to(device, torch.float64)
+    factors = extracted(model, lambda: F.cross_entropy(model(x), y.masked_fill(~keep, -100)), KFAC())
+    hidden = model[:2](x)[keep]
+    assert_same([factors["0.weight"][1], factors["2.weight"][1]], [x.T @ x / 7, hidden.T @ hidden / 4])

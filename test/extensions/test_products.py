@@ -59,7 +59,7 @@ LOSSES = {
     "scaled": lambda f: 3 * F.mse_loss(f, torch.ones_like(f)),
     "coupling": lambda f: f.mean(0).square().sum() + f.logsumexp(0).sum(),
     "indefinite": lambda f: f.sin().sum(),
-    "linear": lambda f: f[0].sum(),
+    "partly linear": lambda f: f[0].sum() + f[1].square().sum(),
 }
 
 

@@ -108,7 +108,7 @@ def test_negative_curvature_and_none(device):
     for _ in range(25):
         optimizer.step(lambda: ((model() ** 2 - 1) ** 2).sum())
     assert model.value.item() == pytest.approx(1)
-    before = HessianFree(model).step(lambda: (model() - 5).abs().sum())
+    before = HessianFree(model, curvature="hessian").step(lambda: (model() - 5).abs().sum())
     assert (model() - 5).abs().sum() < before
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.run import without_autocast
-from backjac.engine.graph.linearization import Linearization, columns_per_chunk, require_differentiable
+from backjac.engine.graph.linearization import Linearization, columns_per_chunk
+from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.errors import NotExtendedError
 
 
@@ -58,12 +59,7 @@ class Curvature:
 
     @functools.cached_property
     def _gradient(self) -> Linearization:
-        first = Linearization(self.objective.roots, self.parameters, plain=True, rules=False)
-        require_differentiable(first.graph)
-        with torch.enable_grad():
-            stacks = first.vjp([grad[None] for grad in self.objective.grads])
-            gradients = [None if stack is None else stack.squeeze(0) for stack in stacks]
-        return Linearization(gradients, self.parameters)
+        return SecondDerivative(self.objective.roots, self.objective.grads, self.parameters).whole
 
     def _filled(self, results: Sequence[Tensor | None], stacks: Sequence[Tensor | None]) -> list[Tensor]:
         columns = next(len(stack) for stack in stacks if stack is not None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -14,12 +13,16 @@ from backjac._torch import MEAN, Edge, Node, kind_of, option, saved
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.penalties import bypasses
-from backjac.engine.graph.linearization import Linearization, require_differentiable
+from backjac.engine.graph.linearization import Linearization
+from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.table import rule_of
 from backjac.engine.marks import LOSS, Loss
-from backjac.errors import AmbiguityWarning
+from backjac.engine.samples.coordinates import layout_of
+from backjac.errors import UnsupportedError
 from backjac.losses import DiagonalHessian, LossHessian, SoftmaxHessian
+
+_ENTRYWISE_LOSSES = "MseLoss HuberLoss SmoothL1Loss SoftMarginLoss BinaryCrossEntropy BinaryCrossEntropyWithLogits"
 
 
 class Term(NamedTuple):
@@ -34,7 +37,7 @@ class LossCurvature:
 
     Args:
         objective: The scalar and its outputs.
-        for_ggn: Whether Jᵀ H J is the result. Then `warn` is called.
+        for_ggn: Whether Jᵀ H J is the result. Then `require_whole_ggn` is called.
 
     Attributes:
         cut: The tensors that the loss is a function of.
@@ -46,11 +49,11 @@ class LossCurvature:
         self._objective = objective
         marks = {node: mark for node in objective.loss_nodes if (mark := node.metadata.get(LOSS))}
         self._losses: dict[Edge, Loss] = {(n, 0): mark for n, mark in marks.items() if not mark.call.is_inside_loss}
-        self.cut = cut = self._below_log_softmax(self._loss_inputs())
+        self.cut = cut = self._below_unreduced_losses(self._loss_inputs())
         self.terms = self._closed_form(cut)
         self.edges = [term.edge for term in self.terms] if self.terms else cut
         if for_ggn:
-            self.warn()
+            self.require_whole_ggn()
 
     def multiply(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """H v, for one stack ``[V, *shape]`` per edge. None stands for zeros."""
@@ -60,11 +63,7 @@ class LossCurvature:
 
     @functools.cached_property
     def _second_derivative(self) -> Linearization:
-        require_differentiable(self._reached(self.edges)[0])
-        with torch.enable_grad():
-            stacks = self._objective.gradients(self.edges)
-            gradients = [None if stack is None else stack[0] for stack in stacks]
-        return Linearization(gradients, self.edges, stop=self.edges)
+        return SecondDerivative(self._objective.roots, self._objective.grads, self.edges, stop=self.edges).whole
 
     def _reached(self, edges: Sequence[Edge]) -> tuple[Graph, list[Edge]]:
         graph = Graph(self._objective.roots, edges, stop=edges)
@@ -79,38 +78,35 @@ class LossCurvature:
         from_model = [edge for edge, root in zip(entering, Graph(entering, outputs, stop=outputs).roots) if root]
         return self._reached(list(dict.fromkeys(from_model + outputs)))[1]
 
-    def warn(self) -> None:
-        """If the GGN is zero, or leaves out a parameter that the loss reads."""
-        objective = self._objective
-        if not self.terms and all(map(_is_piecewise_linear, self._reached(self.cut)[0].steps)):
-            message = (
-                "The GGN is zero, because the loss is linear in the model's outputs, at least between kinks. If the "
-                "model returns losses, return what they are computed from, or mark that with backjac.per_sample. For "
-                "a policy gradient, pass likelihood= to a sampled quantity."
+    def require_whole_ggn(self) -> None:
+        """Raise if Jᵀ H J would leave out a parameter that the loss reads, or be zero whatever the outputs are."""
+        _refuse_parameters_in_the_loss(self._objective, self.cut)
+        if not self.terms and self._is_piecewise_linear():
+            raise UnsupportedError(
+                "The GGN would be zero, because the loss is linear in the model's outputs, at least between kinks. "
+                "For an L1 or hinge loss or a policy gradient, say which distribution the outputs describe: pass, for "
+                "instance, likelihood=lambda output: Normal(output, 1.0) to a sampled quantity or an optimizer. Or ask "
+                'for the Hessian, as by curvature="hessian". If the model returns losses, return what they are '
+                "computed from, or pass that through backjac.per_sample."
             )
-            warnings.warn(message, AmbiguityWarning, stacklevel=2)
-        reached = objective.read_by_the_loss()
-        found = bypasses(objective.roots, self.cut, reached) if reached else ()
-        if bypass := next((bypass for bypass in found if bypass.axes is None), None):
-            message = (
-                f"The loss reads parameter '{bypass.parameter}' past the model's outputs, in {bypass.step.describe()}, "
-                "and the GGN leaves that out. Let the model return what the loss needs, expanded to one row for each "
-                "sample, or mark it with backjac.per_sample."
-            )
-            warnings.warn(message, AmbiguityWarning, stacklevel=2)
 
-    def _below_log_softmax(self, cut: list[Edge]) -> list[Edge]:
-        """A loss that is linear in log-probabilities, as NLLLoss is, has its curvature in their log-softmax.
+    def _is_piecewise_linear(self) -> bool:
+        steps = self._reached(self.cut)[0].steps
+        by_rule = all(step.is_linear or (step.rule.kinked and len(step.rule.linear) == 1) for step in steps)
+        return by_rule or not any(self._second_derivative.graph.targets)
+
+    def _below_unreduced_losses(self, cut: list[Edge]) -> list[Edge]:
+        """A loss that is linear in log-probabilities, or in losses that the model returned, has its curvature in those.
 
         So has any loss of a Categorical, since the user never saw its logits before they were normalised.
         """
         objective, moved = self._objective, []
         for edge in cut:
-            logits, mark = _logits_of(edge), objective.marks.get(edge)
-            follows = logits and (
+            inputs, mark = _predictions_under(edge), objective.marks.get(edge)
+            follows = inputs and (
                 (mark and mark.normalized) or all(step.is_linear for step in Graph(objective.roots, [edge], cut).steps)
             )
-            moved += logits if follows else [edge]
+            moved += inputs if follows else [edge]
         return list(dict.fromkeys(moved))
 
     def _closed_form(self, cut: list[Edge]) -> list[Term] | None:
@@ -136,8 +132,15 @@ class LossCurvature:
         return None if negative or not terms else terms
 
 
-def _is_piecewise_linear(step: Step) -> bool:
-    return step.is_linear or (step.rule.kinked and len(step.rule.linear) == 1)
+def _refuse_parameters_in_the_loss(objective: Objective, cut: Sequence[Edge]) -> None:
+    reached = objective.read_by_the_loss()
+    for bypass in bypasses(objective.roots, cut, reached) if reached else ():
+        if bypass.axes is None:
+            raise UnsupportedError(
+                f"The loss reads parameter '{bypass.parameter}' past the model's outputs, in {bypass.step.describe()}, "
+                "and the GGN would leave that out. Let the model return what the loss needs, expanded to one row for "
+                "each sample, or pass it through backjac.per_sample."
+            )
 
 
 def _have_rules(graph: Graph, registered: Collection[Step | None]) -> bool:
@@ -158,26 +161,44 @@ def _have_rules(graph: Graph, registered: Collection[Step | None]) -> bool:
     return True
 
 
-def _logits_of(edge: Edge) -> list[Edge]:
-    """The inputs of the log-softmaxes or logsumexps that this tensor is a linear function of, if it is one."""
-    found = [logits for (node, _) in _linear_sources(edge, ()) if (logits := _normalized_by(node))]
-    rest = [source for source in _linear_sources(edge, found) if source not in found and not _normalized_by(source[0])]
-    return [] if rest else found
+def _predictions_under(edge: Edge) -> list[Edge]:
+    """The inputs of the log-softmaxes and unreduced losses that this tensor is a linear function of, if it is one."""
+    found = [each for source, is_shared in _linear_sources(edge, ()) for each in _inputs_of_loss(source, is_shared)]
+    sources = _linear_sources(edge, found)
+    return found if all(source in found or _inputs_of_loss(source, shared) for source, shared in sources) else []
 
 
-def _linear_sources(edge: Edge, stop: Collection[Edge]) -> list[Edge]:
-    """The nearest tensors below ``edge`` that are in ``stop``, or that no linear operation without weights made."""
-    edges, seen, sources = [edge], {edge}, []
-    for each in edges:
+def _linear_sources(edge: Edge, stop: Collection[Edge]) -> list[tuple[Edge, bool]]:
+    """The nearest tensors below ``edge`` that are in ``stop``, or that no linear operation without weights made.
+
+    Each comes with whether it was broadcast on the way, as a weight penalty is that is added to every sample's loss.
+    """
+    paths, seen, sources = [(edge, False)], {(edge, False)}, []
+    for each, is_shared in paths:
         rule, operands = rule_of(kind_of(each[0])), each[0].next_functions
         slots = [slot for slot, (node, _) in enumerate(operands) if node is not None]
         is_linear = not rule.kinked and any(all(slot in group for slot in slots) for group in rule.linear)
         if each in stop or not slots or not is_linear or rule.factors:
-            sources.append(each)
-        else:
-            edges += (operands[slot] for slot in slots if operands[slot] not in seen)
-            seen.update(operands)
+            sources.append((each, is_shared))
+            continue
+        for slot in slots:
+            is_broadcast = slot in rule.broadcasts and layout_of(operands[slot]).shape != layout_of(each).shape
+            if (path := (operands[slot], is_shared or is_broadcast)) not in seen:
+                seen.add(path)
+                paths.append(path)
     return sources
+
+
+def _inputs_of_loss(edge: Edge, is_shared: bool) -> list[Edge]:
+    """Empty unless the tensor is a log-softmax, a logsumexp, or the samples' own losses entry by entry."""
+    node, kind = edge[0], kind_of(edge[0])
+    if logits := _normalized_by(node):
+        return [logits]
+    operands = [operand for operand in node.next_functions if operand[0] is not None]
+    is_square = (kind == "Pow" and len(node.next_functions) == 1 and option(node, "exponent") == 2) or (
+        kind == "Mul" and len(operands) == 2 and operands[0] == operands[1]
+    )
+    return operands if (is_square or kind in _ENTRYWISE_LOSSES.split()) and not is_shared else []
 
 
 def _normalized_by(node: Node) -> Edge | None:

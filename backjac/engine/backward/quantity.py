@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backjac.blocks import Block, CancellationChecks, Moment
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.seeds import Columns, Gradient, Seed, from_all_outputs
+from backjac.engine.backward.seeds import Columns, Gradient, Seed, for_kronecker_factors
 from backjac.errors import IndefiniteLossError
 
 Results = dict[Tensor, Any]  #: by parameter
@@ -72,7 +72,7 @@ class Reduction:
         independent = any(quantity.independent for quantity in quantities)
         self.columns: list[Columns] = seed.columns(objective, independent) if seed else []
         if any(quantity.sees_all_uses for quantity in quantities):
-            self.columns = from_all_outputs(self.columns, objective, independent)
+            self.columns = for_kronecker_factors(self.columns, objective, independent)
         self.moments = functools.reduce(operator.or_, (quantity.moments for quantity in quantities))
         self._checks, self._communicates = CancellationChecks(), any(q.communicates for q in quantities)
         self._partials: dict[int, list[Results]] = {sign: [{} for _ in quantities] for sign in (1, -1)}
@@ -97,7 +97,7 @@ class Reduction:
             for stacks in columns.chunks():
                 for quantity in self.quantities:
                     quantity.start(stacks)
-                for name, block in columns.jacobian.blocks(stacks):
+                for name, block in columns.blocks(stacks):
                     self.add(self.objective.parameters[name], block, sign=columns.sign)
                 self._checks.finish()
 

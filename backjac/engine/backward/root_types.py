@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from backjac._torch import Edge, Layout
-from backjac.engine.samples.coordinates import layout_of
+from backjac.engine.samples.coordinates import Coordinates, layout_of
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
 from backjac.errors import CoupledSamplesError
 from backjac.losses import LossHessian
@@ -31,6 +32,21 @@ class Root(ABC):
     def sample(self, generator: torch.Generator | None) -> EdgeStacks:
         """``[1, *shape]`` for each tensor: a random s with E[s sᵀ] = S Sᵀ."""
 
+    def weighted_samples(self) -> Tensor:
+        """``[N]``: whether each sample has any curvature here. The random state stays as it is."""
+        stacks = self.sample(torch.Generator().manual_seed(0))
+        return samples_with_entries(stacks.values(), [self.owners[edge] for edge in stacks])
+
+
+def samples_with_entries(stacks: Iterable[Tensor | None], owners: Sequence[SampleIndex]) -> Tensor:
+    """``[N]``, on the CPU: whether a sample owns an entry of these stacks that is not zero."""
+    found = torch.zeros(owners[0].samples, dtype=torch.bool, device="cpu")
+    for stack, each in zip(stacks, owners):
+        if stack is not None and stack.numel():
+            values = Coordinates(Layout(stack.shape[1:], stack.dtype, stack.device), each).gather(stack)
+            found |= True if stack.is_meta else values.any((0, 2)).cpu()
+    return found
+
 
 class TermRoot(Root):
     """A sample may own many blocks of a closed form, one per token or pixel. Each gets columns of its own."""
@@ -38,7 +54,8 @@ class TermRoot(Root):
     def __init__(self, edge: Edge, hessian: LossHessian, owners: SampleIndex, sign: int = 1) -> None:
         self._edge, self._hessian, self.owners, self.sign = edge, hessian, {edge: owners}, sign
         weights = hessian.weights
-        self._table = _block_owners(owners, layout_of(edge), hessian.axis).table(weights.numel(), weights.device)
+        self._block_owners = _block_owners(owners, layout_of(edge), hessian.axis)
+        self._table = self._block_owners.table(weights.numel(), weights.device)
         self.count = self._table.shape[1] * hessian.rank
 
     def columns(self, start: int, stop: int) -> EdgeStacks:
@@ -53,6 +70,9 @@ class TermRoot(Root):
 
     def sample(self, generator: torch.Generator | None) -> EdgeStacks:
         return {self._edge: self._hessian.sample(generator)[None]}
+
+    def weighted_samples(self) -> Tensor:
+        return samples_with_entries([self._hessian.weights[None]], [self._block_owners])
 
 
 def _block_owners(owners: SampleIndex, layout: Layout, axis: int | None) -> SampleIndex:

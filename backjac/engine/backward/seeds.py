@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from backjac.blocks import Block
 from backjac.engine.backward.likelihood import Likelihood, check_likelihood, exact_fisher, own_fisher, sampled_fisher
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.root_types import EdgeStacks, Root
+from backjac.engine.backward.root_types import EdgeStacks, Root, samples_with_entries
 from backjac.engine.backward.roots import loss_roots
 from backjac.engine.marks import keep_outputs_for
 from backjac.engine.samples.coordinates import layout_of
@@ -21,20 +22,54 @@ from backjac.engine.samples.jacobian import SampleJacobian
 
 
 class Columns(NamedTuple):
-    """``count`` columns, made a chunk at a time as one stack per output of ``jacobian``, whose squares have a sign."""
+    """``count`` columns, made a chunk at a time as one stack per output of ``jacobian``, whose squares have a sign.
+
+    Attributes:
+        roots: What they are made from. Empty for the gradient.
+        ignored: ``[N]``: the samples that the blocks leave out of their means, if there are any.
+    """
 
     jacobian: SampleJacobian
     count: int  # type: ignore[assignment]
     chunk: Callable[[int, int], list[Tensor | None]]
     sign: int = 1
+    roots: Sequence[Root] = ()
+    ignored: Tensor | None = None
 
     def chunks(self) -> Iterator[list[Tensor | None]]:
         size = self.jacobian.chunk_size
         return (self.chunk(start, min(start + size, self.count)) for start in range(0, self.count, size))
 
+    def blocks(self, stacks: Sequence[Tensor | None]) -> Iterator[tuple[str, Block]]:
+        """Each parameter's block for one chunk."""
+        if self.ignored is None:
+            yield from self.jacobian.blocks(stacks)
+            return
+        ignored, kept = self.ignored.nonzero()[:, 0], torch.arange(len(self.ignored)).masked_fill(self.ignored, -1)
+        for name, block in self.jacobian.blocks(stacks):
+            # Where samples are coupled, as by BatchNorm, one that the loss ignores still acts on the others.
+            is_coupled = not self.jacobian.plan.independent and bool((block.select(ignored).norms() > 0).any())
+            yield name, block if is_coupled else block.select(kept)
 
-def from_all_outputs(parts: list[Columns], objective: Objective, independent: bool) -> list[Columns]:
-    """The same columns, each with zeros for the tensors that only the others start from."""
+
+def ignored_samples(roots: Sequence[Root], objective: Objective) -> Tensor | None:
+    """``[N]``: those that the loss gives neither curvature nor a slope, as by ignore_index or a weight of zero.
+
+    The loss decides, so a sample counts even if it is fitted exactly, or if all its units in some layer are off.
+    """
+    counted = functools.reduce(torch.logical_or, (root.weighted_samples() for root in roots), torch.tensor(False))
+    if not counted.all():
+        slopes = objective.gradients(list(objective.owners))
+        counted = counted | samples_with_entries(slopes, list(objective.owners.values()))
+    return None if counted.all() else ~counted
+
+
+def for_kronecker_factors(parts: list[Columns], objective: Objective, independent: bool) -> list[Columns]:
+    """The same columns, for a mean over all uses of a parameter by the samples that count.
+
+    Each gets zeros for the tensors that only the others start from.
+    """
+    ignored = ignored_samples([root for part in parts for root in part.roots], objective) if parts else None
     owners = {edge: each for part in parts for edge, each in part.jacobian.outputs if not isinstance(edge, Tensor)}
 
     def padded(part: Columns, start: int, stop: int) -> list[Tensor | None]:
@@ -42,7 +77,9 @@ def from_all_outputs(parts: list[Columns], objective: Objective, independent: bo
         return [own[edge] if edge in own else layout_of(edge).zeros(stop - start) for edge in owners]
 
     return [
-        part._replace(jacobian=objective.jacobian(independent, owners), chunk=functools.partial(padded, part))
+        part._replace(
+            jacobian=objective.jacobian(independent, owners), chunk=functools.partial(padded, part), ignored=ignored
+        )
         for part in parts
     ]
 
@@ -88,7 +125,9 @@ def _register(seed: ExactRoot | SampledRoot, state: dict[str, Any] | None = None
 
 def exact_columns(root: Root, objective: Objective, independent: bool = True) -> Columns:
     jacobian = objective.jacobian(independent, root.owners)
-    return Columns(jacobian, root.count, lambda start, stop: list(root.columns(start, stop).values()), root.sign)
+    return Columns(
+        jacobian, root.count, lambda start, stop: list(root.columns(start, stop).values()), root.sign, [root]
+    )
 
 
 @dataclass(frozen=True)
@@ -102,6 +141,7 @@ class SampledRoot:
     mc_samples: int = 1
     generator: torch.Generator | None = None
     likelihood: Likelihood | None = None
+    _is_a_result = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.mc_samples, int) or self.mc_samples < 1:
@@ -114,11 +154,17 @@ class SampledRoot:
         _register(self, state)
 
     def columns(self, objective: Objective, independent: bool) -> list[Columns]:
-        roots = (
-            sampled_fisher(objective, self.likelihood) if self.likelihood else _default_roots(objective, independent)
-        )
+        roots = sampled_fisher(objective, self.likelihood) if self.likelihood else self._roots(objective, independent)
         signs = dict.fromkeys(root.sign for root in roots)
         return [self._drawn([root for root in roots if root.sign == sign], objective, independent) for sign in signs]
+
+    def _roots(self, objective: Objective, independent: bool) -> list[Root]:
+        loss = LossCurvature(objective, for_ggn=False)
+        if not loss.terms and (roots := own_fisher(objective)):  # the closed forms are Fisher matrices already
+            return roots
+        if self._is_a_result:
+            loss.require_whole_ggn()
+        return loss_roots(objective, independent, loss)
 
     def _drawn(self, roots: list[Root], objective: Objective, independent: bool) -> Columns:
         owners = {edge: each for root in roots for edge, each in root.owners.items()}
@@ -130,15 +176,13 @@ class SampledRoot:
                 return [draws[0][edge] for edge in owners]
             return [torch.cat([draw[edge] for draw in draws]) / self.mc_samples**0.5 for edge in owners]
 
-        return Columns(objective.jacobian(independent, owners), self.mc_samples, chunk, roots[0].sign)
+        return Columns(objective.jacobian(independent, owners), self.mc_samples, chunk, roots[0].sign, roots)
 
 
-def _default_roots(objective: Objective, independent: bool) -> list[Root]:
-    loss = LossCurvature(objective, for_ggn=False)
-    if not loss.terms and (roots := own_fisher(objective)):  # the closed forms are Fisher matrices already
-        return roots
-    loss.warn()
-    return loss_roots(objective, independent, loss)
+class PreconditioningRoot(SampledRoot):
+    """For a preconditioner, which changes no solution. So its GGN may be zero, or lack a part."""
+
+    _is_a_result = False
 
 
 def _added(parts: Iterable[EdgeStacks]) -> EdgeStacks:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from backjac import _torch
 from backjac._torch import Layout
-from backjac._torch.functions import stashed
+from backjac.engine.graph.hidden_curvature import require_visible_curvature
 from backjac.engine.graph.operations import Operation
 from backjac.engine.graph.rule import Stacks, StepLike
-from backjac.errors import AmbiguityWarning, UnsupportedError
+from backjac.errors import UnsupportedError
 
 Linearize = Callable[..., Any]  #: `Linearization`, which in turn needs this module for its forward sweeps
 
@@ -35,35 +33,7 @@ def require_differentiable(steps: Iterable[StepLike], linearize: Linearize) -> N
                     f"This needs the backward pass of {step.describe()} to be differentiable, and it is not. Write it "
                     "in differentiable operations, without once_differentiable."
                 ) from error
-            _check_constants(step)
-
-
-def _check_constants(step: StepLike) -> None:
-    """What a custom function computes in its forward and keeps for its backward is a constant to autograd.
-
-    That is right for a mask, and for an argument that needs no gradient. It is wrong for a slope, which nothing
-    tells from noise that the forward drew. So this warns, and does not refuse.
-    """
-    constants = [
-        tensor
-        for tensor in stashed(step.node)
-        if type(tensor) is Tensor and tensor.is_floating_point() and not tensor.requires_grad and not _is_mask(tensor)
-    ]
-    if len(constants) <= sum(child is None for child, _ in step.node.next_functions):
-        return
-    warnings.warn(
-        f"This needs the second derivative of {step.describe()}, whose backward uses a tensor that its forward "
-        "computed. Autograd takes that tensor for a constant, and so leaves out the curvature if it depends on the "
-        "input. Save the input with ctx.save_for_backward and compute from it in the backward, or pass a true "
-        "constant to apply() as an argument.",
-        AmbiguityWarning,
-        stacklevel=2,
-    )
-
-
-def _is_mask(tensor: Tensor) -> bool:
-    """Whether it has many entries, and at most three values."""
-    return tensor.is_meta or (tensor.layout == torch.strided and len(tensor.unique()) <= min(3, tensor.numel() // 2))
+            require_visible_curvature(step)
 
 
 class Transposed:

@@ -9,6 +9,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -19,15 +20,16 @@ from backjac._torch import Edge
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots, owners_at
-from backjac.engine.graph.linearization import Linearization, columns_per_chunk, require_differentiable
+from backjac.engine.graph.linearization import Linearization, columns_per_chunk
 from backjac.engine.graph.operations import Operation
+from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Step
 from backjac.engine.samples.coordinates import Coordinates, layout_of
 from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.engine.samples.probe import non_finite
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.second_order.columns import polarised, unit_vectors
-from backjac.engine.second_order.entries import diagonal_if_alone, diagonals_by_entries
+from backjac.engine.second_order.entries import diagonal_if_alone, diagonals_by_entries, diagonals_in_one_sweep
 from backjac.engine.second_order.nonlinearities import Nonlinearities
 from backjac.errors import SlowPathWarning
 
@@ -51,7 +53,6 @@ class HessianDiagonal:
         loss = LossCurvature(objective, for_ggn=False)
         self._cut = {edge: owners_at(edge, objective, True) for edge in loss.cut}
         self._plan = (jacobian := objective.jacobian(True, self._cut)).plan
-        require_differentiable(jacobian.graph)
         self._roots, self._nonlinearities = loss_roots(objective, True, loss), Nonlinearities(jacobian)
         self._sums: dict[str, Tensor] = {}
 
@@ -71,10 +72,8 @@ class HessianDiagonal:
         }
 
     def linearized(self, parameters: Sequence[Tensor]) -> Linearization:
-        """The whole Hessian of the chosen samples' losses. Its ``vjp`` takes stacks ``[V, 1, *p.shape]``."""
-        with torch.enable_grad():
-            gradients = self._gradients(parameters, self._samples)
-        return Linearization(gradients, parameters)
+        """Its ``vjp`` multiplies by the whole Hessian of the chosen samples' losses."""
+        return self._hessian(parameters, self._samples).whole
 
     def _cheaper_ways(self) -> tuple[dict[Step, list[str]], list[str]]:
         """Who takes the second way and who the third. Warns if they come to many products."""
@@ -115,7 +114,10 @@ class HessianDiagonal:
                 self._sweep(jacobian, list(root.columns(start, min(start + size, root.count)).values()), root.sign)
 
     def _add_entrywise_steps(self, steps: dict[Step, list[str]]) -> None:
-        for (step, names), gradient in zip(steps.items(), self._gradients([(step.node, 0) for step in steps])):
+        if not steps:
+            return
+        linear = Linearization(list(self._cut), [(step.node, 0) for step in steps], rules=False)
+        for (step, names), gradient in zip(steps.items(), linear.vjp(self._objective.gradients(list(self._cut)))):
             ((slot, value),) = step.operands
             edge, owners = step.node.next_functions[slot], self._plan.owners[value.step][value.output]
             if gradient is None or (residual := second_derivative(step, slot, gradient)) is None:
@@ -126,15 +128,16 @@ class HessianDiagonal:
                     self._sweep(jacobian, [coordinates.scatter(columns)], sign)
 
     def _add_layers(self, layers: dict[Step, list[str]]) -> None:
+        if not layers:
+            return
         outputs = dict(map(self._output, layers))
-        with torch.enable_grad():
-            gradients = self._gradients(list(outputs))
-        for (edge, owners), names, gradient in zip(outputs.items(), layers.values(), gradients):
-            hessian = Linearization([gradient], [edge])
+        by_outputs = self._hessian(list(outputs))
+        for index, ((edge, owners), names) in enumerate(zip(outputs.items(), layers.values())):
+            hessian = by_outputs.block(index)
             jacobian, coordinates = self._jacobian({edge: owners}, names), Coordinates(layout_of(edge), owners)
             like = coordinates.layout.placeholder().new_empty(0, dtype=coordinates.dtype)
             for _, units in unit_vectors(coordinates.size, columns_per_chunk(hessian.graph), like):
-                (product,) = hessian.vjp([coordinates.scatter(units[:, None])[:, None]])
+                (product,) = hessian.vjp([coordinates.scatter(units[:, None])])
                 if product is None:
                     break
                 for sign, columns in polarised(units[:, None], coordinates.gather(product)).items():
@@ -144,9 +147,8 @@ class HessianDiagonal:
         parameters, rows = [self._parameters[name] for name in names], []
         sums = [[sample] for sample in self._samples] if self._per_sample else [self._samples]
         for samples in sums if names else ():
-            with torch.enable_grad():
-                gradients = self._gradients(parameters, samples if self._per_sample or self._is_subset else None)
-            rows.append(diagonals_by_entries(gradients, parameters, columns_per_chunk(self._plan.graph)))
+            hessian = self._hessian(parameters, samples if self._per_sample or self._is_subset else None)
+            rows.append(diagonals_by_entries(hessian, parameters, columns_per_chunk(self._plan.graph)))
         for name, diagonals in zip(names, zip(*rows)):
             self._sums[name] = value = torch.stack(diagonals) if self._per_sample else diagonals[0]
             if (self._per_sample or self._is_subset) and not value.is_meta and not value.isfinite().all():
@@ -155,29 +157,29 @@ class HessianDiagonal:
     def _add_penalties(self) -> None:
         objective = self._objective
         penalized = {name: p for name, p in self._parameters.items() if p in objective.penalized}
-        first = Linearization(objective.roots, list(penalized.values()), objective.outputs, plain=True, rules=False)
-        require_differentiable(first.graph)
-        with torch.enable_grad():
-            gradients = first.vjp([grad[None] for grad in objective.grads])
-        for (name, parameter), gradient in zip(penalized.items(), gradients):
-            diagonal = diagonal_if_alone(gradient, parameter)
+        penalty = SecondDerivative(objective.roots, objective.grads, list(penalized.values()), objective.outputs)
+        for index, (name, parameter) in enumerate(penalized.items()):
+            diagonal = diagonal_if_alone(hessian := penalty.block(index), parameter)
             if diagonal is None and parameter.numel() > MANY_PRODUCTS:
                 message = f"The penalty on '{name}' is no sum over entries, so each takes a Hessian product of its own."
                 warnings.warn(message, SlowPathWarning, stacklevel=2)
-            self._add(name, diagonals_by_entries([gradient], [parameter], 1)[0] if diagonal is None else diagonal, 1)
+            self._add(name, diagonals_in_one_sweep(hessian, [parameter])[0] if diagonal is None else diagonal, 1)
 
-    def _gradients(self, inputs: Sequence[Tensor | Edge], samples: Sequence[int] | None = None) -> list[Tensor | None]:
-        """``[1, *shape]`` each: of the data's loss, or of the sum of these samples'. Differentiable in grad mode."""
-        if not inputs:
-            return []
-        seeds = self._objective.gradients(list(self._cut))
+    def _hessian(self, inputs: Sequence[Tensor | Edge], samples: Sequence[int] | None = None) -> SecondDerivative:
+        """Of the data's loss, or of the sum of these samples'."""
+        seeds = list(self._loss_gradients)
         if samples is not None:  # an entry that belongs to no sample reads the last count, which is zero
             counts = torch.bincount(torch.tensor(samples, device="cpu"), minlength=self._objective.samples + 1)
             for index, (seed, owners) in enumerate(zip(seeds, self._cut.values())):
                 if seed is not None:
-                    weights = counts.to(seed.device)[owners.each(seed.shape[1:], seed.device)]
-                    seeds[index] = seed.where(weights > 0, 0) * weights
-        return Linearization(list(self._cut), inputs, plain=torch.is_grad_enabled(), rules=False).vjp(seeds)
+                    weights = counts.to(seed.device)[owners.each(seed.shape, seed.device)]
+                    with torch.enable_grad():
+                        seeds[index] = seed.where(weights > 0, 0) * weights
+        return SecondDerivative(list(self._cut), seeds, inputs)
+
+    @functools.cached_property
+    def _loss_gradients(self) -> list[Tensor | None]:
+        return SecondDerivative(self._objective.roots, self._objective.grads, list(self._cut), self._cut).gradients
 
     def _output(self, step: Step) -> tuple[Edge, SampleIndex]:
         ((output, owners),) = self._plan.owners[step].items()

@@ -1,4 +1,4 @@
-"""The diagonal of a Hessian from its products with vectors. Each gradient is ``[1, *p.shape]`` and differentiable."""
+"""The diagonal of a Hessian from its products with vectors."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from torch import Tensor
 from backjac._memory import working_bytes
 from backjac._torch import edge_of
 from backjac.engine.graph.linearization import Linearization, columns_per_chunk
+from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.second_order.columns import unit_vectors
 
 
-def diagonals_by_entries(gradients: Sequence[Tensor | None], parameters: Sequence[Tensor], chunk: int) -> list[Tensor]:
+def diagonals_by_entries(hessian: SecondDerivative, parameters: Sequence[Tensor], chunk: int) -> list[Tensor]:
     """One product for each entry. Parameters that together fill no more than a ``chunk`` of columns share a sweep."""
     groups = _groups([p.numel() for p in parameters], min(chunk, 1024))
-    return [diagonal for group in groups for diagonal in _jointly(gradients[group], parameters[group])]
+    return [
+        diagonal for group in groups for diagonal in diagonals_in_one_sweep(hessian.block(group), parameters[group])
+    ]
 
 
 def _groups(sizes: Sequence[int], limit: int) -> Iterator[slice]:
@@ -28,13 +31,13 @@ def _groups(sizes: Sequence[int], limit: int) -> Iterator[slice]:
             start = stop
 
 
-def _jointly(gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]) -> list[Tensor]:
-    hessian = Linearization(gradients, parameters)
+def diagonals_in_one_sweep(hessian: Linearization, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """One column for each entry of the parameters that ``hessian`` is taken by."""
     sizes, like = [p.numel() for p in parameters], parameters[0]
     diagonals = [p.new_zeros(p.numel()) for p in parameters]
     chunk = min(columns_per_chunk(hessian.graph), working_bytes(like.device) // max(1, sum(sizes) * like.itemsize) or 1)
     for rows, units in unit_vectors(sum(sizes), chunk, like) if hessian.graph.steps else ():
-        stacks = [part.view(len(units), 1, *p.shape) for part, p in zip(torch.split(units, sizes, 1), parameters)]
+        stacks = [part.view(len(units), *p.shape) for part, p in zip(torch.split(units, sizes, 1), parameters)]
         first = rows.start  # the chunk's first entry, counted from the start of each parameter in turn
         for diagonal, product in zip(diagonals, hessian.vjp(stacks)):
             if product is not None:
@@ -44,11 +47,10 @@ def _jointly(gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]) -
     return [diagonal.view(p.shape) for diagonal, p in zip(diagonals, parameters)]
 
 
-def diagonal_if_alone(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
+def diagonal_if_alone(hessian: Linearization, parameter: Tensor) -> Tensor | None:
     """The diagonal from two products, if they show that the other entries are zero, or mere rounding."""
-    hessian = Linearization([gradient], [parameter])
     noise = layout_of(edge_of(parameter)).noise(torch.Generator().manual_seed(0))
-    (products,) = hessian.vjp([torch.stack([torch.ones_like(noise), noise])])
+    (products,) = hessian.vjp([torch.cat([torch.ones_like(noise), noise])])
     if products is None:
         return torch.zeros_like(parameter)
     first, second = products[0], products[1] / noise[0]

@@ -12,6 +12,7 @@ from backjac._torch import Edge, saved
 from backjac.blocks import Block, ZeroBlock
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots
+from backjac.engine.backward.seeds import ignored_samples
 from backjac.engine.graph import kinds
 from backjac.engine.graph.operations import unbroadcast
 from backjac.engine.graph.steps import Step, Value
@@ -45,6 +46,10 @@ class Chain:
                 raise _no_chain(f"parameter '{name}' has no single layer")
             if users:  # none for a layer that got no rows
                 self._users.setdefault(users.pop(), {})[name] = target
+        ignored = ignored_samples(self._roots, objective)
+        everyone = torch.arange(objective.samples, device="cpu")
+        self._counted = everyone if ignored is None or ignored.all() else everyone[~ignored]
+        self._rows = None if ignored is None else everyone.masked_fill(ignored, -1)
         self._values = list(self._descend(jacobian.graph.roots[0]))
         for value in self._values:
             at, remedy = self._coordinates(value), "Use KFLR or KFAC."
@@ -117,11 +122,20 @@ class Chain:
     ) -> Iterator[tuple[str, int, Block]]:
         edge: Edge = value.step.node, value.output
         jacobian = SampleJacobian([(edge, self._owners(value))], {n: self._objective.parameters[n] for n in names})
-        at = self._coordinates(value)
-        for rows, units in unit_vectors(at.size, self._chunk(value) * (at.samples if packed else 1), matrix):
+        at, count = self._coordinates(value), len(self._counted)
+        for rows, units in unit_vectors(at.size, self._chunk(value) * (count if packed else 1), matrix):
             for sign, columns in polarised(units, matrix[rows]).items():
-                stack = at.scatter(_packed(columns, at.samples) if packed else columns[:, None] / at.samples**0.5)
-                yield from ((name, sign, block) for name, block in jacobian.blocks([stack]))
+                spread = _packed(columns, count) if packed else columns[:, None] / count**0.5
+                for name, block in jacobian.blocks([at.scatter(self._at_counted(spread))]):
+                    yield name, sign, block if self._rows is None else block.select(self._rows)
+
+    def _at_counted(self, values: Tensor) -> Tensor:
+        """From ``[V, n or 1, D]`` for the samples that count to all samples, with zeros for the others."""
+        if self._rows is None:
+            return values
+        result = values.new_zeros(len(values), self._plan.samples, values.shape[2])
+        result[:, self._counted] = values
+        return result
 
     def _carried(self, matrix: Tensor, value: Value, below: Value) -> Tensor:
         """The mean of J_nᵀ G J_n, from the output of a step to its operand."""
@@ -137,8 +151,8 @@ class Chain:
         if step.rule.reshapes or step.rule.identity:
             return matrix.to(bottom.layout.device, bottom.dtype)
         if step.rule.elementwise and top.layout.shape == bottom.layout.shape:
-            slopes = vjp(matrix.new_ones(1, 1, top.size))[0]
-            return (slopes.T @ slopes).div_(samples).mul_(matrix)
+            slopes = vjp(self._at_counted(matrix.new_ones(1, 1, top.size)))[0]
+            return (slopes.T @ slopes).div_(len(self._counted)).mul_(matrix)
         by_rule = isinstance(operand_owners(step, slots[0], value.output, self._owners(value)), SampleIndex)
         if samples == 1 or (by_rule and len(slots) == 1 and step.rule.uniform and not step.rule.couples_rows(step)):
             for _ in range(2):  # Each sample's place carries another row.
@@ -150,12 +164,13 @@ class Chain:
             return matrix
         total = matrix.new_zeros(bottom.size, bottom.size)
         if step.rule.max_pools and self._owners(value).inner == top.size:
-            for chosen in _chosen_entries(step, below).view(samples, -1) % bottom.size:
+            for chosen in _chosen_entries(step, below).view(samples, -1)[self._counted] % bottom.size:
                 total.view(-1).index_add_(0, (chosen[:, None] * bottom.size + chosen).flatten(), matrix.flatten())
         else:
             for rows, units in unit_vectors(top.size, chunk, matrix):
-                total.addmm_(vjp(units[:, None]).flatten(0, 1).T, vjp(matrix[rows, None]).flatten(0, 1))
-        return total.div_(samples)
+                left, right = vjp(self._at_counted(units[:, None])), vjp(matrix[rows, None])
+                total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+        return total.div_(len(self._counted))
 
 
 def _packed(rows: Tensor, samples: int) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from backjac._torch import Edge
+from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots, owners_at
 from backjac.engine.graph.linearization import Linearization, require_differentiable
@@ -24,7 +25,8 @@ class PositiveBlocks(GGNBlocks):
 
     def __init__(self, objective: Objective, parameters: Sequence[Tensor], modify: Callable[[Tensor], Tensor]) -> None:
         super().__init__(objective, parameters)
-        if not self._loss.terms and any(root.sign < 0 for root in loss_roots(objective, False)):
+        self._loss = LossCurvature(self._objective, for_ggn=False)  # under a linear loss, the activations are left
+        if not self._loss.terms and any(root.sign < 0 for root in loss_roots(objective, False, self._loss)):
             raise IndefiniteLossError("PCHMP needs a loss that is convex in the model's outputs. Use HMP or GGNMP.")
         jacobian = objective.jacobian(False, {edge: owners_at(edge, objective, False) for edge in self._loss.cut})
         require_differentiable(jacobian.graph)

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backjac._torch import version
+from backjac._fingerprint import Fingerprint
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.run import without_autocast
-from backjac.engine.graph.linearization import Linearization, as_edges, require_differentiable
+from backjac.engine.graph.linearization import Linearization, as_edges
+from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph
 from backjac.errors import ModifiedValueError
 
@@ -25,17 +26,18 @@ class BlockProducts:
 
     def __init__(self, objective: Objective, parameters: Sequence[Tensor]) -> None:
         Graph(objective.roots, as_edges(parameters)).check_intact()  # refuse now, not at the first product
-        self._objective, self._versions = objective.afresh(), {p: version(p) for p in parameters}
+        self._objective, self._positions = objective.afresh(), {p: index for index, p in enumerate(parameters)}
+        self._fingerprint = Fingerprint(p for model in objective.models for p in model.parameters())
         self._last: dict[Tensor, Linearization] = {}  # one only: together they would grow with the depth squared
 
     @torch.no_grad()
     @without_autocast()
     def multiply(self, parameter: Tensor, stack: Tensor) -> Tensor:
         """``[V, *p.shape] -> [V, *p.shape]``."""
-        if version(parameter) != self._versions[parameter]:
+        if not self._fingerprint.holds():
             raise ModifiedValueError(
-                "The parameter has changed since the backward pass that made this curvature product. Multiply before "
-                "the optimizer's step, or run the forward and the backward pass again."
+                "A parameter of the model was changed in place after the backward pass that made this product. Take "
+                "all products before the optimizer's step, or run the forward and the backward pass again."
             )
         if (linear := self._last.get(parameter)) is None:
             linear = self._linearize(parameter)
@@ -69,14 +71,11 @@ class HessianBlocks(BlockProducts):
     """∇²loss v, weight penalties included."""
 
     @functools.cached_property
-    def _gradients(self) -> dict[Tensor, Tensor | None]:
-        first = Linearization(self._objective.roots, list(self._versions), plain=True, rules=False)
-        require_differentiable(first.graph)
-        with torch.enable_grad():
-            return dict(zip(self._versions, first.vjp([grad[None] for grad in self._objective.grads])))
+    def _hessian(self) -> SecondDerivative:
+        return SecondDerivative(self._objective.roots, self._objective.grads, list(self._positions))
 
     def _linearize(self, parameter: Tensor) -> Linearization:
-        return Linearization([self._gradients[parameter]], [parameter])
+        return self._hessian.block(self._positions[parameter])
 
     def _multiply(self, linear: Linearization, stack: Tensor) -> Tensor | None:
-        return linear.vjp([stack[:, None]])[0]
+        return linear.vjp([stack])[0]
