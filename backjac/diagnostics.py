@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from backjac._buffers import spare_buffers
 from backjac._tf32 import without_tf32
 from backjac.engine import (
+    Explanation,
     Objective,
     Observer,
     Results,
     batch_dim_of,
     compute,
     map_tensors,
-    recording,
+    tabulate,
     tensors_in,
     without_listeners,
 )
-from backjac.engine.explanation import Explanation, tabulate
 from backjac.errors import CoupledSamplesError, NotExtendedError
 from backjac.extensions import BatchGrad, BatchL2Grad, SumGradSquared
-from backjac.jacobians._arguments import called
-from backjac.jacobians._forward import logits_in
+from backjac.model import (
+    Model,
+    RandomState,
+    logits_in,
+    rows_of,
+)
 
 _MOST_READINGS = 16
 
@@ -40,11 +43,11 @@ def explain(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Explanation:
 
     Args:
         model: Need not be extended.
-        x: A batch. A dictionary holds keyword arguments, and a tuple that the model does not take whole holds
-            positional ones. Further arguments go to the model.
+        x: A batch. A tuple or a dictionary is unpacked if that fits the model's signature. Further arguments go
+            to the model.
     """
-    with _undisturbed(model), recording(model):
-        result = _forward(model, x, *args, **kwargs)
+    with _undisturbed(model) as run:
+        result = run(map_tensors(Tensor.clone, x), *args, **kwargs)
     tensors = [tensor for tensor in tensors_in((logits_in(result), result)) if tensor.grad_fn is not None]
     roots = [tensor for tensor in tensors if not tensor.dim()] or _covering(tensors)
     with torch.no_grad():
@@ -79,9 +82,9 @@ def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: 
 
 def _verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: Any) -> dict[str, float]:
     extensions = BatchGrad(), BatchL2Grad(), SumGradSquared()
-    with _undisturbed(model), recording(model, lossfunc):
-        output = _forward(model, x)
-        loss = lossfunc(output, y)
+    with _undisturbed(model, lossfunc) as run:
+        output = run(map_tensors(Tensor.clone, x))
+        loss = run.loss(output, map_tensors(Tensor.clone, y))
     objective = _objective([loss])
     found = [compute(extensions, objective)]
     with contextlib.closing(Observer(model, lambda: extensions, found.append)):
@@ -104,10 +107,6 @@ def _verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y:
             )
     _check_independence(model, x, output, objective)
     return errors
-
-
-def _forward(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return model(*args, **x, **kwargs) if isinstance(x, Mapping) else called(model, x, args, kwargs)
 
 
 def _covering(tensors: list[Tensor]) -> list[Tensor]:
@@ -159,9 +158,9 @@ def _check_independence(model: nn.Module, x: Any, output: Any, objective: Object
     readings = [_sample_axes(tensor, samples, len(tensors) == 1) for tensor in tensors]
     for axes in itertools.islice(itertools.product(*readings), _MOST_READINGS):
         if axes != (None,) * len(axes):
-            copies = map(_copies_of_first, tensors, axes)
-            with _undisturbed(model), recording(model):
-                again = _forward(model, map_tensors(lambda _: next(copies), x))  # noqa: B023
+            copies = (rows_of(tensor, axis, [0] * samples).clone() for tensor, axis in zip(tensors, axes))
+            with _undisturbed(model) as run:
+                again = run(map_tensors(lambda _: next(copies), x))  # noqa: B023
             if all(_first_agrees(*pair, objective) for pair in zip(tensors_in(output), tensors_in(again))):
                 return
     raise CoupledSamplesError(
@@ -177,15 +176,6 @@ def _sample_axes(tensor: Tensor, samples: int, is_alone: bool) -> list[int | Non
     return [*axes, None] if not axes or (may_be_shared and not is_alone) else [*axes]
 
 
-def _copies_of_first(tensor: Tensor, axis: int | None) -> Tensor:
-    if axis is None:
-        return tensor
-    copies = tensor.to_dense().index_select(
-        axis, torch.zeros(tensor.shape[axis], dtype=torch.long, device=tensor.device)
-    )
-    return copies if tensor.layout == torch.strided else copies.to_sparse(layout=tensor.layout)
-
-
 def _first_agrees(before: Tensor, after: Tensor, objective: Objective) -> bool:
     owners = objective.outputs.get((before.grad_fn, before.output_nr))
     if owners is None or owners.ids is not None or before.shape != after.shape or not before.numel():
@@ -195,9 +185,10 @@ def _first_agrees(before: Tensor, after: Tensor, objective: Objective) -> bool:
 
 
 @contextlib.contextmanager
-def _undisturbed(model: nn.Module) -> Iterator[None]:
-    """Let a forward pass update copies of the buffers, and draw from a copy of the random state."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected an instance of nn.Module, but got {model!r}.")
-    with spare_buffers(model.modules()), torch.random.fork_rng({p.device for p in model.parameters() if p.is_cuda}):
-        yield
+def _undisturbed(module: nn.Module, lossfunc: Callable[[Any, Any], Tensor] | None = None) -> Iterator[Model]:
+    """The model for a recorded forward pass, which updates copies of the buffers and of the random state."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected an instance of nn.Module, but got {module!r}.")
+    model = Model(module, lossfunc)
+    with RandomState(model.devices()).borrowed(), model.untouched(), model.recording():
+        yield model

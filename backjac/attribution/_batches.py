@@ -6,21 +6,19 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from backjac import _optional
-from backjac._ranks import Ranks
-from backjac.attribution._own_losses import scales_under_mean
 from backjac.blocks import Block, Moment
 from backjac.engine import Objective, Quantity, compute
-from backjac.errors import BackjacError, CoupledSamplesError, NonFiniteError
-from backjac.jacobians._arguments import Params, module_of
+from backjac.errors import CoupledSamplesError, NonFiniteError
+from backjac.model import (
+    Forward,
+    Loss,
+    Params,
+    module_of,
+)
 from backjac.operators import Operator
-from backjac.operators._model import Model
-from backjac.operators._problem import Options
-from backjac.operators._reduction import Forward, LossReduction, Stated
 
 OfBlock = Callable[[Tensor, Block], Tensor]  #: a function of a parameter and its per-sample gradients
 
@@ -61,8 +59,8 @@ class Batch(NamedTuple):
         return (shares * scales**power).masked_fill_(scales == 0, 0)  # an empty mean is NaN
 
 
-class Losses:
-    """The samples' own losses as functions of ``parameters``, which are those of the curvature if there is one."""
+class Losses(Loss):
+    """The samples' own losses as functions of the parameters, ``tensors``: those of the curvature if there is one."""
 
     def __init__(
         self,
@@ -70,82 +68,43 @@ class Losses:
         lossfunc: Callable[..., Tensor],
         params: Params,
         curvature: Operator | None,
-        *,
-        reduction: Stated = None,
-        check_deterministic: bool = True,
-        progress: bool = False,
-        group: dist.ProcessGroup | None = None,
-        **unknown: Any,
+        **options: Any,
     ) -> None:
-        if unknown:
-            options = ", ".join(Options.__annotations__)
-            raise TypeError(f"There is no argument '{next(iter(unknown))}'. The further options are {options}.")
         if not isinstance(curvature, Operator | None):
             raise TypeError(f"curvature must be an instance from backjac.operators, or None, but got {curvature!r}.")
-        if isinstance(model, DistributedDataParallel):
-            group, model = group or model.process_group, model.module
-        module = module_of(model)
+        module = module_of(model.module if isinstance(model, DistributedDataParallel) else model)
         if params is None and curvature is not None and module is not None:
             known = dict(module.named_parameters(remove_duplicate=False))
             params = list(curvature.shapes) if curvature.shapes.keys() <= known.keys() else None
-        self.model = Model(model, lossfunc, params)
-        self.ranks = Ranks(group, self.model.device)
+        super().__init__(model, lossfunc, params, **options)
         if curvature is not None:
-            self.model.parameters = _in_order_of(curvature, self.model.parameters)
-        self.parameters, self.device = list(self.model.parameters.values()), self.model.device
-        self.checks, self._progress, self._largest_checked = check_deterministic, progress, 0
-        self._reduction = LossReduction(lossfunc, reduction, self.model.sample_axis)
+            self.parameters = _in_order_of(curvature, self.parameters)
+        self.tensors, self._largest_checked = list(self.parameters.values()), 0
 
     @contextlib.contextmanager
     def on(self, data: Any) -> Iterator[Batch]:
         """Run the model on one batch. Stay in the block while the result is in use."""
         with self.model.untouched():
-            with self.model.precision():
-                forward, scales = self.model.forward(data), None
-                self._check(forward)
-                if self._reduction.is_mean is None:
-                    self._find_reduction(forward)
-                if self._reduction.is_mean is not False:
-                    scales = scales_under_mean(forward, self.model.lossfunc, self.model.sample_axis)
+            with self.precision():
+                self._check(forward := self.forward(data))
+                scales = self.reduction.own_scales(forward)
             yield Batch(forward.objective, scales)
 
     def _check(self, forward: Forward) -> None:
         """Once for a random model, and for a coupled loss on each batch that is the largest so far."""
-        if self.checks and not self._largest_checked:
-            self.model.check_deterministic(forward)
+        if not self._largest_checked:
+            self.check_deterministic(forward)
         if forward.objective.samples > self._largest_checked and forward.objective.couples_samples:
             raise CoupledSamplesError(
                 "The loss compares the samples of a batch with each other, as a contrastive loss does, so none has a "
                 "loss of its own. If groups of rows are your samples, state them with backjac.per_sample."
             )
         self._largest_checked = max(self._largest_checked, forward.objective.samples)
-
-    def _find_reduction(self, forward: Forward) -> None:
-        try:
-            self._reduction.denominator(forward)
-        except ValueError as error:
-            if forward.loss.isfinite():
-                raise
+        if self.reduction.is_mean is None and not forward.loss.isfinite() and not forward.is_empty_mean:
             raise NonFiniteError(
                 "The loss of the first batch is NaN or infinite, so it does not show whether it is a sum or a mean. "
                 'Check the data, or pass reduction="sum" or "mean": only the samples at fault then score NaN.'
-            ) from error
-
-    def shown(self, batches: Iterable[Any], description: str) -> Iterable[Any]:
-        """Behind a progress bar, if one was asked for."""
-        return _optional.progress(batches, self._progress and not self.ranks.rank, description)
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """If one rank is refused in the block, all raise, so that none is left waiting."""
-        try:
-            yield
-        except (BackjacError, ValueError, TypeError) as refusal:
-            self.ranks.gather(refusal)
-            raise
-        for found in self.ranks.gather(None):
-            if isinstance(found, Exception):
-                raise found
+            )
 
     def gradients(self, batches: Iterable[Any], count: int, linear: OfBlock) -> Iterator[list[Tensor]]:
         """A ``linear`` map of the samples' own gradients, for each parameter: at most ``count`` samples at a time."""

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac import _torch
 from backjac._torch import Edge
 from backjac.blocks.cost import slices
-from backjac.engine import Linearization, Objective, columns_per_chunk, without_autocast
+from backjac.engine import Linearization, Objective, class_axes, columns_per_chunk, without_autocast
 from backjac.errors import UnsupportedError
 
 
@@ -51,7 +50,7 @@ def _by_position(terms: Tensor, edge: Edge, objective: Objective) -> Tensor:
         rows = F.pad(terms.movedim(axis + 1, 1)[..., None].flatten(2).sum(2), (0, 1))
         return rows[:, owners.moved(shape, axis, [shape[axis]], 0).table(shape[axis], terms.device)]
     others = [other for other in range(len(shape)) if other != axis]
-    has_classes = bool(others) and others[0] in _class_axes(edge, objective, len(shape))
+    has_classes = bool(others) and others[0] in class_axes(edge, objective, len(shape))
     if axis is None or len(others) <= has_classes:
         raise UnsupportedError(
             f"per_token splits a score over the positions of the model's output, but that has the shape {list(shape)}, "
@@ -59,15 +58,3 @@ def _by_position(terms: Tensor, edge: Edge, objective: Objective) -> Tensor:
         )
     terms = terms.movedim(axis + 1, 1)
     return terms.sum(2).flatten(2) if has_classes else terms[..., None].flatten(3).sum(3)
-
-
-def _class_axes(edge: Edge, objective: Objective, dims: int) -> set[int]:
-    """Where a softmax runs over this output, as it does over axis 1 of ``[N, classes, T]`` in `cross_entropy`."""
-    axes = set()
-    for node in (*objective.loss_nodes, edge[0]):
-        if _torch.kind_of(node) in ("LogSoftmax", "Softmax"):
-            source = edge if node is edge[0] else node.next_functions[0]
-            while source != edge and _torch.kind_of(source[0]) in ("ToCopy", "Clone", "Div"):
-                source = source[0].next_functions[0]
-            axes |= {_torch.option(node, "dim") % dims} if source == edge else set()
-    return axes

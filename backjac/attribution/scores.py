@@ -17,12 +17,14 @@ from backjac.attribution._positions import dots_by_position
 from backjac.blocks import Moment, linear_maps
 from backjac.engine import tensors_in
 from backjac.errors import BatchError
-from backjac.jacobians._arguments import Params
+from backjac.model import (
+    Data,
+    Options,
+    Params,
+    checksums,
+)
 from backjac.operators import Operator
 from backjac.operators._arguments import Damping, dampings_of
-from backjac.operators._data import Data
-from backjac.operators._problem import Options
-from backjac.operators._snapshot import checksums
 from backjac.operators.stored import Stored
 
 if TYPE_CHECKING:
@@ -68,7 +70,7 @@ def influence(
         ``[Q, M]``, in at least float32. With ``per_token``, ``[Q, M, T]``, padded with zeros to the longest sequence.
     """
     losses = Losses(model, lossfunc, params, curvature, **options)
-    dampings, rows = dampings_of(damping, len(losses.parameters)), []
+    dampings, rows = dampings_of(damping, len(losses.tensors)), []
     with torch.random.fork_rng([]):  # a DataLoader draws a seed
         with losses.together():
             batches = in_fixed_order(train, "train", losses.checks)
@@ -103,12 +105,12 @@ def self_influence(
         ``[M]``, in at least float32.
     """
     losses = Losses(model, lossfunc, params, curvature, **options)
-    dampings = dampings_of(damping, len(losses.parameters))
+    dampings = dampings_of(damping, len(losses.tensors))
     with torch.random.fork_rng([]):
         with losses.together():
             batches = in_fixed_order(train, "train", losses.checks)
         if curvature is None or isinstance(curvature, Stored):
-            form = BlockInverse(curvature, losses.parameters, dampings).quadratic_form
+            form = BlockInverse(curvature, losses.tensors, dampings).quadratic_form
             moments = Moment.NORMS if curvature is None else Moment.NONE
             parts = _over(batches, losses, lambda batch: batch.scaled(batch.total(form, moments), 0, power=2)[None])
         else:
@@ -148,17 +150,17 @@ def _chunks(
 ) -> Iterator[tuple[dict[Tensor, Tensor], bool]]:
     """``[K, *p.shape]`` for each parameter, for as many queries as fit, and whether these are the last."""
     capacity, count = _capacity(losses), 0
-    pieces: dict[Tensor, list[Tensor]] = {parameter: [] for parameter in losses.parameters}
+    pieces: dict[Tensor, list[Tensor]] = {parameter: [] for parameter in losses.tensors}
 
     def chunk() -> dict[Tensor, Tensor]:  # one parameter at a time, so that nothing is held twice
-        return {parameter: concatenated(pieces.pop(parameter), 0) for parameter in losses.parameters}
+        return {parameter: concatenated(pieces.pop(parameter), 0) for parameter in losses.tensors}
 
     for stacks in _solved(losses, losses.shown(queries, "Queries"), curvature, dampings, capacity):
         if count + len(stacks[0]) > capacity:
             yield chunk(), False
             count = 0
         count += len(stacks[0])
-        for parameter in reversed(losses.parameters):
+        for parameter in reversed(losses.tensors):
             pieces.setdefault(parameter, []).append(stacks.pop())
     if not count:
         raise BatchError("queries holds no sample. Pass at least one.")
@@ -167,7 +169,7 @@ def _chunks(
 
 def _capacity(losses: Losses) -> int:
     """How many dense gradients fit, on every rank."""
-    size = sum(parameter.numel() * max(4, parameter.element_size()) for parameter in losses.parameters)
+    size = sum(parameter.numel() * max(4, parameter.element_size()) for parameter in losses.tensors)
     budget = min(room(losses.device) / _CHUNKS_IN_MEMORY, _LARGEST_CHUNK)
     return min(losses.ranks.gather(max(1, int(budget / max(1, size)))))
 
@@ -178,7 +180,7 @@ def _solved(
     """``(A + damping I)⁻¹ g_q`` for a piece of a chunk at a time, as ``[K, *p.shape]`` for each parameter."""
     count, ranks = -(-capacity // _PIECES_IN_A_CHUNK), losses.ranks
     if curvature is None or isinstance(curvature, Stored):
-        yield from losses.gradients(queries, count, BlockInverse(curvature, losses.parameters, dampings).solve)
+        yield from losses.gradients(queries, count, BlockInverse(curvature, losses.tensors, dampings).solve)
         return
     for rows in _flat_gradients(losses, queries, count):
         (total,) = ranks.sum([rows])  # The operator wants the same bits from all ranks.

@@ -9,17 +9,21 @@ from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.likelihood import Likelihood
 from backjac.engine.backward.listeners import Observer, without_listeners
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.outputs import batch_among
+from backjac.engine.backward.outputs import batch_among, stated_marks
 from backjac.engine.backward.quantity import Quantity, Results
+from backjac.engine.backward.readings import class_axes, divisors, rounding_inside, shares_of_means
 from backjac.engine.backward.run import Request, compute, without_autocast
-from backjac.engine.backward.seeds import ExactRoot, Gradient, PreconditioningRoot, SampledRoot
-from backjac.engine.graph.linearization import Linearization, columns_per_chunk, require_differentiable
+from backjac.engine.backward.seeds import ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
+from backjac.engine.explanation import Explanation, tabulate
+from backjac.engine.graph.linearization import Linearization, as_edges, columns_per_chunk, require_differentiable
+from backjac.engine.graph.steps import Graph
 from backjac.engine.hooks import batch_dim_of, disable, extend, recording, unextend
 from backjac.engine.marks import per_sample
-from backjac.engine.samples.jacobian import SampleJacobian
+from backjac.engine.samples.jacobian import SampleJacobian, batch_size, complex_dtype
+from backjac.engine.samples.probe import probe
 from backjac.engine.samples.routes import Split
-from backjac.engine.samples.sample_index import SampleIndex
-from backjac.engine.second_order.diagonal import HessianDiagonal
+from backjac.engine.samples.sample_index import NOBODY, SampleIndex
+from backjac.engine.second_order.diagonal import MANY_PASSES, HessianDiagonal
 from backjac.engine.second_order.kfra import Chain
 from backjac.engine.second_order.positive import PositiveBlocks
 from backjac.engine.second_order.products import BlockProducts, GGNBlocks, HessianBlocks
@@ -36,8 +40,12 @@ __all__ = [
     "HessianDiagonal",
     "PositiveBlocks",
     "PreconditioningRoot",
+    "Explanation",
+    "Graph",
     "Likelihood",
     "Linearization",
+    "MANY_PASSES",
+    "NOBODY",
     "Objective",
     "Observer",
     "SampleIndex",
@@ -47,16 +55,27 @@ __all__ = [
     "SampleJacobian",
     "SampledRoot",
     "Split",
+    "Seed",
+    "as_edges",
     "batch_among",
     "batch_dim_of",
+    "batch_size",
+    "class_axes",
     "columns_per_chunk",
+    "complex_dtype",
     "compute",
     "disable",
+    "divisors",
     "extend",
     "map_tensors",
     "per_sample",
+    "probe",
     "recording",
     "require_differentiable",
+    "rounding_inside",
+    "shares_of_means",
+    "stated_marks",
+    "tabulate",
     "tensors_in",
     "unextend",
     "without_listeners",

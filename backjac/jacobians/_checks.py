@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from backjac.engine.samples.jacobian import complex_dtype
+from backjac.engine import complex_dtype
 from backjac.errors import BatchError, UnsupportedError, UnusedInputError
 
 

@@ -13,8 +13,7 @@ from torch import Tensor
 from backjac import _optional
 from backjac._memory import empty, require_room
 from backjac.blocks.cost import slices
-from backjac.engine import require_differentiable, without_autocast
-from backjac.engine.graph.steps import Graph
+from backjac.engine import Graph, require_differentiable, without_autocast
 
 Outputs = int | slice | Sequence[int] | Tensor | None
 Product = Callable[[Tensor], Tensor | None]  #: a linear map on stacks; None stands for zeros

@@ -1,25 +1,36 @@
-"""Running a user's model so that it can be differentiated, and leaving it as it was."""
+"""A call of a user's model, with its samples first, and its Jacobian by the inputs or by the parameters."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from backjac._buffers import spare_buffers
-from backjac.engine import SampleIndex, SampleJacobian, batch_among, batch_dim_of, map_tensors, recording, tensors_in
-from backjac.engine.backward.outputs import stated_marks
-from backjac.engine.graph.linearization import as_edges
+from backjac.engine import (
+    SampleIndex,
+    SampleJacobian,
+    as_edges,
+    batch_among,
+    map_tensors,
+    stated_marks,
+    tensors_in,
+)
 from backjac.errors import UnusedInputError
-from backjac.jacobians._arguments import Model, Params, called, module_of, modules_in, named_parameters
 from backjac.jacobians._checks import require_batch, require_real
 from backjac.jacobians._columns import Outputs, Sweeps
 from backjac.jacobians._samples import InputJacobian
+from backjac.model import (
+    Model,
+    Params,
+    logits_in,
+    named_parameters,
+    thawed,
+)
 
 BatchDim = int | tuple[int, int] | None
 
@@ -60,20 +71,18 @@ class ModelCall:
 
     model: Model
     x: Any
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    batch_dim: BatchDim
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    batch_dim: BatchDim = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, type) or not callable(self.model):
-            raise TypeError(f"The model must be a module or a function, but got {self.model!r}. Call a class first.")
         if len(self.axes) != 2 or not all(isinstance(axis, int) for axis in self.axes):
             raise TypeError(f"batch_dim must be an axis, or one for x and one for the output, not {self.batch_dim!r}.")
 
     @property
     def axes(self) -> tuple[int, int]:
         """Where the samples are in x, and in the output."""
-        axes = batch_dim_of(module_of(self.model)) if self.batch_dim is None else self.batch_dim
+        axes = self.model.sample_axis if self.batch_dim is None else self.batch_dim
         return axes if isinstance(axes, tuple) else (axes, axes)
 
     @contextlib.contextmanager
@@ -112,18 +121,18 @@ class ModelCall:
         self, parameters: Mapping[str, Tensor], sweeps: Sweeps
     ) -> Iterator[tuple[Tensor, SampleJacobian]]:
         """The output, samples first, and its Jacobian by the parameters."""
-        with _thawed(parameters.values()), self.made(self.x) as forward, sweeps.running():
+        with thawed(parameters.values()), self.made(self.x) as forward, sweeps.running():
             yield forward.output, forward.jacobian(parameters, sweeps)
 
     @contextlib.contextmanager
     def made(self, x: Any) -> Iterator[ModelResult]:
         """Stay in the block while the graph is in use."""
-        with _spare_buffers(self.model):
-            with torch.inference_mode(False), recording(module_of(self.model)):
+        with self.model.untouched():
+            with torch.inference_mode(False), self.model.recording():
                 torch.clear_autocast_cache()  # it may hold casts of the weights that were made without a graph
                 x = map_tensors(Tensor.clone, x)  # the first layer may work in place
                 args, kwargs = map_tensors(_normal, (self.args, self.kwargs))
-                output = _only_tensor(called(self.model, x, args, kwargs))
+                output = _only_tensor(self.model(x, *args, **kwargs))
                 if (stated := _stated_samples(output)) is None:
                     require_batch(output, "The output", self.axes[1])
                     output = _moved(output, self.axes[1], 0)
@@ -131,17 +140,15 @@ class ModelCall:
                     output = _padded(output, SampleIndex(stated.samples, 1, stated.ids))
             yield ModelResult(output, tensors_in((x, args, kwargs)), stated is not None)
 
-
-@contextlib.contextmanager
-def borrowed(model: Model, parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Keeps the graphs of several calls usable: a checkpoint runs a part of the model again."""
-    with _thawed(parameters), _spare_buffers(model):
-        yield
+    def output(self) -> Tensor:
+        """That of `made`, for its values."""
+        with self.made(self.x) as forward:
+            return forward.output
 
 
 def chosen_parameters(model: Model, params: Params) -> dict[str, Tensor]:
     """``params`` by name. Frozen ones may be among them."""
-    chosen = named_parameters(model, params)
+    chosen = named_parameters(model.function, params)
     for name, parameter in chosen.items():
         require_real(parameter, f"Parameter '{name}'")
     return chosen
@@ -153,11 +160,6 @@ def _normal(tensor: Tensor) -> Tensor:
 
 def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
     return tensor if source == destination else tensor.movedim(source, destination)
-
-
-def logits_in(result: Any) -> Any:
-    """What a model's result has under that name, or None."""
-    return result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
 
 
 def _only_tensor(result: Any) -> Tensor:
@@ -183,16 +185,3 @@ def _stated_samples(tensor: Tensor) -> SampleIndex | None:
     """Those of a tensor that `per_sample` returned."""
     marks = stated_marks(tensor.grad_fn) if tensor.grad_fn is not None else []
     return next((mark.owners for mark in marks if isinstance(mark.owners, SampleIndex)), None)
-
-
-@contextlib.contextmanager
-def _thawed(parameters: Iterable[Tensor]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for parameter in parameters:
-            if not parameter.requires_grad:
-                stack.callback(parameter.requires_grad_().requires_grad_, False)
-        yield
-
-
-def _spare_buffers(model: Model) -> contextlib.AbstractContextManager[None]:
-    return spare_buffers(part for part in modules_in(model) if part.training)

@@ -10,10 +10,16 @@ from typing import Literal, get_args
 from torch import Tensor
 
 from backjac._torch import Layout
-from backjac.engine import Linearization, SampleIndex, SampleJacobian, batch_among, columns_per_chunk
-from backjac.engine.samples.jacobian import batch_size
-from backjac.engine.samples.probe import probe
-from backjac.engine.samples.sample_index import NOBODY
+from backjac.engine import (
+    NOBODY,
+    Linearization,
+    SampleIndex,
+    SampleJacobian,
+    batch_among,
+    batch_size,
+    columns_per_chunk,
+    probe,
+)
 from backjac.errors import BatchError, CoupledSamplesError, UnsupportedError
 from backjac.jacobians._checks import require_real, require_same_batch, require_used
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate

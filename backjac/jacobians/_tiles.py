@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,12 +14,15 @@ from torch import Tensor
 
 from backjac._memory import working_bytes
 from backjac.blocks import Block
-from backjac.engine import SampleJacobian, map_tensors, tensors_in
-from backjac.engine.samples.routes import Split
+from backjac.engine import SampleJacobian, Split, tensors_in
 from backjac.errors import BatchError, CoupledSamplesError
 from backjac.jacobians._checks import require_batch
 from backjac.jacobians._columns import Entries, Outputs, Sweeps
 from backjac.jacobians._forward import ModelCall
+from backjac.model import (
+    RandomState,
+    Rows,
+)
 
 _SMALL_BATCH = 64  #: up to this many small samples run at once even before their needs are known
 
@@ -67,8 +71,12 @@ class Tiles:
             self._tensors += tensors_in((call.args, call.kwargs))
         self._last: Tile | None = None
         self._shape: torch.Size | None = None
-        self._states: dict[tuple[int, int], list[Tensor]] = {}
+        self._states: dict[tuple[int, int], RandomState] = {}
         self._is_random = False
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.samples, self._axis)
 
     def cut(self, size: int) -> list[slice]:
         """Even tiles of about that size. None has a single sample, which would hide that samples are coupled."""
@@ -103,14 +111,14 @@ class Tiles:
             return False
         if not is_integer or tensor.layout != torch.strided:
             return tensor.layout != torch.strided
-        if self.sample_axis(tensor) is None:
+        if self.rows.axis_of(tensor) is None:
             return not (x.dim() == 2 and tensor.shape[-1] == tensor.numel() == x.shape[1 - self._axis % 2])  # positions
         return tensor.dim() == 1 and bool(tensor[0] == 0) and bool((tensor.diff() >= 0).all())
 
     def _made(self, rows: slice) -> tuple[Tile, bool]:
         """The tile, and whether its samples were stated."""
         call = self.call if rows == slice(0, self.samples) else self._part(range(rows.start, rows.stop))
-        with self._same_draws(rows), call.made(call.x) as forward, self._sweeps.running():
+        with self._in_tile(rows), call.made(call.x) as forward, self._sweeps.running():
             jacobian = forward.jacobian(self._parameters, self._sweeps)
             return Tile(rows, forward.output, Entries(forward.output, True, self._outputs), jacobian), forward.is_stated
 
@@ -133,21 +141,10 @@ class Tiles:
             raise CoupledSamplesError(
                 "A sample's output changes with the other samples in its tile, with its place there, or from run to "
                 "run, so the tiles would not add up to one kernel. If the samples are not on axis 0, say so with "
-                "batch_dim=. Else pass whatever belongs to the samples as an argument, and remove operations across "
-                "the batch and random numbers that are not from PyTorch's default generator; or run all samples at "
-                f"once, with tile_size={self.samples}."
+                "batch_dim=. Else pass whatever belongs to the samples as an argument, bind what they share with "
+                "functools.partial, and remove operations across the batch and random numbers that are not from "
+                f"PyTorch's default generator; or run all samples at once, with tile_size={self.samples}."
             )
-
-    def is_listed(self, argument: Any) -> bool:
-        """Whether a further argument is a list, tuple or NumPy array with a plain value for each sample."""
-        is_array = hasattr(argument, "__array_interface__") and getattr(argument, "ndim", 0) > 0
-        is_sequence = is_array or type(argument) in (list, tuple)
-        return is_sequence and len(argument) == self.samples and not tensors_in(argument)
-
-    def sample_axis(self, tensor: Tensor) -> int | None:
-        """Where a further argument has its samples: on the same axis as x, or else first. None if it is shared."""
-        axes = (axis for axis in (self._axis, 0) if -tensor.dim() <= axis < tensor.dim())
-        return next((axis for axis in axes if tensor.shape[axis] == self.samples), None)
 
     def _check_shape(self, output: Tensor, count: int) -> None:
         if len(output) != count:
@@ -164,57 +161,39 @@ class Tiles:
 
     def _output_of(self, samples: list[int], rows: slice) -> Tensor:
         """With these samples in the place of ``rows``."""
-        call = self._part(samples)
-        with self._same_draws(rows), call.made(call.x) as forward:
-            return forward.output.detach()
+        with self._in_tile(rows):
+            return self._part(samples).output().detach()
 
     def _part(self, samples: Sequence[int]) -> ModelCall:
-        def of_tensor(tensor: Tensor) -> Tensor:
-            axis = self.sample_axis(tensor)
-            if axis is None or any(tensor is parameter for parameter in self._parameters.values()):
-                return tensor
-            if isinstance(samples, range) and tensor.layout == torch.strided:
-                return tensor.narrow(axis, samples.start, len(samples))
-            index = torch.tensor(samples, device=tensor.device)
-            if tensor.layout == torch.strided:
-                return tensor.index_select(axis, index)
-            chosen = tensor.to_sparse(layout=torch.sparse_coo).index_select(axis, index)
-            return chosen.coalesce().to_sparse(layout=tensor.layout)
+        call, take = self.call, functools.partial(self.rows.take, rows=samples, whole=set(self._parameters.values()))
 
-        def part(argument: Any) -> Any:
-            if argument is self.call.x and type(argument) in (tuple, list, dict):  # several inputs
-                is_named = isinstance(argument, dict)
-                return (
-                    {key: part(item) for key, item in argument.items()}
-                    if is_named
-                    else type(argument)(map(part, argument))
-                )
-            if not self.is_listed(argument):
-                return map_tensors(of_tensor, argument)
-            if isinstance(argument, list | tuple):
-                return type(argument)(argument[sample] for sample in samples)
-            return argument[list(samples)]
+        def each_of(arguments: Any) -> Any:
+            if isinstance(arguments, dict):
+                return {key: take(argument) for key, argument in arguments.items()}
+            return type(arguments)(map(take, arguments))
 
-        call = self.call
         with torch.inference_mode(False), torch.set_grad_enabled(self._sweeps.create_graph):
-            kwargs = {key: part(argument) for key, argument in call.kwargs.items()}
-            return replace(call, x=part(call.x), args=tuple(map(part, call.args)), kwargs=kwargs)
+            x = each_of(call.x) if type(call.x) in (tuple, list, dict) else take(call.x)
+            return replace(call, x=x, args=each_of(call.args), kwargs=each_of(call.kwargs))
 
     @contextlib.contextmanager
-    def _same_draws(self, rows: slice) -> Iterator[None]:
+    def _in_tile(self, rows: slice) -> Iterator[None]:
         """A tile that runs again draws the same random numbers, and so the same dropout masks."""
-        devices = [p.device for p in self._parameters.values() if p.is_cuda]
-        indices = sorted({device.index for device in devices})
-        generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in indices)]
-        now = [generator.get_state() for generator in generators]
+        now = RandomState(parameter.device for parameter in self._parameters.values())
         first = self._states.setdefault((rows.start, rows.stop), now)
-        with contextlib.ExitStack() as stack:
-            for generator, earlier, current in zip(generators, first, now):
-                generator.set_state(earlier)  # the first time too: only this makes cuDNN reseed the dropout of an RNN
-                if first is not now:
-                    stack.callback(generator.set_state, current)
-            yield
-            self._is_random |= not all(torch.equal(g.get_state(), state) for g, state in zip(generators, first))
+        now.restore()
+        with contextlib.nullcontext() if first is now else first.borrowed():
+            try:
+                yield
+            except (RuntimeError, IndexError) as error:
+                is_cut = rows != slice(0, self.samples) and len(self._tensors) > 1
+                if not is_cut or type(error) not in (RuntimeError, IndexError):
+                    raise
+                raise BatchError(
+                    f"The model fails on a tile, for which each argument with {self.samples} rows was cut: {error}\n"
+                    "If all samples share one of those, bind it to the model with functools.partial."
+                ) from error
+            self._is_random |= not first.is_current()
 
 
 def _differs(found: Tensor, expected: Tensor) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -17,16 +17,20 @@ from backjac.blocks import Block
 from backjac.blocks.algebra import accumulator
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.engine import tensors_in
-from backjac.jacobians._arguments import Model, Params
 from backjac.jacobians._columns import Outputs, Sweeps, allocate, require_count
-from backjac.jacobians._forward import BatchDim, ModelCall, borrowed, chosen_parameters
+from backjac.jacobians._forward import BatchDim, ModelCall, chosen_parameters
 from backjac.jacobians._tiles import Tile, Tiles
+from backjac.model import (
+    Model,
+    Params,
+    thawed,
+)
 
 Kind = Literal["full", "trace", "diagonal"]
 
 
 def ntk(
-    model: Model,
+    model: Callable[..., Any],
     x1: Any,
     x2: Any = None,
     *args: Any,
@@ -72,12 +76,13 @@ def ntk(
     require_count(tile_size, "tile_size", 2)
     _require_input(x1, "x1")
     sweeps = Sweeps("ntk", chunk_size, create_graph, progress)
-    call, parameters = ModelCall(model, x1, args, kwargs, batch_dim), chosen_parameters(model, params)
+    call = ModelCall(Model(model), x1, args, kwargs, batch_dim)
+    parameters = chosen_parameters(call.model, params)
     left = right = Tiles(call, parameters, outputs, sweeps)
     if x2 is None and (args2 is not None or kwargs2 is not None):
         raise ValueError("args2 and kwargs2 are the arguments of x2, but there is no x2.")
 
-    with borrowed(model, parameters.values()):
+    with thawed(parameters.values()), call.model.untouched():
         first = left.pilot(tile_size)
         if x2 is not None:
             right = Tiles(_second_call(left, x2, args2, kwargs2 or {}), parameters, outputs, sweeps)
@@ -103,8 +108,7 @@ def _second_call(first: Tiles, x2: Any, args2: Sequence[Any] | None, kwargs2: Ma
     _require_input(x2, "x2")
     call = first.call
     inherited = [*(call.args if args2 is None else ()), *(v for key, v in call.kwargs.items() if key not in kwargs2)]
-    tensors = (first.is_regrouped or first.sample_axis(tensor) is not None for tensor in tensors_in(inherited))
-    if any(map(first.is_listed, inherited)) or any(tensors):
+    if any(map(first.rows.are_in, inherited)) or (first.is_regrouped and tensors_in(inherited)):
         what = "describes the" if first.is_regrouped else "has one entry for each of the"
         raise ValueError(
             f"An argument {what} {first.samples} samples of x1, so x2 needs its own. Pass it in args2= or kwargs2=. "

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from backjac.engine import map_tensors, tensors_in
-from backjac.engine.samples.jacobian import complex_dtype
-from backjac.jacobians._arguments import Model, Params
+from backjac.engine import complex_dtype, map_tensors, tensors_in
 from backjac.jacobians._checks import require_tensor
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
 from backjac.jacobians._forward import BatchDim, ModelCall, chosen_parameters
 from backjac.jacobians._samples import InputJacobian, Mode
+from backjac.model import (
+    Model,
+    Params,
+)
 
 
 def input_jacobian(
-    model: Model,
+    model: Callable[..., Any],
     x: Any,
     *args: Any,
     outputs: Outputs = None,
@@ -37,8 +39,8 @@ def input_jacobian(
     Args:
         model: A module or any function. It needs no `extend`, and stays as it is. It returns a tensor, or a structure
             with one tensor in it or with ``logits``.
-        x: ``[N, *in]``. Or several inputs in a tuple or a dictionary, which is unpacked if the model does not take it
-            whole. Or the nodes of a batch of graphs: then row i of the result belongs to node i and its own graph.
+        x: ``[N, *in]``. Or several inputs in a tuple or a dictionary, which is unpacked if that fits the model's
+            signature. Or the nodes of a batch of graphs: row i of the result then belongs to node i and its graph.
         *args: Passed on to the model.
         outputs: Indices into each sample's flattened output. K of them give one axis of that length in place of
             ``*out``, and a single integer gives none.
@@ -55,12 +57,12 @@ def input_jacobian(
         ``[N, *out, *in]``. For several inputs, one of these in the place of each, and None for integers.
     """
     sweeps = Sweeps("input_jacobian", chunk_size, create_graph, progress)
-    with ModelCall(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
+    with ModelCall(Model(model), x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
         return _in_place_of(x, (jacobian and jacobian.dense(mode) for jacobian in jacobians))
 
 
 def param_jacobian(
-    model: Model,
+    model: Callable[..., Any],
     x: Any,
     *args: Any,
     params: Params = None,
@@ -80,7 +82,8 @@ def param_jacobian(
         ``[N, *out, *p.shape]`` under each parameter's name in ``named_parameters()``.
     """
     sweeps = Sweeps("param_jacobian", chunk_size, create_graph, progress)
-    call, parameters = ModelCall(model, x, args, kwargs, batch_dim), chosen_parameters(model, params)
+    call = ModelCall(Model(model), x, args, kwargs, batch_dim)
+    parameters = chosen_parameters(call.model, params)
     with call.by_parameters(parameters, sweeps) as (output, jacobian):
         chosen, likes = Entries(output, True, outputs), list(parameters.values())
         shapes = [[len(output), *chosen.shape, *parameter.shape] for parameter in likes]
@@ -95,7 +98,7 @@ def param_jacobian(
 
 
 def jvp(
-    model: Model,
+    model: Callable[..., Any],
     x: Any,
     v: Any,
     *args: Any,
@@ -116,7 +119,7 @@ def jvp(
         ``[N, *out]``, or ``[V, N, *out]`` for a stack.
     """
     sweeps = Sweeps("jvp", chunk_size, create_graph, progress)
-    with ModelCall(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
+    with ModelCall(Model(model), x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
         pairs = zip(jacobians, _counterparts(x, v))
         terms = [_jvp(jacobian, vectors) for jacobian, vectors in pairs if jacobian and vectors is not None]
         if len({term.shape for term in terms}) != 1:
@@ -133,7 +136,7 @@ def _jvp(jacobian: InputJacobian, v: Tensor) -> Tensor:
 
 
 def vjp(
-    model: Model,
+    model: Callable[..., Any],
     x: Any,
     u: Tensor,
     *args: Any,
@@ -154,7 +157,7 @@ def vjp(
         ``[N, *in]``, or ``[V, N, *in]`` for a stack. For several inputs, one of these in the place of each.
     """
     sweeps = Sweeps("vjp", chunk_size, create_graph, progress)
-    with ModelCall(model, x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
+    with ModelCall(Model(model), x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
         return _in_place_of(x, (jacobian and _vjp(jacobian, u) for jacobian in jacobians))
 
 

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from backjac import extensions
-from backjac.engine import ExactRoot, Gradient, Likelihood, Objective, Quantity, SampledRoot
-from backjac.engine.backward.seeds import Seed
-from backjac.engine.second_order.diagonal import MANY_PASSES
+from backjac.engine import MANY_PASSES, ExactRoot, Gradient, Likelihood, Objective, Quantity, SampledRoot, Seed
 from backjac.errors import SlowPathWarning
 
 Damping = float | Tensor | Sequence[float | Tensor]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,18 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backjac._buffers import spare_buffers
 from backjac._memory import require_room, working_bytes
 from backjac.blocks import KroneckerProduct
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.blocks.quadratic import add_quadratic_forms
-from backjac.engine import SampleJacobian, batch_dim_of, map_tensors, recording
-from backjac.errors import NondeterminismError
-from backjac.jacobians._arguments import Params, module_of, modules_in
+from backjac.engine import SampleJacobian, map_tensors
 from backjac.jacobians._columns import Sweeps
 from backjac.jacobians._forward import ModelCall, chosen_parameters
+from backjac.model import (
+    Model,
+    Params,
+    RandomState,
+    moved_to,
+    require_repeatable,
+)
 from backjac.operators._arguments import warn_of_passes
-from backjac.operators._data import call
 
 _FEWEST_COLUMNS = 8  # of a panel: their activations take about as much as the graph of a deep model holds anyway
 
@@ -45,7 +47,7 @@ class Prediction(NamedTuple):
 
 @contextlib.contextmanager
 def predicted(
-    model: Callable[..., Any],
+    function: Callable[..., Any],
     x: Any,
     params: Params,
     shapes: Mapping[str, torch.Size],
@@ -54,32 +56,21 @@ def predicted(
     checks: bool,
 ) -> Iterator[Prediction]:
     """Run the model, and leave it as it was. Its Jacobian is by ``params``, or by those named in ``shapes``."""
-    if not callable(model) or isinstance(model, type):
-        raise TypeError(f"model must be a module or a function, but got {type(model).__name__}.")
-    module = module_of(model)
+    model = Model(function)
+    if params is None and model.module is None:  # the call shows which modules the function uses
+        with RandomState([like.device]).borrowed(), model.untouched(), torch.no_grad():
+            model(map_tensors(Tensor.clone, moved_to([like.device], x)))
     parameters = chosen_parameters(model, _by_name(model, list(shapes)) if params is None else params)
     if (found := [p.shape for p in parameters.values()]) != list(shapes.values()):
         raise ValueError(
             f"The operator is over parameters of the shapes {[list(shape) for shape in shapes.values()]}, but those "
             f"of the model, or of params, have {[list(shape) for shape in found]}."
         )
-    devices = {p.device for p in (*(module.parameters() if module is not None else ()), *parameters.values())}
-    if len(devices) == 1:
-        x = map_tensors(functools.partial(Tensor.to, device=devices.pop()), x)
-    unpacked = ModelCall(functools.partial(call, model), x, (), {}, batch_dim_of(module))
-    sweeps = Sweeps("predictive_variance", None, False, False)
-    with (
-        spare_buffers(modules_in(model)),
-        recording(module),
-        unpacked.by_parameters(dict(zip(shapes, parameters.values())), sweeps) as (output, jacobian),
-    ):
+    devices = model.devices(parameters.values())
+    call, sweeps = ModelCall(model, moved_to(devices, x)), Sweeps("predictive_variance", None, False, False)
+    with call.by_parameters(dict(zip(shapes, parameters.values())), sweeps) as (output, jacobian):
         if checks:
-            with unpacked.made(x) as again:
-                if (again.output - output).norm() > torch.finfo(output.dtype).eps ** (2 / 3) * output.norm():
-                    raise NondeterminismError(
-                        "The model gives other outputs when it is run again on the same batch, as with dropout. Call "
-                        "model.eval(), or pass check_deterministic=False to accept one random draw."
-                    )
+            require_repeatable(output, call.output, devices)
         shape = [len(output), *[output.shape[1:].numel()] * (1 if diagonal else 2)]
         remedy = "Pass diagonal=True, or fewer samples at a time."
         require_room(torch.Size(shape).numel() * like.element_size(), like.device, f"A variance of {shape}", remedy)
@@ -87,10 +78,9 @@ def predicted(
         yield Prediction(output, jacobian, like.new_zeros(shape))
 
 
-def _by_name(model: Callable[..., Any], names: list[str]) -> list[tuple[str, Tensor]]:
-    """From the module or, for a function, from the only one among those that it names which has them all."""
-    module = module_of(model)
-    candidates = modules_in(model) if module is None else [module]
+def _by_name(model: Model, names: list[str]) -> list[tuple[str, Tensor]]:
+    """From the module or, for a function, from the only one among those that it has called which has them all."""
+    candidates = model.modules() if model.module is None else [model.module]
     tables = (dict(each.named_parameters(remove_duplicate=False)) for each in candidates)
     fitting = [table for table in tables if table.keys() >= set(names)]
     if len(fitting) != 1:

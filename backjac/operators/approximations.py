@@ -11,14 +11,16 @@ from torch import Tensor
 
 from backjac import extensions
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
-from backjac.engine import ExactRoot, Likelihood, Objective, Quantity, compute
-from backjac.engine.backward.seeds import Seed
+from backjac.engine import ExactRoot, Likelihood, Objective, Quantity, Seed, compute
 from backjac.extensions.base import plus
 from backjac.extensions.kronecker import MAX_FACTOR_SIZE
-from backjac.jacobians._arguments import Params
+from backjac.model import (
+    Data,
+    Options,
+    Params,
+)
 from backjac.operators._arguments import Draws, warn_of_passes
-from backjac.operators._data import Data
-from backjac.operators._problem import Options, Problem, Visit
+from backjac.operators._problem import Problem, Visit
 from backjac.operators.matrix_free import summed
 from backjac.operators.stored import Stored
 
@@ -62,7 +64,7 @@ class Kronecker(Stored):
         factors = _Factors(sharing, max_size)
         factors.independent = ekfac or kind != "sampled" or sharing != "expand"
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
-        seed, parameters = draws.seed, problem.model.parameters
+        seed, parameters = draws.seed, problem.parameters
         sums, visit = _adding_up(factors, seed, KroneckerSums.joined)
         scale = problem.first_visit(visit, "Summing the factors", another_follows=ekfac)
         products = {}
@@ -147,5 +149,5 @@ class Diagonal(Stored):
         draws = Draws(kind, kinds, mc_samples, generator, likelihood)
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
         diagonals = summed(problem, draws.diagonal, is_first=True)
-        shapes = {name: p.shape for name, p in problem.model.parameters.items()}
+        shapes = {name: p.shape for name, p in problem.parameters.items()}
         self._store(shapes, [KroneckerProduct([diagonal.flatten()]) for diagonal in diagonals])

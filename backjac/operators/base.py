@@ -16,9 +16,11 @@ from backjac._memory import empty, require_room, working_bytes
 from backjac._optional import require
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.engine import tensors_in, without_autocast
-from backjac.jacobians._arguments import Params
 from backjac.linalg import quadrature
 from backjac.losses.hessians import random_signs
+from backjac.model import (
+    Params,
+)
 from backjac.operators._arguments import (
     Damping,
     as_tensor,

@@ -19,10 +19,13 @@ from backjac.engine import (
     without_autocast,
 )
 from backjac.errors import IndefiniteLossError
-from backjac.jacobians._arguments import Params
+from backjac.model import (
+    Data,
+    Options,
+    Params,
+)
 from backjac.operators._arguments import Draws, ExactDiagonal
-from backjac.operators._data import Data
-from backjac.operators._problem import Options, Problem
+from backjac.operators._problem import Problem
 from backjac.operators.base import Stacks
 from backjac.operators.matrix_free import MatrixFree, Product
 

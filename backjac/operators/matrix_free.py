@@ -15,10 +15,11 @@ from backjac._tf32 import without_tf32
 from backjac.blocks.algebra import widened
 from backjac.engine import Linearization, Objective, Quantity, columns_per_chunk, compute
 from backjac.errors import CoupledSamplesError
+from backjac.model import (
+    Snapshot,
+)
 from backjac.operators import iterative
-from backjac.operators._model import Model
 from backjac.operators._problem import Problem
-from backjac.operators._snapshot import Snapshot
 from backjac.operators.base import Operator, Stacks
 from backjac.operators.iterative import Iterative
 from backjac.operators.sums import Sum
@@ -43,14 +44,14 @@ class _Batch:
         chunks = [self._product(list(chunk)) for chunk in zip(*(torch.split(stack, self._width) for stack in stacks))]
         return [torch.cat(parts) for parts in zip(*chunks)]
 
-    def again(self, stacks: Stacks, model: Model) -> Stacks:
+    def again(self, stacks: Stacks, problem: Problem) -> Stacks:
         """A product after the pass. A checkpoint runs its layers again, so buffers are spared if it writes to any."""
         if self._is_pure:
             return self(stacks)
-        with model.untouched():
-            before = Snapshot(model.parts()) if self._is_pure is None else None
+        with problem.model.untouched():
+            before = Snapshot(problem.parts()) if self._is_pure is None else None
             products = self(stacks)
-            self._is_pure = before is not None and before.holds(model.parts())
+            self._is_pure = before is not None and before.holds(problem.parts())
         return products
 
 
@@ -59,8 +60,8 @@ class MatrixFree(Iterative):
 
     def __init__(self, problem: Problem) -> None:
         problem.refresh()
-        self._problem, self._parameters = problem, list(problem.model.parameters.values())
-        self._describe({name: p.shape for name, p in problem.model.parameters.items()}, self._parameters)
+        self._problem, self._parameters = problem, list(problem.parameters.values())
+        self._describe({name: p.shape for name, p in problem.parameters.items()}, self._parameters)
         self._ranks, self._progress = problem.ranks, problem.progress
         self._kept: dict[int, _Batch] = {}  # by the epoch that it holds for
 
@@ -111,7 +112,7 @@ class MatrixFree(Iterative):
 
         if all(problem.ranks.gather(problem.epoch in self._kept)):
             with precision():
-                totals.add(self._kept[problem.epoch].again(stacks, problem.model))
+                totals.add(self._kept[problem.epoch].again(stacks, problem))
         else:
             self._kept = {}
             problem.visit(visit, description)
@@ -130,7 +131,7 @@ class _Totals:
 
     def over_ranks(self, problem: Problem, *leading: int) -> Stacks:
         if not self._sums:  # an empty shard
-            self.add([p.new_zeros((*leading, *p.shape)) for p in problem.model.parameters.values()])
+            self.add([p.new_zeros((*leading, *p.shape)) for p in problem.parameters.values()])
         return problem.ranks.sum(self._sums)
 
 
@@ -140,7 +141,7 @@ def summed(problem: Problem, quantity: Callable[[torch.Generator], Quantity], is
 
     def visit(objective: Objective, generator: torch.Generator) -> None:
         (found,) = compute([quantity(generator)], objective)
-        totals.add([found[parameter] for parameter in problem.model.parameters.values()])
+        totals.add([found[parameter] for parameter in problem.parameters.values()])
 
     if is_first:
         scale = problem.first_visit(visit, "Summing the diagonal")

@@ -15,8 +15,8 @@ from torch.utils.weak import WeakIdRef
 from backjac._torch import option, version
 from backjac._torch.compiler import Eager
 from backjac.engine import Objective
+from backjac.model import Replay
 from backjac.optim._passes import Passes
-from backjac.optim._replay import Replay
 
 Trial = Callable[[], contextlib.AbstractContextManager[None]]
 """Makes the context in which a closure runs again, as the same function of the parameters and without a trace."""

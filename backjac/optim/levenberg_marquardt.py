@@ -15,11 +15,11 @@ from backjac.blocks.algebra import wide_dtype
 from backjac.engine import without_autocast
 from backjac.errors import ModifiedValueError, UnsupportedError
 from backjac.linalg import norm
+from backjac.model import Replay
 from backjac.optim._base import SecondOrderOptimizer, check_choice, check_range
 from backjac.optim._damped import DampedSystem, ParameterSpace, SampleSpace
 from backjac.optim._marquardt import Outcome, Search, half_square
 from backjac.optim._ranks import Ranks, is_distributed, watch_wrappers
-from backjac.optim._replay import Replay
 from backjac.optim._residual_jacobian import ResidualJacobian
 from backjac.optim._tensors import all_finite, flatten
 from backjac.optim._trials import NOT_REPEATABLE, Trials

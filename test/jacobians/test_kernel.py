@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 import random
 from unittest import mock
 
@@ -124,6 +125,22 @@ def test_a_module_behind_a_function_keeps_its_buffers(build, randn):
     model = build(nn.InstanceNorm1d(2, affine=True, track_running_stats=True))
     backjac.ntk(lambda x: model(x), randn(4, 2, 3), params=model.parameters(), tile_size=2)
     assert not model[0].running_mean.any()
+
+
+@pytest.mark.parametrize(
+    ("use", "error"),
+    [
+        (lambda x, table: x * table[:3, 0], BatchError),
+        (lambda x, table: (x @ table.T).softmax(1) @ table, CoupledSamplesError),
+    ],
+)
+def test_a_shared_argument_with_as_many_rows_as_samples(use, error, model, x, randn):
+    net, table = Net(None, core=model), randn(6, 3)
+    net.forward = lambda x, table: model(use(x, table))
+    with pytest.raises(error, match="functools.partial"):
+        backjac.ntk(net, x, table=table, tile_size=2)
+    found = backjac.ntk(functools.partial(net, table=table), x, tile_size=2)
+    assert_close(found, expected_kernel(model, use(x, table)))
 
 
 def test_a_parameter_among_the_arguments_is_not_cut(randn):

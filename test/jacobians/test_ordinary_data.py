@@ -151,8 +151,9 @@ def test_several_inputs_give_a_result_for_each():
 def test_a_model_that_takes_a_tuple_whole_still_gets_it():
     model, pair = Model(lambda layer, pair: layer(pair[0] - pair[1])), (randn(5, 3), randn(5, 3))
     expected = flat_jacobian(model, model(pair))
-    assert_close(backjac.ntk(model, pair, tile_size=2), kernel(expected, expected))
-    assert max(backjac.verify(model, F.mse_loss, pair, randn(5, 2)).values()) < 1e-12
+    for each, x in (nn.Sequential(model), pair), (model, (pair,)):  # the second has room for two arguments
+        assert_close(backjac.ntk(each, x, tile_size=2), kernel(expected, expected))
+        assert max(backjac.verify(each, F.mse_loss, x, randn(5, 2)).values()) < 1e-12
 
 
 def test_a_batch_in_an_object_of_its_own_kind():

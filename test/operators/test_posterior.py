@@ -148,7 +148,7 @@ def test_forms_of_model_and_input(kind, device):
         dense.close(operator.predictive_variance(frozen, {"b": b.cpu(), "a": a.clone()}, 0.1), expected)
     dense.close(operator.predictive_variance(lambda x: model(x, b), a, 0.1, params=chosen), expected)
     dense.close(operator.predictive_variance(lambda x: model(x, b), a, 0.1), expected)
-    for unclear in lambda x: model(x, b) or frozen(x, b), model.layer:
+    for unclear in lambda x: (model(x, b), frozen(x, b))[0], model.layer:
         with pytest.raises(ValueError, match="'layer.bias'.*params="):
             operator.predictive_variance(unclear, a, 0.1)
     with pytest.raises(ValueError, match="shapes"):

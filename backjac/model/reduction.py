@@ -1,4 +1,7 @@
-"""Whether a loss is a sum or a mean, and what a mean divides by. That sets the weight of each batch."""
+"""Whether a loss is a sum or a mean, and what a mean divides by.
+
+That sets the weight of each batch, and leads from a sample's share of the loss to the loss that it has alone.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from backjac import _torch
-from backjac.engine import Linearization, Objective, map_tensors, tensors_in
+from backjac._torch import edge_of
+from backjac.blocks.algebra import widened
+from backjac.engine import Linearization, Objective, SampleIndex, divisors, map_tensors, shares_of_means, tensors_in
+from backjac.model.batches import Rows, rows_of
+from backjac.model.calls import Model
 
 Stated = Literal["sum", "mean"] | Callable[[Any, Any], float | Tensor] | None
 
+_CUT_SLACK = 0.05  #: above the rounding of bfloat16, and far below what a loss gives that was cut in the wrong places
 _REMEDY = (
     'Pass reduction="sum" or "mean", or a function (x, y) -> the number that the loss divides by on that batch. '
     "Under a sum, a weight penalty inside the loss then counts once for each batch."
@@ -30,45 +37,33 @@ class Forward(NamedTuple):
     objective: Objective
 
     @property
-    def results(self) -> list[Tensor]:
-        """The outputs and the loss."""
-        return [tensor.detach() for tensor in tensors_in((self.output, self.loss)) if tensor.requires_grad]
+    def is_empty_mean(self) -> bool:
+        """Whether the loss is 0 / 0, as it is if all labels are ignored."""
+        return bool(self.loss.isnan()) and any(not divisor.value for divisor in divisors(self.objective))
 
     @property
-    def output_rounding(self) -> float:
-        """The machine epsilon of the least precise among `results`."""
-        return max(torch.finfo(tensor.dtype).eps for tensor in self.results)
-
-    @property
-    def inner_rounding(self) -> float:
-        """That of the least precise tensor in the whole graph."""
-        dtypes = {layout.dtype for node in self.objective.nodes for layout in _torch.layouts(node)}
-        return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
+    def returned(self) -> dict[Any, Tensor]:
+        """The tensors in ``output`` that have a graph, by their place in it."""
+        return {edge_of(tensor): tensor for tensor in tensors_in(self.output) if tensor.requires_grad}
 
 
-class LossReduction:
-    """The reduction of ``lossfunc``, as stated or else as found out.
+class Reduction:
+    """The reduction of the model's ``lossfunc``, as stated or else as found out.
 
     Repeating a batch doubles a sum and leaves a mean as it is. The denominator of a mean is then that divisor in the
     loss's graph which has doubled, so ignored labels, class weights and masks need no rules of their own.
-
-    Args:
-        axis: Where the model has its samples. A tensor that does not have them there is repeated along axis 0.
 
     Attributes:
         is_mean: None until a batch has shown it.
     """
 
-    def __init__(self, lossfunc: Callable[..., Tensor], stated: Stated, axis: int) -> None:
+    def __init__(self, model: Model, stated: Stated) -> None:
         if not (stated in ("sum", "mean", None) or callable(stated)):
             raise ValueError(f'reduction must be "sum", "mean", a function of (x, y) or None, but got {stated!r}.')
-        if (
-            stated is None
-            and type(lossfunc).__module__ == "torch.nn.modules.loss"
-            and vars(lossfunc)["reduction"] == "sum"
-        ):
+        is_pytorchs = type(model.lossfunc).__module__ == "torch.nn.modules.loss"
+        if stated is None and is_pytorchs and vars(model.lossfunc)["reduction"] == "sum":
             stated = "sum"  # even where a perfect fit leaves nothing to double
-        self._lossfunc, self._stated, self._axis = lossfunc, stated, axis
+        self._model, self._stated = model, stated
         self.is_mean = None if stated is None else stated != "sum"
         self._denominators: dict[int, float] = {}  # by position among the divisors, for the batch that showed them
         self._divisors = 0
@@ -82,12 +77,12 @@ class LossReduction:
             return count
         if self.is_mean is False:
             return 1.0
-        divisors = _divisors(batch.objective)
+        found = divisors(batch.objective)
         if self._stated == "mean":
-            labels = [value for kind, value in divisors if kind.startswith("NllLoss")]
+            labels = [divisor.value for divisor in found if divisor.counts_labels]
             return labels[0] if len(labels) == 1 else batch.objective.samples
-        values = [value for _, value in divisors]
-        if 0 in values and batch.loss.isnan():
+        values = [divisor.value for divisor in found]
+        if batch.is_empty_mean:
             return 0.0
         if self.is_mean is None:
             self._find_out(batch, values)
@@ -99,23 +94,54 @@ class LossReduction:
         if not all(math.isclose(ratio, ratios[0], rel_tol=_slack(batch.loss)) for ratio in ratios):
             raise _unknown("its terms are means with unrelated denominators")
         index = min(self._denominators)
-        if divisors[index] == ("Div", 1) and index not in _doubled(values, *self._extended(batch.output, batch)):
+        if (
+            values[index] == 1
+            and not found[index].is_mean
+            and index not in _doubled(values, *self._extended(batch.output, batch))
+        ):
             # A count that is clamped to 1, as the usual guard against an empty mask.
             if _total(batch.objective):
                 raise _unknown("on some batch its denominator is no count")
             return 0.0
         return values[index]
 
-    def _find_out(self, batch: Forward, divisors: list[float]) -> None:
+    def own_scales(self, batch: Forward) -> Tensor | None:
+        """``[N]``: each sample's own loss over its share of the batch's, or 0 if it does not count. None for a sum.
+
+        That is N if all samples count equally, but padding, masks and class weights give each a denominator of its own.
+        PyTorch's means show these in the graph. A division does not, so the loss is then run on each sample.
+        """
+        if self.is_mean is None:
+            self.denominator(batch)
+        if self.is_mean is False:
+            return None
+        if batch.is_empty_mean:
+            return batch.loss.new_zeros(batch.objective.samples)
+        shares = shares_of_means(batch.objective)
+        shown = [each for each in shares if each is not None]
+        agree = bool(shown) and all(torch.allclose(shown[0], other) for other in shown[1:])
+        if agree and len(shown) == len(shares):
+            return shown[0]
+        if (measured := self._measured(batch)) is not None:
+            return measured
+        if agree and len(shown) == sum(each.is_mean for each in divisors(batch.objective)):  # and constant divisors
+            return shown[0]
+        raise ValueError(
+            "Cannot tell each sample's own loss from this mean: its graph does not show how much each sample counts, "
+            "and lossfunc does not work on one sample's slice of the output and of y. Write the loss as a sum of the "
+            "samples' own losses."
+        )
+
+    def _find_out(self, batch: Forward, numbers: list[float]) -> None:
         loss, repeated = self._extended(batch.output, batch)
         once, again = (_total(each) for each in (batch.objective, repeated))
-        doubled, slack = _doubled(divisors, loss, repeated), _slack(loss)
+        doubled, slack = _doubled(numbers, loss, repeated), _slack(loss)
         # The value alone cannot tell if it is zero or mostly a penalty, nor the gradient alone if it is zero.
         values = float(batch.loss.detach()), float(loss.detach())
         factor = 1 if doubled else 2
         if not all(math.isclose(new, factor * old, rel_tol=slack) for old, new in [values, (once, again)]):
             raise _unknown("on a repeated batch it behaves as neither")
-        self.is_mean, self._denominators, self._divisors = bool(doubled), doubled, len(divisors)
+        self.is_mean, self._denominators, self._divisors = bool(doubled), doubled, len(numbers)
         if not doubled and not once:
             raise _unknown("its gradient is zero")
         has_ids = any(owners and owners.ids is not None for owners in batch.objective.outputs.values())
@@ -134,14 +160,14 @@ class LossReduction:
     ) -> tuple[Tensor, Objective]:
         """The loss of the batch and a copy of it, whose outputs are changed constants if there is a ``change``."""
 
+        rows = self._rows(batch)
+
         def twice(tensor: Tensor, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
             copy = change(tensor.detach()) if change and tensor.requires_grad else tensor
-            has_axis = self._axis and -tensor.dim() <= self._axis < tensor.dim()
-            fits = has_axis and tensor.shape[self._axis] == batch.objective.samples
-            return torch.cat([tensor, copy], self._axis if fits else 0) if tensor.dim() else tensor
+            return torch.cat([tensor, copy], rows.axis_of(tensor) or 0) if tensor.dim() else tensor
 
         try:
-            loss = self._lossfunc(map_tensors(lambda t: twice(t, change), output), map_tensors(twice, batch.y))
+            loss = self._model.loss(map_tensors(lambda t: twice(t, change), output), map_tensors(twice, batch.y))
         except (RuntimeError, ValueError, IndexError) as error:
             raise _unknown("it fails on a batch whose samples are repeated") from error
         return loss, Objective([loss], [torch.ones_like(loss)])
@@ -153,16 +179,54 @@ class LossReduction:
         loss, objective = self._extended(output, batch, change)
         with torch.no_grad():
             size = _size(Linearization([loss], leaves, rules=False).vjp([torch.ones_like(loss)[None]]))
-        divisors = _divisors(objective)
-        if self._denominators and len(divisors) == self._divisors:
-            return size * divisors[min(self._denominators)][1]
+        found = divisors(objective)
+        if self._denominators and len(found) == self._divisors:
+            return size * found[min(self._denominators)].value
         return size
 
+    def _measured(self, batch: Forward) -> Tensor | None:
+        """`own_scales`, from the two gradients by the outputs. None unless they are multiples of each other."""
+        objective, returned, rows = batch.objective, batch.returned, self._rows(batch)
+        if any(edge not in returned or owners.ids is not None for edge, owners in objective.owners.items()):
+            return None
+        outputs = [returned[edge] for edge in objective.outputs]
+        stacks = zip(outputs, objective.gradients(list(objective.outputs)))
+        shares = [torch.zeros_like(output) if stack is None else stack[0] for output, stack in stacks]
 
-def _doubled(divisors: list[float], loss: Tensor, repeated: Objective) -> dict[int, float]:
+        @torch.enable_grad()
+        def compare(sample: int) -> Tensor:
+            def cut(tensor: Tensor) -> Tensor:
+                return rows_of(tensor.detach(), rows.axis_of(tensor), range(sample, sample + 1)).clone()
+
+            leaves = {output: cut(output).requires_grad_() for output in outputs}
+            output = map_tensors(lambda t: leaves[t].clone() if t in leaves else cut(t), batch.output)
+            loss = self._model.loss(output, map_tensors(cut, batch.y))
+            grads = torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)
+            own, share = (widened(torch.cat([t.flatten() for t in each])) for each in (grads, map(cut, shares)))
+            size, share_size = own.abs().sum(), share.abs().sum()
+            scale = (size / share_size).where(share_size != 0, 0)  # Alone, an empty mask gives the loss 0 / 0.
+            return torch.stack([scale, size, (own - scale * share).abs().sum()])
+
+        try:
+            scales, sizes, errors = torch.stack([compare(sample) for sample in range(objective.samples)], 1)
+        except (RuntimeError, ValueError, IndexError):  # it reads a loss from the model, or its targets cannot be cut
+            return None
+        return scales if errors.nansum() <= _CUT_SLACK * sizes.nansum() else None
+
+    def _rows(self, batch: Forward) -> Rows:
+        """Where the first output has its samples. The others and the targets are taken to follow it."""
+        stated = self._model.sample_axis
+        for edge, tensor in batch.returned.items():
+            if (owners := batch.objective.outputs.get(edge)) and (stated or owners.samples > 1):
+                axes = (a for a in range(tensor.dim()) if owners.same_as(SampleIndex.along(tensor.shape, a)))
+                return Rows(owners.samples, stated or next((a for a in axes if tensor.shape[a] == owners.samples), 0))
+        return Rows(batch.objective.samples if batch.objective.outputs else 0, stated)
+
+
+def _doubled(numbers: list[float], loss: Tensor, repeated: Objective) -> dict[int, float]:
     """Those divisors, by position, that are twice as large in the loss of the repeated batch."""
-    larger = [value for _, value in _divisors(repeated)]
-    pairs = enumerate(zip(divisors, larger) if len(larger) == len(divisors) else ())
+    larger = [divisor.value for divisor in divisors(repeated)]
+    pairs = enumerate(zip(numbers, larger) if len(larger) == len(numbers) else ())
     return {index: old for index, (old, new) in pairs if math.isclose(new, 2 * old, rel_tol=_slack(loss)) and old > 0}
 
 
@@ -180,24 +244,6 @@ def _total(objective: Objective) -> float:
 
 def _size(gradients: list[Tensor | None]) -> float:
     return sum(float(each.abs().sum(dtype=torch.float64)) for each in gradients if each is not None)
-
-
-def _divisors(objective: Objective) -> list[tuple[str, float]]:
-    """Every number that an operation of the loss divides by, with the kind of that operation."""
-    found = []
-    for node in objective.loss_nodes:
-        kind, inputs = _torch.kind_of(node), node.next_functions
-        is_mean = _torch.option(node, "reduction", None) == _torch.MEAN
-        if is_mean and kind.startswith("NllLoss"):
-            found.append((kind, float(_torch.saved(node, "total_weight").detach())))
-        elif is_mean or kind == "Mean":
-            size = next(_torch.layouts(source)[index].shape.numel() for source, index in inputs if source is not None)
-            found.append((kind, size / max(1, _torch.layouts(node)[0].shape.numel())))
-        elif kind == "Div" and not any(source for source, _ in inputs[1:]):
-            other = _torch.option(node, "other")
-            if not isinstance(other, Tensor) or other.numel() == 1:
-                found.append((kind, float(other)))
-    return found
 
 
 def _slack(loss: Tensor) -> float:

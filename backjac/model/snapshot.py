@@ -14,6 +14,7 @@ from backjac._torch import flat_copy, stored_values, version
 from backjac.engine import without_autocast
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_PLAIN = {bool, int, float, str}
 _SMALL = 1 << 14  # entries: it is cheaper to copy such tensors all together than to add up each one's bits
 
 
@@ -22,12 +23,13 @@ class Parts(NamedTuple):
 
     modules: list[nn.Module]
     tensors: list[Tensor]
-    settings: list[Any]
+    lossfunc: Any
 
     def outline(self) -> list[Any]:
-        """All but the tensors' values."""
+        """All but the tensors' values. A module's plain settings include its mode."""
         tensors = [(id(tensor), tensor.dtype, tensor.device) for tensor in self.tensors]
-        return [self.modules, [module.training for module in self.modules], tensors, self.settings]
+        holders = [getattr(each, "__dict__", {}) for each in (*self.modules, self.lossfunc)]
+        return [self.modules, tensors, [value for each in holders for value in each.values() if type(value) in _PLAIN]]
 
 
 class Snapshot:
@@ -45,9 +47,13 @@ class Snapshot:
                 (self._small[tensor.device, tensor.dtype] if is_small else self._large).append(tensor)
         self._numbers, self._bits = self._read()
 
+    def has_outline(self, parts: Parts) -> bool:
+        """Whether these are the same parts, whatever the tensors' values."""
+        return parts.outline() == self._outline
+
     def holds(self, parts: Parts) -> bool:
         """Whether these are the same parts, unchanged."""
-        if parts.outline() != self._outline:
+        if not self.has_outline(parts):
             return False
         numbers, bits = self._read()
         return numbers == self._numbers and all(map(torch.equal, bits, self._bits))

@@ -1,0 +1,108 @@
+"""What the nodes of a recorded loss tell the packages above the engine: its divisors, its classes and its precision."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backjac import _torch
+from backjac._torch import Edge, Node
+from backjac.blocks.algebra import wide_dtype
+from backjac.engine.backward.objective import Objective
+from backjac.engine.backward.roots import owners_at
+from backjac.engine.graph.linearization import Linearization
+from backjac.engine.graph.trace import walk
+from backjac.engine.samples.coordinates import layout_of
+
+
+class Divisor(NamedTuple):
+    """A number that an operation of the loss divides by.
+
+    Attributes:
+        is_mean: Whether the operation counted it itself. If not, it is a division.
+        counts_labels: Whether it is the weight of the labels in a cross-entropy.
+    """
+
+    value: float
+    is_mean: bool
+    counts_labels: bool = False
+
+
+def divisors(objective: Objective) -> list[Divisor]:
+    """All of them, in an order that depends only on the loss's operations."""
+    return [found for node in objective.loss_nodes if (found := _divisor(node))]
+
+
+def shares_of_means(objective: Objective) -> list[Tensor | None]:
+    """For each mean or division that makes one number from the outputs, its divisor over each sample's part of it.
+
+    Each is ``[N]``, with 0 for a sample that does not count, or None where the graph does not show whose the terms are.
+    """
+    outputs = list(objective.outputs)
+    steps = Linearization(objective.roots, outputs, stop=outputs).graph.steps
+    scalars = [step.node for step in steps if step.operands and step.layouts[0].shape.numel() == 1]
+    nodes = [node for node in scalars if _is_mean(node) or _torch.kind_of(node) == "Div"]
+    return [_shares(node, objective) if _is_mean(node) else None for node in nodes]
+
+
+def class_axes(edge: Edge, objective: Objective, dims: int) -> set[int]:
+    """Where a softmax runs over this output, as it does over axis 1 of ``[N, classes, T]`` in `cross_entropy`."""
+    axes = set()
+    for node in (*objective.loss_nodes, edge[0]):
+        if _torch.kind_of(node) in ("LogSoftmax", "Softmax"):
+            source = edge if node is edge[0] else node.next_functions[0]
+            while source != edge and _torch.kind_of(source[0]) in ("ToCopy", "Clone", "Div"):
+                source = source[0].next_functions[0]
+            axes |= {_torch.option(node, "dim") % dims} if source == edge else set()
+    return axes
+
+
+def rounding_inside(tensors: Sequence[Tensor]) -> float:
+    """The machine epsilon of the least precise tensor that these were computed through."""
+    nodes = walk(_torch.edge_of(tensor)[0] for tensor in tensors)
+    dtypes = {layout.dtype for node in nodes for layout in _torch.layouts(node)}
+    return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
+
+
+def _is_mean(node: Node) -> bool:
+    return _torch.kind_of(node) == "Mean" or bool(_torch.option(node, "reduction", None) == _torch.MEAN)
+
+
+def _terms(mean: Node) -> Edge:
+    edges: Sequence[Edge] = mean.next_functions
+    return next(edge for edge in edges if edge[0] is not None)
+
+
+def _divisor(node: Node) -> Divisor | None:
+    kind = _torch.kind_of(node)
+    if _is_mean(node):
+        if kind.startswith("NllLoss"):
+            return Divisor(float(_torch.saved(node, "total_weight").detach()), True, True)
+        return Divisor(layout_of(_terms(node)).shape.numel() / max(1, layout_of((node, 0)).shape.numel()), True)
+    if kind != "Div" or any(source for source, _ in node.next_functions[1:]):
+        return None
+    other = _torch.option(node, "other")
+    return Divisor(float(other), False) if not isinstance(other, Tensor) or other.numel() == 1 else None
+
+
+def _shares(mean: Node, objective: Objective) -> Tensor | None:
+    edge = _terms(mean)
+    owners, (shape, dtype, device) = owners_at(edge, objective, True), layout_of(edge)
+    counts = torch.zeros(objective.samples, dtype=wide_dtype(dtype), device=device)
+    if _torch.kind_of(mean).startswith("NllLoss"):
+        target, weight = (_torch.saved(mean, name) for name in ("target", "weight"))
+        is_label = target != _torch.option(mean, "ignore_index")
+        weights = (is_label if weight is None else weight[target * is_label] * is_label).to(counts.dtype)
+        weights = weights.reshape(target.shape[:1].numel(), -1).sum(1)
+    elif owners.ids is None:
+        return counts + objective.samples
+    else:
+        weights = counts.new_ones(shape.numel())
+    rows = owners.of_rows(len(weights), shape.numel())
+    if rows is None or ((owner := rows.each([len(weights)], device)) < 0)[weights != 0].any():
+        return None
+    counts.index_add_(0, owner.clamp_min(0), weights)
+    return (counts.sum() / counts).where(counts != 0, 0)

@@ -1,0 +1,152 @@
+"""A user's loss on a batch, as a function of the chosen parameters."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypedDict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from backjac import _optional
+from backjac._ranks import Ranks
+from backjac._torch.fsdp import refuse_sharded
+from backjac._torch.runtime import own_tensors
+from backjac.engine import Objective, map_tensors
+from backjac.errors import BackjacError, BatchError, ModifiedValueError
+from backjac.model.batches import TwoDicts, split
+from backjac.model.calls import Model, moved_to, require_repeatable
+from backjac.model.parameters import Params, named_parameters
+from backjac.model.reduction import Forward, Reduction, Stated
+from backjac.model.snapshot import Parts
+
+
+class Options(TypedDict, total=False):
+    """The keywords that operators and influence scores take; see `backjac.operators.GGN`."""
+
+    reduction: Stated
+    check_deterministic: bool
+    progress: bool
+    group: dist.ProcessGroup | None
+
+
+class Loss:
+    """``lossfunc(model(x), y)`` as a function of ``parameters``, which are kept by name. It takes the `Options`.
+
+    Attributes:
+        ranks: Those of ``group``, or of a model under `DistributedDataParallel`.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        lossfunc: Callable[..., Tensor],
+        params: Params,
+        *,
+        reduction: Stated = None,
+        check_deterministic: bool = True,
+        progress: bool = False,
+        group: dist.ProcessGroup | None = None,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            raise TypeError(
+                f"There is no argument '{next(iter(unknown))}'. The further options are "
+                f"{', '.join(Options.__annotations__)}. An operator takes a damping in solve and its other methods."
+            )
+        if isinstance(model, DistributedDataParallel):
+            group, model = group or model.process_group, model.module
+        self.model, self.checks, self.progress = Model(model, lossfunc), check_deterministic, progress
+        for module in self.model.roots:
+            refuse_sharded(module)
+        self.parameters = named_parameters(model, params)
+        own = set(self.model.module.parameters()) if self.model.module is not None else set()
+        for name, parameter in self.parameters.items():
+            if own and parameter not in own:
+                raise ValueError(f"Item {name} of params is no parameter of the model. Pass those of its parameters().")
+            if not (parameter.requires_grad and parameter.is_leaf and parameter.is_floating_point()):
+                raise ValueError(f"Parameter '{name}' is no real leaf that requires grad. Leave it out of params.")
+        self.devices = self.model.devices(self.parameters.values())
+        self.device, self.ranks = self.devices[0], Ranks(group, self.devices[0])
+        self._stated, self._registered = reduction, set[int]()
+        self.reduction = Reduction(self.model, reduction)
+        kind = self.device.type
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def precision(self) -> torch.autocast:
+        """Autocast as it was at first. Its cache would keep casts of parameters that have changed since."""
+        return torch.autocast(*self._autocast, cache_enabled=False)
+
+    def forward(self, batch: Any) -> Forward:
+        """Call it within `Model.untouched` and `precision`."""
+        x, y = split(moved_to(self.devices, batch))
+        with self.model.recording():
+            inputs, targets = map_tensors(Tensor.clone, (x, y))  # the first layer, or the loss, may work in place
+            output = self.model(inputs)
+            loss = self.model.loss(output, targets)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise ValueError(f"lossfunc(model(x), y) must be one number, but is {found}. Reduce it by a sum or a mean.")
+        if not loss.requires_grad:
+            raise ValueError(
+                "The loss has no autograd graph. Leave torch.inference_mode, and do not detach the output."
+            )
+        objective = Objective([loss], [torch.ones_like(loss)])
+        objective.parameters = self.parameters
+        if any(owners and not owners.samples for owners in objective.outputs.values()):
+            raise BatchError("A batch is empty, so it has no curvature. Leave out empty batches.")
+        if isinstance(batch, TwoDicts) and self.model.accepts((), y):
+            self._require_targets(output)
+        return Forward(x, y, output, loss, objective)
+
+    def check_deterministic(self, batch: Forward) -> None:
+        """Run the batch again, as for `forward`, and refuse a model that gives other outputs."""
+
+        def rerun() -> Any:
+            again = self.forward((batch.x, batch.y))
+            return again.output, again.loss
+
+        if self.checks:
+            require_repeatable((batch.output, batch.loss), rerun, self.devices)
+
+    def forget_reduction(self) -> None:
+        """Find it out anew, since the loss may have changed."""
+        self.reduction = Reduction(self.model, self._stated)
+
+    def parts(self, others: Sequence[Tensor] = ()) -> Parts:
+        """For a `Snapshot` of the modules, their tensors, the settings of the loss and some ``others``."""
+        modules, chosen = self.model.modules(), self.parameters.values()
+        tensors = own_tensors(modules)
+        held = set(map(id, tensors))
+        if not self._registered <= held or not all(p.requires_grad for p in chosen):
+            raise ModifiedValueError("A parameter of this operator was replaced or frozen. Build a new operator.")
+        self._registered = held.intersection(map(id, chosen))
+        return Parts(modules, [*tensors, *(p for p in chosen if id(p) not in held), *others], self.model.lossfunc)
+
+    def shown(self, items: Iterable[Any], description: str | None) -> Iterable[Any]:
+        """Behind a progress bar, if one was asked for and has a description."""
+        return _optional.progress(items, self.progress and bool(description) and not self.ranks.rank, description or "")
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If one rank is refused in the block, all raise, so that none is left waiting."""
+        try:
+            yield
+        except (BackjacError, ValueError, TypeError) as refusal:
+            self.ranks.gather(refusal)
+            raise
+        for found in self.ranks.gather(None):
+            if isinstance(found, Exception):
+                raise found
+
+    def _require_targets(self, output: Any) -> None:
+        """Two dicts that both fit the model may be two batches, and the second must not be dropped in silence."""
+        with contextlib.suppress(TypeError, AttributeError):  # what comes of reading None as a dict
+            self.model.loss(output, None)
+            raise ValueError(
+                "Two dicts were taken for (x, y), but lossfunc does not read y. If they are two batches, pass "
+                "[(first, None), (second, None)]. If not, pass (x, None)."
+            )

@@ -1,0 +1,52 @@
+"""The parameters that a caller chooses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+Params = str | Tensor | Iterable[str | Tensor | tuple[str, Tensor]] | Mapping[str, Tensor] | None
+
+
+def module_of(model: Callable[..., Any] | None) -> nn.Module | None:
+    """The module itself, or the one behind a method or a `functools.partial`."""
+    if isinstance(model, functools.partial):
+        return module_of(model.func)
+    return next((each for each in (model, getattr(model, "__self__", None)) if isinstance(each, nn.Module)), None)
+
+
+def named_parameters(model: Callable[..., Any] | None, params: Params) -> dict[str, Tensor]:
+    """``params`` by name; by default the trainable ones. A tensor that has no name is named by its position."""
+    module = module_of(model)
+    known: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False)) if module is not None else {}
+    names = {id(parameter): name for name, parameter in reversed(known.items())}
+    if params is None:
+        params = [(name, p) for name, p in known.items() if p.requires_grad and names[id(p)] == name]
+    items = [params] if isinstance(params, str | Tensor) else params.items() if isinstance(params, Mapping) else params
+    chosen: dict[str, Tensor] = {}
+    first: dict[int, str] = {}
+    for position, item in enumerate(items):
+        if isinstance(item, str):
+            if item not in known:
+                raise ValueError(f"The model has no parameter '{item}'. Use the names of its named_parameters().")
+            name, parameter = item, known[item]
+        elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str):
+            name, parameter = item
+        else:
+            name, parameter = names.get(id(item), str(position)), item
+        if not isinstance(parameter, Tensor):
+            raise TypeError(f"Parameter '{name}' must be a tensor, but got {type(parameter).__name__}.")
+        if id(parameter) in first:
+            raise ValueError(f"'{first[id(parameter)]}' and '{name}' are the same tensor. Do not choose it twice.")
+        if name in chosen:
+            raise ValueError(f"Two parameters are named '{name}'. Give each a name of its own.")
+        chosen[name], first[id(parameter)] = parameter, name
+    if not chosen:
+        raise ValueError(
+            "There are no parameters to differentiate by. If the model has no trainable ones, or is a function, "
+            "pass them: params=dict(model.named_parameters())."
+        )
+    return chosen
