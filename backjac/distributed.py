@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from backjac import extensions
 from backjac._ranks import Ranks, ranks_of
 from backjac._torch.fsdp import refuse_sharded
-from backjac.blocks import KroneckerSums
+from backjac.engine import tensors_in
 from backjac.errors import BatchError, UnsupportedError
-from backjac.extensions.base import Extension, Result, Summed
-from backjac.extensions.batches import store_reduced, unreduced_results
-from backjac.extensions.kronecker import KroneckerExtension
-from backjac.extensions.scaling import DEGREES
+from backjac.extensions.base import Extension, Pool, Result
+from backjac.extensions.results import BatchResults
+from backjac.extensions.storage import StoredBatch, stored_on
 
 __all__ = ["all_reduce"]
 
@@ -48,28 +46,48 @@ def all_reduce(
     if denominator is not None and reduction == "sum":
         raise ValueError('A sum has no denominator. Leave it out, or pass reduction="mean".')
     refuse_sharded(model)
-    ranks = ranks_of(model, group)
+    ranks = ranks_of(model, group).on(next(model.parameters()).device)
 
-    kinds = Summed, extensions.Variance, KroneckerExtension
-    jobs = [job for job in unreduced_results(model.parameters()) if isinstance(job[1], kinds)]
-    samples = jobs[0][2].samples if jobs else 0
-    layout = [(tuple(parameter.shape), extension.attribute) for parameter, extension, _ in jobs]
-    count = samples if denominator is None else float(denominator)
-    layouts, sizes, counts = zip(*ranks.on(next(model.parameters()).device).gather((layout, samples, count)))
-    _check(layouts, counts, [extension for _, extension, _ in jobs], reduction)
-    weight = 1.0 if reduction == "sum" else count / sum(counts)
+    batches = {batch: _unreduced(batch, model) for batch in stored_on(list(model.parameters()))}
+    batches = {batch: results for batch, results in batches.items() if any(results.values.values())}
+    layout = [(name, [p.shape for p in each]) for results in batches.values() for name, each in results.values.items()]
+    samples = [results.samples for results in batches.values()]
+    counts = samples if denominator is None else [float(denominator)] * len(samples)
+    layouts, all_samples, all_counts = zip(*ranks.gather((layout, samples, counts)))
+    asked = [extension for results in batches.values() for extension in results.extensions]
+    _check(layouts, [count for each in all_counts for count in each], asked, reduction)
 
-    sums = [job for job in jobs if isinstance(job[1], Summed)]
-    variances = [job for job in jobs if isinstance(job[1], extensions.Variance)]
-    factors = [job for job in jobs if isinstance(job[1], KroneckerExtension)]
-    values = [
-        *ranks.sum(
-            [result.value.detach() * weight ** DEGREES.get(type(extension), 0) for _, extension, result in sums]
-        ),
-        *_variances([result for _, _, result in variances], weight, samples / sum(sizes), ranks),
-        *(_factors(parameter, result.extra, weight, ranks) for parameter, _, result in factors),
-    ]
-    store_reduced([(*job[:2], value) for job, value in zip([*sums, *variances, *factors], values)])
+    for index, (batch, results) in enumerate(batches.items()):
+        if reduction == "mean":
+            results = results.scaled(counts[index] / sum(each[index] for each in all_counts))
+        pool = _AllRanks(sum(each[index] for each in all_samples), ranks)
+        with torch.no_grad():
+            batch.rewrite(results.pooled(pool), is_reduced=True)
+
+
+class _AllRanks(Pool):
+    """Each rank has one part, and gets the whole batch's result."""
+
+    def __init__(self, samples: int, ranks: Ranks) -> None:
+        super().__init__(samples)
+        self._ranks = ranks
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self._ranks.sum([tensor])[0]
+
+    def each(self, parts: Sequence[Result]) -> Iterator[Result]:
+        return self._ranks.each(parts[0], tensors_in(parts[0].value)[0].device)
+
+
+def _unreduced(batch: StoredBatch, model: nn.Module) -> BatchResults:
+    """The batch's results that are still to be joined, in an order that all ranks share."""
+    results, reduced = batch.read(), set(batch.reduced)
+    present = set(results.parameters) - reduced
+    parameters: list[Tensor] = [p for p in model.parameters() if p in present]
+    extensions = [extension for extension in results.extensions if extension._is_pooled]
+    found = {extension.attribute: results.values[extension.attribute] for extension in extensions}
+    values = {name: {p: each[p] for p in parameters if p in each} for name, each in found.items()}
+    return results._replace(extensions=extensions, parameters=parameters, values=values)
 
 
 def _check(layouts: Sequence[object], counts: Sequence[float], asked: Sequence[Extension], reduction: str) -> None:
@@ -85,28 +103,11 @@ def _check(layouts: Sequence[object], counts: Sequence[float], asked: Sequence[E
         raise ValueError(f"The denominator must be positive on every rank, but they have {list(counts)}.")
     for extension in asked:
         name = type(extension).__name__
-        if isinstance(extension, extensions.KFRA):
+        if type(extension).merge is Extension.merge:
             raise UnsupportedError(
                 f"{name} of a joined batch does not follow from that of its parts. Use KFAC or KFLR."
             )
-        if reduction == "mean" and isinstance(extension, Summed) and type(extension) not in DEGREES:
+        if reduction == "mean" and extension.degree is None:
             raise UnsupportedError(
                 f'{name} cannot be rescaled to a mean over all ranks. Use a loss with reduction="sum".'
             )
-
-
-def _variances(results: Sequence[Result], weight: float, share: float, ranks: Ranks) -> list[Tensor]:
-    """The mean of the ranks' variances plus the variance of their means, which cancels no digits."""
-    means = [result.extra * (weight / result.samples) for result in results]
-    overall = ranks.sum([mean * share for mean in means])
-    parts = [
-        (result.value.detach().to(mean.dtype) * weight**2 + (mean - centre).square()) * share
-        for result, mean, centre in zip(results, means, overall)
-    ]
-    return ranks.sum(parts)
-
-
-def _factors(parameter: Tensor, sums: KroneckerSums, weight: float, ranks: Ranks) -> list[Tensor]:
-    """The gradient factor carries the scale of the loss. Ranks may differ in how they used the parameter, if at all."""
-    joined = functools.reduce(KroneckerSums.joined, ranks.each(sums.scaled(weight), parameter.device))
-    return joined.factors()

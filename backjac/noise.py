@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Iterable
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac._ranks import ranks_of
 from backjac.blocks.algebra import wide_dtype
-from backjac.errors import AmbiguityWarning, BatchError, ModifiedValueError
-from backjac.extensions.batches import has_its_gradient
+from backjac.errors import BatchError, ModifiedValueError
 from backjac.extensions.precision import read_all
-
-#: From a ``batch_l2`` to the squared norm of its ``.grad``, where that is clipped before the user's code can run.
-unclipped = WeakIdKeyDictionary()
+from backjac.extensions.storage import StoredBatch, stored_on
+from backjac.extensions.training_state import Grads, grad_norms
 
 
 class NoiseScale(float):
@@ -47,7 +41,7 @@ def gradient_noise_scale(model: nn.Module, *, group: dist.ProcessGroup | None = 
     """tr Σ / ‖G‖², from ``batch_l2`` and ``.grad`` after a backward pass with `BatchL2Grad`.
 
     With S = Σ_n ‖g_n‖² and Q = ‖Σ_n g_n‖², tr Σ is estimated as (N S - Q) N / (N - 1), and ‖G‖² as (Q - S) N / (N - 1).
-    ``.grad`` must be Σ_n g_n: call this before clipping or unscaling it, and put no weight penalty in the loss.
+    ``.grad`` must be Σ_n g_n: call this before clipping it, and put no weight penalty in the loss.
 
     Args:
         model: Its trainable parameters count.
@@ -59,20 +53,17 @@ def gradient_noise_scale(model: nn.Module, *, group: dist.ProcessGroup | None = 
     """
     parameters = [p for p in model.parameters() if p.requires_grad and (p.grad is not None or hasattr(p, "batch_l2"))]
     norms: list[Tensor] = [vars(p)["batch_l2"] for p in parameters if hasattr(p, "batch_l2")]
-    if not norms or len(norms) < len(parameters) or len(set(map(len, norms))) > 1:
+    batches = stored_on(parameters)
+    is_latest = all(any(e.attribute == "batch_l2" for e in batch.extensions) for batch in batches)
+    if not (batches and is_latest) or len(norms) < len(parameters) or len(set(map(len, norms))) > 1:
         raise BatchError(
             "gradient_noise_scale needs batch_l2 of one batch on every parameter that has a gradient. Call it after "
             "a backward pass under extract(BatchL2Grad()), and pass the model that was extended."
         )
-    changed = [p for p, each in zip(parameters, norms) if each not in unclipped]
-    if not all(map(has_its_gradient, changed)):
-        raise ModifiedValueError(
-            ".grad was clipped, cleared or added to since batch_l2 was computed, or never written. Call "
-            "gradient_noise_scale right after backward()."
-        )
-    totals = [*squared_norms(changed).values(), *(unclipped[each] for each in norms if each in unclipped)]
-    samples, total = len(norms[0]), math.fsum(read_all(totals)) if totals else 0.0
-    parts = math.fsum(read_all([each.detach().sum(dtype=wide_dtype(each.dtype)) for each in norms]))
+    samples, total, parts = len(norms[0]), 0.0, 0.0
+    for batch in batches:
+        of_total, of_parts = _squared_norms(batch, set(parameters))
+        total, parts = total + of_total, parts + of_parts
 
     found = ranks_of(model, group).on(parameters[0].device).gather((samples, parts, total))
     if all(math.isclose(other, found[0][2], rel_tol=1e-6) for _, _, other in found):
@@ -80,27 +71,36 @@ def gradient_noise_scale(model: nn.Module, *, group: dist.ProcessGroup | None = 
 
     if samples < 2:
         raise BatchError("The noise of gradients cannot be estimated from one sample. Use a batch of at least two.")
-    if total > 1.05 * samples * parts:  # the Cauchy-Schwarz inequality, with room for half precision
-        raise ModifiedValueError(
-            ".grad holds more than the samples of batch_l2. With micro-batches, pass accumulate=True to extract; "
-            "otherwise call zero_grad() before the pass."
-        )
-    if total < 1e-6 * parts:  # GradScaler.unscale_ leaves no other sign
-        warnings.warn(
-            ".grad is far smaller than the samples' gradients, so the noise scale means nothing. If a GradScaler has "
-            "unscaled it, call gradient_noise_scale before that.",
-            AmbiguityWarning,
-            stacklevel=2,
-        )
     correction = samples / (samples - 1)
     return NoiseScale((samples * parts - total) * correction, (total - parts) * correction)
 
 
-def squared_norms(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    """‖p.grad‖² in at least float32, for each parameter that has a gradient."""
-    squares = {}
-    for parameter in parameters:
-        if parameter.grad is not None:
-            norm = torch.linalg.vector_norm(parameter.grad.detach().to_dense(), dtype=wide_dtype(parameter.grad.dtype))
-            squares[parameter] = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).square()
-    return squares
+def _squared_norms(batch: StoredBatch, counted: set[Tensor]) -> tuple[float, float]:
+    """Q and S over those of the batch's parameters that count."""
+    parameters = [p if p in counted else None for p in batch.parameters]
+
+    def squared(norms: dict[int, Tensor]) -> float:
+        own = [norm for index, norm in norms.items() if parameters[index] is not None]
+        return sum(norm * norm for norm in read_all(own)) if own else 0.0
+
+    if not (batch.is_all_of_grad and batch.first.found_no_grads):
+        raise ModifiedValueError(
+            ".grad is not the sum of the gradients in batch_l2. Call zero_grad() before the batch, pass "
+            "accumulate=True for all of its micro-batches, and leave weight penalties to the optimizer."
+        )
+    squares = [vars(p)["batch_l2"].detach() for p in parameters if p is not None]
+    parts = sum(read_all([each.sum(dtype=wide_dtype(each.dtype)) for each in squares]))
+    noted = batch.state.norms
+    if noted and batch.unscaled_by is not None:  # in a callback, which Trainer calls after clipping
+        return squared(noted) * batch.unscaled_by**2, parts
+    total = squared(grad_norms(parameters))
+    if noted and batch.loss_scale is not None:
+        for scale in 1.0, batch.loss_scale.item():  # before and after unscale_
+            if not math.isfinite(total) or math.isclose(total * scale**2, squared(noted), rel_tol=1e-4):
+                return total, parts / scale**2
+    elif batch.state.grads(batch.parameters) is Grads.KEPT:
+        return total, parts
+    raise ModifiedValueError(
+        ".grad was clipped, cleared or added to since batch_l2 was computed, or never written. Call "
+        "gradient_noise_scale right after backward()."
+    )

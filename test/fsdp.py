@@ -141,6 +141,22 @@ def micro_batches(rank):
         model.zero_grad(set_to_none)
 
 
+def alike_gradients(rank):
+    """In float32, mean(g²) - mean(g)² would have no digits left."""
+    from torch.distributed.fsdp import fully_shard
+
+    x = 100 + 0.01 * torch.randn(24, 4)
+    sharded, whole = (backjac.extend(nn.Linear(4, 2, bias=False)) for _ in range(2))
+    fully_shard(sharded, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    for model in sharded, whole:
+        with backjac.extract(E.Variance(), accumulate=True):
+            for part in x.tensor_split([9])[rank].chunk(2):
+                model(part).sum().backward()
+    backjac.distributed.all_reduce(whole, reduction="sum")
+    for variance in sharded.weight.variance.full_tensor(), whole.weight.variance:
+        torch.testing.assert_close(variance.double(), x.double().var(0, correction=0).expand(2, 4), rtol=5e-3, atol=0)
+
+
 def clipping_groups(rank):
     model = backjac.extend(shard(Model()))
     backward(model, ROWS[rank], E.ClippedGradSum(0.5, groups=[[p] for p in model.parameters()]))
@@ -151,22 +167,22 @@ def clipping_groups(rank):
 
 def nothing_stays_unsharded(rank):
     """While values are scattered, FSDP frees its weights as usual, and the values of earlier layers are gone."""
-    model, scattered, values, gathered = backjac.extend(shard(Model())), sharding._scattered, [], []
+    model, scattered, values, gathered = backjac.extend(shard(Model())), sharding._Scattering.sum, [], []
     leaves = []
     for block in model.blocks:
         block.up.register_forward_hook(lambda module, *_: leaves.append(module.weight))
 
-    def spy(value, parameter):
+    def spy(pool, value):
         assert sum(each() is not None for each in values) < 4  # two for the weight and two for the bias of one layer
         values.append(weakref.ref(value))
         gathered.append([bool(leaf.untyped_storage().nbytes()) for leaf in leaves])
-        return scattered(value, parameter)
+        return scattered(pool, value)
 
-    sharding._scattered = spy
+    sharding._Scattering.sum = spy
     try:
         backward(model, ROWS[rank], E.Variance())
     finally:
-        sharding._scattered = scattered
+        sharding._Scattering.sum = scattered
     assert gathered.index([True, False]) > 0 and gathered[-1] == [False, False]
 
 
@@ -236,6 +252,7 @@ CHECKS = [
     mixed_precision,
     compiled_blocks,
     micro_batches,
+    alike_gradients,
     clipping_groups,
     nothing_stays_unsharded,
     noise_scale,

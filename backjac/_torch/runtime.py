@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from backjac._torch.support import private
+from backjac._torch.support import private, relying_on
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -120,3 +120,10 @@ class UnscalesItself:
     """For an optimizer: `GradScaler.step` leaves ``.grad`` scaled, and sets ``grad_scale`` and ``found_inf`` on it."""
 
     _step_supports_amp_scaling = True
+
+
+def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether ``scaler.unscale_(optimizer)`` has been called in this step."""
+    with relying_on("GradScaler's record of each optimizer"):
+        state = scaler._per_optimizer_states.get(id(optimizer))
+        return state is not None and state["stage"].name != "READY"

@@ -5,19 +5,21 @@ Internal. These are the names that the packages above it build on.
 
 from backjac._trees import map_tensors, tensors_in
 from backjac.engine.backward.curvature import Curvature
+from backjac.engine.backward.forward_passes import ForwardPass, forward_pass, holds_samples
 from backjac.engine.backward.gradient_hooks import Backward
+from backjac.engine.backward.hook_order import in_backward_order
 from backjac.engine.backward.likelihood import Likelihood
-from backjac.engine.backward.listeners import Observer, without_listeners
+from backjac.engine.backward.listeners import Listener, Observer, listeners, objective_of, without_listeners
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.outputs import batch_among, stated_marks
-from backjac.engine.backward.quantity import Quantity, Results
+from backjac.engine.backward.quantity import Quantity, Results, pure
 from backjac.engine.backward.readings import class_axes, divisors, rounding_inside, shares_of_means
 from backjac.engine.backward.run import Request, compute, without_autocast
 from backjac.engine.backward.seeds import ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
 from backjac.engine.explanation import Explanation, tabulate
 from backjac.engine.graph.linearization import Linearization, as_edges, columns_per_chunk, require_differentiable
 from backjac.engine.graph.steps import Graph
-from backjac.engine.hooks import batch_dim_of, disable, extend, recording, unextend
+from backjac.engine.hooks import attach, batch_dim_of, disable, extend, recorded_models, recording, unextend
 from backjac.engine.marks import per_sample
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size, complex_dtype
 from backjac.engine.samples.probe import probe
@@ -34,29 +36,32 @@ __all__ = [
     "Chain",
     "Curvature",
     "ExactRoot",
+    "Explanation",
+    "ForwardPass",
     "GGNBlocks",
     "Gradient",
+    "Graph",
     "HessianBlocks",
     "HessianDiagonal",
-    "PositiveBlocks",
-    "PreconditioningRoot",
-    "Explanation",
-    "Graph",
     "Likelihood",
     "Linearization",
+    "Listener",
     "MANY_PASSES",
     "NOBODY",
     "Objective",
     "Observer",
-    "SampleIndex",
+    "PositiveBlocks",
+    "PreconditioningRoot",
     "Quantity",
     "Request",
     "Results",
+    "SampleIndex",
     "SampleJacobian",
     "SampledRoot",
-    "Split",
     "Seed",
+    "Split",
     "as_edges",
+    "attach",
     "batch_among",
     "batch_dim_of",
     "batch_size",
@@ -67,9 +72,16 @@ __all__ = [
     "disable",
     "divisors",
     "extend",
+    "forward_pass",
+    "holds_samples",
+    "in_backward_order",
+    "listeners",
     "map_tensors",
+    "objective_of",
     "per_sample",
     "probe",
+    "pure",
+    "recorded_models",
     "recording",
     "require_differentiable",
     "rounding_inside",
@@ -78,6 +90,6 @@ __all__ = [
     "tabulate",
     "tensors_in",
     "unextend",
-    "without_listeners",
     "without_autocast",
+    "without_listeners",
 ]

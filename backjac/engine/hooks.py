@@ -66,12 +66,12 @@ class Recorder:
     def uninstall(self) -> None:
         for handle in self.handles:
             handle.remove()
-        _roots.discard(self)
+        _roots.pop(self, None)
 
     def belong_to(self, module: nn.Module, is_root: bool) -> Callable[[], nn.Module | None]:
         self._module, self.is_root = weakref.ref(module), is_root
         if is_root:
-            _roots.add(self)
+            _roots[self] = None
         return self._module
 
     def remove(self) -> None:
@@ -167,12 +167,13 @@ class Recorder:
             _mark_loss(tensors, call, module, args, kwargs)
 
 
-_roots: weakref.WeakSet[Recorder] = weakref.WeakSet()
+_roots: weakref.WeakKeyDictionary[Recorder, None] = weakref.WeakKeyDictionary()
 
 
 def recorded_models() -> list[nn.Module]:
     """Every module that is extended or watched as a whole, and not as a part of another."""
-    found = (recorder._module() for recorder in list(_roots) if recorder._module)
+    recorders = (reference() for reference in _roots.keyrefs())  # a copy that no other thread can interrupt
+    found = (recorder._module() for recorder in recorders if recorder and recorder._module)
     return [module for module in found if module is not None]
 
 

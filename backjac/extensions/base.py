@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from collections.abc import Iterable, Sequence
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from backjac._memory import require_room
 from backjac.blocks import Block, Moment, ZeroBlock
-from backjac.engine import Objective, Quantity, Results, SampledRoot
-from backjac.engine.second_order.diagonal import MANY_PASSES
+from backjac.blocks.algebra import widened
+from backjac.engine import MANY_PASSES, Objective, Quantity, Results, SampledRoot
 from backjac.errors import SlowPathWarning, SubsamplingError, UnsupportedError
+from backjac.extensions.precision import narrows_range
 
 
 class Result(NamedTuple):
@@ -23,7 +25,25 @@ class Result(NamedTuple):
     value: Any
     samples: int
     extra: Any = None
-    is_unrounded: bool = False  #: whether `extract` is to cast the value to the dtype of its results
+
+
+class Pool:
+    """Where the parts of a batch of ``samples`` samples are. Here they are all in this process."""
+
+    def __init__(self, samples: int) -> None:
+        self.samples = samples
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """From each process's tensor to their sum, in the form in which results are kept."""
+        return tensor
+
+    def whole(self, total: Tensor) -> Tensor:
+        """A `sum`, in the form in which the parts came."""
+        return total
+
+    def each(self, parts: Sequence[Result]) -> Iterable[Result]:
+        """From this process's parts to those of all."""
+        return parts
 
 
 class Extension(Quantity):
@@ -31,11 +51,20 @@ class Extension(Quantity):
 
     Attributes:
         attribute: The name under which each parameter gets its value.
+        degree: If the loss is multiplied by c > 0, the value is multiplied by ``c ** degree``. None if there is no
+            such power. A subclass may compute anything, so it does not inherit this.
     """
 
     attribute: str
+    degree: float | None = None
     _counts_samples = False  #: whether a sample whose gradient is zero still changes the value
     _concatenates = False  #: whether `merge` puts values side by side, and so adds nothing up
+    _is_pooled = False  #: whether the value describes the batch as a whole, so that ranks can join theirs
+    _stays_wide = False  #: whether the value is stored in at least float32
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.degree = vars(cls).get("degree")
 
     @property
     def savefield(self) -> str:
@@ -44,7 +73,7 @@ class Extension(Quantity):
 
     def result(self, parameter: Tensor, value: Any, samples: int) -> Result:
         """What to store for a parameter, given what ``finish`` returned for it."""
-        return Result(value, samples, None, isinstance(value, Tensor))
+        return Result(value, samples)
 
     def merge(self, old: Result, new: Result) -> Result:
         """The result for two micro-batches as one batch. Leave it undefined to refuse ``accumulate=True``."""
@@ -66,6 +95,15 @@ class Extension(Quantity):
             "see the manual's page on extending, docs/extending.md."
         )
 
+    def _join(self, parts: Sequence[Result], pool: Pool) -> Result:
+        """`merge` for any number of parts, wherever they are: micro-batches, ranks or shards."""
+        return functools.reduce(self.merge, pool.each(parts))
+
+    def _scaled(self, result: Result, factor: float) -> Result:
+        """The result for ``factor`` times the loss."""
+        assert self.degree is not None
+        return result._replace(value=result.value * factor**self.degree)
+
     def _for_pass(self, objective: Objective) -> Quantity:
         """What `extract` computes for this extension in a backward pass that builds no graph."""
         return self
@@ -75,11 +113,20 @@ class Extension(Quantity):
         return self.finish({p: self.reduce(p, ZeroBlock(1, samples, p), None) for p in parameters}, objective)
 
 
-class Summed(Extension):
-    """A sum over samples, in the parameter's shape."""
+class Pooled(Extension):
+    """A value in the parameter's shape whose `_join` takes only sums from the pool, so that no part has to travel."""
+
+    _is_pooled = True
 
     def merge(self, old: Result, new: Result) -> Result:
-        return Result(old.value + new.value, old.samples + new.samples)
+        return self._join([old, new], Pool(old.samples + new.samples))
+
+
+class Summed(Pooled):
+    """A sum over samples."""
+
+    def _join(self, parts: Sequence[Result], pool: Pool) -> Result:
+        return Result(pool.sum(functools.reduce(torch.add, [widened(part.value) for part in parts])), pool.samples)
 
 
 class PerSample(Extension):
@@ -88,7 +135,9 @@ class PerSample(Extension):
     _counts_samples = _concatenates = True
 
     def merge(self, old: Result, new: Result) -> Result:
-        return Result(torch.cat([old.value, new.value]), old.samples + new.samples)
+        # The earlier rows are rounded already. Widening them all again is worth it only to check the range.
+        rows = new.value if narrows_range(new.value.dtype, old.value.dtype) else new.value.to(old.value.dtype)
+        return Result(torch.cat([old.value, rows]), old.samples + new.samples)
 
 
 class Sampled(Extension):

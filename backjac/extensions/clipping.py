@@ -37,6 +37,7 @@ class ClippedGradSum(Summed):
 
     attribute = "clipped_grad_sum"
     moments = Moment.NORMS | Moment.KEPT
+    _stays_wide = True  # rounding a large sum could move it by more than max_norm
 
     def __init__(
         self,

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,27 +12,30 @@ from torch import Tensor, nn
 
 from backjac._torch.compiler import Eager
 from backjac.blocks.algebra import wide_dtype
-from backjac.engine import Gradient, Objective, Results, compute
-from backjac.engine.backward.gradient_hooks import Backward
-from backjac.engine.backward.listeners import Listener, listeners, objective_of
-from backjac.engine.backward.run import Request
-from backjac.engine.explanation import tabulate
-from backjac.errors import AmbiguityWarning, NotExtendedError, UnsupportedError
-from backjac.extensions.base import Extension, PerSample, Summed
-from backjac.extensions.batches import (
-    Batch,
-    Earlier,
-    Pass,
-    batches_of,
-    continued,
+from backjac.engine import (
+    Backward,
+    Gradient,
+    Listener,
+    Objective,
+    Request,
+    Results,
+    compute,
     forward_pass,
-    was_cleared,
-    was_stepped,
+    holds_samples,
+    in_backward_order,
+    listeners,
+    objective_of,
+    tabulate,
 )
+from backjac.errors import NotExtendedError, UnsupportedError
+from backjac.extensions.base import Extension, PerSample, Summed
 from backjac.extensions.clipping import ClippedGradSum
-from backjac.extensions.hook_order import in_backward_order
+from backjac.extensions.first_order import BatchL2Grad
 from backjac.extensions.precision import narrows_range
+from backjac.extensions.results import BatchResults
 from backjac.extensions.sharding import Shards
+from backjac.extensions.storage import StoredBatch, stored_on
+from backjac.extensions.training_state import Grads, TrainingState, loss_scale
 
 
 class extract:
@@ -44,11 +46,10 @@ class extract:
         extension_hook: Called with each module, in the order of the backward pass, once the results are stored.
         debug: Print how each parameter is handled, as `explain` does.
         retain_graph: Keep the graph, as ``backward(retain_graph=True)`` does.
-        accumulate: Treat successive passes as one batch, whose loss is the sum of their scalars. The batch goes on,
-            also from earlier blocks, until ``zero_grad`` is called. Inside one block, only an optimizer's step
-            together with ``zero_grad`` ends it.
+        accumulate: Treat successive passes as one batch, whose loss is the sum of their scalars. It goes on, also
+            from earlier blocks, for as long as ``.grad`` holds its gradients and the parameters stay as they are.
         dtype: Of the results; by default each parameter's. They are computed and added up in at least float32 either
-            way. One that would overflow or underflow by being stored is refused.
+            way. One that would overflow or underflow by being stored is refused. A clipped sum keeps at least float32.
     """
 
     def __init__(
@@ -99,15 +100,18 @@ class _Retained(NamedTuple):
     """The last backward pass, if it kept its graph: another may add a term to the loss of the same samples."""
 
     backward: Backward
-    earlier: Earlier
+    earlier: BatchResults | None
+    batch: StoredBatch
 
 
 class Extraction(Listener):
     """One open `extract` block."""
 
+    _notes_norms = False  #: whether the norms of ``.grad`` are noted even if no `GradScaler` will change them
+
     def __init__(self, options: _Options) -> None:
         self._options, self._thread = options, threading.get_ident()
-        self._batch: Batch | None = None
+        self._token = object()  # stands for the block in its results, which outlive it
         self._retained: _Retained | None = None
         self._eager = Eager()
         self.listen()
@@ -120,7 +124,7 @@ class Extraction(Listener):
         # A pass belongs to the innermost block of its own thread or else, to that of the thread of the forward pass.
         innermost = {block._thread: block for block in listeners() if isinstance(block, Extraction)}
         own = innermost.get(threading.get_ident())
-        if innermost[self._thread] is not self or own not in (self, None):
+        if innermost.get(self._thread) is not self or own not in (self, None):
             return None
         objective = objective_of(backward)
         if own is None and not any(call.thread == self._thread for call in objective.calls):
@@ -142,20 +146,18 @@ class Extraction(Listener):
         return self._request(backward, objective, shards)
 
     def _request(self, backward: Backward, objective: Objective, shards: Shards | None) -> Request:
-        extensions, _, _, retain_graph, accumulate, dtype = self._options
-        earlier = self._earlier(objective) if accumulate else Earlier()
+        extensions, _, _, retain_graph, accumulate, _ = self._options
+        continued = self._continued(objective) if accumulate else {}
+        earlier = _as_one([batch.read() for batch in continued], extensions, objective)
         found = _of_empty_batch(objective, extensions)
         samples = objective.samples if found is None else 0
-        if samples and (retained := self._same_samples(backward, objective, earlier)):
+        if samples and earlier and self._has_same_samples(earlier, backward, objective, bool(shards)):
             # The gradients of the two terms add up before anything is squared, so start again from their sum.
-            (first, earlier), second = retained, backward
+            (first, earlier, _), second = self._first_term(backward, objective, continued), backward
             backward = second._replace(roots=(*first.roots, *second.roots), grads=(*first.grads, *second.grads))
             found = compute(extensions, objective := objective_of(backward))
-        keeps = accumulate and (backward.retain_graph or retain_graph) and not (backward.inputs or shards)
-        this = Pass(objective, samples, extensions, dtype, accumulate, bool(backward.inputs), earlier)
-        store = functools.partial(
-            self._store, this, _Retained(backward, earlier) if keeps else None, _gradients_at_risk(objective, dtype)
-        )
+            samples = objective.samples
+        store = self._storing(backward, objective, shards, samples, earlier, continued)
         if shards:
             return Request(shards.graph, shards.quantities, store, retain_graph)
         if found is None:
@@ -163,56 +165,108 @@ class Extraction(Listener):
             return Request(objective, quantities, store, retain_graph)
         return Request(objective, (), lambda _: store(found), retain_graph or any(e.retains_graph for e in extensions))
 
-    def _earlier(self, objective: Objective) -> Earlier:
-        """The results that this pass continues: those of the last passes, unless ``zero_grad`` has been called."""
-        batches = batches_of(list(objective.parameters.values()))
-        for batch in batches:
-            if was_cleared(records := batch.records()):
-                if batch is not self._batch or was_stepped(records):
-                    return Earlier()
-                warnings.warn(
-                    "zero_grad was called between two backward passes of one extract(..., accumulate=True) block, with "
-                    "no optimizer step. They still count as one batch. To start a new one, open a new block.",
-                    AmbiguityWarning,
-                    stacklevel=2,
-                )
-        return continued(batches, self._options.extensions)
+    def _storing(
+        self,
+        backward: Backward,
+        objective: Objective,
+        shards: Shards | None,
+        samples: int,
+        earlier: BatchResults | None,
+        continued: dict[StoredBatch, Grads],
+    ) -> Callable[[Sequence[Results]], None]:
+        """Note how things stand before the pass. Returns what stores its results afterwards."""
+        extensions, hook, _, retain_graph, accumulate, dtype = self._options
+        parameters = list(dict.fromkeys([*objective.parameters.values(), *(earlier.parameters if earlier else ())]))
+        state, scale = TrainingState(parameters, 3 if accumulate else 2), loss_scale(objective.roots[0][0])
+        has_norms = any(isinstance(extension, BatchL2Grad) for extension in extensions)  # for the noise scale
+        notes_norms = (has_norms or accumulate) if scale is not None else has_norms and self._notes_norms
+        is_pure = all(b.is_all_of_grad and grads in (Grads.KEPT, Grads.UNWRITTEN) for b, grads in continued.items())
+        is_pure = is_pure and has_norms and backward.accumulate_grad
+        first = next(iter(continued)).first if continued else state
+        at_risk = _gradients_at_risk(objective, dtype)
 
-    def _same_samples(self, backward: Backward, objective: Objective, earlier: Earlier) -> _Retained | None:
-        """The earlier pass whose forward pass this one backpropagates again, if there is one."""
-        calls = forward_pass(objective) if earlier.forward_passes else frozenset()
+        def store(found: Sequence[Results]) -> None:
+            results = BatchResults.of_pass(objective, samples, extensions, found)
+            results = earlier.joined(results, objective) if earlier else results
+            state.note_grads(parameters, notes_norms)
+            is_all_of_grad = is_pure and not (samples and (shards.graph if shards else objective).penalized)
+            batch = StoredBatch(state, first, self._token, dtype, scale, is_all_of_grad)
+            try:
+                batch.write(results, objective.models, bool(backward.inputs), accumulate)
+            except UnsupportedError:
+                for leaf, gradient in at_risk.items():
+                    leaf.grad = gradient
+                raise
+            keeps = accumulate and (backward.retain_graph or retain_graph) and not (backward.inputs or shards)
+            self._retained = _Retained(backward, earlier, batch) if keeps else None
+            for module in in_backward_order(objective) if hook else ():
+                hook(module)  # type: ignore[misc]
+
+        return store
+
+    def _continued(self, objective: Objective) -> dict[StoredBatch, Grads]:
+        """The batches that this pass adds to, with what has become of their ``.grad``."""
+        continued = {}
+        for batch in stored_on(objective.parameters.values()):
+            grads = batch.state.grads(batch.parameters)
+            if batch.holds_results and self._goes_on(batch, grads, objective):
+                if batch.reduced:
+                    raise UnsupportedError(
+                        "accumulate=True cannot continue results that were reduced across ranks. Call all_reduce "
+                        "after the last micro-batch, and zero_grad() to start a new batch."
+                    )
+                continued[batch] = grads
+        return continued
+
+    def _goes_on(self, batch: StoredBatch, grads: Grads, objective: Objective) -> bool:
+        return batch.state.goes_on(batch.parameters, grads, objective.models, batch.block is self._token)
+
+    def _has_same_samples(
+        self, earlier: BatchResults, backward: Backward, objective: Objective, is_sharded: bool
+    ) -> bool:
+        """Whether the pass is a further term in the loss of samples that have been counted, where that matters."""
+        calls = forward_pass(objective)
         shared = [each for each in earlier.forward_passes if not calls.isdisjoint(each)]
         if not shared or not any(e.seed == Gradient() or e._counts_samples for e in self._options.extensions):
-            return None
-        if not any(calls <= each or each <= calls for each in shared):
-            warnings.warn(
-                "Two backward passes under accumulate=True share a part of their forward pass, and count as different "
-                "samples. If they are terms of the same samples' loss, add the terms and call backward once.",
-                AmbiguityWarning,
-                stacklevel=2,
-            )
-            return None
-        is_last = self._batch is not None and shared == self._batch.forward_passes[-1:]
-        if not (is_last and self._retained) or backward.inputs or backward.create_graph:
+            return False
+        if backward.inputs or is_sharded or any(calls <= each or each <= calls for each in shared):
+            return True
+        return holds_samples(calls & frozenset().union(*shared), objective)
+
+    def _first_term(self, backward: Backward, objective: Objective, continued: Collection[StoredBatch]) -> _Retained:
+        retained = self._retained
+        if (
+            not retained
+            or list(continued) != [retained.batch]
+            or backward.inputs
+            or backward.create_graph
+            or (retained.earlier and self._has_same_samples(retained.earlier, backward, objective, False))
+        ):
             raise UnsupportedError(
                 "This forward pass has been backpropagated before in this batch. Its terms can be joined sample by "
                 "sample only if their backward passes follow each other in one extract block, with retain_graph=True "
                 "and without inputs=, create_graph=True or FSDP. Add the terms and call backward once."
             )
-        return self._retained
+        return retained
 
-    def _store(
-        self, this: Pass, retained: _Retained | None, gradients: dict[Tensor, Tensor | None], found: Sequence[Results]
-    ) -> None:
-        try:
-            self._batch, self._retained = this.store(found), retained
-        except UnsupportedError:
-            for leaf, gradient in gradients.items():
-                leaf.grad = gradient
-            raise
-        if hook := self._options.hook:
-            for module in in_backward_order(this.objective):
-                hook(module)
+
+def _as_one(
+    batches: Sequence[BatchResults], extensions: Sequence[Extension], objective: Objective
+) -> BatchResults | None:
+    """The results that a pass with these extensions continues. Parts of a model may each have had their own passes."""
+    for extension in extensions if batches else ():
+        extension.check_accumulation()
+        if any(extension.attribute not in batch.values for batch in batches):
+            raise UnsupportedError(
+                f"accumulate=True cannot continue '{extension.attribute}', which the earlier micro-batches did not "
+                "compute. Ask each micro-batch for the same extensions, or call zero_grad() to start a new batch."
+            )
+        if len(batches) > 1 and extension._counts_samples:
+            raise UnsupportedError(
+                "accumulate=True cannot continue here: the parameters of this pass hold results for different "
+                "batches, so their samples would not line up. Call zero_grad() to start a new batch."
+            )
+    return functools.reduce(lambda a, b: a.joined(b, objective), batches) if batches else None
 
 
 def _of_empty_batch(objective: Objective, extensions: Sequence[Extension]) -> list[Results] | None:

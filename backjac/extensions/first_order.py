@@ -5,20 +5,23 @@ g_n is sample n's share of ``.grad``: it includes the 1/N of a mean, and the g_n
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from backjac._memory import require_room
 from backjac.blocks import Block, Moment
-from backjac.engine import Objective
-from backjac.engine.backward.quantity import pure
-from backjac.extensions.base import Extension, PerSample, Result, Subsampled, Summed, require_copies
+from backjac.engine import Objective, pure
+from backjac.extensions.base import Extension, PerSample, Pool, Pooled, Result, Subsampled, Summed, require_copies
 
 
 class BatchGrad(Subsampled, PerSample):
     """``grad_batch``, ``[N, *p.shape]``: every g_n, or those that ``subsampling`` picks by indices or a mask."""
 
     attribute = "grad_batch"
+    degree = 1
     moments = Moment.DENSE
 
     def check(self, objective: Objective, columns: int) -> None:
@@ -33,6 +36,7 @@ class BatchL2Grad(PerSample):
     """``batch_l2``, ``[N]``: the squared norms ‖g_n‖²."""
 
     attribute = "batch_l2"
+    degree = 2
     moments = Moment.NORMS
 
     @pure
@@ -44,6 +48,7 @@ class SumGradSquared(Summed):
     """``sum_grad_squared``, ``[*p.shape]``: Σ_n g_n², entry by entry."""
 
     attribute = "sum_grad_squared"
+    degree = 2
     moments = Moment.SQUARES
 
     @pure
@@ -51,10 +56,11 @@ class SumGradSquared(Summed):
         return block.squares()
 
 
-class Variance(Extension):
+class Variance(Pooled):
     """``variance``, ``[*p.shape]``: the mean of (g_n - mean(g_n))², entry by entry. It is biased."""
 
     attribute = "variance"
+    degree = 2
     moments = Moment.VARIANCE | Moment.TOTAL
     _counts_samples = True
 
@@ -63,18 +69,26 @@ class Variance(Extension):
         return block.variance(), block.total()[0]
 
     def result(self, parameter: Tensor, value: tuple[Tensor, Tensor], samples: int) -> Result:
-        return Result(value[0], samples, value[1].detach(), True)
+        return Result(value[0], samples, value[1].detach())  # with the sum of the gradients
 
-    def merge(self, old: Result, new: Result) -> Result:
-        share, gap = new.samples / (old.samples + new.samples), new.extra / new.samples - old.extra / old.samples
-        variance = torch.lerp(old.value.to(new.value.dtype), new.value, share) + share * (1 - share) * gap.square()
-        return Result(variance, old.samples + new.samples, old.extra + new.extra)
+    def _join(self, parts: Sequence[Result], pool: Pool) -> Result:
+        """The mean of the parts' variances plus the variance of their means, which cancels no digits."""
+        total = pool.sum(functools.reduce(torch.add, [part.extra for part in parts]))
+        mean, shares = pool.whole(total) / pool.samples, []
+        for variance, samples, own in parts:
+            gap = mean.sub(own, alpha=1 / samples)
+            shares.append(torch.addcmul(variance, gap, gap).mul_(samples / pool.samples))
+        return Result(pool.sum(functools.reduce(Tensor.add_, shares)), pool.samples, total)
+
+    def _scaled(self, result: Result, factor: float) -> Result:
+        return super()._scaled(result, factor)._replace(extra=result.extra * factor)
 
 
 class BatchDotGrad(Extension):
     """``batch_dot``, ``[N, N]``: the inner products ⟨g_n, g_m⟩."""
 
     attribute = "batch_dot"
+    degree = 2
 
     def check(self, objective: Objective, columns: int) -> None:
         for parameter in list(objective.parameters.values())[:1]:

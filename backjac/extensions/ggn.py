@@ -45,6 +45,7 @@ class DiagGGNExact(_Diagonal):
     """``diag_ggn_exact``, ``[*p.shape]``: the diagonal of G, or of its sum over the samples in ``subsampling``."""
 
     attribute = "diag_ggn_exact"
+    degree = 1
     seed = ExactRoot()
     signed = True
 
@@ -57,6 +58,7 @@ class DiagGGNMC(_SampledSubset, _Diagonal):
     """``diag_ggn_mc``, ``[*p.shape]``: an unbiased estimate of `DiagGGNExact`, from ``mc_samples`` draws per sample."""
 
     attribute = "diag_ggn_mc"
+    degree = 1
 
 
 class _BatchDiagonal(Subsampled, PerSample):
@@ -72,6 +74,7 @@ class BatchDiagGGNExact(_BatchDiagonal):
     """``diag_ggn_exact_batch``, ``[N, *p.shape]``: the diagonal of each J_nᵀ H_n J_n, or those in ``subsampling``."""
 
     attribute = "diag_ggn_exact_batch"
+    degree = 1
     seed = ExactRoot()
     signed = True
 
@@ -84,6 +87,7 @@ class BatchDiagGGNMC(_SampledSubset, _BatchDiagonal):
     """``diag_ggn_mc_batch``, ``[N, *p.shape]``: an unbiased estimate of `BatchDiagGGNExact`."""
 
     attribute = "diag_ggn_mc_batch"
+    degree = 1
 
 
 class _Root(Subsampled):
@@ -109,6 +113,7 @@ class SqrtGGNExact(_Root):
     """``sqrt_ggn_exact``, ``[columns, N, *p.shape]``: S with G = Sᵀ S, once its first two axes are flattened."""
 
     attribute = "sqrt_ggn_exact"
+    degree = 0.5
     seed = ExactRoot()
 
     def check(self, objective: Objective, columns: int) -> None:
@@ -120,6 +125,7 @@ class SqrtGGNMC(Sampled, _Root):
     """``sqrt_ggn_mc``, ``[mc_samples, N, *p.shape]``: a random S with G = E[Sᵀ S]."""
 
     attribute = "sqrt_ggn_mc"
+    degree = 0.5
 
     def __init__(
         self,

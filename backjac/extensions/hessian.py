@@ -23,6 +23,7 @@ class DiagHessian(Subsampled, Summed):
     """
 
     attribute = "diag_h"
+    degree = 1
     seed = None
 
     def check(self, objective: Objective, columns: int) -> None:
@@ -36,6 +37,7 @@ class BatchDiagHessian(Subsampled, PerSample):
     """``diag_h_batch``, ``[N, *p.shape]``: each sample's share of `DiagHessian`. A weight penalty belongs to none."""
 
     attribute = "diag_h_batch"
+    degree = 1
     seed = None
 
     def check(self, objective: Objective, columns: int) -> None:
@@ -56,6 +58,7 @@ class DiagHessianMC(Sampled, Subsampled, Summed):
     """
 
     attribute = "diag_h_mc"
+    degree = 1
     seed = None
 
     def __init__(

@@ -17,6 +17,7 @@ class KroneckerExtension(Extension):
     """What KFAC, KFLR and KFRA share."""
 
     sees_all_uses = True  # the input factor is a mean over them
+    _is_pooled = True
 
     def __init__(self, sharing: Sharing = "expand", max_size: int = MAX_FACTOR_SIZE) -> None:
         check_sharing(sharing)
@@ -29,11 +30,14 @@ class KroneckerExtension(Extension):
         return block.kronecker(self.sharing, self.max_size, previous)
 
     def result(self, parameter: Tensor, value: KroneckerSums, samples: int) -> Result:
-        return Result(value.factors(), samples, value, True)
+        return Result(value.factors(), samples, value)
 
     def merge(self, old: Result, new: Result) -> Result:
         sums = old.extra.joined(new.extra)
         return self.result(new.value[0], sums, old.samples + new.samples)
+
+    def _scaled(self, result: Result, factor: float) -> Result:
+        return self.result(result.value[0], result.extra.scaled(factor), result.samples)
 
 
 class KFAC(Sampled, KroneckerExtension):
@@ -54,6 +58,7 @@ class KFAC(Sampled, KroneckerExtension):
     """
 
     attribute = "kfac"
+    degree = 1
 
     def __init__(
         self,
@@ -75,6 +80,7 @@ class KFLR(KroneckerExtension):
     """``kflr``: as `KFAC`, with B from an exact root of the loss Hessian (Botev et al., 2017)."""
 
     attribute = "kflr"
+    degree = 1
     seed = ExactRoot()
 
     def check(self, objective: Objective, columns: int) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac._torch import foreach, version
+from backjac.blocks.algebra import wide_dtype
 from backjac.errors import UnsupportedError
 
 _SMALL = 2**16  #: up to this many entries, a kernel's launch costs more than its work
@@ -61,17 +62,23 @@ def read_all(scalars: Sequence[Tensor]) -> list[Any]:
     return torch.stack([each if each.device == device else each.to(device) for each in scalars]).tolist()
 
 
-def round_all(values: dict[Tensor, Any], dtype: torch.dtype | None, remember: bool = False) -> None:
+def have_dtype(values: dict[Tensor, Any], dtype: torch.dtype | None) -> bool:
+    """Whether there is nothing to round, as in nearly every pass."""
+    return all(type(value) is Tensor and value.dtype is (dtype or p.dtype) for p, value in values.items())
+
+
+def round_all(values: dict[Tensor, Any], dtype: torch.dtype | None, stays_wide: bool, remember: bool) -> None:
     """Replace each parameter's value by one in ``dtype``, or else in the parameter's.
 
     Args:
         values: Tensors and lists of them are rounded. Anything else stays.
         dtype: See above.
+        stays_wide: Use float32 in place of anything narrower.
         remember: Keep the tensors as they were, for `unrounded`.
     """
     targets, sources = [], []
     for parameter, value in values.items():
-        target = dtype or parameter.dtype
+        target = wide_dtype(dtype or parameter.dtype) if stays_wide else dtype or parameter.dtype
         if isinstance(value, list):
             values[parameter] = [each.to(target) if isinstance(each, Tensor) else each for each in value]
         elif isinstance(value, Tensor) and value.dtype != target:

@@ -23,6 +23,7 @@ class GradDot(PerSample):
     """
 
     attribute = "grad_dot"
+    degree = 1
 
     def __init__(self, vectors: Mapping[Tensor, Tensor]) -> None:
         form = "GradDot takes a dictionary from each parameter p to its vectors [K, *p.shape]"
@@ -68,6 +69,7 @@ class ProjectedGrad(PerSample):
     """
 
     attribute = "projected_grad"
+    degree = 1
 
     def __init__(self, size: int, seed: int = 0) -> None:
         if isinstance(size, bool) or not isinstance(size, int | Integral) or size < 1:

@@ -18,10 +18,9 @@ from backjac import _torch
 from backjac._ranks import Ranks
 from backjac._torch import fsdp
 from backjac.blocks import Block
-from backjac.engine import Objective, Quantity, Results, without_autocast
-from backjac.engine.backward.gradient_hooks import Backward
+from backjac.engine import Backward, Objective, Quantity, Results, without_autocast
 from backjac.errors import BatchError, UnsupportedError
-from backjac.extensions.base import Extension, Result
+from backjac.extensions.base import Extension, Pool, Result
 from backjac.extensions.clipping import ClippedGradSum
 from backjac.extensions.first_order import BatchDotGrad, BatchL2Grad, SumGradSquared, Variance
 
@@ -125,49 +124,57 @@ class _Local(Quantity):
         return {sharded: partials.pop(leaf) for leaf, sharded in self._shards.sharded.items()}
 
 
-class _Squares(_Local):
-    communicates = True
+class _Pooled(_Local):
+    """An extension whose values belong to the samples of all ranks."""
 
-    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
-        return _scattered(block.squares(), self._shards.sharded[parameter])
-
-
-class _Variance(_Local):
     communicates = True
 
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Result:
-        sharded, samples = self._shards.sharded[parameter], self._shards.samples
-        if sharded is parameter:
-            return self._extension.result(sharded, super().reduce(parameter, block, None), block.samples)  # type: ignore[no-any-return]
-        mean, squares = (_scattered(total, sharded) / samples for total in (block.total()[0], block.squares()))
-        return Result((squares - mean.square()).clamp(min=0), samples, mean * samples, True)
+        return self._joined(self._shards.sharded[parameter], super().reduce(parameter, block, None), block.samples)
+
+    def _joined(self, sharded: Tensor, value: Any, samples: int) -> Result:
+        is_ignored = not hasattr(sharded, "device_mesh")
+        pool = Pool(samples) if is_ignored else _Scattering(self._shards.samples, sharded)
+        return self._extension._join([self._extension.result(sharded, value, samples)], pool)  # type: ignore[no-any-return]
 
 
-class _Clipped(_Local):
+class _Clipped(_Pooled):
+    communicates = False  # not before `finish`
+
+    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Any:
+        return _Local.reduce(self, parameter, block, None)
+
     def finish(self, partials: Results, objective: Objective) -> Results:
         blocks = super().finish(partials, objective)
         weights = self._extension._weights({sharded: block.norms()[0] for sharded, block in blocks.items()})
-        return {p: _scattered(blocks.pop(p).weighted_total(weights[p])[0], p) for p in list(blocks)}
+        totals = ((p, blocks.pop(p).weighted_total(weights[p])[0]) for p in list(blocks))
+        return {p: self._joined(p, total, objective.samples) for p, total in totals}
 
 
 _QUANTITIES: dict[type[Extension], type[_Local]] = {
     BatchL2Grad: _Local,
     BatchDotGrad: _Local,
-    SumGradSquared: _Squares,
-    Variance: _Variance,
+    SumGradSquared: _Pooled,
+    Variance: _Pooled,
     ClippedGradSum: _Clipped,
 }
 
 
-def _scattered(value: Tensor, parameter: Tensor) -> Tensor:
-    """The sum of ``value`` over the ranks, sharded like the parameter."""
-    from torch.distributed.tensor import DTensor, Partial  # a second to import, so only once FSDP has done it
+class _Scattering(Pool):
+    """Each rank has one part, and keeps its shard of the whole batch's result."""
 
-    if not isinstance(parameter, DTensor):
-        return value
-    mesh = parameter.device_mesh
-    parts = DTensor.from_local(value.contiguous(), mesh, [Partial()] * mesh.ndim, run_check=False)
-    return parts.redistribute(mesh, parameter.placements)
+    def __init__(self, samples: int, parameter: Any) -> None:
+        super().__init__(samples)
+        self._mesh, self._placements = parameter.device_mesh, parameter.placements
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor, Partial  # a second to import, so only once FSDP has done it
+
+        parts = DTensor.from_local(tensor.contiguous(), self._mesh, [Partial()] * self._mesh.ndim, run_check=False)
+        return parts.redistribute(self._mesh, self._placements)
+
+    def whole(self, total: Any) -> Tensor:
+        return total.full_tensor()  # type: ignore[no-any-return]
 
 
 def _refuse(cause: str, remedy: str) -> NoReturn:

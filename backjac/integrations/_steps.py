@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from backjac import noise
-from backjac.engine.backward.gradient_hooks import Backward
-from backjac.engine.backward.listeners import objective_of
-from backjac.engine.backward.run import Request
-from backjac.engine.hooks import attach
+from backjac._torch.runtime import has_unscaled
+from backjac.engine import Backward, Objective, Request, attach, objective_of
 from backjac.errors import NotExtendedError, UnsupportedError
-from backjac.extensions import BatchL2Grad, Extension
+from backjac.extensions import ClippedGradSum, Extension
 from backjac.extensions.extraction import Extraction, extract
-from backjac.extensions.scaling import DEGREES, rescale
+from backjac.extensions.storage import StoredBatch, stored_on
+from backjac.extensions.training_state import Grads
 
 
 class StepExtraction:
@@ -38,26 +36,47 @@ class StepExtraction:
         self._extensions, self._on_step, self._dtype = extensions, on_step, dtype
         self._every = int(every)
         self._open: _Step | None = None
+        self._scaler: torch.amp.GradScaler | None = None
 
-    def begin(self, step: int, model: nn.Module, accumulates: bool, scaler: torch.amp.GradScaler | None) -> None:
-        """Before a forward pass of this step. It may be called for each."""
-        if self._open is None and step % self._every == 0:
-            self._open = _Step(step, model, self._extensions, accumulates, scaler, self._dtype)
+    def begin(self, step: int, model: nn.Module, divides: bool, scaler: torch.amp.GradScaler | None) -> None:
+        """Before each forward pass of this step. ``divides`` says whether the trainer averages micro-batches."""
+        if self._open is not None or step % self._every:
+            return
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        for extension in self._extensions:
+            if self._scaler and extension.degree is None:
+                raise UnsupportedError(
+                    f"The scale of a GradScaler cannot be taken out of {type(extension).__name__}. Train in bfloat16."
+                )
+            if divides and isinstance(extension, ClippedGradSum):
+                raise UnsupportedError(
+                    "Under gradient accumulation the trainer divides the loss, so max_norm would not bound a sample's "
+                    "own gradient. Turn accumulation off, or use ClippedGradSum in a loop of your own."
+                )
+        self._open = _Step(step, model, self._extensions, self._dtype)
 
-    def finish(self, may_be_empty: bool = False) -> None:
+    def finish(self, optimizer: torch.optim.Optimizer, may_be_empty: bool = False) -> None:
         """After the step's last backward pass."""
         step = self._open
         self.close()
-        if step is None or (may_be_empty and not step.has_run):
+        batches = step.batches() if step else []
+        if step is None or (may_be_empty and not batches):
             return
-        if not step.has_run:
+        if not batches:
             raise NotExtendedError(
                 "ExtractCallback saw no backward pass through the model in this step. The loss must be computed from "
-                "what the model, or one of its modules, returns when it is called as module(x)."
+                "what the model, or one of its modules, returns when it is called as module(x), and backward() must be "
+                "called on it."
             )
-        step.unscale()
+        scale = self._scaler.get_scale() if self._scaler else 1.0
+        for batch in batches:
+            batch.unscaled_by = 1 / scale
+            if self._scaler:
+                batch.rewrite(batch.read().scaled(1 / scale))
         if self._on_step is not None:
-            self._on_step(step.number, step.model)
+            is_scaled = self._scaler is not None and not has_unscaled(self._scaler, optimizer)
+            with _unscaled(optimizer, scale) if is_scaled else contextlib.nullcontext():
+                self._on_step(step.number, step.model)
 
     def close(self) -> None:
         """Give up the present step, if there is one."""
@@ -67,48 +86,49 @@ class StepExtraction:
 
 
 class _Step(Extraction):
-    """An `extract` block that leaves other models alone, since Trainer does not close it on an exception."""
+    """An `extract` block whose batch is what it adds to ``.grad``.
+
+    It leaves other models alone, since Trainer does not close it on an exception.
+    """
+
+    _notes_norms = True  # Trainer clips the gradients before it calls any callback
 
     def __init__(
-        self,
-        number: int,
-        model: nn.Module,
-        extensions: Sequence[Extension],
-        accumulates: bool,
-        scaler: torch.amp.GradScaler | None,
-        dtype: torch.dtype | None,
+        self, number: int, model: nn.Module, extensions: Sequence[Extension], dtype: torch.dtype | None
     ) -> None:
-        self.number, self.model, self.has_run = number, model, False
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        for extension in extensions if self._scaler else ():
-            if type(extension) not in DEGREES:
-                raise UnsupportedError(
-                    f"The scale of a GradScaler cannot be taken out of {type(extension).__name__}. Train in bfloat16."
-                )
-        self._notes_norms = any(isinstance(extension, BatchL2Grad) for extension in extensions)
-        self._squares: dict[Tensor, Tensor] = {}
-        super().__init__(extract(*extensions, extension_hook=self._note, accumulate=accumulates, dtype=dtype)._options)
+        # An extension that cannot accumulate is refused only if a second pass comes.
+        super().__init__(extract(*extensions, dtype=dtype)._options._replace(accumulate=True))
+        self.number, self.model = number, model
         self._parts, self._recorders = set(model.modules()), contextlib.ExitStack()
         for recorder in attach(model):
             self._recorders.callback(recorder.remove)
 
     def request(self, backward: Backward) -> Request | None:
-        return super().request(backward) if objective_of(backward, self._parts.__contains__).outputs else None
+        is_ours = backward.accumulate_grad and objective_of(backward, self._parts.__contains__).outputs
+        return super().request(backward) if is_ours else None
 
     def close(self) -> None:
         super().close()
         self._recorders.close()
 
-    def unscale(self) -> None:
-        """Make the results those of the loss itself."""
-        factor = 1 / self._scaler.get_scale() if self._scaler else 1.0
-        if self._scaler:
-            rescale(self.model.parameters(), factor)
-        for parameter, square in self._squares.items():
-            if (norms := getattr(parameter, "batch_l2", None)) is not None:
-                noise.unclipped[norms] = square * factor**2
+    def batches(self) -> list[StoredBatch]:
+        """What the step has stored."""
+        return [batch for batch in stored_on(list(self.model.parameters())) if batch.block is self._token]
 
-    def _note(self, module: nn.Module) -> None:
-        self.has_run = True
-        if self._notes_norms:  # Trainer clips the gradients before it calls any callback
-            self._squares |= noise.squared_norms(module.parameters(recurse=False))
+    def _goes_on(self, batch: StoredBatch, grads: Grads, objective: Objective) -> bool:
+        return batch.block is self._token and grads is not Grads.CLEARED
+
+
+@contextlib.contextmanager
+def _unscaled(optimizer: torch.optim.Optimizer, scale: float) -> Iterator[None]:
+    """``.grad`` without the scale. It is put back, since the optimizer or the user will still unscale it."""
+
+    def multiply(factor: float) -> None:
+        for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None):
+            parameter.grad.detach().mul_(factor)
+
+    multiply(1 / scale)
+    try:
+        yield
+    finally:
+        multiply(scale)

@@ -45,12 +45,11 @@ class ExtractCallback(_Callback):  # type: ignore[misc]
                 "With several optimizers, ExtractCallback cannot tell which backward passes make a step. Put "
                 "manual_backward inside `with backjac.extract(...)`."
             )
-        accumulates = trainer.accumulate_grad_batches > 1 or not pl_module.automatic_optimization
-        self._steps.begin(trainer.global_step + 1, pl_module, accumulates, trainer.scaler)
+        self._steps.begin(trainer.global_step + 1, pl_module, trainer.accumulate_grad_batches > 1, trainer.scaler)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         # A training_step may return None to skip its batch.
-        self._steps.finish(may_be_empty=all(parameter.grad is None for parameter in pl_module.parameters()))
+        self._steps.finish(optimizer, may_be_empty=all(parameter.grad is None for parameter in pl_module.parameters()))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._steps.close()

@@ -47,7 +47,8 @@ class ExtractCallback(_Callback):  # type: ignore[misc]
         self._steps.begin(state.global_step + 1, kwargs["model"], args.gradient_accumulation_steps > 1, scaler)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._steps.finish()
+        optimizer = kwargs["optimizer"]
+        self._steps.finish(getattr(optimizer, "optimizer", optimizer))  # the one inside Accelerate's wrapper
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._steps.close()

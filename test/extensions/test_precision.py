@@ -35,7 +35,8 @@ def test_results_have_the_dtype_of_the_parameter_or_the_one_asked_for(own, dtype
     extensions = ext.BatchGrad(), ext.BatchL2Grad(), ext.SqrtGGNExact(), *summed
 
     def dtypes():
-        values = [value for p in model.parameters() for value in vars(p).values()]
+        values = [value for p in model.parameters() for name, value in vars(p).items() if "clipped" not in name]
+        assert {p.clipped_grad_sum.dtype for p in model.parameters()} == {dtype or torch.float32}
         return {each.dtype for value in values for each in (value if isinstance(value, list) else [value])}
 
     with backjac.extract(*extensions, dtype=dtype, accumulate=True):
@@ -103,6 +104,17 @@ def test_sums_over_micro_batches_do_not_stall_in_bfloat16(device):
         "clipped_grad_sum": grads.sum(0),
     }
     close({name: value.double() for name, value in vars(model.weight).items()}, expected, rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_storing_a_clipped_sum_keeps_its_bound(dtype, device):
+    """In bfloat16, 513 would be stored as 512, and 515 as 516."""
+    model, sums = backjac.extend(nn.Linear(1, 1, bias=False).to(device, torch.bfloat16)), []
+    for samples in range(512, 517):
+        with backjac.extract(ext.ClippedGradSum(1.0), dtype=dtype):
+            model(torch.full((samples, 1), 2.0).to(model.weight)).sum().backward()
+        sums.append(model.weight.clipped_grad_sum.item())
+    assert sums == pytest.approx(range(512, 517))
 
 
 def test_a_running_sum_follows_the_stored_one(device):

@@ -7,10 +7,10 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 from backjac.errors import UnsupportedError
-from backjac.extensions import BatchL2Grad, Variance
+from backjac.extensions import BatchDotGrad, BatchL2Grad, ClippedGradSum, Variance
 from backjac.integrations.lightning import ExtractCallback
 from backjac.optim import KFAC, DiagonalNewton
-from test.integrations.models import IDS, Snapshots, assert_trained, flat, llama
+from test.integrations.models import IDS, Snapshots, assert_trained, flat, llama, shares
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 both_classes = pytest.mark.parametrize("make", [KFAC, DiagonalNewton])
@@ -79,6 +79,44 @@ def test_the_callback_with_adam_and_a_scaler(tmp_path):
     callback = ExtractCallback(BatchL2Grad(), Variance(), on_step=(seen := Snapshots(lambda own: own.net)))
     fit(Module(), tmp_path, callbacks=[callback], scaler=True, gradient_clip_val=0.1)
     seen.check([1, 2, 3], 0.05)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [None, KFAC, lambda own, seed: torch.optim.Adam(own.parameters(), 0.01, fused=True)],
+    ids=["adam", "kfac", "fused"],
+)
+def test_on_step_sees_grad_without_the_scale(make, tmp_path):
+    def on_step(step, module):
+        for name, each in shares(module.net.state_dict(), IDS).items():
+            assert (module.net.get_parameter(name).grad - each.sum(0)).norm() < 0.05 * each.sum(0).norm()
+        steps.append(step)
+
+    steps = []
+    fit(watched := Module(make), tmp_path, callbacks=[ExtractCallback(BatchL2Grad(), on_step=on_step)], scaler=True)
+    fit(plain := Module(make), tmp_path, scaler=True)
+    assert steps == [1, 2, 3] and torch.equal(flat(watched), flat(plain))
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_gradients_that_are_no_part_of_the_step_do_not_count(manual, tmp_path):
+    class Probing(Module):
+        def training_step(self, ids, index):
+            torch.autograd.grad(self.net(input_ids=ids[:2], labels=ids[:2]).loss, list(self.parameters()))
+            if manual and index == 0:
+                self.manual_backward(self.net(input_ids=ids[:3], labels=ids[:3]).loss)
+                self.zero_grad()
+            return super().training_step(ids, index)
+
+    callback = ExtractCallback(BatchL2Grad(), Variance(), on_step=(seen := Snapshots(lambda own: own.net)))
+    fit(Probing(manual=manual), tmp_path, 2, callbacks=[callback])
+    seen.check([1, 2], 1e-3)
+
+
+@pytest.mark.parametrize("extension", [ClippedGradSum(1.0), BatchDotGrad()], ids=["clipped", "dot"])
+def test_what_micro_batches_would_spoil_is_refused(extension, tmp_path):
+    with pytest.raises(UnsupportedError, match="accumulat"):
+        fit(Module(), tmp_path, callbacks=[ExtractCallback(extension)])
 
 
 def test_clipping_under_a_scaler(tmp_path):

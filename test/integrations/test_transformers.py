@@ -15,7 +15,7 @@ from backjac.extensions import BatchDotGrad, BatchL2Grad, ClippedGradSum, Varian
 from backjac.extensions.extraction import Extraction
 from backjac.integrations.transformers import ExtractCallback
 from backjac.optim import KFAC, DiagonalNewton
-from test.integrations.models import IDS, Snapshots, assert_trained, flat, llama, losses
+from test.integrations.models import IDS, Snapshots, assert_trained, flat, llama, losses, shares
 
 both_classes = pytest.mark.parametrize("make", [KFAC, DiagonalNewton])
 
@@ -118,6 +118,38 @@ def test_the_callback_with_trainers_own_optimizer(tmp_path):
     seen.check([1, 2, 3], 1e-3)
 
 
+@pytest.mark.parametrize("unscales", [True, False], ids=["unscaled by Trainer", "by the optimizer"])
+def test_on_step_sees_grad_without_the_scale(unscales, tmp_path):
+    def on_step(step, model):
+        for name, each in shares(model.state_dict(), IDS).items():
+            assert (model.get_parameter(name).grad - each.sum(0)).norm() < 1e-3 * each.sum(0).norm()
+        steps.append(step)
+
+    def train(*callbacks):
+        run = trainer(tmp_path, callbacks=callbacks, scaler=True, max_grad_norm=0, optim="adamw_torch_fused")
+        if not unscales:
+            run.accelerator.unscale_gradients = lambda: None
+        run.train()
+        return flat(run.model)
+
+    steps = []
+    assert torch.equal(train(ExtractCallback(BatchL2Grad(), on_step=on_step)), train()) and steps == [1, 2, 3]
+
+
+def test_gradients_that_are_no_part_of_the_step_do_not_count(tmp_path):
+    run = trainer(tmp_path, callbacks=[ExtractCallback(BatchL2Grad(), Variance(), on_step=(seen := Snapshots()))])
+    usual = run.training_step
+
+    def training_step(model, *others):
+        loss = usual(model, *others)
+        torch.autograd.grad(losses(model, IDS[:2]).sum(), list(model.parameters()))
+        return loss
+
+    run.training_step = training_step
+    run.train()
+    seen.check([1, 2, 3], 1e-3)
+
+
 def test_results_of_bfloat16_parameters_can_be_stored_wider(tmp_path):
     callback = ExtractCallback(BatchL2Grad(), Variance(), on_step=(seen := Snapshots()), dtype=torch.float32)
     run = trainer(tmp_path, callbacks=[callback], max_steps=1)
@@ -152,6 +184,8 @@ def test_an_interrupted_step_leaves_other_models_alone(tmp_path):
 def test_what_cannot_be_had_is_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="GradScaler.*ClippedGradSum"):
         trainer(tmp_path, callbacks=[ExtractCallback(ClippedGradSum(1.0))], scaler=True).train()
+    with pytest.raises(UnsupportedError, match="gradient accumulation"):
+        trainer(tmp_path, callbacks=[ExtractCallback(ClippedGradSum(1.0))]).train()
     with pytest.raises(UnsupportedError, match="BatchDotGrad"):
         trainer(tmp_path, callbacks=[ExtractCallback(BatchDotGrad())]).train()
     with pytest.raises(TypeError, match="instance"):

@@ -69,3 +69,15 @@ def test_a_scaler_tells_an_optimizer_that_unscales_itself():
     parameter, scaler = nn.Parameter(torch.ones(())), torch.amp.GradScaler("cpu", init_scale=8)
     scaler.scale(parameter).backward()
     assert scaler.step(Noting([parameter])) == (8, 0, 8)
+
+
+def test_a_scaler_records_whether_it_has_unscaled():
+    weight, scaler = torch.nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([weight])
+    for _ in range(2):
+        scaler.scale(weight.sum()).backward()
+        assert not runtime.has_unscaled(scaler, optimizer)
+        scaler.unscale_(optimizer)
+        assert runtime.has_unscaled(scaler, optimizer)
+        scaler.step(optimizer)
+        scaler.update()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import nn
 
 from backjac import _torch
-from backjac.engine import Objective
+from backjac.engine.backward.objective import Objective
 from backjac.engine.marks import LOSS, marks_on
 
 

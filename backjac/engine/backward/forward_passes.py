@@ -1,0 +1,24 @@
+"""Whether two backward passes belong to the same samples."""
+
+from __future__ import annotations
+
+import torch
+
+from backjac.engine.backward.objective import Objective
+from backjac.engine.backward.run import without_autocast
+from backjac.engine.marks import Statement, marks_on
+
+ForwardPass = frozenset[object]  #: the calls of extended modules that made a graph
+
+
+def forward_pass(objective: Objective) -> ForwardPass:
+    """What tells its forward pass from others. Two terms of one forward pass may each state their samples anew."""
+    calls = frozenset(objective.calls)
+    return frozenset(call for call in calls if not isinstance(call, Statement)) or calls
+
+
+@torch.no_grad()
+@without_autocast()
+def holds_samples(calls: ForwardPass, objective: Objective) -> bool:
+    """Whether these calls computed something of the objective's samples, as a trunk does, and not just a weight."""
+    return any(mark.call.top in calls for step in objective.jacobian().plan.owners for mark in marks_on(step.node))

@@ -1,0 +1,184 @@
+"""Whether the parameters and their ``.grad`` are still those of a batch.
+
+A batch is the samples whose gradients are in ``.grad``, all taken at the same parameters. Fused optimizers,
+``unscale_`` and changes through ``.data`` leave no trace in a tensor's version, so a few values are compared too.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from backjac import _torch
+from backjac._torch import foreach, version
+from backjac.errors import UnsupportedError
+from backjac.extensions.precision import read_all
+
+Tensors = Sequence[Tensor | None]
+
+_ROWS, _COLUMNS = 1024, 13  # of the grid of values that is kept of a large tensor
+
+
+class Grads(enum.Enum):
+    """What has become of ``.grad`` since a batch's last pass."""
+
+    KEPT = enum.auto()
+    UNWRITTEN = enum.auto()  #: by that pass, and since
+    CHANGED = enum.auto()  #: in place, as by clipping
+    REPLACED = enum.auto()
+    CLEARED = enum.auto()
+
+
+class TrainingState:
+    """The parameters as a pass found them, and ``.grad`` as it left them. It keeps neither alive.
+
+    Its methods take the same parameters again, with None for those that no longer count.
+
+    Args:
+        parameters: Those of the pass, and of the batch that it continues.
+        probes: Of how many tensors, from the first to the last, some values are kept.
+
+    Attributes:
+        norms: ‖p.grad‖ after the pass, for each parameter that had one, if `note_grads` was asked for them.
+    """
+
+    def __init__(self, parameters: Tensors, probes: int) -> None:
+        self._probes, self._parameters = probes, _Imprint(parameters, probes)
+        self._earlier_grads = _Imprint(_grads(parameters), probes)
+        self.norms: dict[int, Tensor] | None = None
+
+    def note_grads(self, parameters: Tensors, with_norms: bool) -> None:
+        """After the pass."""
+        grads = _grads(parameters)
+        self._grads = _Imprint(grads, self._probes)
+        self._identities = [None if grad is None else weakref.ref(grad) for grad in grads]
+        self.norms = grad_norms(parameters) if with_norms else None
+
+    @property
+    def found_no_grads(self) -> bool:
+        """Whether ``.grad`` was empty before the pass."""
+        return not any(probe.any() for probe in self._earlier_grads.probes.values())
+
+    def grads(self, parameters: Tensors) -> Grads:
+        now = _grads(parameters)
+        written = {i: ref for i, ref in enumerate(self._identities) if ref and parameters[i] is not None}
+        if not written:
+            return Grads.UNWRITTEN if all(grad is None for grad in now) else Grads.CHANGED
+        if any(now[i] is None for i in written):
+            return Grads.CLEARED
+        differing, replaced = self._grads.differing(now), {i for i, ref in written.items() if ref() is not now[i]}
+        changed = {*differing, *replaced, *self._grads.touched(now)}
+        # One gradient may be zero by itself, and then be clipped along with the others.
+        nonzero = [_local(grad).any() for i in changed if (grad := now[i]) is not None and not grad.is_meta]
+        if nonzero and not any(read_all(nonzero)):
+            return Grads.CLEARED
+        is_copy = not differing and not replaced.isdisjoint(self._grads.probes)  # as DDP makes, to fill its buckets
+        return Grads.REPLACED if replaced and not is_copy else Grads.CHANGED if changed else Grads.KEPT
+
+    def was_stepped(self, parameters: Tensors, models: Iterable[nn.Module]) -> bool:
+        """Whether anything but a forward pass has written to the parameters."""
+        parameters = _steady(parameters, models)
+        return bool(self._parameters.touched(parameters) or self._parameters.differing(parameters))
+
+    def goes_on(self, parameters: Tensors, grads: Grads, models: Iterable[nn.Module], in_one_block: bool) -> bool:
+        """Whether a pass with ``accumulate=True`` adds to the batch, given `grads`. Raises if that cannot be told."""
+        if grads is Grads.CLEARED and not in_one_block:
+            return False
+        if grads in (Grads.CLEARED, Grads.REPLACED):
+            if not (self.was_stepped(parameters, models) or self._overflowed()):
+                _refuse(f".grad was {grads.name.lower()}, but no optimizer has stepped", "leave .grad alone")
+            return False
+        touched, differing = self._parameters.touched(parameters), self._parameters.differing(parameters)
+        steady = _steady(parameters, models) if touched or differing else parameters
+        has_moved = any(steady[i] is not None for i in differing)
+        if grads is not Grads.KEPT and has_moved:
+            return False
+        if has_moved or (grads is not Grads.KEPT and any(steady[i] is not None for i in touched)):
+            _refuse("the parameters were changed, but .grad was not cleared", "leave the parameters alone")
+        return True
+
+    def _overflowed(self) -> bool:
+        """Whether ``.grad`` was not finite, so that its step was skipped."""
+        sums = [*(self.norms or {}).values(), *(probe.sum() for probe in self._grads.probes.values())]
+        return bool(sums) and not all(map(math.isfinite, read_all(sums)))
+
+
+def grad_norms(parameters: Tensors) -> dict[int, Tensor]:
+    """‖p.grad‖ in at least float32, by the index of each parameter that has a gradient."""
+    grads = {i: grad.detach() for i, grad in enumerate(_grads(parameters)) if grad is not None}
+    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads.values()]
+    dtype = torch.float64 if any(grad.dtype == torch.float64 for grad in dense) else torch.float32
+    return dict(zip(grads, foreach.norm(dense, 2, dtype=dtype))) if dense else {}
+
+
+def loss_scale(root: _torch.Node) -> Tensor | None:
+    """The number by which the loss was multiplied last, if that is a tensor like a `GradScaler`'s scale."""
+    if _torch.kind_of(root) != "Mul" or [node for node, _ in root.next_functions[1:]] != [None]:
+        return None
+    factor: Tensor = _torch.saved(root, "other")
+    return factor.clone() if factor.dtype == torch.float32 and not factor.dim() else None
+
+
+class _Imprint:
+    """Enough of some tensors to tell later which of them have changed."""
+
+    def __init__(self, tensors: Tensors, probes: int) -> None:
+        self._versions = [None if tensor is None else version(tensor) for tensor in tensors]
+        known = [i for i, each in enumerate(self._versions) if each is not None]
+        chosen = {known[k * (len(known) - 1) // (probes - 1)] for k in range(probes)} if known else ()
+        self.probes = {i: _probe(t).clone() for i in chosen if (t := tensors[i]) is not None and not t.is_meta}
+
+    def touched(self, tensors: Tensors) -> list[int]:
+        """The indices of those that were written to in place."""
+        return [
+            i for i, (now, then) in enumerate(zip(tensors, self._versions)) if now is not None and version(now) != then
+        ]
+
+    def differing(self, tensors: Tensors) -> list[int]:
+        """The indices of those that are known to have other values."""
+        return [i for i, then in self.probes.items() if (now := tensors[i]) is not None and _differ(_probe(now), then)]
+
+
+def _probe(tensor: Tensor) -> Tensor:
+    """A small tensor whole, and a grid of a large one's entries. It has many rows, since a step may change few."""
+    tensor = _local(tensor)
+    if tensor.numel() <= _ROWS * _COLUMNS:
+        return tensor
+    if tensor.dim() == 1:
+        return tensor[:: len(tensor) // (_ROWS * _COLUMNS)]
+    return tensor[:: 1 + len(tensor) // _ROWS, :: 1 + tensor.size(1) // _COLUMNS]
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """The values that this process holds, as a plain tensor."""
+    tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def _differ(now: Tensor, then: Tensor) -> bool:
+    now = now.to(then)  # offloading moves a tensor, and changes nothing
+    return not torch.equal(now, then) and (now.shape != then.shape or not now.allclose(then, 0, 0, equal_nan=True))
+
+
+def _grads(parameters: Tensors) -> Tensors:
+    return [None if parameter is None else parameter.grad for parameter in parameters]
+
+
+def _steady(parameters: Tensors, models: Iterable[nn.Module]) -> Tensors:
+    """Without the tables that ``max_norm`` changes in every forward pass."""
+    tables = (part for model in models for part in model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag))
+    restless = {table.weight for table in tables if table.max_norm is not None}
+    return [None if parameter in restless else parameter for parameter in parameters] if restless else parameters
+
+
+def _refuse(cause: str, to_continue: str) -> NoReturn:
+    raise UnsupportedError(
+        f"accumulate=True cannot tell whether this backward pass continues the batch: since the last one, {cause}. To "
+        f"start a new batch, call zero_grad() and open a new extract block. To continue, {to_continue} in between."
+    )
