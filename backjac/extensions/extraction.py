@@ -176,7 +176,8 @@ class Extraction(Listener):
     ) -> Callable[[Sequence[Results]], None]:
         """Note how things stand before the pass. Returns what stores its results afterwards."""
         extensions, hook, _, retain_graph, accumulate, dtype = self._options
-        parameters = list(dict.fromkeys([*objective.parameters.values(), *(earlier.parameters if earlier else ())]))
+        parameters = list(objective.parameters.values())
+        parameters = list(dict.fromkeys([*parameters, *earlier.parameters])) if earlier else parameters
         state, scale = TrainingState(parameters, 3 if accumulate else 2), loss_scale(objective.roots[0][0])
         has_norms = any(isinstance(extension, BatchL2Grad) for extension in extensions)  # for the noise scale
         notes_norms = (has_norms or accumulate) if scale is not None else has_norms and self._notes_norms

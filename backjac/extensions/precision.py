@@ -62,11 +62,6 @@ def read_all(scalars: Sequence[Tensor]) -> list[Any]:
     return torch.stack([each if each.device == device else each.to(device) for each in scalars]).tolist()
 
 
-def have_dtype(values: dict[Tensor, Any], dtype: torch.dtype | None) -> bool:
-    """Whether there is nothing to round, as in nearly every pass."""
-    return all(type(value) is Tensor and value.dtype is (dtype or p.dtype) for p, value in values.items())
-
-
 def round_all(values: dict[Tensor, Any], dtype: torch.dtype | None, stays_wide: bool, remember: bool) -> None:
     """Replace each parameter's value by one in ``dtype``, or else in the parameter's.
 

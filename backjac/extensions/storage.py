@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac.engine import ForwardPass, recorded_models
 from backjac.extensions.base import Extension, Result
-from backjac.extensions.precision import check_range, have_dtype, round_all, unrounded
+from backjac.extensions.precision import check_range, round_all, unrounded
 from backjac.extensions.results import BatchResults
 from backjac.extensions.training_state import TrainingState
 
@@ -98,9 +98,9 @@ class StoredBatch:
             is_restricted: Whether it was given ``inputs=``, and so is meant to leave the other parameters alone.
             may_go_on: Whether later passes may add to the sums, which then need all their digits.
         """
-        values = self._rounded(results, may_go_on)
+        rounded = self._rounded(results, may_go_on)
         self.extensions, self.samples, self.forward_passes = results.extensions, results.samples, results.forward_passes
-        self._slots, self._attributes = _slots_of(results.parameters), frozenset(values)
+        self._slots, self._attributes = _slots_of(results.parameters), frozenset(results.values)
         earlier = {slot.batch for slot in self._slots}
         if not set(recorded_models()).issuperset(models):  # only parts were called, so others may be idle
             earlier.update(stored_on(_relatives(results.parameters)))
@@ -108,7 +108,7 @@ class StoredBatch:
             self._succeed(batch, results, models, is_restricted)
         for slot in self._slots:
             slot.batch, slot.is_reduced = self, False
-        self._set(results, values)
+        self._set(results, rounded)
 
     def rewrite(self, results: BatchResults, is_reduced: bool = False) -> None:
         """Replace some results by others for the same step. ``is_reduced`` says that they are those of all ranks."""
@@ -131,8 +131,9 @@ class StoredBatch:
             _remove((p for p in idle if not (is_restricted and p.requires_grad)), results.values)
 
     def _rounded(self, results: BatchResults, may_go_on: bool) -> dict[str, dict[Tensor, Any]]:
-        values = {name: {p: result.value for p, result in each.items()} for name, each in results.values.items()}
-        unfit = [e for e in results.extensions if e._stays_wide or not have_dtype(values[e.attribute], self.dtype)]
+        """The values of those extensions that are not in their dtype already. Mostly there are none."""
+        unfit = [e for e in results.extensions if e._stays_wide or not _fit(results.values[e.attribute], self.dtype)]
+        values = {e.attribute: {p: result.value for p, result in results.values[e.attribute].items()} for e in unfit}
         narrow = [extension.attribute for extension in unfit if not extension._stays_wide]
         check_range([(name, p, value) for name in narrow for p, value in values[name].items()], self.dtype)
         for extension in unfit:
@@ -140,10 +141,10 @@ class StoredBatch:
             round_all(values[extension.attribute], self.dtype, extension._stays_wide, remember)
         return values
 
-    def _set(self, results: BatchResults, values: dict[str, dict[Tensor, Any]]) -> None:
+    def _set(self, results: BatchResults, rounded: dict[str, dict[Tensor, Any]]) -> None:
         for name, each in results.values.items():
-            for (parameter, (_, samples, extra)), value in zip(each.items(), values[name].values()):
-                setattr(parameter, name, value)
+            for parameter, (value, samples, extra) in each.items():
+                setattr(parameter, name, rounded[name][parameter] if name in rounded else value)
                 if extra is not None or samples != self.samples:
                     self._details[id(parameter), name] = samples, extra
 
@@ -164,6 +165,10 @@ def _same_slots(parameters: Collection[Tensor]) -> Sequence[_Slot]:
     known = first.batch._slots if first and first.batch else ()
     is_same = len(known) == len(parameters) and all(slot.parameter() is p for slot, p in zip(known, parameters))
     return known if is_same else ()
+
+
+def _fit(results: dict[Tensor, Result], dtype: torch.dtype | None) -> bool:
+    return all(type(r.value) is Tensor and r.value.dtype is (dtype or p.dtype) for p, r in results.items())
 
 
 def _remove(parameters: Iterable[Tensor | None], attributes: Collection[str]) -> None:

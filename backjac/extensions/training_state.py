@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from backjac import _torch
 from backjac._torch import foreach, version
+from backjac.blocks.algebra import wide_dtype
 from backjac.errors import UnsupportedError
 from backjac.extensions.precision import read_all
 
@@ -74,9 +75,11 @@ class TrainingState:
             return Grads.CLEARED
         differing, replaced = self._grads.differing(now), {i for i, ref in written.items() if ref() is not now[i]}
         changed = {*differing, *replaced, *self._grads.touched(now)}
-        # One gradient may be zero by itself, and then be clipped along with the others.
-        nonzero = [_local(grad).any() for i in changed if (grad := now[i]) is not None and not grad.is_meta]
-        if nonzero and not any(read_all(nonzero)):
+        present = {i: grad for i in changed if (grad := now[i]) is not None and not grad.is_meta}
+        nonzero = read_all([_local(grad).any() for grad in present.values()]) if present else []
+        zeros = {i for i, is_nonzero in zip(present, nonzero) if not is_nonzero}
+        # One gradient may be zero by itself, and then be clipped along with the others. But then it makes no step.
+        if zeros and (len(zeros) == len(present) or not zeros.isdisjoint(self._parameters.touched(parameters))):
             return Grads.CLEARED
         is_copy = not differing and not replaced.isdisjoint(self._grads.probes)  # as DDP makes, to fill its buckets
         return Grads.REPLACED if replaced and not is_copy else Grads.CHANGED if changed else Grads.KEPT
@@ -111,10 +114,15 @@ class TrainingState:
 
 def grad_norms(parameters: Tensors) -> dict[int, Tensor]:
     """‖p.grad‖ in at least float32, by the index of each parameter that has a gradient."""
-    grads = {i: grad.detach() for i, grad in enumerate(_grads(parameters)) if grad is not None}
-    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads.values()]
-    dtype = torch.float64 if any(grad.dtype == torch.float64 for grad in dense) else torch.float32
-    return dict(zip(grads, foreach.norm(dense, 2, dtype=dtype))) if dense else {}
+    alike: dict[tuple[type, torch.dtype], dict[int, Tensor]] = {}
+    for index, grad in enumerate(_grads(parameters)):
+        if grad is not None:
+            values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
+            alike.setdefault((type(values), grad.dtype), {})[index] = values
+    norms: dict[int, Tensor] = {}
+    for (_, dtype), grads in alike.items():
+        norms.update(zip(grads, foreach.norm(list(grads.values()), 2, dtype=wide_dtype(dtype))))
+    return norms
 
 
 def loss_scale(root: _torch.Node) -> Tensor | None:

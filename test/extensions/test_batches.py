@@ -60,6 +60,18 @@ def test_an_optimizer_of_a_part_of_the_model_starts_a_new_batch(clips, set_to_no
         optimizer.step()
 
 
+def test_an_optimizer_of_one_inner_layer_starts_a_new_batch(device):
+    model, x, y = mlp(device, *(nn.Linear(6, 6) for _ in range(4)))
+    optimizer = torch.optim.SGD(model[1].parameters(), 0.1)
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        with backjac.extract(ext.BatchL2Grad(), accumulate=True):
+            losses(model(x), y).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    assert len(model[0].weight.batch_l2) == 5
+
+
 def test_a_gradient_that_is_zero_by_itself_is_no_zero_grad(device):
     model, x, y = mlp(device)
     nn.init.zeros_(model[2].weight)  # as LoRA starts
