@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from backjac._buffers import spare_buffers
 from backjac._memory import require_room
 from backjac._torch import checkpoints
+from backjac._torch.buffers import spare_buffers
 from backjac._torch.graph import Node, is_custom, kind_of
 from backjac._torch.passes import in_new_task, in_own_task
 from backjac.errors import ModifiedValueError, UnsupportedError

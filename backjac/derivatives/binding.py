@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from backjac._buffers import spare_buffers
 from backjac._fingerprint import Fingerprint
+from backjac._torch.buffers import spare_buffers
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import rule_for
 from backjac.errors import ModifiedValueError, UnsupportedError

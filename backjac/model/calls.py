@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.utils.rnn import PackedSequence
 
-from backjac._buffers import spare_buffers
 from backjac._torch import runtime
+from backjac._torch.buffers import spare_buffers
 from backjac._torch.compiler import Eager
 from backjac.engine import batch_dim_of, extend, map_tensors, recording, rounding_inside, tensors_in
 from backjac.errors import NondeterminismError

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from backjac._buffers import spare_buffers
+from backjac._torch.buffers import spare_buffers
 
 _CPU = torch.device("cpu")
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from backjac._torch.runtime import is_transformed
 from backjac.engine import without_autocast
 from backjac.errors import ModifiedValueError
 
@@ -25,8 +27,11 @@ class Symmetric:
 
     def __call__(self, parts: Sequence[Tensor], shift: Tensor | None = None) -> tuple[Tensor, ...]:
         """``S v``. A ``shift`` ``[P]`` says that S is ``(A + diag(shift))⁻¹``, and that the one part is ``[V, P]``."""
+        if not (is_transformed() or any(map(_is_tracked, parts if shift is None else [*parts, shift]))):
+            return tuple(self.apply(parts))
         return _Node.apply(self, shift, *parts)  # type: ignore[no-any-return, no-untyped-call]
 
+    @torch.no_grad()
     @without_autocast()
     def apply(self, parts: Sequence[Tensor]) -> list[Tensor]:
         """``S v``, unrecorded, as long as S is what it was the first time."""
@@ -44,12 +49,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(linear: Symmetric, shift: Tensor | None, *parts: Tensor) -> tuple[Tensor, ...]:
-        results = linear.apply(parts)  # A view among them could not be changed in place by the user.
-        return (
-            tuple(result.detach() for result in results)
-            if any(part.requires_grad for part in parts)
-            else tuple(results)
-        )
+        return tuple(result.detach() for result in linear.apply(parts))  # a view could not be changed in place
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -76,3 +76,7 @@ class _Node(torch.autograd.Function):
         stacks = [part.expand(size, *part.shape) if axis is None else part.movedim(axis, 0) for part, axis in pairs]
         results = linear([stack.flatten(0, 1) for stack in stacks], shift)
         return tuple(result.unflatten(0, (size, -1)) for result in results), 0
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad or unpack_dual(tensor).tangent is not None

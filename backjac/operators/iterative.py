@@ -66,7 +66,7 @@ class Iterative(Operator):
         limit = max_iter or _MAX_ITER
         solutions, errors = zip(*(linalg.solve(multiply, row, rtol, limit, precondition) for row in rows))
         remedy = "Raise the damping or max_iter, pass a preconditioner, or use float64."
-        self._judge("solve", max(errors), rtol, remedy, stacklevel=12, is_cut_short=max_iter is not None)
+        self._judge("solve", max(errors), rtol, remedy, stacklevel=11, is_cut_short=max_iter is not None)
         return torch.stack(solutions)
 
     def _inverse_root(self, rows: Tensor, dampings: list[float]) -> Tensor:

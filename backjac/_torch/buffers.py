@@ -16,18 +16,18 @@ def spare_buffers(modules: Iterable[nn.Module]) -> Iterator[None]:
     The buffers are swapped, since writing old values back would spoil a graph that has saved them.
     """
     buffers = [
-        (module, name, buffer)
+        (module._buffers, name, buffer)  # setattr takes many times as long as an entry here
         for module in modules
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-        if not nn.parameter.is_lazy(buffer)
+        for name, buffer in module._buffers.items()
+        if buffer is not None and not nn.parameter.is_lazy(buffer)
     ]
     with torch.inference_mode(False):
         copies = {buffer: buffer.clone() for _, _, buffer in buffers}
     try:
-        for module, name, buffer in buffers:
-            setattr(module, name, copies[buffer])
+        for registry, name, buffer in buffers:
+            registry[name] = copies[buffer]
         yield
     finally:
-        for module, name, buffer in buffers:
-            if getattr(getattr(module, name), "shape", None) == buffer.shape:  # or else it is a cache that has grown
-                setattr(module, name, buffer)
+        for registry, name, buffer in buffers:
+            if name in registry and getattr(registry[name], "shape", None) == buffer.shape:  # else a cache has grown
+                registry[name] = buffer
