@@ -41,7 +41,7 @@ class Model:
     Attributes:
         module: The model itself, or the module behind a method or a `functools.partial`.
         sample_axis: The ``batch_dim`` that this module was extended with.
-        roots: The outermost of `modules`. They are held weakly, since a function may make one for each call.
+        roots: That module, and the one behind ``lossfunc``.
     """
 
     def __init__(self, function: Callable[..., Any], lossfunc: Callable[..., Tensor] | None = None) -> None:
@@ -55,12 +55,13 @@ class Model:
         if not isinstance(function, nn.Module) or isinstance(function, torch.jit.ScriptModule):
             wrapper = _Function(function)
             self._hooked = extend(wrapper, batch_dim=self.sample_axis) if self.sample_axis else wrapper
-        self.roots = weakref.WeakKeyDictionary({m: None for m in (self.module, module_of(lossfunc)) if m is not None})
+        self.roots = [module for module in (self.module, module_of(lossfunc)) if module is not None]
+        self._called = weakref.WeakKeyDictionary[nn.Module, None]()  # a function may make a module for each call
         self._blocks: list[contextlib.ExitStack] = []  # those of `untouched`, the outermost first
 
     def modules(self) -> list[nn.Module]:
         """Every module, children included, that the two functions are, are bound to, or have called so far."""
-        pending, found = list(self.roots), dict[nn.Module, None]()
+        pending, found = [*self.roots, *self._called], dict[nn.Module, None]()
         for module in pending:  # An operator asks before every product, and modules() takes several times as long.
             if module not in found:
                 found[module] = None
@@ -123,7 +124,7 @@ class Model:
 
         def notice(module: nn.Module, _: Any) -> None:
             if threading.get_ident() == thread and module is not self._hooked and module not in known():
-                self.roots[module], new = None, [part for part in module.modules() if part not in known()]
+                self._called[module], new = None, [part for part in module.modules() if part not in known()]
                 known().update(new)
                 for block in self._blocks:
                     block.enter_context(spare_buffers(new))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.overrides import handle_torch_function, has_torch_function
 
 from backjac._torch.runtime import is_transformed
 from backjac.engine import without_autocast
@@ -27,6 +28,8 @@ class Symmetric:
 
     def __call__(self, parts: Sequence[Tensor], shift: Tensor | None = None) -> tuple[Tensor, ...]:
         """``S v``. A ``shift`` ``[P]`` says that S is ``(A + diag(shift))⁻¹``, and that the one part is ``[V, P]``."""
+        if has_torch_function(parts):  # a mode sees one operation, and nothing of the sweeps inside it
+            return handle_torch_function(self, parts, parts, shift)  # type: ignore[no-any-return]
         if not (is_transformed() or any(map(_is_tracked, parts if shift is None else [*parts, shift]))):
             return tuple(self.apply(parts))
         return _Node.apply(self, shift, *parts)  # type: ignore[no-any-return, no-untyped-call]

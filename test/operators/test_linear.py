@@ -117,6 +117,17 @@ def test_a_penalty_beside_per_sample_gradients(name, case):
     dense.close(dense.flat([p.grad for p in params]), expected + 2 * matrix @ dense.flat(params).detach())
 
 
+@pytest.mark.parametrize("name", ["ggn", "kronecker"])
+def test_the_curvature_of_a_loss_with_such_a_penalty(name, case):
+    (op, matrix), params = OPERATORS[name](case), list(case.model.parameters())
+    expected, data = dense.hessian(case) + 2 * matrix, (case.x, case.y)
+    hessian = Hessian(case.model, lambda f, y: case.loss(f, y) + op.flatten(params) @ op @ op.flatten(params), data)
+    dense.close(dense.matrix(hessian), expected)
+    vector = case.x.new_ones(44).requires_grad_()
+    dense.close(backjac.hessian(vector @ op @ vector / 2, vector), matrix)
+    dense.close(backjac.jacobian(op @ vector, vector, mode="forward"), matrix)
+
+
 def test_a_result_can_be_changed_in_place(case):
     op, matrix = kronecker(case)
     vector = case.x.new_ones(44).requires_grad_()
