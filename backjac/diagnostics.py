@@ -25,12 +25,7 @@ from backjac.engine import (
 )
 from backjac.errors import CoupledSamplesError, NotExtendedError
 from backjac.extensions import BatchGrad, BatchL2Grad, SumGradSquared
-from backjac.model import (
-    Model,
-    RandomState,
-    logits_in,
-    rows_of,
-)
+from backjac.model import Model, RandomState, logits_in, rows_of
 
 _MOST_READINGS = 16
 

@@ -12,12 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from backjac.blocks import Block, Moment
 from backjac.engine import Objective, Quantity, compute
 from backjac.errors import CoupledSamplesError, NonFiniteError
-from backjac.model import (
-    Forward,
-    Loss,
-    Params,
-    module_of,
-)
+from backjac.model import Forward, Loss, Params, module_of
 from backjac.operators import Operator
 
 OfBlock = Callable[[Tensor, Block], Tensor]  #: a function of a parameter and its per-sample gradients

@@ -14,10 +14,7 @@ from backjac._ranks import Ranks
 from backjac._torch import runtime
 from backjac.engine import tensors_in
 from backjac.errors import BatchError, NondeterminismError
-from backjac.model import (
-    Data,
-    batches_of,
-)
+from backjac.model import Data, batches_of
 
 _RANDOM = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 

@@ -17,12 +17,7 @@ from backjac.attribution._positions import dots_by_position
 from backjac.blocks import Moment, linear_maps
 from backjac.engine import tensors_in
 from backjac.errors import BatchError
-from backjac.model import (
-    Data,
-    Options,
-    Params,
-    checksums,
-)
+from backjac.model import Data, Options, Params, checksums
 from backjac.operators import Operator
 from backjac.operators._arguments import Damping, dampings_of
 from backjac.operators.stored import Stored

@@ -11,26 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.engine import (
-    SampleIndex,
-    SampleJacobian,
-    as_edges,
-    batch_among,
-    map_tensors,
-    stated_marks,
-    tensors_in,
-)
+from backjac.engine import SampleIndex, SampleJacobian, as_edges, batch_among, map_tensors, stated_marks, tensors_in
 from backjac.errors import UnusedInputError
 from backjac.jacobians._checks import require_batch, require_real
 from backjac.jacobians._columns import Outputs, Sweeps
 from backjac.jacobians._samples import InputJacobian
-from backjac.model import (
-    Model,
-    Params,
-    logits_in,
-    named_parameters,
-    thawed,
-)
+from backjac.model import Model, Params, logits_in, named_parameters, thawed
 
 BatchDim = int | tuple[int, int] | None
 

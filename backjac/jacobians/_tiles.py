@@ -19,10 +19,7 @@ from backjac.errors import BatchError, CoupledSamplesError
 from backjac.jacobians._checks import require_batch
 from backjac.jacobians._columns import Entries, Outputs, Sweeps
 from backjac.jacobians._forward import ModelCall
-from backjac.model import (
-    RandomState,
-    Rows,
-)
+from backjac.model import RandomState, Rows
 
 _SMALL_BATCH = 64  #: up to this many small samples run at once even before their needs are known
 

@@ -20,11 +20,7 @@ from backjac.engine import tensors_in
 from backjac.jacobians._columns import Outputs, Sweeps, allocate, require_count
 from backjac.jacobians._forward import BatchDim, ModelCall, chosen_parameters
 from backjac.jacobians._tiles import Tile, Tiles
-from backjac.model import (
-    Model,
-    Params,
-    thawed,
-)
+from backjac.model import Model, Params, thawed
 
 Kind = Literal["full", "trace", "diagonal"]
 

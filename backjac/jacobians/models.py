@@ -15,10 +15,7 @@ from backjac.jacobians._checks import require_tensor
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
 from backjac.jacobians._forward import BatchDim, ModelCall, chosen_parameters
 from backjac.jacobians._samples import InputJacobian, Mode
-from backjac.model import (
-    Model,
-    Params,
-)
+from backjac.model import Model, Params
 
 
 def input_jacobian(

@@ -29,7 +29,7 @@ class Symmetric:
     def __call__(self, parts: Sequence[Tensor], shift: Tensor | None = None) -> tuple[Tensor, ...]:
         """``S v``. A ``shift`` ``[P]`` says that S is ``(A + diag(shift))⁻¹``, and that the one part is ``[V, P]``."""
         if has_torch_function(parts):  # a mode sees one operation, and nothing of the sweeps inside it
-            return handle_torch_function(self, parts, parts, shift)  # type: ignore[no-any-return]
+            return handle_torch_function(self, parts, parts, shift)
         if not (is_transformed() or any(map(_is_tracked, parts if shift is None else [*parts, shift]))):
             return tuple(self.apply(parts))
         return _Node.apply(self, shift, *parts)  # type: ignore[no-any-return, no-untyped-call]

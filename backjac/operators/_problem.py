@@ -12,15 +12,7 @@ from torch import Tensor
 
 from backjac.engine import Objective, rounding_inside, tensors_in
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
-from backjac.model import (
-    Data,
-    Forward,
-    Loss,
-    Params,
-    RandomState,
-    Snapshot,
-    batches_of,
-)
+from backjac.model import Data, Forward, Loss, Params, RandomState, Snapshot, batches_of
 
 Visit = Callable[[Objective, torch.Generator], None]
 """Gets one batch's share of the loss, and random numbers that are the same for that batch in every pass."""

@@ -14,11 +14,7 @@ from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
 from backjac.engine import ExactRoot, Likelihood, Objective, Quantity, Seed, compute
 from backjac.extensions.base import plus
 from backjac.extensions.kronecker import MAX_FACTOR_SIZE
-from backjac.model import (
-    Data,
-    Options,
-    Params,
-)
+from backjac.model import Data, Options, Params
 from backjac.operators._arguments import Draws, warn_of_passes
 from backjac.operators._problem import Problem, Visit
 from backjac.operators.matrix_free import summed

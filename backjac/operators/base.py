@@ -18,9 +18,7 @@ from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.engine import tensors_in, without_autocast
 from backjac.linalg import quadrature
 from backjac.losses.hessians import random_signs
-from backjac.model import (
-    Params,
-)
+from backjac.model import Params
 from backjac.operators._arguments import (
     Damping,
     as_tensor,

@@ -10,20 +10,9 @@ from torch import Tensor
 
 from backjac import extensions
 from backjac.blocks.algebra import wide_dtype
-from backjac.engine import (
-    Curvature,
-    Likelihood,
-    Linearization,
-    Objective,
-    Quantity,
-    without_autocast,
-)
+from backjac.engine import Curvature, Likelihood, Linearization, Objective, Quantity, without_autocast
 from backjac.errors import IndefiniteLossError
-from backjac.model import (
-    Data,
-    Options,
-    Params,
-)
+from backjac.model import Data, Options, Params
 from backjac.operators._arguments import Draws, ExactDiagonal
 from backjac.operators._problem import Problem
 from backjac.operators.base import Stacks

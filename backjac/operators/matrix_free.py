@@ -15,9 +15,7 @@ from backjac._tf32 import without_tf32
 from backjac.blocks.algebra import widened
 from backjac.engine import Linearization, Objective, Quantity, columns_per_chunk, compute
 from backjac.errors import CoupledSamplesError
-from backjac.model import (
-    Snapshot,
-)
+from backjac.model import Snapshot
 from backjac.operators import iterative
 from backjac.operators._problem import Problem
 from backjac.operators.base import Operator, Stacks
