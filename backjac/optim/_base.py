@@ -44,6 +44,10 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
     _FORMAT: ClassVar[str]
     """The name that is written into checkpoints."""
 
+    _PICKLED: ClassVar[tuple[str, ...]] = ("_shared", "_options", "_required")
+    _options: tuple[str, ...] = ()  # their names
+    _required: tuple[str, ...] = ()  # the entries of the shared state without which a checkpoint is refused
+
     def __init__(self, params: Iterable[Any], defaults: State, options: State, initial: State) -> None:
         self._shared: State = copied({**options, **initial, "steps": 0, "accepted": False})
         self._options, self._required = tuple(options), tuple(self._shared)
@@ -188,7 +192,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         warnings.warn(f"{type(self).__name__} skipped {what}: {cause}", SkippedStepWarning, stacklevel=6)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **{name: vars(self)[name] for name in ("_shared", "_options", "_required")}}
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in self._PICKLED}}
 
 
 def _require(entries: Collection[str], names: Iterable[str]) -> None:

@@ -62,6 +62,7 @@ class Measurement(NamedTuple):
 class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
     """Watches a model, and adds up what ``_curvature`` measures on the backward passes between two steps."""
 
+    _PICKLED = (*SecondOrderOptimizer._PICKLED, "_model", "grad_scaler", "_root")
     _curvature: Measure
 
     def __init__(
@@ -112,9 +113,6 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
 
     def _state_dtype(self, parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
         return wide_dtype(parameter.dtype) if dtype in (torch.float32, torch.float64) else dtype
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **{name: vars(self)[name] for name in ("_model", "grad_scaler", "_root")}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

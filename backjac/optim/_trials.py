@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from backjac.errors import NondeterminismError
 from backjac.optim._tensors import all_finite, flatten, unflatten
 
 NOT_REPEATABLE = (
@@ -55,7 +56,7 @@ class Trials:
             earlier, again = loss, self.evaluate(still)
             if again is None or torch.allclose(loss := again, earlier, rtol=rounding, atol=0):
                 return
-        raise ValueError(NOT_REPEATABLE)
+        raise NondeterminismError(NOT_REPEATABLE)
 
     def take(self, step: Tensor) -> None:
         """Move the parameters for good."""

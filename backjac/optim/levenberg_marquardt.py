@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from backjac._torch.compiler import eagerly
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import without_autocast
-from backjac.errors import ModifiedValueError, UnsupportedError
+from backjac.errors import ModifiedValueError, NondeterminismError, UnsupportedError
 from backjac.linalg import norm
 from backjac.model import Replay
 from backjac.optim._base import SecondOrderOptimizer, check_choice, check_range
@@ -155,7 +155,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
             self._warn("no damping gave a system that could be solved and a finite trial. Check the closure's values.")
             return
         if outcome.step is None and not search.is_repeatable():
-            raise ValueError(NOT_REPEATABLE)
+            raise NondeterminismError(NOT_REPEATABLE)
         if outcome.step is not None:
             trials.take(outcome.step * system.weights)
             for parameter, scale in scales.items():

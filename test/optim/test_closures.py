@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from backjac.errors import NondeterminismError
 from backjac.optim import KFAC, HessianFree
 from test.optim.training import batch, flat, mlp
 
@@ -118,7 +119,7 @@ def test_a_closure_that_draws_its_batch_is_refused(make, device):
         x, y = next(batches)
         return F.cross_entropy(model(x), y)
 
-    with pytest.raises(ValueError, match="Draw the batch outside"):
+    with pytest.raises(NondeterminismError, match="Draw the batch outside"):
         make(model).step(closure)
     assert torch.equal(flat(model), flat(mlp(device)))
 

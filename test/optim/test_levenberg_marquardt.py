@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from backjac.errors import BackjacError
+from backjac.errors import BackjacError, NondeterminismError
 from backjac.optim import LevenbergMarquardt, SkippedStepWarning
 from backjac.optim._checkpoints import unpack
 from test.optim.training import batch, flat, mlp
@@ -275,7 +275,7 @@ def test_bad_use(vector):
 def test_a_closure_that_changes_is_no_convergence(vector):
     b, calls = vector(1, 2).requires_grad_(), itertools.count()
     optimizer = LevenbergMarquardt([b])
-    with pytest.raises(ValueError, match="another result"):
+    with pytest.raises(NondeterminismError, match="another result"):
         optimizer.step(lambda: b + 100 * next(calls))
     assert not optimizer.converged and b.tolist() == [1, 2]
 
