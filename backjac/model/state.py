@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from backjac._torch.buffers import spare_buffers
 
@@ -55,18 +58,36 @@ def thawed(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 class Replay:
-    """Lets a closure run again without a trace, from the random numbers and buffers that there are now."""
+    """Lets a closure run again without a trace, from the random numbers and buffers that there are now.
+
+    Attributes:
+        modules: Those of ``model`` and those that were noticed, each with the values that its own buffers start from.
+    """
 
     def __init__(self, model: nn.Module, parameters: Sequence[Tensor]) -> None:
-        self._model, self._parameters = model, list(dict.fromkeys([*parameters, *model.parameters()]))
+        self._parameters = list(dict.fromkeys([*parameters, *model.parameters()]))
         self._start = RandomState(parameter.device for parameter in self._parameters)
         self._start.restore()
-        self._values = {name: buffer.detach().clone() for name, buffer in self._buffers()}
+        self.modules: dict[nn.Module, dict[str, Tensor]] = {}
+        self._include(model)
+
+    @contextlib.contextmanager
+    def noticing(self) -> Iterator[None]:
+        """Include each module that this thread calls in the block, as it is just before its first call."""
+        thread = threading.get_ident()
+
+        def notice(module: nn.Module, _: object) -> None:
+            if threading.get_ident() == thread and module not in self.modules:
+                self._include(module)
+
+        with register_module_forward_pre_hook(notice), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*when there are global hooks")  # it fires for a compiled wrapper too
+            yield
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
         """Rewind the generators and the buffers; afterwards restore them and the gradients."""
-        with self._start.borrowed(), spare_buffers(self._model.modules()), contextlib.ExitStack() as stack:
+        with self._start.borrowed(), spare_buffers(self.modules), contextlib.ExitStack() as stack:
             for parameter in self._parameters:
                 stack.callback(setattr, parameter, "grad", parameter.grad)
                 parameter.grad = None
@@ -77,12 +98,16 @@ class Replay:
         """Put the generators and the buffers back to the start."""
         self._start.restore()
         # A forward pass may read what it updates, as spectral normalisation does. A cache that grew stays.
-        for name, buffer in self._buffers():
-            if (value := self._values.get(name)) is not None and value.shape == buffer.shape:
-                buffer.data = value.to(buffer.data, copy=True)
+        for module, values in self.modules.items():
+            for name, value in values.items():
+                if (buffer := getattr(module, name)) is not None and value.shape == buffer.shape:
+                    buffer.data = value.to(buffer.data, copy=True)
 
-    def _buffers(self) -> Iterator[tuple[str, Tensor]]:
-        return (pair for pair in self._model.named_buffers(remove_duplicate=False) if _is_writable(pair[1]))
+    def _include(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if module not in self.modules:
+                buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+                self.modules[module] = {name: each.detach().clone() for name, each in buffers if _is_writable(each)}
 
 
 def _is_writable(buffer: Tensor) -> bool:

@@ -62,7 +62,8 @@ class ChainedOptimizer(ObservingOptimizer):
 def apply(groups: Groups, directions: Sequence[Tensor], sizes: Sequence[float]) -> None:
     """Decay each parameter, and add its direction times its size."""
     parameters = [parameter.detach() for parameter in groups]
-    if any(group["weight_decay"] for group in groups.values()):
-        foreach.mul_(parameters, [1 - group["lr"] * group["weight_decay"] for group in groups.values()])
+    kept = [1 - group["lr"] * group["weight_decay"] for group in groups.values()]
+    if set(kept) - {1}:
+        foreach.mul_(parameters, kept)
     steps = foreach.mul(list(directions), list(sizes))
     foreach.add_(parameters, cast(steps, [parameter.dtype for parameter in parameters]))

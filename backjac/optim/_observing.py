@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from backjac._torch import foreach
 from backjac._torch.runtime import UnscalesItself
@@ -20,7 +20,7 @@ from backjac.optim._base import Groups, SecondOrderOptimizer, Skip, State, Vecto
 from backjac.optim._checkpoints import migrated
 from backjac.optim._closures import Closures
 from backjac.optim._passes import Passes
-from backjac.optim._ranks import Ranks, Sums, is_distributed, watch_wrappers
+from backjac.optim._ranks import Ranks, Sums, is_distributed, ranks_among
 from backjac.optim._tensors import all_finite, cast
 
 _UNSEEN = (
@@ -134,14 +134,16 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
         is_due = lambda: this._curvature.is_due()  # noqa: E731
         self._passes = Passes(self._model, parameters, is_due, lambda n: this._choose(n), lambda *a: this._summands(*a))
         self._closures = Closures(self._model, parameters, self._passes)
-        wrappers = [module for module in self._model.modules() if isinstance(module, DistributedDataParallel)]
-        self._ranks = Ranks(wrappers[0].process_group if wrappers else None)
-        self._was_distributed = is_distributed()
+        wrapper = ranks_among(self._model.modules(), self._parameters())
+        self._ranks, self._was_distributed = wrapper or Ranks(), is_distributed()
         self._search: weakref.finalize[[], Any] | None = None
-        if self._was_distributed and not wrappers:
+
+        def notice(module: nn.Module, _: object) -> None:
+            this._ranks = ranks_among([module], this._parameters()) or this._ranks
+
+        if self._was_distributed and not wrapper:
             # We may have got the inside of a wrapper. Unless we find it, the ranks would drift apart in silence.
-            hook = watch_wrappers(parameters, lambda ranks: setattr(this, "_ranks", ranks))
-            self._search = weakref.finalize(self, hook.remove)
+            self._search = weakref.finalize(self, register_module_forward_pre_hook(notice).remove)
 
     def _stop_search(self) -> None:
         if self._search is not None:

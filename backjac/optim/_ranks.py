@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
 
 from backjac import _ranks
 from backjac.blocks.algebra import wide_dtype
@@ -65,11 +64,9 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def watch_wrappers(parameters: Callable[[], Sequence[Tensor]], found: Callable[[Ranks], None]) -> RemovableHandle:
-    """Report the ranks of each `DistributedDataParallel` that runs with any of the parameters, until removed."""
-
-    def inspect(module: nn.Module, _: object) -> None:
-        if isinstance(module, DistributedDataParallel) and set(module.parameters()) & set(parameters()):
-            found(Ranks(module.process_group, parameters()[0].device))
-
-    return nn.modules.module.register_module_forward_pre_hook(inspect)
+def ranks_among(modules: Iterable[nn.Module], parameters: Sequence[Tensor]) -> Ranks | None:
+    """Those of the first of these modules that is a `DistributedDataParallel` with any of the parameters."""
+    for module in modules:
+        if isinstance(module, DistributedDataParallel) and set(module.parameters()) & set(parameters):
+            return Ranks(module.process_group, parameters[0].device)
+    return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -19,7 +18,7 @@ from backjac.model import Replay
 from backjac.optim._base import SecondOrderOptimizer, check_choice, check_range
 from backjac.optim._damped import DampedSystem, ParameterSpace, SampleSpace
 from backjac.optim._marquardt import Outcome, Search, half_square
-from backjac.optim._ranks import Ranks, is_distributed, watch_wrappers
+from backjac.optim._ranks import Ranks, ranks_among
 from backjac.optim._residual_jacobian import ResidualJacobian
 from backjac.optim._tensors import all_finite, flatten
 from backjac.optim._trials import NOT_REPEATABLE, Trials
@@ -92,7 +91,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
 
         Args:
             closure: Returns the residual, a real or complex tensor of any shape, and does not call ``backward``. It
-                is called several times, with the same random numbers.
+                is called several times, with the same random numbers; only the first call leaves its mark on buffers.
 
         Returns:
             The loss before the step. See `loss` for the one after it.
@@ -101,14 +100,12 @@ class LevenbergMarquardt(SecondOrderOptimizer):
             raise TypeError("LevenbergMarquardt.step needs a closure that returns the residual tensor.")
         closure = eagerly(closure)
         replay = Replay(nn.Module(), self._parameters())
-        wrappers: list[Ranks] = []
-        search = watch_wrappers(self._parameters, wrappers.append) if is_distributed() else contextlib.nullcontext()
-        with search, torch.enable_grad():
+        with replay.noticing(), torch.enable_grad():
             output = _real(closure())
         residual = output.detach().flatten().to(torch.float64, copy=True)
         loss = half_square(residual)
-        if wrappers:
-            _require_one_problem(wrappers[0], loss)
+        if ranks := ranks_among(replay.modules, self._parameters()):
+            _require_one_problem(ranks, loss)
         self._shared.update(_BLANK_LOG, loss=loss)
         groups = self.param_groups
         rates = {p: float(g["lr"]) for g in groups for p in g["params"] if g["lr"] and p.requires_grad and p.numel()}

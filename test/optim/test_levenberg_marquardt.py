@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from backjac.errors import BackjacError, NondeterminismError
 from backjac.optim import LevenbergMarquardt, SkippedStepWarning
 from backjac.optim._checkpoints import unpack
+from test.optim.test_closures import Centre
 from test.optim.training import batch, flat, mlp
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -278,6 +279,37 @@ def test_a_closure_that_changes_is_no_convergence(vector):
     with pytest.raises(NondeterminismError, match="another result"):
         optimizer.step(lambda: b + 100 * next(calls))
     assert not optimizer.converged and b.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("call", ["module", "forward", "a part first", "compiled"])
+@pytest.mark.parametrize("layer", [lambda: nn.BatchNorm1d(4), lambda: nn.utils.spectral_norm(nn.Linear(4, 4)), Centre])
+def test_trials_start_from_the_buffers_of_the_first_call_and_leave_none(layer, call, device):
+    model, (x, _) = nn.Sequential(layer(), mlp()).to(device, torch.float64), batch(device)
+    untouched, calls = copy.deepcopy(model), []
+    run = {
+        "module": lambda each: each(x),
+        "forward": lambda each: each.forward(x),
+        "a part first": lambda each: each[0](x).detach()[:, :3] * 0 + each(x),
+        "compiled": lambda each: (torch.compile(each, backend="eager") if each is model else each)(x),
+    }[call]
+
+    def closure():
+        calls.append((flat(model), run(model)))
+        return calls[-1][1] - x[:, :3]
+
+    (optimizer := LevenbergMarquardt(model.parameters())).step(closure)
+    assert optimizer.accepted
+    for values, output in reversed(calls):
+        twin = copy.deepcopy(untouched)
+        nn.utils.vector_to_parameters(values, twin.parameters())
+        torch.testing.assert_close(output, run(twin))
+    torch.testing.assert_close(list(model.buffers()), list(twin.buffers()))
+
+
+def test_a_closure_that_draws_its_batch_is_refused(device):
+    model, batches = mlp(device), (batch(device, seed=seed)[0] for seed in itertools.count())
+    with pytest.raises(NondeterminismError, match="Draw the batch outside"):
+        solve(model.parameters(), lambda: model(x := next(batches)) - x[:, :3], steps=3)
 
 
 def test_a_closure_for_another_optimizer_is_explained(vector):
