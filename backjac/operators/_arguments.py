@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -111,6 +111,15 @@ class Draws:
             return SampledRoot(self.mc_samples, generator, self._root.likelihood)
         return Gradient() if self.kind == "empirical" else ExactRoot(self._root.likelihood)
 
+    def seeding(self, quantity: Quantity) -> Callable[[torch.Generator], Quantity]:
+        """Gives this quantity, with one batch's `seed`."""
+
+        def seeded(generator: torch.Generator) -> Quantity:
+            quantity.seed = self.seed(generator)
+            return quantity
+
+        return seeded
+
     def diagonal(self, generator: torch.Generator) -> Quantity:
         """One batch's diagonal of this kind."""
         if self.kind == "hessian":
@@ -119,6 +128,4 @@ class Draws:
             return extensions.DiagHessianMC(self.mc_samples, generator)
         if self.kind == "empirical":
             return extensions.SumGradSquared()
-        quantity = extensions.DiagGGNMC() if self.kind == "sampled" else ExactDiagonal()
-        quantity.seed = self.seed(generator)
-        return quantity
+        return self.seeding(extensions.DiagGGNMC() if self.kind == "sampled" else ExactDiagonal())(generator)

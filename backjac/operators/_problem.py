@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from backjac.engine import Objective, rounding_inside, tensors_in
+from backjac.blocks.algebra import widened
+from backjac.engine import Objective, Quantity, compute, rounding_inside, tensors_in
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
 from backjac.model import Data, Forward, Loss, Params, RandomState, Snapshot, batches_of
 
@@ -160,6 +161,30 @@ class Problem(Loss):
             if isinstance(generator, torch.Generator):
                 stack.callback(generator.set_state, generator.get_state())
             yield
+
+
+class Totals:
+    """Each parameter's value, joined over the batches. By default that is a sum, in at least float32."""
+
+    def __init__(self, problem: Problem, join: Callable[[Any, Any], Any] | None = None) -> None:
+        self._problem, self._join = problem, join
+        self.values: dict[Tensor, Any] = {}
+
+    def add(self, values: Iterable[tuple[Tensor, Any]]) -> None:
+        for parameter, value in values:
+            value, total = value if self._join else widened(value), self.values.get(parameter)
+            self.values[parameter] = value if total is None else (self._join or torch.add)(total, value)
+
+    def of(self, quantity: Callable[[torch.Generator], Quantity]) -> Visit:
+        """The visit that adds a batch's value of this quantity."""
+        return lambda objective, generator: self.add(compute([quantity(generator)], objective)[0].items())
+
+    def over_ranks(self, shape_of: Callable[[Tensor], Sequence[int]] = Tensor.size) -> list[Tensor]:
+        """The sums for all parameters. A rank without data adds zeros of these shapes."""
+        parameters = self._problem.parameters.values()
+        if not self.values:
+            self.add((parameter, parameter.new_zeros(shape_of(parameter))) for parameter in parameters)
+        return self._problem.ranks.sum([self.values[parameter] for parameter in parameters])
 
 
 def _seed_from(generator: torch.Generator | None) -> int:

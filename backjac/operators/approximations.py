@@ -11,13 +11,12 @@ from torch import Tensor
 
 from backjac import extensions
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
-from backjac.engine import ExactRoot, Likelihood, Objective, Quantity, Seed, compute
+from backjac.engine import ExactRoot, Likelihood, Objective, Quantity
 from backjac.extensions.base import plus
 from backjac.extensions.kronecker import MAX_FACTOR_SIZE
 from backjac.model import Data, Options, Params
 from backjac.operators._arguments import Draws, warn_of_passes
-from backjac.operators._problem import Problem, Visit
-from backjac.operators.matrix_free import summed
+from backjac.operators._problem import Problem, Totals
 from backjac.operators.stored import Stored
 
 if TYPE_CHECKING:
@@ -60,20 +59,17 @@ class Kronecker(Stored):
         factors = _Factors(sharing, max_size)
         factors.independent = ekfac or kind != "sampled" or sharing != "expand"
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
-        seed, parameters = draws.seed, problem.parameters
-        sums, visit = _adding_up(factors, seed, KroneckerSums.joined)
-        scale = problem.first_visit(visit, "Summing the factors", another_follows=ekfac)
+        sums, parameters = Totals(problem, KroneckerSums.joined), problem.parameters
+        scale = problem.first_visit(sums.of(draws.seeding(factors)), "Summing the factors", another_follows=ekfac)
         products = {}
         for parameter in parameters.values():
-            shards = filter(None, problem.ranks.each(sums.pop(parameter, None), parameter.device))
+            shards = filter(None, problem.ranks.each(sums.values.pop(parameter, None), parameter.device))
             products[parameter] = functools.reduce(KroneckerSums.joined, shards).scaled(scale).product()
         self._store({name: p.shape for name, p in parameters.items()}, list(products.values()))
         if ekfac:
-            products = dict(zip(products, self._decomposed()))
-            moments, visit = _adding_up(_Moments(products), seed, torch.add)
-            problem.visit(visit, "Correcting the eigenvalues")
-            own = [moments.get(p, torch.zeros_like(product.eigenvalues())) for p, product in products.items()]
-            pairs = zip(self._products, problem.ranks.sum(own))
+            products, moments = dict(zip(products, self._decomposed())), Totals(problem)
+            problem.visit(moments.of(draws.seeding(_Moments(products))), "Correcting the eigenvalues")
+            pairs = zip(self._products, moments.over_ranks(lambda parameter: products[parameter].sizes))
             self._products = [product._replace(spectrum=spectrum, corrected=True) for product, spectrum in pairs]
 
     @property
@@ -104,20 +100,6 @@ class _Moments(Quantity):
         return plus(previous, block.eigenbasis_squares(product.bases).reshape(product.sizes))
 
 
-def _adding_up(
-    quantity: Quantity, seed: Callable[[torch.Generator], Seed], join: Callable[[Any, Any], Any]
-) -> tuple[dict[Tensor, Any], Visit]:
-    """Each parameter's total, and the visit that adds a batch to it."""
-    totals: dict[Tensor, Any] = {}
-
-    def visit(objective: Objective, generator: torch.Generator) -> None:
-        quantity.seed = seed(generator)
-        for parameter, value in compute([quantity], objective)[0].items():
-            totals[parameter] = join(totals[parameter], value) if parameter in totals else value
-
-    return totals, visit
-
-
 class Diagonal(Stored):
     """The diagonal of a curvature matrix, computed once. Arguments not listed here are those of `GGN`.
 
@@ -144,6 +126,6 @@ class Diagonal(Stored):
         kinds = "ggn", "sampled", "empirical", "hessian", "hutchinson"
         draws = Draws(kind, kinds, mc_samples, generator, likelihood)
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
-        diagonals = summed(problem, draws.diagonal, is_first=True)
+        scale = problem.first_visit((totals := Totals(problem)).of(draws.diagonal), "Summing the diagonal")
         shapes = {name: p.shape for name, p in problem.parameters.items()}
-        self._store(shapes, [KroneckerProduct([diagonal.flatten()]) for diagonal in diagonals])
+        self._store(shapes, [KroneckerProduct([scale * total.flatten()]) for total in totals.over_ranks()])

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from backjac._tf32 import without_tf32
-from backjac.blocks.algebra import widened
-from backjac.engine import Linearization, Objective, Quantity, columns_per_chunk, compute
+from backjac.engine import Linearization, Objective, Quantity, columns_per_chunk
 from backjac.errors import CoupledSamplesError
 from backjac.model import Snapshot
 from backjac.operators import iterative
-from backjac.operators._problem import Problem
+from backjac.operators._problem import Problem, Totals
 from backjac.operators.base import Operator, Stacks
 from backjac.operators.iterative import Iterative
 from backjac.operators.sums import Sum
@@ -76,7 +75,8 @@ class MatrixFree(Iterative):
         """``[P]``: the exact diagonal. If samples are coupled it takes P products, and is refused beyond 4096."""
         self._refresh()
         try:
-            return self.flatten(summed(self._problem, self._diagonal))
+            self._problem.visit((totals := Totals(self._problem)).of(self._diagonal), "Summing the diagonal")
+            return self.flatten(totals.over_ranks())
         except CoupledSamplesError as error:
             if self.shape[0] > iterative.AFFORDABLE_COLUMNS:
                 raise CoupledSamplesError(
@@ -98,51 +98,20 @@ class MatrixFree(Iterative):
 
     def _apply(self, stacks: Stacks, description: str | None = None, for_inverse: bool = False) -> Stacks:
         """An inverse magnifies the rounding of TF32. Forward passes keep the user's setting, and so their values."""
-        problem, totals = self._problem, _Totals()
+        problem, totals = self._problem, Totals(self._problem)
         precision: Callable[[], Any] = without_tf32 if for_inverse else contextlib.nullcontext
 
         def visit(objective: Objective, generator: torch.Generator) -> None:
             batch = _Batch(self._product(objective, generator), objective)
             with precision():
-                totals.add(batch(stacks))
+                totals.add(zip(self._parameters, batch(stacks)))
             if problem.is_single:
                 self._kept = {problem.epoch: batch}
 
         if all(problem.ranks.gather(problem.epoch in self._kept)):
             with precision():
-                totals.add(self._kept[problem.epoch].again(stacks, problem))
+                totals.add(zip(self._parameters, self._kept[problem.epoch].again(stacks, problem)))
         else:
             self._kept = {}
             problem.visit(visit, description)
-        return totals.over_ranks(problem, len(stacks[0]))
-
-
-class _Totals:
-    """A sum for each parameter, in at least float32."""
-
-    def __init__(self) -> None:
-        self._sums: Stacks = []
-
-    def add(self, terms: Stacks) -> None:
-        terms = [widened(term) for term in terms]
-        self._sums = [total + term for total, term in zip(self._sums, terms)] if self._sums else terms
-
-    def over_ranks(self, problem: Problem, *leading: int) -> Stacks:
-        if not self._sums:  # an empty shard
-            self.add([p.new_zeros((*leading, *p.shape)) for p in problem.parameters.values()])
-        return problem.ranks.sum(self._sums)
-
-
-def summed(problem: Problem, quantity: Callable[[torch.Generator], Quantity], is_first: bool = False) -> list[Tensor]:
-    """A quantity in the shape of each parameter, added up over all batches and ranks."""
-    totals = _Totals()
-
-    def visit(objective: Objective, generator: torch.Generator) -> None:
-        (found,) = compute([quantity(generator)], objective)
-        totals.add([found[parameter] for parameter in problem.parameters.values()])
-
-    if is_first:
-        scale = problem.first_visit(visit, "Summing the diagonal")
-        return [total * scale for total in totals.over_ranks(problem)]
-    problem.visit(visit, "Summing the diagonal")
-    return totals.over_ranks(problem)
+        return totals.over_ranks(lambda parameter: (len(stacks[0]), *parameter.shape))
