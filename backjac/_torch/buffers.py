@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 
 @contextlib.contextmanager
@@ -31,3 +33,11 @@ def spare_buffers(modules: Iterable[nn.Module]) -> Iterator[None]:
         for registry, name, buffer in buffers:
             if name in registry and getattr(registry[name], "shape", None) == buffer.shape:  # else a cache has grown
                 registry[name] = buffer
+
+
+def before_each_module(notice: Callable[[nn.Module], None]) -> contextlib.AbstractContextManager[object]:
+    """``notice(module)`` comes before each call of any module that this thread makes in the block."""
+    thread = threading.get_ident()
+    return register_module_forward_pre_hook(
+        lambda module, _: notice(module) if threading.get_ident() == thread else None
+    )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from backjac._memory import require_room
 from backjac._torch import checkpoints
-from backjac._torch.buffers import spare_buffers
+from backjac._torch.buffers import before_each_module, spare_buffers
 from backjac._torch.graph import Node, is_custom, kind_of
 from backjac._torch.passes import in_new_task, in_own_task
 from backjac.errors import ModifiedValueError, UnsupportedError
@@ -129,14 +128,13 @@ def has_saved_tensor_hooks(node: Node) -> bool:
 @contextlib.contextmanager
 def _sparing_buffers() -> Iterator[None]:
     """Each module that this thread calls in the block works on copies of its buffers."""
-    thread = threading.get_ident()
     with contextlib.ExitStack() as stack:
 
-        def spare(module: nn.Module, _: Any) -> None:
-            if module._buffers and threading.get_ident() == thread:
+        def spare(module: nn.Module) -> None:
+            if module._buffers:
                 stack.enter_context(spare_buffers([module]))
 
-        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(spare))
+        stack.enter_context(before_each_module(spare))
         yield
 
 

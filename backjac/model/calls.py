@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.utils.rnn import PackedSequence
 
 from backjac._torch import runtime
-from backjac._torch.buffers import spare_buffers
+from backjac._torch.buffers import before_each_module, spare_buffers
 from backjac._torch.compiler import Eager
 from backjac.engine import batch_dim_of, extend, map_tensors, recording, rounding_inside, tensors_in
 from backjac.errors import NondeterminismError
@@ -120,16 +118,16 @@ class Model:
         """Only running a function shows which modules it uses. Each is spared from just before its first call."""
         if isinstance(function, nn.Module):
             return contextlib.nullcontext()
-        thread, known = threading.get_ident(), functools.cache(lambda: set(self.modules()))
+        known = functools.cache(lambda: set(self.modules()))
 
-        def notice(module: nn.Module, _: Any) -> None:
-            if threading.get_ident() == thread and module is not self._hooked and module not in known():
+        def notice(module: nn.Module) -> None:
+            if module is not self._hooked and module not in known():
                 self._called[module], new = None, [part for part in module.modules() if part not in known()]
                 known().update(new)
                 for block in self._blocks:
                     block.enter_context(spare_buffers(new))
 
-        return register_module_forward_pre_hook(notice)
+        return before_each_module(notice)
 
 
 def moved_to(devices: Sequence[torch.device], batch: Any) -> Any:

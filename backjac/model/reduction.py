@@ -189,8 +189,8 @@ class Reduction:
         objective, returned, rows = batch.objective, batch.returned, self._rows(batch)
         if any(edge not in returned or owners.ids is not None for edge, owners in objective.owners.items()):
             return None
-        outputs = [returned[edge] for edge in objective.outputs]
-        stacks = zip(outputs, objective.gradients(list(objective.outputs)))
+        outputs = [returned[edge] for edge in objective.owners]
+        stacks = zip(outputs, objective.gradients(list(objective.owners)))
         shares = [torch.zeros_like(output) if stack is None else stack[0] for output, stack in stacks]
 
         @torch.enable_grad()
@@ -217,7 +217,7 @@ class Reduction:
         """Where the first output has its samples. The others and the targets are taken to follow it."""
         stated = self._model.sample_axis
         for edge, tensor in batch.returned.items():
-            if (owners := batch.objective.outputs.get(edge)) and (stated or owners.samples > 1):
+            if (owners := batch.objective.owners.get(edge)) and (stated or owners.samples > 1):
                 axes = (a for a in range(tensor.dim()) if owners.same_as(SampleIndex.along(tensor.shape, a)))
                 return Rows(owners.samples, stated or next((a for a in axes if tensor.shape[a] == owners.samples), 0))
         return Rows(batch.objective.samples if batch.objective.outputs else 0, stated)

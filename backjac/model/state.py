@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
-from backjac._torch.buffers import spare_buffers
+from backjac._torch.buffers import before_each_module, spare_buffers
 
 _CPU = torch.device("cpu")
 
@@ -74,13 +72,7 @@ class Replay:
     @contextlib.contextmanager
     def noticing(self) -> Iterator[None]:
         """Include each module that this thread calls in the block, as it is just before its first call."""
-        thread = threading.get_ident()
-
-        def notice(module: nn.Module, _: object) -> None:
-            if threading.get_ident() == thread and module not in self.modules:
-                self._include(module)
-
-        with register_module_forward_pre_hook(notice), warnings.catch_warnings():
+        with before_each_module(self._include), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*when there are global hooks")  # it fires for a compiled wrapper too
             yield
 
@@ -104,7 +96,7 @@ class Replay:
                     buffer.data = value.to(buffer.data, copy=True)
 
     def _include(self, model: nn.Module) -> None:
-        for module in model.modules():
+        for module in () if model in self.modules else model.modules():
             if module not in self.modules:
                 buffers = module.named_buffers(recurse=False, remove_duplicate=False)
                 self.modules[module] = {name: each.detach().clone() for name, each in buffers if _is_writable(each)}

@@ -41,7 +41,7 @@ def shares_of_means(objective: Objective) -> list[Tensor | None]:
 
     Each is ``[N]``, with 0 for a sample that does not count, or None where the graph does not show whose the terms are.
     """
-    outputs = list(objective.outputs)
+    outputs = list(objective.owners)
     steps = Linearization(objective.roots, outputs, stop=outputs).graph.steps
     scalars = [step.node for step in steps if step.operands and step.layouts[0].shape.numel() == 1]
     nodes = [node for node in scalars if _is_mean(node) or _torch.kind_of(node) == "Div"]
