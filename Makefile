@@ -4,26 +4,40 @@ VENV   ?= .venv
 DEVICE ?= cpu
 ARGS   ?=
 
+# For test-on. TORCH is a release such as 2.14, or "newest". LIBRARIES is "pinned" or "newest".
+TORCH     ?= newest
+LIBRARIES ?= pinned
+ENVS      ?= .venvs
+
 BIN      := $(VENV)/bin
 READY    := $(VENV)/.ready
 PEERS    := $(VENV)/.peers
 PIP      := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST   := $(BIN)/python -m pytest -n 2 --device $(DEVICE)
+PYTEST   := pytest -n 2 --device $(DEVICE)
+UV       := $(ENVS)/uv/bin/uv
+OTHER    := $(ENVS)/torch-$(TORCH)-$(LIBRARIES)
 EXAMPLES := $(filter-out examples/_%,$(wildcard examples/*.py)) $(wildcard test/released/examples/*.py)
 
-.PHONY: help demo test coverage lint docs dist examples bench bench-attribution bench-large bench-optim parity peers
+.PHONY: help demo test test-on test-wheel coverage lint docs dist examples bench bench-attribution bench-large bench-optim parity peers
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-18s %s\n", $$1, $$2}' Makefile
 
 demo: $(READY) ## Train a small CNN on digits and show its per-sample gradients and Jacobians
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(PEERS) ## Run the tests (DEVICE=cuda for a GPU)
-	$(PYTEST) $(ARGS)
+	$(BIN)/python -m $(PYTEST) $(ARGS)
+
+test-on: $(UV) ## Run the tests on another torch, such as TORCH=2.14 or TORCH=newest LIBRARIES=newest
+	UV=$(UV) .ci/environment $(OTHER) $(TORCH) $(LIBRARIES)
+	PYTHONPATH=$(CURDIR) $(OTHER)/bin/python -m $(PYTEST) $(ARGS)
+
+test-wheel: $(UV) ## Install the wheel beside TORCH in a new environment, and run the README, the demo and core tests
+	UV=$(abspath $(UV)) .ci/check_wheel $(TORCH) $(ARGS)
 
 coverage: $(PEERS) ## Run the tests and report branch coverage
-	$(PYTEST) --cov $(ARGS)
+	$(BIN)/python -m $(PYTEST) --cov $(ARGS)
 
 lint: $(READY) ## Check style, types and the order of imports between packages
 	$(BIN)/ruff check .
@@ -62,6 +76,11 @@ peers: $(PEERS) ## Install the libraries that tests and benchmarks compare with
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# uv, because its environments share one copy of each of torch's large CUDA packages.
+$(UV):
+	$(PYTHON) -m venv $(ENVS)/uv
+	$(ENVS)/uv/bin/python -m pip install --quiet --constraint constraints.txt uv
 
 $(READY): setup.cfg constraints.txt | $(BIN)/python
 	$(PIP) --editable ".[dev]"
