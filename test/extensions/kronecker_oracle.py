@@ -28,7 +28,7 @@ def kind(node):
 def slots(node):
     """Where a layer's node takes parameters. On an input that is not contiguous, Linear adds its bias separately."""
     if kind(node) == "Add" and (first := node.next_functions[0][0]) is not None and kind(first) == "UnsafeView":
-        return (1,)
+        return (1,) if kind(first.next_functions[0][0]) in ("Mm", "Bmm") else ()  # an Addmm has added its own
     return SLOTS.get(kind(node), ())
 
 
