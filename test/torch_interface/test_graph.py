@@ -75,7 +75,8 @@ def test_saved_tensors(x):
     close(_torch.stored_tensors(product.grad_fn), [x.exp()])
     assert _torch.saved(product.grad_fn, "self") is None
     close(_torch.saved(cube.grad_fn, "tensors"), (x,))
-    close(functions.stashed(cube.grad_fn), [x, torch.tensor(2.0)])
+    close(functions.attributes_of(cube.grad_fn), {"factor": [torch.tensor(2.0)]})
+    assert functions.function_of(cube.grad_fn) is Cube
 
 
 @pytest.mark.parametrize("read", [_torch.stored_tensors, lambda node: _torch.saved(node, "result")])
