@@ -2,32 +2,37 @@
 
 A block stands for a tensor ``g[v, n, *shape]``: column ``v`` of a stack, pulled back to
 a parameter of that shape through sample ``n`` alone. This class derives every reduction from
-cache-sized tiles of g. Subclasses override those for which their factors offer a shortcut.
+the `Tiled` values of g. Subclasses override those for which their factors offer a shortcut.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from typing import TypeVar
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from backjac._memory import empty, require_room
 from backjac.blocks import cost, regrouping
-from backjac.blocks.algebra import SymmetricSum, add_squares, column_squares, pair, squared_norms, weighted_sum, widened
+from backjac.blocks.algebra import (
+    SymmetricSum,
+    column_squares,
+    pair,
+    weighted_sum,
+)
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
-from backjac.blocks.moments import Moment, RunningMoments
+from backjac.blocks.moments import Moment
 from backjac.blocks.regrouping import Regrouping
+from backjac.blocks.tiled import Tiled
 
 AnyBlock = TypeVar("AnyBlock", bound="Block")
 
 _FEW_SAMPLES = 4  # up to so many, some entry of a large parameter is nearly alike in all of them by chance
 
 
-class Block(ABC):
+class Block(Tiled["Block"]):
     """``g[v, n, *shape]`` for V ``columns`` and N ``samples``.
 
     Blocks are lazy: their operands must not change while they live. No result shares memory with an
@@ -46,14 +51,7 @@ class Block(ABC):
 
     positions = 1
     may_be_padded = True
-    _formed = False  # whether the norms were taken from the values
     _cancellation: Tensor | None = None  # until it is read: positive where norms or variances lost their digits
-
-    def __init__(self, columns: int, samples: int, shape: Sequence[int], like: Tensor) -> None:
-        self.columns, self.samples = columns, samples
-        self.shape = shape if type(shape) is torch.Size else torch.Size(shape)
-        self.dtype, self.device, self._like = like.dtype, like.device, like
-        self._moments: dict[Moment, Tensor] = {}
 
     @property
     def use(self) -> Hashable:
@@ -165,20 +163,24 @@ class Block(ABC):
         Returns:
             One axis for each factor.
         """
-        if bias:
-            raise ValueError("A bias can be folded only into a weight whose Kronecker factors have an input_mean.")
-        size, first, last = self.shape.numel(), bases[0], bases[-1]
-        sizes = [size]
-        if len(bases) == 2:
-            height = len(first) if first is not None else size // len(last) if last is not None else self._height
-            sizes = [height, size // height]
-        result = self._like.new_zeros(sizes)
-        for _, _, tile in self._tiles():
-            values = widened(tile._ordered()).reshape(-1, *sizes)
-            values = values if last is None else values @ last.to(self.dtype)
-            values = values if first is None or len(bases) == 1 else first.to(self.dtype).mT @ values
-            result += values.square().sum(0)
-        return result
+        left, right = (None if basis is None else basis.to(self._mapping_dtype) for basis in (None, *bases)[-2:])
+        # A clone, since the identity would otherwise hand out this block's own cached squares.
+        tiles = (tile._with_constant_input() if bias else tile for _, _, tile in self._operand_tiles())
+        squares = functools.reduce(Tensor.add_, (tile.mapped(left, right)._clone().squares() for tile in tiles))
+        if len(bases) == 1:
+            return squares.flatten()
+        return squares if bias or left is not None or right is not None else squares.view(self._height, -1)
+
+    def mapped(self, left: Tensor | None, right: Tensor | None) -> Block:
+        """The block of ``leftᵀ g right``, with g seen as the matrix that fits between them. None is the identity.
+
+        Factors are multiplied now, so map a large block by its `_operand_tiles`. Matrices in bfloat16 round them.
+        """
+        if (known := right if left is None else left) is None:
+            return self
+        sizes = len(known), self.shape.numel() // max(1, len(known))
+        left, right = (m if m is None or m.dtype == torch.bfloat16 else m.to(self.dtype) for m in (left, right))
+        return self._mapped(left, right, sizes[::-1] if left is None else sizes)
 
     def select(self, index: slice | Tensor) -> Block:
         """The block of these rows. In a 1-D tensor, -1 gives a row of zeros."""
@@ -209,43 +211,18 @@ class Block(ABC):
 
     def transposed(self) -> Block:
         """The block of ``p.T``, for a matrix p."""
-        return _Transposed(self, self.shape[::-1])
+        return _Changed(self, self.shape[::-1], lambda values: values.mT)
 
     def as_in_backpack(self) -> Block:
         """The block whose factors BackPACK gives: for a transposed convolution, that of ``p.transpose(0, 1)``."""
         return self
 
-    # What subclasses define or override.
-
-    @abstractmethod
-    def _regrouped(self, how: Regrouping) -> Block:
-        """The same kind of block, on rearranged operands."""
-
-    @abstractmethod
-    def _flat(self) -> Tensor:
-        """``[V, N, P]``: all values in a fresh tensor, their entries in whichever order comes cheapest.
-
-        They are bfloat16 if tensor cores formed them from such operands.
-        """
-
-    def _unflatten(self, flat: Tensor) -> Tensor:
-        """``[..., P] -> [..., *shape]``: undo the order of `_flat`."""
-        return flat.reshape(flat.shape[:-1] + self.shape)
+    # What subclasses may override, beside what `Tiled` names.
 
     @property
     def _height(self) -> int:
         """The size of the first of two Kronecker factors."""
         return self.shape[0]
-
-    @property
-    def _footprint(self) -> int:
-        """The elements that `_flat` needs for each value."""
-        return self.shape.numel()
-
-    @property
-    def _shared_footprint(self) -> int:
-        """The elements that it needs for each sample, however many columns there are."""
-        return 0
 
     @property
     def _n_bytes(self) -> int:
@@ -257,69 +234,43 @@ class Block(ABC):
         """What the terms of `squares` are rounded to."""
         return self.dtype
 
-    def _fitting(self, elements: int) -> int:
-        """How many items of that many elements a tile holds."""
-        return cost.items_per_chunk(elements, self._like)
+    @property
+    def _mapping_dtype(self) -> torch.dtype:
+        """The cheapest for the matrices of `mapped`. Unscaled sums need not fit into the range of float16."""
+        return self.dtype
+
+    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+        """`mapped`, for g as a matrix of these ``sizes``."""
+        left, right = (None if matrix is None else matrix.to(self.dtype) for matrix in (left, right))
+
+        def change(values: Tensor) -> Tensor:
+            values = values.to(self.dtype).reshape(*values.shape[:2], *sizes)
+            values = values if right is None else values @ right
+            return values if left is None else left.mT @ values
+
+        return _Changed(self, mapped_shape(left, right, sizes), change)
+
+    def _with_constant_input(self) -> Block:
+        """The block of the weight and its bias together, as one matrix."""
+        raise ValueError("A bias can be folded only into a weight whose Kronecker factors have an input_mean.")
+
+    def _operands_per_tile(self, extra: int) -> int:
+        """How many values a tile holds for work on the operands that takes ``extra`` elements for each."""
+        return self._fitting(extra)
+
+    def _operand_tiles(self: AnyBlock, extra: int = 0) -> Iterator[tuple[slice, slice, AnyBlock]]:
+        """Tiles for such work, which never forms the values. An empty block is one."""
+        if not self.columns * self.samples:
+            return iter([(slice(0, self.columns), slice(0, self.samples), self)])
+        return cast(Iterator[tuple[slice, slice, AnyBlock]], self._tiles(True, self._operands_per_tile(extra)))
 
     def _compact(self) -> Block:
         """A copy for `kept`, without what was laid out or cached for this one."""
         return self.select(slice(None))
 
-    def _write(self, target: Tensor) -> Tensor:
-        """Put all values into ``[V, N, P]`` in row-major order, and return them in that form."""
-        ordered = self._ordered()
-        target.copy_(ordered)
-        return ordered
-
-    def _add_to(self, ordered: Tensor) -> None:
-        """Add all values to a contiguous ``[V, N, P]`` tensor in row-major order."""
-        ordered.view(self.columns, self.samples, *self.shape).add_(self._unflatten(self._flat()))
-
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
         """Compute these reductions in one pass."""
         return self._reduce_values(moments)
-
-    def _reduce_values(self, moments: Moment) -> dict[Moment, Tensor]:
-        """`_reduce` by forming the values: all at once, or else a tile at a time."""
-        self._formed = self._formed or Moment.NORMS in moments
-        if Moment.DENSE in moments:
-            return self._reduce_tiles(moments, keeps=False)
-        keeps = Moment.KEPT in moments and self._is_worth_keeping
-        if not 0 < self.columns * self.samples <= self._fitting(self._footprint + self._shared_footprint):
-            return self._reduce_tiles(moments, keeps)
-        flat = self._flat()
-        return self._reduce_flat(flat, moments) | {Moment.KEPT: flat} if keeps else self._reduce_flat(flat, moments)
-
-    def _reduce_tiles(self, moments: Moment, keeps: bool) -> dict[Moment, Tensor]:
-        sizes = self.columns, self.samples, self.shape.numel()
-        dense = self._allocate(*sizes[:2], shape=self.shape) if Moment.DENSE in moments else None
-        running = RunningMoments(moments, sizes, self._like, keeps)
-        for columns, rows, tile in self._tiles(by_column=dense is not None or Moment.TOTAL in moments):
-            # Each tile's values die before the next are made, so that those get the same memory, still in the cache.
-            running.add(columns, rows, tile._flat() if dense is None else tile._write(dense.view(sizes)[columns, rows]))
-        results = running.results
-        for moment in results.keys() & {Moment.TOTAL, Moment.SQUARES}:
-            sums = results[moment]
-            results[moment] = (
-                self._unflatten(sums).contiguous() if dense is None else sums.view(sums.shape[:-1] + self.shape)
-            )
-        return results if dense is None else results | {Moment.DENSE: dense}
-
-    def _reduce_flat(self, flat: Tensor, moments: Moment) -> dict[Moment, Tensor]:
-        """The norms, the total and the squares, as far as they are wanted, from all of `_flat`."""
-        if moments is Moment.NORMS:
-            return {moments: squared_norms(flat)}
-        results = {Moment.NORMS: squared_norms(flat)} if Moment.NORMS in moments else {}
-        if Moment.TOTAL in moments:
-            results[Moment.TOTAL] = self._unflatten(flat.sum(1, dtype=self.dtype)).contiguous()
-        if Moment.SQUARES in moments:
-            results[Moment.SQUARES] = self._unflatten(add_squares(None, flat)).contiguous()
-        return results
-
-    @property
-    def _is_worth_keeping(self) -> bool:
-        """Whether the values, once formed, are small enough to be kept in place of the operands."""
-        return False
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         """``[V, N, V' or 1, N' or 1]``: inner products, through panels of the values."""
@@ -368,21 +319,6 @@ class Block(ABC):
         self._moments[Moment.VARIANCE] = centred.addcmul_(total, total, value=margin / self.samples).div_(self.samples)
         self._cancellation = check if self._cancellation is None else self._cancellation.fmax(check)
 
-    def _variance_by_values(self) -> dict[Moment, Tensor]:
-        """The variance and the total, from each value's difference to the first, in which nothing cancels."""
-        sizes, first = (1, self.samples, self.shape.numel()), None
-        running = RunningMoments(Moment.TOTAL | Moment.SQUARES, sizes, self._like, False)
-        for columns, rows, tile in self._tiles(by_column=True):
-            values = widened(tile._flat())
-            first = values[:, :1].clone() if first is None else first
-            running.add(columns, rows, values.sub_(first))
-        gaps, squares = running.results[Moment.TOTAL], running.results[Moment.SQUARES]
-        sums = {
-            Moment.VARIANCE: squares.addcmul_(gaps[0], gaps[0], value=-1 / max(self.samples, 1)).div_(self.samples),
-            Moment.TOTAL: gaps if first is None else gaps.add(first[:, 0], alpha=self.samples),
-        }
-        return {moment: self._unflatten(each).contiguous() for moment, each in sums.items()}
-
     def _take_check(self) -> Tensor | None:
         """`_cancellation`, for a caller who will discard the results if it is positive anywhere."""
         check, self._cancellation = self._cancellation, None
@@ -402,43 +338,6 @@ class Block(ABC):
         block.__dict__.update(self.__dict__, _moments={}, _formed=False, _cancellation=None)
         return block
 
-    def _ordered(self) -> Tensor:
-        """`_flat` in row-major order."""
-        return self._unflatten(self._flat()).reshape(self.columns, self.samples, self.shape.numel())
-
-    def _tile(self, columns: slice | None, rows: slice | None) -> Block:
-        """A part of the block. None keeps a whole axis."""
-        block = self if rows is None or rows == slice(0, self.samples) else self.select(rows)
-        if columns is None or columns == slice(0, self.columns):
-            return block
-        return block._regrouped(regrouping.select_columns(block.columns, block.samples, columns))
-
-    def _tiles(self, by_column: bool = False, count: int | None = None) -> Iterator[tuple[slice, slice, Block]]:
-        """Cover the block with chunk-sized ones. Those of the same rows share the layout of the layer's input.
-
-        Args:
-            by_column: Fill a tile with the samples of one column, not with the columns of one sample.
-            count: How many values a tile holds when filled by column, if not as many as fit into a chunk.
-        """
-        own, shared = self._footprint, self._shared_footprint
-        if by_column:
-            height = count or self._fitting(own + shared)
-            width = max(1, height // max(1, self.samples))
-        else:
-            width = max(1, min(self.columns, self._fitting(own)))
-            height = self._fitting(width * own + shared)
-        for rows in cost.slices(self.samples, height):
-            strip = self._tile(None, rows)
-            for columns in cost.slices(self.columns, width):
-                yield columns, rows, strip._tile(columns, None)
-
-    def _allocate(self, *axes: int, shape: Sequence[int] | None = None) -> Tensor:
-        """Room for a per-sample result ``[*axes, P]``, or ``[*axes, *shape]``."""
-        size = torch.Size([*axes, *([self.shape.numel()] if shape is None else shape)])
-        what = f"A per-sample result of shape {[*axes, *self.shape]}"
-        require_room(size.numel() * self._like.element_size(), self.device, what, "Use fewer samples at a time.")
-        return empty(size, self._like)
-
     def _pairs(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         """Zeros in the shape of `_inner`."""
         shape = self.columns, self.samples, 1 if same_column else other.columns, 1 if same_sample else other.samples
@@ -451,15 +350,28 @@ class Block(ABC):
         return self._inner(other, same_column, False).contiguous()
 
 
-class _Transposed(Block):
-    """The transpose of a block whose factors do not line up with the axes of its matrix."""
+def mapped_shape(left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> tuple[int, int]:
+    """That of ``leftᵀ g right`` for a matrix g of these sizes."""
+    return sizes[0] if left is None else left.shape[1], sizes[1] if right is None else right.shape[1]
 
-    def __init__(self, block: Block, shape: Sequence[int]) -> None:
+
+class _Changed(Block):
+    """A linear function of another block's values ``[V, N, *shape]``, where its factors offer no shortcut."""
+
+    def __init__(self, block: Block, shape: Sequence[int], change: Callable[[Tensor], Tensor]) -> None:
         super().__init__(block.columns, block.samples, shape, block._like)
-        self._block, self.positions = block, block.positions
+        self._block, self._change, self.positions = block, change, block.positions
+
+    @property
+    def _footprint(self) -> int:
+        return max(self._block._footprint, self.shape.numel())
+
+    @property
+    def _shared_footprint(self) -> int:
+        return self._block._shared_footprint
 
     def _regrouped(self, how: Regrouping) -> Block:
-        return _Transposed(self._block._regrouped(how), self.shape)
+        return _Changed(self._block._regrouped(how), self.shape, self._change)
 
     def _flat(self) -> Tensor:
-        return self._block._unflatten(self._block._flat()).mT.flatten(2).contiguous()
+        return self._change(self._block._unflatten(self._block._flat())).flatten(2).contiguous()

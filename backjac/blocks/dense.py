@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backjac._memory import empty
 from backjac.blocks.algebra import accumulator, weighted_sum
-from backjac.blocks.base import Block
+from backjac.blocks.base import Block, mapped_shape
 from backjac.blocks.factors import block_diagonal
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
@@ -90,6 +90,11 @@ class BiasBlock(_Unfactored):
         factor = self.terms.gradient_factor(sharing != "expand", self.shape.numel() > max_size)
         return KroneckerSums.after(previous, {"single": KroneckerProduct([block_diagonal(factor)])})
 
+    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+        if left is None and right is not None and sizes[0] == self.positions == self.terms.groups == 1:
+            return BiasBlock(self.terms.mapped(right)).reshaped((1, right.shape[1]))
+        return super()._mapped(left, right, sizes)
+
     def _regrouped(self, how: Regrouping) -> Block:
         block = self._clone()
         block.terms = self.terms.regrouped(how)
@@ -141,6 +146,9 @@ class ZeroBlock(Block):
 
     def transposed(self) -> Block:
         return self.reshaped(self.shape[::-1])
+
+    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+        return ZeroBlock(self.columns, self.samples, self._like.new_empty(()).expand(mapped_shape(left, right, sizes)))
 
     def _regrouped(self, how: Regrouping) -> Block:
         return ZeroBlock(how.columns, how.samples, self._like.new_empty(()).expand(self.shape))

@@ -11,7 +11,7 @@ from torch import Tensor
 from backjac._memory import empty
 from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator, column_squares, squared_norms, widened
-from backjac.blocks.base import Block
+from backjac.blocks.base import Block, mapped_shape
 from backjac.blocks.moments import Moment
 from backjac.blocks.operands import OuterOperand, join
 from backjac.blocks.outer import OuterBlock
@@ -44,6 +44,9 @@ class OneHot(OuterOperand):
 
     def masked(self, keep: Tensor) -> OuterOperand:
         return self.on(self.source * keep)
+
+    def mapped(self, matrices: Tensor) -> OuterOperand:
+        return self.holding(matrices[self.rows][None, :, None])
 
     def position_means(self, counts: Tensor) -> OuterOperand:
         """The same side, standing for its means: only `second_moment` is ever asked of them."""
@@ -116,13 +119,15 @@ class EmbeddingBlock(OuterBlock):
         result = self._allocate(1, self.samples).zero_()
         return self._unflatten(self._scatter(result, rows, column_squares(terms)[None])[0]).contiguous()
 
-    def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
-        axis = int(self.left.stacked)
-        if bias or len(bases) == 1 or bases[axis] is not None:
-            return Block.eigenbasis_squares(self, bases, bias)
-        rows, terms = self._distinct()
-        basis = bases[1 - axis]
-        return self._table_squares(rows, terms if basis is None else terms @ basis.to(self.dtype)).view(self.layout[1:])
+    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+        if sizes != self.layout[1:]:
+            return Block._mapped(self, left, right, sizes)
+        first, second = (x if m is None else x.mapped(m) for x, m in ((self.left, left), (self.right, right)))
+        kind = EmbeddingBlock if isinstance(second if self.left.stacked else first, OneHot) else OuterBlock
+        return kind(first, second, mapped_shape(left, right, sizes))
+
+    def _operands_per_tile(self, extra: int) -> int:
+        return super()._operands_per_tile(extra) if extra else self._fitting(0)  # Each tile would fill a whole table.
 
     def _flat(self) -> Tensor:
         flat = self._like.new_zeros(self.columns, self.samples, self.shape.numel())

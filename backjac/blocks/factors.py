@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
 from backjac.blocks import cost
-from backjac.blocks.kronecker import Sharing
+from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.operands import OuterOperand
 
@@ -16,20 +18,31 @@ def two_factors(
     right: OuterOperand,
     counts: Tensor | None,
     folds_bias: bool,
+    may_be_padded: bool,
+    use: Hashable,
     sharing: Sharing,
     max_size: int,
-    earlier: KroneckerProduct | None,
-) -> KroneckerProduct:
-    """One factor for each side of an `OuterBlock`. The input factor is taken from ``earlier`` columns, if any."""
+    previous: KroneckerSums | None,
+) -> KroneckerSums:
+    """One factor for each side. The input factor is that of the ``previous`` columns, unless these reach further."""
     axis = int(left.stacked)
     gradients, inputs = (left, right) if axis else (right, left)
+    earlier, before = (previous.products.get(use), previous.reached.get(use)) if previous else (None, None)
+    # Earlier columns without a mask have reached every position.
+    has_mask = before is not None or not (earlier or (previous and use in previous.reached))
+    reached = _reached_positions(inputs, gradients, before) if has_mask and may_be_padded else None
+    if before is not None and (reached is None or not (reached.is_meta or torch.equal(reached, before))):
+        earlier = None
+    if reached is not None and not earlier:
+        inputs, counts = _without_padding(inputs, counts, reached)
     diagonal = left.groups * left.features > max_size, right.features > max_size
     known = earlier or _input_factor(inputs, axis, counts, folds_bias, sharing, diagonal[axis])
     factor = _over_groups(gradients.gradient_factor(sharing != "expand", diagonal[1 - axis]), 1 - axis)
-    return known._replace(factors=[factor, known.factors[-1]] if axis else [known.factors[0], factor])
+    product = known._replace(factors=[factor, known.factors[-1]] if axis else [known.factors[0], factor])
+    return KroneckerSums.after(previous, {use: product}, {use: reached})
 
 
-def reached_positions(inputs: OuterOperand, gradients: OuterOperand, before: Tensor | None) -> Tensor | None:
+def _reached_positions(inputs: OuterOperand, gradients: OuterOperand, before: Tensor | None) -> Tensor | None:
     """``[N, T]``: the positions of sequences with a gradient, in these columns or ``before``. None if all count."""
     source = gradients.source.detach()
     if not (inputs.is_sequence and gradients.is_sequence and inputs.positions > 1 and source.numel()):
@@ -42,10 +55,11 @@ def reached_positions(inputs: OuterOperand, gradients: OuterOperand, before: Ten
     return None if on_cpu and reached.all() else reached
 
 
-def without_padding(inputs: OuterOperand, counts: Tensor, reached: Tensor) -> tuple[OuterOperand, Tensor]:
+def _without_padding(inputs: OuterOperand, counts: Tensor | None, reached: Tensor) -> tuple[OuterOperand, Tensor]:
     """The inputs at the ``reached`` positions, and their counts. If none is, as below zero weights, all stay."""
     nowhere = ~reached.any()
-    return inputs.masked(reached | nowhere), torch.where(nowhere, counts, reached.sum(1)[None, :, None])
+    counts = torch.where(nowhere, inputs.positions if counts is None else counts, reached.sum(1)[None, :, None])
+    return inputs.masked(reached | nowhere), counts
 
 
 def block_diagonal(factors: Tensor) -> Tensor:

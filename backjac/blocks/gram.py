@@ -11,10 +11,20 @@ import opt_einsum
 from torch import Tensor
 
 from backjac.blocks import cost
+from backjac.blocks.algebra import wide_product
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.regrouping import select_rows
 
 Sides = tuple[OuterOperand, OuterOperand]  #: the inputs and the gradients of a block
+
+
+def gram_norms(left: Tensor, right: Tensor, *sizes: int) -> tuple[Tensor, Tensor]:
+    """``[V, N]`` twice: the squared norms, and the sum of those of the positions' outer products.
+
+    The sides are ``[..., T, D]``, and ``sizes`` are V, N and G.
+    """
+    products = (wide_product(left, left.mT) * wide_product(right, right.mT)).view(*sizes, *[left.shape[-2]] * 2)
+    return products.sum((2, 3, 4)), products.diagonal(0, 3, 4).sum((2, 3))
 
 
 def prefers_pairs(first: Sides, second: Sides, alike: bool, same_column: bool, same_sample: bool) -> bool:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from backjac._memory import empty
 from backjac.blocks import cost
-from backjac.blocks.algebra import wide_product
 from backjac.blocks.base import Block
 from backjac.blocks.dense import ZeroBlock
 from backjac.blocks.embedding import OneHot
@@ -40,9 +39,9 @@ def dots(block: Block, vectors: Tensor) -> Tensor:
         # The wider side goes through the matrices, so that the intermediate result is as narrow as the other.
         flip = block.left.stacked if isinstance(block.inputs, OneHot) else block.left.features < block.right.features
         kept = block.left if flip else block.right
-        for columns, rows, tile in block._outer_tiles(count * kept.footprint):
+        for columns, rows, tile in block._operand_tiles(count * kept.footprint):
             wide, narrow = (tile.right, tile.left) if flip else (tile.left, tile.right)
-            matrices = matrices if isinstance(wide, OneHot) else matrices.to(_dtype(tile))
+            matrices = matrices if isinstance(wide, OneHot) else matrices.to(tile._mapping_dtype)
             products = _times(wide, matrices.mT if flip else matrices) * narrow.ordered
             result[columns, rows] = products.flatten(3).sum(3, dtype=block.dtype).movedim(0, 2)
         return result
@@ -60,16 +59,20 @@ def _dots_by_factors(block: OuterBlock, count: int) -> bool:
 
 def in_eigenbasis(block: Block, product: KroneckerProduct) -> Tensor:
     """``[V * N, *product.sizes]``: the values along the eigenvectors of a decomposed product."""
-    if (
-        not isinstance(block, OuterBlock)
-        or isinstance(block.inputs, OneHot)
-        or block.layout != (1, *product.sizes)
-        or block.positions >= min(product.sizes)  # the factors are no smaller than their product
-    ):
-        return product.to_eigenbasis(block.dense())
-    sides = (side.ordered[:, :, 0].to(product.eigenvalues().dtype) for side in (block.left, block.right))
-    left, right = (side if basis is None else side @ basis for side, basis in zip(sides, product.bases))
-    return wide_product(left.mT, right).flatten(0, 1)
+    values = _mapped_values(block, *(None, *product.bases)[-2:])
+    return values.view(block.columns * block.samples, *product.sizes).to(product.eigenvalues().dtype)
+
+
+def _mapped_values(block: Block, left: Tensor | None, right: Tensor | None) -> Tensor:
+    """``[V, N, P']``, in a fresh tensor: the values of ``block.mapped(left, right)``."""
+    result = None
+    for columns, rows, tile in block._operand_tiles():
+        mapped = tile.mapped(left, right)
+        if result is None:
+            result = empty((block.columns, block.samples, mapped.shape.numel()), mapped._like)
+        mapped.write_to(result[columns, rows])
+    assert result is not None
+    return result
 
 
 def projected(block: Block, size: int, seed: int) -> Tensor:
@@ -81,8 +84,12 @@ def projected(block: Block, size: int, seed: int) -> Tensor:
     """
     shape = (block.shape[:1].numel(), block.shape[1:].numel())
     widths = _widths(*shape, size)
-    scale = math.prod(width for width, length in zip(widths, shape) if width < length) ** -0.5
-    return _folded(_two_sided(block, shape, widths, seed).flatten(2) * scale, size, seed)
+    scale: float = math.prod(width for width, length in zip(widths, shape) if width < length) ** -0.5
+    left, right = (
+        _signs((seed, axis), length, width, block._mapping_dtype, block.device) if width < length else None
+        for axis, (length, width) in enumerate(zip(shape, widths))
+    )
+    return _folded(_mapped_values(block, left, right), size, seed) * scale
 
 
 def _widths(rows: int, columns: int, size: int) -> tuple[int, int]:
@@ -93,52 +100,23 @@ def _widths(rows: int, columns: int, size: int) -> tuple[int, int]:
     return min(rows, width), min(columns, width)
 
 
-def _two_sided(block: Block, shape: tuple[int, int], widths: tuple[int, int], seed: int) -> Tensor:
-    """``[V, N, *widths]``: ``Aᵀ g B`` for matrices of signs."""
-    if isinstance(block, SumBlock):
-        return functools.reduce(torch.add, (_two_sided(part, shape, widths, seed) for part in block.parts))
-
-    def signs(axis: int, dtype: torch.dtype) -> Tensor:
-        return _signs((seed, axis), shape[axis], widths[axis], dtype, block.device)
-
-    result = _zeros(block, *widths)
-    if isinstance(block, OuterBlock) and block.right.features == shape[1] and widths != shape:
-        for columns, rows, tile in block._outer_tiles(math.prod(widths)):
-            dtype = _dtype(tile)
-            left = _narrowed(tile.left, signs(0, dtype).unflatten(0, (tile.left.groups, -1)))
-            right = _narrowed(tile.right, signs(1, dtype)[None])
-            result[columns, rows] = wide_product(left.flatten(2, 3).mT, right.flatten(2, 3))
-        return result
-    for rows, values in _panels(block, 1):
-        values = values.unflatten(2, shape)
-        values = values if widths[1] == shape[1] else values @ signs(1, block.dtype)
-        result[:, rows] = values if widths[0] == shape[0] else (values.mT @ signs(0, block.dtype)).mT
-    return result
-
-
-def _narrowed(side: OuterOperand, signs: Tensor) -> Tensor:
-    """``[V, N, G, T, width]``: the side's vectors times ``signs``, ``[G or 1, D, width]``."""
-    if signs.shape[:2] == (1, signs.shape[2]) and not isinstance(side, OneHot):
-        return side.ordered.to(signs.dtype)  # the identity
-    return _times(side, signs.expand(side.groups, -1, -1)[None])[0]
-
-
 def _folded(values: Tensor, size: int, seed: int) -> Tensor:
-    """``[..., D] -> [..., at most size]``, as in a count sketch: entry i, with a random sign, is added to i % size."""
+    """``[..., D] -> [..., at most size]``, as in a count sketch: entry i, with a random sign, is added to i % size.
+
+    It overwrites ``values``.
+    """
     length = values.shape[-1]
     if length <= size:
         return values
-    signed = values * _signs((seed, 2), length, 1, values.dtype, values.device)[:, 0]
+    signed = values.mul_(_signs((seed, 2), length, 1, values.dtype, values.device)[:, 0])
     padded = F.pad(signed, (0, -length % size)) if length % size else signed
     return torch.unflatten(padded, -1, (-1, size)).sum(-2)
 
 
 @functools.lru_cache(maxsize=64)
 def _signs(key: tuple[int, int], length: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """``[length, width]``: ±1, drawn on the CPU so that every device has the same. The identity if it is square."""
+    """``[length, width]``: ±1, drawn on the CPU so that every device has the same."""
     with torch.inference_mode(False):
-        if length == width:
-            return torch.eye(length, dtype=dtype, device=device)
         generator = torch.Generator().manual_seed(zlib.crc32(repr((key, length, width)).encode()))
         bits = torch.randint(2, (length, width), generator=generator, dtype=torch.int8, device="cpu")
         return (2 * bits - 1).to(device, dtype)
@@ -149,11 +127,6 @@ def _times(side: OuterOperand, matrices: Tensor) -> Tensor:
     if isinstance(side, OneHot):
         return matrices[:, 0, side.rows][:, None, :, None]
     return torch.einsum("vngtd,kgde->kvngte", side.ordered.to(matrices.dtype), matrices)
-
-
-def _dtype(tile: OuterBlock) -> torch.dtype:
-    """What to multiply in. Neither the user's vectors nor unscaled sums need fit into the range of float16."""
-    return torch.bfloat16 if tile.gradients.ordered.dtype == torch.bfloat16 else tile.dtype
 
 
 def _panels(block: Block, partners: int) -> Iterator[tuple[slice, Tensor]]:

@@ -145,6 +145,21 @@ class OuterOperand:
         """A sequence with zeros at the positions where ``keep``, ``[N, T]``, is false."""
         return self.on(torch.where(keep.view(*self.source.shape[1:-1], 1), self.source, 0))
 
+    def mapped(self, matrices: Tensor) -> OuterOperand:
+        """The vectors times ``[D, E]``, in its dtype. Or those of each group times its own of ``[G, D, E]``."""
+        vectors = self.ordered
+        is_shared = vectors.stride(1) == 0  # a last layer gets the same unit vectors for each sample
+        vectors = (vectors[:, :1] if is_shared else vectors).to(matrices.dtype)
+        if matrices.dim() == 2:  # matmul would take a strided stack row by row
+            products = (vectors.flatten(0, -2) @ matrices).view(*vectors.shape[:-1], matrices.shape[1])
+        else:
+            products = torch.einsum("vngtd,gde->vngte", vectors, matrices)
+        return self.holding(products.expand(-1, self.source.shape[1], -1, -1, -1))
+
+    def holding(self, vectors: Tensor) -> OuterOperand:
+        """A plain side in this one's place, with these vectors ``[V, N, G, T, D]``."""
+        return OuterOperand(vectors.transpose(2, 3).flatten(3), self.stacked, self.dtype, vectors.shape[2])
+
     def position_sums(self) -> OuterOperand:
         """The side with one position per sample: the sum of these."""
         sums = self.like.new_empty(*self.source.shape[:2], 1, self.groups * self.features)

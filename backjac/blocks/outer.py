@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import cast
 
 import torch
@@ -19,11 +19,11 @@ from backjac.blocks.algebra import (
     weighted,
     wide_product,
 )
-from backjac.blocks.base import Block
+from backjac.blocks.base import Block, mapped_shape
 from backjac.blocks.cancellation import cancellation
 from backjac.blocks.dense import DenseBlock
-from backjac.blocks.factors import reached_positions, two_factors, without_padding
-from backjac.blocks.gram import Sides, mixed_gram, prefers_mixing, prefers_pairs
+from backjac.blocks.factors import two_factors
+from backjac.blocks.gram import Sides, gram_norms, mixed_gram, prefers_mixing, prefers_pairs
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.moments import Moment
 from backjac.blocks.operands import Joined, OuterOperand, join
@@ -125,45 +125,40 @@ class OuterBlock(Block):
 
     def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
         check_sharing(sharing)
-        earlier = previous.products.get(self.use) if previous else None
-        before = previous.reached.get(self.use) if previous else None
-        # Earlier columns without a mask have reached every position.
-        has_mask = before is not None or not (earlier or (previous and self.use in previous.reached))
-        reached = reached_positions(self.inputs, self.gradients, before) if has_mask and self.may_be_padded else None
-        if before is not None and (reached is None or not (reached.is_meta or torch.equal(reached, before))):
-            earlier = None  # These columns reach further, so the input factor is made anew.
-        inputs, counts = self.inputs, self.counts
-        if reached is not None and not earlier:
-            inputs, counts = without_padding(inputs, self._counts(), reached)
+        operands = self.left, self.right, self.counts, self.folds_bias, self.may_be_padded
+        return two_factors(*operands, self.use, sharing, max_size, previous)
+
+    @property
+    def _mapping_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self._operand_dtype == torch.bfloat16 else self.dtype
+
+    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+        shape = mapped_shape(left, right, sizes)
+        if sizes != (self._height, self.right.features) or not self._maps_operands(left, right, shape):
+            return super()._mapped(left, right, sizes)
+        groups, first = self.left.groups, self.left
+        second = self.right.holding(self.right.ordered) if right is None else self.right.mapped(right)
+        if left is not None and groups == 1:
+            first = first.mapped(left)
+        elif left is not None:  # It mixes the groups, so they become positions.
+            sides = first.mapped(torch.unflatten(left, 0, (groups, -1))), second
+            first, second = (side.holding(side.ordered.flatten(2, 3)[:, :, None]) for side in sides)
+        return OuterBlock(first, second, shape)
+
+    def _maps_operands(self, left: Tensor | None, right: Tensor | None, shape: tuple[int, int]) -> bool:
+        """Whether that takes fewer multiplications than mapping the values. If they are 16-bit, it has tensor cores."""
+        _, height, width = self.layout
+        rows, columns = (0 if matrix is None else matrix.shape[1] for matrix in (left, right))
+        by_operands = self.positions * (height * rows + width * columns + (rows or height) * shape[1])
+        by_values = self.positions * height * width + height * (width * columns + rows * shape[1])
+        return by_operands <= by_values or self._operand_dtype in cost.HALF
+
+    def _with_constant_input(self) -> Block:
+        if not self.folds_bias:
+            return super()._with_constant_input()
+        inputs = self.inputs.holding(torch.nn.functional.pad(self.inputs.ordered, (0, 1), value=1.0))
         left, right = (self.left, inputs) if self.left.stacked else (inputs, self.right)
-        factors = two_factors(left, right, counts, self.folds_bias, sharing, max_size, earlier)
-        return KroneckerSums.after(previous, {self.use: factors}, {self.use: reached})
-
-    def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
-        # Rotating the values costs L R (L + R), and the operands T (L² + R²), but on tensor cores if they are 16-bit.
-        has_fewer_values = self.positions > min(self.layout[1:]) and self._operand_dtype not in cost.HALF
-        if len(bases) == 1 or (not self.folds_bias if bias else has_fewer_values):
-            return super().eigenbasis_squares(bases, bias)
-        groups = self.left.groups
-
-        def rotated(side: OuterOperand, basis: Tensor | None) -> OuterOperand:
-            vectors = side.ordered
-            if bias and not side.stacked:
-                vectors = torch.nn.functional.pad(vectors, (0, 1), value=1.0)
-            if basis is not None:
-                dtype = torch.bfloat16 if vectors.dtype == torch.bfloat16 else self.dtype
-                vectors = vectors.to(dtype) @ basis.to(dtype)
-            return OuterOperand(vectors.transpose(2, 3).flatten(3), side.stacked, self.dtype, groups)
-
-        result = self._like.new_zeros(
-            self._height + (bias and self.right.stacked), self.right.features + (bias and self.left.stacked)
-        )
-        for _, _, tile in self._outer_tiles():
-            # An eigenvector of the left factor may mix the groups, so then it has to act on the values.
-            left, right = rotated(tile.left, bases[0] if groups == 1 else None), rotated(tile.right, bases[1])
-            block = OuterBlock(left, right, (groups * left.features, right.features))
-            result += block.squares() if groups == 1 else Block.eigenbasis_squares(block, [bases[0], None])
-        return result
+        return OuterBlock(left, right, (left.groups * left.features, right.features))
 
     @property
     def _n_bytes(self) -> int:
@@ -200,13 +195,11 @@ class OuterBlock(Block):
     def _shared_footprint(self) -> int:
         return self.inputs.footprint
 
-    def _outer_tiles(self, extra: int = 0) -> Iterator[tuple[slice, slice, OuterBlock]]:
-        """Tiles for work on the sides that never forms the values, but ``extra`` elements for each."""
-        count = self._fitting(extra)
-        if not (self.left.is_view and self.right.is_view):
-            footprint = self.left.footprint + self.right.footprint
-            count = min(count, max(self._fitting(footprint), cost.DEPTH // max(self.positions, 1)))
-        return cast(Iterator[tuple[slice, slice, OuterBlock]], self._tiles(True, count))
+    def _operands_per_tile(self, extra: int) -> int:
+        if self.left.is_view and self.right.is_view:
+            return self._fitting(extra)
+        footprint = self.left.footprint + self.right.footprint
+        return min(self._fitting(extra), max(self._fitting(footprint), cost.DEPTH // max(self.positions, 1)))
 
     def _regrouped(self, how: Regrouping) -> Block:
         block = self._clone()
@@ -263,16 +256,12 @@ class OuterBlock(Block):
         """``[V, N]`` twice: the squared norms, and the sum of those of the positions' outer products."""
         extra = 4 * self.left.groups * self.positions**2
         if self.columns == 1 and self.left.is_view and self.right.is_view and self.samples <= self._fitting(extra):
-            return self._sum_grams(*self._matrices())
+            return gram_norms(*self._matrices(), self.columns, self.samples, self.left.groups)
         norms, terms = (self._like.new_empty(self.columns, self.samples) for _ in range(2))
-        for columns, rows, tile in self._outer_tiles(extra):
-            norms[columns, rows], terms[columns, rows] = tile._sum_grams(tile.left.vectors, tile.right.vectors)
+        for columns, rows, tile in self._operand_tiles(extra):
+            sizes = tile.columns, tile.samples, self.left.groups
+            norms[columns, rows], terms[columns, rows] = gram_norms(tile.left.vectors, tile.right.vectors, *sizes)
         return norms, terms
-
-    def _sum_grams(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        products = wide_product(left, left.mT) * wide_product(right, right.mT)
-        products = products.view(self.columns, self.samples, self.left.groups, self.positions, self.positions)
-        return products.sum((2, 3, 4)), products.diagonal(0, 3, 4).sum((2, 3))
 
     def _reduce_single(self, moments: Moment) -> dict[Moment, Tensor]:
         """`_reduce` for one position, where the square of an outer product is the outer product of the squares."""
@@ -326,14 +315,12 @@ class OuterBlock(Block):
     def _total(self, weights: Tensor | None) -> Tensor:
         """The weighted sum over samples, as one matrix product over samples and positions."""
         totals: dict[int, Tensor] = {}
-        for columns, rows, tile in self._outer_tiles():
+        for columns, rows, tile in self._operand_tiles():
             left, right = tile.left.vectors, tile.right.vectors
             if weights is not None:
                 left, right = weighted(left, right, weights[rows, None, None, None])
             term = wide_product(pooled(left).mT, pooled(right))
             totals[columns.start] = totals[columns.start].add_(term) if rows.start else term
-        if not totals:
-            return self._like.new_zeros(self.columns, *self.shape)
         total = torch.cat(list(totals.values())) if len(totals) > 1 else totals[0]
         return self._unflatten(total.flatten(1)).contiguous()
 
@@ -372,7 +359,7 @@ class OuterBlock(Block):
         """`_inner` as the sum over pairs of positions of ``<left, left'> <right, right'>``."""
         result = self._pairs(other, same_column, same_sample)
         extra = 2 * result.shape[2:].numel() * self.left.groups * self.positions * other.positions
-        for columns, rows, tile in self._outer_tiles(extra):
+        for columns, rows, tile in self._operand_tiles(extra):
             if other is self and same_sample and (same_column or tile.columns == self.columns):
                 partner = tile
             else:

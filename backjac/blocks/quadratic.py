@@ -6,7 +6,7 @@ few k as its factors allow.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ def add_quadratic_forms(target: Tensor, block: Block, product: KroneckerProduct,
         product: A decomposed product over the same parameter, whose eigenvectors are Q.
         weights: w, in the shape of its spectrum.
     """
-    if isinstance(block, ZeroBlock) or not weights.numel():
+    if isinstance(block, ZeroBlock) or not weights.numel() * block.samples:
         return
     for rows, u, w in _pieces(block, product, weights):
         u = u.transpose(0, 1)
@@ -45,56 +45,40 @@ def add_quadratic_forms(target: Tensor, block: Block, product: KroneckerProduct,
 
 
 def _pieces(block: Block, product: KroneckerProduct, weights: Tensor) -> Iterator[Piece]:
-    bases = product.bases
+    footprint = block.columns * (weights.numel() + block.positions * sum(weights.shape))
+    stays_small = block.positions == 1 or isinstance(block, EmbeddingBlock)
+    for rows in cost.slices(block.samples, block.samples if stays_small else cost.items_per_chunk(footprint, weights)):
+        rotated = block._tile(None, rows).mapped(*(None, *product.bases)[-2:])
+        for part, u, w in _in_coordinates(rotated, weights):
+            yield slice(rows.start + part.start, rows.start + part.stop), u.to(w), w
+
+
+def _in_coordinates(block: Block, weights: Tensor) -> Iterator[Piece]:
+    """The pieces of a block that has been rotated into the eigenbasis."""
+    everyone = slice(0, block.samples)
     if isinstance(block, BiasBlock) and block.positions == 1:
-        terms = _once_if_shared(block.terms.source.flatten(2))
-        yield slice(None), product.to_eigenbasis(terms).view(terms.shape), weights.view(1, -1)
-        return
-    if isinstance(block, OuterBlock) and block.layout[0] == 1:
-        is_diagonal = all(basis is None for basis in bases)
-        if is_diagonal or tuple(product.sizes) == block.layout[1:]:
-            bases, matrix = (None, None) if is_diagonal else bases, weights.view(block.layout[1:])
-            if not isinstance(block, EmbeddingBlock):
-                yield from _of_outer_products(block, bases, matrix)
-                return
-            if not block.left.stacked and bases[0] is None:
-                entries, terms = block._distinct()
-                yield slice(None), _rotated(terms, bases[1], matrix).flatten(2), matrix[entries].flatten(1)
-                return
-    step = cost.items_per_chunk(block.columns * weights.numel(), weights)
-    for rows in cost.slices(block.samples, step):
-        values = product.to_eigenbasis(block.select(rows).dense())
-        yield rows, values.reshape(block.columns, -1, weights.numel()), weights.view(1, -1)
+        yield everyone, _once_if_shared(block.terms.source.flatten(2)), weights.view(1, -1)
+    elif isinstance(block, EmbeddingBlock) and not block.left.stacked:
+        entries, terms = block._distinct()
+        yield everyone, terms.flatten(2), weights.view(block.layout[1:])[entries].flatten(1)
+    elif isinstance(block, OuterBlock) and not isinstance(block, EmbeddingBlock) and block.layout[0] == 1:
+        yield from ((everyone, u, w) for u, w in _of_outer_products(block, weights.view(block.layout[1:])))
+    else:
+        for rows in cost.slices(block.samples, cost.items_per_chunk(block.columns * weights.numel(), weights)):
+            yield rows, block.select(rows).dense().reshape(block.columns, -1, weights.numel()), weights.view(1, -1)
 
 
-def _of_outer_products(block: OuterBlock, bases: Sequence[Tensor | None], weights: Tensor) -> Iterator[Piece]:
-    """The two operands are rotated, which is cheaper than rotating their products."""
-
-    def operands(tile: Block) -> list[Tensor]:  # [V or 1, n or 1, T, D] each
-        assert isinstance(tile, OuterBlock)
-        pairs = zip((tile.left, tile.right), bases)
-        return [_rotated(_once_if_shared(side.ordered[:, :, 0]), basis, weights) for side, basis in pairs]
-
+def _of_outer_products(block: OuterBlock, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    left, right = (_once_if_shared(side.ordered[:, :, 0]).to(weights) for side in (block.left, block.right))
     if block.positions == 1:  # The input's squares go into w, and the values are never formed.
-        left, right = (side[:, :, 0] for side in operands(block))
         u, inputs, matrix = (left, right, weights.mT) if block.left.stacked else (right, left, weights)
-        yield slice(None), u, inputs[0].square() @ matrix
+        yield u[:, :, 0], inputs[0, :, 0].square() @ matrix
         return
     height, width = weights.shape
-    footprint = block.columns * (weights.numel() + block.positions * (height + width))
-    for rows in cost.slices(block.samples, cost.items_per_chunk(footprint, weights)):
-        left, right = operands(block.select(rows))
-        for band in cost.slices(height, cost.items_per_chunk(block.columns * width, weights)):
-            values = torch.einsum("vnti,vntj->vnij", left[..., band], right)
-            yield rows, values.flatten(2), weights[band].reshape(1, -1)
+    for band in cost.slices(height, cost.items_per_chunk(block.columns * width, weights)):
+        yield torch.einsum("vnti,vntj->vnij", left[..., band], right).flatten(2), weights[band].reshape(1, -1)
 
 
 def _once_if_shared(vectors: Tensor) -> Tensor:
     """One sample for all, if they share their memory: a last layer gets the same unit vectors for each."""
     return vectors[:, :1] if vectors.stride(1) == 0 else vectors
-
-
-def _rotated(vectors: Tensor, basis: Tensor | None, like: Tensor) -> Tensor:
-    if basis is None:
-        return vectors.to(like)
-    return (vectors.to(like).flatten(0, -2) @ basis).view(vectors.shape)  # matmul would take a strided stack row by row

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator
-from backjac.blocks.base import Block
+from backjac.blocks.base import Block, mapped_shape
 from backjac.blocks.cancellation import cancellation
 from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
@@ -69,7 +69,7 @@ def _combine(alike: list[Block]) -> list[Block]:
     stacks = [block for block in alike if isinstance(block, StackedBlock)]
     if len({(stack.length, stack._first.shape) for stack in stacks}) == 1:
         slices = defaultdict(list)
-        for index, part in itertools.chain.from_iterable(stack.parts.items() for stack in stacks):
+        for index, part in itertools.chain.from_iterable(stack.slices.items() for stack in stacks):
             slices[index].append(part)
         return [StackedBlock({index: add_blocks(slices[index]) for index in slices}, stacks[0].length, first.shape)]
     return alike
@@ -117,6 +117,12 @@ class SumBlock(Block):
 
     def _fitting(self, elements: int) -> int:
         return self.parts[0]._fitting(elements)
+
+    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+        return SumBlock([part.mapped(left, right) for part in self.parts], mapped_shape(left, right, sizes))
+
+    def _operands_per_tile(self, extra: int) -> int:
+        return min(part._operands_per_tile(extra) for part in self.parts)
 
     def _compact(self) -> Block:
         return super()._compact() if self._formed else SumBlock([part.kept() for part in self.parts], self.shape)

@@ -78,3 +78,17 @@ def test_large_factors_are_never_multiplied_out(make, monkeypatch):
         vector = make.randn(1, *block.shape)
         assert_close(dots(block, vector), flat(values, 2) @ flat(vector, 1).T)
         assert projected(block, 16, 0).shape == (COLUMNS, SAMPLES, 16)
+
+
+@pytest.mark.parametrize("sides", ["left", "right", "left right"])
+def test_mapped_is_the_block_of_the_mapped_values(build, make, tiling, sides):
+    block, values = build(make)
+    values = values.reshape(COLUMNS, SAMPLES, block.shape[:1].numel(), -1)
+    left, right = (
+        make.randn(size, 3) if side in sides else None for side, size in zip(("left", "right"), values.shape[2:])
+    )
+    values = values if left is None else left.T @ values
+    values = values if right is None else values @ right
+    assert_close(block.mapped(left, right).dense(), values)
+    assert_close(block.mapped(left, right).squares(), values.square().sum((0, 1)))
+    assert_close(block.mapped(left, right).norms(), values.square().sum((2, 3)))
