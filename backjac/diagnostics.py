@@ -19,6 +19,7 @@ from backjac.engine import (
     batch_dim_of,
     compute,
     map_tensors,
+    nodes_by_layer,
     tabulate,
     tensors_in,
     without_listeners,
@@ -31,7 +32,7 @@ _MOST_READINGS = 16
 
 
 def explain(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Explanation:
-    """Print, and return, each parameter's rule, its path and the reason for it.
+    """Print, and return, each parameter's rule, its path and the reason for it, and each layer's class.
 
     The paths are "structured" (factors from a derivative class), "generic" (per-sample gradients through autograd's
     own nodes, at about the cost of a backward pass) and "last resort" (one operation runs once per sample).
@@ -41,12 +42,12 @@ def explain(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Explanation:
         x: A batch. A tuple or a dictionary is unpacked if that fits the model's signature. Further arguments go
             to the model.
     """
-    with _undisturbed(model) as run:
+    with _undisturbed(model) as run, nodes_by_layer(model) as makers:
         result = run(map_tensors(Tensor.clone, x), *args, **kwargs)
     tensors = [tensor for tensor in tensors_in((logits_in(result), result)) if tensor.grad_fn is not None]
     roots = [tensor for tensor in tensors if not tensor.dim()] or _covering(tensors)
     with torch.no_grad():
-        table = tabulate(_objective(roots).jacobian())
+        table = tabulate(_objective(roots).jacobian(), makers)
     print(table)
     return table
 

@@ -139,7 +139,10 @@ class ELUDerivatives(_CostlyDerivatives):
 
 @register(nn.SELU)
 class SELUDerivatives(ELUDerivatives):
-    """ELU's slope, with the self-normalising ``alpha`` and scale of Klambauer et al. (2017)."""
+    """ELU's slope, with the self-normalising ``alpha`` and scale of Klambauer et al. (2017).
+
+    In a pass, it is an ELU with these constants, which `ELUDerivatives` serves.
+    """
 
     alpha, scale = Argument[float](default=1.6732632423543772), Argument[float](default=1.0507009873554805)
 

@@ -18,7 +18,10 @@ _REMEDY = "Leave out output=, so that derivatives_of makes the call itself and k
 
 @register(nn.Dropout)
 class DropoutDerivatives(ElementwiseDerivatives):
-    """J = diag(mask) / (1 - p) in training, and I in evaluation."""
+    """J = diag(mask) / (1 - p) in training, and I in evaluation.
+
+    In a pass, dropout is a product with its mask, which the engine's `Product` serves, or on a GPU autograd's node.
+    """
 
     reads_input = False
 
@@ -89,7 +92,10 @@ class DropoutDerivatives(ElementwiseDerivatives):
 
 @register(nn.Dropout2d)
 class ChannelDropoutDerivatives(DropoutDerivatives):
-    """Dropout of whole channels."""
+    """Dropout of whole channels.
+
+    In a pass, it is a product with its mask, which the engine's `Product` serves.
+    """
 
     @property
     def _batched(self) -> bool:

@@ -103,7 +103,11 @@ class LayerNormDerivatives(_TrailingNormalization):
 
 @register(nn.RMSNorm)
 class RMSNormDerivatives(_TrailingNormalization):
-    """As LayerNorm, with no mean taken off."""
+    """As LayerNorm, with no mean taken off.
+
+    In a pass, it serves the fused kernel of a GPU. On a CPU the layer is a few plain operations, which the engine's
+    `Product` and `Sum` and autograd's own nodes serve.
+    """
 
     inverse_deviation = _row_statistic("result1")
 
@@ -228,7 +232,11 @@ class BatchNormDerivatives(_RunningNormalization):
 
 @register_1d_2d_3d(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 class InstanceNormDerivatives(_RunningNormalization, SpatialDerivatives):
-    """Mean and variance over space, or running statistics where the layer evaluates with those."""
+    """Mean and variance over space, or running statistics where the layer evaluates with those.
+
+    In a pass, it is a BatchNorm of one folded row. `BatchStatisticsDerivatives` serves that or, with running
+    statistics, `BatchNormDerivatives`.
+    """
 
     @property
     def _batched(self) -> bool:

@@ -93,6 +93,9 @@ class ReplicationPadDerivatives(_CopyingPad):
 
 @register(nn.CircularPad1d, nn.CircularPad2d, nn.CircularPad3d)
 class CircularPadDerivatives(_CopyingPad):
-    """J wraps around, and Jᵀ adds each margin to the opposite side."""
+    """J wraps around, and Jᵀ adds each margin to the opposite side.
+
+    In a pass, it is a series of copies into slices, which autograd's own nodes serve.
+    """
 
     mode = "circular"

@@ -10,7 +10,10 @@ from backjac.derivatives.registry import register
 
 @register(nn.Flatten, nn.Unflatten, nn.Identity)
 class ReshapeDerivatives(Derivatives):
-    """J = I. As with `torch.reshape`, a product may be a view of its stack."""
+    """J = I. As with `torch.reshape`, a product may be a view of its stack.
+
+    In a pass, these layers are views, which the engine's `Reshape` serves, since that also keeps a block factored.
+    """
 
     reads_input = False
 

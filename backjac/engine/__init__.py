@@ -16,7 +16,7 @@ from backjac.engine.backward.quantity import Quantity, Results, pure
 from backjac.engine.backward.readings import class_axes, divisors, rounding_inside, shares_of_means
 from backjac.engine.backward.run import Request, compute, without_autocast
 from backjac.engine.backward.seeds import ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
-from backjac.engine.explanation import Explanation, tabulate
+from backjac.engine.explanation import Explanation, nodes_by_layer, tabulate
 from backjac.engine.graph.linearization import Linearization, as_edges, columns_per_chunk, require_differentiable
 from backjac.engine.graph.steps import Graph
 from backjac.engine.hooks import attach, batch_dim_of, disable, extend, recorded_models, recording, unextend
@@ -78,6 +78,7 @@ __all__ = [
     "listeners",
     "map_tensors",
     "objective_of",
+    "nodes_by_layer",
     "per_sample",
     "probe",
     "pure",
