@@ -270,6 +270,18 @@ def test_a_fused_loss_is_refused_even_as_one_term(name, device):
         (HESSIANS | GGNS)[name](model, lambda z, y: fused(z, y) + z.square().sum(), x, y)
 
 
+def test_a_fused_loss_is_refused_where_the_model_returns_it_beside_an_output(device):
+    def rows(ctx, logits, y):
+        ctx.save_for_backward(logits.softmax(1) - F.one_hot(y, logits.shape[1]))
+        return F.cross_entropy(logits, y, reduction="none")
+
+    fused = function(rows, lambda ctx, g: by_saved(ctx, g[:, None]))
+    x, y = randn(device, 6, 3), torch.randint(4, (6,)).to(device)
+    model = backjac.extend(Net(lambda m, x: (fused(z := m.net(x), y), z[:, 0]), net=mlp(device)))
+    losses, value = model(x)
+    assert_refused(model, losses.sum() + value.square().sum(), UnsupportedError, "fused loss", ext.DiagGGNExact())
+
+
 def test_a_registered_layer_does_not_cover_a_hidden_slope(device):
     class Sine(nn.Module):
         def forward(self, x):

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backjac._torch import MEAN, Edge, Node, kind_of, option, saved
+from backjac._torch import MEAN, Edge, Node, is_custom, kind_of, option, saved
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.penalties import bypasses
-from backjac.engine.graph.linearization import Linearization
+from backjac.engine.graph.linearization import Linearization, require_differentiable
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.table import rule_of
@@ -81,6 +81,7 @@ class LossCurvature:
     def require_whole_ggn(self) -> None:
         """Raise if Jᵀ H J would leave out a parameter that the loss reads, or be zero whatever the outputs are."""
         _refuse_parameters_in_the_loss(self._objective, self.cut)
+        self._refuse_fused_losses_in_the_model()
         if not self.terms and self._is_piecewise_linear():
             raise UnsupportedError(
                 "The GGN would be zero, because the loss is linear in the model's outputs, at least between kinks. "
@@ -89,6 +90,17 @@ class LossCurvature:
                 'for the Hessian, as by curvature="hessian". If the model returns losses, return what they are '
                 "computed from, or pass that through backjac.per_sample."
             )
+
+    def _refuse_fused_losses_in_the_model(self) -> None:
+        """A custom Function whose results are returned and merely added up is a loss, and must show its curvature."""
+        for edge in self.cut:
+            fused = [source for source, _ in _linear_sources(edge, ()) if is_custom(source[0])]
+            for source in fused if fused and self._is_linear_in(edge, self.cut) else ():
+                inputs = [operand for operand in source[0].next_functions if operand[0] is not None]
+                require_differentiable(Graph([source], inputs, stop=inputs))
+
+    def _is_linear_in(self, edge: Edge, cut: Sequence[Edge]) -> bool:
+        return all(step.is_linear for step in Graph(self._objective.roots, [edge], cut).steps)
 
     def _is_piecewise_linear(self) -> bool:
         steps = self._reached(self.cut)[0].steps
@@ -103,9 +115,7 @@ class LossCurvature:
         objective, moved = self._objective, []
         for edge in cut:
             inputs, mark = _predictions_under(edge), objective.marks.get(edge)
-            follows = inputs and (
-                (mark and mark.normalized) or all(step.is_linear for step in Graph(objective.roots, [edge], cut).steps)
-            )
+            follows = inputs and ((mark and mark.normalized) or self._is_linear_in(edge, cut))
             moved += inputs if follows else [edge]
         return list(dict.fromkeys(moved))
 
