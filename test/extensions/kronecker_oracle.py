@@ -94,8 +94,11 @@ def product(inputs, gradients, inputs_first):
     return [torch.block_diag(*left), right.mean(0)]
 
 
-def kronecker_factors(model, output, columns):
-    """By name, the dense factors for the root ``columns``, [V, *output.shape], each of which touches one sample."""
+def kronecker_factors(model, output, columns, counted=None):
+    """By name, the dense factors for the root ``columns``, [V, *output.shape], each of which touches one sample.
+
+    ``counted``, [N], leaves out the other samples, in a model whose layers all have their samples first.
+    """
     parameters, uses = trainable(model), uses_of(output)
     nodes = list({use.node: None for each in uses.values() for use in each})
     inputs = [*parameters.values(), *(GradientEdge(node, 0) for node in nodes)]
@@ -105,6 +108,8 @@ def kronecker_factors(model, output, columns):
         ways = defaultdict(list)
         for use in uses[parameter]:
             x, g, inputs_first = sides(parameter, use, at_node[use.node])
+            if counted is not None and x is not None:
+                x, g = (side[:, :, counted.repeat_interleave(side.shape[2] // len(counted))] for side in (x, g))
             ways[kind(use.node) == "Convolution", inputs_first].append((x, g))
         if gradient is None:
             factors[name] = None

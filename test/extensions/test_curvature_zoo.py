@@ -90,9 +90,11 @@ def test_kronecker_factors(name, device):
     H = hessian(plain.loss(plain.model[-1](cut) if is_nll else cut, plain.y), cut)
     values, vectors = torch.linalg.eigh(torch.einsum("ninj->nij", H.view(samples, -1, samples, cut[0].numel())))
     roots = {"kflr": (vectors * values.clamp(min=0).sqrt()[:, None]).permute(2, 0, 1), "kfac": sampled.draw}
+    ignores = name.startswith("loss/ce") and not plain.y.is_floating_point()
+    counted = (plain.y != plain.loss.ignore_index).view(samples, -1).any(1) if ignores else None
     for attribute, root in roots.items():
         apart = torch.einsum("vni,nm->vmni", root.reshape(len(root), samples, -1), torch.eye(samples).to(root))
-        for key, expected in kronecker_factors(plain.model, output, apart.reshape(-1, *output.shape)).items():
+        for key, expected in kronecker_factors(plain.model, output, apart.reshape(-1, *output.shape), counted).items():
             factors = [each.diag() if each.dim() == 1 else each for each in getattr(found[key], attribute)]
             assert_same({key: factors}, {key: expected or [0 * each for each in factors]}, tolerance)
 
