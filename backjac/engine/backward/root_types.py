@@ -72,7 +72,10 @@ class TermRoot(Root):
         return {self._edge: self._hessian.sample(generator)[None]}
 
     def weighted_samples(self) -> Tensor:
-        return samples_with_entries([self._hessian.weights[None]], [self._block_owners])
+        weights, owners = self._hessian.weights, self._block_owners
+        if owners.ids is None and (weights.is_meta or weights.all()):  # as in most passes
+            return torch.ones(owners.samples, dtype=torch.bool, device="cpu")
+        return samples_with_entries([weights[None]], [owners])
 
 
 def _block_owners(owners: SampleIndex, layout: Layout, axis: int | None) -> SampleIndex:
