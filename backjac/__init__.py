@@ -5,7 +5,7 @@ from backjac._memory import set_memory_limit
 from backjac.attribution import influence, self_influence
 from backjac.derivatives import check_derivatives, derivatives_of, register
 from backjac.diagnostics import explain, verify
-from backjac.engine import disable, extend, per_sample, unextend
+from backjac.engine import disable, extend, penalty, per_sample, unextend
 from backjac.extensions.extraction import extract
 from backjac.jacobians import (
     batch_hessian,
@@ -50,6 +50,7 @@ __all__ = [
     "param_jacobian",
     "operators",
     "optim",
+    "penalty",
     "per_sample",
     "register",
     "register_loss",

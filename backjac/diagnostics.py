@@ -127,8 +127,8 @@ def _objective(roots: list[Tensor]) -> Objective:
 @without_listeners()
 def _loop_over_samples(objective: Objective) -> Results:
     """``[N, *p.shape]``: backpropagate the loss's gradient from one sample's outputs at a time."""
-    outputs = [torch.autograd.graph.GradientEdge(*edge) for edge in objective.outputs]
-    seeds = [stack[0] for stack in objective.gradients(list(objective.outputs)) if stack is not None]
+    outputs = [torch.autograd.graph.GradientEdge(*edge) for edge in objective.owners]
+    seeds = [stack[0] for stack in objective.gradients(list(objective.owners)) if stack is not None]
     owners = [each.each(seed.shape, seed.device) for each, seed in zip(objective.owners.values(), seeds, strict=True)]
     parameters = list(objective.parameters.values())
     rows = []
@@ -173,7 +173,7 @@ def _sample_axes(tensor: Tensor, samples: int, is_alone: bool) -> list[int | Non
 
 
 def _first_agrees(before: Tensor, after: Tensor, objective: Objective) -> bool:
-    owners = objective.outputs.get((before.grad_fn, before.output_nr))
+    owners = objective.owners.get((before.grad_fn, before.output_nr))
     if owners is None or owners.ids is not None or before.shape != after.shape or not before.numel():
         return True
     first, tolerance = owners.each(before.shape, before.device) == 0, torch.finfo(after.dtype).eps ** 0.5

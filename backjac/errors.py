@@ -22,7 +22,7 @@ class SubsamplingError(BackjacError, IndexError, ValueError):
 
 
 class UnattributableError(BackjacError):
-    """A term of the loss depends on the data, but reaches a parameter past the model's outputs."""
+    """A term of the loss reaches a parameter past the model's outputs, and its samples or its curvature are unknown."""
 
 
 class UnsupportedError(BackjacError, NotImplementedError):
@@ -55,10 +55,6 @@ class MemoryLimitError(BackjacError, MemoryError):
 
 class SlowPathWarning(UserWarning):
     """A parameter is handled one sample at a time: right, but slow."""
-
-
-class AmbiguityWarning(UserWarning):
-    """The result follows the definitions, but the samples or the loss may not be those that were meant."""
 
 
 class ConvergenceWarning(UserWarning):

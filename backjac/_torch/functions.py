@@ -125,6 +125,8 @@ class _AnyZeros(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in ("view_as", "reshape_as") and isinstance(args[0], cls):
+            func, name = Tensor.expand_as, "expand_as"
         if name.strip("_") not in _FOR_EVERY_SHAPE:
             raise _ShapeNeeded
         with _without_subclasses():

@@ -104,6 +104,17 @@ def run_hook_last(module: nn.Module, handle: Any) -> None:
     module._forward_hooks.move_to_end(handle.id)  # type: ignore[attr-defined]
 
 
+def give_keywords(handle: Any) -> None:
+    """Let a hook that runs before the forward pass get the keyword arguments too. Any other is left as it is."""
+    if len(handle.extra_dict_ref) == 1:
+        handle.extra_dict_ref[0]()[handle.id] = True
+
+
+def is_data_parallel(module: nn.Module) -> bool:
+    """Whether this is an `nn.DataParallel` on several devices, or one of its replicas."""
+    return vars(module).get("_is_replica") or (isinstance(module, nn.DataParallel) and len(module.device_ids) > 1)
+
+
 def is_loss_module(module: nn.Module) -> bool:
     return isinstance(module, _Loss)
 

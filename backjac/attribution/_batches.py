@@ -89,7 +89,7 @@ class Losses(Loss):
         """Once for a random model, and for a coupled loss on each batch that is the largest so far."""
         if not self._largest_checked:
             self.check_deterministic(forward)
-        if forward.objective.samples > self._largest_checked and forward.objective.couples_samples:
+        if forward.objective.samples > self._largest_checked and forward.objective.terms.are_coupled:
             raise CoupledSamplesError(
                 "The loss compares the samples of a batch with each other, as a contrastive loss does, so none has a "
                 "loss of its own. If groups of rows are your samples, state them with backjac.per_sample."

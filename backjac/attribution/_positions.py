@@ -22,8 +22,10 @@ def dots_by_position(objective: Objective, vectors: Mapping[Tensor, Tensor]) -> 
     It takes one forward-mode sweep for each vector, and so covers every parameter, however the model uses it.
     """
     objective.check()
+    objective.require_outputs()
+    objective.require_samples()
     objective.jacobian()  # refuses coupled samples
-    edges, stacks = list(objective.outputs), list(vectors.values())
+    edges, stacks = list(objective.owners), list(vectors.values())
     gradients, model = objective.gradients(edges), Linearization(edges, list(vectors), plain=True)
     chunks = []
     for columns in slices(len(stacks[0]), columns_per_chunk(model.graph)):

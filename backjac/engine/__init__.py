@@ -11,16 +11,17 @@ from backjac.engine.backward.hook_order import in_backward_order
 from backjac.engine.backward.likelihood import Likelihood
 from backjac.engine.backward.listeners import Listener, Observer, listeners, objective_of, without_listeners
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.outputs import batch_among, stated_marks
+from backjac.engine.backward.outputs import stated_marks
 from backjac.engine.backward.quantity import Quantity, Results, pure
 from backjac.engine.backward.readings import class_axes, divisors, rounding_inside, shares_of_means
 from backjac.engine.backward.run import Request, compute, without_autocast
 from backjac.engine.backward.seeds import ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
 from backjac.engine.explanation import Explanation, nodes_by_layer, tabulate
+from backjac.engine.following import applied_by_rows
 from backjac.engine.graph.linearization import Linearization, as_edges, columns_per_chunk, require_differentiable
 from backjac.engine.graph.steps import Graph
 from backjac.engine.hooks import attach, batch_dim_of, disable, extend, recorded_models, recording, unextend
-from backjac.engine.marks import per_sample
+from backjac.engine.marks import penalty, per_sample
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size, complex_dtype
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.routes import Split
@@ -62,7 +63,7 @@ __all__ = [
     "Split",
     "as_edges",
     "attach",
-    "batch_among",
+    "applied_by_rows",
     "batch_dim_of",
     "batch_size",
     "class_axes",
@@ -79,6 +80,7 @@ __all__ = [
     "map_tensors",
     "objective_of",
     "nodes_by_layer",
+    "penalty",
     "per_sample",
     "probe",
     "pure",

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import math
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -23,9 +25,10 @@ from backjac import _torch
 from backjac._torch import runtime
 from backjac._torch.compiler import Eager
 from backjac._trees import tensors_in
+from backjac.engine.calls import Running, Stack, apart, current, follow, is_fused
 from backjac.engine.graph.registered_calls import has_own_rule, record_registered_call
 from backjac.engine.graph.trace import MODULE_LABEL
-from backjac.engine.marks import INNER, LOSS, Call, Loss, forget_interrupted_calls, is_recording, mark_outputs, state
+from backjac.engine.marks import INNER, LOSS, Call, Loss, is_recording, mark_outputs, state
 from backjac.losses.registry import HESSIANS
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -36,30 +39,34 @@ _ATTRIBUTE = "_backjac_recorder"
 class Recorder:
     """The hooks on one module, shared by `extend` and by all who watch the module for a while.
 
-    A layer inside the model calls no other, so it needs no hook before its forward pass. That halves the cost.
+    Attributes:
+        stated_axis: The ``batch_dim`` that the user gave.
+        depth: How many modules lie above it.
+        quiet: For each kind of call that was watched, whether it touched no data. See `Stack`.
+        rank: Its place among all modules, by the time that each first returned.
     """
 
-    watchers = 0  # a copy has none
+    watchers = rank = 0  # a copy has no watchers
     is_root = False
     _module: Callable[[], nn.Module | None] | None = None  # a model stored in format 1 learns it in its first call
 
-    def __init__(self, module: nn.Module, name: str, batch_dim: int) -> None:
+    def __init__(self, module: nn.Module, name: str, batch_dim: int | None) -> None:
         self.handles: list[RemovableHandle] = []
         self.install(module, name, batch_dim)
 
-    def install(self, module: nn.Module, name: str, batch_dim: int) -> None:
+    def install(self, module: nn.Module, name: str, batch_dim: int | None) -> None:
         self.uninstall()
         kind = type(module).__name__
         self.label = f"module '{name}' ({kind})" if name else f"the model ({kind})"
-        self.batch_dim = batch_dim
+        self.stated_axis, self.depth, self.quiet = batch_dim, _depth_of(self.label), dict[Hashable, bool]()
         self.belong_to(module, not name)
-        if name and next(module.children(), None) is None and not runtime.is_loss_module(module):
-            self.handles = [module.register_forward_hook(self.after_layer, with_kwargs=True)]
-        else:
-            self.handles = [
-                module.register_forward_pre_hook(self.before, prepend=True),
-                module.register_forward_hook(self.after, with_kwargs=True, always_call=True),
-            ]
+        self._hook(module)
+
+    def _hook(self, module: nn.Module) -> None:
+        self.handles = [
+            module.register_forward_pre_hook(self.before, prepend=True, with_kwargs=True),
+            module.register_forward_hook(self.after, with_kwargs=True, always_call=True),
+        ]
         if has_own_rule(module):  # first, since the rule does not describe what the user's hooks do to the output
             self.handles.append(module.register_forward_hook(self.span, with_kwargs=True, prepend=True))
 
@@ -82,67 +89,108 @@ class Recorder:
             self.uninstall()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "watchers": 0, "_module": self._module and self._module()}
+        return {**vars(self), "watchers": 0, "quiet": {}, "_module": self._module and self._module()}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(stored, _module=None)
+        if "batch_dim" in stored:  # formats 1 and 2, in which 0 was the default and the first hook got no keywords
+            self.stated_axis, self.depth, self.quiet = vars(self).pop("batch_dim") or None, _depth_of(self.label), {}
+            runtime.give_keywords(self.handles[0])
         if stored.get("_module") is not None:
             self.belong_to(stored["_module"], self.is_root)
 
-    def before(self, module: nn.Module, args: Any) -> None:
-        if is_compiling():
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if is_compiling() or (stack := current.stack).quiet_depth < self.depth:
             return
-        calls, reference = state.calls, self._reference(module)
-        parent: Call | None
-        if calls and not self.is_root:
-            parent, frame = calls[-1]
-        elif is_recording():
-            frame = sys._getframe(1)
-            forget_interrupted_calls()
-            parent = calls[-1][0] if calls else None
-            runtime.run_hook_last(module, self.handles[1])
-        else:
-            return
-        calls.append((Call(reference, parent, self.batch_dim, True), frame))
+        stack.forget_interrupted()
+        if stack.running:
+            self._enter(stack, module, args, kwargs, sys._getframe(1))
+        elif is_recording() and (state.keeps_outputs or not _torch.in_backward()):  # an operator's backward runs it
+            self._enter_outermost(stack, module, args, kwargs, sys._getframe(1))
 
     def after(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        if is_compiling():
+        if is_compiling() or (stack := current.stack).quiet_depth < self.depth:
             return
-        calls = state.calls
-        if not calls or calls[-1][0].module() is not module:
+        if not stack.running or stack.running[-1].module is not module or not (follower := stack.follower):
             return
-        call = calls.pop()[0]
-        call.is_running = False
-        if not calls or runtime.is_loss_module(module) or not self._mark_inner(call.parent, result):
-            self._record(call, module, args, kwargs, result)
+        running = stack.running.pop()
+        self.rank, stack.quiet_depth = self.rank or next(_ranks), running.quiet_depth
+        if result is not None and is_fused(module, args, kwargs):
+            follower.keep_rows(args[0] if args else kwargs["src"], result)
+        if not stack.running:
+            stack.forget_interrupted()
+            follower.finish(result)
+            self._record(running.call, module, args, kwargs, result)
+            return
+        follower.pop()
+        if runtime.is_loss_module(module) or not self._mark_inner(running.call.parent, result):
+            self._record(running.call, module, args, kwargs, result)
+            follower.steps += running.call.returns_loss  # its callers may be cut open, and so are not quiet
+        if running.kind and result is not None:
+            self.quiet.setdefault(running.kind, follower.steps == running.steps)
+        follower.where = running.where
+        if running.was_watched:
+            follower.push()
 
     def after_layer(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        if is_compiling():
-            return
-        calls = state.calls
-        if not self._mark_inner(calls[-1][0], result) if calls else is_recording():
-            call = Call(self._reference(module), calls[-1][0] if calls else None, self.batch_dim)
-            self._record(call, module, args, kwargs, result)
+        """The only hook of a layer in format 2. It gets today's hooks, and this one call counts as it did then."""
+        if not is_compiling():
+            for handle in self.handles:
+                handle.remove()
+            self._hook(module)
+            self.before(module, args, kwargs)
+            if len(running := current.stack.running) == 1 and running[0].module is module:
+                running[0].call.batch_dim = self.stated_axis or 0
+            self.after(module, args, kwargs, result)
 
     def span(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
         """The hook of a layer that the user registered."""
         if is_compiling() or not is_recording():
             return result
-        return record_registered_call(module, args, kwargs, result)
+        recorded = record_registered_call(module, args, kwargs, result)
+        if recorded is not result and (follower := current.stack.follower):
+            follower.keep_rows(tensors_in((args, kwargs))[0], recorded)
+        return recorded
+
+    def _enter_outermost(self, stack: Stack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
+        call = Call(self._reference(module), None, self.stated_axis)
+        call.is_split = runtime.is_data_parallel(module)
+        runtime.run_hook_last(module, self.handles[1])
+        stack.follower = follow(call, module, args, kwargs, self.label)
+        stack.running.append(Running(call, module, frame, None, 0, self.label, math.inf, False))
+        if not (runtime.is_loss_module(module) or is_fused(module, args, kwargs)):
+            stack.follower.push()
+
+    def _enter(self, stack: Stack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
+        follower, kind = stack.follower, None
+        assert follower
+        was_watched, quiet_depth = follower.pop(), stack.quiet_depth
+        if was_watched and torch.is_grad_enabled() and not state.keeps_outputs:
+            kind = module.training, *(bool(follower.flow_of(each)) for each in tensors_in((args, kwargs)))
+        if is_quiet := self.quiet.get(kind, False):
+            stack.quiet_depth = self.depth
+        call = Call(self._reference(module), stack.running[-1].call, self.stated_axis)
+        kind = None if is_quiet else kind
+        stack.running.append(
+            Running(call, module, frame, kind, follower.steps, follower.where, quiet_depth, was_watched)
+        )
+        follower.where = self.label
+        if was_watched and not (is_quiet or is_fused(module, args, kwargs)):
+            follower.push()
 
     def _reference(self, module: nn.Module) -> Callable[[], nn.Module | None]:
-        # The replicas of DataParallel, and shallow copies, share their hooks with the original.
         if self._module is None:
             return self.belong_to(module, self.label.startswith("the model"))
-        return self._module if self._module() is module else weakref.ref(module)
+        # A shallow copy shares its hooks with the original. So does a replica, which is gone before the backward pass.
+        return self._module if self._module() is module or runtime.is_data_parallel(module) else weakref.ref(module)
 
     def _mark_inner(self, parent: Call | None, result: Any) -> bool:
         """Leave the light mark on a tensor, or a plain tuple of them. False if ``result`` needs a closer look."""
-        for tensor in result if type(result) is tuple else (result,):  # most calls end here, so this is kept short
+        for tensor in result if type(result) is tuple else (result,):
             if type(tensor) is Tensor and tensor.ndim:
                 if (node := tensor.grad_fn) is not None:
                     metadata: Any = node.metadata
-                    metadata.setdefault(INNER, []).append((self._module, parent, self.batch_dim))
+                    metadata.setdefault(INNER, []).append((self._module, parent, self.stated_axis))
                     metadata.setdefault(MODULE_LABEL, self.label)
             elif tensor is not None:
                 return False
@@ -152,11 +200,6 @@ class Recorder:
         tensors = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
         if not tensors:
             return
-        if call.parent is None:
-            given = tensors_in((args, kwargs))
-            call.thread, call.inputs = threading.get_ident(), [weakref.ref(tensor) for tensor in given]
-            call.lengths = [len(tensor) for tensor in given if tensor.dim() and not tensor.is_nested]
-            call.continues = any(tensor.grad_fn is not None for tensor in given)
         call.returns_loss = any(not tensor.dim() for tensor in tensors)
         if any(tensor.dim() for tensor in tensors) and not runtime.is_loss_module(module):
             mark_outputs(call, result, (MODULE_LABEL, self.label))
@@ -168,6 +211,18 @@ class Recorder:
 
 
 _roots: weakref.WeakKeyDictionary[Recorder, None] = weakref.WeakKeyDictionary()
+
+
+def _depth_of(label: str) -> int:
+    return label.count(".") + label.startswith("module")
+
+
+def rank_of(module: nn.Module) -> int:
+    """`Recorder.rank`, or 0 for a module that has not run."""
+    return max((recorder.rank for recorder in _recorders(module)), default=0)
+
+
+_ranks = itertools.count(1)
 
 
 def recorded_models() -> list[nn.Module]:
@@ -187,19 +242,19 @@ def _mark_loss(results: list[Tensor], call: Call, module: nn.Module, args: Any, 
         node.metadata[LOSS] = Loss(call, inputs, hessian)
 
 
-def extend(module: Module, debug: bool = False, use_converter: bool = False, *, batch_dim: int = 0) -> Module:
+def extend(module: Module, debug: bool = False, use_converter: bool = False, *, batch_dim: int | None = None) -> Module:
     """Make a model or a loss known to `extract`. It stays the same object, and behaves as before.
 
-    What the model returns counts as if it had gone through `per_sample`.
+    A sample is a row of the model's input, and is followed from there to the loss.
 
     Args:
         module: Extended in place, with all its submodules.
         debug: Accepted for BackPACK's sake; see `explain`.
         use_converter: Accepted for BackPACK's sake. No model needs converting.
-        batch_dim: The axis of the module's outputs that counts the samples.
+        batch_dim: States that the samples are the indices on this axis of the module's outputs.
     """
     _require_module(module, "extend")
-    if not isinstance(batch_dim, int):
+    if not isinstance(batch_dim, int | None):
         raise TypeError(f"batch_dim must be the number of an axis, but got {batch_dim!r}.")
     unextend(module)
     for name, part in _hookable(module):
@@ -231,17 +286,12 @@ def _recorders(module: nn.Module) -> list[Recorder]:
 def batch_dim_of(module: nn.Module | None) -> int:
     """The axis of the samples that the module was extended with; 0 if it was not."""
     recorder: Recorder | None = getattr(module, _ATTRIBUTE, None)
-    return recorder.batch_dim if recorder else 0
+    return (recorder and recorder.stated_axis) or 0
 
 
-@contextlib.contextmanager
-def disable() -> Iterator[None]:
+def disable() -> contextlib.AbstractContextManager[None]:
     """Forward passes that this thread makes in the block are not recorded, as if no model were extended."""
-    previous, state.disabled, state.calls = (state.disabled, state.calls), True, []
-    try:
-        yield
-    finally:
-        state.disabled, state.calls = previous
+    return apart(disabled=True)
 
 
 def attach(*modules: Any) -> list[Recorder]:
@@ -250,7 +300,7 @@ def attach(*modules: Any) -> list[Recorder]:
     parts = {part: name for owner in owners if isinstance(owner, nn.Module) for name, part in _hookable(owner)}
     recorders = []
     for part, name in parts.items():
-        recorder = next(iter(_recorders(part)), None) or Recorder(part, name, 0)
+        recorder = next(iter(_recorders(part)), None) or Recorder(part, name, None)
         recorder.belong_to(part, recorder.is_root or not name)
         recorder.watchers += 1
         recorders.append(recorder)
@@ -260,13 +310,11 @@ def attach(*modules: Any) -> list[Recorder]:
 @contextlib.contextmanager
 def recording(*modules: Any) -> Iterator[None]:
     """Forward passes of these modules in the block are recorded, with grad mode on. Other callables are ignored."""
-    recorders, previous = attach(*modules), (state.disabled, state.keeps_outputs, state.calls)
-    state.disabled, state.keeps_outputs, state.calls = False, True, []
+    recorders = attach(*modules)
     try:
-        with torch.enable_grad(), Eager():
+        with apart(disabled=False, keeps_outputs=True), torch.enable_grad(), Eager():
             yield
     finally:
-        state.disabled, state.keeps_outputs, state.calls = previous
         for recorder in recorders:
             recorder.remove()
 

@@ -7,11 +7,9 @@ nothing here may hold a node, or a tensor that has one: no garbage collector see
 from __future__ import annotations
 
 import math
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,12 +20,13 @@ from torch.nn.utils.rnn import PackedSequence
 from backjac import _torch
 from backjac._torch import Edge, Node, runtime
 from backjac._trees import Template, broadcast_parts, instances_in, template_of, tensors_in
+from backjac.engine.samples.flows import Source
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.losses import LossHessian
 
 # Keys in ``node.metadata``. What a module inside a model returns seldom counts, so under INNER it gets only the
 # arguments of a `Call`. Read them with `marks_on`.
-OUTPUTS, INNER, LOSS = "backjac.outputs", "backjac.inner", "backjac.loss"
+OUTPUTS, INNER, LOSS, PENALTY = "backjac.outputs", "backjac.inner", "backjac.loss", "backjac.penalty"
 
 # So much of each thread's latest outputs is kept, in case a likelihood is applied to them.
 _KEPT_BYTES, _KEPT_CALLS = 16 << 20, 256
@@ -43,43 +42,46 @@ class Returned(NamedTuple):
     has_distribution: bool
 
 
+class Argument(NamedTuple):
+    """A tensor that an outermost call was given.
+
+    Attributes:
+        piece: If it is some of the rows of a larger tensor, that one's `id` and its own offset.
+    """
+
+    source: Source
+    tensor: weakref.ref[Tensor]
+    piece: tuple[int, int] | None
+
+
 class Call:
     """One call of an extended module or, with no module, of `per_sample`.
 
     Attributes:
+        batch_dim: The axis of its outputs that was stated to count the samples, if one was.
         is_loss: It returned only a loss, computed from what it was given.
         wraps_model: It returned only a loss, and the model is among the modules that it called.
         returns_loss: It returned a scalar, with or without outputs.
-        inputs, lengths: The tensors that it was called with, and their sizes on axis 0. Only for an outermost call.
-        continues: Whether one of those was computed in the graph.
+        is_split: Whether `nn.DataParallel` has split its batch.
+        arguments: Those that may hold the batch. Only for an outermost call.
+        continues: Whether one of its arguments was computed in the graph.
         returned: None unless the call is outermost, and its outputs are wanted, or small and recent.
     """
 
-    is_loss = wraps_model = returns_loss = continues = False
+    is_loss = wraps_model = returns_loss = is_split = continues = False
     thread = 0
-    inputs: Sequence[weakref.ref[Tensor]] = ()
-    lengths: Sequence[int] = ()
+    arguments: Sequence[Argument] = ()
     returned: Returned | None = None
 
-    def __init__(
-        self, module: Callable[[], nn.Module | None], parent: Call | None, batch_dim: int, is_running: bool = False
-    ) -> None:
-        self.module, self.parent, self.batch_dim, self.is_running = module, parent, batch_dim, is_running
-
-    @property
-    def caller(self) -> Call | None:
-        """The parent, unless that was cut short by a KeyboardInterrupt and only seemed to be running."""
-        if self.parent is None or not self.parent.is_running:
-            return self.parent
-        forget_interrupted_calls()
-        return self.parent if any(call is self.parent for call, _ in state.calls) else None
+    def __init__(self, module: Callable[[], nn.Module | None], parent: Call | None, batch_dim: int | None) -> None:
+        self.module, self.parent, self.batch_dim = module, parent, batch_dim
 
     def is_outermost(self, through_losses: bool = False) -> bool:
         """With ``through_losses``, callers that return a loss do not count even if they return outputs too."""
-        caller = self.caller
-        if caller is None:
+        parent = self.parent
+        if parent is None:
             return True
-        return (caller.wraps_model or (through_losses and caller.returns_loss)) and caller.is_outermost(through_losses)
+        return (parent.wraps_model or (through_losses and parent.returns_loss)) and parent.is_outermost(through_losses)
 
     @property
     def is_inside_loss(self) -> bool:
@@ -87,7 +89,7 @@ class Call:
 
     @property
     def top(self) -> Call:
-        return self if (caller := self.caller) is None else caller.top
+        return self if self.parent is None else self.parent.top
 
 
 class Statement(Call):
@@ -112,7 +114,7 @@ class Output(NamedTuple):
 
     Attributes:
         position: Among the tensors that the call returned. None for the base of one that is a view.
-        owners: Its samples. None for the indices on the call's ``batch_dim``; a reason if it has no samples.
+        owners: Its samples. None if they are followed, or are on the call's ``batch_dim``. Else why it has none.
         normalized: Whether it holds the logits of a Categorical, from which that has subtracted their logsumexp.
     """
 
@@ -143,7 +145,6 @@ class Loss(NamedTuple):
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.calls: list[tuple[Call, FrameType]] = []  # the outermost first, each with the frame of its model
         self.disabled = self.keeps_outputs = False
         self.kept: weakref.WeakKeyDictionary[Call, int] = weakref.WeakKeyDictionary()  # their bytes, the oldest first
 
@@ -160,17 +161,6 @@ def keep_outputs_for(user: Any) -> None:
 
 def is_recording() -> bool:
     return torch.is_grad_enabled() and not state.disabled and not runtime.is_transformed()
-
-
-def forget_interrupted_calls() -> None:
-    """No hook runs after a KeyboardInterrupt, so a call is running only if its frame is still on the stack."""
-    while state.calls:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame is not state.calls[-1][1]:
-            frame = frame.f_back
-        if frame is not None:
-            return
-        state.calls.pop()
 
 
 def per_sample(tensor: Tensor, ids: Tensor | Sequence[int] | None = None) -> Tensor:
@@ -206,6 +196,25 @@ def per_sample(tensor: Tensor, ids: Tensor | Sequence[int] | None = None) -> Ten
     return view
 
 
+def penalty(term: Tensor) -> Tensor:
+    """State that ``term`` belongs to no sample. It reaches ``.grad``, and is left out of all per-sample results.
+
+    A term that reads only parameters needs no mark. One that also reads a tensor without a gradient does, such as
+    ``(fisher * (p - anchor) ** 2).sum()``, since that tensor could be data.
+
+    Returns:
+        ``term`` itself or, for a parameter, a view of it. Add it to the loss.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(penalty)(term)  # type: ignore[no-any-return]
+    if not isinstance(term, Tensor):
+        raise TypeError(f"penalty takes one tensor, but got a {type(term).__name__}. Add up the terms first.")
+    if term.requires_grad and is_recording():
+        term = term if term.grad_fn is not None else term.view_as(term)  # the node of a leaf outlives the graph
+        _torch.edge_of(term)[0].metadata[PENALTY] = True
+    return term
+
+
 def _stated_rows(tensor: Tensor, ids: Tensor | Sequence[int]) -> SampleIndex:
     try:
         index = torch.as_tensor(ids)
@@ -233,7 +242,7 @@ def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
     normalized: set[int] = set()
     for structure in structures:
         if isinstance(structure, PackedSequence):
-            owners[id(structure.data)] = _packed_rows(structure)
+            owners[id(structure.data)] = packed_rows(structure)
             continue
         if outermost:
             broadcast_parts(structure)
@@ -252,7 +261,7 @@ def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
         _keep(call, result, tensors, any(isinstance(each, Distribution) for each in structures))
 
 
-def _packed_rows(packed: PackedSequence) -> SampleIndex:
+def packed_rows(packed: PackedSequence) -> SampleIndex:
     """Its rows go through time, and at each time through the sequences that are still running, the longest first."""
     sizes, data = packed.batch_sizes, packed.data
     ranks = (torch.arange(int(sizes[0]), device="cpu") < sizes[:, None]).nonzero()[:, 1].to(data.device)
@@ -272,10 +281,13 @@ def _mark(tensor: Tensor, mark: Output, with_sources: bool = True) -> None:
     # An in-place operation on a view drops the view's node from the graph, but keeps that of its base.
     base = _torch.base_of(tensor)
     if base is not None and base.grad_fn is not None:
-        owners = _rows_of_base(tensor, base, mark)
-        if owners or is_stated:
+        is_followed = mark.owners is None and mark.call.batch_dim is None
+        owners = None if is_followed else _rows_of_base(tensor, base, mark)
+        if owners or is_followed:
+            _add(_torch.edge_of(base), mark._replace(position=None, owners=owners))
+        elif is_stated:
             reason = "A view of a larger tensor was changed in place after per_sample (change a clone)"
-            _add(_torch.edge_of(base), mark._replace(position=None, owners=owners or reason))
+            _add(_torch.edge_of(base), mark._replace(position=None, owners=reason))
 
 
 def _add(edge: tuple[Node, int], mark: Output) -> None:
@@ -285,7 +297,7 @@ def _add(edge: tuple[Node, int], mark: Output) -> None:
 
 
 def _rows_of_base(view: Tensor, base: Tensor, mark: Output) -> SampleIndex | None:
-    axis = mark.call.batch_dim if mark.owners is None else 0
+    axis = (mark.owners is None and mark.call.batch_dim) or 0
     if isinstance(mark.owners, str) or not -view.dim() <= axis < view.dim() or not base.is_contiguous():
         return None
     rows, stride = view.shape[axis], view.stride(axis)

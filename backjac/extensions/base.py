@@ -132,7 +132,7 @@ class Summed(Pooled):
 class PerSample(Extension):
     """One value for each sample, on axis 0."""
 
-    _counts_samples = _concatenates = True
+    separates_samples = _counts_samples = _concatenates = True
 
     def merge(self, old: Result, new: Result) -> Result:
         # The earlier rows are rounded already. Widening them all again is worth it only to check the range.
@@ -169,6 +169,7 @@ class Subsampled(Extension):
             raise TypeError(f"subsampling must be a list of indices or a mask of booleans, but got {subsampling!r}.")
         if not self.subsampling:
             raise SubsamplingError("subsampling is empty: it selects no sample. Pass None for all samples.")
+        self.separates_samples = True
         self.moments = Moment.NONE  # they would be those of all samples
 
     def get_subsampling(self) -> list[int] | None:

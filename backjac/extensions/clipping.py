@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,27 +11,28 @@ from torch import Tensor
 
 from backjac import _torch
 from backjac.blocks import Block, Moment
-from backjac.engine import Objective, Quantity, Results, compute, without_autocast
-from backjac.engine.backward.quantity import pure
-from backjac.errors import AmbiguityWarning, UnsupportedError
+from backjac.engine import Objective, Quantity, Results, applied_by_rows, compute, pure, without_autocast
+from backjac.errors import CoupledSamplesError, UnsupportedError
 from backjac.extensions.base import Summed
 from backjac.extensions.precision import read_all
 
 PerParameter = dict[Tensor, Tensor]  #: ``[N]`` for each parameter
 
+_ROUNDING = 1e-5  #: of a norm times its weight, which are in at least float32
+
 
 class ClippedGradSum(Summed):
     """``clipped_grad_sum``, ``[*p.shape]``: Σ_n g_n min(1, max_norm / ‖g_n‖), with norms over all parameters.
 
-    g_n includes whatever the loss divides by, so DP-SGD uses a loss with ``reduction="sum"``. A mean draws a warning,
-    and so does a loss in which one sample changes the gradient of another. An empty batch gives zeros.
+    Adding or removing one sample moves it by at most ``max_norm``. So it needs a loss with ``reduction="sum"``, and
+    refuses one in which a sample changes the gradient of another, as under a mean. An empty batch gives zeros.
 
     Args:
         max_norm: The bound on each sample's norm. With ``groups``, one for all of them or a list with one for each.
         groups: Lists of parameters, each clipped by its own norm. Every trainable parameter must be in exactly one.
             A sample's whole gradient is then bounded by the root of the sum of the squared bounds.
         factor: Maps the norms ``[N]`` to the samples' weights ``[N]``, in place of ``min(1, max_norm / norm)``. It is
-            called once for each group. A weighted norm above ``max_norm`` draws a warning.
+            called once for each group. Each weight must depend on its own norm alone, and keep the bound.
     """
 
     attribute = "clipped_grad_sum"
@@ -60,22 +60,7 @@ class ClippedGradSum(Summed):
                     f"Parameter '{name}' is trainable but in none of the groups, so nothing would bound its gradient. "
                     "Add it to a group, or freeze it."
                 )
-        if objective.averages:
-            warnings.warn(
-                "ClippedGradSum under a mean over samples or tokens: each gradient is divided by their number before "
-                "it is compared with max_norm, so one sample changes all the others. For DP-SGD, use a loss with "
-                'reduction="sum", and divide the clipped sum afterwards.',
-                AmbiguityWarning,
-                stacklevel=2,
-            )
-        if objective.couples_samples:
-            warnings.warn(
-                "ClippedGradSum under a loss that couples the samples, as a contrastive one does: one sample changes "
-                "the gradients of the others, so max_norm does not bound its effect on the sum. For DP-SGD, use a "
-                "sum of the samples' own losses, or make rows that meet one sample with backjac.per_sample.",
-                AmbiguityWarning,
-                stacklevel=2,
-            )
+        objective.require_own_losses()
 
     @pure
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Block:
@@ -108,14 +93,12 @@ class ClippedGradSum(Summed):
                 weight = (squared / bound**2).clamp(min=1).rsqrt()
             else:
                 weight, norms = _custom_weights(self.factor, squared)
-                excesses += [] if weight.is_meta else [(weight.abs() * norms > 1.001 * bound).any()]
+                excesses += [] if weight.is_meta else [(weight.abs() * norms > (1 + _ROUNDING) * bound).any()]
             weights.update({p: weight if p.device == weight.device else weight.to(p.device) for p in group})
         if excesses and any(read_all(excesses)):
-            warnings.warn(
-                "factor leaves a sample with a norm above max_norm, so noise that is scaled to max_norm does not hide "
-                "it. Scale the factor, or pass the bound that it keeps as max_norm.",
-                AmbiguityWarning,
-                stacklevel=2,
+            raise ValueError(
+                "factor leaves a sample with a norm above max_norm, so noise that is scaled to max_norm would not hide "
+                "it. Scale the factor, or pass the bound that it keeps as max_norm."
             )
         return weights
 
@@ -175,10 +158,15 @@ def _custom_weights(factor: Callable[[Tensor], Tensor], squared: Tensor) -> tupl
     """The weights, and the norms. A sample without a gradient gets no weight, whatever 1 / 0 would be."""
     is_zero = squared == 0
     norms = squared.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)  # so that its own gradient is finite
-    weights = factor(norms.clone())
+    weights, mixer = applied_by_rows(factor, norms.clone())
     if not isinstance(weights, Tensor) or weights.shape != norms.shape:
         got = f"shape {list(weights.shape)}" if isinstance(weights, Tensor) else repr(weights)
         raise ValueError(f"factor must return one weight for each of the {len(norms)} samples, but returned {got}.")
+    if mixer:
+        raise CoupledSamplesError(
+            f"factor lets one sample's weight depend on the norms of others, through {mixer}, so max_norm would bound "
+            "nothing. Compute each weight from its own norm and from constants."
+        )
     return weights.to(norms).masked_fill(is_zero, 0), norms
 
 

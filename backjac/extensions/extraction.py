@@ -190,7 +190,7 @@ class Extraction(Listener):
             results = BatchResults.of_pass(objective, samples, extensions, found)
             results = earlier.joined(results, objective) if earlier else results
             state.note_grads(parameters, notes_norms)
-            is_all_of_grad = is_pure and not (samples and (shards.graph if shards else objective).penalized)
+            is_all_of_grad = is_pure and not (samples and (shards.graph if shards else objective).has_penalty)
             batch = StoredBatch(state, first, self._token, dtype, scale, is_all_of_grad)
             try:
                 batch.write(results, objective.models, bool(backward.inputs), accumulate)
@@ -278,7 +278,7 @@ def _of_empty_batch(objective: Objective, extensions: Sequence[Extension]) -> li
         isinstance(each, Summed | PerSample) and each.seed == Gradient() and not getattr(each, "subsampling", None)
         for each in extensions
     )
-    if not is_defined or any(owners is None or owners.samples for owners in objective.outputs.values()):
+    if not is_defined or not objective.is_empty:
         return None
     return [extension._zeros(list(objective.parameters.values()), 0, objective) for extension in extensions]
 

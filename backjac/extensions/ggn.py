@@ -91,7 +91,7 @@ class BatchDiagGGNMC(_SampledSubset, _BatchDiagonal):
 
 
 class _Root(Subsampled):
-    _counts_samples = _concatenates = True
+    separates_samples = _counts_samples = _concatenates = True
 
     def check(self, objective: Objective, columns: int) -> None:
         cheaper = "DiagGGNExact, DiagGGNMC or the products of backjac.operators.GGN"

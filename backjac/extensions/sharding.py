@@ -7,8 +7,9 @@ soon as it exists, and is stored on the sharded parameter.
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -60,11 +61,16 @@ class Shards:
                 _refuse(f"'{name}' is a DTensor in the forward pass too", "Leave out tensor parallelism")
         trainable = {leaf: (name, sharded) for name, (sharded, leaf) in named.items() if sharded.requires_grad}
         self.sharded = {leaf: sharded for leaf, (_, sharded) in trainable.items()}
-        self.graph, self.stored = objective, copy.copy(objective)
+        self.graph = objective
         self.graph.parameters = {name: leaf for leaf, (name, _) in trainable.items()}
+        with self._sparing({name: pair for name, pair in named.items() if pair[0] is not pair[1]}):
+            samples = 0 if objective.is_empty else objective.samples
+            self.samples = self._count(samples, *next(iter(managed.values())))
+            objective.check()
+            objective.require_samples()
+            objective.jacobian()
+        self.stored = copy.copy(objective)
         self.stored.parameters = dict(trainable.values())
-        self.samples = self._count(*next(iter(managed.values())))
-        self._plan({name: pair for name, pair in named.items() if pair[0] is not pair[1]})
         self.quantities = [_QUANTITIES[type(extension)](extension, self) for extension in extensions]
 
     @classmethod
@@ -73,11 +79,10 @@ class Shards:
         managed = fsdp.sharded_parameters(objective.models)
         return cls(objective, managed, backward, extensions) if managed else None
 
-    def _count(self, sharded: Any, leaf: Tensor) -> int:
+    def _count(self, samples: int, sharded: Any, leaf: Tensor) -> int:
         """The samples of all ranks, once it is known that they will all send the same messages."""
-        is_empty = any(owners is not None and not owners.samples for owners in self.graph.outputs.values())
         names = {each: name for name, each in self.graph.parameters.items()}
-        found = [(0 if is_empty else self.graph.samples, {names[each] for each in self.graph.leaves if each in names})]
+        found = [(samples, {names[each] for each in self.graph.leaves if each in names})]
         for group in sharded.device_mesh.get_all_groups():
             found = [each for part in Ranks(group, leaf.device).gather(found) for each in part]
         if not all(samples for samples, _ in found):
@@ -88,7 +93,8 @@ class Shards:
             )
         return sum(samples for samples, _ in found)
 
-    def _plan(self, weights: dict[str, tuple[Tensor, Tensor]]) -> None:
+    @contextlib.contextmanager
+    def _sparing(self, weights: dict[str, tuple[Tensor, Tensor]]) -> Iterator[None]:
         """Planning measures operations that have no rule, and writes out fused ones. That may need a weight."""
 
         def refuse(name: str) -> None:
@@ -101,8 +107,7 @@ class Shards:
         for node in filter(_torch.is_custom, self.graph.nodes):
             freed.check(_torch.stored_tensors(node))
         with torch.no_grad(), without_autocast(), freed:
-            self.graph.check()
-            self.graph.jacobian()
+            yield
 
 
 class _Local(Quantity):

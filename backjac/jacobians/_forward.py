@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backjac.engine import SampleIndex, SampleJacobian, as_edges, batch_among, map_tensors, stated_marks, tensors_in
+from backjac._torch import edge_of
+from backjac.engine import Objective, SampleIndex, SampleJacobian, as_edges, map_tensors, stated_marks, tensors_in
 from backjac.errors import UnusedInputError
 from backjac.jacobians._checks import require_batch, require_real
 from backjac.jacobians._columns import Outputs, Sweeps
@@ -43,10 +43,9 @@ class ModelResult(NamedTuple):
                 "or choose other params=."
             )
         roots = [(self.output, SampleIndex.along(self.output.shape, 0))]
-        rows = [len(x) for x in self.given[:1] if self.is_stated and x.dim() and len(x) > 1]
-        batch = batch_among(self.given, len(self.output), *rows)
         stop = as_edges([tensor for tensor in self.given if tensor.grad_fn is not None])
-        jacobian = SampleJacobian(roots, parameters, batch=batch, plain=sweeps.create_graph, stop=stop)
+        rows = next((len(x) for x in self.given[:1] if self.is_stated and x.dim() and len(x) > 1), None)
+        jacobian = SampleJacobian(roots, parameters, plain=sweeps.create_graph, stop=stop, rows=rows)
         sweeps.check(jacobian.graph)
         return jacobian
 
@@ -91,16 +90,14 @@ class ModelCall:
 
         with torch.inference_mode(False), torch.enable_grad():
             x = map_tensors(tracked, self.x)
-        with self.made(x) as (output, given, is_stated), sweeps.running():
-            jacobian = functools.partial(
-                InputJacobian, output, sweeps=sweeps, outputs=outputs, allow_unused=allow_unused
-            )
-            yield [
-                None
-                if target is None
-                else jacobian(target, given=given, ragged=is_stated or len(target) != len(output))
-                for target in targets
-            ]
+        with self.made(x) as (output, _, is_stated), sweeps.running():
+
+            def jacobian(input: Tensor) -> InputJacobian:
+                return InputJacobian(
+                    output, input, sweeps, outputs, allow_unused, is_stated or len(input) != len(output)
+                )
+
+            yield [None if target is None else jacobian(target) for target in targets]
 
     @contextlib.contextmanager
     def by_parameters(
@@ -121,7 +118,8 @@ class ModelCall:
                 output = _only_tensor(self.model(x, *args, **kwargs))
                 if (stated := _stated_samples(output)) is None:
                     require_batch(output, "The output", self.axes[1])
-                    output = _moved(output, self.axes[1], 0)
+                    is_free = self.batch_dim is None and not self.model.sample_axis
+                    output = _samples_first(output, x) if is_free else _moved(output, self.axes[1], 0)
                 elif stated.ids is not None:
                     output = _padded(output, SampleIndex(stated.samples, 1, stated.ids))
             yield ModelResult(output, tensors_in((x, args, kwargs)), stated is not None)
@@ -158,6 +156,26 @@ def _only_tensor(result: Any) -> Tensor:
             "Pass a function that picks one, such as lambda x: model(x)[0]."
         )
     return tensors[0]
+
+
+def _samples_first(output: Tensor, x: Any) -> Tensor:
+    """``[N, ...]``, if the model has moved the N rows of its input to another axis, or has folded them into one."""
+    rows, shape = next((len(tensor) for tensor in tensors_in(x) if tensor.dim()), 0), output.shape
+    has_no_other_place = len(output) == rows and (rows <= 1 or all(size % rows for size in shape[1:]))
+    if has_no_other_place or output.grad_fn is None or not output.numel():
+        return output
+    objective = Objective([output], [output])
+    owners = objective.owners.get(edge_of(output)) if objective.is_followed else None
+    if owners is None or owners.ids is not None or owners.samples != rows:  # as for graphs and bags
+        return output
+    if rows == 1:
+        return output.movedim(1, 0) if output.dim() > 2 and shape[1] == 1 else output[None]
+    if (axis := owners.axis(shape)) is None:
+        return output
+    if shape[axis] == rows:
+        return _moved(output, axis, 0)
+    run = owners.inner // shape[axis + 1 :].numel()
+    return torch.unflatten(output, axis, (-1, rows, run)).movedim(axis + 1, 0).flatten(axis + 1, axis + 2)
 
 
 def _padded(rows: Tensor, owners: SampleIndex) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal, get_args
 
 from torch import Tensor
@@ -15,7 +15,6 @@ from backjac.engine import (
     Linearization,
     SampleIndex,
     SampleJacobian,
-    batch_among,
     batch_size,
     columns_per_chunk,
     probe,
@@ -57,7 +56,6 @@ class InputJacobian:
         sweeps: Sweeps,
         outputs: Outputs,
         allow_unused: bool,
-        given: Sequence[Tensor] = (),
         ragged: bool = False,
     ) -> None:
         require_real(output, "The output")
@@ -70,8 +68,7 @@ class InputJacobian:
         else:
             require_same_batch(output, input)
             roots, targets = ([(tensor, SampleIndex.along(tensor.shape, 0))] for tensor in (output, input))
-            batch = batch_among(given, len(output))
-            self._reverse = SampleJacobian(roots, {}, targets, batch, plain=sweeps.create_graph)
+            self._reverse = SampleJacobian(roots, {}, targets, plain=sweeps.create_graph)
         require_used(self._reverse.graph.roots[0] is not None, output, input, allow_unused)
         sweeps.check(self._reverse.graph)
         self.chosen, self.chunk_size = Entries(output, True, outputs), columns_per_chunk(self._reverse.graph)

@@ -169,7 +169,7 @@ class Tiles:
                 return {key: take(argument) for key, argument in arguments.items()}
             return type(arguments)(map(take, arguments))
 
-        with torch.inference_mode(False), torch.set_grad_enabled(self._sweeps.create_graph):
+        with torch.inference_mode(False), torch.enable_grad():  # a view under no_grad would hide its rows
             x = each_of(call.x) if type(call.x) in (tuple, list, dict) else take(call.x)
             return replace(call, x=x, args=each_of(call.args), kwargs=each_of(call.kwargs))
 

@@ -96,7 +96,7 @@ class Loss:
             )
         objective = Objective([loss], [torch.ones_like(loss)])
         objective.parameters = self.parameters
-        if any(owners and not owners.samples for owners in objective.outputs.values()):
+        if objective.is_empty:
             raise BatchError("A batch is empty, so it has no curvature. Leave out empty batches.")
         if isinstance(batch, TwoDicts) and self.model.accepts((), y):
             self._require_targets(output)

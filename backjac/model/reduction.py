@@ -144,8 +144,8 @@ class Reduction:
         self.is_mean, self._denominators, self._divisors = bool(doubled), doubled, len(numbers)
         if not doubled and not once:
             raise _unknown("its gradient is zero")
-        has_ids = any(owners and owners.ids is not None for owners in batch.objective.outputs.values())
-        if not doubled and has_ids and batch.objective.averages:
+        has_ids = any(owners.ids is not None for owners in batch.objective.owners.values())
+        if not doubled and has_ids and batch.objective.terms.average:
             raise _unknown("it divides by a count that stays the same when the rows of each sample are repeated")
         if not doubled and _has_penalty(batch.objective):
             raise _unknown("it adds a weight penalty to a sum")
@@ -160,13 +160,13 @@ class Reduction:
     ) -> tuple[Tensor, Objective]:
         """The loss of the batch and a copy of it, whose outputs are changed constants if there is a ``change``."""
 
-        rows = self._rows(batch)
-
         def twice(tensor: Tensor, change: Callable[[Tensor], Tensor] | None = None) -> Tensor:
             copy = change(tensor.detach()) if change and tensor.requires_grad else tensor
             return torch.cat([tensor, copy], rows.axis_of(tensor) or 0) if tensor.dim() else tensor
 
+        batch.objective.check()
         try:
+            rows = self._rows(batch)
             loss = self._model.loss(map_tensors(lambda t: twice(t, change), output), map_tensors(twice, batch.y))
         except (RuntimeError, ValueError, IndexError) as error:
             raise _unknown("it fails on a batch whose samples are repeated") from error
@@ -186,7 +186,8 @@ class Reduction:
 
     def _measured(self, batch: Forward) -> Tensor | None:
         """`own_scales`, from the two gradients by the outputs. None unless they are multiples of each other."""
-        objective, returned, rows = batch.objective, batch.returned, self._rows(batch)
+        objective, returned = batch.objective, batch.returned
+        rows = self._rows(batch) if objective.samples > 1 else Rows(1)
         if any(edge not in returned or owners.ids is not None for edge, owners in objective.owners.items()):
             return None
         outputs = [returned[edge] for edge in objective.owners]
@@ -215,12 +216,21 @@ class Reduction:
 
     def _rows(self, batch: Forward) -> Rows:
         """Where the first output has its samples. The others and the targets are taken to follow it."""
-        stated = self._model.sample_axis
-        for edge, tensor in batch.returned.items():
-            if (owners := batch.objective.owners.get(edge)) and (stated or owners.samples > 1):
-                axes = (a for a in range(tensor.dim()) if owners.same_as(SampleIndex.along(tensor.shape, a)))
-                return Rows(owners.samples, stated or next((a for a in axes if tensor.shape[a] == owners.samples), 0))
-        return Rows(batch.objective.samples if batch.objective.outputs else 0, stated)
+        owners, stated = batch.objective.owners, self._model.sample_axis
+        samples = batch.objective.samples if owners else 0
+        edge = next((edge for edge in batch.returned if edge in owners), None)
+        if stated or edge is None:
+            return Rows(samples, stated)
+        shape = (output := batch.returned[edge]).shape
+        axes = [axis for axis, size in enumerate(shape) if size == samples]
+        if samples > 1:
+            axes = [axis for axis in axes if owners[edge].same_as(SampleIndex.along(shape, axis))]
+        elif axes and axes[0]:  # One sample does not tell [T, N, C] from [N * T, 1, C], but two do.
+            with torch.no_grad():
+                wider = tensors_in(self._model(Rows(1).take(batch.x, [0, 0])))
+            grown = next(two.shape for one, two in zip(tensors_in(batch.output), wider) if one is output)
+            axes = [axis for axis in axes if grown[axis : axis + 1] == (2,)]
+        return Rows(samples, axes[0] if axes else 0)
 
 
 def _doubled(numbers: list[float], loss: Tensor, repeated: Objective) -> dict[int, float]:

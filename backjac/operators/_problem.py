@@ -147,7 +147,7 @@ class Problem(Loss):
         """Each batch that counts, with its denominator."""
         for data in self.shown(self._batches, None if self.is_single else description):
             batch = self.forward(data)
-            if not self._squared and len({owners.samples for owners in batch.objective.outputs.values() if owners}) > 1:
+            if not self._squared:
                 batch.objective.join_batches()  # as of interior and boundary points; squares would need one denominator
             if count := self.reduction.denominator(batch) if self._needs_weights else 1.0:
                 yield batch, count

@@ -64,7 +64,7 @@ def test_backward_from_a_tensor_with_a_gradient(device):
         lambda m: torch.stack([p.norm() for p in [*m.parameters(), m[0].bias]]).sum(),
         lambda m: (m[0].weight @ m[0].weight.T - 1).square().mean(),
         lambda m: ((bias := m[0].bias[:5])[:, None] - bias).square().sum(),  # as long as the batch
-        lambda m: F.mse_loss(m[2].weight, torch.ones_like(m[2].weight)),
+        lambda m: backjac.penalty(F.mse_loss(m[2].weight, torch.ones_like(m[2].weight))),
     ],
 )
 @pytest.mark.parametrize("parametrized", [False, True])
@@ -162,7 +162,7 @@ def test_an_output_that_is_a_view_may_be_changed_in_place(device):
 
 def test_an_output_that_is_shared_by_the_samples(device):
     model = Net(lambda m, x: (w := 2 * m.rows, x @ w.T), rows=nn.Parameter(torch.randn(5, 3))).to(device, torch.float64)
-    with pytest.raises(backjac.errors.CoupledSamplesError), backjac.extract(BatchGrad()):
+    with pytest.raises(backjac.errors.UnattributableError, match="'rows'"), backjac.extract(BatchGrad()):
         sum(out.sum() for out in backjac.extend(model)(mlp(device)[1])).backward()
 
 
@@ -330,7 +330,7 @@ def test_paths_that_read_no_values_run_on_the_meta_device(name):
     "forward",
     [
         lambda m, x: m.a(x.to_sparse()),
-        lambda m, x: (p := torch.eye(4).to(x).roll(1, 0)).T.to_sparse() @ m.a(p @ x),
+        lambda m, x: (p := torch.eye(4).to(x).roll(1, 0)).T.to_sparse() @ (p @ m.a(x)),
         lambda m, x: torch.cdist(x, F.normalize(m.a.weight)),
     ],
 )

@@ -230,7 +230,7 @@ def test_verify(rule, device):
 def test_verify_finds_coupling_that_no_graph_shows_and_keeps_running_statistics(device):
     _, x, y = mlp(device)
     model = nn.Sequential(nn.BatchNorm1d(3, affine=False), nn.Linear(3, 4)).to(x)
-    with pytest.raises(CoupledSamplesError, match="autograd does not see"):
+    with pytest.raises(CoupledSamplesError, match="BatchNorm in training mode.*no gradient"):
         backjac.verify(model, F.cross_entropy, x, y)
     assert model[0].num_batches_tracked == 0 and not model[0].running_mean.any()
 

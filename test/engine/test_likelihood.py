@@ -14,8 +14,6 @@ from test.engine.helpers import assert_batch_grad, assert_refused
 from test.extensions.curvature import assert_same, diagonals, extracted, hessian_blocks, mlp, randn, relative_error
 from test.zoo import Net
 
-pytestmark = pytest.mark.filterwarnings("error::backjac.errors.AmbiguityWarning")
-
 
 def policy(device, head):
     """An MLP with 4 outputs, then ``head(outputs, log_std)``."""
@@ -206,7 +204,7 @@ def test_a_distribution_without_a_batch_has_its_samples_on_axis_0(device):
     assert_batch_grad(model, distribution.base_dist.log_prob(y).sum(1), distribution.log_prob(y))
     model.fn = lambda m, x: (m.net(x), D.Categorical(logits=m.log_std))
     z, prior = model(x[:4])
-    with pytest.warns(errors.AmbiguityWarning, match="parameters alone"), backjac.extract(ext.BatchGrad()):
+    with pytest.raises(errors.UnattributableError, match="log_std.*penalty"), backjac.extract(ext.BatchGrad()):
         (z.sum() + prior.entropy()).backward()
 
 

@@ -148,7 +148,7 @@ def assert_adjoint(out, parameters):
         written(lambda m, out, h: out.__setitem__((slice(None), 0), h[0, 0])),
         written(lambda m, out, h: out[:, 0].cumsum_(0)),
         written(lambda m, out, h: out[1:].add_(h[:-1])),
-        written(lambda m, out, h: out.index_put_((at(h, 0, 1),), h[0])),
+        written(lambda m, out, h: out.index_put_((at(h, 0, 1),), h[0], accumulate=True)),
     ],
 )
 def test_moves_between_samples_are_refused(move, device):

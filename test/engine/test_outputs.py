@@ -15,14 +15,12 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import backjac
 from backjac import errors, operators, optim
 from backjac import extensions as ext
-from backjac.engine import Objective, Observer
+from backjac.engine import Observer
 from test import reference
 from test.engine.helpers import assert_batch_grad, assert_refused, mlp, shares_of, stored
 from test.extensions.curvature import assert_same, diagonals, extracted, ggn_blocks, hessian_blocks, randn
 from test.extensions.curvature import mlp as plain_mlp
 from test.zoo import CASES, FLOAT32_INSIDE, Net
-
-pytestmark = pytest.mark.filterwarnings("error::backjac.errors.AmbiguityWarning")
 
 
 def other_sizes(case):
@@ -98,7 +96,9 @@ PENALTIES = [
     lambda w: w.square().sum(),
     lambda w: (w.T @ w - torch.eye(3).to(w)).square().sum(),
     lambda w: (w - w.mean(0).expand_as(w)).abs().sum(),
-    lambda w: (torch.rand_like(w) * (w - 1) ** 2).sum(),
+    lambda w: (w.square().sum(1) + 1e-8).sqrt().sum() + (w.norm() - 1) ** 2 + (w - 1).abs().sum(),
+    lambda w: backjac.penalty((torch.rand_like(w) * (w - 1) ** 2).sum()),
+    lambda w: 0.1 * backjac.penalty(w[[0, 2]].square()).sum(),
     lambda w: w[1:].norm(dim=1).sum(),
     lambda w: torch.cdist(w, w).sum(),
 ]
@@ -112,17 +112,57 @@ def test_a_weight_penalty_is_one_at_any_batch_size(penalty, samples, device):
     assert_batch_grad(model, shares, shares.sum() + penalty(model.head.weight))
 
 
-def test_a_lookup_that_may_be_either_draws_a_warning(device):
+@pytest.mark.parametrize("samples", [1, 4, 5])
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda t, y: t[y[:3]].sum(),
+        lambda t, y: (y.bincount(minlength=4) * t.square()).sum(),
+        lambda t, y: (t - F.one_hot(y, 4).double().mean(0).cumsum(0) * torch.arange(4).to(t)).square().sum(),
+        lambda t, y: t.expand(len(y), 4).exp().sum(),
+        lambda t, y: t.masked_fill(y.bincount(minlength=4) == 0, 0).square().sum(),
+    ],
+)
+def test_a_term_that_may_be_either_is_refused_until_it_is_marked(term, samples, device):
+    model, x, y = with_table(device, samples)
+    assert_refused(model, model(x).sum() + term(model.t, y), errors.UnattributableError, r"'t'.*per_sample.*penalty")
+    shares, marked = shares_of(model(x), y), term(model.t, y)
+    assert backjac.penalty(marked) is marked
+    expected = torch.autograd.grad(shares.sum() + marked, model.t, retain_graph=True)[0]
+    assert_batch_grad(model, shares, shares.sum() + marked)
+    torch.testing.assert_close(model.t.grad, expected)
+
+
+def test_a_marked_term_on_the_whole_batch_reaches_grad_alone(device):
     model, x, y = with_table(device, 5)
-    shares = shares_of(model(x), y)
-    with pytest.warns(errors.AmbiguityWarning, match=r"'t'.*per_sample"):
-        assert_batch_grad(model, shares, shares.sum() + model.t[y[:3]].sum())
+    out = model(x)
+    shares, balance = shares_of(out, y), out.softmax(1).mean(0).square().sum()
+    expected = torch.autograd.grad(shares.sum() + balance, model.t, retain_graph=True)[0]
+    assert_batch_grad(model, shares, shares.sum() + backjac.penalty(balance))
+    torch.testing.assert_close(model.t.grad, expected)
+
+
+def test_an_anchor_does_not_keep_an_optimizer_from_its_curvature(device):
+    model, x, y = with_table(device, 5)
+    anchor, importance = model.t.detach() + 1, torch.rand_like(model.t)
+    with contextlib.closing(optim.KFAC(model)) as optimizer:
+        (F.cross_entropy(model(x), y) + (importance * (model.t - anchor) ** 2).sum()).backward()
+        optimizer.step()
+    assert optimizer.steps == 1
+
+
+@pytest.mark.parametrize("samples", [1, 4, 5])
+def test_a_parameter_that_the_loss_reads_row_by_row_belongs_to_the_samples(samples, device):
+    model, x, _ = with_table(device, samples)
+    shares = (model(x) / model.t.exp()).square().sum(1)
+    assert_batch_grad(model, shares, shares.sum() + model.t.square().sum())
 
 
 def test_the_ggn_refuses_a_parameter_that_the_loss_reads(device):
     model, x, _ = with_table(device, 5)
     lossfunc = lambda out, _: (out / model.t.exp()).square().sum()  # noqa: E731
-    with pytest.raises(errors.UnsupportedError, match=r"'t' past.*per_sample"):
+    assert_refused(model, lossfunc(model(x), None), errors.UnattributableError, "'t' past", ext.DiagGGNExact())
+    with pytest.raises(errors.UnattributableError, match=r"'t' past.*per_sample"):
         operators.GGN(model, lossfunc, (x, None), reduction="sum") @ torch.ones(20).to(x)
     penalized = lambda out, _: out.square().sum() + model.t.square().sum()  # noqa: E731
     operators.GGN(model, penalized, (x, None), reduction="sum") @ torch.ones(20).to(x)
@@ -136,20 +176,17 @@ def test_parameters_of_a_model_that_was_not_called(clone, device):
 
 
 @pytest.mark.parametrize("kind", [optim.KFAC, optim.DiagonalNewton])
-def test_an_optimizer_warns_of_a_parameter_beside_the_modules_that_were_called(kind, device):
+def test_an_optimizer_refuses_a_parameter_beside_the_modules_that_were_called(kind, device):
     model, x, _ = with_table(device, 5)
-    before = model.t.detach().clone()
-    with contextlib.closing(kind(model)) as optimizer:
-        with pytest.warns(errors.AmbiguityWarning, match=r"'t' past.*model\(x\)"):
-            (model.head(x) * model.t).square().mean().backward()
-        optimizer.step()
-    assert not torch.equal(before, model.t)
+    with contextlib.closing(kind(model)), pytest.raises(errors.UnattributableError, match=r"'t' past.*return"):
+        (model.head(x) * model.t).square().mean().backward()
 
 
-def test_a_head_used_as_a_function_is_refused_or_stated(device):
+def test_a_head_used_as_a_function(device):
     model, x, y = mlp(device)
     logits = lambda: F.linear(model[0](x), model[2].weight, model[2].bias)  # noqa: E731
-    assert_refused(model, F.cross_entropy(logits(), y), errors.UnattributableError, r"'2\.\w+'.*per_sample")
+    assert_refused(model, F.cross_entropy(logits(), y), errors.UnattributableError, "per_sample", ext.DiagGGNExact())
+    assert_batch_grad(model, shares_of(logits(), y))
     assert_batch_grad(model, shares_of(backjac.per_sample(logits()), y))
 
 
@@ -167,30 +204,29 @@ def test_parameters_outside_any_extended_model_are_left_alone(device):
 def test_an_output_that_all_samples_share(samples, device):
     model, x, _ = with_table(device, samples)
     model.fn = lambda m, x: (m.head(x), m.t.exp())
-    loss = torch.mul(*model(x)).sum()
-    if samples == 5:
-        assert_refused(model, loss, errors.BatchError, "expanded")
-    else:
-        assert_refused(model, loss, errors.AmbiguityWarning, "parameters alone.*expanded")
+    assert_refused(model, torch.mul(*model(x)).square().sum(), errors.BatchError, "expanded", ext.DiagGGNExact())
+    assert_refused(model, sum(out.sum() for out in model(x)), errors.UnattributableError, "per_sample")
+    assert_batch_grad(model, torch.mul(*model(x)).sum(1))
     assert_batch_grad(model, backjac.per_sample(torch.mul(*model(x))).sum(1))
     model.fn = lambda m, x: (m.head(x), m.t.exp().expand(len(x), -1))
     assert_batch_grad(model, torch.mul(*model(x)).sum(1))
+    assert_batch_grad(model, sum(out.sin().sum(1) for out in model(x)))
 
 
 def test_prototypes_as_many_as_the_samples(device):
     model = Net(lambda m, x: (m.body(x), m.table(torch.arange(4, device=device))))
     model.body, model.table = plain_mlp(device), nn.Embedding(4, 4).to(device, torch.float64)
     features, prototypes = backjac.extend(model)(randn(device, 4, 3))
-    assert_refused(model, (features @ prototypes.T).sin().sum(), errors.AmbiguityWarning, "parameters alone")
-    assert_batch_grad(model, backjac.per_sample(features @ prototypes.T).sin().sum(1))
+    assert_batch_grad(model, (features @ prototypes.T).sin().sum(1))
+    model.fn = lambda m, x: (m.body(x), torch.eye(4).to(x) + m.table.weight[0])
+    assert_batch_grad(model, torch.mm(*model(randn(device, 4, 3))).sin().sum(1))
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3])
 def test_the_last_state_of_a_recurrent_layer(layers, device):
     lstm, x = nn.LSTM(2, 4, layers, batch_first=True).to(device, torch.float64), randn(device, 3, 5, 2)
-    if layers == 1:
-        model = backjac.extend(Net(lambda m, x: m.lstm(x)[1][0], lstm=lstm))
-        assert_refused(model, model(x).sum(), errors.AmbiguityWarning, r"one sample.*per_sample")
+    model = backjac.extend(Net(lambda m, x: m.lstm(x)[1][0], lstm=lstm))
+    assert_batch_grad(model, model(x).sin().sum((0, 2)))
     out, (last, _) = backjac.extend(lstm)(x)
     assert_batch_grad(lstm, last[-1].sin().sum(1) + out.sum((1, 2)))
 
@@ -198,9 +234,7 @@ def test_the_last_state_of_a_recurrent_layer(layers, device):
 def test_a_model_that_returns_its_loss_of_folded_tokens(device):
     model = backjac.extend(Net(lambda m, x: m.head(x.flatten(0, 1)).sin().sum(), head=plain_mlp(device)))
     x = randn(device, 3, 2, 3)
-    with pytest.warns(errors.AmbiguityWarning, match=r"6 rows.*has 3.*per_sample"), backjac.extract(ext.BatchL2Grad()):
-        model(x).backward()
-    assert model.head[0].weight.batch_l2.shape == (6,)
+    assert_batch_grad(model, torch.stack([model(row[None]) for row in x]), model(x))
     model.fn = lambda m, x: m.head(x).flatten(0, 1).sin().sum()
     assert_batch_grad(model, torch.stack([model(row[None]) for row in x]), model(x))
 
@@ -314,31 +348,6 @@ def test_its_columns_do_not_grow_with_the_batch(name, device):
     model, x, y = mlp(device)
     root = extracted(model, lambda: LOOPS[name](model(x), y), ext.SqrtGGNExact())["2.bias"]
     assert root.shape == (3, 5, 4)
-
-
-# ---- what clipping needs to know of the loss ----
-
-
-@pytest.mark.parametrize(
-    ("lossfunc", "averages", "couples"),
-    [
-        (lambda z, y: F.cross_entropy(z, y, reduction="sum"), False, False),
-        (lambda z, y: F.cross_entropy(z, y), True, False),
-        (lambda z, y: F.cross_entropy(z, y, reduction="sum") / torch.tensor(17), True, False),
-        (lambda z, y: F.huber_loss(z, z.detach() + 1, reduction="sum") / 2, False, False),
-        (lambda z, y: z.square().mean(1).sum(), False, False),
-        (lambda z, y: z.square().mean(0).sum(), True, False),
-        (lambda z, y: z[y > 0].flip(0).logsumexp(1).sum(), False, False),
-        (lambda z, y: F.cross_entropy(z @ z.T, torch.arange(5).to(y), reduction="sum"), False, True),
-        (lambda z, y: F.mse_loss(z, z.roll(1, 0), reduction="sum"), False, True),
-        (lambda z, y: z.norm(), False, True),
-    ],
-)
-def test_means_and_coupling(lossfunc, averages, couples, device):
-    model, x, y = mlp(device)
-    loss = lossfunc(model(x), y)
-    objective = Objective([loss], [torch.ones_like(loss)])
-    assert (objective.averages, objective.couples_samples) == (averages, couples)
 
 
 # ---- hooks that are shared ----

@@ -21,8 +21,6 @@ from test.extensions.curvature import mlp as plain_mlp
 from test.extensions.test_zoo import FIRST_ORDER
 from test.zoo import Net
 
-pytestmark = pytest.mark.filterwarnings("error::backjac.errors.AmbiguityWarning")
-
 
 class Use(NamedTuple):
     """``outputs(state)`` runs the model, and ``shares`` turns what it returns into the N samples' losses."""
@@ -374,10 +372,11 @@ def test_a_compiled_loss_keeps_the_statement(device):
     assert_batch_grad(model, summed_by(ids, losses(model(x))))
 
 
-def test_a_layer_that_follows_a_statement_is_refused(device):
+def test_a_layer_that_follows_a_statement(device):
     model, x, _ = mlp(device)
-    loss = model[2](per_sample(model[0](x), [0, 0, 1, 1, 1])).sum()
-    assert_refused(model, loss, errors.UnattributableError, r"'2\.\w+'|\.(weight|bias)'")
+    rows = model[2](per_sample(model[0](x), [0, 0, 1, 1, 1])).sum(1)
+    assert_refused(model, rows.square().sum(), errors.UnattributableError, r"'2\.\w+'|\.(weight|bias)'", ext.KFLR())
+    assert_batch_grad(model, torch.stack([rows[:2].sum(), rows[2:].sum()]))
 
 
 IRREGULAR = [2, 0, 0, 1, 2]
@@ -432,7 +431,7 @@ def test_bad_tensors():
 
 
 @pytest.mark.parametrize(
-    "make", [gradient_penalty, pde_residual, selected_tokens, list_of_detections, hooked_activations, preference_rows]
+    "make", [gradient_penalty, pde_residual, list_of_detections, hooked_activations, preference_rows]
 )
 def test_a_refusal_names_the_cure(make, device):
     use = make(device)

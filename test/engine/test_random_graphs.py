@@ -136,7 +136,7 @@ class Chain(nn.Module):
 def check(seed, samples, mixes, device, values=0):
     torch.manual_seed(seed + 1000 * values)
     model, x = (
-        backjac.extend(Chain(seed, mixes)),
+        backjac.extend(Chain(seed, mixes), batch_dim=0 if mixes else None),
         torch.randn(samples, samples, samples, dtype=torch.float64).to(device),
     )
     output = model(x).reshape(samples, -1)

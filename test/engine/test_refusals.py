@@ -66,13 +66,13 @@ def test_no_extended_model(device):
 
 
 def _gradient_penalty(model, x, out):
-    return torch.autograd.grad(out.sum(), x, create_graph=True)[0].square().sum()
+    return torch.autograd.grad(out.sum(), x, create_graph=True)[0].square().sum(1)
 
 
 def _hooked(model, x, out):
     seen = []
     model[1].register_forward_hook(lambda *call: seen.append(call[2]))
-    return model(x).sum() + seen[0].abs().mean()
+    return model(x).sum(1) + seen[0].abs().mean(1)
 
 
 def _disabled(model, x, out):
@@ -80,29 +80,48 @@ def _disabled(model, x, out):
         return model(x[:2] + 1).sum()
 
 
-BYPASSES = [
+#: The labels follow these from the input, row by row.
+FOLLOWED = [
     _gradient_penalty,
     _hooked,
+    lambda model, x, out: F.linear(x + 1, model[0].weight).sum(1),
+    lambda model, x, out: (x[:, :1] + model[0].bias).square().sum(1),
+    lambda model, x, out: x @ model[0].weight[0],
+    lambda model, x, out: (out * model[2].bias).sum(1),
+    lambda model, x, out: (out + model[2].bias).sum(1),
+    lambda model, x, out: (out + model[2].bias[0]).square().sum(1),
+]
+LOST = [
     _disabled,
-    lambda model, x, out: F.linear(x + 1, model[0].weight).sum(),
-    lambda model, x, out: (x[:, :1] + model[0].bias).square().sum(),
-    lambda model, x, out: (x @ model[0].weight[0]).sum(),
+    lambda model, x, out: F.linear(x.detach() + 1, model[0].weight).sum(),
+    lambda model, x, out: (x.detach()[:, :1] + model[0].bias).square().sum(),
+    lambda model, x, out: (x.detach() @ model[0].weight[0]).sum(),
     lambda model, x, out: (out.detach().T * model[2].bias[:, None]).sum(),
     lambda model, x, out: (model[0].weight @ (x.detach() + 1).T).sum(),
     lambda model, x, out: torch.cdist(x.detach() + 1, model[0].weight).sum(),
     lambda model, x, out: model[0].weight.tanh()[out.argmax(1)].sum(),
     lambda model, x, out: model[2].bias.gather(0, out.argmax(1)).sum(),
-    lambda model, x, out: (out * model[2].bias).sum(),
-    lambda model, x, out: (out + model[2].bias).sum(),
-    lambda model, x, out: (out + model[2].bias[0]).square().sum(),
+    lambda model, x, out: (out.mean(0) * model[2].bias).sum(),
+    lambda model, x, out: out.sum() * model[2].bias[0].exp(),
 ]
 
 
-@pytest.mark.parametrize("term", BYPASSES)
+@pytest.mark.parametrize("term", FOLLOWED)
 def test_a_term_that_bypasses_the_outputs(term, device):
     model, x, _ = mlp(device)
     out = model(x.requires_grad_())
-    assert_refused(model, out.sum() + term(model, x, out), errors.UnattributableError, r"parameter '\d\.\w+'")
+    shares = out.sum(1) + term(model, x, out)
+    assert_refused(model, shares.sum(), errors.UnattributableError, r"parameter '\d\.\w+'", DiagGGNExact())
+    assert_batch_grad(model, shares)
+
+
+@pytest.mark.parametrize("extension", [BatchGrad(), DiagGGNExact()])
+@pytest.mark.parametrize("term", LOST)
+def test_one_whose_samples_cannot_be_told(term, extension, device):
+    model, x, _ = mlp(device)
+    out = model(x.requires_grad_())
+    loss = out.square().sum() + term(model, x, out)
+    assert_refused(model, loss, errors.UnattributableError, r"parameter '\d\.\w+'", extension)
 
 
 def test_bad_batches(device):

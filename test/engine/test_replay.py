@@ -19,10 +19,10 @@ from backjac.engine.backward import gradient_hooks, replay
 from backjac.engine.graph.cache import GraphCache
 from test import reference
 from test.engine.helpers import loop, mlp, stored
-from test.extensions.test_zoo import ALL, FIRST_ORDER, REFUSED, assert_matches
+from test.extensions.test_zoo import ALL, FIRST_ORDER, REFUSED, assert_matches, loss_of
 from test.zoo import Net
 
-pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning", "ignore:ClippedGradSum under a mean")
+pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
 
 NORMS, SQUARES, VARIANCE, _, CLIPPED = FIRST_ORDER[1:]
 
@@ -60,7 +60,7 @@ def test_zoo_with_new_values(name, device):
             parameter.add_(0.3 * torch.randn_like(parameter))
     for group in (NORMS, CLIPPED), (SQUARES, VARIANCE):
         for each in earlier, case:
-            loss = each.loss(backjac.extend(each.model)(each.x), each.y)
+            loss = loss_of(each, [extension for extension, _ in group])
             with backjac.extract(*(extension for extension, _ in group)):
                 loss.backward()
         for extension, expected in group:

@@ -96,7 +96,7 @@ def with_further_outputs(ctx, x):
 def test_outputs_without_a_gradient_get_zeros(dtype, device):
     def backward(ctx, grad, of_sign, of_label, of_sum):
         assert of_sum.dtype == grad.dtype
-        return 2 * ctx.saved_tensors[0] * grad + of_sign * grad - (of_sum / 2).expand_as(grad)
+        return 2 * ctx.saved_tensors[0] * grad + of_sign * grad - (of_sum / 2).expand_as(grad) + of_sign.view_as(grad)
 
     x, layer = torch.randn(5, 3, dtype=dtype, device=device), layer_of(with_further_outputs, backward)
     close(backjac.input_jacobian(layer, x, mode="reverse"), torch.diag_embed(2 * x))

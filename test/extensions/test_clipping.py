@@ -68,7 +68,7 @@ def test_a_factor_gives_the_weights(case):
         warnings.simplefilter("error")
         found = clipped(model, x, y, 1.0, factor=lambda norms: 1 / (norms + 0.01))
     close(found, weighted(grads, grads, lambda norms: 1 / (norms + 0.01)))
-    with pytest.warns(UserWarning, match="above max_norm"):
+    with pytest.raises(ValueError, match="above max_norm"):
         clipped(model, x, y, 1.0, factor=lambda norms: 2 / norms)
 
 
@@ -204,31 +204,3 @@ def test_opacus_clips_alike(per_layer, device):
     optimizer.clip_and_accumulate()
     found = clipped(backjac.extend(model), x, y, bound, groups=groups if per_layer else None)
     close(list(found.values()), [p.summed_grad for p in theirs.parameters()], rtol=1e-5, atol=1e-5)
-
-
-def _contrastive(output, y):
-    return F.cross_entropy(output @ output.flip(1).T, torch.arange(len(y), device=y.device), reduction="sum")
-
-
-def _over_tokens(output, y):
-    return F.cross_entropy(output, y, reduction="sum") / (y >= 0).sum()
-
-
-@pytest.mark.parametrize(
-    ("loss", "match"),
-    [
-        (_contrastive, "couples the samples"),
-        (lambda output, y: (output - output.mean(0)).square().sum(), "couples the samples"),
-        (lambda output, y: output.square().sum().sqrt(), "couples the samples"),
-        (_over_tokens, "mean over samples or tokens"),
-        (lambda output, y: output.square().sum() * (1 / (y >= 0).sum()), "mean over samples or tokens"),
-        (lambda output, y: F.cross_entropy(output, y, reduction="sum"), None),
-        (lambda output, y: output.norm(dim=1).sum() / 2, None),
-    ],
-)
-def test_a_loss_that_breaks_the_bound_draws_a_warning(loss, match, device):
-    model, x, y = mlp(device)
-    with warnings.catch_warnings(record=True) as caught, backjac.extract(ClippedGradSum(1.0)):
-        warnings.simplefilter("always")
-        loss(model(x), y).backward()
-    assert [match in str(warning.message) for warning in caught] == [True] * bool(match)

@@ -57,23 +57,6 @@ def test_results_share_no_memory(device):
     assert all(value.is_contiguous() for value in results)
 
 
-@pytest.mark.parametrize(
-    ("loss", "warns"),
-    [
-        (F.cross_entropy, True),
-        (lambda out, y: out.square().mean(), True),
-        (lambda out, y: out.square().sum() / len(y), True),
-        (lambda out, y: out.square().mean(1).sum() / 2, False),
-    ],
-)
-def test_clipping_warns_under_a_mean(loss, warns, device):
-    model, x, y = mlp(device)
-    with warnings.catch_warnings(record=True) as caught, backjac.extract(ext.ClippedGradSum(1)):
-        warnings.simplefilter("always")
-        loss(model(x), y).backward()
-    assert any('reduction="sum"' in str(warning.message) for warning in caught) == warns
-
-
 def _one_block(model, batches, extensions):
     with backjac.extract(*extensions, accumulate=True):
         for batch in batches:

@@ -11,7 +11,7 @@ from backjac.errors import UnsupportedError
 from test import reference
 from test.zoo import AWKWARD, CASES, FLOAT32_INSIDE
 
-pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning", "ignore:ClippedGradSum under a mean")
+pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
 
 ALL = CASES | AWKWARD
 REFUSED = "graph/checkpoint_reentrant"
@@ -46,9 +46,18 @@ def batch_grad(name):
     return reference.batch_grad(ALL[name]())
 
 
+def loss_of(case, extensions):
+    """Clipping refuses a mean. So it gets a sum with the same gradient, in which the weights are constants."""
+    output = backjac.extend(case.model)(case.x)
+    loss = backjac.extend(case.loss)(output, case.y)
+    if not any(isinstance(extension, ext.ClippedGradSum) for extension in extensions):
+        return loss
+    return (output * torch.autograd.grad(loss, output)[0]).sum()
+
+
 def extracted(name, device, *extensions, **options):
     case = ALL[name]().to(device)
-    loss = backjac.extend(case.loss)(backjac.extend(case.model)(case.x), case.y)
+    loss = loss_of(case, extensions)
     with backjac.extract(*extensions):
         loss.backward(**options)
     return reference.trainable(case.model)

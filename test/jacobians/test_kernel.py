@@ -189,4 +189,4 @@ def test_bad_arguments(model, x, build, randn):
     with pytest.raises(ValueError, match="2 outputs.*has 3"):
         backjac.ntk(build(nn.Linear(3, 1)), randn(2, 2, 3), randn(2, 3, 3))
     with pytest.raises(BatchError, match="6 samples went into the model, but 24"):
-        backjac.ntk(nn.Sequential(model, nn.Flatten(0)), x)
+        backjac.ntk(nn.Sequential(model, nn.Flatten(0)), x, batch_dim=0)

@@ -249,11 +249,8 @@ def test_samples_on_another_axis(function, build, randn):
     options = {"tile_size": 2} if function is backjac.ntk else {}
     expected = function(Net(lambda m, x: m.core(x.transpose(0, 1))[0].transpose(0, 1), core=core), x)
     time_major, x = Net(lambda m, x: m.core(x)[0], core=core), x.transpose(0, 1)
-    if function is backjac.param_jacobian:  # it pairs nothing with the inputs, so it is right for any axis
-        assert_close(function(time_major, x), oracle.param_jacobian(time_major, x))
-    else:
-        with pytest.raises(CoupledSamplesError, match="batch_dim"):
-            function(time_major, x, **options)
+    with pytest.raises(CoupledSamplesError, match="batch_dim"):
+        function(time_major, x, **options)
     assert_close(function(time_major, x, batch_dim=1, **options), expected)
     mixed = Net(lambda m, x: m.core(x)[0].transpose(0, 1), core=core)
     assert_close(function(mixed, x, batch_dim=(1, 0), **options), expected)

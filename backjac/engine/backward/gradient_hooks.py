@@ -66,8 +66,10 @@ class GradientHooks:
 
     @property
     def is_possible(self) -> bool:
-        """False if an output is itself shared by the samples, as a bare parameter is."""
+        """False if the samples share an output, as they do a bare parameter, or a penalty adds to their gradients."""
         wiring, owners = self._trace.wiring, self._plan.routing.owners
+        if self._reduction.objective.has_penalty_on_data:
+            return False
         return all(root is None or (root[0] in owners and root[0] not in wiring.rebuilt) for root in wiring.roots)
 
     @property

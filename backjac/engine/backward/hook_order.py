@@ -6,6 +6,7 @@ from torch import nn
 
 from backjac import _torch
 from backjac.engine.backward.objective import Objective
+from backjac.engine.hooks import rank_of
 from backjac.engine.marks import LOSS, marks_on
 
 
@@ -29,7 +30,7 @@ def in_backward_order(objective: Objective) -> list[nn.Module]:
 
     def visit(module: nn.Module, default: tuple[int, int]) -> None:
         time = min((returned[part] for part in module.modules() if part in returned), default=default)
-        for child in reversed(list(module.children())):
+        for child in sorted(module.children(), key=rank_of)[::-1]:
             visit(child, time)
         left.setdefault(module, time)
 

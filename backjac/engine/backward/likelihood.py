@@ -20,13 +20,12 @@ from backjac._torch import Edge
 from backjac._trees import instances_in
 from backjac.blocks.algebra import widened
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.outputs import owners_of
 from backjac.engine.backward.root_types import EdgeStacks, Root
 from backjac.engine.backward.roots import loss_roots
 from backjac.engine.backward.terms import owners_above
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph
-from backjac.engine.marks import OUTPUTS, Call, Statement
+from backjac.engine.marks import Call, Statement
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.errors import CoupledSamplesError, ModifiedValueError, UnsupportedError
 
@@ -49,7 +48,7 @@ class _Outputs:
         if call.returned is None:
             cause = (
                 "the model returns only its loss. Return the outputs too, or pass them through backjac.per_sample"
-                if call.caller
+                if call.parent
                 else "they were not kept, being large or old. Create the extension before the forward pass"
             )
             raise UnsupportedError(f"likelihood= needs the values of the model's outputs, and {cause}.")
@@ -68,7 +67,7 @@ class _Outputs:
         original = self._returned.values[self.leaves[leaf]]
         return [
             edge
-            for edge, mark in self._objective.marks.items()
+            for edge, mark in self._objective.outputs.items()
             if mark.call is self._call and mark.position is not None
             if self._returned.values[mark.position].is_set_to(original)
         ]
@@ -101,9 +100,8 @@ class _Outputs:
                 "model's outputs in a variable until the backward pass."
             )
         edge = _torch.edge_of(tensor)
-        marks = [mark for mark in edge[0].metadata.get(OUTPUTS, ()) if mark.call is self._call]
-        owners = owners_of(edge, marks[-1]) if marks else None
-        if not isinstance(owners, SampleIndex) or owners.samples != self._objective.samples:
+        owners = Objective([tensor], [tensor]).owners.get(edge)
+        if owners is None or owners.samples != self._objective.samples:
             raise UnsupportedError("The likelihood reads an output without a row for each sample. Return it expanded.")
         return edge, owners
 
@@ -157,7 +155,7 @@ def _at_outputs(read: dict[Edge, tuple[Edge, SampleIndex]], stacks: Sequence[Ten
 
 def sampled_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
     """Roots that can only be sampled. Any distribution with ``sample`` and ``log_prob`` has them."""
-    scale = objective.summands.scale
+    scale = objective.terms.scale
     return [
         _Scores(outputs, distribution, scale)
         for outputs in _each_call(objective)
@@ -178,9 +176,12 @@ def exact_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
                     f"The exact Fisher matrix needs the likelihood's KL divergence. {error}. Ask for the sampled one."
                 ) from error
         read = outputs.read_by([total])
-        divergence = Objective([total], [objective.summands.scale.to(total)])
+        divergence = Objective([total], [objective.terms.scale.to(total)])
         divergence.owners = {leaf: each for leaf, (_, each) in read.items()}
-        divergence.outputs, divergence.parameters = dict(divergence.owners), {}
+        divergence.outputs, divergence.parameters = (
+            dict.fromkeys(divergence.owners, next(iter(objective.outputs.values()))._replace(normalized=False)),
+            {},
+        )
         roots += (_PulledBack(root, read) for root in loss_roots(divergence, True) if root.sign > 0)
     return roots
 
@@ -190,7 +191,7 @@ def own_fisher(objective: Objective) -> list[Root]:
 
     That is so if the loss holds the same operations on the same outputs as ``log_prob``, and is otherwise linear.
     """
-    calls = dict.fromkeys(mark.call for mark in objective.marks.values())
+    calls = dict.fromkeys(mark.call for mark in objective.outputs.values())
     if not all(call.returned and call.returned.has_distribution for call in calls):
         return []
     found: dict[Edge, tuple[_Outputs, Distribution]] = {}
@@ -229,7 +230,7 @@ def _matcher(outputs: _Outputs) -> Callable[[Edge, Edge], bool]:
 
 
 def _each_call(objective: Objective) -> list[_Outputs]:
-    calls = list(dict.fromkeys(mark.call for mark in objective.marks.values()))
+    calls = list(dict.fromkeys(mark.call for mark in objective.outputs.values()))
     if len({call if isinstance(call, Statement) else call.module() for call in calls}) > 1:
         raise UnsupportedError(
             "likelihood= takes the outputs of one model, and this loss reads those of several modules or calls of "

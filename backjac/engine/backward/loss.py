@@ -12,7 +12,6 @@ from torch import Tensor
 from backjac._torch import MEAN, Edge, Node, is_custom, kind_of, option, saved
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.penalties import bypasses
 from backjac.engine.graph.linearization import Linearization, require_differentiable
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph, Step
@@ -80,7 +79,7 @@ class LossCurvature:
 
     def require_whole_ggn(self) -> None:
         """Raise if Jᵀ H J would leave out a parameter that the loss reads, or be zero whatever the outputs are."""
-        _refuse_parameters_in_the_loss(self._objective, self.cut)
+        self._objective.require_seen_through(self.cut)
         self._refuse_fused_losses_in_the_model()
         if not self.terms and self._is_piecewise_linear():
             raise UnsupportedError(
@@ -114,7 +113,7 @@ class LossCurvature:
         """
         objective, moved = self._objective, []
         for edge in cut:
-            inputs, mark = _predictions_under(edge), objective.marks.get(edge)
+            inputs, mark = _predictions_under(edge), objective.outputs.get(edge)
             follows = inputs and ((mark and mark.normalized) or self._is_linear_in(edge, cut))
             moved += inputs if follows else [edge]
         return list(dict.fromkeys(moved))
@@ -140,17 +139,6 @@ class LossCurvature:
         # Terms that are negative alone may not be so in their sum.
         negative = any(not term.hessian.weights.is_meta and (term.hessian.weights < 0).any() for term in terms)
         return None if negative or not terms else terms
-
-
-def _refuse_parameters_in_the_loss(objective: Objective, cut: Sequence[Edge]) -> None:
-    reached = objective.read_by_the_loss()
-    for bypass in bypasses(objective.roots, cut, reached) if reached else ():
-        if bypass.axes is None:
-            raise UnsupportedError(
-                f"The loss reads parameter '{bypass.parameter}' past the model's outputs, in {bypass.step.describe()}, "
-                "and the GGN would leave that out. Let the model return what the loss needs, expanded to one row for "
-                "each sample, or pass it through backjac.per_sample."
-            )
 
 
 def _have_rules(graph: Graph, registered: Collection[Step | None]) -> bool:

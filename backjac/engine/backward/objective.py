@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +13,20 @@ from backjac._torch import Edge, Node
 from backjac._torch.fsdp import refuse_sharded
 from backjac._torch.runtime import named_parameters
 from backjac.engine.backward import outputs as rows
-from backjac.engine.backward.outputs import batch_among
-from backjac.engine.backward.penalties import bypasses, check_penalties
-from backjac.engine.backward.terms import Summands, couples_samples
+from backjac.engine.backward.batch import Batch, Search, mixed_outside, require_followed
+from backjac.engine.backward.cut import Cut
+from backjac.engine.backward.terms import Terms
 from backjac.engine.graph.linearization import Linearization
+from backjac.engine.graph.steps import Graph
 from backjac.engine.graph.trace import walk
 from backjac.engine.hooks import recorded_models
-from backjac.engine.marks import LOSS, OUTPUTS, Call, Output, Statement, marks_on, statements
+from backjac.engine.marks import LOSS, OUTPUTS, PENALTY, Call, Output, Statement, marks_on, statements
+from backjac.engine.samples.flows import ENTRIES
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
+from backjac.engine.samples.labelling import Labeller
+from backjac.engine.samples.plan import Plan, plan_for
 from backjac.engine.samples.sample_index import SampleIndex
-from backjac.errors import AmbiguityWarning, BatchError, CoupledSamplesError
+from backjac.errors import BatchError, UnattributableError, UnsupportedError
 
 
 class Objective:
@@ -36,9 +39,8 @@ class Objective:
         accepts: Which recorded modules count as models.
 
     Attributes:
-        outputs: What the loss reads of the tensors that were stated, or returned by outermost extended modules.
-            Empty if there are none.
-        marks: The mark of each output.
+        outputs: What the loss reads of the tensors that were stated, or returned by outermost extended modules, each
+            with its mark. Empty if there are none.
         loss_nodes: The nodes above the outputs.
     """
 
@@ -51,21 +53,22 @@ class Objective:
     ) -> None:
         self._alive, self._only, self._accepts = roots, only, accepts
         self.roots, self.grads = [_torch.edge_of(root) for root in roots], list(grads)
-        self._jacobians: dict[tuple[tuple[Edge, ...], bool, bool], SampleJacobian] = {}
+        self._jacobians: dict[Hashable, SampleJacobian] = {}
+        self._graphs: dict[tuple[Edge, ...], Graph] = {}
         self._stated = rows.following_a_statement(self.nodes) if len(statements) else set()
         self._for_curvature_alone = self._through_losses = False
-        self.marks, self.loss_nodes = self._find_outputs()
-        if not self.marks:  # the model may return its loss beside outputs that the loss was not computed from
+        self.outputs, self.loss_nodes = self._find_outputs()
+        if not self.outputs:  # the model may return its loss beside outputs that the loss was not computed from
             self._through_losses = True
-            self.marks, self.loss_nodes = self._find_outputs()
+            self.outputs, self.loss_nodes = self._find_outputs()
         if self._stated and not self.models:  # the statement is about a model that is not accepted
-            self.marks = {}
-        for (node, _), mark in list(self.marks.items()) if self._stated else ():
+            self.outputs = {}
+        for (node, _), mark in list(self.outputs.items()) if self._stated else ():
             source = node.next_functions[0]  # the loss may also read the very tensor that was stated
-            if isinstance(mark.call, Statement) and mark.position is not None and source in self.marks:
-                self.marks[source] = self.marks[source] if source[0] in self._stated else mark._replace(index=source[1])
-        found = {edge: rows.owners_of(edge, mark) for edge, mark in self.marks.items()}
-        self.outputs = {edge: None if isinstance(each, str) else each for edge, each in found.items()}
+            if isinstance(mark.call, Statement) and mark.position is not None and source in self.outputs:
+                self.outputs[source] = (
+                    self.outputs[source] if source[0] in self._stated else mark._replace(index=source[1])
+                )
 
     def _find_outputs(self) -> tuple[dict[Edge, Output], dict[Node, None]]:
         found: dict[Edge, Output] = {}
@@ -96,10 +99,7 @@ class Objective:
         return fresh
 
     def join_batches(self) -> None:
-        """Let outputs of differing batch sizes be one batch, as suits an optimizer's curvature. Call it first.
-
-        A parameter beside the modules that were called is then left out with a warning, if the loss reads it.
-        """
+        """Let outputs of differing batch sizes be one batch, as suits an optimizer's curvature. Call it first."""
         self._for_curvature_alone = True
 
     @functools.cached_property
@@ -114,7 +114,7 @@ class Objective:
     @functools.cached_property
     def calls(self) -> list[Call]:
         """The calls of extended modules, and of `per_sample`, that made the graph, the earliest first."""
-        calls = [mark.call.top for mark in self.marks.values()]
+        calls = [mark.call.top for mark in self.outputs.values()]
         if self._stated:  # the graph of an input gradient may hold none but the marks of inner layers
             tops = (mark.call.top for node in self.nodes for mark in marks_on(node))
             calls += filter(self._is_accepted, tops)
@@ -128,33 +128,17 @@ class Objective:
         called = list(self._called_parameters)
         known = {id(parameter) for named in self._called_parameters.values() for parameter in named.values()}
         strays = {leaf: None for leaf in self.leaves if id(leaf) not in known and isinstance(leaf, nn.Parameter)}
-        if not strays or not self.marks:
+        if not strays or not self.outputs:
             return called
         losses = {mark.call.module() for node in self.loss_nodes if (mark := node.metadata.get(LOSS))}
         candidates = (model for model in recorded_models() if model not in losses and self._accepts(model))
         holders = [model for model in candidates if any(parameter in strays for parameter in model.parameters())]
-        if self._for_curvature_alone and self._warns_of_strays(holders, strays):
-            return called
         parts = {part for model in holders for part in model.modules() if part is not model}
         models = [model for model in dict.fromkeys(holders + called) if model not in parts]
-        if not models and isinstance(statement := next(iter(self.marks.values())).call, Statement):
+        if not models and isinstance(statement := next(iter(self.outputs.values())).call, Statement):
             statement.stand_in = nn.ParameterList(strays)
             return [statement.stand_in] if self._accepts(statement.stand_in) else []
         return models
-
-    def _warns_of_strays(self, holders: Sequence[nn.Module], strays: Collection[Tensor]) -> bool:
-        """An optimizer can go on without the curvature of a parameter that only the loss reads, as a ``log_std``."""
-        leaves = _leaves_among(self.loss_nodes)
-        named = (pair for model in holders for pair in model.named_parameters())
-        read = {name: leaves[p] for name, p in named if p in strays and p in leaves}
-        for bypass in bypasses(self.roots, list(self.outputs), read) if read else ():
-            message = (
-                f"The loss reads parameter '{bypass.parameter}' past the outputs of the modules that were called, so "
-                "its curvature is not measured. Use it in the model's forward, and call the model as model(x)."
-            )
-            warnings.warn(message, AmbiguityWarning, stacklevel=2)
-            return True
-        return False
 
     @functools.cached_property
     def _called_parameters(self) -> dict[nn.Module, dict[str, Tensor]]:
@@ -172,79 +156,196 @@ class Objective:
                     named.setdefault(parameter, f"{type(model).__name__}#{index}.{name}" if index else name)
         return {name: parameter for parameter, name in named.items()}
 
+    # ---- label ----
+
+    @functools.cached_property
+    def _other_leaves(self) -> list[Tensor]:
+        """Beside the parameters: first the weights, then the inputs that require grad."""
+        if len(self.leaves) <= len(parameters := set(self.parameters.values())) and parameters >= self.leaves.keys():
+            return []
+        others = [leaf for leaf in self.leaves if leaf not in parameters]
+        return sorted(others, key=lambda leaf: ENTRIES in self.leaves[leaf][0].metadata)
+
+    def _graph_of(self, edges: Sequence[Edge]) -> Graph:
+        """Down to all leaves. Mostly those are the parameters, and the Jacobian has the same graph."""
+        if (key := tuple(edges)) not in self._graphs:
+            self._graphs[key] = Graph(edges, [*self.parameters.values(), *self._other_leaves])
+        return self._graphs[key]
+
+    @torch.no_grad()
+    def _proof(self, batch: Batch) -> Plan:
+        """The plan for independent samples, on the graph that the labels are for."""
+        if not self._other_leaves:
+            return self._jacobian(batch.owners, batch, True).plan
+        graph = self._graph_of(list(batch.owners))
+        graph.check_intact()
+        inputs = [None for leaf in self._other_leaves if ENTRIES in self.leaves[leaf][0].metadata]
+        data = batch.labeller.of_graph(graph).data(batch.rows) - graph.wiring.target_positions
+        return plan_for(graph, list(batch.owners.values()), inputs, data, True)
+
+    @functools.cached_property
+    @torch.no_grad()
+    def _at_outputs(self) -> Batch:
+        if any(call.is_split for call in self.calls):
+            raise UnsupportedError(
+                "nn.DataParallel splits the batch over copies of the model, whose gradients reach the parameters only "
+                "as a sum. Start the script with torchrun, which makes Trainer and Lightning use "
+                "DistributedDataParallel, or show it one GPU with CUDA_VISIBLE_DEVICES."
+            )
+        stated = {edge: rows.stated_owners(edge, mark) for edge, mark in self.outputs.items()}
+        sources = [argument.source for call in self.calls for argument in call.arguments]
+        batch = Search(stated, sources, self._graph_of, None if self._for_curvature_alone else self._proof).find()
+        owners = rows.with_common_size(batch.owners)
+        if self._for_curvature_alone:
+            return batch._replace(owners=rows.joined(owners))
+        followed = {edge: each for edge, each in owners.items() if stated[edge] or self._is_data(edge, batch)}
+        if len(followed) < len(owners) and self._are_mixed_above(owners):  # no copies for the samples after all
+            owners = followed
+        return batch._replace(owners=owners)
+
+    def _is_data(self, edge: Edge, batch: Batch) -> bool:
+        graph = self._graph_of(outputs := list(self.outputs))
+        return bool(batch.doubt) or graph.wiring.roots[outputs.index(edge)] in batch.labeller.of_graph(graph).labels
+
+    def _are_mixed_above(self, owners: dict[Edge, SampleIndex]) -> bool:
+        loss = Graph(self.roots, list(owners), stop=owners)
+        return batch_size(list(owners.values())) > 1 and Terms(loss, self.grads, owners, Labeller()).are_coupled
+
+    # ---- cut ----
+
+    def read_by_the_loss(self) -> dict[str, Edge]:
+        """The parameters that the scalar reaches past the outputs."""
+        return self._parameters_among(self.loss_nodes)
+
+    def _parameters_among(self, nodes: Iterable[Node]) -> dict[str, Edge]:
+        leaves = _leaves_among(nodes)
+        return {name: leaves[p] for name, p in self.parameters.items() if p in leaves} if leaves else {}
+
+    def _cut_above(self, owners: dict[Edge, SampleIndex], labeller: Labeller, shared: Iterable[Edge]) -> Cut | None:
+        if not (parameters := self._parameters_among([*self.loss_nodes, *walk(node for node, _ in shared)])):
+            return None
+        return Cut(self.roots, owners, parameters, [self.leaves[leaf] for leaf in self._other_leaves], labeller)
+
+    @functools.cached_property
+    def _cut(self) -> Cut | None:
+        batch = self._at_outputs
+        batch_size(list(batch.owners.values()), may_be_empty=True)
+        return self._cut_above(batch.owners, batch.labeller, self.outputs.keys() - batch.owners.keys())
+
+    @functools.cached_property
+    def _batch(self) -> Batch:
+        batch, cut = self._at_outputs, self._cut
+        if not (cut and cut.owners) or self._for_curvature_alone:
+            return batch
+        owners = batch.owners | cut.owners
+        is_read = Graph(self.roots, list(owners), stop=owners).targets
+        owners = {edge: each for (edge, each), step in zip(owners.items(), is_read) if step}
+        labels = batch.labeller.of_graph(graph := self._graph_of(list(owners))).labels
+        mixers = [batch.mixer, *(labels[root].mixer for root in graph.wiring.roots if root in labels)]
+        return batch._replace(owners=owners, is_proven=False, mixer=max(filter(None, mixers), default=None))
+
     @functools.cached_property
     def owners(self) -> dict[Edge, SampleIndex]:
-        """`outputs`, once each is known to have samples."""
-        owners = {edge: each for edge, each in self.outputs.items() if each is not None}
-        for edge in self.outputs.keys() - owners.keys():
-            raise BatchError(
-                f"{rows.owners_of(edge, self.marks[edge])}. Pass extend the axis that counts the samples as batch_dim, "
-                "or state them with backjac.per_sample."
-            )
-        if len({each.samples for each in owners.values()}) > 1 and not self._stated:
-            owners = rows.unfolded(owners, {length for call in self.calls for length in call.lengths})
-        owners = rows.with_common_size(owners) if owners else owners
-        return rows.joined(owners) if self._for_curvature_alone else owners
+        """The values that end the samples' own computation: the outputs, unless the loss reads a parameter too."""
+        return self._batch.owners
 
     @functools.cached_property
     def samples(self) -> int:
         return batch_size(list(self.owners.values()))
 
-    @functools.cached_property
-    def batch(self) -> list[Tensor]:
-        """The inputs that hold the samples' data, as evidence of what derives from the batch."""
-        inputs = [tensor for call in self.calls for ref in call.inputs if (tensor := ref()) is not None]
-        return batch_among(inputs, *self._batch_sizes)
+    @property
+    def is_empty(self) -> bool:
+        """Whether the batch has no sample."""
+        stated = (rows.stated_owners(edge, mark) for edge, mark in self.outputs.items())
+        return bool(self.outputs) and all(owners and not owners.samples for owners in stated)
 
     @property
-    def _is_regrouped(self) -> bool:
-        """Whether the samples may be other than the rows of the model's input."""
-        return bool(self._stated) or any(each.ids is not None for each in self.owners.values())
-
-    @property
-    def _batch_sizes(self) -> list[int]:
-        calls = [call for call in self.calls if not call.continues] if self._is_regrouped else []
-        lengths = [length for call in calls for length in call.lengths[:1]]
-        # An input with one row is shared by the samples, unless they are all packed into it.
-        return [self.samples, *([length for length in lengths if length > 1] or lengths)]
+    def is_followed(self) -> bool:
+        """Whether the samples are the rows of the model's input, and `owners` is known to say where they are."""
+        return bool(self.outputs) and self._batch.is_followed and not self._batch.doubt
 
     @functools.cached_property
+    def penalties(self) -> list[Edge]:
+        """The terms that `penalty` has marked."""
+        marked = (node for node in self.loss_nodes if PENALTY in node.metadata)
+        return [(node, output) for node in marked for output in range(len(_torch.layouts(node)))]
+
+    @property
+    def has_penalty(self) -> bool:
+        """Whether some term belongs to no sample."""
+        return bool(self.penalties or (self._cut and self._cut.has_penalty))
+
+    @property
+    def has_penalty_on_data(self) -> bool:
+        """Whether a marked term was computed from the batch, so that autograd adds its gradient to the samples'."""
+        below = walk(node for node, _ in self.penalties)
+        return any(ENTRIES in node.metadata or OUTPUTS in node.metadata for node in below)
+
+    @property
     def penalized(self) -> set[Tensor]:
-        """The parameters under a weight penalty. Raises if a term bypasses the outputs and depends on the data."""
-        if reached := self.read_by_the_loss():
-            check_penalties(self.roots, list(self.outputs), reached, self.batch, self._batch_sizes)
-        return {self.parameters[name] for name in reached}
+        """The parameters under a weight penalty, once `require_outputs` has passed."""
+        return {self.parameters[name] for name in self.read_by_the_loss()}
 
-    def read_by_the_loss(self) -> dict[str, Edge]:
-        """The parameters that the scalar reaches past the outputs."""
-        leaves = _leaves_among(self.loss_nodes)
-        return {name: leaves[p] for name, p in self.parameters.items() if p in leaves} if leaves else {}
+    # ---- refuse ----
 
     def check(self) -> None:
-        """Raise unless every term that depends on the data passes through outputs with one batch size."""
-        _ = self.samples, self.penalized
+        """Raise unless the outputs have one batch size, and the loss can be differentiated."""
+        _ = self.samples
         self._loss.graph.check_intact()
-        if not self._for_curvature_alone:
-            rows.warn_of_doubtful_rows(self.marks, self.samples, lambda: self.couples_samples)
+
+    def require_samples(self) -> None:
+        """Raise unless each sample's gradient is known: that of the loss, through its own row of the input alone."""
+        if self._for_curvature_alone:
+            return self.require_outputs()
+        if self._cut and (bypass := self._cut.lost or self._cut.doubtful):
+            raise bypass.unattributable()
+        require_followed(self._batch, lambda: self._proof(self._batch))
+        if len(self.outputs) > 1 and not self._stated:
+            rows.require_same_samples(self.outputs, self.samples, lambda: self._above(self.outputs).graph)
+        return None
+
+    def require_own_losses(self) -> None:
+        """Raise unless no sample can change the gradient of another, as far as the forward pass shows."""
+        self.require_samples()
+        if mixer := self._batch.mixer or self.terms.mixer:
+            raise mixed_outside(mixer)
+        self.terms.require_plain_sum()
+
+    def require_outputs(self) -> None:
+        """Raise unless each output has samples, and all that depends on the data passes through them."""
+        if self._at_outputs.owners.keys() != self.outputs.keys():
+            raise BatchError(
+                "An output of the model has no row for each sample, which curvature needs. If all samples share it, "
+                "return it expanded, as in std.expand_as(mean). If not, pass it through backjac.per_sample."
+            )
+        self._refuse_bypass(self._cut)
+
+    def require_seen_through(self, edges: Sequence[Edge]) -> None:
+        """Raise unless all that depends on the data passes through these tensors, as their GGN takes for granted."""
+        self._refuse_bypass(self._cut_above(dict.fromkeys(edges, SampleIndex(1, 1)), Labeller(), ()))
+
+    def _refuse_bypass(self, cut: Cut | None) -> None:
+        if cut and cut.with_data:
+            raise cut.with_data.without_curvature()
+        if self.has_penalty_on_data:
+            raise UnattributableError(
+                "A term that was marked with backjac.penalty depends on the batch, so its curvature would be left "
+                "out. Remove the mark, or backpropagate the term on its own."
+            )
+
+    # ---- differentiate ----
+
+    def _above(self, edges: Collection[Edge]) -> Linearization:
+        return Linearization(self.roots, list(edges), stop={*edges, *self.penalties})
 
     @functools.cached_property
     def _loss(self) -> Linearization:
-        return Linearization(self.roots, list(self.outputs), stop=self.outputs)
-
-    @property
-    def summands(self) -> Summands:
-        """How the scalar is added up."""
-        return Summands(self._loss.graph, self.grads)
-
-    @property
-    def averages(self) -> bool:
-        """Whether the loss divides by a count of samples or tokens, as far as its operations tell."""
-        return self.summands.averages(self.samples)
+        return self._above(self.owners)
 
     @functools.cached_property
-    def couples_samples(self) -> bool:
-        """Whether one sample's gradient depends on the outputs of others, as under a contrastive loss."""
-        return self.samples > 1 and couples_samples(self._loss.graph, self.owners)
+    def terms(self) -> Terms:
+        """How the scalar is added up."""
+        return Terms(self._loss.graph, self.grads, self.owners, self._batch.labeller)
 
     def gradients(self, edges: Sequence[Edge], stop: Collection[Edge] = (), total: bool = False) -> list[Tensor | None]:
         """``[1, *shape]`` each: the derivatives of the loss by these tensors. Differentiable in grad mode.
@@ -252,42 +353,27 @@ class Objective:
         They are partial ones. With ``total``, they include the paths from one of the tensors to another.
         """
         stop = set(stop) - set(edges) if total else {*edges, *stop}
-        linear = Linearization(self.roots, edges, stop, plain=torch.is_grad_enabled(), rules=False)
+        linear = Linearization(self.roots, edges, {*stop, *self.penalties}, plain=torch.is_grad_enabled(), rules=False)
         return linear.vjp([grad[None] for grad in self.grads])
 
     def jacobian(self, independent: bool = True, at: dict[Edge, SampleIndex] | None = None) -> SampleJacobian:
-        """Of the outputs, or of the tensors ``at``, by the parameters. Differentiable in grad mode."""
-        at = self.owners if at is None else at
-        key = tuple(at), independent, torch.is_grad_enabled()
-        if key not in self._jacobians:
-            plain = torch.is_grad_enabled()
-            jacobian = SampleJacobian(list(at.items()), self.parameters, (), self.batch, independent, plain=plain)
-            if independent and self._stated and self.samples > 1:
-                _refuse_shared_outputs(jacobian)
-            self._jacobians[key] = jacobian
+        """Of the `owners`, or of the tensors ``at``, by the parameters. Differentiable in grad mode."""
+        return self._jacobian(self.owners if at is None else at, self._batch, independent)
+
+    def _jacobian(self, at: dict[Edge, SampleIndex], batch: Batch, independent: bool) -> SampleJacobian:
+        plain, orders = torch.is_grad_enabled(), [(each.samples, each.inner, id(each.ids)) for each in at.values()]
+        if (key := (*at, *orders, independent, plain)) not in self._jacobians:
+            self._jacobians[key] = SampleJacobian(
+                list(at.items()),
+                self.parameters,
+                independent=independent,
+                plain=plain,
+                graph=None if plain or self._other_leaves else self._graph_of(list(at)),
+                data=lambda graph: set() if batch.is_proven else batch.labeller.of_graph(graph).data(batch.rows),
+            )
         return self._jacobians[key]
 
 
 def _leaves_among(nodes: Iterable[Node]) -> dict[Tensor, Edge]:
     leaves: list[Node] = [node for node in nodes if type(node) is _torch.AccumulateGrad]
     return {node.variable: (node, 0) for node in leaves}
-
-
-def _took_a_batch(call: Call) -> bool:
-    inputs = [tensor for ref in call.inputs if (tensor := ref()) is not None]
-    return any(batch_among(inputs, length) for length in call.lengths[:1] if length > 1)
-
-
-def _refuse_shared_outputs(jacobian: SampleJacobian) -> None:
-    """What a model computed from a batch must not serve several stated samples. Beside that, it may return a weight."""
-    plan = jacobian.plan
-    owned = [(mark, owners) for step, owners in plan.owners.items() for mark in step.node.metadata.get(OUTPUTS, ())]
-    plan.refuse_shared_rows([own[mark.index] for mark, own in owned if mark.index in own and _took_a_batch(mark.call)])
-    separate = {mark.call for mark, _ in owned}
-    for step in plan.origins:
-        for mark in step.node.metadata.get(OUTPUTS, ()):
-            if mark.call not in separate and _took_a_batch(mark.call):
-                raise CoupledSamplesError(
-                    f"The samples stated with per_sample depend on each other: several of them read the same entries "
-                    f"of {step.describe()}. Give rows that read each other one id, or detach what they share."
-                )

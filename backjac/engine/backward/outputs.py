@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
 
-from backjac import _torch
 from backjac._torch import Edge, Node
-from backjac.engine.graph.table import rule_of
-from backjac.engine.graph.trace import walk
+from backjac.engine.graph.steps import Graph
 from backjac.engine.marks import OUTPUTS, Call, Output, Statement
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.sample_index import SampleIndex, compressed
-from backjac.errors import AmbiguityWarning
-
-_FEW_NODES = 64
+from backjac.errors import BatchError
 
 
 def stated_marks(node: Node) -> list[Output]:
@@ -45,14 +39,20 @@ def following_a_statement(nodes: Sequence[Node]) -> set[Node]:
     return seen
 
 
-def owners_of(edge: Edge, mark: Output) -> SampleIndex | str:
-    """The samples of a marked tensor, or why it has none."""
-    if mark.owners is None:
-        shape, axis = layout_of(edge).shape, mark.call.batch_dim
-        if not -len(shape) <= axis < len(shape):
-            return "An output of the model has no axis batch_dim"
-        return SampleIndex.along(shape, axis % len(shape))
-    return mark.owners
+def stated_owners(edge: Edge, mark: Output) -> SampleIndex | None:
+    """The samples of a marked tensor; None if they are to be followed from the input."""
+    owners, shape, axis = mark.owners, layout_of(edge).shape, mark.call.batch_dim
+    if owners is None and not all(argument.source.shape.numel() for argument in mark.call.top.arguments[:1]):
+        axis = axis or 0  # an input without entries leaves no trace
+    if owners is None and axis is not None:
+        has_axis = -len(shape) <= axis < len(shape)
+        owners = SampleIndex.along(shape, axis % len(shape)) if has_axis else "An output has no axis batch_dim"
+    if isinstance(owners, str):
+        raise BatchError(
+            f"{owners}. Pass extend the axis that counts the samples as batch_dim, or state them with "
+            "backjac.per_sample."
+        )
+    return owners
 
 
 def with_common_size(owners: dict[Edge, SampleIndex]) -> dict[Edge, SampleIndex]:
@@ -70,25 +70,6 @@ def with_common_size(owners: dict[Edge, SampleIndex]) -> dict[Edge, SampleIndex]
     return results
 
 
-def unfolded(owners: dict[Edge, SampleIndex], lengths: Collection[int]) -> dict[Edge, SampleIndex]:
-    """Give outputs with several rows for each sample, as a router's logits have, to those samples.
-
-    Only if the ``lengths`` of the inputs tell the samples from the rows, and the other outputs were computed from
-    these, so that the plan checks which rows are whose.
-    """
-    samples = min((each.samples for each in owners.values()), default=0)
-    folded = {edge: each for edge, each in owners.items() if each.samples not in lengths and each.ids is None}
-    if not samples or samples not in lengths or not folded:
-        return owners
-    sources = walk(node for (node, _), each in owners.items() if each.samples == samples)
-    below = {edge for node in sources for edge in node.next_functions}
-    return owners | {
-        edge: SampleIndex(samples, each.inner * each.samples // samples)
-        for edge, each in folded.items()
-        if edge in below and each.samples % samples == 0
-    }
-
-
 def joined(owners: dict[Edge, SampleIndex]) -> dict[Edge, SampleIndex]:
     """Outputs with differing batch sizes as one batch, in which the samples of each size follow each other."""
     sizes = list(dict.fromkeys(each.samples for each in owners.values()))
@@ -102,64 +83,32 @@ def joined(owners: dict[Edge, SampleIndex]) -> dict[Edge, SampleIndex]:
     return results
 
 
-def batch_among(inputs: Sequence[Tensor], *sizes: int) -> list[Tensor]:
-    """The inputs that hold data for each sample. A vector of integers may be positions, which all samples share."""
-    dense = [x for x in inputs if x.layout == torch.strided and not x.is_nested and not isinstance(x, nn.Parameter)]
-    return [x for x in dense if x.dim() > (not x.is_floating_point()) and len(x) in sizes]
+def require_same_samples(marks: Mapping[Edge, Output], samples: int, loss: Callable[[], Graph]) -> None:
+    """Row n of several forward passes is one sample. Raise if they look like a loop over parts of one batch instead.
 
-
-def warn_of_doubtful_rows(marks: Mapping[Edge, Output], samples: int, loss_couples: Callable[[], bool]) -> None:
-    """Axis 0 of a module's output is taken at its word. Say so where its rows are unlikely to be samples."""
-    for edge, mark in marks.items():
-        if mark.owners is not None:
-            continue
-        shape, lengths = layout_of(edge).shape, [] if mark.call.batch_dim else mark.call.top.lengths
-        if lengths and mark.call.caller and (samples not in lengths or samples > lengths[0]):
-            _warn(
-                f"The model returns its loss, so its samples are the {samples} rows that its last layer returns, but "
-                f"its input has {lengths[0]}. If the rows are tokens, fold them after that layer, or name the sample "
-                "of each with backjac.per_sample(logits, ids)."
-            )
-        elif lengths and samples == 1 < lengths[0] and len(shape) > 2 and shape[1] == lengths[0]:
-            _warn(
-                f"An output of shape {list(shape)} counts as one sample, but the input has {lengths[0]} rows. If the "
-                "samples are on its axis 1, pass output[0] through backjac.per_sample."
-            )
-        elif len(marks) > 1 and samples > 1 and _seems_shared(edge[0], mark.call, loss_couples):
-            _warn(
-                f"An output of shape {list(shape)} seems to come from parameters alone, and its {samples} rows are "
-                "taken for the samples. If all samples share it, as they do a standard deviation, return it expanded "
-                "to [N, ...]. If not, pass it through backjac.per_sample."
+    They do if a model got single rows, or different rows of one tensor, and the loss only adds up its results.
+    """
+    tops = {edge: mark.call.top for edge, mark in marks.items()}
+    calls = [call for call in dict.fromkeys(tops.values()) if call.arguments and not call.continues]
+    for first, second in itertools.pairwise(sorted(calls, key=lambda call: id(call.module()))):
+        (_, one, piece), (_, other, other_piece) = first.arguments[0], second.arguments[0]
+        are_pieces = piece and other_piece and piece[0] == other_piece[0] and piece != other_piece
+        is_loop = first.module() is second.module() and (
+            are_pieces or (samples == 1 and not (one() is other() is not None))
+        )
+        if is_loop and not _meet(loss(), [tops.get(edge) for edge in marks], first, second):
+            raise BatchError(
+                "The loss adds up forward passes on parts of a batch, and row n of each would count as one sample. "
+                "Make one pass, or a backward pass for each under extract(..., accumulate=True). Or say which rows are "
+                "one sample: backjac.per_sample(torch.cat(outputs), ids)."
             )
 
 
-def _seems_shared(node: Node, call: Call, loss_couples: Callable[[], bool]) -> bool:
-    """As a table of prototypes does: a few operations that show no sign of the input, and a loss that mixes rows."""
-    nodes = list(itertools.islice(walk([node]), _FEW_NODES + 1))
-    if len(nodes) > _FEW_NODES:
-        return False
-    if _depends_on_parameters_alone(nodes):
-        return True
-    inputs = {x.untyped_storage() for ref in call.top.inputs if (x := ref()) is not None and x.layout == torch.strided}
-    saved = (x for each in nodes for x in _torch.stored_tensors(each) if x.layout == torch.strided)
-    return bool(inputs) and not any(x.untyped_storage() in inputs for x in saved) and loss_couples()
-
-
-def _depends_on_parameters_alone(nodes: Iterable[Node]) -> bool:
-    """Whether no layer, lookup or broadcast among ``nodes`` could have brought in the batch."""
-    for node in nodes:
-        kind, sources = _torch.kind_of(node), node.next_functions
-        if kind == "AccumulateGrad":
-            if not isinstance(node.variable, nn.Parameter):
-                return False
-        elif (rule := rule_of(kind)).repeats or rule.looks_up:
-            return False
-        elif any(source is None for source, _ in sources):
-            shapes = [layout_of(edge).shape for edge in sources if edge[0] is not None]
-            if not rule.elementwise or layout_of((node, 0)).shape not in shapes:
-                return False
-    return True
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, AmbiguityWarning, stacklevel=2)
+def _meet(loss: Graph, calls: Sequence[Call | None], first: Call, second: Call) -> bool:
+    """Whether an operation that is not linear reads the outputs of both calls."""
+    reads = {step: {call} for step, call in zip(loss.targets, calls) if step}
+    for step in reversed(loss.steps):
+        reads[step] = reads.get(step, set()).union(*(reads[value.step] for _, value in step.operands)) & {first, second}
+        if len(reads[step]) == 2 and not step.is_linear:
+            return True
+    return False

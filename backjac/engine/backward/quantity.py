@@ -33,6 +33,7 @@ class Quantity:
         seed: What is swept backward. None for a quantity that does all its work in `finish`.
         moments: The cached reductions of a block that `reduce` calls, so that one pass can make them all.
         independent: Whether coupled samples must be refused.
+        separates_samples: Whether the result depends on which rows are one sample, though its seed is no gradient.
         signed: Whether `reduce` is a sum of squares, so that the negative part of a Hessian can be subtracted.
         retains_graph: Whether the results go on using the graph after the backward pass.
         sees_all_uses: Whether every block must hold all uses of its parameter, even those that its columns miss.
@@ -43,6 +44,7 @@ class Quantity:
     seed: Seed | None = Gradient()
     moments = Moment.NONE
     independent = True
+    separates_samples = False
     signed = False
     retains_graph = False
     sees_all_uses = False
@@ -70,6 +72,10 @@ class Reduction:
     def __init__(self, seed: Seed | None, quantities: Sequence[Quantity], objective: Objective) -> None:
         self.quantities, self.objective = quantities, objective
         independent = any(quantity.independent for quantity in quantities)
+        if seed != Gradient():
+            objective.require_outputs()
+        if seed == Gradient() or any(quantity.separates_samples for quantity in quantities):
+            objective.require_samples()
         self.columns: list[Columns] = seed.columns(objective, independent) if seed else []
         if any(quantity.sees_all_uses for quantity in quantities):
             self.columns = for_kronecker_factors(self.columns, objective, independent)

@@ -93,7 +93,7 @@ class Gradient:
     """The default seed: the gradient of the loss by the outputs. It gives g_n, sample n's share of ``.grad``."""
 
     def columns(self, objective: Objective, independent: bool) -> list[Columns]:
-        return [Columns(objective.jacobian(independent), 1, lambda *_: objective.gradients(list(objective.outputs)))]
+        return [Columns(objective.jacobian(independent), 1, lambda *_: objective.gradients(list(objective.owners)))]
 
 
 @dataclass(frozen=True)

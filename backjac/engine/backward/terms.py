@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +13,12 @@ from torch import Tensor
 
 from backjac._torch import MEAN, Edge, is_custom, option, saved
 from backjac.blocks.algebra import widened
+from backjac.engine.backward.cut import given_labels, only_added
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.engine.samples.coordinates import layout_of
+from backjac.engine.samples.labelling import Labeller
+from backjac.engine.samples.labels import Label, Mixer, through
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import SampleIndex, agreed, compressed
@@ -28,100 +33,184 @@ class _Path(NamedTuple):
     value: Value
     factor: Number
     whole: bool
+    is_last: bool = False
 
 
-class Summands:
-    """The sums, means and constant factors between the roots of ``graph`` and the losses of single samples."""
+class Terms:
+    """What lies between the roots of ``graph`` and its targets, which have these ``owners``."""
 
-    def __init__(self, graph: Graph, grads: Sequence[Tensor]) -> None:
-        self._factors: list[Number] = []
-        self._divisors: list[Number] = []
-        self._multipliers: list[Number] = []
-        self._has_mean = False
-        paths = [_Path(root, _largest(grad), True) for root, grad in zip(graph.roots, grads) if root]
-        seen: set[Value] = set()
-        for path in paths:
-            if path.value not in seen:
-                seen.add(path.value)
-                paths += self._below(path)
+    def __init__(
+        self, graph: Graph, grads: Sequence[Tensor], owners: Mapping[Edge, SampleIndex], labeller: Labeller
+    ) -> None:
+        self._graph, self._grads, self._owners, self._labeller = graph, grads, owners, labeller
+        self._samples = next(iter(owners.values())).samples
+
+    @functools.cached_property
+    def _labels(self) -> dict[tuple[int, int], Label]:
+        return self._labeller.of_graph(self._graph, given_labels(self._graph, self._owners)).labels
 
     @property
     def scale(self) -> Number:
         """c, for a loss ``c * Σ_n ℓ_n``. Of several terms the largest counts, without its own coefficient."""
-        tensors = [factor for factor in self._factors if isinstance(factor, Tensor)]
-        return torch.stack([factor.to(tensors[0]).abs().reshape(()) for factor in tensors]).max()
+        factors = [path.factor for path in self._paths if path.is_last]
+        return torch.stack([factor.to(factors[0]).abs().reshape(()) for factor in factors]).max()
 
-    def averages(self, samples: int) -> bool:
-        """Whether the sum is divided by a count. A plain number can be one only if it is no less than ``samples``."""
-        counts = [*self._divisors, *(1.001 / torch.as_tensor(each).float() for each in self._multipliers)]  # rounded
-        counts = [each for each in counts if not getattr(each, "is_meta", False)]
-        return self._has_mean or any(max(samples, 2) <= each < torch.inf for each in counts)
+    @functools.cached_property
+    def _paths(self) -> list[_Path]:
+        """Through the sums, means and constant factors, down to the losses of single samples."""
+        paths = [_Path(root, _largest(grad), True) for root, grad in zip(self._graph.roots, self._grads) if root]
+        seen: set[Value] = set()
+        for path in paths:
+            if not path.is_last and path.value not in seen:
+                seen.add(path.value)
+                paths += _below(path)
+        return paths
 
-    def _below(self, path: _Path) -> list[_Path]:
-        (step, output), factor, whole = path
-        operands = [value for _, value in step.operands]
-        shape = step.layouts[output].shape
-        is_scalar = not shape or (whole and shape.numel() == 1)
-        if not operands:
-            pass
-        elif step.kind in ("Sum", "Mean"):
-            if step.kind == "Mean":
-                factor = factor / max(1, operands[0].layout.shape.numel() // max(1, shape.numel()))
-                self._has_mean |= 0 in (option(step.node, "dim", None) or (0,))
-            return [_Path(operands[0], factor, False)]
-        elif step.rule.reshapes or step.kind == "Neg" or (step.rule.identity and len(operands) == 1):
-            return [_Path(operands[0], factor, whole)]
-        elif step.kind in ("Stack", "Cat") or (is_scalar and step.kind in ("Add", "Sub", "Rsub")):
-            return [_Path(value, factor, whole and len(operands) == 1) for value in operands]
-        elif option(step.node, "reduction", None) == MEAN:
-            self._has_mean = True
-            is_nll = step.kind.startswith("NllLoss")
-            factor = factor / (saved(step.node, "total_weight") if is_nll else max(1, operands[0].layout.shape.numel()))
-        elif is_scalar and step.rule.elementwise:
-            if step.kind == "Div" and step.is_linear:
-                self._divisors.append(_constant(step, "other"))
-                factor = factor / self._divisors[-1]
-            elif step.kind == "Mul" and step.is_linear and whole:
-                self._multipliers.append(_constant(step, "other" if step.inputs[0] else "self"))
-                factor = factor * self._multipliers[-1]
-            return [_Path(value, factor, whole and len(operands) == 1) for value in operands]
-        self._factors.append(factor)
-        return []
+    @property
+    def mixer(self) -> Mixer | None:
+        """Where the data that the loss reads was mixed, if the model computes its loss itself."""
+        return next((label.mixer for label in self._labels.values() if label.mixer), None)
+
+    def require_plain_sum(self) -> None:
+        """Raise unless the scalar is a sum of the samples' own losses."""
+        if how := self.average:
+            raise CoupledSamplesError(
+                f"The loss {how}, so one sample may change the gradients of all others, and max_norm would bound "
+                'nothing. Use reduction="sum", and divide after clipping. Apply a constant factor inside '
+                "backjac.per_sample(factor * losses).sum(). In place of a GradScaler, use bfloat16."
+            )
+        if fused := next((step for step in self._graph.steps if _is_fused_loss(step)), None):
+            raise UnsupportedError(
+                f"{fused.describe()} does not show how it adds up the samples' losses, and under a mean max_norm would "
+                "bound nothing. Let it return one loss for each sample, and add those up."
+            )
+        if self.are_coupled:
+            raise CoupledSamplesError(
+                "The loss couples the samples, as a contrastive one does: one sample changes the gradients of the "
+                "others, so max_norm would bound nothing. Use a sum of the samples' own losses, or make rows that "
+                "meet one sample with backjac.per_sample(output, ids)."
+            )
+
+    @property
+    def average(self) -> str | None:
+        """How the loss divides by what is, or may be, a count of the batch."""
+        sums = only_added(self._graph)
+        whole = {path.value.step for path in self._paths if path.whole}
+        if any(grad.numel() > 1 and self._is_count(1 / _largest(grad), exactly=True) for grad in self._grads):
+            return "is backpropagated with weights of one over the batch size"
+        for step in self._graph.steps:
+            if option(step.node, "reduction", None) == MEAN or (step.kind == "Mean" and not self._has_owners(step)):
+                return "is a mean over the batch"
+            if step in sums and step.kind in ("Mul", "Div") and (factor := _scalar_constant(step)) is not None:
+                if not _is_number(factor):
+                    return "is scaled by a tensor, such as a count of tokens or the scale of a GradScaler"
+                divisor = float(factor) if step.kind == "Div" else 1 / (float(factor) or math.inf)
+                if self._is_count(divisor, exactly=step.kind == "Mul" and step not in whole):
+                    return f"is divided by {divisor:g}, which may be a count of samples or tokens"
+        return None
+
+    def _is_count(self, number: Number, exactly: bool) -> bool:
+        """A batch has no fewer tokens than samples. The half of a squared error is no count for one sample."""
+        if getattr(number, "is_meta", False) or not math.isfinite(number := float(number)):
+            return False
+        count = round(number)
+        fits = count == self._samples > 1 or (count > max(self._samples, 2) and not exactly)
+        return fits and math.isclose(number, count, rel_tol=1e-6)
+
+    def _has_owners(self, step: Step) -> bool:
+        return bool(step.layouts[0].shape) and self._have_one_sample([Value(step, 0)])
+
+    @property
+    def are_coupled(self) -> bool:
+        """Whether some entry that a nonlinear operation of the loss makes depends on the outputs of two samples."""
+        inside: set[Step] = set()
+        for step in self._graph.steps if self._samples > 1 else ():
+            if step.rule.kinked and not step.rule.elementwise and self._chooses_among_samples(step):
+                return True
+            if step not in inside:
+                if step.is_linear or _is_fused_loss(step):
+                    continue
+                sums_entries = option(step.node, "reduction", 0)  # or the rows of its operands
+                groups = (
+                    [[value for _, value in step.operands]] if sums_entries else [[Value(step, i)] for i in step.used]
+                )
+                if not all(map(self._have_one_sample, groups)):
+                    return True
+            inside.update(value.step for _, value in step.operands)
+        return False
+
+    def _chooses_among_samples(self, step: Step) -> bool:
+        """As the hardest examples of a batch are chosen. No derivative shows that the others had a say."""
+        operand = step.operands[0][1]
+        owners = self._owners_of(operand)
+        label = owners and through(step, step.operands[0][0], 0, Label(self._samples, 1, owners))
+        return bool(step.rule.axis) and not (label and label.owners)
+
+    def _have_one_sample(self, values: Sequence[Value]) -> bool:
+        """For tensors whose entries meet one by one."""
+        found = [owners for value in values if (owners := self._owners_of(value))]
+        alike = len(values) > 1 and len({value.layout.shape for value in values}) == 1
+        return len(found) == len(values) and (not alike or agreed(found, values[0].layout) is not None)
+
+    def _owners_of(self, value: Value) -> SampleIndex | None:
+        label = self._labels.get((value.step.position, value.output))
+        if label and label.is_proven and label.samples == self._samples:
+            return label.owners
+        output = self._graph.wiring.target_outputs.get(value.step.position, value.output)
+        return owners_above((value.step.node, output), self._owners)
+
+
+def _below(path: _Path) -> list[_Path]:
+    (step, output), factor, whole, _ = path
+    operands = [value for _, value in step.operands]
+    shape = step.layouts[output].shape
+    is_scalar = not shape or (whole and shape.numel() == 1)
+    if not operands:
+        pass
+    elif step.kind in ("Sum", "Mean"):
+        if step.kind == "Mean":
+            factor = factor / max(1, operands[0].layout.shape.numel() // max(1, shape.numel()))
+        return [_Path(operands[0], factor, False)]
+    elif step.rule.reshapes or step.kind == "Neg" or (step.rule.identity and len(operands) == 1):
+        return [_Path(operands[0], factor, whole)]
+    elif step.kind in ("Stack", "Cat") or (is_scalar and step.kind in ("Add", "Sub", "Rsub")):
+        return [_Path(value, factor, whole and len(operands) == 1) for value in operands]
+    elif option(step.node, "reduction", None) == MEAN:
+        is_nll = step.kind.startswith("NllLoss")
+        factor = factor / (saved(step.node, "total_weight") if is_nll else max(1, operands[0].layout.shape.numel()))
+    elif is_scalar and step.rule.elementwise:
+        if step.kind == "Div" and step.is_linear:
+            factor = factor / _scalar_constant(step)
+        elif step.kind == "Mul" and step.is_linear and whole:
+            factor = factor * _scalar_constant(step)
+        return [_Path(value, factor, whole and len(operands) == 1) for value in operands]
+    return [_Path(path.value, factor, False, True)]
 
 
 def _largest(grad: Tensor) -> Tensor:
     return widened(grad.detach().abs().max())
 
 
-def _constant(step: Step, name: str) -> Number:
-    value = option(step.node, name)
-    return value.detach().reshape(()) if isinstance(value, Tensor) else value
+def _scalar_constant(step: Step) -> Number | None:
+    """The factor or the divisor of a linear step, if it is one number."""
+    value = option(step.node, "other" if step.inputs[0] else "self")
+    if not isinstance(value, Tensor):
+        return value
+    if value.numel() != 1 and any(value.stride()):
+        return None
+    return value.detach()[(0,) * value.dim()] if value.dim() and value.numel() else value
 
 
-def couples_samples(loss: Graph, owners: Mapping[Edge, SampleIndex]) -> bool:
-    """Whether some entry that a nonlinear operation of the loss makes depends on the outputs of two samples."""
-    groups: list[list[Edge]] = []  # tensors whose entries meet one by one
-    inside: set[Step] = set()
-    for step in loss.steps:
-        if step not in inside:
-            if step.is_linear:
-                continue
-            if is_custom(step.node) and not step.layouts[0].shape:
-                return False  # a fused loss does not show how it adds up its terms
-            if option(step.node, "reduction", 0):  # it sums over the entries, or the rows, of its operands
-                groups.append([step.node.next_functions[slot] for slot, _ in step.operands])
-            else:
-                groups += ([(step.node, output)] for output in step.used)
-        inside.update(value.step for _, value in step.operands)
-    with contextlib.suppress(UnsupportedError):  # nor does a loss that has no forward mode
-        return not all(_have_one_sample(group, owners) for group in groups)
-    return False
+def _is_number(value: Number) -> bool:
+    """Autograd keeps a Python number as a tensor, which gives way to any other's dtype."""
+    narrowest = torch.empty((), dtype=torch.float16, device="cpu")
+    is_integer = isinstance(value, Tensor) and not value.is_floating_point()
+    other = narrowest.to(torch.int8) if is_integer else narrowest
+    return not isinstance(value, Tensor) or (value.dtype != other.dtype == torch.result_type(value, other))
 
 
-def _have_one_sample(edges: Sequence[Edge], owners: Mapping[Edge, SampleIndex]) -> bool:
-    found = [each for edge in edges if (each := owners_above(edge, owners))]
-    alike = len(edges) > 1 and len({layout_of(edge).shape for edge in edges}) == 1
-    return len(found) == len(edges) and (not alike or agreed(found, layout_of(edges[0])) is not None)
+def _is_fused_loss(step: Step) -> bool:
+    return is_custom(step.node) and not (step.layouts[0].shape or step.rule.identity) and bool(step.operands)
 
 
 def owners_above(edge: Edge, known: Mapping[Edge, SampleIndex]) -> SampleIndex | None:

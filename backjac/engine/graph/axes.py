@@ -76,9 +76,33 @@ def matrix_product(at: Axis) -> OperandAxis:
     return NoAxis.FACTOR if at.number == (at.rank - 1 if left else at.rank - 2) else at.number
 
 
+def distances(at: Axis) -> OperandAxis:
+    """Between each row of the first operand and each of the second."""
+    if at.number < at.rank - 2:
+        return _kept(at, at.operand_rank == at.rank)
+    return at.operand_rank - 2 if at.number == at.rank - 2 + at.slot else NoAxis.UNKNOWN
+
+
 def rows(at: Axis) -> OperandAxis:
     """The rows on axis 0 of the first operand are independent."""
     return _kept(at, at.number == 0 and at.slot == 0)
+
+
+def all_rows(at: Axis) -> OperandAxis:
+    """Row n of the output is computed from row n of each operand."""
+    return _kept(at, at.number == 0)
+
+
+def recurrent(at: Axis) -> OperandAxis:
+    """A fused recurrent layer on a padded batch. Its states have their samples before the last axis."""
+    steps = (
+        0 if at.step.rule.settings and option(at.step.node, "batch_first") else 1
+    )  # only cuDNN keeps the batch first
+    is_padded = len(at.step.layouts[0].shape) == 3
+    if not is_padded or at.number != (at.rank - 2 if at.output else steps):
+        return NoAxis.UNKNOWN
+    is_state = at.operand_rank == len(at.step.layouts[1].shape) and (at.operand_rank == 3 or at.slot > 4)
+    return steps if not at.slot else at.operand_rank - 2 if is_state else NoAxis.UNKNOWN
 
 
 def grouped_rows(at: Axis) -> OperandAxis:

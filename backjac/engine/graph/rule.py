@@ -63,6 +63,7 @@ class Axis(NamedTuple):
     number: int
     rank: int
     operand_rank: int
+    output: int
 
 
 class Binding(NamedTuple):

@@ -80,15 +80,6 @@ class Step(NamedTuple):
         """Whether the step is a linear function of its `operands`."""
         return self.rule.is_linear(self)
 
-    def saved_any(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the step saved one of ``tensors``, in whatever shape."""
-        saves = tensors and self.trace.wiring.types[self.position].saves
-        return any(
-            own.numel() == tensor.numel() and own.layout == tensor.layout and own.data_ptr() == tensor.data_ptr() != 0
-            for own in (_torch.stored_tensors(self.node) if saves else ())
-            for tensor in tensors
-        )
-
     def describe(self) -> str:
         return describe(self.node, self.kind)
 

@@ -5,7 +5,7 @@ To teach the engine an operation, add it here. Only the code that recognises a l
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +21,29 @@ from backjac.engine.graph.rule import EVERY, Rule
 _RULES: dict[str, Rule] = {}
 _UNKNOWN = Rule()
 
+#: ATen's operators that treat their rows as an operation of another name does.
+_ALIKE = {
+    **dict.fromkeys(["detach", "lift_fresh", "to_dense", "to_sparse", "to_sparse_csr", "coalesce"], "Alias"),
+    **dict.fromkeys(["conj", "neg_view", "fill", "bernoulli", "rrelu_with_noise", "log_sigmoid_forward"], "Neg"),
+    **dict.fromkeys(["bucketize", "isin", "view_as_real", "view_as_complex", "multinomial"], "Col2Im"),
+    "copy": "CopyBackwards",
+    "sparse_addmm": "Addmm",
+    "cdist_forward": "Cdist",
+    "batch_norm_no_update": "NativeBatchNormLegitNoTraining",
+    "embedding_bag_forward_only": "EmbeddingBag",
+}
+
 
 def rule_of(kind: str) -> Rule:
     return _RULES.get(kind, _UNKNOWN)
+
+
+def rule_of_operator(name: str, arguments: Collection[str], is_pointwise: bool) -> Rule:
+    """For an ATen operator, such as "_log_softmax". One without a derivative is known by its tag and its arguments."""
+    spelling = _ALIKE.get(name.strip("_"), name.replace("_", "")).lower()
+    if rule := next((rule for kind, rule in _RULES.items() if kind.lower() == spelling), None):
+        return rule
+    return _entrywise if is_pointwise else _reduction if "dim" in arguments else _UNKNOWN
 
 
 def settings_reader(node: Node) -> Callable[[Node], Hashable] | None:
@@ -193,7 +213,14 @@ _add("Scatter", _overwrite, indexer=indexers.by_entry)
 _add("IndexPut IndexPutImpl", _overwrite, indexer=indexers.advanced, axis=None)
 _lookup = Rule(looks_up=True, settings=("scale_grad_by_freq", "sparse"))
 _add("Embedding", _lookup, layer=bindings.embedding, **_LINEAR)
-_add("EmbeddingBag", _lookup, layer=bindings.embedding_bag, needs_layer=True, linear=_BILINEAR, kinked=True)
+_add(
+    "EmbeddingBag",
+    _lookup,
+    layer=bindings.embedding_bag,
+    needs_layer=True,
+    linear=_BILINEAR,
+    kinked=True,
+)
 
 # ---- products ----
 
@@ -206,6 +233,8 @@ _add("Addmm", _product, factors=("mat1", "mat2"), layer=bindings.linear, uniform
 _add("Bmm", _product)
 _add("Baddbmm", _product, factors=("batch1", "batch2"), **_biased)
 _add("Mv", axis=axes.rows, linear=_BILINEAR, vmap=True, layer=bindings.matrix_vector)
+_add("Cdist EuclideanDist", axis=axes.distances)
+_add("Trilinear", axis=axes.rows)
 _add("Dot", linear=_BILINEAR, vmap=True)
 _add("GroupedMm", axis=axes.grouped_rows, linear=_BILINEAR, jvp=jvps.grouped_product, write_out=fused.experts)
 
@@ -222,7 +251,8 @@ _add(
 )
 _add(
     """Im2Col Col2Im PixelShuffle PixelUnshuffle ChannelShuffle UpsampleNearest1D UpsampleNearest2D UpsampleNearest3D
-    UpsampleLinear1D UpsampleBilinear2D UpsampleBicubic2D UpsampleTrilinear3D""",
+    UpsampleNearestExact1D UpsampleNearestExact2D UpsampleNearestExact3D UpsampleLinear1D UpsampleBilinear2D
+    UpsampleBilinear2DAa UpsampleBicubic2D UpsampleBicubic2DAa UpsampleTrilinear3D""",
     _resampling,
 )
 for _n in (1, 2, 3):
@@ -233,6 +263,7 @@ for _n in (2, 3):  # pooling in one dimension runs as pooling in two
     _add(f"AdaptiveAvgPool{_n}D", _resampling, layer=spatial(getattr(nn, f"AdaptiveAvgPool{_n}d")))
     _add(f"MaxPool{_n}DWithIndices", _rows, max_pools=_n, layer=spatial(getattr(nn, f"MaxPool{_n}d")), **_KINKED)
     _add(f"AdaptiveMaxPool{_n}D", _rows, max_pools=_n, layer=spatial(getattr(nn, f"AdaptiveMaxPool{_n}d")), **_KINKED)
+_add("GridSampler2D GridSampler3D CudnnGridSampler", axis=axes.all_rows)
 _add("MaxUnpool2D MaxUnpool3D NllLoss NllLoss2D", _rows, **_LINEAR)
 
 # ---- normalisation ----
@@ -266,8 +297,8 @@ _add(
     axis=axes.attention,
     direct=Attention,
 )
-_add("MkldnnRnnLayer", write_out=fused.mkldnn_layer)
-_add("CudnnRnn", write_out=fused.cudnn_rnn)
-_add("ThnnFusedLstmCell", write_out=fused.lstm_cell)
-_add("ThnnFusedGruCell", write_out=fused.gru_cell)
+_add("MkldnnRnnLayer", axis=axes.recurrent, write_out=fused.mkldnn_layer)
+_add("CudnnRnn", axis=axes.recurrent, settings=("batch_first",), write_out=fused.cudnn_rnn)
+_add("ThnnFusedLstmCell", _rows, write_out=fused.lstm_cell)
+_add("ThnnFusedGruCell", _rows, write_out=fused.gru_cell)
 _add("CudnnCtcLoss MiopenCtcLoss", hides_curvature=True)

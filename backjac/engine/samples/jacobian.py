@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,6 +15,8 @@ from backjac.blocks import Block, ZeroBlock
 from backjac.engine.graph.linearization import as_edges, columns_per_chunk
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
+from backjac.engine.samples.flows import Reading
+from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.plan import plan_for
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.samples.sweep import Sweep
@@ -33,10 +35,12 @@ class SampleJacobian:
         outputs: Each with the owners of its entries.
         parameters: By name, tensors that all samples share.
         inputs: Each with the owners that its entries must have.
-        batch: What the model was called with. It only helps to recognise coupled samples.
         independent: Whether to refuse coupled samples.
         plain: Write out fused operations, for results that will be differentiated again.
         stop: Tensors whose history is left out.
+        graph: That of these arguments, if it has been traced already.
+        data: From that graph to its steps that were computed from the batch. By default, from any rows as many.
+        rows: How many rows that default looks for, if the samples were stated and so may be fewer.
     """
 
     def __init__(
@@ -44,17 +48,19 @@ class SampleJacobian:
         outputs: Sequence[tuple[Tensor | Edge, SampleIndex]],
         parameters: Mapping[str, Tensor],
         inputs: Sequence[tuple[Tensor | Edge, SampleIndex]] = (),
-        batch: Sequence[Tensor] = (),
         independent: bool = True,
         plain: bool = False,
         stop: Collection[Edge] = (),
+        graph: Graph | None = None,
+        data: Callable[[Graph], Set[int]] | None = None,
+        rows: int | None = None,
     ) -> None:
         self.outputs, self.parameters, self.samples = outputs, parameters, batch_size([o for _, o in outputs])
         for name, parameter in parameters.items():
             if parameter.is_complex():
                 raise complex_dtype(f"Parameter '{name}'")
         targets = [*parameters.values(), *(tensor for tensor, _ in inputs)]
-        self.graph = Graph(as_edges([tensor for tensor, _ in outputs]), targets, stop, plain)
+        self.graph = graph or Graph(as_edges([tensor for tensor, _ in outputs]), targets, stop, plain)
         if any(root and root.layout.dtype.is_complex for root in self.graph.roots):
             raise complex_dtype("The model's output")
         self.graph.check_intact()
@@ -62,7 +68,9 @@ class SampleJacobian:
         self.names_by_position = {position: name for name, position in positions.items() if position is not None}
         self.unused = [name for name, position in positions.items() if position is None]
         with refusing_gradients({name: parameters[name] for name in self.unused if self.graph.wiring.has_custom}):
-            self.plan = plan_for(self.graph, [o for _, o in outputs], [o for _, o in inputs], batch, independent)
+            data = data or functools.partial(_from_rows, rows or self.samples)
+            of_batch = data(self.graph) if independent and self.samples > 1 else set()
+            self.plan = plan_for(self.graph, [o for _, o in outputs], [o for _, o in inputs], of_batch, independent)
 
     @functools.cached_property
     def names(self) -> dict[Step, str]:
@@ -114,6 +122,10 @@ class SampleJacobian:
         return roots
 
 
+def _from_rows(rows: int, graph: Graph) -> Set[int]:
+    return Labeller(Reading(rows=rows)).of_graph(graph).data(rows)
+
+
 @contextlib.contextmanager
 def refusing_gradients(absent: Mapping[str, Tensor]) -> Iterator[None]:
     """Raise, before ``.grad`` is written, if a parameter that seems unused gets a gradient after all."""
@@ -131,15 +143,15 @@ def refusing_gradients(absent: Mapping[str, Tensor]) -> Iterator[None]:
         yield
 
 
-def batch_size(owners: Sequence[SampleIndex]) -> int:
+def batch_size(owners: Sequence[SampleIndex], may_be_empty: bool = False) -> int:
     sizes = sorted({each.samples for each in owners})
     if len(sizes) > 1:
         raise BatchError(
             f"The outputs have differing batch sizes, {sizes}, so they cannot be added up sample by sample. Name the "
             "sample of each row with backjac.per_sample(output, ids), or give each forward pass a backward pass of its "
-            "own (extract(..., accumulate=True) joins them). Return an output that all samples share expanded."
+            "own (extract(..., accumulate=True) joins them)."
         )
-    if sizes == [0]:
+    if sizes == [0] and not may_be_empty:
         raise BatchError("The batch is empty, so there are no samples to report on. Skip empty batches.")
     return sizes[0]
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,7 +36,6 @@ class Routing:
     """A `Plan` with positions in place of steps, so that it outlives the graph.
 
     Attributes:
-        overruled: The claims on computed tensors that turned out to be shared, by position.
         batch_first: The number of samples, for the layers in whose output they lie one after another.
         is_static: Whether it follows from the wiring and the sizes alone, and so holds for later passes too.
         programs: The sweeps that were compiled from it.
@@ -46,7 +45,6 @@ class Routing:
     routes: dict[int, dict[int, Route]] = field(default_factory=dict)
     origins: dict[int, set[tuple[Split, int]]] = field(default_factory=dict)
     detours: dict[int, int] = field(default_factory=dict)
-    overruled: dict[int, list[_Claim]] = field(default_factory=dict)
     batch_first: dict[int, int] = field(default_factory=dict)
     is_static: bool = True
     programs: dict[Hashable, Any] = field(default_factory=dict)
@@ -60,20 +58,20 @@ class Routing:
 def plan_for(
     graph: Graph,
     roots: Sequence[SampleIndex],
-    inputs: Sequence[SampleIndex],
-    batch: Sequence[Tensor],
+    inputs: Sequence[SampleIndex | None],
+    data: Set[int],
     independent: bool,
 ) -> Plan:
     """The plan by rules or, where that finds the samples coupled, one by measuring, whose verdict stands."""
     with contextlib.suppress(CoupledSamplesError):
-        return Plan(graph, roots, inputs, batch, independent)
+        return Plan(graph, roots, inputs, data, independent)
     try:
-        return Plan(graph, roots, inputs, batch, independent, probe_shared=True)
+        return Plan(graph, roots, inputs, data, independent, probe_shared=True)
     except CoupledSamplesError:
         # Among samples in any order, a few rows, such as an expert's one token, may fit a regular order by chance.
         with contextlib.suppress(CoupledSamplesError):
             if _regular(roots) is None:
-                return Plan(graph, roots, inputs, batch, independent, probe_shared=True, guess=False)
+                return Plan(graph, roots, inputs, data, independent, probe_shared=True, guess=False)
         raise
 
 
@@ -83,8 +81,8 @@ class Plan:
     Args:
         graph: Its targets are ``parameters`` shared tensors, followed by one owned tensor per entry of ``inputs``.
         roots: The owners of the graph's roots.
-        inputs: The owners that those other targets must turn out to have.
-        batch: The tensors that the model was called with, as evidence of what derives from the batch.
+        inputs: The owners that those other targets must turn out to have; None for any.
+        data: The steps that were computed from the batch, and so must not be shared.
         independent: Refuse coupled samples. Otherwise an entry counts as its own row's, whatever else it affects.
         probe_shared: Measure before calling a computed operand shared. A product with a one-hot matrix looks like a
             layer whose weight derives from the batch, but only moves rows about.
@@ -96,23 +94,23 @@ class Plan:
         self,
         graph: Graph,
         roots: Sequence[SampleIndex],
-        inputs: Sequence[SampleIndex] = (),
-        batch: Sequence[Tensor] = (),
+        inputs: Sequence[SampleIndex | None] = (),
+        data: Set[int] = frozenset(),
         independent: bool = True,
         probe_shared: bool = False,
         guess: bool = True,
     ) -> None:
         self.graph, self.samples, self.independent = graph, roots[0].samples, independent
-        compiled, given = graph.trace.sizes.compiled, _regular([*roots, *inputs])
-        key = Routing, given, self.samples, independent, probe_shared, guess
+        compiled, given = graph.trace.sizes.compiled, _regular([*roots, *filter(None, inputs)])
+        key = Routing, given, len(inputs), self.samples, independent, probe_shared, guess
         self.routing: Routing = (
             compiled.get(key) or _Planner(graph, roots, inputs, independent, probe_shared, guess).routing
         )
         if given and self.routing.is_static:
             compiled[key] = self.routing
         self.operations = Operations(samples=self.routing.batch_first)
-        if batch and independent and self.samples > 1:
-            self._refuse_shared_data(batch)
+        if independent and self.samples > 1 and (shared := data & self.routing.origins.keys()):
+            raise _coupled(*(Step(graph.trace, by) for _, by in self.routing.origins[min(shared)]))
 
     @functools.cached_property
     def owners(self) -> dict[Step, dict[int, SampleIndex]]:
@@ -128,25 +126,6 @@ class Plan:
     def detours(self) -> dict[Step, Step]:
         """The shared steps that lie behind more than views of a parameter, each with such an operation."""
         return {self.graph.steps[position]: self.graph.steps[by] for position, by in self.routing.detours.items()}
-
-    def refuse_shared_rows(self, batches: Sequence[SampleIndex]) -> None:
-        """Raise if a shared tensor has a use that gives its rows the owners of one of ``batches``.
-
-        Where rows of the batch belong to no sample, only this tells it from a table that samples look rows up in.
-        """
-        trace, known = self.graph.trace, [each.ids for each in batches if each.ids is not None]
-        for position, claims in self.routing.overruled.items() if known else ():
-            for claim in claims:
-                rows = agreed([claim.owners], trace.sizes.layouts[position][claim.output])
-                if rows and rows.ids is not None and any(ids.equal(rows.ids.to(ids)) for ids in known):
-                    raise _coupled(*(Step(trace, by) for _, by in self.routing.origins[position]))
-
-    def _refuse_shared_data(self, batch: Sequence[Tensor]) -> None:
-        """Which tensors a step saved is no part of any key, so this looks in every pass."""
-        trace, origins = self.graph.trace, self.routing.origins
-        for position in trace.wiring.saving:
-            if position in origins and Step(trace, position).saved_any(batch):
-                raise _coupled(*(Step(trace, by) for _, by in origins[position]))
 
 
 class _Claim(NamedTuple):
@@ -164,7 +143,7 @@ class _Planner:
         self,
         graph: Graph,
         roots: Sequence[SampleIndex],
-        inputs: Sequence[SampleIndex],
+        inputs: Sequence[SampleIndex | None],
         independent: bool,
         probe_shared: bool,
         guess: bool,
@@ -180,7 +159,7 @@ class _Planner:
         self.routing = routing = Routing()
         expected = [None if position is None else (position, 0) for position in wiring.targets[count:]]
         for source, owners in zip([*wiring.roots, *expected], [*roots, *inputs]):
-            if source:
+            if source and owners:
                 self._claim(source, owners, source[0])
         for position, operands in enumerate(wiring.operands):
             if position in self._claims:
@@ -237,7 +216,6 @@ class _Planner:
                 origins.pop(position, None)
                 owners[position] = {output: settled.get(output, own[0]) for output, own in outputs.items()}
                 return
-            self.routing.overruled[position] = claims
         origins.setdefault(position, set()).update((Split.ENTRIES, claim.by) for claim in claims)
 
     def _routes(self, position: int) -> dict[int, Route]:
@@ -328,7 +306,7 @@ def _coupled(*suspects: Step) -> CoupledSamplesError:
     step = max(suspects, key=lambda each: each.height)
     return CoupledSamplesError(
         f"Samples depend on each other through {step.describe()}, and this quantity needs independent samples. "
-        "Remove the operation across the batch, or detach what it computes. If the rows on axis 0 of the output are "
+        "Remove the operation across the batch, or detach what it computes. If the rows of the model's input are "
         "not your samples, say which are, with backjac.per_sample(output, ids) or extend(model, batch_dim=...). "
         "Check batch_first= of attention and recurrent layers, too."
     )

@@ -104,7 +104,7 @@ def operand_owners(
     if broadcasts:
         found: int | NoAxis = axis - len(shape) + len(operand)
     else:
-        found = rule.axis(Axis(step, slot, axis, len(shape), len(operand))) if rule.axis else NoAxis.UNKNOWN
+        found = rule.axis(Axis(step, slot, axis, len(shape), len(operand), output)) if rule.axis else NoAxis.UNKNOWN
     if isinstance(found, NoAxis):
         return found
     if found >= 0 and operand[found] == shape[axis]:

@@ -1,0 +1,342 @@
+"""Finding the samples of a model's outputs.
+
+They are the rows of the model's first input, wherever its labels lead. Only where that input is no batch of rows, as
+the nodes of graphs are not, do the rows on axis 0 of the outputs count, and only if the input bears that out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from backjac._torch import Edge, Layout
+from backjac.engine.backward.terms import owners_above
+from backjac.engine.graph.rule import NoAxis
+from backjac.engine.graph.steps import Graph, Step, Value
+from backjac.engine.samples.coordinates import layout_of
+from backjac.engine.samples.flows import Reading, Source
+from backjac.engine.samples.labelling import Anchor, Labeller
+from backjac.engine.samples.labels import Label, Mixer, Mixing
+from backjac.engine.samples.plan import Plan
+from backjac.engine.samples.routes import operand_owners
+from backjac.engine.samples.sample_index import NOBODY, SampleIndex, agreed
+from backjac.errors import BackjacError, BatchError, CoupledSamplesError, UnsupportedError
+
+Owners = dict[Edge, SampleIndex]
+
+_STATE_THEM = (
+    "Say what the samples are: extend(model, batch_dim=0) if they are the rows of the output, or else "
+    "backjac.per_sample(output, ids)."
+)
+_FIRST_INPUT = Mixer(Mixing.OF_CONSTANTS, "an operation across the rows of the model's first argument")
+
+
+class Batch(NamedTuple):
+    """The samples of a forward pass.
+
+    Attributes:
+        owners: Of the outputs that have samples. The others are shared by all.
+        labeller: Knows what was computed from the batch.
+        rows: How many rows its labels count.
+        is_proven: Whether rules alone show that each entry was computed from its owner's row.
+        is_followed: Whether the samples are those rows.
+        mixer: Where samples met outside the graph, if they did.
+        doubt: The error for quantities that keep samples apart, if ``owners`` are no more than an order of rows.
+    """
+
+    owners: Owners
+    labeller: Labeller
+    rows: int
+    is_proven: bool = False
+    is_followed: bool = False
+    mixer: Mixer | None = None
+    doubt: BackjacError | None = None
+
+
+class Search:
+    """Tries readings of the arguments, from the cheapest proof to the dearest.
+
+    Args:
+        stated: Each output, with its samples if the user has stated them.
+        sources: The arguments of the calls that made the outputs.
+        graph_of: From some outputs to the graph between them and all leaves.
+        prove: The plan for these owners, with the rows of that count as data. Raises if they are coupled. None for
+            a caller that needs no proof.
+    """
+
+    def __init__(
+        self,
+        stated: Mapping[Edge, SampleIndex | None],
+        sources: Sequence[Source],
+        graph_of: Callable[[Sequence[Edge]], Graph],
+        prove: Callable[[Batch], Plan] | None,
+    ) -> None:
+        self._edges, self._sources, self._graph_of, self._prove = list(stated), sources, graph_of, prove
+        self._stated = {edge: owners for edge, owners in stated.items() if owners}
+
+    def find(self) -> Batch:
+        if self._stated:
+            samples = max(owners.samples for owners in self._stated.values())
+            has_those_rows = any(source.shape[0] == samples for source in self._sources)
+            return self._as_stated(Labeller(Reading(rows=samples if has_those_rows else None)))
+        first = Labeller()
+        labels = self._labels(first)
+        batch = self._in_order(first, labels)
+        if batch and batch.rows > 1 and all(_is_folded(*each) for each in batch.owners.items()):
+            if all(label.owners for label in labels.values()) or self._is_borne_out(batch):
+                return batch  # the usual case. What the rules could not prove, the plan will.
+            batch = None
+        return self._unusual(first, labels, batch)
+
+    def _labels(self, labeller: Labeller) -> dict[Edge, Label]:
+        graph = self._graph_of(self._edges)
+        labels = labeller.of_graph(graph).labels
+        return {edge: labels[root] for edge, root in zip(self._edges, graph.wiring.roots) if root and root in labels}
+
+    def _as_stated(self, labeller: Labeller) -> Batch:
+        """A statement settles the samples. Rows that met on the way still count, if they are those samples."""
+        labels, samples = self._labels(labeller), max(owners.samples for owners in self._stated.values())
+        owners: Owners = {}
+        mixers = []
+        for edge in self._edges:
+            label = labels.get(edge)
+            if own := self._stated.get(edge) or (label and (label.owners or _folded(edge, samples) or _rows(edge))):
+                owners[edge] = own
+            are_rows = own and label and label.owners and _are_equal(own, label.owners, layout_of(edge))
+            if label and label.mixer and (are_rows or label.mixer.mixing is Mixing.OF_STATISTICS):
+                mixers.append(label.mixer)
+        rows = max((label.samples for label in labels.values()), default=samples)
+        return Batch(self._with_copies(owners), labeller, rows, mixer=max(mixers, default=None))
+
+    def _in_order(self, labeller: Labeller, labels: Mapping[Edge, Label]) -> Batch | None:
+        """The labels' owners. Where rules lost them, the samples most often still lie one after another."""
+        owners = {edge: own for edge, label in labels.items() if (own := label.owners or _folded(edge, label.samples))}
+        if not labels or len(owners) < len(labels):
+            return None
+        return self._batch(owners, labeller, labels)
+
+    def _batch(self, owners: Owners, labeller: Labeller, labels: Mapping[Edge, Label]) -> Batch:
+        rows = max((label.samples for label in labels.values()), default=0)
+        is_proven = all(label.is_proven for label in labels.values())
+        mixer = max((label.mixer for label in labels.values() if label.mixer), default=None)
+        return Batch(self._with_copies(owners), labeller, rows, is_proven, True, mixer)
+
+    def _unusual(self, first: Labeller, labels: dict[Edge, Label], in_order: Batch | None) -> Batch:
+        """The first input's rows do not arrive one after another, or there is only one."""
+        rows = {edge: _rows(edge) for edge in labels or self._edges}
+        by_rows = self._batch(rows, first, labels)._replace(is_proven=False, is_followed=False)
+        followed = in_order if in_order and self._is_borne_out(in_order) else None
+        if self._prove is None or (not followed and len({owners.samples for owners in rows.values()}) > 1):
+            return in_order or by_rows
+        if not followed and self._groups_rows(by_rows):
+            is_certain = not by_rows.mixer or by_rows.mixer.mixing is Mixing.OF_STATISTICS
+            return by_rows if is_certain else _with_unproved_rows(by_rows)
+        followed = followed or self._measured(first, labels)
+        is_sound = followed is not None and not followed.mixer
+        is_picked = followed is not None and any(owners.ids is not None for owners in followed.owners.values())
+        for reading in self._other_readings(rows):
+            if batch := self._as_rows(Labeller(reading), rows):
+                # The other reading may only count the first input's positions, or the rows that are picked from it.
+                if is_sound and not reading.of_lists and (reading.axis or is_picked):
+                    break
+                # Rows that are mixed and yet reach the output may be time steps, or samples that are coupled.
+                has_room = any(label.owners or len(layout_of(edge).shape) > 2 for edge, label in labels.items())
+                rows_remain = has_room if reading.axis else bool(labels)
+                return _with_unproved_rows(batch) if rows_remain and not (is_sound or reading.of_lists) else batch
+        if not followed or any(map(_has_gaps, followed.owners.values())):
+            return (in_order or by_rows)._replace(doubt=_lost(labels))
+        if followed.rows > 1 and (items := self._labels(Labeller(Reading(of_lists=True)))) and _are_several(items):
+            cause = "The model was given a list of tensors, and either those or their rows could be its samples"
+            return followed._replace(doubt=BatchError(f"{cause}. {_STATE_THEM}"))
+        return followed
+
+    def _other_readings(self, rows: Owners) -> Iterator[Reading]:
+        """Those with as many samples as the outputs have rows."""
+        counts = {owners.samples for owners in rows.values()}
+        for count in counts if len(counts) == 1 else ():
+            if any(source.item and source.item[1] == count for source in self._sources):
+                yield Reading(of_lists=True)
+            if any(source.shape[1:2] == (count,) for source in self._sources):
+                yield Reading(axis=1, rows=count)
+            if any(source.shape[0] == count != source.first_rows for source in self._sources):
+                yield Reading(rows=count)
+
+    def _as_rows(self, labeller: Labeller, rows: Owners) -> Batch | None:
+        """The batch of this reading, if its samples arrive on axis 0 of the outputs."""
+        labels = self._labels(labeller)
+        if not labels or any(label.samples != _rows(edge).samples for edge, label in labels.items()):
+            return None
+        for edge, label in labels.items():
+            if label.is_proven and label.owners and not _are_equal(label.owners, _rows(edge), layout_of(edge)):
+                return None
+        batch = self._batch({edge: _rows(edge) for edge in labels}, labeller, labels)
+        return batch if self._is_borne_out(batch) else None
+
+    def _is_borne_out(self, batch: Batch) -> bool:
+        """Whether the plan for these owners, going backward, arrives at those that the labels know."""
+        if batch.is_proven or batch.rows <= 1 or self._prove is None:
+            return True
+        if len({owners.samples for owners in batch.owners.values()}) > 1:
+            return False
+        with contextlib.suppress(CoupledSamplesError):
+            pairs = list(at_anchors(self._prove(batch), batch.labeller))
+            return bool(pairs) and all(_are_equal(*pair) for pair in pairs)
+        return False
+
+    def _groups_rows(self, batch: Batch) -> bool:
+        """Whether each output row is computed from input rows of its own, as a graph's is from its nodes."""
+        samples = next(iter(batch.owners.values())).samples
+        if not self._prove or not 0 < samples < batch.rows or (samples == 1 and _may_hide_rows(batch)):
+            return False
+        with contextlib.suppress(CoupledSamplesError):
+            pairs = [
+                torch.stack([a.each(x.shape, x.device), b.each(x.shape, x.device)]).flatten(1)
+                for a, b, x in at_anchors(self._prove(batch), batch.labeller)
+            ]
+            if not pairs:
+                return samples == 1
+            row, sample = (found := torch.cat(pairs, 1))[:, (found != NOBODY).all(0)]
+            sample_of = row.new_full((batch.rows,), NOBODY).scatter_(0, row, sample)
+            return bool((sample_of[row] == sample).all()) and int((sample_of != NOBODY).sum()) > samples
+        return False
+
+    def _measured(self, labeller: Labeller, labels: Mapping[Edge, Label]) -> Batch | None:
+        """The owners by forward sweeps from where the rules end; None unless each output has them along one axis."""
+        graph = self._graph_of(self._edges)
+        known = {_edge_at(graph, anchor): anchor.owners for anchor in labeller.of_graph(graph).anchors}
+        if len({owners.samples for owners in known.values()}) != 1:
+            return None
+        owners: Owners = {}
+        for edge, label in labels.items():
+            with contextlib.suppress(UnsupportedError):  # an operation without a forward mode
+                found = label.owners if label.is_proven else owners_above(edge, known)
+                if found and found.axis(layout_of(edge).shape) is not None:
+                    owners[edge] = found
+        return self._batch(owners, labeller, labels) if len(owners) == len(labels) else None
+
+    def _with_copies(self, owners: Owners) -> Owners:
+        """An output without data has samples too if it was expanded to a row for each, or if there is only one."""
+        if len(owners) == len(self._edges):
+            return owners
+        counts, roots = {each.samples for each in owners.values()}, self._graph_of(self._edges).roots
+        found: Owners = {}
+        for edge, root in zip(self._edges, roots):
+            if edge in owners or counts == {1}:
+                found[edge] = owners.get(edge) or SampleIndex(1, layout_of(edge).shape.numel())
+            elif self._prove is None or (root and _rows(edge).samples in counts and _is_copies(root, _rows(edge))):
+                found[edge] = _rows(edge)
+        return found
+
+
+def at_anchors(plan: Plan, labeller: Labeller) -> Iterator[tuple[SampleIndex, SampleIndex, Layout]]:
+    """For each value where the proof by rules ends: its owners by the labels, those by the plan, and its layout."""
+    routing, graph = plan.routing, plan.graph
+    for position, slot, output, owners in labeller.of_graph(graph).anchors:
+        step = Step(graph.trace, position)
+        if slot is None:
+            planned, layout = routing.owners.get(position, {}).get(output), step.layouts[output]
+        else:
+            planned, layout = routing.routes.get(position, {}).get(slot), step.input_layouts[slot]  # type: ignore[assignment]
+        if isinstance(planned, SampleIndex) and layout.shape.numel():
+            yield owners, planned, layout
+
+
+def require_followed(batch: Batch, plan: Callable[[], Plan]) -> None:
+    """Raise unless each sample's outputs were computed from its own row of the input alone."""
+    if not (batch.is_proven or batch.rows <= 1):
+        pairs = at_anchors(plan(), batch.labeller)
+        if batch.is_followed and not batch.doubt and not all(_are_equal(*pair) for pair in pairs):
+            raise CoupledSamplesError(
+                "One sample's output is computed from the input rows of others, and this quantity needs independent "
+                f"samples. Remove the operation across the batch. If that is as meant: {_STATE_THEM}"
+            )
+    if batch.doubt:
+        raise batch.doubt
+    if batch.mixer and batch.mixer.mixing >= Mixing.OF_ROWS:
+        raise mixed_outside(batch.mixer)
+
+
+def mixed_outside(mixer: Mixer) -> CoupledSamplesError:
+    remedy = (
+        "Call .eval() on the layer, or use GroupNorm or LayerNorm."
+        if mixer.mixing is Mixing.OF_STATISTICS
+        else "Remove it. If those rows are no samples, say which are, with extend(model, batch_dim=...) or "
+        "backjac.per_sample. Make an argument that all samples share a buffer of the model."
+    )
+    return CoupledSamplesError(
+        f"Samples depend on each other through {mixer.where}, even where no gradient shows it, and this quantity "
+        f"needs independent samples. {remedy}"
+    )
+
+
+def _with_unproved_rows(batch: Batch) -> Batch:
+    """The rows of the first input are mixed, and are taken for parts of the samples, or for what all of them share."""
+    return batch._replace(mixer=batch.mixer and batch.mixer._replace(mixing=Mixing.OF_CONSTANTS) or _FIRST_INPUT)
+
+
+def _has_gaps(owners: SampleIndex) -> bool:
+    return owners.ids is not None and bool((owners.ids == NOBODY).any())
+
+
+def _lost(labels: Mapping[Edge, Label]) -> BatchError:
+    cause = (
+        "The rows of the model's input were mixed, or lost, on the way to its output"
+        if labels
+        else "The model's output does not come from its arguments by PyTorch's eager operations"
+    )
+    return BatchError(f"{cause}, so its samples are not known. {_STATE_THEM}")
+
+
+def _edge_at(graph: Graph, anchor: Anchor) -> Edge:
+    if anchor.slot is None:
+        return graph.trace.nodes[anchor.position], anchor.output
+    position, output = graph.wiring.operands[anchor.position][anchor.slot]
+    return graph.trace.nodes[position], graph.wiring.target_outputs.get(position, output)
+
+
+def _rows(edge: Edge) -> SampleIndex:
+    return SampleIndex.along(layout_of(edge).shape, 0)
+
+
+def _folded(edge: Edge, samples: int) -> SampleIndex | None:
+    """The samples one after another, each with as many rows."""
+    shape = layout_of(edge).shape
+    return None if not samples or shape[0] % samples else SampleIndex(samples, shape.numel() // samples)
+
+
+def _is_folded(edge: Edge, owners: SampleIndex) -> bool:
+    folded = _folded(edge, owners.samples)
+    return folded is not None and owners.same_as(folded)
+
+
+def _are_equal(first: SampleIndex, second: SampleIndex, layout: Layout) -> bool:
+    if first.samples != second.samples:
+        return False
+    return first.same_as(second) or agreed([first, second], layout, guess=False) is not None
+
+
+def _are_several(labels: Mapping[Edge, Label]) -> bool:
+    return all(label.is_proven and label.owners and label.owners.period > 1 for label in labels.values())
+
+
+def _may_hide_rows(batch: Batch) -> bool:
+    """Whether outputs with one row have further axes, which could hold samples, as a recurrent layer's state does."""
+    return any(len(layout_of(edge).shape) > 2 for edge in batch.owners)
+
+
+def _is_copies(value: Value, owners: SampleIndex) -> bool:
+    """Whether these rows all come from a broadcast."""
+    step = value.step
+    found = [(each, operand_owners(step, slot, value.output, owners)) for slot, each in step.operands]
+    rows = [(each, own) for each, own in found if isinstance(own, SampleIndex)]
+    if not rows:
+        return (
+            bool(found)
+            and step.rule.broadcasts != ()
+            and not step.rule.factors
+            and all(own is NoAxis.BROADCAST for _, own in found)
+        )
+    return all(_is_copies(*each) for each in rows)

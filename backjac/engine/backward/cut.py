@@ -1,0 +1,207 @@
+"""Where the samples' own computation ends, if the loss reads parameters past the model's outputs.
+
+| A parameter's term | It is |
+|---|---|
+| Meets the rows of the samples | Theirs. The cut moves up to the last values that have owners |
+| Meets rows that are mixed already | Refused |
+| Is a scalar that is only added, and reads parameters and numbers | A penalty, which belongs to no sample |
+| Is that, but also reads a tensor without a gradient | Refused, unless `penalty` has marked it |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from backjac._torch import Edge, can_save, stored_tensors
+from backjac.engine.graph.steps import Graph, Step, Value
+from backjac.engine.marks import PENALTY, marks_on
+from backjac.engine.samples.labelling import Labeller
+from backjac.engine.samples.labels import Label
+from backjac.engine.samples.sample_index import SampleIndex
+from backjac.errors import UnattributableError
+
+
+class Bypass(NamedTuple):
+    """A step by which data reaches, or may reach, a parameter past the outputs."""
+
+    parameter: str
+    step: Step
+
+    def unattributable(self) -> UnattributableError:
+        return UnattributableError(
+            f"A term of the loss reads parameter '{self.parameter}' past the model's outputs, and may depend on the "
+            f"data through {self.step.describe()}. Its samples cannot be told. If it has one row for each, pass "
+            "those through backjac.per_sample(rows). If it belongs to no sample, write backjac.penalty(term)."
+        )
+
+    def without_curvature(self) -> UnattributableError:
+        return UnattributableError(
+            f"The loss reads parameter '{self.parameter}' past the model's outputs, in {self.step.describe()}, so its "
+            "curvature would be left out. Let the model return what the loss needs, expanded to one row for each "
+            "sample, or pass it through backjac.per_sample. A term that belongs to no sample: backjac.penalty(term)."
+        )
+
+
+class Cut:
+    """Sorts the terms of a loss.
+
+    Args:
+        roots: The loss.
+        outputs: The model's, with their samples.
+        parameters: By name, those that the loss reaches past the outputs.
+        others: The other leaves of the graph.
+        labeller: Tells what else was computed from the batch.
+
+    Attributes:
+        owners: The last values that have samples, on the ways that meet a parameter. Empty if none is needed.
+        with_data: Where a parameter meets data.
+        lost: Where it does so, or may, in a way that leaves no samples.
+        doubtful: Where it is combined, entry by entry, with what is seldom data: an anchor, or importances.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[Edge],
+        outputs: Mapping[Edge, SampleIndex],
+        parameters: Mapping[str, Edge],
+        others: Sequence[Edge],
+        labeller: Labeller,
+    ) -> None:
+        graph = Graph(roots, [*outputs, *parameters.values(), *others], stop=outputs)
+        self._samples = next(iter(outputs.values())).samples
+        self._labels = labeller.of_graph(graph, given_labels(graph, outputs)).labels
+        self._reads = {step: name for name, step in zip(parameters, graph.targets[len(outputs) :]) if step}
+        self.owners: dict[Edge, SampleIndex] = {}
+        self.with_data: Bypass | None = None
+        self.lost: Bypass | None = None
+        self.doubtful: Bypass | None = None
+        self.has_penalty = False
+        self._sums, self._ended = only_added(graph), set[Step]()
+        for step in reversed(graph.steps):
+            self._visit(step)
+        for root in filter(None, graph.roots):
+            self._end(root, root.step)
+
+    def _label(self, value: Value) -> Label | None:
+        return None if PENALTY in value.step.node.metadata else self._labels.get((value.step.position, value.output))
+
+    def _visit(self, step: Step) -> None:
+        operands = [value for _, value in step.operands]
+        weighty = [value for value in operands if value.step in self._reads]
+        if not weighty or PENALTY in step.node.metadata:
+            return
+        self._reads[step] = self._reads[weighty[0].step]
+        labels = [self._label(Value(step, output)) for output in step.used]
+        if not any(labels):
+            return
+        shared = [value for value in weighty if not self._label(value)]
+        penalties = [value for value in shared if step in self._sums and value.layout.shape.numel() == 1]
+        is_owned = all(label and label.owners and label.samples == self._samples for label in labels)
+        if is_owned and not penalties and self._ended.isdisjoint(value.step for value in operands):
+            self.with_data = self.with_data or Bypass(self._reads[step], step)
+            return
+        self._ended.add(step)
+        for value in weighty:
+            if value in shared and value not in penalties:
+                self._lose(Bypass(self._reads[value.step], step))
+            else:
+                self._end(value, step)
+
+    def _end(self, value: Value, user: Step) -> None:
+        """``value`` goes into what no single sample owns."""
+        step, label = value.step, self._label(value)
+        if step not in self._reads or step in self._ended:
+            return
+        if label and label.owners:
+            self.owners[step.node, value.output] = label.owners
+        elif label:
+            self._lose(Bypass(self._reads[step], user))
+        else:
+            self._check_penalty(step)
+
+    def _lose(self, bypass: Bypass) -> None:
+        self.lost, self.with_data = self.lost or bypass, self.with_data or bypass
+
+    def _check_penalty(self, top: Step) -> None:
+        """The graph does not record where a constant came from, so any but a number could be data."""
+        steps, users, self.has_penalty = [top], {top: top}, True
+        for step in steps:
+            sources = [value.step for _, value in step.operands]
+            bypass = Bypass(self._reads[step], step)
+            if marks_on(step.node) or _brings_rows(step):
+                self._lose(bypass)
+            elif _reads_a_tensor(step) and not _adds_a_number(step, users[step]):
+                self.doubtful = self.doubtful or bypass
+            new = [source for source in sources if source in self._reads and source not in users]
+            steps += new
+            users |= dict.fromkeys(new, step)
+
+
+def given_labels(graph: Graph, owners: Mapping[Edge, SampleIndex]) -> dict[tuple[int, int], Label]:
+    """For a graph whose first targets are these tensors."""
+    targets = zip(graph.wiring.targets, owners.values())
+    return {(position, 0): Label(each.samples, 1, each) for position, each in targets if position is not None}
+
+
+def only_added(graph: Graph) -> set[Step]:
+    """The steps that are linear, as all are that lie above them."""
+    found, below_curves = set[Step](), set[Step]()
+    for step in graph.steps:
+        if step.is_linear and step not in below_curves:
+            found.add(step)
+        else:
+            below_curves.update(value.step for _, value in step.operands)
+    return found
+
+
+def _brings_rows(step: Step) -> bool:
+    """Whether a constant, or a number of copies, decides how many entries the step works on. A batch would."""
+    rule, operands = step.rule, [value for _, value in step.operands]
+    if rule.looks_up or (operands and all(map(_is_copies, operands))):
+        return True
+    if not _reads_a_tensor(step):
+        return False
+    if rule.elementwise:
+        return all(value.layout.shape != step.layouts[0].shape for value in operands)
+    is_layer = rule.factors or rule.layer or step.kind in ("Cdist", "EuclideanDist", "Take", "MaskedSelect")
+    return bool(is_layer)
+
+
+def _is_copies(value: Value) -> bool:
+    return value.step.rule.repeats and value.layout.shape != value.step.input_layouts[0].shape
+
+
+def _reads_a_tensor(step: Step) -> bool:
+    """Whether the step has an operand without a gradient that is, or may be, more than a number."""
+    rule = step.rule
+    if not step.operands or (rule.kinked and not rule.elementwise):  # the indices of a maximum are its own result
+        return False
+    if any(can_save(step.node, name) for name in ("index", "mask", "condition")) or step.kind.startswith("NllLoss"):
+        return True
+    if None not in step.inputs or (rule.elementwise and not step.layouts[0].shape):
+        return False
+    if constants := [each for each in stored_tensors(step.node) if not each.requires_grad]:
+        return not rule.elementwise or any(each.dim() for each in constants)
+    # A constant that is added is not saved. It counts as a number, such as an epsilon, unless it is an anchor for a
+    # parameter itself, or gives the result its shape.
+    ((_, operand), *_) = step.operands
+    return not rule.elementwise or operand.layout.shape != step.layouts[0].shape or _is_parameter(operand.step)
+
+
+def _adds_a_number(step: Step, user: Step) -> bool:
+    """For ``parameter + constant``: the step that uses the sum may have saved it, and that shows the constant."""
+    parameter = getattr(step.node.next_functions[0][0], "variable", None) if step.kind in ("Add", "Sub") else None
+    total = next((each for each in stored_tensors(user.node) if each.grad_fn is step.node), None)
+    if parameter is None or total is None or total.is_meta:
+        return False
+    constant, size = (total - parameter).detach(), total.detach().abs().max() + parameter.detach().abs().max()
+    return bool(constant.max() - constant.min() <= 2 * torch.finfo(total.dtype).eps * size)
+
+
+def _is_parameter(step: Step) -> bool:
+    while len(step.operands) == 1 and (step.rule.moves or step.rule.reshapes):
+        step = step.operands[0][1].step
+    return not step.operands

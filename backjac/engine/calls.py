@@ -1,0 +1,147 @@
+"""The calls of extended modules that are running in each thread, and the `Follower` of the outermost."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from backjac import _torch
+from backjac._trees import instances_in, tensors_in
+from backjac.engine.following import Follower, returned_data
+from backjac.engine.marks import Argument, Call, packed_rows, state
+from backjac.engine.samples.flows import Source
+from backjac.engine.samples.labels import Label
+
+
+class Running(NamedTuple):
+    """One call of a module.
+
+    Attributes:
+        frame: Of PyTorch's code that runs its hooks.
+        kind: What tells it from other calls of the module, if it is watched in order to find out whether it is quiet.
+        steps, where, quiet_depth: As the call found them.
+        was_watched: Whether the follower was on before.
+    """
+
+    call: Call
+    module: nn.Module
+    frame: FrameType
+    kind: Hashable
+    steps: int
+    where: str
+    quiet_depth: float
+    was_watched: bool
+
+
+@dataclass(slots=True)
+class Stack:
+    """Watching a call costs time. A module that has touched no data is *quiet*, and alike calls are not watched.
+
+    Attributes:
+        running: The outermost first.
+        quiet_depth: How deep in its model the running quiet module lies. The hooks of deeper ones do nothing.
+    """
+
+    running: list[Running] = field(default_factory=list)
+    follower: Follower | None = None
+    quiet_depth: float = math.inf
+
+    def forget_interrupted(self) -> None:
+        """No hook runs after a KeyboardInterrupt, so a call is running only if its frame is still on the stack."""
+        while self.running:
+            frame: FrameType | None = sys._getframe()
+            while frame is not None and frame is not self.running[-1].frame:
+                frame = frame.f_back
+            if frame is not None:
+                return
+            self.quiet_depth = self.running.pop().quiet_depth
+        if self.follower:
+            self.follower.remove()
+            self.follower = None
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.stack = Stack()
+
+
+current = _Current()
+
+
+@contextlib.contextmanager
+def apart(disabled: bool, keeps_outputs: bool = False) -> Iterator[None]:
+    """Calls in the block are outermost ones, even inside the forward pass of another model."""
+    previous = current.stack, state.disabled, state.keeps_outputs
+    current.stack, state.disabled, state.keeps_outputs = Stack(), disabled, keeps_outputs
+    try:
+        yield
+    finally:
+        current.stack.forget_interrupted()
+        current.stack, state.disabled, state.keeps_outputs = previous
+
+
+def follow(call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any], where: str) -> Follower:
+    """The follower of an outermost call, which also learns its arguments."""
+    given = [*args, *_in_signature_order(module, kwargs)]
+    tensors = tensors_in(given) or tensors_in([vars(each) for each in given if _is_plain_object(each)])
+    tensors = [x for x in dict.fromkeys(tensors) if x.dim() and not (x.is_nested or isinstance(x, nn.Parameter))]
+    call.thread, call.continues = threading.get_ident(), any(x.grad_fn is not None for x in tensors)
+    # What was computed from parameters may be shared by the samples. If it is not, it has its label already.
+    tensors = [x for x in tensors if x.grad_fn is None or x is tensors[0]]
+    known: dict[Tensor, Label] = {x: label for x in tensors if (label := returned_data.get(x))}
+    for packed in instances_in(given, PackedSequence):
+        owners = packed_rows(packed)
+        known[packed.data] = Label(owners.samples, 0, owners)
+    items = {x: (index, len(each)) for each in _lists_in(given) for index, x in enumerate(each)}
+    first_rows = next((known[x].samples if x in known else len(x) for x in tensors), 0)
+    sources = [Source(x.shape, first_rows, items.get(x), known.get(x)) for x in tensors]
+    call.arguments = [Argument(source, weakref.ref(x), _piece_of(x)) for source, x in zip(sources, tensors)]
+    return Follower(zip(tensors, sources), where)
+
+
+def is_fused(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """Whether this is a frozen encoder, which takes another path while a mode watches, and then pads with no zeros."""
+    if type(module) is not nn.TransformerEncoder or module.training or not module.layers[0].self_attn.batch_first:
+        return False
+    source = args[0] if args else kwargs["src"]
+    needs_graph = torch.is_grad_enabled() and any(x.requires_grad for x in (source, *module.parameters()))
+    return source.dim() == 3 and not needs_graph
+
+
+def _in_signature_order(module: nn.Module, kwargs: dict[str, Any]) -> list[Any]:
+    """So that the order of a dictionary's keys does not matter."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None) if len(kwargs) > 1 else None
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    return list(({name: kwargs[name] for name in names if name in kwargs} | kwargs).values())
+
+
+def _is_plain_object(argument: Any) -> bool:
+    return hasattr(argument, "__dict__") and not callable(argument)
+
+
+def _lists_in(tree: Any) -> Iterator[list[Tensor] | tuple[Tensor, ...]]:
+    """Those that hold nothing but tensors."""
+    for part in tree.values() if isinstance(tree, dict) else tree:
+        if type(part) in (list, tuple) and all(isinstance(each, Tensor) for each in part):
+            yield part
+        elif isinstance(part, (list, tuple, dict)):
+            yield from _lists_in(part)
+
+
+def _piece_of(tensor: Tensor) -> tuple[int, int] | None:
+    """For some of the rows of a larger tensor: which tensor that is, and where they begin."""
+    base = _torch.base_of(tensor)
+    is_piece = base is not None and base.dim() == tensor.dim() and base.shape[1:] == tensor.shape[1:]
+    return (id(base), int(tensor.storage_offset())) if is_piece else None

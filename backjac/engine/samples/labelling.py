@@ -1,0 +1,247 @@
+"""Labelling a forward pass under one `Reading`: first the recorded flows of data, then the graph that they enter."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from backjac._torch import Layout, option
+from backjac.engine.graph import axes
+from backjac.engine.graph.steps import Graph, Step
+from backjac.engine.graph.structure import Source as Place
+from backjac.engine.samples import data_moves
+from backjac.engine.samples.flows import ENTRIES, DataStep, Flow, Reading, Source
+from backjac.engine.samples.labels import Label, Meeting, Mixer, Mixing, meet, mixes_by_statistics, through
+from backjac.engine.samples.sample_index import SampleIndex
+
+#: The axis rules that know every axis which their operations keep, so that any other is mixed.
+_COMPLETE = axes.along_dim, axes.reduced, axes.matrix_product, axes.trailing_norm, axes.attention
+
+
+class Anchor(NamedTuple):
+    """Owners that are known where the proof by rules ends: of an operand of a step, or of the data in its output."""
+
+    position: int
+    slot: int | None
+    output: int
+    owners: SampleIndex
+
+
+@dataclass
+class GraphLabels:
+    """The labels of one graph, by position, so that they outlive it.
+
+    Attributes:
+        shared: The sources that hold no batch.
+    """
+
+    labels: dict[Place, Label] = field(default_factory=dict)
+    anchors: list[Anchor] = field(default_factory=list)
+    shared: int = 0
+
+    def data(self, samples: int) -> set[int]:
+        """The steps that were computed from a batch of this size."""
+        return {at for (at, _), each in self.labels.items() if each.sources & ~self.shared and each.samples == samples}
+
+
+class Labeller:
+    """Labels what one backward pass meets. It keeps what it has found."""
+
+    def __init__(self, reading: Reading = Reading()) -> None:  # noqa: B008
+        self.reading = reading
+        self._found: dict[DataStep | Source, Mapping[int, Label | None]] = {}
+        self._graphs: dict[Graph, GraphLabels] = {}
+        self._sources = 0
+
+    def of_graph(self, graph: Graph, given: Mapping[Place, Label] | None = None) -> GraphLabels:
+        """``given`` overwrites labels. The pass over the steps is made once for each cached graph."""
+        if graph not in self._graphs:
+            entries = {
+                (position, output): (label, flow.is_weak)
+                for position, node in enumerate(graph.trace.nodes)
+                if ENTRIES in node.metadata
+                for output, flow in _entries(graph, position).items()
+                if (label := self.of_flow(flow))
+            }
+            given, compiled = given or {}, graph.trace.sizes.compiled
+            labels = [*(label for label, _ in entries.values()), *given.values()]
+            key = GraphLabels, *entries, *(is_weak for _, is_weak in entries.values()), *given, *map(_key, labels)
+            if any(label.owners and label.owners.ids is not None for label in labels):
+                compiled = {}  # they hold for this pass alone
+            self._graphs[graph] = compiled.get(key) or compiled.setdefault(key, _label_steps(graph, entries, given))
+        return self._graphs[graph]
+
+    def of_flow(self, flow: Flow) -> Label | None:
+        todo = [flow.step]  # a work list, since a frozen backbone is deeper than the stack
+        while todo:
+            step = todo[-1]
+            if step in self._found:
+                todo.pop()
+            elif isinstance(step, Source):
+                self._found[step] = {0: self._of_source(step)}
+            elif missing := [each.step for each in step.flows() if each.step not in self._found]:
+                todo += missing
+            else:
+                self._found[step] = self._of_step(step)
+        return self._known(flow)
+
+    def _known(self, flow: Flow | None) -> Label | None:
+        return flow and self._found[flow.step].get(flow.output)
+
+    def _of_source(self, source: Source) -> Label | None:
+        self._sources += 1
+        bit, known = 1 << self._sources, source.known
+        if known and self.reading in (Reading(), Reading(rows=known.samples)):
+            return known._replace(sources=bit)
+        owners = self.reading.owners(source)
+        return Label(owners.samples, bit, owners) if owners else None
+
+    def _of_step(self, step: DataStep) -> dict[int, Label | None]:
+        operands = {slot: label for slot, each in enumerate(step.inputs) if (label := self._known(each.flow))}
+        if step.rule.axis is axes.attention:  # its mask says nothing of whose the result is
+            operands = {slot: label for slot, label in operands.items() if slot < 3}
+        if not (step.rule.moves or step.rule.indexer):
+            operands = {
+                slot: label._replace(owners=label.owners and data_moves.filled(label.owners, step.inputs[slot].layout))
+                for slot, label in operands.items()
+            }
+        indices = [(each.layout, label) for each in step.indices if (label := self._known(each.flow))]
+        moved = _by_moves(step, operands)
+        results: dict[int, Label | None] = {}
+        for output, layout in enumerate(step.layouts):
+            if moved:
+                found = [moved[output]]
+            else:
+                found = [each for slot, label in operands.items() if (each := _by_rule(step, slot, output, label))]
+            if not found and not output and layout.shape.numel():
+                found = [_by_indices(step, *each) for each in indices]
+            entry = step.entries.get(output)
+            if (label := self._known(entry)) and entry and not (found and entry.is_weak):
+                found.append(label)
+            if found:
+                label, _, is_coupling = meet(found, layout)
+                is_one_input = any(found[0].sources & other.sources for other in found[1:])
+                results[output] = label.mixed_by(_mixer(step, is_one_input)) if is_coupling else label
+        return results
+
+
+def _entries(graph: Graph, position: int) -> Mapping[int, Flow]:
+    entries, output = graph.trace.nodes[position].metadata[ENTRIES], graph.wiring.target_outputs.get(position)
+    return entries if output is None else {0: entries[output]} if output in entries else {}
+
+
+def _key(label: Label) -> Hashable:
+    return label._replace(owners=label.owners and label.owners.inner)  # type: ignore[arg-type]
+
+
+def _mixer(step: DataStep, is_certain: bool = True) -> Mixer:
+    return Mixer(Mixing.OF_ROWS if is_certain and not step.is_detached else Mixing.OF_CONSTANTS, step.describe())
+
+
+def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | None:
+    """`through`. No planner will look at this step, so what it does to the rows is settled here."""
+    rule, owners = step.rule, label.owners
+    has_values = step.layouts[0].device.type != "meta"
+    if step.view and slot and owners and label.samples > 1 and step.inputs[slot].layout.shape.numel():
+        return _with_owners(label, data_moves.written_into(step, owners) if has_values else None)
+    found = through(step, slot, output, label)
+    if found is None or owners is None or label.samples <= 1:
+        return found
+    if found.owners and mixes_by_statistics(step, slot, found.owners):
+        return found.mixed_by(Mixer(Mixing.OF_STATISTICS, f"BatchNorm in training mode ({step.where})"))
+    if found.owners:
+        return found
+    if rule.indexer:
+        has_indices = option(step.node, "index", None) is not None or option(step.node, "indices", None)
+        indexer = rule.indexer(step.node) if has_indices and has_values else None
+        if indexer is None or (rule.writes and not slot):
+            return _with_owners(label, owners if rule.writes else None)
+        found = _with_owners(label, data_moves.indexed(step, indexer, slot, owners))
+        return found if found.owners else found.mixed_by(_mixer(step))
+    is_known = rule.axis in _COMPLETE or not step.layouts[output].shape
+    acts_along_samples = is_known and owners.axis(step.inputs[slot].layout.shape) is not None
+    return found.mixed_by(_mixer(step)) if acts_along_samples and not rule.moves else found
+
+
+def _with_owners(label: Label, owners: SampleIndex | None) -> Label:
+    return label._replace(owners=owners, is_proven=label.is_proven and owners is not None, is_broadcast=False)
+
+
+def _by_moves(step: DataStep, operands: Mapping[int, Label]) -> list[Label] | None:
+    """For a call that moves the rows themselves."""
+    if not (step.call and operands) or step.layouts[0].device.type == "meta":
+        return None
+    owners = {slot: label.owners for slot, label in operands.items() if label.owners and label.samples > 1}
+    if len(owners) < len(operands) or len({each.samples for each in owners.values()}) > 1:
+        return None
+    kept = [through(step, slot, 0, label) for slot, label in operands.items()]
+    if all(label is None or (label.owners and label.owners.ids is None) for label in kept):
+        return None
+    joint = meet(
+        [label._replace(owners=None, is_broadcast=False) for label in operands.values()], step.layouts[0]
+    ).label
+    return [joint._replace(owners=each) for each in data_moves.rearranged(step, owners)]
+
+
+def _by_indices(step: DataStep, index: Layout, label: Label) -> Label:
+    """An embedding's result belongs to the sample of the token. How an order of rows came about does not matter."""
+    label = label._replace(mixer=None) if step.rule.indexer and not label.owners else label
+    if label.owners is None or label.samples <= 1:
+        return label._replace(is_broadcast=False)
+    if step.rule.needs_layer:
+        owners = data_moves.of_bags(step, index, label.owners)
+        return _with_owners(label._replace(samples=owners.samples), owners)
+    return _with_owners(label, data_moves.of_indices(step, index, label.owners))
+
+
+def _label_steps(
+    graph: Graph, entries: Mapping[Place, tuple[Label, bool]], given: Mapping[Place, Label]
+) -> GraphLabels:
+    """From the targets up. A weak entry counts only if no other label reaches it."""
+    wiring, sizes, result = graph.wiring, graph.trace.sizes, GraphLabels(dict(given))
+    labels = result.labels
+    alike: dict[Hashable, Meeting | None] = {}
+    distinct: dict[Hashable, Label] = {}  # equal labels are one object, so that alike steps are known by identity
+    for position in reversed(range(len(wiring.types))):
+        operands = {slot: labels[place] for slot, place in wiring.operands[position].items() if place in labels}
+        for output in wiring.used[position]:
+            entry, is_weak = entries.get((position, output), (None, False))
+            if (position, output) in given or not (operands or entry):
+                continue
+            entry = None if is_weak and operands else entry
+            key = sizes.likeness[position], output, id(entry), *operands, *map(id, operands.values())
+            if key not in alike:
+                alike[key] = meeting = _label_step(Step(graph.trace, position), output, operands, entry)
+                if meeting and (meeting.label.owners is None or meeting.label.owners.ids is None):
+                    alike[key] = meeting._replace(label=distinct.setdefault(_key(meeting.label), meeting.label))
+            if meeting := alike[key]:
+                labels[position, output] = meeting.label
+                result.shared |= meeting.shared
+                if not meeting.label.is_proven:
+                    known = [*operands.items(), (None, entry and entry._replace(is_proven=True))]
+                    result.anchors += (
+                        Anchor(position, slot, output, label.owners)
+                        for slot, label in known
+                        if label and label.is_proven and label.owners and not label.sources & meeting.shared
+                    )
+    for root in filter(None, wiring.roots):  # what holds the batch on another way is not shared
+        result.shared &= ~labels[root].sources if root in labels else -1
+    return result
+
+
+def _label_step(step: Step, output: int, operands: Mapping[int, Label], entry: Label | None) -> Meeting | None:
+    found = [each for slot, label in operands.items() if (each := through(step, slot, output, label))]
+    layout = step.layouts[output]
+    meeting = meet(found, layout) if found else None
+    if entry is None:
+        return meeting
+    # Whether the rules have followed the data is no matter for the planner, which sees only the graph.
+    entry = entry._replace(is_proven=entry.owners is not None)
+    if meeting is None:
+        return Meeting(entry)
+    label, shared, is_coupling = meet([meeting.label, entry], layout)
+    if is_coupling:
+        mixing = Mixing.OF_ROWS if meeting.label.sources & entry.sources else Mixing.OF_CONSTANTS
+        label = label.mixed_by(Mixer(mixing, step.describe()))
+    return Meeting(label, meeting.shared | shared, is_coupling)
