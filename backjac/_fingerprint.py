@@ -2,41 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from backjac._torch import version
+from backjac._torch import flat_copy, stored_values, version
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_SMALL = 1 << 14  # entries: it is cheaper to copy such tensors all together than to add up each one's bits
 
 
 class Fingerprint:
-    """Of some tensors as they are now. It takes two sums over each, and keeps two numbers for each row."""
+    """Of some tensors as they are now: a copy of the small ones, and the sums of the others' rows and columns."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._tensors = [tensor for tensor in dict.fromkeys(tensors) if not is_lazy(tensor)]
-        self._versions, self._sums = self._read()
+        self._tensors = [tensor for tensor in dict.fromkeys(tensors) if not (tensor.is_meta or is_lazy(tensor))]
+        self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._large: list[Tensor] = []
+        self._small: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
+        for tensor in self._tensors:
+            if not (tensor.is_nested or tensor.is_quantized):
+                is_small = tensor.layout == torch.strided and tensor.numel() <= _SMALL
+                (self._small[tensor.device, tensor.dtype] if is_small else self._large).append(tensor)
+        self._outline, self._bytes = self._read_outline(), self._read_bytes()
 
     def holds(self) -> bool:
         """Whether they are all unchanged."""
-        versions, sums = self._read()
-        is_alike = [each.device for each in sums] == [each.device for each in self._sums]
-        return versions == self._versions and is_alike and all(map(torch.equal, sums, self._sums))
+        return self._read_outline() == self._outline and all(map(torch.equal, self._read_bytes(), self._bytes))
 
-    def _read(self) -> tuple[list[int], list[Tensor]]:
-        by_device: dict[torch.device, list[Tensor]] = {}
-        for tensor in self._tensors:
-            if tensor.layout == torch.strided and tensor.numel() and not (tensor.is_meta or tensor.is_complex()):
-                by_device.setdefault(tensor.device, []).extend(_row_sums(tensor.detach()))
-        versions = [version(tensor) for tensor in self._tensors if not tensor.is_inference()]
-        return versions, [torch.cat(sums) for sums in by_device.values()]
+    def _read_outline(self) -> list[Hashable]:
+        return [*map(version, self._versioned), *[(tensor.dtype, tensor.device) for tensor in self._tensors]]
+
+    @torch.no_grad()
+    def _read_bytes(self) -> list[Tensor]:
+        sums: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
+        for tensor in self._large:
+            for each in _sums(tensor):
+                sums[each.device, each.dtype].append(each)
+        return [flat_copy(group).view(torch.uint8) for group in (*self._small.values(), *sums.values())]
 
 
-def _row_sums(tensor: Tensor) -> list[Tensor]:
-    """As bytes. No rounding hides a change from the sum of the bits. Signs may cancel there, but not in the other."""
-    rows, integer = tensor.reshape(tensor.shape[:1].numel(), -1), _INTEGERS[tensor.element_size()]
-    sums = [rows.view(integer).sum(1, dtype=integer), *([rows.sum(1)] if tensor.element_size() > 1 else [])]
-    return [each.view(torch.uint8) for each in sums]
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """The sum of each tensor's bits, as numbers that ranks can compare."""
+    sums = [bits.sum(dtype=bits.dtype).to(tensors[0].device, torch.int64) for bits in map(_bits, tensors)]
+    return torch.stack(sums).tolist() if sums else []
+
+
+def _sums(tensor: Tensor) -> list[Tensor]:
+    """Of the bits in each row, which no rounding can hide a change from, and of the values in each column.
+
+    The second show what the first miss: a new order, and changes of sign or by powers of two, which wrap around.
+    """
+    values = tensor if tensor.layout == torch.strided else stored_values(tensor)
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    rows, width = values.shape[:1].numel(), values.shape[1:].numel()
+    together = math.gcd(rows, 256) if width < 32 else 1  # short rows are slow to add up
+    matrix = values.reshape(rows // together, width * together)
+    bits = _bits(matrix)
+    columns = matrix if matrix.is_floating_point() and matrix.element_size() > 1 else bits
+    return [bits.sum(1, dtype=bits.dtype), columns.sum(0, dtype=columns.dtype)]
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(_INTEGERS.get(tensor.element_size(), torch.int64))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from backjac._fingerprint import checksums
 from backjac._memory import room
 from backjac.attribution._batches import Batch, Losses
 from backjac.attribution._inverse import BlockInverse
@@ -17,7 +18,7 @@ from backjac.attribution._positions import dots_by_position
 from backjac.blocks import Moment, linear_maps
 from backjac.engine import tensors_in
 from backjac.errors import BatchError
-from backjac.model import Data, Options, Params, checksums
+from backjac.model import Data, Options, Params
 from backjac.operators import Operator
 from backjac.operators._arguments import Damping, dampings_of
 from backjac.operators.stored import Stored

@@ -5,7 +5,7 @@ from backjac.model.calls import Model, logits_in, moved_to, require_repeatable
 from backjac.model.loss import Loss, Options
 from backjac.model.parameters import Params, module_of, named_parameters
 from backjac.model.reduction import Forward
-from backjac.model.snapshot import Snapshot, checksums
+from backjac.model.snapshot import Snapshot
 from backjac.model.state import RandomState, Replay, thawed
 
 __all__ = [
@@ -20,7 +20,6 @@ __all__ = [
     "Rows",
     "Snapshot",
     "batches_of",
-    "checksums",
     "logits_in",
     "module_of",
     "moved_to",

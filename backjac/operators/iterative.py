@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from backjac import linalg
+from backjac._fingerprint import checksums
 from backjac._memory import require_room, working_bytes
 from backjac._optional import progress
 from backjac._ranks import Ranks
 from backjac.engine import without_autocast
 from backjac.errors import ConvergenceWarning, NonFiniteError, UnsupportedError
 from backjac.linalg.spectra import basis_size
-from backjac.model import checksums
 from backjac.operators._arguments import warn_of_passes
 from backjac.operators._predictive import Prediction, from_solves
 from backjac.operators.base import Operator, Stacks

@@ -127,7 +127,7 @@ def test_a_change_is_followed(change, case):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("change", [torch.neg, lambda w: w * 2, lambda w: w.flip(0), lambda w: w.flip(1)])
 def test_a_change_that_keeps_the_sum_of_the_bits_is_followed(change, dtype, small, device, monkeypatch):
-    monkeypatch.setattr("backjac.model.snapshot._SMALL", small)
+    monkeypatch.setattr("backjac._fingerprint._SMALL", small)
     case = dense.small(device, hidden=1024)
     model = copy.deepcopy(case.model).to(dtype)
     operator = Hessian(model, case.loss, (case.x.to(dtype), case.y))
