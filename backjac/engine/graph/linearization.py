@@ -88,44 +88,35 @@ class Linearization:
 
     def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Jᵀ u: from ``[V, *output.shape]`` per output to ``[V, *input.shape]`` per input. None stands for zeros."""
-        wiring, layouts = self.graph.wiring, self.graph.trace.sizes.layouts
+        wiring, trace = self.graph.wiring, self.graph.trace
+        # For a single vector, nothing is quicker than autograd's own nodes. It then goes without the stack's axis.
+        is_single = all(stack is None or stack.shape[0] == 1 for stack in stacks) and not (
+            torch.is_grad_enabled() or _torch.in_backward() or self.graph.is_checkpointed
+        )
         pending: list[Stacks] = [{} for _ in wiring.types]
         for root, stack in zip(wiring.roots, stacks, strict=True):
             if root and stack is not None:
-                _add(pending, root, unbroadcast(stack, layouts[root[0]][root[1]]))
-        is_single = all(stack is None or stack.shape[0] == 1 for stack in stacks)
-        if is_single and not (torch.is_grad_enabled() or _torch.in_backward() or self.graph.is_checkpointed):
-            self._vjp_of_one_column(pending)
-        else:
-            for step, operands in zip(self.graph.steps, wiring.operands):
-                if operands and (arrived := self._taken(pending, step.position)):
-                    for slot, stack in self.operations[step].vjp(arrived, list(operands)).items():
-                        _add(pending, operands[slot], stack)
-        return [None if position is None else pending[position].get(0) for position in wiring.targets]
-
-    def _vjp_of_one_column(self, pending: list[Stacks]) -> None:
-        """For a single vector, nothing is quicker than autograd's own nodes, called without the stack's axis."""
-        wiring, trace = self.graph.wiring, self.graph.trace
-        for position in {root[0] for root in wiring.roots if root}:
-            pending[position] = {output: stack[0] for output, stack in pending[position].items()}
-        steps = zip(trace.nodes, wiring.operands, trace.sizes.layouts, trace.sizes.input_layouts, self._served_by_node)
-        for position, (node, operands, outputs, inputs, by_node) in enumerate(steps):
-            if not (operands and pending[position]):
+                stack = unbroadcast(stack, trace.sizes.layouts[root[0]][root[1]])
+                _add(pending, root, stack[0] if is_single else stack)
+        for position, operands in enumerate(wiring.operands):
+            if not (operands and (arrived := pending[position])):
                 continue
-            arrived = self._taken(pending, position)
-            if not by_node:
-                stacks = {output: grad[None] for output, grad in arrived.items()}
-                for slot, stack in self.operations[Step(trace, position)].vjp(stacks, list(operands)).items():
-                    _add(pending, operands[slot], stack[0])
-                continue
-            grads = _torch.call(node, list(map(arrived.get, range(len(outputs)))))
-            for slot, source in operands.items():
-                if (grad := grads[slot]) is not None:
-                    shape, dtype, device = inputs[slot]
-                    fits = grad.shape == shape and grad.dtype is dtype and grad.device == device
-                    _add(pending, source, grad if fits else unbroadcast(grad[None], inputs[slot])[0])
-        for position in self._targets:
-            pending[position] = {output: grad[None] for output, grad in pending[position].items()}
+            if position not in self._targets:
+                pending[position] = {}
+            if is_single and self._served_by_node[position]:
+                outputs, inputs = trace.sizes.layouts[position], trace.sizes.input_layouts[position]
+                grads = _torch.call(trace.nodes[position], list(map(arrived.get, range(len(outputs)))))
+                for slot, source in operands.items():
+                    if (grad := grads[slot]) is not None:
+                        shape, dtype, device = inputs[slot]
+                        fits = grad.shape == shape and grad.dtype is dtype and grad.device == device
+                        _add(pending, source, grad if fits else unbroadcast(grad[None], inputs[slot])[0])
+            else:
+                arrived = {output: grad[None] for output, grad in arrived.items()} if is_single else arrived
+                for slot, stack in self.operations[self.graph.steps[position]].vjp(arrived, list(operands)).items():
+                    _add(pending, operands[slot], stack[0] if is_single else stack)
+        found = [None if position is None else pending[position].get(0) for position in wiring.targets]
+        return [None if grad is None else grad[None] for grad in found] if is_single else found
 
     @functools.cached_property
     def _served_by_node(self) -> list[bool]:
@@ -136,13 +127,6 @@ class Linearization:
             and sum(0 not in x.shape for x in inputs.values()) == sum(c is not None for c, _ in node.next_functions)
             for each, inputs, node in zip(wiring.types, self.graph.trace.sizes.input_layouts, self.graph.trace.nodes)
         ]
-
-    def _taken(self, pending: list[Stacks], position: int) -> Stacks:
-        """A step's stacks, which only a target keeps."""
-        arrived = pending[position]
-        if position not in self._targets:
-            pending[position] = {}
-        return arrived
 
     def jvp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """J v: from ``[V, *input.shape]`` per input to ``[V, *output.shape]`` per output. None stands for zeros."""
