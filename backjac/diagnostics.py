@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,8 +26,6 @@ from backjac.engine import (
 from backjac.errors import CoupledSamplesError, NotExtendedError
 from backjac.extensions import BatchGrad, BatchL2Grad, SumGradSquared
 from backjac.model import Model, RandomState, logits_in, rows_of
-
-_MOST_READINGS = 16
 
 
 def explain(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Explanation:
@@ -151,25 +148,24 @@ def _check_independence(model: nn.Module, x: Any, output: Any, objective: Object
     is_bagged = first.dim() == 1 and not first.is_floating_point() and len(tensors) > 1
     if is_bagged or not first.dim() or samples not in (len(first), first.shape[batch_dim_of(model) % first.dim()]):
         return  # Its rows are no samples, but the entries of bags or the nodes of graphs.
-    readings = [_sample_axes(tensor, samples, len(tensors) == 1) for tensor in tensors]
-    for axes in itertools.islice(itertools.product(*readings), _MOST_READINGS):
-        if axes != (None,) * len(axes):
-            copies = (rows_of(tensor, axis, [0] * samples).clone() for tensor, axis in zip(tensors, axes))
-            with _undisturbed(model) as run:
-                again = run(map_tensors(lambda _: next(copies), x))  # noqa: B023
-            if all(_first_agrees(*pair, objective) for pair in zip(tensors_in(output), tensors_in(again))):
-                return
+    for axes in _readings(tensors, samples):
+        with _undisturbed(model) as run:
+            again = run(map_tensors(lambda t: rows_of(t, axes.get(t), [0] * samples).clone(), x))  # noqa: B023
+        if all(_first_agrees(*pair, objective) for pair in zip(tensors_in(output), tensors_in(again))):
+            return
     raise CoupledSamplesError(
         "The first sample's output changes with the rest of the batch, through something that autograd does "
         "not see, such as a statistic of the raw inputs. Per-sample results treat that as a constant."
     )
 
 
-def _sample_axes(tensor: Tensor, samples: int, is_alone: bool) -> list[int | None]:
-    """Where it may have the samples. None if all may share it, as they do a square mask or a vector of positions."""
-    axes = [axis for axis, size in enumerate(tensor.shape) if size == samples]
-    may_be_shared = axes != [0] or (tensor.dim() == 1 and not tensor.is_floating_point())
-    return [*axes, None] if not axes or (may_be_shared and not is_alone) else [*axes]
+def _readings(tensors: list[Tensor], samples: int) -> list[dict[Tensor, int]]:
+    """Where these have the samples. All may share a square mask or a vector of positions, so others go first."""
+    axes = {tensor: [axis for axis, size in enumerate(tensor.shape) if size == samples] for tensor in tensors}
+    certain = {
+        tensor: 0 for tensor in tensors if axes[tensor] == [0] and (tensor.dim() > 1 or tensor.is_floating_point())
+    }
+    return [certain] if certain else [{tensor: axis} for tensor in tensors for axis in axes[tensor]]
 
 
 def _first_agrees(before: Tensor, after: Tensor, objective: Objective) -> bool:

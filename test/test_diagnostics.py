@@ -29,6 +29,24 @@ def test_verify_finds_the_samples_of_a_time_major_input_of_any_length(length):
         backjac.verify(backjac.extend(centred, batch_dim=1), F.mse_loss, x, y.expand(length, 4, 1))
 
 
+@pytest.mark.parametrize("argument", [0, 1])
+def test_verify_finds_coupling_through_numpy_but_allows_a_shared_square_mask(argument):
+    def centred(x):
+        return x - torch.from_numpy(x.numpy().mean(0))
+
+    def forward(m, *x):
+        first, second, mask = (m.prepare(each) if index == argument else each for index, each in enumerate(x))
+        return m.layer(torch.cat([first, second], 1) @ torch.from_numpy(mask.numpy()))
+
+    x, y = (torch.randn(4, 2), torch.randn(4, 2), torch.randn(4, 4)), torch.randn(4, 1)
+    model = Net(forward, layer=nn.Linear(4, 1))
+    model.prepare = torch.tanh
+    assert max(backjac.verify(model, F.mse_loss, x, y).values()) < 1e-5
+    model.prepare = centred
+    with pytest.raises(CoupledSamplesError, match="autograd does not see"):
+        backjac.verify(model, F.mse_loss, x, y)
+
+
 def test_verify_turns_tf32_off_and_back_on(request):
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     torch.backends.cuda.matmul.allow_tf32 = True
