@@ -257,6 +257,12 @@ def test_samples_on_another_axis(function, build, randn):
     assert_close(function(backjac.extend(time_major, batch_dim=1), x, **options), expected)
 
 
+@pytest.mark.parametrize("steps", [2, 4, 5])
+def test_a_time_major_input_needs_no_batch_dim_if_the_output_has_a_row_for_each_sample(steps, build, randn):
+    model, x = Net(lambda m, x: m.core(x)[0][-1], core=build(nn.GRU(2, 3))[0]), randn(steps, 4, 2)
+    assert_close(backjac.param_jacobian(model, x), oracle.param_jacobian(model, x))
+
+
 @pytest.mark.parametrize("function", ALL)
 def test_low_precision(function, model, x, device):
     expected = function(model, x)
