@@ -254,15 +254,19 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
             return 1.0
         if (scale := getattr(self, "grad_scale", None)) is not None:
             return float(scale)
-        if self.grad_scaler is None:
+        # After unscale_, PyTorch no longer tells the scale, but what was measured still carries it.
+        if self.grad_scaler is not None:
+            return self.grad_scaler.get_scale()
+        scales = [None if scale is None else float(scale) for scale in self._passes.scales] or [1.0]
+        if scales[0] is None or len(set(scales)) > 1:
             self._leave_scaler()
             raise UnsupportedError(
-                "After scaler.unscale_(optimizer), which Trainer and Accelerate call to clip in float16, PyTorch does "
-                f"not tell the optimizer the scale that its curvature carries. Build it as {type(self).__name__}"
-                "(model, grad_scaler=scaler), with accelerator.scaler under Accelerate. Once a Trainer is built, set "
-                "optimizer.grad_scaler = trainer.accelerator.scaler."
+                "After scaler.unscale_(optimizer), the scale that the curvature carries is read from the loss. This "
+                "one has another tensor for a factor, or was changed after scaler.scale. Build the optimizer as "
+                f"{type(self).__name__}(model, grad_scaler=scaler), with accelerator.scaler under Accelerate. Once a "
+                "Trainer is built, set optimizer.grad_scaler = trainer.accelerator.scaler."
             )
-        return self.grad_scaler.get_scale()
+        return scales[0]
 
     def _leave_scaler(self) -> None:
         """A GradScaler removes these only after a step that returns, and else multiplies its next scale by this one."""

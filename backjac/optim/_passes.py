@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from backjac._torch.compiler import Eager
-from backjac.engine import Backward, Observer, Quantity, Request, Results
+from backjac.engine import Backward, Objective, Observer, Quantity, Request, Results
+from backjac.extensions.training_state import loss_scale
 from backjac.optim._ranks import Sums
 
 
@@ -27,6 +28,7 @@ class Passes(Observer):
     Attributes:
         sums: The total since the latest `forget`.
         count: How many passes it is of.
+        scales: For each of them, the factor of its loss that a `GradScaler` would have given; None if that is unclear.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Passes(Observer):
     def forget(self) -> None:
         """Start a new total."""
         self.sums: Sums = {}
+        self.scales: list[Tensor | None] = []
         self.count, self._accumulated = 0, False
         self._eager.renew()
 
@@ -77,6 +80,8 @@ class Passes(Observer):
     def request(self, backward: Backward) -> Request | None:
         self._accumulates = backward.accumulate_grad
         request = super().request(backward)
+        if request is not None and request.quantities:
+            self.scales.append(_only_scale(request.objective))
         if self._terms is not None and self._accumulates:
             for root, grad in zip(backward.roots, backward.grads):
                 value = root.detach() * grad.detach() if isinstance(root, Tensor) else torch.tensor(torch.nan)
@@ -103,3 +108,11 @@ class Passes(Observer):
             if [tensor.shape for tensor in earlier] == [tensor.shape for tensor in tensors]:
                 tensors = [old + new for old, new in zip(earlier, tensors)]
             self.sums[key] = tensors
+
+
+def _only_scale(objective: Objective) -> Tensor | None:
+    """The loss's last factor, unless it has an earlier one that might as well be the scaler's."""
+    roots = [node for node, _ in objective.roots]
+    if len(roots) > 1 or any(loss_scale(node) is not None for node in objective.loss_nodes if node is not roots[0]):
+        return None
+    return loss_scale(roots[0])

@@ -35,7 +35,7 @@ class DiagonalNewton(ChainedOptimizer):
         period: Steps between two measurements, which are more frequent at first.
         mc_samples: Samples for each measurement.
         seed: For the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
-        grad_scaler: Needed only if its ``unscale_`` is called, as for clipping. Also an attribute, which may be set.
+        grad_scaler: Needed only if a step after its ``unscale_`` asks for it. Also an attribute, which may be set.
         likelihood: A function from the model's outputs to a distribution, whose Fisher matrix then takes the GGN's
             place. For a loss that is no negative log-likelihood, such as a policy gradient's.
     """

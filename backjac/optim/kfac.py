@@ -51,7 +51,7 @@ class KFAC(ChainedOptimizer):
         mc_samples: Samples for each measurement.
         max_factor_size: Of a larger factor, only the diagonal is kept.
         seed: For the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
-        grad_scaler: Needed only if its ``unscale_`` is called, as for clipping. Also an attribute, which may be set.
+        grad_scaler: Needed only if a step after its ``unscale_`` asks for it. Also an attribute, which may be set.
         likelihood: A function from the model's outputs to a distribution, whose Fisher matrix is then F. For a loss
             that is no negative log-likelihood, such as a policy gradient's.
     """

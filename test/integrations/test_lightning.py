@@ -126,7 +126,7 @@ def test_clipping_under_a_scaler(tmp_path):
             torch.nn.utils.clip_grad_norm_(self.parameters(), 0.5)
 
     fit(
-        module := Clipping(lambda own, seed: KFAC(own, seed=seed, grad_scaler=own.trainer.scaler)),
+        module := Clipping(KFAC),
         tmp_path,
         scaler=True,
     )

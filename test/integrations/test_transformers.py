@@ -44,7 +44,7 @@ def add_scaler(accelerator, model, half):
         model.forward = torch.autocast("cpu", torch.float16)(model.forward)
 
 
-def trainer(folder, make=None, callbacks=(), lora=False, scaler=False, half=False, hand_over=True, **options):
+def trainer(folder, make=None, callbacks=(), lora=False, scaler=False, half=False, **options):
     model = llama(lora)
     defaults = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 3}
     defaults |= {"lr_scheduler_type": "constant", "save_strategy": "no", "max_grad_norm": 0.5, "learning_rate": 0.01}
@@ -58,8 +58,6 @@ def trainer(folder, make=None, callbacks=(), lora=False, scaler=False, half=Fals
     )
     if scaler:
         add_scaler(made.accelerator, model, half)
-        if make and hand_over:
-            made.optimizer.grad_scaler = made.accelerator.scaler
     return made
 
 
@@ -74,16 +72,6 @@ def test_trainer_with_our_optimizer_and_the_callback(make, setup, tmp_path):
 
 
 @both_classes
-@pytest.mark.parametrize("max_grad_norm", [0.0, 0.5])
-def test_trainer_in_float16_must_hand_over_its_scaler(make, max_grad_norm, tmp_path):
-    """It unscales even where it does not clip, to log the gradient's norm."""
-    run = trainer(tmp_path, make, scaler=True, hand_over=False, max_grad_norm=max_grad_norm)
-    with pytest.raises(UnsupportedError, match="optimizer.grad_scaler = trainer.accelerator.scaler"):
-        run.train()
-    assert torch.equal(flat(run.model), flat(llama()))
-
-
-@both_classes
 def test_trainer_resumes_bit_for_bit(make, tmp_path):
     (whole := trainer(tmp_path, make, save_strategy="steps", save_steps=2, max_steps=4)).train()
     (resumed := trainer(tmp_path, make, max_steps=4)).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
@@ -95,7 +83,7 @@ def test_accelerate_steps_and_resumes(make, tmp_path):
     def train(steps, resume):
         accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), llama()
         add_scaler(accelerator, model, half=False)
-        model, optimizer = accelerator.prepare(model, make(model, seed=0, grad_scaler=accelerator.scaler))
+        model, optimizer = accelerator.prepare(model, make(model, seed=0))
         if resume:
             accelerator.load_state(tmp_path)
         for ids in IDS.chunk(2) * steps:

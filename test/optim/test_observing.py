@@ -15,7 +15,6 @@ from backjac import extend, extract
 from backjac.errors import IndefiniteLossError, NotExtendedError, UnsupportedError
 from backjac.extensions import BatchGrad
 from backjac.optim import KFAC, DiagonalNewton, SkippedStepWarning
-from backjac.optim._checkpoints import pack, unpack
 from test.optim.training import batch, flat, mlp, train
 
 OPTIMIZERS = {
@@ -93,7 +92,7 @@ def test_foreign_checkpoints_are_refused():
     with pytest.raises(ValueError, match="format"):
         optimizer.load_state_dict(DiagonalNewton(mlp()).state_dict())
     with pytest.raises(ValueError, match="version"):
-        optimizer.load_state_dict(pack({**unpack(optimizer.state_dict()), "version": 99}))
+        optimizer.load_state_dict({**optimizer.state_dict(), "version": 99})
     with pytest.raises(ValueError, match="other shapes"):
         optimizer.load_state_dict(KFAC(nn.Linear(2, 2)).state_dict())
 
@@ -194,7 +193,7 @@ def test_curvature_that_overflows_is_left_out(make, device):
 @pytest.mark.parametrize("unscale", [False, True])
 def test_a_grad_scaler_changes_nothing(make, unscale, device):
     model, scaler = mlp(device, torch.float32), torch.amp.GradScaler(device.type, growth_interval=2)
-    optimizer = make(model, grad_scaler=scaler if unscale else None)
+    optimizer = make(model)
     for step, factor in [(0, 1), (1, 1), (2, 1e38), (2, 1), (3, 1), (4, 1)]:
         x, y = batch(device, seed=step, dtype=torch.float32)
         optimizer.zero_grad()
@@ -207,10 +206,18 @@ def test_a_grad_scaler_changes_nothing(make, unscale, device):
     torch.testing.assert_close(flat(model), train(plain, make(plain), range(5)), rtol=1e-4, atol=1e-5)
 
 
-def test_unscaling_needs_the_scaler(device):
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda scale, loss: scale(loss * 2) * loss.new_tensor(0.5),
+        lambda scale, loss: (scale(loss) + scale(loss)) * loss.new_tensor(0.5),
+        lambda scale, loss: scale(loss * 2) / 2,
+    ],
+)
+def test_unscaling_needs_the_scaler_if_the_loss_does_not_show_its_scale(scaled, device):
     model, scaler = mlp(device, torch.float32), torch.amp.GradScaler(device.type)
     optimizer, (x, y) = KFAC(model), batch(device, dtype=torch.float32)
-    scaler.scale(F.cross_entropy(model(x), y)).backward()
+    scaled(scaler.scale, F.cross_entropy(model(x), y)).backward()
     scaler.unscale_(optimizer)
     with pytest.raises(UnsupportedError, match="grad_scaler=scaler"):
         scaler.step(optimizer)
