@@ -1,10 +1,10 @@
 """The stored format of all optimizers, and the migration of earlier ones.
 
-`torch.distributed.checkpoint` keeps only ``state`` and ``param_groups``, and reads only the keys that a fresh optimizer
-has already. It lets shapes change only inside a tuple. So each parameter's state is stored as one tuple of fixed
-length, a JSON text and the tensors that it refers to, and so is all that belongs to no parameter:
-
-    {"state": {key: {"backjac": tuple}, ...}, "param_groups": [{..., "backjac": tuple}, ...]}
+It is PyTorch's layout, with our own entries beside ``state`` and ``param_groups``. `torch.distributed.checkpoint` drops
+those, and reads only the keys that the loading optimizer has already. It lets shapes change only inside a tuple. So
+each parameter's state, and the first group, have one more entry, ``"backjac"``: all of their content as a tuple of
+fixed length, a JSON text and the tensors that it refers to. A parameter's scalars are only there, since loading with
+``full_state_dict=True`` fails on a scalar under a new key.
 """
 
 from __future__ import annotations
@@ -23,39 +23,61 @@ _PACKED, _SLOTS = "backjac", 16  # no state has more tensors
 
 
 def pack(saved: dict[str, Any]) -> dict[str, Any]:
-    """The layout above, from PyTorch's with our own entries beside ``state`` and ``param_groups``."""
-    own, empty = dict(saved), torch.empty(0, device="cpu")
+    """Add the tuples, which share the entries' tensors.
 
-    def closed(value: Any) -> tuple[Any, ...]:
-        tensors: list[Tensor] = []
-
-        def refer(tensor: Tensor) -> dict[str, int]:
-            tensors.append(tensor)
-            return {"tensor": len(tensors) - 1}
-
-        return json.dumps(value, default=refer, sort_keys=True), *tensors, *[empty] * (_SLOTS - len(tensors))
-
-    state, (first, *groups) = own.pop("state"), own.pop("param_groups")
-    packed = {key: {_PACKED: closed(state.get(key, {}))} for group in (first, *groups) for key in group["params"]}
-    return {"state": packed, "param_groups": [{**first, _PACKED: closed(own)}, *groups]}
+    Before the first step nothing stands beside them, so that a new optimizer has no key that a checkpoint may lack.
+    """
+    own, is_new = dict(saved), not saved["shared"]["steps"]
+    entries, (first, *groups) = own.pop("state"), own.pop("param_groups")
+    state = {}
+    for key in (key for group in (first, *groups) for key in group["params"]):
+        entry = entries.get(key, {})
+        state[key] = {name: value for name, value in entry.items() if _is_array(value) and not is_new} | _closed(entry)
+    return {**({} if is_new else own), "state": state, "param_groups": [first | _closed(own), *groups]}
 
 
 def unpack(saved: dict[str, Any]) -> dict[str, Any]:
-    """Undo `pack`. Versions 1 and 2 were not packed, but for distributed checkpoints, with bytes in place of tuples."""
-
-    def opened(value: Any) -> Any:
-        if isinstance(value, bytes):
-            return torch.load(io.BytesIO(value), "cpu", weights_only=True) or {}
-        return json.loads(value[0], object_hook=lambda item: value[1 + item["tensor"]] if "tensor" in item else item)
-
+    """Undo `pack`. The entries count, which a user may have edited; after a distributed checkpoint, the tuples."""
     first, *groups = map(dict, saved.get("param_groups") or [{}])
     if _PACKED not in first or "state" not in saved:
         return saved
-    own, entries = opened(first.pop(_PACKED)), saved["state"]
-    # Where the keys are numbers, PyTorch puts what it has read beside them, under their strings.
-    found = {key: entries.get(str(key), entries.get(key)) for group in (first, *groups) for key in group["params"]}
-    state = {key: opened(entry[_PACKED]) for key, entry in found.items() if entry}
+    entries, keys = saved["state"], [key for group in (first, *groups) for key in group["params"]]
+    own = _opened(first.pop(_PACKED))
+    if all(isinstance(key, int) and str(key) not in entries for key in keys):  # as `pack` left it
+        state = {key: _edited(entry, "format" in saved) for key, entry in entries.items()}
+        return {**({} if "format" in saved else own), **saved, "state": state, "param_groups": [first, *groups]}
+    # Where the keys are numbers, a distributed checkpoint puts what it has read beside them, under their strings.
+    state = {key: _opened(entries[str(key)][_PACKED]) for key in keys if str(key) in entries}
     return {**own, "state": state, "param_groups": [first, *groups]}
+
+
+def _edited(entry: dict[str, Any], had_arrays: bool) -> dict[str, Any]:
+    """A parameter's entries, with what is only in its tuple."""
+    entry = dict(entry)
+    packed = _opened(entry.pop(_PACKED)) if _PACKED in entry else {}
+    return {name: value for name, value in packed.items() if not (had_arrays and _is_array(value))} | entry
+
+
+def _closed(value: dict[str, Any]) -> dict[str, tuple[Tensor, ...]]:
+    tensors: list[Tensor] = []
+
+    def refer(tensor: Tensor) -> dict[str, int]:
+        tensors.append(tensor)
+        return {"tensor": len(tensors)}
+
+    text = torch.frombuffer(bytearray(json.dumps(value, default=refer, sort_keys=True), "ascii"), dtype=torch.uint8)
+    return {_PACKED: (text.clone(), *tensors, *[text.new_empty(0)] * (_SLOTS - len(tensors)))}
+
+
+def _opened(packed: tuple[Any, ...] | bytes) -> Any:
+    if isinstance(packed, bytes):  # from a distributed checkpoint of version 2
+        return torch.load(io.BytesIO(packed), "cpu", weights_only=True) or {}
+    return json.loads(bytes(packed[0].tolist()), object_hook=lambda at: packed[at["tensor"]] if "tensor" in at else at)
+
+
+def _is_array(value: Any) -> bool:
+    """Whether it is a tensor with axes, or a list of such."""
+    return all(isinstance(each, Tensor) and each.dim() for each in (value if isinstance(value, list) else [value]))
 
 
 def migrated(saved: dict[str, Any]) -> dict[str, Any]:

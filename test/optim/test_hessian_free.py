@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from backjac.optim import HessianFree, SkippedStepWarning
-from backjac.optim._checkpoints import unpack
 from test import processes
 from test.optim.training import batch, flat, jacobian_and_hessian, mlp, train
 
@@ -162,7 +161,7 @@ def test_groups_schedulers_and_weight_decay(device):
 def test_values_that_are_not_finite_change_nothing(cause, device):
     model, (x, _) = mlp(device), batch(device)
     optimizer = HessianFree(model, max_iterations=3, precondition=False)
-    before, state = train(model, optimizer, [0], closure=True), unpack(optimizer.state_dict())
+    before, state = train(model, optimizer, [0], closure=True), optimizer.state_dict()
     losses = {
         "a gradient": lambda out: math.nan * out.sum(),
         "the loss": lambda out: math.inf + out.sum(),
@@ -171,7 +170,7 @@ def test_values_that_are_not_finite_change_nothing(cause, device):
     with pytest.warns(SkippedStepWarning, match=cause):
         optimizer.step(lambda: losses[cause](model(x)))
     assert torch.equal(flat(model), before) and not optimizer.accepted
-    torch.testing.assert_close(unpack(optimizer.state_dict())["state"], state["state"], rtol=0, atol=0)
+    torch.testing.assert_close(optimizer.state_dict()["state"], state["state"], rtol=0, atol=0)
     assert optimizer.damping == state["shared"]["damping"]
 
 

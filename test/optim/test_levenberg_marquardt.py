@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 from backjac.errors import BackjacError, NondeterminismError
 from backjac.optim import LevenbergMarquardt, SkippedStepWarning
-from backjac.optim._checkpoints import unpack
 from test.optim.test_closures import Centre
 from test.optim.training import batch, flat, mlp
 
@@ -156,11 +155,11 @@ def test_trials_that_are_not_finite_are_rejected(vector):
 def test_values_that_are_not_finite_change_nothing(residual, cause, size, device):
     model = mlp(device)
     optimizer = LevenbergMarquardt(model.parameters())
-    before, state = fit(model, optimizer, range(2), size), unpack(optimizer.state_dict())
+    before, state = fit(model, optimizer, range(2), size), optimizer.state_dict()
     with pytest.warns(SkippedStepWarning, match=cause):
         optimizer.step(lambda: residual(model(batch(device, size)[0])))
     assert torch.equal(flat(model), before) and not optimizer.accepted and not optimizer.converged
-    torch.testing.assert_close(unpack(optimizer.state_dict())["state"], state["state"], rtol=0, atol=0)
+    torch.testing.assert_close(optimizer.state_dict()["state"], state["state"], rtol=0, atol=0)
     assert optimizer.damping == state["shared"]["damping"]
 
 

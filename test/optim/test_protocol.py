@@ -14,11 +14,9 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributions import Categorical
-from torch.utils._pytree import tree_structure
 
 from backjac.errors import UnsupportedError
 from backjac.optim import KFAC, DiagonalNewton, HessianFree, SkippedStepWarning
-from backjac.optim._checkpoints import unpack
 from test.optim.test_observing import assert_same, both_classes, run
 from test.optim.training import batch, flat, mlp, train
 from test.test_stored import OPTIMIZERS, step
@@ -174,7 +172,7 @@ def test_a_bad_state_is_refused_and_changes_nothing(make, change, message, devic
     optimizer, writer = make(model), make(other, lr=0.02, damping=0.1)
     train(model, optimizer, range(2))
     train(other, writer, [7])
-    change(state := unpack(writer.state_dict()))
+    change(state := writer.state_dict())
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(state)
     assert torch.equal(train(model, optimizer, range(2, 4)), run(make, device, 4))
@@ -209,14 +207,17 @@ def test_hooks_see_and_change_the_whole_state(device):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("how", ["by name", "full", "stateful"])
-def test_a_distributed_checkpoint_resumes_a_fresh_optimizer(name, how, tmp_path):
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_a_distributed_checkpoint_resumes_an_optimizer(name, how, has_stepped, tmp_path):
     model, data = mlp(), batch()
     optimizer = OPTIMIZERS[name](model)
     for _ in range(2):
         step(optimizer, model, *data)
     twin = mlp()
-    twin.load_state_dict(copy.deepcopy(model.state_dict()))
     resumed = OPTIMIZERS[name](twin)
+    if has_stepped:
+        step(resumed, twin, *batch(seed=5))
+    twin.load_state_dict(copy.deepcopy(model.state_dict()))
     if how == "stateful":
         dcp.save({"optimizer": optimizer}, checkpoint_id=tmp_path)
         dcp.load({"optimizer": resumed}, checkpoint_id=tmp_path)
@@ -247,13 +248,35 @@ def test_a_distributed_checkpoint_of_version_2_resumes(tmp_path):
     torch.testing.assert_close(train(model, optimizer, range(3, 6)), expected, rtol=1e-9, atol=1e-9)
 
 
-def test_a_state_has_one_layout_before_and_after_steps():
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_version_2_resumes_a_stateful_optimizer(tmp_path):
+    weights, state, expected = torch.load(Path(__file__).with_name("kfac_2.pt"), weights_only=True)
+    state["state"] = dict(enumerate(state["state"].values()))
+    state["param_groups"][0]["params"] = list(state["state"])
+    dcp.save({"optimizer": state}, checkpoint_id=tmp_path)
     model = mlp()
-    optimizer = KFAC(model, ekfac=True)
-    before = tree_structure(optimizer.state_dict())
-    train(model, optimizer, range(2))
-    train(model, optimizer, [2], closure=True)
-    assert tree_structure(optimizer.state_dict()) == before
+    model.load_state_dict(weights)
+    dcp.load({"optimizer": (optimizer := KFAC(model))}, checkpoint_id=tmp_path)
+    torch.testing.assert_close(train(model, optimizer, range(3, 6)), expected, rtol=1e-9, atol=1e-9)
+
+
+@both_classes
+def test_a_state_can_be_read_and_edited(make, tmp_path):
+    model = mlp()
+    optimizer, parameters = make(model), list(model.parameters())
+    train(model, optimizer, range(3))
+    torch.save(optimizer.state_dict(), tmp_path / "state")
+    saved = torch.load(tmp_path / "state", weights_only=True)
+    assert torch.equal(saved["state"][0]["mean"], optimizer.state[parameters[0]]["mean"])
+    saved["state"][0]["mean"] = torch.ones_like(parameters[0])
+    del saved["state"][1]["mean"]
+    saved["shared"]["damping"] = 0.5
+    optimizer.load_state_dict(saved)
+    assert (optimizer.state[parameters[0]]["mean"] == 1).all() and "mean" not in optimizer.state[parameters[1]]
+    assert optimizer.damping == 0.5
+    saved["state"][0]["mean"].fill_(torch.nan)
+    with pytest.raises(ValueError, match="NaN"):
+        optimizer.load_state_dict(saved)
 
 
 @both_classes
