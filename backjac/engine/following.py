@@ -24,7 +24,7 @@ from backjac._trees import tensors_in
 from backjac.engine.graph import axes
 from backjac.engine.graph.rule import Rule
 from backjac.engine.graph.table import rule_of, rule_of_operator
-from backjac.engine.samples.flows import ENTRIES, DataStep, Flow, Operand, Source, layout_of_tensor
+from backjac.engine.samples.flows import ENTERED_KINDS, ENTRIES, DataStep, Flow, Operand, Source, layout_of_tensor
 from backjac.engine.samples.labelling import Labeller
 
 _COPY = "backjac.copy"  #: the key in ``node.metadata`` of the node as a `DataStep`
@@ -79,6 +79,7 @@ class Follower(modes.FunctionMode):
         del self._data[id(tensor)]
         node, output = edge = _torch.edge_of(tensor)
         is_leaf, entries = tensor.grad_fn is None, node.metadata.setdefault(ENTRIES, {})
+        ENTERED_KINDS.add(_torch.kind_of(node))
         if is_leaf or isinstance(flow.step, Source):
             self._given[edge] = flow
         if is_leaf or not (isinstance(flow.step, Source) and output in entries):  # a leaf's node serves many passes

@@ -287,6 +287,24 @@ def test_a_first_argument_that_all_samples_share(device):
     assert_batch_grad(model, model(randn(device, 6, S), randn(device, 3, S)).sin().sum(1))
 
 
+def test_a_class_token_that_is_taken_from_the_first_rows(device):
+    """As TimeSformer does: the frames of the first video lend theirs to all, since they hold no data."""
+
+    def forward(m, x):
+        frames = torch.cat([m.token.expand(len(x) * S, 1, S), m.a(x).flatten(0, 1)[:, None]], 1).sin()
+        return m.b(torch.cat([frames[: len(x), :1], frames[:, 1].view_as(x)], 1)).softmax(1)
+
+    assert_as_one_by_one(net(device, forward, token=nn.Parameter(torch.randn(S))), randn(device, 3, S, S))
+
+
+def test_offsets_that_add_up_the_lengths_of_other_samples(device):
+    def forward(m, x, lengths):
+        starts = lengths.cumsum(0) - lengths
+        return m.a(x) * (lengths.cumsum(0) - starts)[:, None]
+
+    assert_as_one_by_one(net(device, forward), randn(device, S, S), torch.tensor([1, 3, 2, 2], device=device))
+
+
 def test_bags_by_offsets(device):
     model = backjac.extend(net(device, lambda m, ids, offsets: m.a(m.bag(ids, offsets)), bag=nn.EmbeddingBag(S, S)))
     ids, offsets = torch.randint(S, (6,)).to(device), torch.tensor([0, 1, 4], device=device)

@@ -7,18 +7,20 @@ the nodes of graphs are not, do the rows on axis 0 of the outputs count, and onl
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from backjac._torch import Edge, Layout
 from backjac.engine.backward.terms import owners_above
 from backjac.engine.graph.rule import NoAxis
-from backjac.engine.graph.steps import Graph, Step, Value
+from backjac.engine.graph.steps import Graph, Value
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.flows import Reading, Source
-from backjac.engine.samples.labelling import Anchor, Labeller
+from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.labels import Label, Mixer, Mixing
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.routes import operand_owners
@@ -182,7 +184,7 @@ class Search:
         if len({owners.samples for owners in batch.owners.values()}) > 1:
             return False
         with contextlib.suppress(CoupledSamplesError):
-            pairs = list(at_anchors(self._prove(batch), batch.labeller))
+            pairs = list(at_entries(self._prove(batch), batch.labeller))
             return bool(pairs) and all(_are_equal(*pair) for pair in pairs)
         return False
 
@@ -191,22 +193,23 @@ class Search:
         samples = next(iter(batch.owners.values())).samples
         if not self._prove or not 0 < samples < batch.rows or (samples == 1 and _may_hide_rows(batch)):
             return False
-        with contextlib.suppress(CoupledSamplesError):
-            pairs = [
-                torch.stack([a.each(x.shape, x.device), b.each(x.shape, x.device)]).flatten(1)
-                for a, b, x in at_anchors(self._prove(batch), batch.labeller)
-            ]
-            if not pairs:
-                return samples == 1
-            row, sample = (found := torch.cat(pairs, 1))[:, (found != NOBODY).all(0)]
-            sample_of = row.new_full((batch.rows,), NOBODY).scatter_(0, row, sample)
-            return bool((sample_of[row] == sample).all()) and int((sample_of != NOBODY).sum()) > samples
-        return False
+        try:
+            entries = [each for each in at_entries(self._prove(batch), batch.labeller) if each[0].samples == batch.rows]
+        except CoupledSamplesError:
+            return False
+        if not entries:
+            return samples == 1
+        found = torch.cat([_side_by_side(*entry) for entry in entries], 1)
+        row, sample = found[:, (found != NOBODY).all(0)]
+        sample_of = row.new_full((batch.rows,), NOBODY).scatter_(0, row, sample)
+        return bool((sample_of[row] == sample).all()) and int((sample_of != NOBODY).sum()) > samples
 
     def _measured(self, labeller: Labeller, labels: Mapping[Edge, Label]) -> Batch | None:
         """The owners by forward sweeps from where the rules end; None unless each output has them along one axis."""
         graph = self._graph_of(self._edges)
-        known = {_edge_at(graph, anchor): anchor.owners for anchor in labeller.of_graph(graph).anchors}
+        nodes, outputs = graph.trace.nodes, graph.wiring.target_outputs
+        proven = labeller.of_graph(graph).last_proven
+        known = {(nodes[at], outputs.get(at, output)): owners for (at, output), owners in proven.items()}
         if len({owners.samples for owners in known.values()}) != 1:
             return None
         owners: Owners = {}
@@ -231,23 +234,20 @@ class Search:
         return found
 
 
-def at_anchors(plan: Plan, labeller: Labeller) -> Iterator[tuple[SampleIndex, SampleIndex, Layout]]:
-    """For each value where the proof by rules ends: its owners by the labels, those by the plan, and its layout."""
-    routing, graph = plan.routing, plan.graph
-    for position, slot, output, owners in labeller.of_graph(graph).anchors:
-        step = Step(graph.trace, position)
-        if slot is None:
-            planned, layout = routing.owners.get(position, {}).get(output), step.layouts[output]
-        else:
-            planned, layout = routing.routes.get(position, {}).get(slot), step.input_layouts[slot]  # type: ignore[assignment]
-        if isinstance(planned, SampleIndex) and layout.shape.numel():
-            yield owners, planned, layout
+def at_entries(plan: Plan, labeller: Labeller) -> Iterator[tuple[SampleIndex, SampleIndex, Layout]]:
+    """For each value that data went into: its owners by the labels, those by the plan, and its layout."""
+    found = labeller.of_graph(plan.graph)
+    for (position, output), label in found.entries.items():
+        planned = plan.routing.owners.get(position, {}).get(output)
+        layout = plan.graph.trace.sizes.layouts[position][output]
+        if planned and label.owners and label.sources & ~found.shared and layout.shape.numel():
+            yield label.owners, planned, layout
 
 
 def require_followed(batch: Batch, plan: Callable[[], Plan]) -> None:
     """Raise unless each sample's outputs were computed from its own row of the input alone."""
     if not (batch.is_proven or batch.rows <= 1):
-        pairs = at_anchors(plan(), batch.labeller)
+        pairs = at_entries(plan(), batch.labeller)
         if batch.is_followed and not batch.doubt and not all(_are_equal(*pair) for pair in pairs):
             raise CoupledSamplesError(
                 "One sample's output is computed from the input rows of others, and this quantity needs independent "
@@ -290,13 +290,6 @@ def _lost(labels: Mapping[Edge, Label]) -> BatchError:
     return BatchError(f"{cause}, so its samples are not known. {_STATE_THEM}")
 
 
-def _edge_at(graph: Graph, anchor: Anchor) -> Edge:
-    if anchor.slot is None:
-        return graph.trace.nodes[anchor.position], anchor.output
-    position, output = graph.wiring.operands[anchor.position][anchor.slot]
-    return graph.trace.nodes[position], graph.wiring.target_outputs.get(position, output)
-
-
 def _rows(edge: Edge) -> SampleIndex:
     return SampleIndex.along(layout_of(edge).shape, 0)
 
@@ -316,6 +309,13 @@ def _are_equal(first: SampleIndex, second: SampleIndex, layout: Layout) -> bool:
     if first.samples != second.samples:
         return False
     return first.same_as(second) or agreed([first, second], layout, guess=False) is not None
+
+
+def _side_by_side(first: SampleIndex, second: SampleIndex, layout: Layout) -> Tensor:
+    """``[2, entries]``, with one entry for each run in which neither changes."""
+    width = math.gcd(first.inner, second.inner, layout.shape.numel())
+    runs = (SampleIndex(each.samples, each.inner // width, each.ids) for each in (first, second))
+    return torch.stack([each.each([layout.shape.numel() // width], layout.device) for each in runs])
 
 
 def _are_several(labels: Mapping[Edge, Label]) -> bool:

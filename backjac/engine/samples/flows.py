@@ -18,6 +18,7 @@ from backjac.engine.samples.labels import Label
 from backjac.engine.samples.sample_index import SampleIndex
 
 ENTRIES = "backjac.entries"  #: the key in ``node.metadata`` of the `Flow` of each output that data went into
+ENTERED_KINDS: set[str] = set()  #: of the nodes that have ever had that key. Looking at any other would take longer
 
 
 @dataclass(eq=False, slots=True)

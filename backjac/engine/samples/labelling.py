@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from backjac._torch import Layout, option
 from backjac.engine.graph import axes
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source as Place
 from backjac.engine.samples import data_moves
-from backjac.engine.samples.flows import ENTRIES, DataStep, Flow, Reading, Source
+from backjac.engine.samples.flows import ENTERED_KINDS, ENTRIES, DataStep, Flow, Reading, Source
 from backjac.engine.samples.labels import Label, Meeting, Mixer, Mixing, meet, mixes_by_statistics, through
 from backjac.engine.samples.sample_index import SampleIndex
 
@@ -19,25 +18,19 @@ from backjac.engine.samples.sample_index import SampleIndex
 _COMPLETE = axes.along_dim, axes.reduced, axes.matrix_product, axes.trailing_norm, axes.attention
 
 
-class Anchor(NamedTuple):
-    """Owners that are known where the proof by rules ends: of an operand of a step, or of the data in its output."""
-
-    position: int
-    slot: int | None
-    output: int
-    owners: SampleIndex
-
-
 @dataclass
 class GraphLabels:
     """The labels of one graph, by position, so that they outlive it.
 
     Attributes:
+        entries: The labels with which data entered, where they have owners.
+        last_proven: The owners of the values at which the proof by rules ends.
         shared: The sources that hold no batch.
     """
 
     labels: dict[Place, Label] = field(default_factory=dict)
-    anchors: list[Anchor] = field(default_factory=list)
+    entries: dict[Place, Label] = field(default_factory=dict)
+    last_proven: dict[Place, SampleIndex] = field(default_factory=dict)
     shared: int = 0
 
     def data(self, samples: int) -> set[int]:
@@ -59,8 +52,9 @@ class Labeller:
         if graph not in self._graphs:
             entries = {
                 (position, output): (label, flow.is_weak)
-                for position, node in enumerate(graph.trace.nodes)
-                if ENTRIES in node.metadata
+                for position, each in enumerate(graph.wiring.types)
+                if (each.kind in ENTERED_KINDS or not each.is_built_in)
+                and ENTRIES in graph.trace.nodes[position].metadata
                 for output, flow in _entries(graph, position).items()
                 if (label := self.of_flow(flow))
             }
@@ -136,7 +130,10 @@ def _key(label: Label) -> Hashable:
 
 
 def _mixer(step: DataStep, is_certain: bool = True) -> Mixer:
-    return Mixer(Mixing.OF_ROWS if is_certain and not step.is_detached else Mixing.OF_CONSTANTS, step.describe())
+    is_count = not any(operand.layout.dtype.is_floating_point for operand in step.inputs)
+    return Mixer(
+        Mixing.OF_ROWS if is_certain and not (step.is_detached or is_count) else Mixing.OF_CONSTANTS, step.describe()
+    )
 
 
 def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | None:
@@ -161,7 +158,9 @@ def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | No
         return found if found.owners else found.mixed_by(_mixer(step))
     is_known = rule.axis in _COMPLETE or not step.layouts[output].shape
     acts_along_samples = is_known and owners.axis(step.inputs[slot].layout.shape) is not None
-    return found.mixed_by(_mixer(step)) if acts_along_samples and not rule.moves else found
+    operand = step.inputs[slot].layout
+    are_offsets = not operand.dtype.is_floating_point and operand.shape == step.layouts[output].shape  # or an order
+    return found.mixed_by(_mixer(step)) if acts_along_samples and not (rule.moves or are_offsets) else found
 
 
 def _with_owners(label: Label, owners: SampleIndex | None) -> Label:
@@ -218,13 +217,11 @@ def _label_steps(
             if meeting := alike[key]:
                 labels[position, output] = meeting.label
                 result.shared |= meeting.shared
-                if not meeting.label.is_proven:
-                    known = [*operands.items(), (None, entry and entry._replace(is_proven=True))]
-                    result.anchors += (
-                        Anchor(position, slot, output, label.owners)
-                        for slot, label in known
-                        if label and label.is_proven and label.owners and not label.sources & meeting.shared
-                    )
+                if entry and entry.owners:
+                    result.entries[position, output] = entry
+                for slot, label in () if meeting.label.is_proven else operands.items():
+                    if label.is_proven and label.owners and not label.sources & meeting.shared:
+                        result.last_proven[wiring.operands[position][slot]] = label.owners
     for root in filter(None, wiring.roots):  # what holds the batch on another way is not shared
         result.shared &= ~labels[root].sources if root in labels else -1
     return result

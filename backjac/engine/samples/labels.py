@@ -21,7 +21,7 @@ from backjac.engine.samples.sample_index import SampleIndex, agreed
 class Mixing(enum.IntEnum):
     """How certain it is that rows which met outside the graph were meant to be independent."""
 
-    OF_CONSTANTS = enum.auto()  #: they were detached, or may belong to an argument that all samples share
+    OF_CONSTANTS = enum.auto()  #: they were detached or counted, or may belong to an argument that all samples share
     OF_ROWS = enum.auto()
     OF_STATISTICS = enum.auto()  #: by BatchNorm, which also mixes any groups of rows
 

@@ -69,9 +69,9 @@ def plan_for(
         return Plan(graph, roots, inputs, data, independent, probe_shared=True)
     except CoupledSamplesError:
         # Among samples in any order, a few rows, such as an expert's one token, may fit a regular order by chance.
+        # And what a slice passes over may serve another sample, as a class token does that each row has a copy of.
         with contextlib.suppress(CoupledSamplesError):
-            if _regular(roots) is None:
-                return Plan(graph, roots, inputs, data, independent, probe_shared=True, guess=False)
+            return Plan(graph, roots, inputs, data, independent, probe_shared=True, guess=False)
         raise
 
 
@@ -238,6 +238,8 @@ class _Planner:
             if exact := measure(step, [0], owners, exact=True)[0]:
                 self._masked.append(exact.ids)
                 return {0: exact}
+        if not self._guess and step.rule.selects and step.rule.moves:
+            doubtful = list(by_rule)
         if doubtful:
             self.routing.is_static = False
             return routes | self._measured_routes(step, doubtful, routes)
