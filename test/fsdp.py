@@ -233,6 +233,24 @@ def operations_that_need_a_weight(rank):
         compare(model, rank, shares(make()))
 
 
+def tokens_folded_time_first(rank):
+    """The samples are followed through the nodes that FSDP and DDP put around a model."""
+
+    def folding():
+        (model := Model()).register_forward_hook(lambda _, args, out: out.transpose(0, 1).flatten(0, 1))
+        return model
+
+    expected, ids = shares(Model()), IDS[ROWS[rank]]
+    norms = sum(each[ROWS[rank]].flatten(1).square().sum(1) for each in expected.values())
+    for model in (
+        backjac.extend(shard(folding())),
+        DistributedDataParallel(backjac.extend(folding()), find_unused_parameters=True),
+    ):
+        with backjac.extract(E.BatchL2Grad()):
+            F.cross_entropy(model(ids), ids.flip(1).T.flatten(), reduction="sum").backward()
+        torch.testing.assert_close(sum(p.batch_l2 for p in model.parameters() if p.requires_grad), norms)
+
+
 def refusals(rank):
     model = backjac.extend(shard(Model()))
     for extension in (E.BatchGrad(), E.DiagGGNMC(), E.KFAC()):
@@ -257,5 +275,6 @@ CHECKS = [
     nothing_stays_unsharded,
     noise_scale,
     operations_that_need_a_weight,
+    tokens_folded_time_first,
     refusals,
 ]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from backjac._torch.graph import Layout, Node, layouts, option
-from backjac._torch.saved_tensors import can_save, has_saved_tensor_hooks, saved
+from backjac._torch.graph import Layout
 from backjac._torch.support import private
 
 _push = private("torch._C._push_on_torch_function_stack")
@@ -74,11 +73,3 @@ class CallView:
             raise AttributeError(name)
         value = self._arguments[argument]
         return tuple(value) if type(value) is list else value
-
-    @classmethod
-    def of(cls, node: Node, settings: Iterable[str], with_indices: bool) -> CallView:
-        """A copy of a node. Indices that would have to be recomputed are left out."""
-        arguments = {name: value for name in settings if (value := option(node, name, None)) is not None}
-        if with_indices and not has_saved_tensor_hooks(node):
-            arguments |= {name: saved(node, name) for name in ("index", "indices") if can_save(node, name)}
-        return cls(arguments, layouts(node))

@@ -19,8 +19,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backjac import _torch
 from backjac._trees import instances_in, tensors_in
-from backjac.engine.following import Follower, returned_data
+from backjac.engine.following import Follower
 from backjac.engine.marks import Argument, Call, packed_rows, state
+from backjac.engine.record import Record, returned_data
 from backjac.engine.samples.flows import Source
 from backjac.engine.samples.labels import Label
 
@@ -31,7 +32,7 @@ class Running(NamedTuple):
     Attributes:
         frame: Of PyTorch's code that runs its hooks.
         kind: What tells it from other calls of the module, if it is watched in order to find out whether it is quiet.
-        steps, where, quiet_depth: As the call found them.
+        count, where, quiet_depth: Those of the `Record` and the `Stack`, as the call found them.
         was_watched: Whether the follower was on before.
     """
 
@@ -39,7 +40,7 @@ class Running(NamedTuple):
     module: nn.Module
     frame: FrameType
     kind: Hashable
-    steps: int
+    count: int  # type: ignore[assignment]
     where: str
     quiet_depth: float
     was_watched: bool
@@ -108,7 +109,7 @@ def follow(call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any], whe
     first_rows = next((known[x].samples if x in known else len(x) for x in tensors), 0)
     sources = [Source(x.shape, first_rows, items.get(x), known.get(x)) for x in tensors]
     call.arguments = [Argument(source, weakref.ref(x), _piece_of(x)) for source, x in zip(sources, tensors)]
-    return Follower(zip(tensors, sources), where)
+    return Follower(Record(zip(tensors, sources), where))
 
 
 def is_fused(module: nn.Module, args: Any, kwargs: Any) -> bool:

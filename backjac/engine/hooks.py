@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
@@ -100,7 +100,7 @@ class Recorder:
             self.belong_to(stored["_module"], self.is_root)
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if is_compiling() or (stack := current.stack).quiet_depth < self.depth:
+        if is_dynamo_compiling() or (stack := current.stack).quiet_depth < self.depth or is_compiling():
             return
         stack.forget_interrupted()
         if stack.running:
@@ -109,26 +109,26 @@ class Recorder:
             self._enter_outermost(stack, module, args, kwargs, sys._getframe(1))
 
     def after(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        if is_compiling() or (stack := current.stack).quiet_depth < self.depth:
+        if is_dynamo_compiling() or (stack := current.stack).quiet_depth < self.depth or is_compiling():
             return
         if not stack.running or stack.running[-1].module is not module or not (follower := stack.follower):
             return
         running = stack.running.pop()
         self.rank, stack.quiet_depth = self.rank or next(_ranks), running.quiet_depth
         if result is not None and is_fused(module, args, kwargs):
-            follower.keep_rows(args[0] if args else kwargs["src"], result)
+            follower.record.keep_rows(args[0] if args else kwargs["src"], result)
         if not stack.running:
             stack.forget_interrupted()
-            follower.finish(result)
+            follower.record.finish(result)
             self._record(running.call, module, args, kwargs, result)
             return
         follower.pop()
         if runtime.is_loss_module(module) or not self._mark_inner(running.call.parent, result):
             self._record(running.call, module, args, kwargs, result)
-            follower.steps += running.call.returns_loss  # its callers may be cut open, and so are not quiet
+            follower.record.count += running.call.returns_loss  # its callers may be cut open, and so are not quiet
         if running.kind and result is not None:
-            self.quiet.setdefault(running.kind, follower.steps == running.steps)
-        follower.where = running.where
+            self.quiet.setdefault(running.kind, follower.record.count == running.count)
+        follower.record.where = running.where
         if running.was_watched:
             follower.push()
 
@@ -149,7 +149,7 @@ class Recorder:
             return result
         recorded = record_registered_call(module, args, kwargs, result)
         if recorded is not result and (follower := current.stack.follower):
-            follower.keep_rows(tensors_in((args, kwargs))[0], recorded)
+            follower.record.keep_rows(tensors_in((args, kwargs))[0], recorded)
         return recorded
 
     def _enter_outermost(self, stack: Stack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
@@ -166,15 +166,15 @@ class Recorder:
         assert follower
         was_watched, quiet_depth = follower.pop(), stack.quiet_depth
         if was_watched and torch.is_grad_enabled() and not state.keeps_outputs:
-            kind = module.training, *(bool(follower.flow_of(each)) for each in tensors_in((args, kwargs)))
+            kind = module.training, *(bool(follower.record.flow_of(each)) for each in tensors_in((args, kwargs)))
         if is_quiet := self.quiet.get(kind, False):
             stack.quiet_depth = self.depth
         call = Call(self._reference(module), stack.running[-1].call, self.stated_axis)
         kind = None if is_quiet else kind
         stack.running.append(
-            Running(call, module, frame, kind, follower.steps, follower.where, quiet_depth, was_watched)
+            Running(call, module, frame, kind, follower.record.count, follower.record.where, quiet_depth, was_watched)
         )
-        follower.where = self.label
+        follower.record.where = self.label
         if was_watched and not (is_quiet or is_fused(module, args, kwargs)):
             follower.push()
 

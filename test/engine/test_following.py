@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import backjac
 from backjac import errors
@@ -467,3 +467,14 @@ def test_a_state_that_is_carried_over_keeps_no_earlier_pass(device):
         labeller.of_flow(model.state.grad_fn.metadata["backjac.entries"][0])
         depths.append(len(labeller._found))
     assert len(set(depths)) == 1
+
+
+def test_a_detached_lookup_under_selective_checkpointing_still_trains(device):
+    def forward(m, x):
+        inner = lambda h: h * h[:, torch.arange(S, device=device).flip(0)].detach()  # noqa: E731
+        contexts = lambda: create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])  # noqa: E731
+        return checkpoint(lambda t: inner(m.a(t)), x, use_reentrant=False, context_fn=contexts)
+
+    model, x = net(device, forward), randn(device, S, S)
+    expected = torch.autograd.grad(model(x).sum(), model.a.weight)
+    torch.testing.assert_close(torch.autograd.grad(backjac.extend(model)(x).sum(), model.a.weight), expected)

@@ -139,3 +139,17 @@ def test_the_users_stance_holds_outside_the_block(device):
             call(x)
     call(x)
     assert counter.calls == 1
+
+
+@every_way
+def test_samples_are_followed_through_a_compiled_model(way, device):
+    model, (x, _) = build(device), batch(device)
+    model.inner[0].requires_grad_(False)
+    x = x[: len(x) // 2 * 2].unflatten(0, (-1, 2))
+    model.register_forward_hook(lambda _, args, out: out.transpose(0, 1))
+    expected = torch.stack([torch.autograd.grad(model(row[None]).sin().sum(), model.inner[1].bias)[0] for row in x])
+    run = compiled(backjac.extend(model), way, Counter())
+    run(x).sum().backward()  # a plain pass, in which compiled code may meet the mode that watches
+    with backjac.extract(E.BatchGrad()):
+        run(x).sin().sum().backward()
+    torch.testing.assert_close(model.inner[1].bias.grad_batch, expected)

@@ -1,0 +1,138 @@
+"""Which tensors of a running forward pass are data, and how each was computed from the model's arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from backjac import _torch
+from backjac._torch import Edge, Node, modes
+from backjac._trees import tensors_in
+from backjac.engine.graph import axes
+from backjac.engine.graph.rule import Rule
+from backjac.engine.graph.table import rule_of
+from backjac.engine.samples.flows import ENTERED_KINDS, ENTRIES, DataStep, Flow, Operand, Source, layout_of_tensor
+from backjac.engine.samples.labelling import Labeller
+from backjac.errors import ModifiedValueError, UnsupportedError
+
+_COPY = "backjac.copy"  #: the key in ``node.metadata`` of the node as a `DataStep`
+
+#: The label of each tensor that a frozen module returned, for the module that it is passed to.
+returned_data = WeakIdKeyDictionary()
+
+
+class Record:
+    """Serves one outermost call of a model. The first result that has a node gets its flow in ``node.metadata``.
+
+    Attributes:
+        flows: By `id`, each tensor that is data, or was when it was last looked at.
+        where: The module that is running, for messages.
+        count: Grows with each tensor that is noted.
+    """
+
+    def __init__(self, arguments: Iterable[tuple[Tensor, Source]], where: str) -> None:
+        self.flows: dict[int, tuple[weakref.ref[Tensor], Flow]] = {}
+        self.where, self.count, self._start = where, 0, modes.next_creation_order()
+        self._given: dict[Edge, Flow] = {}  # the data that were in the graph from the start
+        for tensor, source in arguments:
+            self.note(tensor, Flow(source))
+            self.flow_of(tensor)
+
+    def note(self, tensor: Tensor, flow: Flow) -> None:
+        self.flows[id(tensor)] = weakref.ref(tensor), flow
+        self.count += 1
+
+    def noted(self, tensor: Tensor) -> Flow | None:
+        reference, flow = self.flows.get(id(tensor), (None, None))
+        return flow if reference and reference() is tensor else None
+
+    def flow_of(self, tensor: Tensor) -> Flow | None:
+        """None unless the tensor is data. If it has got into the graph since, this marks its node."""
+        flow = self.noted(tensor)
+        if flow is None or not is_in_graph(tensor):
+            return flow
+        del self.flows[id(tensor)]
+        node, output = edge = _torch.edge_of(tensor)
+        is_leaf, is_argument = tensor.grad_fn is None, isinstance(flow.step, Source)
+        entries = node.metadata.setdefault(ENTRIES, {})
+        ENTERED_KINDS.add(_torch.kind_of(node))
+        if is_leaf or is_argument:
+            self._given[edge] = flow
+        if is_leaf or not (is_argument and output in entries):  # a leaf's node serves many passes
+            entries[output] = flow
+        return None
+
+    def keep_rows(self, given: Tensor, result: Tensor) -> None:
+        """State that row n of ``result`` was computed from row n of ``given``."""
+        is_leaving = not result.requires_grad and is_in_graph(given)
+        if flow := self.copy_of(_torch.edge_of(given)) if is_leaving else self.flow_of(given):
+            operands, layouts = [Operand(layout_of_tensor(given), flow)], [layout_of_tensor(result)]
+            self.note(result, Flow(DataStep("the layer", Rule(axis=axes.rows), None, layouts, operands, self.where)))
+            self.flow_of(result)
+
+    def finish(self, result: Any) -> None:
+        """With what the call has returned."""
+        tensors = tensors_in(result)
+        flows = [self.flow_of(tensor) for tensor in tensors]
+        if not any(tensor.requires_grad for tensor in tensors):
+            labeller = Labeller()
+            for tensor, flow in zip(tensors, flows):
+                if flow and (label := labeller.of_flow(flow)) and (label.owners or label.mixer):
+                    returned_data[tensor] = label
+
+    def copy_of(self, edge: Edge) -> Flow | None:
+        """The graph under a tensor that leaves it, as far as this call has made it. Its nodes may soon be freed."""
+        todo = [edge[0]]
+        while todo:
+            node = todo[-1]
+            if not self._is_missing(node):
+                todo.pop()
+            elif missing := [source for source, _ in node.next_functions if self._is_missing(source)]:
+                todo += missing
+            else:
+                node.metadata[_COPY] = self._copied(node)
+        return self._known(edge)
+
+    def _is_own(self, node: Node) -> bool:
+        return node is not None and bool(node.next_functions) and _torch.creation_order(node) >= self._start
+
+    def _is_missing(self, node: Node) -> bool:
+        return self._is_own(node) and _COPY not in node.metadata
+
+    def _known(self, edge: Edge) -> Flow | None:
+        if not self._is_own(edge[0]):
+            return self._given.get(edge)
+        step = edge[0].metadata[_COPY]
+        return step and Flow(step, edge[1])
+
+    def _copied(self, node: Node) -> DataStep | None:
+        rule, layouts = rule_of(kind := _torch.kind_of(node)), _torch.layouts(node)
+        edges = rule.edges(node) if rule.edges else node.next_functions
+        inputs = [Operand(_torch.layouts(e[0])[e[1]] if e[0] else layouts[0], self._known(e)) for e in edges]
+        arguments = {name: value for name in rule.settings if (value := _torch.option(node, name, None)) is not None}
+        if rule.indexer:
+            indices = _indices_of(node)
+            rule, arguments = rule if indices else Rule(), arguments | indices
+        view, entries = modes.CallView(arguments, layouts), node.metadata.get(ENTRIES, {})
+        step = DataStep(kind, rule, view, layouts, inputs, self.where, entries=entries, is_detached=True)
+        return step if step.flows() else None
+
+
+def _indices_of(node: Node) -> dict[str, Any]:
+    """None of them if they would have to be recomputed, or are gone. That is no error in a forward pass."""
+    with contextlib.suppress(ModifiedValueError, UnsupportedError):
+        if not _torch.has_saved_tensor_hooks(node):
+            return {name: _torch.saved(node, name) for name in ("index", "indices") if _torch.can_save(node, name)}
+    return {}
+
+
+def is_in_graph(tensor: Tensor) -> bool:
+    """A view that was taken under ``no_grad`` claims to require grad, but is in no graph."""
+    if not tensor.requires_grad or tensor.grad_fn is not None:
+        return tensor.requires_grad
+    return (base := _torch.base_of(tensor)) is None or not base.requires_grad
