@@ -142,6 +142,31 @@ def test_a_marked_term_on_the_whole_batch_reaches_grad_alone(device):
     torch.testing.assert_close(model.t.grad, expected)
 
 
+@pytest.mark.parametrize("rows", [1, 5, 7])
+@pytest.mark.parametrize(
+    "term", [lambda out: backjac.penalty(out.square().mean()), lambda out: backjac.penalty(out).square().mean()]
+)
+@pytest.mark.parametrize("reads_a_parameter", [False, True])
+def test_a_marked_term_on_another_batch(term, rows, reads_a_parameter, device):
+    model, x, y = with_table(device, 5)
+    shares = shares_of(model(x) * model.t if reads_a_parameter else model(x), y)
+    loss = shares.sum() + term(model(randn(device, rows, 3)))
+    expected = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+    assert_batch_grad(model, shares, loss)
+    torch.testing.assert_close(tuple(p.grad for p in model.parameters()), expected)
+
+
+@pytest.mark.parametrize("batch_dim", [None, 0])
+@pytest.mark.parametrize(("rows", "are_views"), [(1, False), (1, True), (3, True)])
+def test_passes_that_may_hold_the_same_samples_or_others(rows, are_views, batch_dim, device):
+    model = backjac.extend(nn.Linear(3, 4).to(device, torch.float64), batch_dim=batch_dim)
+    parts = [part if are_views else part.clone() for part in randn(device, 2 * rows, 3).chunk(2)]
+    loss = sum(model(part).square().sum() for part in parts)
+    assert_refused(model, loss, errors.BatchError, r"per_sample\(output\).*per_sample\(torch.cat\(outputs\)\)")
+    assert_batch_grad(model, sum(backjac.per_sample(model(part)).square().sum(1) for part in parts))
+    assert_batch_grad(model, backjac.per_sample(torch.cat([model(part) for part in parts])).square().sum(1))
+
+
 def test_an_anchor_does_not_keep_an_optimizer_from_its_curvature(device):
     model, x, y = with_table(device, 5)
     anchor, importance = model.t.detach() + 1, torch.rand_like(model.t)

@@ -17,7 +17,7 @@ import torch
 
 from backjac._torch import Edge, can_save, stored_tensors
 from backjac.engine.graph.steps import Graph, Step, Value
-from backjac.engine.marks import PENALTY, marks_on
+from backjac.engine.marks import marks_on
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.labels import Label
 from backjac.engine.samples.sample_index import SampleIndex
@@ -53,6 +53,7 @@ class Cut:
         outputs: The model's, with their samples.
         parameters: By name, those that the loss reaches past the outputs.
         others: The other leaves of the graph.
+        penalties: The marked terms, which are left out.
         labeller: Tells what else was computed from the batch.
 
     Attributes:
@@ -68,9 +69,10 @@ class Cut:
         outputs: Mapping[Edge, SampleIndex],
         parameters: Mapping[str, Edge],
         others: Sequence[Edge],
+        penalties: Sequence[Edge],
         labeller: Labeller,
     ) -> None:
-        graph = Graph(roots, [*outputs, *parameters.values(), *others], stop=outputs)
+        graph = Graph(roots, [*outputs, *parameters.values(), *others], stop={*outputs, *penalties})
         self._samples = next(iter(outputs.values())).samples
         self._labels = labeller.of_graph(graph, given_labels(graph, outputs)).labels
         self._reads = {step: name for name, step in zip(parameters, graph.targets[len(outputs) :]) if step}
@@ -86,12 +88,12 @@ class Cut:
             self._end(root, root.step)
 
     def _label(self, value: Value) -> Label | None:
-        return None if PENALTY in value.step.node.metadata else self._labels.get((value.step.position, value.output))
+        return self._labels.get((value.step.position, value.output))
 
     def _visit(self, step: Step) -> None:
         operands = [value for _, value in step.operands]
         weighty = [value for value in operands if value.step in self._reads]
-        if not weighty or PENALTY in step.node.metadata:
+        if not weighty:
             return
         self._reads[step] = self._reads[weighty[0].step]
         labels = [self._label(Value(step, output)) for output in step.used]

@@ -73,13 +73,17 @@ class Objective:
     def _find_outputs(self) -> tuple[dict[Edge, Output], dict[Node, None]]:
         found: dict[Edge, Output] = {}
         above: dict[Node, None] = {}
-        edges = list(self.roots)
-        for node, index in edges:
-            if marks := [mark for mark in self._marks(node) if mark.index == index]:
-                found[node, index] = marks[-1]
-            elif node not in above:
-                above[node] = None
-                edges += (edge for edge in node.next_functions if edge[0] is not None)
+        edges: list[Edge] = list(self.roots)
+        penalized: list[Edge] = []
+        for queue in edges, penalized:  # outputs that only a marked penalty reads hold none of the samples
+            for node, index in queue:
+                is_penalty = PENALTY in node.metadata
+                if not is_penalty and (marks := [mark for mark in self._marks(node) if mark.index == index]):
+                    if queue is edges:
+                        found[node, index] = marks[-1]
+                elif node not in above:
+                    above[node] = None
+                    (penalized if is_penalty else queue).extend(e for e in node.next_functions if e[0] is not None)
         return found, above
 
     def _marks(self, node: Node) -> list[Output]:
@@ -208,7 +212,7 @@ class Objective:
         return bool(batch.doubt) or graph.wiring.roots[outputs.index(edge)] in batch.labeller.of_graph(graph).labels
 
     def _are_mixed_above(self, owners: dict[Edge, SampleIndex]) -> bool:
-        loss = Graph(self.roots, list(owners), stop=owners)
+        loss = self._above(owners).graph
         return batch_size(list(owners.values())) > 1 and Terms(loss, self.grads, owners, Labeller()).are_coupled
 
     # ---- cut ----
@@ -224,7 +228,8 @@ class Objective:
     def _cut_above(self, owners: dict[Edge, SampleIndex], labeller: Labeller, shared: Iterable[Edge]) -> Cut | None:
         if not (parameters := self._parameters_among([*self.loss_nodes, *walk(node for node, _ in shared)])):
             return None
-        return Cut(self.roots, owners, parameters, [self.leaves[leaf] for leaf in self._other_leaves], labeller)
+        others = [self.leaves[leaf] for leaf in self._other_leaves]
+        return Cut(self.roots, owners, parameters, others, self.penalties, labeller)
 
     @functools.cached_property
     def _cut(self) -> Cut | None:
@@ -238,7 +243,7 @@ class Objective:
         if not (cut and cut.owners) or self._for_curvature_alone:
             return batch
         owners = batch.owners | cut.owners
-        is_read = Graph(self.roots, list(owners), stop=owners).targets
+        is_read = self._above(owners).graph.targets
         owners = {edge: each for (edge, each), step in zip(owners.items(), is_read) if step}
         labels = batch.labeller.of_graph(graph := self._graph_of(list(owners))).labels
         mixers = [batch.mixer, *(labels[root].mixer for root in graph.wiring.roots if root in labels)]

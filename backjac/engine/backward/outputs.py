@@ -98,9 +98,10 @@ def require_same_samples(marks: Mapping[Edge, Output], samples: int, loss: Calla
         )
         if is_loop and not _meet(loss(), [tops.get(edge) for edge in marks], first, second):
             raise BatchError(
-                "The loss adds up forward passes on parts of a batch, and row n of each would count as one sample. "
-                "Make one pass, or a backward pass for each under extract(..., accumulate=True). Or say which rows are "
-                "one sample: backjac.per_sample(torch.cat(outputs), ids)."
+                "The loss adds up forward passes on single rows or on parts of a batch, which may hold the same "
+                "samples or different ones. If row n of each pass is one sample, pass each output through "
+                "backjac.per_sample(output). If every row is a sample of its own, compute the loss from "
+                "backjac.per_sample(torch.cat(outputs)), or make one pass."
             )
 
 
