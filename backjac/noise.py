@@ -81,9 +81,9 @@ def _squared_norms(batch: StoredBatch, counted: set[Tensor]) -> tuple[float, flo
 
     def squared(norms: dict[int, Tensor]) -> float:
         own = [norm for index, norm in norms.items() if parameters[index] is not None]
-        return sum(norm * norm for norm in read_all(own)) if own else 0.0
+        return sum(norm * norm for norm in read_all(own))
 
-    if not (batch.is_all_of_grad and batch.first.found_no_grads):
+    if not batch.is_all_of_grad or any(read_all(batch.grads_before)):
         raise ModifiedValueError(
             ".grad is not the sum of the gradients in batch_l2. Call zero_grad() before the batch, pass "
             "accumulate=True for all of its micro-batches, and leave weight penalties to the optimizer."

@@ -27,7 +27,7 @@ from backjac.engine import (
     objective_of,
     tabulate,
 )
-from backjac.errors import NotExtendedError, UnsupportedError
+from backjac.errors import BatchError, NotExtendedError, UnsupportedError
 from backjac.extensions.base import Extension, PerSample, Summed
 from backjac.extensions.clipping import ClippedGradSum
 from backjac.extensions.first_order import BatchL2Grad
@@ -35,7 +35,7 @@ from backjac.extensions.precision import narrows_range
 from backjac.extensions.results import BatchResults
 from backjac.extensions.sharding import Shards
 from backjac.extensions.storage import StoredBatch, stored_on
-from backjac.extensions.training_state import Grads, TrainingState, loss_scale
+from backjac.extensions.training_state import Grads, TrainingState, grad_sizes, loss_scale
 
 
 class extract:
@@ -155,8 +155,13 @@ class Extraction(Listener):
             # The gradients of the two terms add up before anything is squared, so start again from their sum.
             (first, earlier, _), second = self._first_term(backward, objective, continued), backward
             backward = second._replace(roots=(*first.roots, *second.roots), grads=(*first.grads, *second.grads))
-            found = compute(extensions, objective := objective_of(backward))
-            samples = objective.samples
+            objective = objective_of(backward)
+            if objective.samples < samples:
+                raise BatchError(
+                    "These backward passes read different rows of one forward pass, and their samples cannot be lined "
+                    "up. Name the sample of each row of each output with backjac.per_sample(output, ids)."
+                )
+            samples, found = objective.samples, compute(extensions, objective)
         store = self._storing(backward, objective, shards, samples, earlier, continued)
         if shards:
             return Request(shards.graph, shards.quantities, store, retain_graph)
@@ -178,12 +183,13 @@ class Extraction(Listener):
         extensions, hook, _, retain_graph, accumulate, dtype = self._options
         parameters = list(objective.parameters.values())
         parameters = list(dict.fromkeys([*parameters, *earlier.parameters])) if earlier else parameters
-        state, scale = TrainingState(parameters, 3 if accumulate else 2), loss_scale(objective.roots[0][0])
+        state, scale = TrainingState(parameters, accumulate), loss_scale(objective.roots[0][0])
         has_norms = any(isinstance(extension, BatchL2Grad) for extension in extensions)  # for the noise scale
-        notes_norms = (has_norms or accumulate) if scale is not None else has_norms and self._notes_norms
+        notes_norms = has_norms and (scale is not None or self._notes_norms)
         is_pure = all(b.is_all_of_grad and grads in (Grads.KEPT, Grads.UNWRITTEN) for b, grads in continued.items())
         is_pure = is_pure and has_norms and backward.accumulate_grad
-        first = next(iter(continued)).first if continued else state
+        before = grad_sizes(parameters, accumulate) if is_pure and not continued else ()
+        before = [*before, *(size for batch in continued for size in batch.grads_before)]
         at_risk = _gradients_at_risk(objective, dtype)
 
         def store(found: Sequence[Results]) -> None:
@@ -191,7 +197,7 @@ class Extraction(Listener):
             results = earlier.joined(results, objective) if earlier else results
             state.note_grads(parameters, notes_norms)
             is_all_of_grad = is_pure and not (samples and (shards.graph if shards else objective).has_penalty)
-            batch = StoredBatch(state, first, self._token, dtype, scale, is_all_of_grad)
+            batch = StoredBatch(state, before, self._token, dtype, scale, is_all_of_grad)
             try:
                 batch.write(results, objective.models, bool(backward.inputs), accumulate)
             except UnsupportedError:

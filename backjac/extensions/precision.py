@@ -58,8 +58,7 @@ def check_range(results: Sequence[tuple[str, Tensor, Any]], dtype: torch.dtype |
 def read_all(scalars: Sequence[Tensor]) -> list[Any]:
     """The values of these 0-dimensional tensors, by one transfer to the host."""
     scalars = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in scalars]  # of sharded tensors
-    device = scalars[0].device
-    return torch.stack([each if each.device == device else each.to(device) for each in scalars]).tolist()
+    return torch.stack([each.to(scalars[0].device) for each in scalars]).tolist() if scalars else []
 
 
 def round_all(values: dict[Tensor, Any], dtype: torch.dtype | None, stays_wide: bool, remember: bool) -> None:

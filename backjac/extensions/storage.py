@@ -39,13 +39,13 @@ class StoredBatch:
         block: Stands for the `extract` block of that pass.
         dtype: The argument of `extract`.
         loss_scale: What a `GradScaler` has multiplied the loss by.
-        is_all_of_grad: Whether ``.grad`` got nothing but the samples' gradients, apart from what `first` found there.
-        first: The state of its first pass.
+        is_all_of_grad: Whether ``.grad`` got nothing but the samples' gradients, apart from what was there before.
+        grads_before: The `grad_sizes` before its first pass, if ``is_all_of_grad``.
         unscaled_by: Set once a callback has ended the step: what it multiplied the results' loss by.
     """
 
     state: TrainingState
-    first: TrainingState
+    grads_before: Sequence[Tensor]
     block: object
     dtype: torch.dtype | None
     loss_scale: Tensor | None

@@ -1,7 +1,8 @@
 """Whether the parameters and their ``.grad`` are still those of a batch.
 
 A batch is the samples whose gradients are in ``.grad``, all taken at the same parameters. Fused optimizers,
-``unscale_`` and changes through ``.data`` leave no trace in a tensor's version, so a few values are compared too.
+``unscale_`` and changes through ``.data`` leave no trace in a tensor's version, so a few values are compared too,
+and under ``accumulate=True`` every tensor's norm.
 """
 
 from __future__ import annotations
@@ -43,28 +44,22 @@ class TrainingState:
 
     Args:
         parameters: Those of the pass, and of the batch that it continues.
-        probes: Of how many tensors, from the first to the last, some values are kept.
+        is_thorough: Whether to read all their values, for their norms.
 
     Attributes:
         norms: ‖p.grad‖ after the pass, for each parameter that had one, if `note_grads` was asked for them.
     """
 
-    def __init__(self, parameters: Tensors, probes: int) -> None:
-        self._probes, self._parameters = probes, _Imprint(parameters, probes)
-        self._earlier_grads = _Imprint(_grads(parameters), probes)
+    def __init__(self, parameters: Tensors, is_thorough: bool) -> None:
+        self._is_thorough, self._parameters = is_thorough, _Imprint(parameters, is_thorough)
         self.norms: dict[int, Tensor] | None = None
 
     def note_grads(self, parameters: Tensors, with_norms: bool) -> None:
         """After the pass."""
         grads = _grads(parameters)
-        self._grads = _Imprint(grads, self._probes)
+        self._grads = _Imprint(grads, self._is_thorough)
         self._identities = [None if grad is None else weakref.ref(grad) for grad in grads]
         self.norms = grad_norms(parameters) if with_norms else None
-
-    @property
-    def found_no_grads(self) -> bool:
-        """Whether ``.grad`` was empty before the pass."""
-        return not any(probe.any() for probe in self._earlier_grads.probes.values())
 
     def grads(self, parameters: Tensors) -> Grads:
         now = _grads(parameters)
@@ -73,10 +68,11 @@ class TrainingState:
             return Grads.UNWRITTEN if all(grad is None for grad in now) else Grads.CHANGED
         if any(now[i] is None for i in written):
             return Grads.CLEARED
-        differing, replaced = self._grads.differing(now), {i for i, ref in written.items() if ref() is not now[i]}
+        # A norm may be rounded in another way once DDP has moved the gradient into a bucket.
+        differing, replaced = self._grads.differing(now, 1e-4), {i for i, ref in written.items() if ref() is not now[i]}
         changed = {*differing, *replaced, *self._grads.touched(now)}
         present = {i: grad for i in changed if (grad := now[i]) is not None and not grad.is_meta}
-        nonzero = read_all([_local(grad).any() for grad in present.values()]) if present else []
+        nonzero = read_all([_local(grad).any() for grad in present.values()])
         zeros = {i for i, is_nonzero in zip(present, nonzero) if not is_nonzero}
         # One gradient may be zero by itself, and then be clipped along with the others. But then it makes no step.
         if zeros and (len(zeros) == len(present) or not zeros.isdisjoint(self._parameters.touched(parameters))):
@@ -108,21 +104,17 @@ class TrainingState:
 
     def _overflowed(self) -> bool:
         """Whether ``.grad`` was not finite, so that its step was skipped."""
-        sums = [*(self.norms or {}).values(), *(probe.sum() for probe in self._grads.probes.values())]
-        return bool(sums) and not all(map(math.isfinite, read_all(sums)))
+        return not all(map(math.isfinite, read_all(self._grads.sizes())))
+
+
+def grad_sizes(parameters: Tensors, is_thorough: bool) -> list[Tensor]:
+    """Scalars that are all zero if ``.grad`` is empty."""
+    return _Imprint(_grads(parameters), is_thorough).sizes()
 
 
 def grad_norms(parameters: Tensors) -> dict[int, Tensor]:
     """‖p.grad‖ in at least float32, by the index of each parameter that has a gradient."""
-    alike: dict[tuple[type, torch.dtype], dict[int, Tensor]] = {}
-    for index, grad in enumerate(_grads(parameters)):
-        if grad is not None:
-            values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
-            alike.setdefault((type(values), grad.dtype), {})[index] = values
-    norms: dict[int, Tensor] = {}
-    for (_, dtype), grads in alike.items():
-        norms.update(zip(grads, foreach.norm(list(grads.values()), 2, dtype=wide_dtype(dtype))))
-    return norms
+    return _norms({i: _values(grad) for i, grad in enumerate(_grads(parameters)) if grad is not None})
 
 
 def loss_scale(root: _torch.Node) -> Tensor | None:
@@ -136,11 +128,15 @@ def loss_scale(root: _torch.Node) -> Tensor | None:
 class _Imprint:
     """Enough of some tensors to tell later which of them have changed."""
 
-    def __init__(self, tensors: Tensors, probes: int) -> None:
+    def __init__(self, tensors: Tensors, with_norms: bool) -> None:
         self._versions = [None if tensor is None else version(tensor) for tensor in tensors]
-        known = [i for i, each in enumerate(self._versions) if each is not None]
-        chosen = {known[k * (len(known) - 1) // (probes - 1)] for k in range(probes)} if known else ()
-        self.probes = {i: _probe(t).clone() for i in chosen if (t := tensors[i]) is not None and not t.is_meta}
+        known = {i: tensor for i, tensor in enumerate(tensors) if tensor is not None and not tensor.is_meta}
+        self.probes = {i: _probe(known[i]).clone() for i in ({min(known), max(known)} if known else ())}
+        self._norms = _norms({i: _local(tensor) for i, tensor in known.items()}) if with_norms else {}
+
+    def sizes(self) -> list[Tensor]:
+        """Scalars that are all zero if the tensors were, and all finite if they were."""
+        return list((self._norms or _norms(self.probes)).values())
 
     def touched(self, tensors: Tensors) -> list[int]:
         """The indices of those that were written to in place."""
@@ -148,9 +144,28 @@ class _Imprint:
             i for i, (now, then) in enumerate(zip(tensors, self._versions)) if now is not None and version(now) != then
         ]
 
-    def differing(self, tensors: Tensors) -> list[int]:
-        """The indices of those that are known to have other values."""
-        return [i for i, then in self.probes.items() if (now := tensors[i]) is not None and _differ(_probe(now), then)]
+    def differing(self, tensors: Tensors, tolerance: float = 0.0) -> set[int]:
+        """The indices of those that are known to have other values. ``tolerance`` is relative, for their norms."""
+        present = {i: tensor for i, tensor in enumerate(tensors) if tensor is not None}
+        found = {i for i, then in self.probes.items() if i in present and _differ(_probe(present[i]), then)}
+        # Offloading changes no value, but how a norm is rounded.
+        alike = [i for i, then in self._norms.items() if i in present and present[i].device == then.device]
+        if norms := _norms({i: _local(present[i]) for i in alike}):
+            values = read_all([*norms.values(), *(self._norms[i] for i in norms)])
+            pairs = zip(norms, values, values[len(norms) :])
+            found.update(i for i, now, then in pairs if _is_other(now, then, tolerance))
+        return found
+
+
+def _norms(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    """In at least float32, with one kernel for all tensors of a kind."""
+    alike: dict[tuple[type, torch.dtype], dict[int, Tensor]] = {}
+    for index, tensor in tensors.items():
+        alike.setdefault((type(tensor), tensor.dtype), {})[index] = tensor
+    norms: dict[int, Tensor] = {}
+    for (_, dtype), each in alike.items():
+        norms.update(zip(each, foreach.norm(list(each.values()), 2, dtype=wide_dtype(dtype))))
+    return norms
 
 
 def _probe(tensor: Tensor) -> Tensor:
@@ -165,13 +180,20 @@ def _probe(tensor: Tensor) -> Tensor:
 
 def _local(tensor: Tensor) -> Tensor:
     """The values that this process holds, as a plain tensor."""
-    tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+    return _values(tensor.to_local() if hasattr(tensor, "to_local") else tensor)
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
 
 
 def _differ(now: Tensor, then: Tensor) -> bool:
     now = now.to(then)  # offloading moves a tensor, and changes nothing
     return not torch.equal(now, then) and (now.shape != then.shape or not now.allclose(then, 0, 0, equal_nan=True))
+
+
+def _is_other(now: float, then: float, tolerance: float) -> bool:
+    return not math.isclose(now, then, rel_tol=tolerance) and (math.isfinite(now) or math.isfinite(then))
 
 
 def _grads(parameters: Tensors) -> Tensors:

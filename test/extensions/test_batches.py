@@ -13,7 +13,7 @@ from torch import nn
 import backjac
 from backjac import extensions as ext
 from backjac.engine import without_listeners
-from backjac.errors import UnsupportedError
+from backjac.errors import BatchError, UnsupportedError
 from test.engine.helpers import loop, mlp, stored
 from test.zoo import Net
 
@@ -186,6 +186,31 @@ def test_a_step_through_data_is_seen_in_a_large_weight_with_idle_inputs(device):
         ON_GRAD["zeros through data"](model)
 
 
+@pytest.mark.parametrize("one_block", [True, False])
+@pytest.mark.parametrize("on_grad", ["zero_grad", "zeros through data", None])
+@pytest.mark.parametrize("step", ["fused", "through data"])
+def test_a_step_of_any_one_layer_is_seen_without_versions(step, on_grad, one_block, device):
+    _, x, y = mlp(device)
+    layers = nn.Linear(3, 4), *(nn.Linear(4, 4) for _ in range(5))
+    model = backjac.extend(nn.Sequential(*layers).to(device, torch.float64))
+    between = [lambda _: STEPS[step](layers[1]), *([lambda _: ON_GRAD[on_grad](layers[1])] if on_grad else [])]
+    if on_grad:
+        assert_first_order(model, two_passes(model, x, y, between, one_block))
+    else:
+        with pytest.raises(UnsupportedError, match="parameters were changed"):
+            two_passes(model, x, y, between, one_block)
+
+
+def test_a_step_through_data_is_seen_in_a_few_rows_of_a_table(device):
+    model = backjac.extend(nn.Embedding(5000, 8).to(device))
+    for _ in range(2):
+        with backjac.extract(ext.ClippedGradSum(1.0), ext.BatchL2Grad(), accumulate=True):
+            model(torch.tensor([1, 2, 3], device=device)).square().sum().backward()
+        assert len(model.weight.batch_l2) == 3
+        descend(model)
+        ON_GRAD["zeros through data"](model)
+
+
 def test_steps_that_never_write_grad(device):
     model, x, y = mlp(device)
     for _ in range(2):
@@ -328,6 +353,27 @@ def test_heads_on_one_trunk_with_a_backward_pass_each_are_the_same_samples(devic
             hidden = model.trunk(inputs).tanh()
             for head in (model.a, model.b):
                 losses(head(hidden), labels).sum().backward(retain_graph=head is model.a)
+    assert_first_order(model, grads)
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_heads_on_different_rows_of_one_trunk_are_all_samples_or_refused(stated, device):
+    model, x, y = heads(device)[0], torch.randn(6, 3, device=device).double(), torch.randint(4, (6,), device=device)
+    parts, ids = [(model.a, slice(3)), (model.b, slice(3, 6))], torch.arange(6, device=device)
+    hidden = model.trunk(x).tanh()
+    grads = loop(torch.cat([losses(head(hidden[rows]), y[rows]) for head, rows in parts]), model)
+    with backjac.extract(*first_order(), accumulate=True):
+        hidden = model.trunk(x).tanh()
+        outputs = [head(hidden[rows]) for head, rows in parts]
+        if stated:
+            outputs = [backjac.per_sample(output, ids[rows]) for output, (_, rows) in zip(outputs, parts)]
+        first, second = (losses(output, y[rows]).sum() for output, (_, rows) in zip(outputs, parts))
+        first.backward(retain_graph=True)
+        try:
+            second.backward()
+        except BatchError:
+            assert not stated and model.b.weight.grad is None
+            return
     assert_first_order(model, grads)
 
 
