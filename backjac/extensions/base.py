@@ -176,6 +176,9 @@ class Subsampled(Extension):
         """``subsampling``, under BackPACK's name."""
         return self.subsampling
 
+    def check(self, objective: Objective, columns: int) -> None:
+        self._count(objective)
+
     def check_accumulation(self) -> None:
         if self.subsampling is not None:
             raise UnsupportedError(

@@ -34,9 +34,6 @@ class _SampledSubset(Sampled, Subsampled):
 class _Diagonal(Subsampled, Summed):
     moments = Moment.SQUARES
 
-    def check(self, objective: Objective, columns: int) -> None:
-        self._count(objective)
-
     def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
         return plus(previous, self._kept(block).squares())
 

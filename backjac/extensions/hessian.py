@@ -26,9 +26,6 @@ class DiagHessian(Subsampled, Summed):
     degree = 1
     seed = None
 
-    def check(self, objective: Objective, columns: int) -> None:
-        self._count(objective)
-
     def finish(self, partials: Results, objective: Objective) -> Results:
         return HessianDiagonal(objective, False, self.subsampling).compute()
 
@@ -66,9 +63,6 @@ class DiagHessianMC(Sampled, Subsampled, Summed):
     ) -> None:
         super().__init__(subsampling)
         self._draws = SampledRoot(mc_samples, generator)
-
-    def check(self, objective: Objective, columns: int) -> None:
-        self._count(objective)
 
     def finish(self, partials: Results, objective: Objective) -> Results:
         parameters, count = list(objective.parameters.values()), self._draws.mc_samples
