@@ -155,13 +155,8 @@ class Extraction(Listener):
             # The gradients of the two terms add up before anything is squared, so start again from their sum.
             (first, earlier, _), second = self._first_term(backward, objective, continued), backward
             backward = second._replace(roots=(*first.roots, *second.roots), grads=(*first.grads, *second.grads))
-            objective = objective_of(backward)
-            if objective.samples < samples:
-                raise BatchError(
-                    "These backward passes read different rows of one forward pass, and their samples cannot be lined "
-                    "up. Name the sample of each row of each output with backjac.per_sample(output, ids)."
-                )
-            samples, found = objective.samples, compute(extensions, objective)
+            found = compute(extensions, objective := objective_of(backward))
+            samples = objective.samples
         store = self._storing(backward, objective, shards, samples, earlier, continued)
         if shards:
             return Request(shards.graph, shards.quantities, store, retain_graph)
@@ -238,7 +233,15 @@ class Extraction(Listener):
             return False
         if backward.inputs or is_sharded or any(calls <= each or each <= calls for each in shared):
             return True
-        return holds_samples(calls & frozenset().union(*shared), objective)
+        if not holds_samples(calls & frozenset().union(*shared), objective):
+            return False
+        is_stated = calls != set(objective.calls)
+        if not (objective.is_followed or is_stated):
+            raise BatchError(
+                "This head's rows are not those of the trunk's input, so they may be the samples of the earlier "
+                "pass or others. Name the sample of each head's rows with backjac.per_sample(output, ids)."
+            )
+        return True
 
     def _first_term(self, backward: Backward, objective: Objective, continued: Collection[StoredBatch]) -> _Retained:
         retained = self._retained
