@@ -14,6 +14,7 @@ from backjac._torch.graph import (
     flat_layouts,
     has_custom,
     has_hooks,
+    has_nested_output,
     is_custom,
     kind_of,
     layouts,
@@ -24,7 +25,7 @@ from backjac._torch.graph import (
 from backjac._torch.kernels import flat_copy
 from backjac._torch.passes import in_backward, read_call, run_backward
 from backjac._torch.saved_tensors import can_save, has_saved_tensor_hooks, saved, saves_tensors, stored_tensors
-from backjac._torch.tensors import base_of, is_alias, is_batched, stored_values, version
+from backjac._torch.tensors import base_of, grad_fn_of, has_storage, is_alias, is_batched, stored_values, version
 
 __all__ = [
     "AccumulateGrad",
@@ -41,9 +42,12 @@ __all__ = [
     "edge_of",
     "flat_copy",
     "flat_layouts",
+    "grad_fn_of",
     "has_custom",
     "has_hooks",
+    "has_nested_output",
     "has_saved_tensor_hooks",
+    "has_storage",
     "in_backward",
     "is_alias",
     "is_batched",

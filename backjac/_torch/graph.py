@@ -62,6 +62,11 @@ def layouts(node: Node) -> list[Layout]:
     return [Layout(torch.Size(meta.shape), meta.dtype, meta.device) for meta in node._input_metadata]
 
 
+def has_nested_output(node: Node | None) -> bool:
+    """If so, it has no `layouts`."""
+    return node is not None and any(meta.is_nested_tensor for meta in node._input_metadata)
+
+
 def flat_layouts(nodes: Sequence[Node], only: Mapping[int, int]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     """All `layouts` in one tuple, which is quicker to make and to compare, and where each node's part of it ends.
 

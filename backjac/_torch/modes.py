@@ -17,6 +17,7 @@ _pop = private("torch._C._pop_torch_function_stack")
 _count = private("torch._C._len_torch_function_stack")
 _mode_at = private("torch._C._get_function_stack_at")
 _is_forward_mode_enabled = private("torch._C._is_fwd_grad_enabled")
+_HigherOrderOperator = private("torch._ops.HigherOrderOperator")
 
 #: The `creation_order` of the next node that this thread makes.
 next_creation_order: Callable[[], int] = private("torch._C._autograd._get_sequence_nr")
@@ -58,6 +59,27 @@ def signature(operator: Any) -> tuple[str, tuple[str, ...], dict[str, Any]]:
 
 def is_pointwise(operator: Any) -> bool:
     return torch.Tag.pointwise in getattr(operator, "tags", ())
+
+
+@functools.cache
+def is_view_in_place(operator: Any) -> bool:
+    """Whether it changes the shape of its first operand, as ``transpose_`` does."""
+    return torch.Tag.inplace_view in getattr(operator, "tags", ())
+
+
+@functools.cache
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """For an ATen operator that is written in terms of others on all devices, as ``linear`` is."""
+    keys = torch.DispatchKey
+    has_kernel = operator.has_kernel_for_dispatch_key
+    if not has_kernel(keys.CompositeImplicitAutograd) or has_kernel(keys.CPU) or has_kernel(keys.CUDA):
+        return None
+    return functools.partial(operator._op_dk, keys.CompositeImplicitAutograd)
+
+
+def is_higher_order(function: Any) -> bool:
+    """Whether it takes functions, as `torch.cond` does. It would refuse to run under a `DispatchMode`."""
+    return isinstance(function, _HigherOrderOperator)
 
 
 class CallView:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -13,6 +14,17 @@ is_alias: Callable[[Tensor, Tensor], bool] = private("torch._C._is_alias_of")
 
 #: Whether a tensor hides a stack, as under ``autograd.grad(is_grads_batched=True)``.
 is_batched: Callable[[Tensor], bool] = private("torch._C._functorch.is_legacy_batchedtensor")
+
+#: False for a tensor that only wraps another, as under `torch.vmap`.
+has_storage: Callable[[Tensor], bool] = private("torch._C._has_storage")
+
+
+def grad_fn_of(tensor: Tensor) -> Any:
+    """Autograd raises when asked for the node of some views whose base has changed. They can join no graph any more."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

@@ -21,7 +21,7 @@ from backjac import _torch
 from backjac._trees import instances_in, tensors_in
 from backjac.engine.following import Follower
 from backjac.engine.marks import Argument, Call, packed_rows, state
-from backjac.engine.record import Record, returned_data
+from backjac.engine.record import Record, returned_label
 from backjac.engine.samples.flows import Source
 from backjac.engine.samples.labels import Label
 
@@ -96,12 +96,12 @@ def apart(disabled: bool, keeps_outputs: bool = False) -> Iterator[None]:
 def follow(call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any], where: str) -> Follower:
     """The follower of an outermost call, which also learns its arguments."""
     given = [*args, *_in_signature_order(module, kwargs)]
-    tensors = tensors_in(given) or tensors_in([vars(each) for each in given if _is_plain_object(each)])
-    tensors = [x for x in dict.fromkeys(tensors) if x.dim() and not (x.is_nested or isinstance(x, nn.Parameter))]
+    tensors = _with_rows(given) or _with_rows([vars(each) for each in given if _is_plain_object(each)])
+    tensors = [x for x in tensors if not isinstance(x, nn.Parameter)] or tensors[:1]
     call.thread, call.continues = threading.get_ident(), any(x.grad_fn is not None for x in tensors)
     # What was computed from parameters may be shared by the samples. If it is not, it has its label already.
     tensors = [x for x in tensors if x.grad_fn is None or x is tensors[0]]
-    known: dict[Tensor, Label] = {x: label for x in tensors if (label := returned_data.get(x))}
+    known: dict[Tensor, Label] = {x: label for x in tensors if (label := returned_label(x))}
     for packed in instances_in(given, PackedSequence):
         owners = packed_rows(packed)
         known[packed.data] = Label(owners.samples, 0, owners)
@@ -114,11 +114,17 @@ def follow(call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any], whe
 
 def is_fused(module: nn.Module, args: Any, kwargs: Any) -> bool:
     """Whether this is a frozen encoder, which takes another path while a mode watches, and then pads with no zeros."""
-    if type(module) is not nn.TransformerEncoder or module.training or not module.layers[0].self_attn.batch_first:
+    if not isinstance(module, nn.TransformerEncoder) or module.training:
         return False
-    source = args[0] if args else kwargs["src"]
+    if not (getattr(module, "use_nested_tensor", False) and (tensors := tensors_in((args, kwargs)))):
+        return False
+    source = kwargs.get("src", tensors[0])
     needs_graph = torch.is_grad_enabled() and any(x.requires_grad for x in (source, *module.parameters()))
     return source.dim() == 3 and not needs_graph
+
+
+def _with_rows(tree: Any) -> list[Tensor]:
+    return [x for x in dict.fromkeys(tensors_in(tree)) if x.dim() and not x.is_nested]
 
 
 def _in_signature_order(module: nn.Module, kwargs: dict[str, Any]) -> list[Any]:

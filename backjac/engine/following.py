@@ -7,12 +7,13 @@ ATen's terms. No tensor is changed or replaced.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from backjac import _torch
@@ -20,13 +21,15 @@ from backjac._torch import Edge, modes
 from backjac._torch.runtime import DispatchMode
 from backjac.engine.graph.rule import Rule
 from backjac.engine.graph.table import rule_of, rule_of_operator
-from backjac.engine.record import Record, is_in_graph
+from backjac.engine.record import Record, is_in_graph, is_parameter, kept_copy
 from backjac.engine.samples.flows import DataStep, Flow, Operand, Source, layout_of_tensor
 from backjac.engine.samples.labelling import Labeller
 
 #: They return the values of a tensor without its graph.
 _DETACHING = {torch.detach, Tensor.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
-_LEAVING_THE_GRAPH = {*_DETACHING, torch.argmax, torch.argmin, Tensor.argmax, Tensor.argmin}
+_CHOOSING = "argmax", "argmin", "argsort", "gt", "ge", "lt", "le"
+_LEAVING_THE_GRAPH = {*_DETACHING, *(getattr(owner, name) for owner in (torch, Tensor) for name in _CHOOSING)}
+_WRITING = {Tensor.copy_, Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_, Tensor.lerp_, Tensor.__setitem__}
 _INDICES = {"index", "indices", "lengths", "mask", "offsets"}  #: ATen's names for arguments that pick entries
 
 
@@ -56,16 +59,18 @@ class Follower(modes.FunctionMode):
         tensors = [each for value in (*args, *named) for each in _tensors(value)]
         flows = [self.record.flow_of(tensor) for tensor in tensors]
         leaving: dict[int, Edge] = {}
-        if (func in _LEAVING_THE_GRAPH or not torch.is_grad_enabled()) and not modes.in_custom_forward():
-            leaving = {id(x): _torch.edge_of(x) for x in tensors if not isinstance(x, nn.Parameter) and is_in_graph(x)}
-        if not (any(flows) or leaving):
-            return func(*args, **kwargs)
+        writes_past_graph = func in _WRITING and id(args[0]) in self.record.detached
+        is_leaving = func in _LEAVING_THE_GRAPH or writes_past_graph or not torch.is_grad_enabled()
+        if is_leaving and not modes.in_custom_forward():
+            leaving = {id(x): _torch.edge_of(x) for x in tensors if not is_parameter(x) and is_in_graph(x)}
         recorder = _AtenRecorder(self.record, leaving)
         if func in _DETACHING:
             result = func(*args, **kwargs)
-            if flow := recorder.operand(tensors[0]).flow:
-                self.record.note(result, flow)
+            self.record.detached[id(result)] = weakref.ref(result), weakref.ref(tensors[0])
+            self.record.note(result, None if result.is_nested else recorder.operand(tensors[0]).flow)
             return result
+        if not (any(flows) or leaving) or modes.is_higher_order(func):
+            return func(*args, **kwargs)
         recorder.push()
         try:
             return func(*args, **kwargs)
@@ -97,6 +102,13 @@ class _AtenRecorder(DispatchMode):
         self.results: list[Tensor] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled() and (parts := modes.composite_kernel(func)):
+            self.push()  # autograd would have taken it apart
+            try:
+                return parts(*args, **(kwargs or {}))
+            finally:
+                self.pop()
+        old_layout = layout_of_tensor(args[0]) if modes.is_view_in_place(func) and not args[0].is_nested else None
         result = func(*args, **(kwargs or {}))
         if (outputs := _tensors(result)) and (rule := _rule_of(func)) and id(outputs[0]) not in self._leaving:
             _, names, defaults = modes.signature(func)
@@ -104,7 +116,9 @@ class _AtenRecorder(DispatchMode):
             if step := self._step(func, rule, {name: arguments[name] for name in names}, outputs):
                 for output, tensor in enumerate(outputs):
                     self._note(tensor, Flow(step, output))
-                if outputs[0] is args[0]:
+                if old_layout:
+                    step.inputs[0].layout = old_layout
+                elif outputs[0] is args[0]:
                     self._write_through(step, args[0])
         return result
 
@@ -112,7 +126,17 @@ class _AtenRecorder(DispatchMode):
         if id(tensor) in self._leaving:
             return Operand(layout_of_tensor(tensor), self._record.copy_of(self._leaving[id(tensor)]))
         flow = self._record.noted(tensor)
-        return Operand(layout_of_tensor(tensor), flow if flow and tensor.grad_fn is None else None)
+        if flow and _torch.grad_fn_of(tensor) is not None:
+            flow = None
+        if flow and (write := self._record.later_write(tensor)):
+            flow = self._touched(tensor, flow, write)
+        return Operand(layout_of_tensor(tensor), flow)
+
+    def _touched(self, tensor: Tensor, flow: Flow, write: Flow) -> Flow:
+        """After a write into the same memory. The rows count as kept, but those that met in it have met here too."""
+        layout = layout_of_tensor(tensor)
+        inputs, others = [Operand(layout, flow)], [Operand(layout, write)]
+        return Flow(DataStep("a write in place", rule_of("Clone"), None, [layout], inputs, self._record.where, others))
 
     def _step(self, func: Any, rule: Rule, arguments: dict[str, Any], outputs: list[Tensor]) -> DataStep | None:
         """None if it reads no data. It keeps no tensor but indices."""
@@ -125,6 +149,7 @@ class _AtenRecorder(DispatchMode):
             operands = list(map(self.operand, tensors))
             if name in _INDICES and (rule.moves or rule.looks_up or rule.indexer):
                 indices += operands
+                arguments[name] = kept_copy(value) if rule.indexer or rule.moves else value
             else:
                 inputs += operands
                 arguments[name] = operands[0] if isinstance(value, Tensor) else operands
@@ -139,15 +164,20 @@ class _AtenRecorder(DispatchMode):
 
     def _write_through(self, step: DataStep, view: Tensor) -> None:
         """A change in place to a view changes its base."""
-        if (base := _torch.base_of(view)) is not None and base.layout == torch.strided and base.is_contiguous():
-            operands = [self.operand(base), Operand(step.layouts[0], Flow(step))]
+        if (base := self._record.base_of(view)) is None or base.layout != torch.strided:
+            return
+        operands = [self.operand(base), Operand(step.layouts[0], Flow(step))]
+        if base.is_contiguous():
             write = replace(step, rule=rule_of("Clone"), layouts=[operands[0].layout], inputs=operands, indices=())
             write.call, write.view = None, (view.shape, view.stride(), view.storage_offset() - base.storage_offset())  # type: ignore[assignment]
             self._note(base, Flow(write))
+        elif operands[0].flow:
+            self._note(base, self._touched(base, operands[0].flow, Flow(step)))
 
     def _note(self, tensor: Tensor, flow: Flow) -> None:
-        self._record.note(tensor, flow)
-        self.results.append(tensor)
+        if not is_parameter(tensor):  # which outlives this batch, even if that has initialised it
+            self._record.note(tensor, flow)
+            self.results.append(tensor)
 
 
 @functools.cache

@@ -34,6 +34,7 @@ from backjac.losses.registry import HESSIANS
 Module = TypeVar("Module", bound=nn.Module)
 
 _ATTRIBUTE = "_backjac_recorder"
+_ENCODER_FORWARD = nn.TransformerEncoder.forward
 
 
 class Recorder:
@@ -115,7 +116,7 @@ class Recorder:
             return
         running = stack.running.pop()
         self.rank, stack.quiet_depth = self.rank or next(_ranks), running.quiet_depth
-        if result is not None and is_fused(module, args, kwargs):
+        if result is not None and type(module).forward is _ENCODER_FORWARD and is_fused(module, args, kwargs):
             follower.record.keep_rows(args[0] if args else kwargs["src"], result)
         if not stack.running:
             stack.forget_interrupted()
@@ -127,6 +128,13 @@ class Recorder:
             self._record(running.call, module, args, kwargs, result)
             follower.record.count += running.call.returns_loss  # its callers may be cut open, and so are not quiet
         if running.kind and result is not None:
+            # What passes its input on may only be switched off for now, as an augmentation is at random.
+            if (
+                args
+                and result is args[0]
+                and (follower.record.noted(result) or not type(module).__module__.startswith("torch."))
+            ):
+                follower.record.count += isinstance(result, Tensor)
             self.quiet.setdefault(running.kind, follower.record.count == running.count)
         follower.record.where = running.where
         if running.was_watched:

@@ -7,7 +7,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac import _torch
@@ -18,38 +19,53 @@ from backjac.engine.graph.rule import Rule
 from backjac.engine.graph.table import rule_of
 from backjac.engine.samples.flows import ENTERED_KINDS, ENTRIES, DataStep, Flow, Operand, Source, layout_of_tensor
 from backjac.engine.samples.labelling import Labeller
+from backjac.engine.samples.labels import Label
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 _COPY = "backjac.copy"  #: the key in ``node.metadata`` of the node as a `DataStep`
 
-#: The label of each tensor that a frozen module returned, for the module that it is passed to.
-returned_data = WeakIdKeyDictionary()
+_returned = WeakIdKeyDictionary()  #: see `returned_label`
 
 
 class Record:
     """Serves one outermost call of a model. The first result that has a node gets its flow in ``node.metadata``.
 
     Attributes:
-        flows: By `id`, each tensor that is data, or was when it was last looked at.
+        flows: By `id`, each tensor that is data, or was when it was last looked at, with the `count` of that time.
+        detached: By `id`, each tensor that was detached, and the one whose memory it shares.
         where: The module that is running, for messages.
         count: Grows with each tensor that is noted.
     """
 
     def __init__(self, arguments: Iterable[tuple[Tensor, Source]], where: str) -> None:
-        self.flows: dict[int, tuple[weakref.ref[Tensor], Flow]] = {}
+        self.flows: dict[int, tuple[weakref.ref[Tensor], Flow | None, int]] = {}
+        self.detached: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = {}
         self.where, self.count, self._start = where, 0, modes.next_creation_order()
         self._given: dict[Edge, Flow] = {}  # the data that were in the graph from the start
         for tensor, source in arguments:
             self.note(tensor, Flow(source))
             self.flow_of(tensor)
 
-    def note(self, tensor: Tensor, flow: Flow) -> None:
-        self.flows[id(tensor)] = weakref.ref(tensor), flow
-        self.count += 1
+    def note(self, tensor: Tensor, flow: Flow | None) -> None:
+        """Without a flow it is no data, but calls that take it are looked at."""
+        self.flows[id(tensor)] = weakref.ref(tensor), flow, self.count
+        self.count += flow is not None
 
     def noted(self, tensor: Tensor) -> Flow | None:
-        reference, flow = self.flows.get(id(tensor), (None, None))
+        reference, flow, _ = self.flows.get(id(tensor), (None, None, 0))
         return flow if reference and reference() is tensor else None
+
+    def base_of(self, tensor: Tensor) -> Tensor | None:
+        """The tensor that this one is a view of, or was detached from."""
+        reference, origin = self.detached.get(id(tensor), (None, None))
+        if not (reference and origin and reference() is tensor) or (found := origin()) is None:
+            return _torch.base_of(tensor)
+        return found if (base := _torch.base_of(found)) is None else base
+
+    def later_write(self, view: Tensor) -> Flow | None:
+        """The flow of the base of a noted tensor, if that was changed since."""
+        flow = None if (base := self.base_of(view)) is None else self.noted(base)
+        return flow if flow and self.flows[id(base)][2] > self.flows[id(view)][2] else None
 
     def flow_of(self, tensor: Tensor) -> Flow | None:
         """None unless the tensor is data. If it has got into the graph since, this marks its node."""
@@ -83,7 +99,7 @@ class Record:
             labeller = Labeller()
             for tensor, flow in zip(tensors, flows):
                 if flow and (label := labeller.of_flow(flow)) and (label.owners or label.mixer):
-                    returned_data[tensor] = label
+                    _returned[_identity(tensor)] = label
 
     def copy_of(self, edge: Edge) -> Flow | None:
         """The graph under a tensor that leaves it, as far as this call has made it. Its nodes may soon be freed."""
@@ -111,6 +127,8 @@ class Record:
         return step and Flow(step, edge[1])
 
     def _copied(self, node: Node) -> DataStep | None:
+        if any(_torch.has_nested_output(each) for each in (node, *(source for source, _ in node.next_functions))):
+            return None
         rule, layouts = rule_of(kind := _torch.kind_of(node)), _torch.layouts(node)
         edges = rule.edges(node) if rule.edges else node.next_functions
         inputs = [Operand(_torch.layouts(e[0])[e[1]] if e[0] else layouts[0], self._known(e)) for e in edges]
@@ -127,12 +145,39 @@ def _indices_of(node: Node) -> dict[str, Any]:
     """None of them if they would have to be recomputed, or are gone. That is no error in a forward pass."""
     with contextlib.suppress(ModifiedValueError, UnsupportedError):
         if not _torch.has_saved_tensor_hooks(node):
-            return {name: _torch.saved(node, name) for name in ("index", "indices") if _torch.can_save(node, name)}
+            names = (name for name in ("index", "indices") if _torch.can_save(node, name))
+            return {name: kept_copy(_torch.saved(node, name)) for name in names}
     return {}
 
 
+def kept_copy(indices: Any) -> Any:
+    """Of a tensor or a sequence of them, which the model may change later. What was expanded stays so."""
+    if not isinstance(indices, Tensor):
+        return indices and tuple(map(kept_copy, indices))
+    distinct = [size if stride else min(size, 1) for size, stride in zip(indices.shape, indices.stride())]
+    return indices.as_strided(distinct, indices.stride()).clone().expand(indices.shape)
+
+
+def returned_label(tensor: Tensor) -> Label | None:
+    """The label of what a frozen module has returned, also if that was reshaped or detached since."""
+    label: Label | None = _returned.get(_identity(tensor))
+    return label
+
+
+def _identity(tensor: Tensor) -> Any:
+    """What stands for a tensor and all others with the same entries in the same order."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and _torch.has_storage(tensor)
+    is_whole = is_plain and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    return tensor.untyped_storage() if is_whole else tensor
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """Or a view of one."""
+    return isinstance(tensor, nn.Parameter) or isinstance(_torch.base_of(tensor), nn.Parameter)
+
+
 def is_in_graph(tensor: Tensor) -> bool:
-    """A view that was taken under ``no_grad`` claims to require grad, but is in no graph."""
-    if not tensor.requires_grad or tensor.grad_fn is not None:
+    """A view that was taken under ``no_grad`` claims to require grad, but is in no graph. A sparse leaf stays data."""
+    if not tensor.requires_grad or _torch.grad_fn_of(tensor) is not None:
         return tensor.requires_grad
-    return (base := _torch.base_of(tensor)) is None or not base.requires_grad
+    return tensor.layout == torch.strided and ((base := _torch.base_of(tensor)) is None or not base.requires_grad)

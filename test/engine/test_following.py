@@ -94,6 +94,24 @@ def without_grad(m, h):
         return m.a(h).transpose(0, 1)
 
 
+def by_changed_indices(m, h):
+    order = torch.arange(len(h), device=h.device)
+    picked = h.detach()[order]
+    order += 1
+    return m.a(picked)
+
+
+def sorted_into_experts(m, h):
+    order = h[:, 0, 0].argsort()
+    none, first, rest = h[order][:, None].expand(-1, 2, S, S).split([0, 1, len(h) - 1])
+    return torch.cat([m.a(none), m.a(first), m.a(rest)])[order.argsort()]
+
+
+def spectrogram(m, h):
+    window = torch.ones(6, dtype=h.dtype, device=h.device)
+    return m.a(torch.stft(h.detach().flatten(1), 6, window=window, return_complex=True).abs().mT)
+
+
 #: From ``[N, S, S]``. Each is followed by a trainable layer, and runs with its own layers trainable and frozen.
 BODIES = {
     "folded tokens": lambda m, h: m.a(h.flatten(0, 1)),
@@ -128,6 +146,14 @@ BODIES = {
     "bags": lambda m, h: m.bag(h.argmax(-1)),
     "detached": lambda m, h: m.a(h).tanh().detach().transpose(0, 1),
     "no_grad": without_grad,
+    "inference mode": lambda m, h: torch.inference_mode()(m.a)(h).clone(),
+    "steps of a GRU": lambda m, h: m.gru(h)[0][:, -1],
+    "transposed in place": lambda m, h: m.a(h.detach().transpose(0, 1).clone().transpose_(0, 1)),
+    "indices apart": lambda m, h: torch.stack([m.a.weight] * S)[h[:, 0].argmax(1), :, h[:, 1].argmax(1)],
+    "indices that change": by_changed_indices,
+    "sorted into experts": sorted_into_experts,
+    "spectrogram": spectrogram,
+    "inverse": lambda m, h: m.a(h.detach().inverse().tanh()),
     "in place": lambda m, h: m.a(h.clone().transpose(0, 1).mul_(2)).relu_(),
     "checkpoint": lambda m, h: checkpoint(lambda t: m.a(t.transpose(0, 1)).tanh(), h, use_reentrant=False),
 }
@@ -339,7 +365,16 @@ def test_samples_that_cannot_be_followed_are_refused_until_they_are_stated(forwa
     assert_batch_grad(model, backjac.extend(model, batch_dim=1)(x).sin().sum((0, 2)))
 
 
+def through_data(h):
+    mean = torch.zeros(S, S, dtype=h.dtype, device=h.device)
+    mean.data.copy_(h.mean(0))
+    return h - mean
+
+
 MIXINGS = {
+    "through .data": through_data,
+    "principal axes": lambda h: h @ torch.linalg.svd(h[:, 0]).Vh,
+    "summed by a product": lambda h: h - h[:, 0].T @ torch.ones(len(h)).to(h),
     "batch norm": lambda h: F.batch_norm(h, None, None, training=True),
     "batch norm of tokens": lambda h: F.batch_norm(h.flatten(0, 1), None, None, training=True),
     "centred": lambda h: h - h.mean(0),

@@ -188,3 +188,61 @@ def test_taking_a_sample_away(device, seed):
     with contextlib.suppress(BackjacError):
         whole, rest = (clipped_sum(backjac.extend(model), loss, rows) for rows in (x, x[:-1]))
         assert (whole - rest).norm() <= BOUND * (1 + 1e-9)
+
+
+# ---- mixing that leaves each gradient a sample's own ----
+
+
+def through_an_earlier_view(m, x):
+    h = x.clone()
+    view = h[:, :S]
+    h -= h.mean(0)
+    return m.a(view)
+
+
+def in_another_memory_format(m, x):
+    h = x.T.contiguous().T
+    h[:, 0] -= h[:, 0].mean()
+    return m.a(h)
+
+
+CHOICES = {
+    "above the mean": lambda m, x: (h := m.a(x)) * (h > h.mean(0)),
+    "hard examples": lambda m, x: (losses := m.a(x).square().sum(1))[losses > losses.mean()].sum(),
+    "farthest rows": lambda m, x: m.a(x[torch.cdist(x, x).argmax(1)]),
+    "earlier view": through_an_earlier_view,
+    "another memory format": in_another_memory_format,
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_entries_that_other_samples_choose_or_change(name, device):
+    model = backjac.extend(net(device, CHOICES[name]))
+    with pytest.raises(CoupledSamplesError, match="depend on each other"):
+        clipped_sum(model, lambda m, x: m(x).sum(), randn(device, 8, S))
+
+
+@pytest.mark.parametrize("between", [torch.detach, lambda h: h.view(-1, S)])
+def test_batch_norm_in_a_backbone_that_is_called_apart(between, device):
+    backbone = nn.BatchNorm1d(S).requires_grad_(False)
+    model = backjac.extend(nn.ModuleList([backbone, nn.Linear(S, S)]).to(device, torch.float64))
+    with pytest.raises(CoupledSamplesError, match="BatchNorm"):
+        clipped_sum(model, lambda m, x: m[1](between(m[0](x))).sum(), randn(device, 8, S))
+
+
+class Switch(nn.Module):
+    function = None
+
+    def forward(self, h):
+        return self.function(h) if self.function else h
+
+
+def test_modules_that_are_switched_on_later(device):
+    model = backjac.extend(nn.Sequential(Switch(), nn.Linear(S, S), Switch()).to(device, torch.float64))
+    x = randn(device, 8, S)
+    before = clipped_sum(model, lambda m, x: m(x).sin().sum(), x.flip(1))
+    model[0].function = lambda h: h.flip(1)
+    torch.testing.assert_close(clipped_sum(model, lambda m, x: m(x).sin().sum(), x), before)
+    model[2].function = lambda h: h - h.detach().mean(0)
+    with pytest.raises(CoupledSamplesError, match="depend on each other"):
+        clipped_sum(model, lambda m, x: m(x).sin().sum(), x)

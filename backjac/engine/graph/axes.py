@@ -53,12 +53,18 @@ def stacked(at: Axis) -> OperandAxis:
 
 
 def padded(at: Axis) -> OperandAxis:
-    return _kept(at, not any(option(at.step.node, "pad")[2 * (at.rank - 1 - at.number) :][:2]))
+    widths = option(at.step.node, "padding", None) or option(at.step.node, "pad")
+    return _kept(at, not any(widths[2 * (at.rank - 1 - at.number) :][:2]))
 
 
 def indexed(at: Axis) -> OperandAxis:
     """``x[:, indices]`` keeps the axes before its indices."""
     return _kept(at, at.number < untouched_axes(at.step.node))
+
+
+def matrices(at: Axis) -> OperandAxis:
+    """The step acts on each of a batch of matrices."""
+    return _kept(at, at.number < at.operand_rank - 2)
 
 
 def added_along_dim(at: Axis) -> OperandAxis:

@@ -26,12 +26,15 @@ _ALIKE = {
     **dict.fromkeys(["detach", "lift_fresh", "to_dense", "to_sparse", "to_sparse_csr", "coalesce"], "Alias"),
     **dict.fromkeys(["conj", "neg_view", "fill", "bernoulli", "rrelu_with_noise", "log_sigmoid_forward"], "Neg"),
     **dict.fromkeys(["bucketize", "isin", "view_as_real", "view_as_complex", "multinomial"], "Col2Im"),
+    **dict.fromkeys(["fft_r2c", "fft_c2r", "fft_c2c"], "Cumprod"),
+    **dict.fromkeys(["reflection_pad1d", "replication_pad1d"], "ConstantPadNd"),
     "copy": "CopyBackwards",
     "sparse_addmm": "Addmm",
     "cdist_forward": "Cdist",
     "batch_norm_no_update": "NativeBatchNormLegitNoTraining",
     "embedding_bag_forward_only": "EmbeddingBag",
 }
+_ON_MATRICES = {"cholesky_ex", "det", "eig", "eigh", "inv_ex", "matrix_exp", "pinv", "qr", "slogdet", "svd"}
 
 
 def rule_of(kind: str) -> Rule:
@@ -43,6 +46,8 @@ def rule_of_operator(name: str, arguments: Collection[str], is_pointwise: bool) 
     spelling = _ALIKE.get(name.strip("_"), name.replace("_", "")).lower()
     if rule := next((rule for kind, rule in _RULES.items() if kind.lower() == spelling), None):
         return rule
+    if name.partition("linalg_")[2] in _ON_MATRICES:
+        return Rule(axis=axes.matrices)
     return _entrywise if is_pointwise else _reduction if "dim" in arguments else _UNKNOWN
 
 

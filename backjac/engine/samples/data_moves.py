@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backjac._torch import Layout, option
-from backjac.engine.graph.indexers import Indexer, by_entry
+from backjac._torch import Layout, option, saved
+from backjac.engine.graph.indexers import Indexer, advanced, by_entry, untouched_axes
 from backjac.engine.samples.flows import DataStep, Operand
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, compressed
 
@@ -35,7 +35,7 @@ def rearranged(step: DataStep, owners: Mapping[int, SampleIndex]) -> list[Sample
             return torch.zeros(short, dtype=torch.long, device=device)
         return _leading_ids(own, shape, kept, device).reshape(short) + 1
 
-    results = operator(*(0 if name == "value" else numbered(each) for name, each in arguments.items()))
+    results = operator(**{name: 0 if name == "value" else numbered(each) for name, each in arguments.items()})
     results = [results] if isinstance(results, Tensor) else results
     return [_spread(ids - 1, layout, samples) for ids, layout in zip(results, step.layouts)]
 
@@ -63,6 +63,9 @@ def of_indices(step: DataStep, index: Layout, owners: SampleIndex) -> SampleInde
         trailing = 0 if is_kept else None
     elif step.rule.indexer is None:
         trailing = 1
+    elif step.rule.indexer is advanced:  # the axes of indices that are not adjacent move to the front
+        rank = max(each.dim() for each in saved(step.node, "indices") if each is not None)
+        trailing = len(output) - untouched_axes(step.node) - rank
     else:
         indexer = step.rule.indexer(step.node) if step.rule.indexer is not by_entry else None
         trailing = indexer.trailing(step.inputs[0].layout.shape) if indexer else 0

@@ -15,7 +15,7 @@ from backjac.engine.samples.labels import Label, Meeting, Mixer, Mixing, meet, m
 from backjac.engine.samples.sample_index import SampleIndex
 
 #: The axis rules that know every axis which their operations keep, so that any other is mixed.
-_COMPLETE = axes.along_dim, axes.reduced, axes.matrix_product, axes.trailing_norm, axes.attention
+_COMPLETE = axes.along_dim, axes.reduced, axes.matrix_product, axes.matrices, axes.trailing_norm, axes.attention
 
 
 @dataclass
@@ -111,10 +111,12 @@ class Labeller:
             if not found and not output and layout.shape.numel():
                 found = [_by_indices(step, *each) for each in indices]
             entry = step.entries.get(output)
-            if (label := self._known(entry)) and entry and not (found and entry.is_weak):
-                found.append(label)
+            if (label := self._known(entry)) and entry:
+                found.append(found[0].mixed_by(_of_choice(label)) if found and entry.is_weak else label)
             if found:
                 label, _, is_coupling = meet(found, layout)
+                for _, index in indices:
+                    label = label.mixed_by(_of_choice(index) if index.owners else None)
                 is_one_input = any(found[0].sources & other.sources for other in found[1:])
                 results[output] = label.mixed_by(_mixer(step, is_one_input)) if is_coupling else label
         return results
@@ -134,6 +136,11 @@ def _mixer(step: DataStep, is_certain: bool = True) -> Mixer:
     return Mixer(
         Mixing.OF_ROWS if is_certain and not (step.is_detached or is_count) else Mixing.OF_CONSTANTS, step.describe()
     )
+
+
+def _of_choice(label: Label) -> Mixer | None:
+    """Entries that are picked by what other rows hold still have their own gradients."""
+    return label.mixer and label.mixer._replace(mixing=Mixing.OF_CONSTANTS)
 
 
 def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | None:
@@ -156,7 +163,7 @@ def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | No
             return _with_owners(label, owners if rule.writes else None)
         found = _with_owners(label, data_moves.indexed(step, indexer, slot, owners))
         return found if found.owners else found.mixed_by(_mixer(step))
-    is_known = rule.axis in _COMPLETE or not step.layouts[output].shape
+    is_known = rule.axis in _COMPLETE or step.kind in ("mv", "Mv") or not step.layouts[output].shape
     acts_along_samples = is_known and owners.axis(step.inputs[slot].layout.shape) is not None
     operand = step.inputs[slot].layout
     are_offsets = not operand.dtype.is_floating_point and operand.shape == step.layouts[output].shape  # or an order
@@ -174,7 +181,8 @@ def _by_moves(step: DataStep, operands: Mapping[int, Label]) -> list[Label] | No
     owners = {slot: label.owners for slot, label in operands.items() if label.owners and label.samples > 1}
     if len(owners) < len(operands) or len({each.samples for each in owners.values()}) > 1:
         return None
-    kept = [through(step, slot, 0, label) for slot, label in operands.items()]
+    output = next((index for index, layout in enumerate(step.layouts) if layout.shape.numel()), 0)
+    kept = [through(step, slot, output, label) for slot, label in operands.items()]
     if all(label is None or (label.owners and label.owners.ids is None) for label in kept):
         return None
     joint = meet(
@@ -208,10 +216,12 @@ def _label_steps(
             entry, is_weak = entries.get((position, output), (None, False))
             if (position, output) in given or not (operands or entry):
                 continue
+            mixer = entry and _of_choice(entry)
             entry = None if is_weak and operands else entry
-            key = sizes.likeness[position], output, id(entry), *operands, *map(id, operands.values())
+            key = sizes.likeness[position], output, id(entry), mixer, *operands, *map(id, operands.values())
             if key not in alike:
-                alike[key] = meeting = _label_step(Step(graph.trace, position), output, operands, entry)
+                meeting = _label_step(Step(graph.trace, position), output, operands, entry)
+                alike[key] = meeting = meeting and meeting._replace(label=meeting.label.mixed_by(mixer))
                 if meeting and (meeting.label.owners is None or meeting.label.owners.ids is None):
                     alike[key] = meeting._replace(label=distinct.setdefault(_key(meeting.label), meeting.label))
             if meeting := alike[key]:
