@@ -414,7 +414,7 @@ def test_towers_whose_rows_are_out_of_line(device):
 def test_a_loop_over_parts_of_a_batch(size, device):
     model, x, y = mlp(device)
     loss = sum(F.cross_entropy(model(a), b) for a, b in zip(x[:4].split(size), y[:4].split(size)))
-    assert_refused(model, loss, errors.BatchError, "accumulate=True")
+    assert_refused(model, loss, errors.BatchError, "per_sample")
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -43,7 +43,7 @@ class Batch(NamedTuple):
         owners: Of the outputs that have samples. The others are shared by all.
         labeller: Knows what was computed from the batch.
         rows: How many rows its labels count.
-        is_proven: Whether rules alone show that each entry was computed from its owner's row.
+        is_proven: Whether rules or forward sweeps show that each entry was computed from its owner's row.
         is_followed: Whether the samples are those rows.
         mixer: Where samples met outside the graph, if they did.
         doubt: The error for quantities that keep samples apart, if ``owners`` are no more than an order of rows.
@@ -218,7 +218,7 @@ class Search:
                 found = label.owners if label.is_proven else owners_above(edge, known)
                 if found and found.axis(layout_of(edge).shape) is not None:
                     owners[edge] = found
-        return self._batch(owners, labeller, labels) if len(owners) == len(labels) else None
+        return self._batch(owners, labeller, labels)._replace(is_proven=True) if len(owners) == len(labels) else None
 
     def _with_copies(self, owners: Owners) -> Owners:
         """An output without data has samples too if it was expanded to a row for each, or if there is only one."""
