@@ -147,8 +147,9 @@ def test_a_marked_term_on_the_whole_batch_reaches_grad_alone(device):
     "term", [lambda out: backjac.penalty(out.square().mean()), lambda out: backjac.penalty(out).square().mean()]
 )
 @pytest.mark.parametrize("reads_a_parameter", [False, True])
-def test_a_marked_term_on_another_batch(term, rows, reads_a_parameter, device):
-    model, x, y = with_table(device, 5)
+@pytest.mark.parametrize("samples", [1, 5])
+def test_a_marked_term_on_another_batch(term, rows, reads_a_parameter, samples, device):
+    model, x, y = with_table(device, samples)
     shares = shares_of(model(x) * model.t if reads_a_parameter else model(x), y)
     loss = shares.sum() + term(model(randn(device, rows, 3)))
     expected = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
@@ -165,6 +166,28 @@ def test_passes_that_may_hold_the_same_samples_or_others(rows, are_views, batch_
     assert_refused(model, loss, errors.BatchError, r"per_sample\(output\).*per_sample\(torch.cat\(outputs\)\)")
     assert_batch_grad(model, sum(backjac.per_sample(model(part)).square().sum(1) for part in parts))
     assert_batch_grad(model, backjac.per_sample(torch.cat([model(part) for part in parts])).square().sum(1))
+
+
+@pytest.mark.parametrize("samples", [1, 4, 5])
+@pytest.mark.parametrize("shape", [(), (1,), (4,)])
+def test_the_normaliser_of_a_likelihood_is_no_penalty(shape, samples, device):
+    model = Net(lambda m, x: m.head(x), head=nn.Linear(3, 4), t=nn.Parameter(torch.randn(shape)))
+    model, x = backjac.extend(model.to(device, torch.float64)), randn(device, samples, 3)
+
+    def squares():
+        return (model(x).square() * model.t.exp()).sum(1)
+
+    loss = squares().sum() - samples * model.t.sum()
+    assert_refused(model, loss, errors.UnattributableError, "'t'.*before the sum.*penalty")
+    assert_batch_grad(model, squares() - model.t.sum())
+    assert_batch_grad(model, shares := squares(), shares.sum() + backjac.penalty(model.t.square().sum()))
+
+
+@pytest.mark.parametrize("samples", [1, 4])
+def test_weight_decay_on_a_parameter_that_both_the_model_and_the_loss_read(samples, device):
+    model, x, y = with_table(device, samples)
+    shares = shares_of(model(x) * model.t, y)
+    assert_batch_grad(model, shares, shares.sum() + sum(p.square().sum() for p in model.parameters()))
 
 
 def test_an_anchor_does_not_keep_an_optimizer_from_its_curvature(device):

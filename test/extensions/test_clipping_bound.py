@@ -48,14 +48,31 @@ SUMS = {
     "own denominators": lambda z, y: (tokens(z, y) / (1 + y)).sum(),
     "selected": lambda z, y: z[y > 0].flip(0).logsumexp(1).sum(),
     "largest class": lambda z, y: z.amax(1).sum(),
+    "halved terms": lambda z, y: (z.square() / 2).sum(),
+    "a tenth": lambda z, y: 0.1 * tokens(z, y).sum(),
+    "a third of one term": lambda z, y: tokens(z, y).sum() + (1 / 3) * z.square().sum() + 0.1 * z.abs().sum(),
+    "smoothed labels": lambda z, y: F.cross_entropy(z, y, reduction="sum", label_smoothing=0.4),
+    "weighted samples": lambda z, y: (tokens(z, y) * (0.3 + y.double())).sum(),
+    "weighted rows": lambda z, y: (z.square() * (0.3 + y.double())[:, None]).sum(),
+    "weighted selection": lambda z, y: (tokens(z, y)[y == 0] * (0.3 + y.double())[y == 0]).sum(),
+    "normal": lambda z, y: -torch.distributions.Normal(z[:, 0], 3.0).log_prob(y.double()).sum(),
     "stated constant": lambda z, y: backjac.per_sample(tokens(z, y) / 256).sum(),
 }
 
 
 @pytest.mark.parametrize("name", SUMS)
-def test_a_sum_of_the_samples_own_losses(name, device):
-    model, x, y = mlp(device)
-    assert_clipped_one_by_one(model, lambda m, x, y: SUMS[name](m(x), y), x, y)
+def test_a_sum_of_the_samples_own_losses_at_any_batch_size(name, device):
+    model = mlp(device)[0]
+    for size in 5, 1, 2, 3, 10:
+        x, y = randn(device, size, 3), torch.arange(size, device=device) % 4
+        assert_clipped_one_by_one(model, lambda m, x, y: SUMS[name](m(x), y), x, y)
+
+
+def test_a_term_whose_weight_changes_as_the_batch_size_does(device):
+    model = mlp(device)[0]
+    for size in 6, 3:
+        loss = lambda m, x, beta=0.6 / size: (z := m(x)).square().sum() + beta * z.abs().sum()  # noqa: E731
+        assert_clipped_one_by_one(model, loss, randn(device, size, 3))
 
 
 COUPLED = {
@@ -65,7 +82,12 @@ COUPLED = {
     "mean along the transposed batch": (lambda z, y: z.T.square().mean(1).sum(), "is a mean"),
     "by the length": (lambda z, y: tokens(z, y).sum() / len(y), "divided by 5"),
     "by the length first": (lambda z, y: (tokens(z, y) / len(y)).sum(), "divided by 5"),
-    "times its reciprocal": (lambda z, y: (tokens(z, y) * (1 / len(y))).sum(), "divided by 5"),
+    "by one less": (lambda z, y: tokens(z, y).sum() / (len(y) - 1), "divided by 4"),
+    "by a little more": (lambda z, y: tokens(z, y).sum() / (len(y) + 1e-3), "divided by 5.001"),
+    "by the valid rows": (lambda z, y: tokens(z, y)[2:].sum() / len(y[2:]), "divided by 3"),
+    "times one over the tokens": (lambda z, y: (z.square() * (1 / z[2:].numel())).sum(), "multiplied by 1/12"),
+    "each term times that": (lambda z, y: z.square().sum() * (1 / 7) + z.sum() * (0.1 / 7), "multiplied by 1/7"),
+    "by a count with an axis": (lambda z, y: (tokens(z, y) / (y >= 0).sum(0, True)).sum(), "scaled by a tensor"),
     "batchmean": (lambda z, y: F.kl_div(z.log_softmax(1), z.detach().exp(), reduction="batchmean"), "divided by 5"),
     "by the tokens": (lambda z, y: tokens(z, y).sum() / (y > 1).sum(), "scaled by a tensor"),
     "by its own size": (lambda z, y: (tokens(z, y) / z.detach().norm()).sum(), "scaled by a tensor"),
@@ -83,6 +105,33 @@ COUPLED = {
 def test_a_loss_in_which_samples_change_each_other(name, device):
     (model, x, y), (loss, match) = mlp(device), COUPLED[name]
     assert_refused(model, loss(model(x), y), CoupledSamplesError, match, ClippedGradSum(BOUND))
+
+
+@pytest.mark.parametrize(
+    ("total", "sizes"),
+    [
+        (lambda e: (e * (1 / len(e))).sum(), (5, 4)),
+        (lambda e: e.sum() * (2 / len(e)), (17, 19)),
+        (lambda e: e.sum() / len(e), (2, 1)),
+    ],
+)
+def test_a_count_that_passes_for_a_constant_until_the_batch_size_changes(total, sizes, device):
+    model, loss = mlp(device)[0], lambda m, x: total(m(x).square())
+    clipped_sum(model, loss, randn(device, sizes[0], 3))
+    for _ in range(2):
+        with pytest.raises(CoupledSamplesError, match="changed with the batch size"):
+            clipped_sum(model, loss, randn(device, sizes[1], 3))
+
+
+@pytest.mark.parametrize("count", [len, lambda x: (x > 0).sum()])
+def test_a_count_below_where_the_loss_reads_a_parameter(count, device):
+    model, x, _ = mlp(device)
+
+    def losses(m, x):
+        return (m(x).square() * m[0].bias[0].exp()).sum(1)
+
+    assert_refused(model, (losses(model, x) / count(x)).sum(), CoupledSamplesError, "count", ClippedGradSum(BOUND))
+    assert_clipped_one_by_one(model, lambda m, x: losses(m, x).sum(), x)
 
 
 def test_a_mean_in_the_weights_of_backward(device):

@@ -6,6 +6,7 @@
 | Meets rows that are mixed already | Refused |
 | Is a scalar that is only added, and reads parameters and numbers | A penalty, which belongs to no sample |
 | Is that, but also reads a tensor without a gradient | Refused, unless `penalty` has marked it |
+| Is that, but its parameter meets the samples in the loss, and only there | Refused, unless `penalty` has marked it |
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ from typing import NamedTuple
 
 import torch
 
-from backjac._torch import Edge, can_save, stored_tensors
+from backjac._torch import Edge, Node, can_save, stored_tensors
 from backjac.engine.graph.steps import Graph, Step, Value
+from backjac.engine.graph.trace import walk
 from backjac.engine.marks import marks_on
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.labels import Label
@@ -34,7 +36,8 @@ class Bypass(NamedTuple):
         return UnattributableError(
             f"A term of the loss reads parameter '{self.parameter}' past the model's outputs, and may depend on the "
             f"data through {self.step.describe()}. Its samples cannot be told. If it has one row for each, pass "
-            "those through backjac.per_sample(rows). If it belongs to no sample, write backjac.penalty(term)."
+            "those through backjac.per_sample(rows). If all have the same share, add that to each one's loss before "
+            "the sum. If it belongs to no sample, write backjac.penalty(term)."
         )
 
     def without_curvature(self) -> UnattributableError:
@@ -60,7 +63,8 @@ class Cut:
         owners: The last values that have samples, on the ways that meet a parameter. Empty if none is needed.
         with_data: Where a parameter meets data.
         lost: Where it does so, or may, in a way that leaves no samples.
-        doubtful: Where it is combined, entry by entry, with what is seldom data: an anchor, or importances.
+        doubtful: Where it is combined, entry by entry, with what is seldom data: an anchor, or importances. Or
+            where a penalty reads a parameter that meets the samples in the loss alone.
     """
 
     def __init__(
@@ -72,7 +76,7 @@ class Cut:
         penalties: Sequence[Edge],
         labeller: Labeller,
     ) -> None:
-        graph = Graph(roots, [*outputs, *parameters.values(), *others], stop={*outputs, *penalties})
+        graph = Graph(roots, [*outputs, *parameters.values(), *others, *penalties], stop={*outputs, *penalties})
         self._samples = next(iter(outputs.values())).samples
         self._labels = labeller.of_graph(graph, given_labels(graph, outputs)).labels
         self._reads = {step: name for name, step in zip(parameters, graph.targets[len(outputs) :]) if step}
@@ -80,12 +84,18 @@ class Cut:
         self.with_data: Bypass | None = None
         self.lost: Bypass | None = None
         self.doubtful: Bypass | None = None
-        self.has_penalty = False
+        self._penalized: dict[Node, Bypass] = {}
         self._sums, self._ended = only_added(graph), set[Step]()
+        self._marked = set(graph.targets[len(graph.targets) - len(penalties) :])  # and what is computed from them
         for step in reversed(graph.steps):
             self._visit(step)
         for root in filter(None, graph.roots):
             self._end(root, root.step)
+        self.has_penalty = bool(self._penalized)
+        if self.owners and self.has_penalty:  # as a likelihood's `len(x) * log_std` is, which the samples share out
+            of_the_loss = set(walk(node for node, _ in self.owners)).difference(walk(node for node, _ in outputs))
+            shared_out = (bypass for node, bypass in self._penalized.items() if node in of_the_loss)
+            self.doubtful = self.doubtful or next(shared_out, None)
 
     def _label(self, value: Value) -> Label | None:
         return self._labels.get((value.step.position, value.output))
@@ -93,6 +103,8 @@ class Cut:
     def _visit(self, step: Step) -> None:
         operands = [value for _, value in step.operands]
         weighty = [value for value in operands if value.step in self._reads]
+        if not self._marked.isdisjoint(value.step for value in operands):
+            self._marked.add(step)
         if not weighty:
             return
         self._reads[step] = self._reads[weighty[0].step]
@@ -101,7 +113,10 @@ class Cut:
             return
         shared = [value for value in weighty if not self._label(value)]
         penalties = [value for value in shared if step in self._sums and value.layout.shape.numel() == 1]
-        is_owned = all(label and label.owners and label.samples == self._samples for label in labels)
+        has_owners = all(label and label.owners and label.samples == self._samples for label in labels)
+        is_owned = has_owners and step not in self._marked
+        if is_owned and step.rule.elementwise and any(value.layout.shape for value in weighty if value not in shared):
+            penalties = []  # added to rows that read parameters too, as a likelihood's normaliser is
         if is_owned and not penalties and self._ended.isdisjoint(value.step for value in operands):
             self.with_data = self.with_data or Bypass(self._reads[step], step)
             return
@@ -129,10 +144,12 @@ class Cut:
 
     def _check_penalty(self, top: Step) -> None:
         """The graph does not record where a constant came from, so any but a number could be data."""
-        steps, users, self.has_penalty = [top], {top: top}, True
+        steps, users = [top], {top: top}
         for step in steps:
             sources = [value.step for _, value in step.operands]
             bypass = Bypass(self._reads[step], step)
+            if not sources:
+                self._penalized[step.node] = bypass._replace(step=top)
             if marks_on(step.node) or _brings_rows(step):
                 self._lose(bypass)
             elif _reads_a_tensor(step) and not _adds_a_number(step, users[step]):

@@ -314,7 +314,10 @@ class Objective:
         self.require_samples()
         if mixer := self._batch.mixer or self.terms.mixer:
             raise mixed_outside(mixer)
-        self.terms.require_plain_sum()
+        whole, outputs = self.terms, self._at_outputs
+        if self._batch is not outputs:  # a count may divide the rows below the cut, where they read a parameter
+            whole = Terms(self._above(outputs.owners).graph, self.grads, outputs.owners, outputs.labeller)
+        self.terms.require_plain_sum(self.models[0], whole)
 
     def require_outputs(self) -> None:
         """Raise unless each output has samples, and all that depends on the data passes through them."""

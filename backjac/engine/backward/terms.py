@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,9 @@ from backjac.engine.samples.sample_index import SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError, UnsupportedError
 
 Number = Any  # a Python number, or a tensor with one entry, which need not be read back from its device
+
+#: For each model, the batch size and the weights of the terms of the last loss that counted as a plain sum.
+_accepted: weakref.WeakKeyDictionary[object, tuple[int, list[float]]] = weakref.WeakKeyDictionary()
 
 
 class _Path(NamedTuple):
@@ -71,13 +75,13 @@ class Terms:
         """Where the data that the loss reads was mixed, if the model computes its loss itself."""
         return next((label.mixer for label in self._labels.values() if label.mixer), None)
 
-    def require_plain_sum(self) -> None:
-        """Raise unless the scalar is a sum of the samples' own losses."""
-        if how := self.average:
+    def require_plain_sum(self, model: object, whole: Terms) -> None:
+        """Raise unless the scalar is a sum of the samples' own losses. ``whole`` goes down to the model's outputs."""
+        if how := self.average or whole.average or whole._follows_the_batch_size(model):
             raise CoupledSamplesError(
                 f"The loss {how}, so one sample may change the gradients of all others, and max_norm would bound "
-                'nothing. Use reduction="sum", and divide after clipping. Apply a constant factor inside '
-                "backjac.per_sample(factor * losses).sum(). In place of a GradScaler, use bfloat16."
+                'nothing. Use reduction="sum", and divide after clipping. If that number is a constant, write '
+                "backjac.per_sample(losses / constant).sum(). In place of a GradScaler, use bfloat16."
             )
         if fused := next((step for step in self._graph.steps if _is_fused_loss(step)), None):
             raise UnsupportedError(
@@ -91,31 +95,59 @@ class Terms:
                 "meet one sample with backjac.per_sample(output, ids)."
             )
 
-    @property
+    @functools.cached_property
     def average(self) -> str | None:
-        """How the loss divides by what is, or may be, a count of the batch."""
-        sums = only_added(self._graph)
-        whole = {path.value.step for path in self._paths if path.whole}
-        if any(grad.numel() > 1 and self._is_count(1 / _largest(grad), exactly=True) for grad in self._grads):
-            return "is backpropagated with weights of one over the batch size"
+        """How the loss divides by what is, or may be, a count of the batch. The batch's own size has no say in that.
+
+        A Python number does not show where it came from, so its spelling decides. Halving is let through, and so is
+        a factor on one term among others, or one as short as people write them.
+        """
+        if any(grad.numel() > 1 and not grad.is_meta and _is_one_over(float(_largest(grad))) for grad in self._grads):
+            return "is backpropagated with weights of one over what may be a count"
         for step in self._graph.steps:
             if option(step.node, "reduction", None) == MEAN or (step.kind == "Mean" and not self._has_owners(step)):
                 return "is a mean over the batch"
-            if step in sums and step.kind in ("Mul", "Div") and (factor := _scalar_constant(step)) is not None:
-                if not _is_number(factor):
-                    return "is scaled by a tensor, such as a count of tokens or the scale of a GradScaler"
-                divisor = float(factor) if step.kind == "Div" else 1 / (float(factor) or math.inf)
-                if self._is_count(divisor, exactly=step.kind == "Mul" and step not in whole):
-                    return f"is divided by {divisor:g}, which may be a count of samples or tokens"
+        for step, constant in self._constants.items():
+            if not _is_number(constant):
+                return "is scaled by a tensor, such as a count of tokens or the scale of a GradScaler"
+            if step.kind == "Div" and abs(float(constant)) > 2:
+                return f"is divided by {float(constant):g}, which may be a count of samples or tokens"
+        largest = max(self._weights, default=1)
+        if _is_one_over(largest) and not math.isclose(largest, float(f"{largest:.2g}")):
+            return f"is multiplied by 1/{1 / largest:g}, which may be one over a count of samples or tokens"
         return None
 
-    def _is_count(self, number: Number, exactly: bool) -> bool:
-        """A batch has no fewer tokens than samples. The half of a squared error is no count for one sample."""
-        if getattr(number, "is_meta", False) or not math.isfinite(number := float(number)):
-            return False
-        count = round(number)
-        fits = count == self._samples > 1 or (count > max(self._samples, 2) and not exactly)
-        return fits and math.isclose(number, count, rel_tol=1e-6)
+    @functools.cached_property
+    def _constants(self) -> dict[Step, Number]:
+        """The factors and divisors that all samples share, on the way from their losses to the total."""
+        found = {}
+        for step in filter(only_added(self._graph).__contains__, self._graph.steps):
+            has_constant = step.kind in ("Mul", "Div") and sum(bool(node) for node, _ in step.node.next_functions) == 1
+            if has_constant and (constant := _scalar_constant(step)) is not None:
+                is_row = isinstance(value := _constant(step), Tensor) and value.dim()
+                if not (is_row and (owners := self._owners_of(Value(step, 0))) and owners.period == 1):
+                    found[step] = constant
+        return found
+
+    @functools.cached_property
+    def _weights(self) -> list[float]:
+        """Of the terms: the product of the numbers above each. Empty if the loss has none."""
+        sums, weights = only_added(self._graph), {root.step: 1.0 for root in self._graph.roots if root}
+        for step in self._graph.steps:
+            if step in sums and step.operands:
+                number = abs(float(self._constants.get(step, 1)))
+                weight = weights.pop(step) * (1 / number if number and step.kind == "Div" else number)
+                weights |= {value.step: max(weight, weights.get(value.step, 0)) for _, value in step.operands}
+        return list(weights.values()) if self._constants else []
+
+    def _follows_the_batch_size(self, model: object) -> str | None:
+        """Two passes show what one cannot: that the weight of every term is a constant over the batch size."""
+        samples, earlier = _accepted.get(model, (self._samples, []))
+        is_comparable = samples != self._samples and len(earlier) == len(self._weights) and any(earlier)
+        if is_comparable and all(math.isclose(a * samples, b * self._samples) for a, b in zip(earlier, self._weights)):
+            return "is scaled by a number that has changed with the batch size since the model's last pass"
+        _accepted[model] = self._samples, self._weights
+        return None
 
     def _has_owners(self, step: Step) -> bool:
         return bool(step.layouts[0].shape) and self._have_one_sample([Value(step, 0)])
@@ -191,9 +223,19 @@ def _largest(grad: Tensor) -> Tensor:
     return widened(grad.detach().abs().max())
 
 
+def _is_one_over(number: float) -> bool:
+    """Whether this is 1/3, 1/4, or the like. Among very small numbers, any would be close to one of those."""
+    return 1e-5 < number < 0.5 and math.isclose(1 / number, round(1 / number), rel_tol=2e-7)
+
+
+def _constant(step: Step) -> Number:
+    """The factor or the divisor of a linear step."""
+    return option(step.node, "other" if step.inputs[0] else "self")
+
+
 def _scalar_constant(step: Step) -> Number | None:
-    """The factor or the divisor of a linear step, if it is one number."""
-    value = option(step.node, "other" if step.inputs[0] else "self")
+    """That, if it is one number."""
+    value = _constant(step)
     if not isinstance(value, Tensor):
         return value
     if value.numel() != 1 and any(value.stride()):
