@@ -19,6 +19,7 @@ from backjac.engine.backward.seeds import ExactRoot, Gradient, PreconditioningRo
 from backjac.engine.explanation import Explanation, nodes_by_layer, tabulate
 from backjac.engine.following import applied_by_rows
 from backjac.engine.graph.linearization import Linearization, as_edges, columns_per_chunk, require_differentiable
+from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph
 from backjac.engine.hooks import attach, batch_dim_of, disable, extend, recorded_models, recording, unextend
 from backjac.engine.marks import penalty, per_sample
@@ -59,6 +60,7 @@ __all__ = [
     "SampleIndex",
     "SampleJacobian",
     "SampledRoot",
+    "SecondDerivative",
     "Seed",
     "Split",
     "as_edges",

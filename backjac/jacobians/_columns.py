@@ -34,12 +34,12 @@ class Entries:
         self.shape = tensor.shape[batched:] if chosen is None else indices.shape
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return self.shape.numel()
 
     def basis(self, columns: slice) -> Tensor:
         """``[V, *tensor.shape]``: the unit vectors of these of the entries, the same for every sample."""
         indices = self._indices[columns]
-        stack = self._tensor.new_zeros(len(indices), self._leading.numel(), self._size)
+        stack = self._tensor.new_zeros(len(indices), self._leading.numel(), self._size, layout=torch.strided)
         stack.scatter_(2, indices[:, None, None].expand(-1, stack.shape[1], 1), 1)
         return stack.view(len(indices), *self._tensor.shape)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backjac import _optional
-from backjac.engine import Linearization, columns_per_chunk, require_differentiable
+from backjac.engine import Linearization, SecondDerivative, columns_per_chunk
 from backjac.jacobians._checks import require_real, require_used
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate, write
 from backjac.jacobians._samples import InputJacobian, Mode, in_mode
@@ -96,15 +96,15 @@ def hessian(
             f"hessian takes a scalar, but got the shape {list(scalar.shape)}. Sum it, or use backjac.batch_hessian."
         )
     with sweeps.running():
-        first = _first_order(scalar, inputs, create_graph)
-        _check(first, scalar, inputs, allow_unused)
+        second = SecondDerivative([scalar], [None], inputs, plain=create_graph)
+        _check(second.first, scalar, inputs, allow_unused)
         shapes = [[*row.shape, *column.shape] for row in inputs for column in inputs]
         remedy = "Use products with it: backjac.operators.Hessian."
         results = allocate(shapes, inputs * len(inputs), "The Hessian", remedy)
         rows = [tuple(results[start : start + len(inputs)]) for start in range(0, len(results), len(inputs))]
-        for row, gradient in zip(rows, _gradients(first, torch.ones_like(scalar), inputs)):
-            second = Linearization([gradient], inputs, plain=create_graph)
-            _fill_rows(row, second, Entries(gradient, False), inputs, sweeps)
+        second.seed([torch.ones_like(scalar)])
+        for row, each, gradient in zip(rows, inputs, second.gradients):
+            _fill_rows(row, Linearization([gradient], inputs, plain=create_graph), Entries(each, False), inputs, sweeps)
     return rows[0][0] if isinstance(input, Tensor) else tuple(rows)
 
 
@@ -129,16 +129,16 @@ def batch_hessian(
     sweeps = Sweeps("batch_hessian", chunk_size, create_graph, progress)
     with sweeps.running():
         chosen, entries = InputJacobian(output, input, sweeps, outputs, allow_unused).chosen, Entries(input, True)
-        first = _first_order(output, [input], create_graph)
+        second = SecondDerivative([output], [None], [input], plain=create_graph)
         shape = [len(input), *chosen.shape, *entries.shape, *entries.shape]
         (result,) = allocate([shape], [input], f"A Hessian of shape {shape}", "Ask for fewer entries with outputs=.")
         inner = replace(sweeps, progress=progress and len(chosen) == 1)
         for entry in _optional.progress(range(len(chosen)), progress and not inner.progress, sweeps.name):
-            (gradient,) = _gradients(first, chosen.basis(slice(entry, entry + 1))[0], [input])
-            second = Linearization([gradient], [input], plain=create_graph)
-            for columns in inner.chunks(len(entries), columns_per_chunk(second.graph)):
+            second.seed([chosen.basis(slice(entry, entry + 1))[0]])
+            product = second.whole
+            for columns in inner.chunks(len(entries), columns_per_chunk(product.graph)):
                 rows = result.view(len(input), len(chosen), len(entries), *entries.shape)[:, entry, columns]
-                write(rows.transpose(0, 1), second.vjp([entries.basis(columns)])[0])
+                write(rows.transpose(0, 1), product.vjp([entries.basis(columns)])[0])
         return result
 
 
@@ -161,20 +161,6 @@ def _check(linearization: Linearization, output: Tensor, inputs: Sequence[Tensor
         what = f"Input {position}" if len(inputs) > 1 else "The input"
         require_used(target is not None, output, input, allow_unused, what)
     linearization.graph.check_intact()
-
-
-def _first_order(output: Tensor, inputs: Sequence[Tensor], create_graph: bool) -> Linearization:
-    # Autograd's own nodes leave the leaner graph, but the third derivatives of its normalisations are wrong.
-    first = Linearization([output], inputs, plain=True, rules=create_graph)
-    require_differentiable(first.graph)
-    return first
-
-
-def _gradients(first: Linearization, seed: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Jᵀ seed for each input, with a graph."""
-    with torch.enable_grad():
-        stacks = first.vjp([seed[None]])
-        return [torch.zeros_like(input) if stack is None else stack[0] for stack, input in zip(stacks, inputs)]
 
 
 def _fill_rows(

@@ -169,3 +169,10 @@ def test_empty_tensors(randn):
     x = randn(2, 0, requires_grad=True)
     assert backjac.jacobian(x.sum(1), x).shape == (2, 2, 0)
     assert backjac.batch_jacobian(x.sum(1), x).shape == (2, 0)
+
+
+def test_the_hessian_by_a_sparse_input_is_dense(randn):
+    x, weight = randn(4, 3), randn(3, 2)
+    expected = torch.autograd.functional.hessian(lambda x: (x @ weight).pow(3).sum(), x)
+    sparse = x.to_sparse().requires_grad_()
+    assert_close(backjac.hessian((sparse @ weight).pow(3).sum(), sparse), expected)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Sequence
 
 import torch
@@ -19,9 +18,10 @@ class SecondDerivative:
         outputs: The tensors to differentiate.
         seeds: One for each, of its shape, or None for zeros. They may have a graph themselves.
         inputs: Leaves or intermediate tensors.
-        stop: As for `Linearization`.
+        stop, plain: As for `Linearization`.
 
     Attributes:
+        first: Of the outputs by the inputs.
         gradients: One for each input, with a graph. None stands for zeros.
     """
 
@@ -31,15 +31,21 @@ class SecondDerivative:
         seeds: Sequence[Tensor | None],
         inputs: Sequence[Tensor | Edge],
         stop: Collection[Edge] = (),
+        plain: bool = False,
     ) -> None:
-        self._inputs, self._stop = inputs, stop
-        first = Linearization(outputs, inputs, stop, plain=True, rules=False)
-        require_differentiable(first.graph)
+        self._inputs, self._stop, self._plain = inputs, stop, plain
+        # Autograd's own nodes leave the leaner graph, but the third derivatives of its normalisations are wrong.
+        self.first = Linearization(outputs, inputs, stop, plain=True, rules=plain)
+        require_differentiable(self.first.graph)
+        self.seed(seeds)
+
+    def seed(self, seeds: Sequence[Tensor | None]) -> None:
+        """Go on with other seeds."""
         with torch.enable_grad():
-            stacks = first.vjp([None if seed is None else seed[None] for seed in seeds])
+            stacks = self.first.vjp([None if seed is None else seed[None] for seed in seeds])
             self.gradients = [None if stack is None else stack.squeeze(0) for stack in stacks]
 
-    @functools.cached_property
+    @property
     def whole(self) -> Linearization:
         """Its ``vjp`` is H v, for one stack ``[V, *input.shape]`` per input."""
         return self.block(slice(None))
@@ -47,4 +53,4 @@ class SecondDerivative:
     def block(self, inputs: slice | int) -> Linearization:
         """The same for the diagonal block of some inputs, by sweeps over only the graph that it needs."""
         part = inputs if isinstance(inputs, slice) else slice(inputs, inputs + 1)
-        return Linearization(self.gradients[part], self._inputs[part], self._stop)
+        return Linearization(self.gradients[part], self._inputs[part], self._stop, self._plain)
