@@ -23,7 +23,7 @@ from backjac._torch.graph import (
     parse_layouts,
 )
 from backjac._torch.kernels import flat_copy
-from backjac._torch.passes import in_backward, read_call, run_backward
+from backjac._torch.passes import in_backward, read_call
 from backjac._torch.saved_tensors import can_save, has_saved_tensor_hooks, saved, saves_tensors, stored_tensors
 from backjac._torch.tensors import base_of, grad_fn_of, has_storage, is_alias, is_batched, stored_values, version
 
@@ -58,7 +58,6 @@ __all__ = [
     "options_reader",
     "parse_layouts",
     "read_call",
-    "run_backward",
     "saved",
     "saves_tensors",
     "stored_tensors",

@@ -224,7 +224,8 @@ class SymmetricSum:
 def pair(first: Tensor, second: Tensor, same_column: bool, same_sample: bool) -> Tensor:
     """Inner products ``[V, N, G, T, D], [W, M, G, S, D] -> [V, N, W, M, G, T, S]``.
 
-    Where only the same column, or sample, is paired on both sides, W, or M, is 1 in the result.
+    Where only the same column is paired on both sides, W is 1 in the result. So is M for the same sample, which
+    implies the same column.
     """
     if first is second and not same_sample and (len(first) == 1 or not same_column) and first.shape[2] == 1:
         columns, samples, _, positions, features = first.shape
@@ -232,11 +233,10 @@ def pair(first: Tensor, second: Tensor, same_column: bool, same_sample: bool) ->
         gram = SymmetricSum(1, size, features, accumulator(first))
         gram.add(first.reshape(1, size, features).mT)
         return gram.result().view(columns, samples, positions, columns, samples, 1, positions).movedim(2, 5)
-    if same_column and same_sample:
+    if same_sample:
         return wide_product(first, second.mT)[:, :, None, None]
     dtype = accumulator(first, second).dtype
     first, second = first.to(dtype), second.to(dtype)
-    w, m = "v" if same_column else "w", "n" if same_sample else "m"
-    result = torch.einsum(f"vngtd,{w}{m}gsd->vn{w.strip('v')}{m.strip('n')}gts", first, second)
-    result = result.unsqueeze(2) if same_column else result
-    return result.unsqueeze(3) if same_sample else result
+    if same_column:
+        return torch.einsum("vngtd,vmgsd->vnmgts", first, second).unsqueeze(2)
+    return torch.einsum("vngtd,wmgsd->vnwmgts", first, second)

@@ -130,10 +130,6 @@ class Block(Tiled["Block"]):
         """``[V, N, N']``: the inner products of `gram` that have the same column on both sides."""
         return self._checked_inner(other, same_column=True)[:, :, 0]
 
-    def sample_gram(self) -> Tensor:
-        """``[N, V, V]``: the inner products among each sample's own columns."""
-        return self._inner(self, False, True)[..., 0].transpose(0, 1).contiguous()
-
     def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
         """Kronecker factors of the sum over v, n of ``vec(g) vec(g)ᵀ``; one exact factor if g has no such form.
 

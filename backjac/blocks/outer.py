@@ -339,10 +339,10 @@ class OuterBlock(Block):
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         if isinstance(other, OuterBlock) and other.layout == self.layout:
             is_alike = other.left.stacked == self.left.stacked
-            mixes = is_alike and not (same_column or same_sample) and prefers_mixing(self._sides, other._sides)
-            is_checked = same_column and same_sample  # as a part of norms, which have their own check
+            mixes = is_alike and not same_column and prefers_mixing(self._sides, other._sides)
+            # Products within a sample are a part of norms, which have their own check.
             if (mixes or self.pairs_with(other, same_column, same_sample)) and (
-                is_checked or not any(block._cancels() for block in {self, other})
+                same_sample or not any(block._cancels() for block in {self, other})
             ):
                 if mixes:
                     return mixed_gram(self._sides, other._sides, self._pairs(other, False, False))
@@ -360,7 +360,7 @@ class OuterBlock(Block):
         result = self._pairs(other, same_column, same_sample)
         extra = 2 * result.shape[2:].numel() * self.left.groups * self.positions * other.positions
         for columns, rows, tile in self._operand_tiles(extra):
-            if other is self and same_sample and (same_column or tile.columns == self.columns):
+            if other is self and same_sample:
                 partner = tile
             else:
                 partner = cast(OuterBlock, other._tile(columns if same_column else None, rows if same_sample else None))

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from backjac._torch import runtime
+
 Params = str | Tensor | Iterable[str | Tensor | tuple[str, Tensor]] | Mapping[str, Tensor] | None
 
 
@@ -21,10 +23,11 @@ def module_of(model: Callable[..., Any] | None) -> nn.Module | None:
 def named_parameters(model: Callable[..., Any] | None, params: Params) -> dict[str, Tensor]:
     """``params`` by name; by default the trainable ones. A tensor that has no name is named by its position."""
     module = module_of(model)
+    if params is None:
+        own = runtime.named_parameters(module) if module is not None else {}
+        return _some({name: parameter for name, parameter in own.items() if parameter.requires_grad})
     known: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False)) if module is not None else {}
     names = {id(parameter): name for name, parameter in reversed(known.items())}
-    if params is None:
-        params = [(name, p) for name, p in known.items() if p.requires_grad and names[id(p)] == name]
     items = [params] if isinstance(params, str | Tensor) else params.items() if isinstance(params, Mapping) else params
     chosen: dict[str, Tensor] = {}
     first: dict[int, str] = {}
@@ -44,6 +47,10 @@ def named_parameters(model: Callable[..., Any] | None, params: Params) -> dict[s
         if name in chosen:
             raise ValueError(f"Two parameters are named '{name}'. Give each a name of its own.")
         chosen[name], first[id(parameter)] = parameter, name
+    return _some(chosen)
+
+
+def _some(chosen: dict[str, Tensor]) -> dict[str, Tensor]:
     if not chosen:
         raise ValueError(
             "There are no parameters to differentiate by. If the model has no trainable ones, or is a function, "

@@ -106,6 +106,5 @@ def test_inner_products_keep_their_digits(device, monkeypatch, method, parts):
 def test_inner_products_within_a_sample_keep_their_digits(device, monkeypatch, parts):
     monkeypatch.setattr(cost, "gram_cost", lambda *_: 0)
     block, values = close_pairs(device, torch.float32, 1e-4, parts)
-    torch.testing.assert_close(
-        block.sample_gram().flatten().double(), values[0].square().sum((1, 2)), rtol=1e-3, atol=0
-    )
+    own = block.column_gram(block)[0].diagonal()
+    torch.testing.assert_close(own.double(), values[0].square().sum((1, 2)), rtol=1e-3, atol=0)

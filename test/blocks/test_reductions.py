@@ -28,7 +28,6 @@ def expected_reductions(values):
         "sample_squares": values.square().sum(0),
         "gram": torch.einsum("vnp,wmp->vnwm", flat, flat),
         "column_gram": torch.einsum("vnp,vmp->vnm", flat, flat),
-        "sample_gram": torch.einsum("vnp,wnp->nvw", flat, flat),
     }
 
 
@@ -41,7 +40,6 @@ def reductions(block):
         "sample_squares": block.sample_squares(),
         "gram": block.gram(block),
         "column_gram": block.column_gram(block),
-        "sample_gram": block.sample_gram(),
     }
 
 
@@ -129,7 +127,7 @@ def test_a_nan_stays_in_its_sample(build, device):
 
     block, values = build(Maker(device, poisoned))
     results, expected = reductions(block), expected_reductions(values)
-    for name, axis in {"dense": 1, "norms": 1, "sample_squares": 0, "sample_gram": 0}.items():
+    for name, axis in {"dense": 1, "norms": 1, "sample_squares": 0}.items():
         assert_close(results[name].narrow(axis, 1, SAMPLES - 1), expected[name].narrow(axis, 1, SAMPLES - 1))
     assert_stands_for(block.select(torch.tensor([-1, 1])), torch.stack([0 * values[:, 0], values[:, 1]], 1))
 
@@ -185,9 +183,7 @@ def test_differentiable(build, device, tiling):
 def test_inner_products_by_pairs_of_positions_are_differentiable(build, device, monkeypatch):
     """On a block that has cached nothing yet, so that the check for cancellation is the first to lay it out."""
     monkeypatch.setattr(cost, "gram_cost", lambda *_: 0)
-    assert_differentiable(
-        build, device, lambda block: [block.gram(block), block.column_gram(block), block.sample_gram()]
-    )
+    assert_differentiable(build, device, lambda block: [block.gram(block), block.column_gram(block)])
 
 
 def test_large_values_take_loops_in_place_of_temporaries(build, make, monkeypatch):

@@ -100,22 +100,15 @@ class Observer(Listener):
         model: Its forward passes are recorded while the observer is open.
         choose: Returns the quantities for this pass; none for a plain one.
         receive: Gets one dictionary from parameter to value for each of them.
-        retain_graph: Keep the graph after the pass. Also an attribute.
+
+    Attributes:
+        retain_graph: Keep the graph after the pass.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        choose: Callable[[], Sequence[Quantity]],
-        receive: Callable[[list[Results]], None],
-        retain_graph: bool = False,
+        self, model: nn.Module, choose: Callable[[], Sequence[Quantity]], receive: Callable[[list[Results]], None]
     ) -> None:
-        self._parts, self._choose, self._receive, self.retain_graph = (
-            set(model.modules()),
-            choose,
-            receive,
-            retain_graph,
-        )
+        self._parts, self._choose, self._receive, self.retain_graph = set(model.modules()), choose, receive, False
         self._detach = weakref.finalize(self, _remove, attach(model))
         self.listen()
 
