@@ -52,6 +52,13 @@ def test_hand_written_coupling(name, device):
     assert_refused(model, F.cross_entropy(model(x), y), errors.CoupledSamplesError, "depend on each other.*module")
 
 
+@pytest.mark.parametrize("name", ["centre", "softmax", "mixup", "custom function"])
+def test_coupling_behind_numpy_is_found_without_labels(name, device):
+    core, x, y = mlp(device, Net(COUPLINGS[name]))
+    model = backjac.extend(Net(lambda m, x: m.core(x.new_tensor(x.cpu().numpy())), core=core), batch_dim=0)
+    assert_refused(model, F.cross_entropy(model(x), y), errors.CoupledSamplesError, "depend on each other")
+
+
 def test_recurrence_over_the_batch_by_mistake(device):
     model = backjac.extend(nn.GRU(2, 3).to(device))
     assert_refused(model, model(torch.randn(4, 5, 2, device=device))[0].sum(), errors.CoupledSamplesError, "batch_dim")

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import backjac
+from backjac._fingerprint import Fingerprint
 from backjac.errors import CoupledSamplesError, ModifiedValueError, UnsupportedError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
 from test.operators import dense
@@ -136,6 +137,27 @@ def test_a_change_that_keeps_the_sum_of_the_bits_is_followed(change, dtype, smal
     for weight in (model[2].weight, case.model[2].weight):
         weight.data.copy_(change(weight.data))
     dense.close((operator @ vector).double(), dense.hessian_times(case, vector), 1000 * torch.finfo(dtype).eps)
+
+
+LARGE = {
+    "vector": lambda: torch.randn(1 << 15),
+    "narrow": lambda: torch.randn(1 << 14, 3),
+    "transposed": lambda: torch.randn(256, 128).T,
+    "bfloat16": lambda: torch.randn(256, 128).bfloat16(),
+    "complex": lambda: torch.randn(256, 128, dtype=torch.complex64),
+    "integer": lambda: torch.randint(100, (256, 128)),
+    "sparse": lambda: torch.randn(256, 128).to_sparse(),
+}
+
+
+@pytest.mark.parametrize("change", [torch.neg, lambda w: w * 2, lambda w: w.flip(0), lambda w: w.roll(1, -1)])
+@pytest.mark.parametrize("kind", LARGE)
+def test_a_change_without_a_version_shows_in_any_large_tensor(kind, change):
+    fingerprint = Fingerprint([tensor := LARGE[kind](), torch.empty(0)])
+    assert fingerprint.holds()
+    values = (tensor.values() if tensor.is_sparse else tensor).data
+    values.copy_(change(values))
+    assert not fingerprint.holds()
 
 
 @pytest.mark.parametrize("wrap", [functools.partial, lambda model: lambda x: model(x)])
