@@ -405,6 +405,12 @@ def test_sums_over_all_samples_do_not_mind_such_rows(device):
     torch.testing.assert_close(model.b.weight.diag_ggn_exact, 2 * features.square().sum(0).expand(S, S))
 
 
+@pytest.mark.parametrize("split", [2, 3])
+def test_heads_on_slices_of_the_batch(split, device):
+    model, x = net(device, lambda m, x: (m.a(x[:split]), m.b(m.a(x)[split:]))), randn(device, 6, S)
+    assert_batch_grad(model, torch.cat(backjac.extend(model)(x)).sin().sum(1))
+
+
 def test_towers_whose_rows_are_out_of_line(device):
     model = backjac.extend(net(device, lambda m, x: m.a(x) + m.b(x).flip(0)))
     assert_refused(model, model(randn(device, S, S)).sum(), errors.CoupledSamplesError, "rows of others")

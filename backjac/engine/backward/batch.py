@@ -131,6 +131,8 @@ class Search:
         rows = {edge: _rows(edge) for edge in labels or self._edges}
         by_rows = self._batch(rows, first, labels)._replace(is_proven=False, is_followed=False)
         followed = in_order if in_order and self._is_borne_out(in_order) else None
+        if self._prove and not followed and len(rows) > 1:  # heads on slices of the batch would pass for groups of rows
+            followed = self._measured(first, labels)
         if self._prove is None or (not followed and len({owners.samples for owners in rows.values()}) > 1):
             return in_order or by_rows
         if not followed and self._groups_rows(by_rows):
