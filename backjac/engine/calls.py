@@ -107,7 +107,7 @@ def follow(call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any], whe
         known[packed.data] = Label(owners.samples, 0, owners)
     items = {x: (index, len(each)) for each in _lists_in(given) for index, x in enumerate(each)}
     first_rows = next((known[x].samples if x in known else len(x) for x in tensors), 0)
-    sources = [Source(x.shape, first_rows, items.get(x), known.get(x)) for x in tensors]
+    sources = [Source(x.shape, first_rows, items.get(x), known.get(x), x is tensors[0]) for x in tensors]
     call.arguments = [Argument(source, weakref.ref(x), _piece_of(x)) for source, x in zip(sources, tensors)]
     return Follower(Record(zip(tensors, sources), where))
 

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from backjac._torch import Edge, Layout
+from backjac.engine.backward.arguments import is_time_axis, shared_arguments
 from backjac.engine.backward.terms import owners_above
 from backjac.engine.graph.rule import NoAxis
-from backjac.engine.graph.steps import Graph, Value
+from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.engine.samples.coordinates import layout_of
-from backjac.engine.samples.flows import Reading, Source
+from backjac.engine.samples.flows import DataStep, Reading, Source
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.labels import Label, Mixer, Mixing
 from backjac.engine.samples.plan import Plan
@@ -34,6 +35,9 @@ _STATE_THEM = (
     "backjac.per_sample(output, ids)."
 )
 _FIRST_INPUT = Mixer(Mixing.OF_CONSTANTS, "an operation across the rows of the model's first argument")
+_FURTHER_INPUT = Mixer(
+    Mixing.OF_CONSTANTS, "a further argument with as many rows as the batch, which each of them reads"
+)
 
 
 class Batch(NamedTuple):
@@ -80,12 +84,21 @@ class Search:
         self._stated = {edge: owners for edge, owners in stated.items() if owners}
 
     def find(self) -> Batch:
-        if self._stated:
-            samples = max(owners.samples for owners in self._stated.values())
-            has_those_rows = any(source.shape[0] == samples for source in self._sources)
-            return self._as_stated(Labeller(Reading(rows=samples if has_those_rows else None)))
-        first = Labeller()
-        labels = self._labels(first)
+        samples = max((owners.samples for owners in self._stated.values()), default=None)
+        has_those_rows = any(source.shape[0] == samples for source in self._sources)
+        labeller = Labeller(Reading(rows=samples if has_those_rows else None, is_stated=bool(self._stated)))
+        labels, shared = self._labels(labeller), {}
+        if any(label.mixer for label in labels.values()):
+            shared = shared_arguments(labeller, self._graph_of(self._edges), self._sources)
+        if shared:
+            labels = self._labels(labeller := Labeller(labeller.reading._replace(without=frozenset(shared))))
+        if samples is not None:
+            return self._as_stated(labeller, labels, samples)
+        batch = self._followed(labeller, labels)
+        is_open = batch.labeller is labeller and not all(shared.values())
+        return batch._replace(mixer=batch.mixer or _FURTHER_INPUT) if is_open else batch
+
+    def _followed(self, first: Labeller, labels: dict[Edge, Label]) -> Batch:
         batch = self._in_order(first, labels)
         if batch and batch.rows > 1 and all(_is_folded(*each) for each in batch.owners.items()):
             if all(label.owners for label in labels.values()) or self._is_borne_out(batch):
@@ -98,9 +111,8 @@ class Search:
         labels = labeller.of_graph(graph).labels
         return {edge: labels[root] for edge, root in zip(self._edges, graph.wiring.roots) if root and root in labels}
 
-    def _as_stated(self, labeller: Labeller) -> Batch:
+    def _as_stated(self, labeller: Labeller, labels: Mapping[Edge, Label], samples: int) -> Batch:
         """A statement settles the samples. Rows that met on the way still count, if they are those samples."""
-        labels, samples = self._labels(labeller), max(owners.samples for owners in self._stated.values())
         owners: Owners = {}
         mixers = []
         for edge in self._edges:
@@ -110,6 +122,11 @@ class Search:
             are_rows = own and label and label.owners and _are_equal(own, label.owners, layout_of(edge))
             if label and label.mixer and (are_rows or label.mixer.mixing is Mixing.OF_STATISTICS):
                 mixers.append(label.mixer)
+        doubtful = [label.mixer for label in labels.values() if label.mixer and label.samples == samples]
+        if doubtful and not mixers:  # they are as many as the samples, which must then be found elsewhere
+            others = (self._as_rows(Labeller(reading), owners) for reading in self._other_readings(owners))
+            if not any(other and not other.mixer for other in others):
+                mixers.append(max(doubtful)._replace(mixing=Mixing.OF_CONSTANTS))
         rows = max((label.samples for label in labels.values()), default=samples)
         return Batch(self._with_copies(owners), labeller, rows, mixer=max(mixers, default=None))
 
@@ -144,7 +161,9 @@ class Search:
         for reading in self._other_readings(rows):
             if batch := self._as_rows(Labeller(reading), rows):
                 # The other reading may only count the first input's positions, or the rows that are picked from it.
-                if is_sound and not reading.of_lists and (reading.axis or is_picked):
+                if followed and is_sound and not reading.of_lists and (reading.axis or is_picked):
+                    if reading.axis and not batch.mixer and (is_picked or followed.rows == 1):
+                        return self._rows_or_columns(followed, batch)
                     break
                 # Rows that are mixed and yet reach the output may be time steps, or samples that are coupled.
                 has_room = any(label.owners or len(layout_of(edge).shape) > 2 for edge, label in labels.items())
@@ -156,6 +175,17 @@ class Search:
             cause = "The model was given a list of tensors, and either those or their rows could be its samples"
             return followed._replace(doubt=BatchError(f"{cause}. {_STATE_THEM}"))
         return followed
+
+    def _rows_or_columns(self, rows: Batch, columns: Batch) -> Batch:
+        """Each output row comes from a column of the input, and from a row that is picked, or is the only one."""
+        steps: list[Step | DataStep] = [*self._graph_of(self._edges).steps, *rows.labeller.data_steps]
+        is_time = any(is_time_axis(step, rows.rows, columns.rows) for step in steps)
+        if rows.rows == 1 and (columns.rows == 1 or not is_time):
+            return rows
+        if is_time and all(owners.ids is not None and len(owners.ids.unique()) == 1 for owners in rows.owners.values()):
+            return columns
+        cause = "The samples could be on axis 0 of the model's input or, if it is time-major, on axis 1"
+        return rows._replace(doubt=BatchError(f"{cause}. {_STATE_THEM}"))
 
     def _other_readings(self, rows: Owners) -> Iterator[Reading]:
         """Those with as many samples as the outputs have rows."""
@@ -169,14 +199,14 @@ class Search:
                 yield Reading(rows=count)
 
     def _as_rows(self, labeller: Labeller, rows: Owners) -> Batch | None:
-        """The batch of this reading, if its samples arrive on axis 0 of the outputs."""
+        """The batch of this reading, if its samples arrive as these rows of the outputs."""
         labels = self._labels(labeller)
-        if not labels or any(label.samples != _rows(edge).samples for edge, label in labels.items()):
+        if not labels or any(edge not in rows or label.samples != rows[edge].samples for edge, label in labels.items()):
             return None
         for edge, label in labels.items():
-            if label.is_proven and label.owners and not _are_equal(label.owners, _rows(edge), layout_of(edge)):
+            if label.is_proven and label.owners and not _are_equal(label.owners, rows[edge], layout_of(edge)):
                 return None
-        batch = self._batch({edge: _rows(edge) for edge in labels}, labeller, labels)
+        batch = self._batch({edge: rows[edge] for edge in labels}, labeller, labels)
         return batch if self._is_borne_out(batch) else None
 
     def _is_borne_out(self, batch: Batch) -> bool:

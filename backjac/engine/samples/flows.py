@@ -29,12 +29,14 @@ class Source:
         first_rows: The number of rows of that call's first tensor.
         item: If it came in a list of tensors, its index and their number.
         known: Its label, if its rows need not be its samples, as those of a packed sequence are not.
+        is_first: Whether it is that first tensor.
     """
 
     shape: torch.Size
     first_rows: int
     item: tuple[int, int] | None = None
     known: Label | None = None
+    is_first: bool = True
 
 
 @dataclass(eq=False, slots=True)
@@ -112,14 +114,29 @@ class Reading(NamedTuple):
         axis: Along which the arguments have them.
         rows: Their number, if not that of the first argument.
         of_lists: Whether each tensor of a list is one sample.
+        without: The arguments that hold no batch, whatever their shape.
+        is_stated: Whether the user has said what the samples are.
     """
 
     axis: int = 0
     rows: int | None = None
     of_lists: bool = False
+    without: frozenset[Source] = frozenset()
+    is_stated: bool = False
+
+    def keeps_known(self, source: Source) -> bool:
+        """Whether the label that this argument came with holds."""
+        is_by_rows = not (self.axis or self.of_lists or source in self.without)
+        return is_by_rows and source.known is not None and self.rows in (None, source.known.samples)
+
+    def is_table(self, step: DataStep) -> bool:
+        """Whether this finds the distinct values of the batch. After a statement, all samples share them."""
+        return self.is_stated and "unique" in step.kind and "consecutive" not in step.kind
 
     def owners(self, source: Source) -> SampleIndex | None:
         """None if this argument does not hold the batch."""
+        if source in self.without:
+            return None
         if self.of_lists:
             if source.item is None:
                 return None

@@ -80,13 +80,18 @@ class Labeller:
                 self._found[step] = self._of_step(step)
         return self._known(flow)
 
+    @property
+    def data_steps(self) -> list[DataStep]:
+        """Those that it has labelled."""
+        return [step for step in self._found if isinstance(step, DataStep)]
+
     def _known(self, flow: Flow | None) -> Label | None:
         return flow and self._found[flow.step].get(flow.output)
 
     def _of_source(self, source: Source) -> Label | None:
         self._sources += 1
         bit, known = 1 << self._sources, source.known
-        if known and self.reading in (Reading(), Reading(rows=known.samples)):
+        if known and self.reading.keeps_known(source):
             return known._replace(sources=bit)
         owners = self.reading.owners(source)
         return Label(owners.samples, bit, owners) if owners else None
@@ -119,7 +124,7 @@ class Labeller:
                     label = label.mixed_by(_of_choice(index) if index.owners else None)
                 is_one_input = any(found[0].sources & other.sources for other in found[1:])
                 results[output] = label.mixed_by(_mixer(step, is_one_input)) if is_coupling else label
-        return results
+        return {**results, 0: None} if self.reading.is_table(step) else results
 
 
 def _entries(graph: Graph, position: int) -> Mapping[int, Flow]:
@@ -163,6 +168,8 @@ def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | No
             return _with_owners(label, owners if rule.writes else None)
         found = _with_owners(label, data_moves.indexed(step, indexer, slot, owners))
         return found if found.owners else found.mixed_by(_mixer(step))
+    if slot and step.inputs[0].flow is None and option(step.node, "reduction", None):
+        return found  # a loss adds up the samples' own terms, and `Terms` reads its node
     is_known = rule.axis in _COMPLETE or step.kind in ("mv", "Mv") or not step.layouts[output].shape
     acts_along_samples = is_known and owners.axis(step.inputs[slot].layout.shape) is not None
     operand = step.inputs[slot].layout
