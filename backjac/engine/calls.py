@@ -8,7 +8,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class Running(NamedTuple):
 
     Attributes:
         frame: Of PyTorch's code that runs its hooks.
-        kind: What tells it from other calls of the module, if it is watched in order to find out whether it is quiet.
+        kind: The module's mode and which arguments are data, if it is watched to find out whether it is quiet.
         count, where, quiet_depth: Those of the `Record` and the `Stack`, as the call found them.
         was_watched: Whether the follower was on before.
     """
@@ -39,7 +39,7 @@ class Running(NamedTuple):
     call: Call
     module: nn.Module
     frame: FrameType
-    kind: Hashable
+    kind: tuple[bool, ...] | None
     count: int  # type: ignore[assignment]
     where: str
     quiet_depth: float

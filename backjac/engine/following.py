@@ -67,7 +67,8 @@ class Follower(modes.FunctionMode):
         if func in _DETACHING:
             result = func(*args, **kwargs)
             self.record.detached[id(result)] = weakref.ref(result), weakref.ref(tensors[0])
-            self.record.note(result, None if result.is_nested else recorder.operand(tensors[0]).flow)
+            has_rows = (flows[0] or leaving) and not result.is_nested
+            self.record.note(result, recorder.operand(tensors[0]).flow if has_rows else None)
             return result
         if not (any(flows) or leaving) or modes.is_higher_order(func):
             return func(*args, **kwargs)

@@ -128,13 +128,9 @@ class Recorder:
             self._record(running.call, module, args, kwargs, result)
             follower.record.count += running.call.returns_loss  # its callers may be cut open, and so are not quiet
         if running.kind and result is not None:
-            # What passes its input on may only be switched off for now, as an augmentation is at random.
-            if (
-                args
-                and result is args[0]
-                and (follower.record.noted(result) or not type(module).__module__.startswith("torch."))
-            ):
-                follower.record.count += isinstance(result, Tensor)
+            # What passes its input on may only be switched off for now. Compiled code reads data unseen.
+            is_idle = bool(args) and result is args[0] and not type(module).__module__.startswith("torch.")
+            follower.record.count += is_idle or any(running.kind[1:2])
             self.quiet.setdefault(running.kind, follower.record.count == running.count)
         follower.record.where = running.where
         if running.was_watched:

@@ -137,6 +137,7 @@ BODIES = {
     "last state of an LSTM": lambda m, h: m.lstm(h.transpose(0, 1))[1][0],
     "packed": packed,
     "attention": lambda m, h: m.attention(*[h.transpose(0, 1)] * 3)[0],
+    "samples as heads": lambda m, h: F.scaled_dot_product_attention(*[m.a(h)[None]] * 3)[0].transpose(0, 1),
     "encoder": lambda m, h: m.encoder(h).transpose(0, 1),
     "convolution": lambda m, h: F.instance_norm(F.max_pool1d(m.conv(h), 3, 1, 1)).permute(2, 0, 1),
     "spectrum": lambda m, h: torch.fft.fft(m.a(h)).abs().transpose(0, 1),

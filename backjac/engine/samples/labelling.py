@@ -170,10 +170,12 @@ def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | No
         return found if found.owners else found.mixed_by(_mixer(step))
     if slot and step.inputs[0].flow is None and option(step.node, "reduction", None):
         return found  # a loss adds up the samples' own terms, and `Terms` reads its node
-    is_known = rule.axis in _COMPLETE or step.kind in ("mv", "Mv") or not step.layouts[output].shape
-    acts_along_samples = is_known and owners.axis(step.inputs[slot].layout.shape) is not None
-    operand = step.inputs[slot].layout
-    are_offsets = not operand.dtype.is_floating_point and operand.shape == step.layouts[output].shape  # or an order
+    operand, shape = step.inputs[slot].layout, step.layouts[output].shape
+    if rule.axis is axes.attention and owners.axis(operand.shape) == 1 and shape[:2] == operand.shape[:2]:
+        return _with_owners(label, owners.moved(operand.shape, 1, shape, 1))  # a batch without heads stands for them
+    is_known = rule.axis in _COMPLETE or step.kind in ("mv", "Mv") or not shape
+    acts_along_samples = is_known and owners.axis(operand.shape) is not None
+    are_offsets = not operand.dtype.is_floating_point and operand.shape == shape  # or an order
     return found.mixed_by(_mixer(step)) if acts_along_samples and not (rule.moves or are_offsets) else found
 
 
