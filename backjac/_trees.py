@@ -15,6 +15,7 @@ from backjac._torch import distributions
 
 T = TypeVar("T")
 Template = Callable[[Iterator[Tensor]], Any]  #: builds a structure around the tensors that it is given
+_ATOMS = {type(None), bool, int, float, str}
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -26,7 +27,13 @@ def instances_in(tree: Any, kind: type[T] | tuple[type[T], ...]) -> list[T]:
     """The outermost instances of ``kind`` in such a structure."""
     if isinstance(tree, kind):
         return [tree]
-    return [found for part in _parts(tree).values() if part is not None for found in instances_in(part, kind)]
+    found: list[T] = []
+    for part in tree if type(tree) is tuple else _parts(tree).values():  # every call of a layer comes here
+        if isinstance(part, kind):
+            found.append(part)
+        elif type(part) not in _ATOMS:
+            found += instances_in(part, kind)
+    return found
 
 
 def _parts(tree: Any) -> Mapping[Any, Any]:
@@ -34,7 +41,7 @@ def _parts(tree: Any) -> Mapping[Any, Any]:
         return {}
     if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))
-    if isinstance(tree, Mapping):
+    if isinstance(tree, (dict, Mapping)):
         return tree
     if _is_probabilistic(tree):
         return distributions.attributes_of(tree)
