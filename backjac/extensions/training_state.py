@@ -163,8 +163,11 @@ def _norms(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
     for index, tensor in tensors.items():
         alike.setdefault((type(tensor), tensor.dtype), {})[index] = tensor
     norms: dict[int, Tensor] = {}
-    for (_, dtype), each in alike.items():
-        norms.update(zip(each, foreach.norm(list(each.values()), 2, dtype=wide_dtype(dtype))))
+    for (kind, dtype), each in alike.items():
+        if kind is Tensor:
+            norms.update(zip(each, foreach.norm(list(each.values()), 2, dtype=wide_dtype(dtype))))
+        else:  # for a DTensor, torch 2.14 takes that dtype for an axis
+            norms.update({i: torch.linalg.vector_norm(x, dtype=wide_dtype(dtype)) for i, x in each.items()})
     return norms
 
 
