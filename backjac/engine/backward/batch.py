@@ -7,6 +7,7 @@ the nodes of graphs are not, do the rows on axis 0 of the outputs count, and onl
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -148,14 +149,15 @@ class Search:
         rows = {edge: _rows(edge) for edge in labels or self._edges}
         by_rows = self._batch(rows, first, labels)._replace(is_proven=False, is_followed=False)
         followed = in_order if in_order and self._is_borne_out(in_order) else None
+        measured = functools.cache(lambda: self._measured(first, labels))
         if self._prove and not followed and len(rows) > 1:  # heads on slices of the batch would pass for groups of rows
-            followed = self._measured(first, labels)
+            followed = measured()
         if self._prove is None or (not followed and len({owners.samples for owners in rows.values()}) > 1):
             return in_order or by_rows
         if not followed and self._groups_rows(by_rows):
             is_certain = not by_rows.mixer or by_rows.mixer.mixing is Mixing.OF_STATISTICS
             return by_rows if is_certain else _with_unproved_rows(by_rows)
-        followed = followed or self._measured(first, labels)
+        followed = followed or measured()
         is_sound = followed is not None and not followed.mixer
         is_picked = followed is not None and any(owners.ids is not None for owners in followed.owners.values())
         for reading in self._other_readings(rows):
