@@ -87,10 +87,9 @@ def test_import_gives_the_subpackages():
 
 
 def test_a_missing_optional_dependency_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tqdm.auto", None)
-    assert list(_optional.progress([1], False, "quiet")) == [1]
-    with pytest.raises(ModuleNotFoundError, match=r"tqdm.*\[progress\]"):
-        _optional.progress([1], True, "shown")
+    monkeypatch.setitem(sys.modules, "scipy.sparse.linalg", None)
+    with pytest.raises(ModuleNotFoundError, match=r"scipy.*\[scipy\]"):
+        _optional.require("scipy.sparse.linalg", extra="scipy")
 
 
 if __name__ == "__main__":

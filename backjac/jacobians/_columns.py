@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from backjac import _optional
+from backjac import _progress
 from backjac._memory import empty, require_room
 from backjac.blocks.cost import slices
 from backjac.engine import Graph, require_differentiable, without_autocast
@@ -82,7 +82,7 @@ class Sweeps:
     name: str
     chunk_size: int | None
     create_graph: bool
-    progress: bool
+    progress: bool | None
 
     def __post_init__(self) -> None:
         require_count(self.chunk_size, "chunk_size", 1)
@@ -99,7 +99,7 @@ class Sweeps:
             require_differentiable(graph)
 
     def chunks(self, columns: int, default: int) -> Iterable[slice]:
-        return _optional.progress(slices(columns, self.chunk_size or default), self.progress, self.name)
+        return _progress.progress(slices(columns, self.chunk_size or default), self.progress, self.name)
 
     def fill(self, target: Tensor, product: Product, vectors: Callable[[slice], Tensor], default: int) -> None:
         """Set ``target[columns]`` to ``product(vectors(columns))``, chunk by chunk. ``target`` may be a view."""

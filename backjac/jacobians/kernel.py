@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 
 from torch import Tensor
 
-from backjac import _optional
+from backjac import _progress
 from backjac._memory import working_bytes
 from backjac.blocks import Block
 from backjac.blocks.algebra import accumulator
@@ -39,7 +39,7 @@ def ntk(
     create_graph: bool = False,
     tile_size: int | None = None,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """The empirical neural tangent kernel: ``K[n, m] = J(x1[n]) J(x2[m])ᵀ``, with J the Jacobian by the parameters.
@@ -61,7 +61,7 @@ def ntk(
         create_graph: Make the result differentiable, by the parameters and by the inputs.
         tile_size: How many samples run at once; at least 2. By default chosen for memory.
         chunk_size: How many outputs are swept at once. By default chosen for memory.
-        progress: Show a progress bar.
+        progress: Whether to show how far the work has come. By default, long work does so on a terminal.
         **kwargs: Passed on to the model, like ``args``.
 
     Returns:
@@ -150,7 +150,7 @@ def _fill(kernel: Tensor, left: Tiles, right: Tiles, size: int, chunks: Sequence
         for theirs in itertools.product(right.cut(size), chunks if is_full else [mine[1]])
         if not is_symmetric or theirs >= mine
     ]
-    for mine, group in itertools.groupby(_optional.progress(pairs, sweeps.progress, sweeps.name), lambda pair: pair[0]):
+    for mine, group in itertools.groupby(_progress.progress(pairs, sweeps.progress, sweeps.name), lambda pair: pair[0]):
         tile = left.run(mine[0])
         with sweeps.running():
             held = dict(tile.blocks(mine[1]))

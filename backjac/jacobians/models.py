@@ -28,7 +28,7 @@ def input_jacobian(
     allow_unused: bool = False,
     create_graph: bool = False,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     **kwargs: Any,
 ) -> Any:
     """The Jacobian of each sample's output by its input: ``J[n] = d model(x)[n] / d x[n]``.
@@ -47,7 +47,7 @@ def input_jacobian(
         allow_unused: Give zeros, and no error, if the output does not depend on x.
         create_graph: Make the result differentiable, by the parameters and by x.
         chunk_size: How many entries are swept at once. By default, as many as the cache holds.
-        progress: Show a progress bar.
+        progress: Whether to show how far the work has come. By default, long work does so on a terminal.
         **kwargs: Passed on to the model.
 
     Returns:
@@ -67,7 +67,7 @@ def param_jacobian(
     batch_dim: BatchDim = None,
     create_graph: bool = False,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     **kwargs: Any,
 ) -> dict[str, Tensor]:
     """The Jacobian of each sample's output by each parameter: ``J[name][n] = d model(x)[n] / d p``.
@@ -104,7 +104,7 @@ def jvp(
     allow_unused: bool = False,
     create_graph: bool = False,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """``J[n] v[n]``: how each sample's output changes when its input moves along ``v[n]``.
@@ -142,7 +142,7 @@ def vjp(
     allow_unused: bool = False,
     create_graph: bool = False,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     **kwargs: Any,
 ) -> Any:
     """``J[n]ᵀ u[n]``: the gradient of ``<u[n], model(x)[n]>`` by ``x[n]``.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backjac import _optional
+from backjac import _progress
 from backjac.engine import Linearization, SecondDerivative, columns_per_chunk
 from backjac.jacobians._checks import require_real, require_used
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate, write
@@ -25,7 +25,7 @@ def batch_jacobian(
     allow_unused: bool = False,
     create_graph: bool = False,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
 ) -> Tensor:
     """The Jacobian of each sample's output by its input: ``J[n] = d output[n] / d input[n]``.
 
@@ -49,7 +49,7 @@ def jacobian(
     allow_unused: bool = False,
     create_graph: bool = False,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
 ) -> Any:
     """The Jacobian of every entry of ``output`` by every entry of ``input``, with no notion of samples.
 
@@ -82,7 +82,7 @@ def hessian(
     allow_unused: bool = False,
     create_graph: bool = False,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
 ) -> Any:
     """The second derivatives of ``scalar``, a tensor with one entry. The options are those of `input_jacobian`.
 
@@ -116,7 +116,7 @@ def batch_hessian(
     allow_unused: bool = False,
     create_graph: bool = False,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
 ) -> Tensor:
     """The second derivatives of each sample's output by its input: ``H[n] = d² output[n] / d input[n]²``.
 
@@ -132,8 +132,8 @@ def batch_hessian(
         second = SecondDerivative([output], [None], [input], plain=create_graph)
         shape = [len(input), *chosen.shape, *entries.shape, *entries.shape]
         (result,) = allocate([shape], [input], f"A Hessian of shape {shape}", "Ask for fewer entries with outputs=.")
-        inner = replace(sweeps, progress=progress and len(chosen) == 1)
-        for entry in _optional.progress(range(len(chosen)), progress and not inner.progress, sweeps.name):
+        inner = replace(sweeps, progress=len(chosen) == 1 and progress)
+        for entry in _progress.progress(range(len(chosen)), len(chosen) > 1 and progress, sweeps.name):
             second.seed([chosen.basis(slice(entry, entry + 1))[0]])
             product = second.whole
             for columns in inner.chunks(len(entries), columns_per_chunk(product.graph)):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from backjac import _optional
+from backjac import _progress
 from backjac._ranks import Ranks
 from backjac._torch.fsdp import refuse_sharded
 from backjac._torch.runtime import own_tensors
@@ -29,7 +29,7 @@ class Options(TypedDict, total=False):
 
     reduction: Stated
     check_deterministic: bool
-    progress: bool
+    progress: bool | None
     group: dist.ProcessGroup | None
 
 
@@ -48,7 +48,7 @@ class Loss:
         *,
         reduction: Stated = None,
         check_deterministic: bool = True,
-        progress: bool = False,
+        progress: bool | None = None,
         group: dist.ProcessGroup | None = None,
         **unknown: Any,
     ) -> None:
@@ -127,8 +127,8 @@ class Loss:
         return Parts(modules, [*tensors, *(p for p in chosen if id(p) not in held), *others], self.model.lossfunc)
 
     def shown(self, items: Iterable[Any], description: str | None) -> Iterable[Any]:
-        """Behind a progress bar, if one was asked for and has a description."""
-        return _optional.progress(items, self.progress and bool(description) and not self.ranks.rank, description or "")
+        """With a line of progress on the first rank, if there is a description."""
+        return _progress.progress(items, bool(description) and not self.ranks.rank and self.progress, description or "")
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -51,6 +51,7 @@ class Operator(ABC):
 
     __array_ufunc__ = None  # NumPy leaves `number * operator` to this class
     _parameters: Sequence[Tensor] = ()  # of an operator that follows a model
+    _progress: bool | None = None
 
     def _describe(self, shapes: Mapping[str, Sequence[int]], tensors: Sequence[Tensor]) -> None:
         """Set the attributes, given a tensor on each parameter's device and in its dtype."""

@@ -43,8 +43,9 @@ class GGN(MatrixFree):
             arguments, and a dict its keyword arguments. A batch may also be that dict alone; y is then its "labels".
         params: Parameters or their names. By default, all that are trainable.
         **options: ``reduction`` is "sum", "mean" or a function ``(x, y) -> denominator``, for a loss that cannot be
-            found out. ``check_deterministic=False`` accepts dropout and augmentation. ``progress=True`` shows progress
-            bars. ``group`` is a process group to sum over.
+            found out. ``check_deterministic=False`` accepts dropout and augmentation. ``progress`` says whether to
+            show how far the work has come; by default long work does so on a terminal. ``group`` is a process
+            group to sum over.
     """
 
     def __init__(

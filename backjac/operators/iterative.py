@@ -14,7 +14,7 @@ from torch import Tensor
 from backjac import linalg
 from backjac._fingerprint import checksums
 from backjac._memory import require_room, working_bytes
-from backjac._optional import progress
+from backjac._progress import progress
 from backjac._ranks import Ranks
 from backjac.engine import without_autocast
 from backjac.errors import ConvergenceWarning, NonFiniteError, UnsupportedError
@@ -31,7 +31,7 @@ _MAX_ITER = 1000
 class Iterative(Operator):
     """All methods from `_apply`, by iterations or, where that takes fewer products, from the dense matrix."""
 
-    _ranks, _progress = Ranks(), False
+    _ranks = Ranks()
 
     def _multiply(self, stacks: Stacks) -> Stacks:
         self._require_same(stacks)
@@ -165,7 +165,7 @@ class Iterative(Operator):
 
     def _row_products(self, description: str, dampings: Sequence[float] = ()) -> linalg.Multiply:
         """The damped product of ``[K, P]`` or ``[P]``, for an iteration, whose progress bar counts the products."""
-        ticks = iter(progress(itertools.count(), self._progress and not self._ranks.rank, description))
+        ticks = iter(progress(itertools.count(), not self._ranks.rank and self._progress, description))
         shifts = self._damping_diagonal(dampings) if any(dampings) else None
 
         def multiply(rows: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Sum(Iterative):
         self._describe(operators[0].shapes, [torch.empty(0, dtype=dtype, device=d) for d in operators[0]._devices])
         for term in operators:
             if isinstance(term, Iterative):
-                self._parameters, self._progress = term._parameters, self._progress or term._progress
+                self._parameters, self._progress = term._parameters, term._progress
                 self._ranks = max(self._ranks, term._ranks, key=lambda ranks: ranks.size)
 
     def diagonal(self) -> Tensor:
