@@ -16,7 +16,7 @@ import backjac
 from backjac import operators, optim
 from backjac.engine import tensors_in
 from backjac.extensions import KFLR, BatchGrad
-from test.engine.helpers import assert_batch_grad, shares_of
+from test.checks import assert_batch_grad, shares_of
 
 OPTIMIZERS = {
     "KFAC": optim.KFAC,

@@ -7,7 +7,7 @@ from torch import nn
 import backjac
 from backjac import derivatives
 from backjac.extensions import DiagGGNExact
-from test.extensions.curvature import assert_same, diagonals, extracted, ggn_blocks, randn, relative_error
+from test.curvature.dense import assert_same, diagonals, extracted, ggn_blocks, randn, relative_error
 from test.zoo import Net
 
 CHAINED = {

@@ -6,7 +6,7 @@ from torch import nn
 
 import backjac
 from backjac.losses import DiagonalHessian, SoftmaxHessian
-from test.extensions.curvature import assert_same, hessian, randn
+from test.curvature.dense import assert_same, hessian, randn
 
 
 def softmax_case(device, shape, axis, scale=1):

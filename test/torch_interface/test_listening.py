@@ -15,7 +15,7 @@ import backjac
 from backjac.errors import BackjacError
 from backjac.extensions import BatchL2Grad
 from backjac.optim import KFAC
-from test.engine.helpers import assert_batch_grad, mlp, shares_of
+from test.checks import assert_batch_grad, mlp, shares_of
 
 
 def _entry(*args, **kwargs):

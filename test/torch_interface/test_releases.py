@@ -17,7 +17,7 @@ from backjac import _torch
 from backjac._torch import passes, probes, support
 from backjac.errors import UnsupportedError
 from backjac.extensions import DiagGGNExact
-from test.engine.helpers import mlp
+from test.checks import mlp
 from test.zoo import Net
 
 VERSIONS = rf"torch {re.escape(torch.__version__)} lacks or has changed.*{support.NEWEST_TESTED}"
