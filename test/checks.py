@@ -1,4 +1,4 @@
-"""Small models, and per-sample gradients by plain autograd."""
+"""What the tests of `extract` share: small models, one pass, and comparisons with the oracle."""
 
 import pytest
 import torch
@@ -7,6 +7,16 @@ from torch import nn
 
 import backjac
 from backjac.extensions import BatchGrad
+from test.reference import loop, trainable
+
+
+def randn(device, *shape):
+    return torch.randn(*shape, dtype=torch.float64).to(device)
+
+
+def plain_mlp(device, sizes=(3, 5, 4), activation=nn.Tanh):
+    layers = [layer for pair in zip(sizes, sizes[1:]) for layer in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*layers[:-1]).to(device, torch.float64)
 
 
 def mlp(device, *middle):
@@ -19,16 +29,27 @@ def shares_of(output, y):
     return F.cross_entropy(output, y, reduction="none") / len(y)
 
 
-def loop(shares, model, create_graph=False):
-    """{name: [N, *p]}, the gradient of each entry of ``shares``."""
-    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    options = {"retain_graph": True, "materialize_grads": True, "create_graph": create_graph}
-    rows = [torch.autograd.grad(share, list(named.values()), **options) for share in shares]
-    return {name: torch.stack(column) for name, column in zip(named, zip(*rows))}
+def stored(model, quantity="grad_batch"):
+    """``{name: value}`` for an extension, or for the name of an attribute."""
+    return {name: getattr(p, getattr(quantity, "attribute", quantity)) for name, p in trainable(model).items()}
 
 
-def stored(model, attribute="grad_batch"):
-    return {name: getattr(p, attribute) for name, p in model.named_parameters() if p.requires_grad}
+def extracted(model, scalar, extension):
+    """``{name: value}`` from one backward pass of ``scalar()``."""
+    backjac.extend(model)
+    loss = scalar()
+    with backjac.extract(extension):
+        loss.backward()
+    return stored(model, extension)
+
+
+def assert_same(actual, expected, tolerance=1e-10):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def relative_error(actual, expected):
+    """The largest among the parameters."""
+    return max(float((actual[name] - value).norm() / value.norm()) for name, value in expected.items())
 
 
 def assert_batch_grad(model, shares, loss=None, tolerance=1e-10):
@@ -36,7 +57,7 @@ def assert_batch_grad(model, shares, loss=None, tolerance=1e-10):
     expected = loop(shares, model)
     with backjac.extract(BatchGrad()):
         (shares.sum() if loss is None else loss).backward()
-    torch.testing.assert_close(stored(model), expected, rtol=tolerance, atol=tolerance)
+    assert_same(stored(model), expected, tolerance)
 
 
 def assert_refused(model, loss, error, match, extension=None):

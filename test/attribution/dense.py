@@ -1,18 +1,15 @@
-"""Scores from plain autograd: each sample runs alone, and the curvature is a dense matrix."""
+"""The parts of a score: gradients of samples that run alone, the curvature as a dense matrix, and small models."""
 
 import torch
 from torch import nn
 
-
-def flat_gradient(loss, parameters):
-    grads = torch.autograd.grad(loss, list(parameters), retain_graph=True, materialize_grads=True)
-    return torch.cat([grad.to_dense().flatten() for grad in grads])
+from test import reference
 
 
 def gradients(model, lossfunc, x, y, parameters=None):
     """``[N, P]``."""
-    parameters = list(parameters or (p for p in model.parameters() if p.requires_grad))
-    return torch.stack([flat_gradient(lossfunc(model(a[None]), b[None]), parameters) for a, b in zip(x, y)])
+    parts = reference.gradients((lossfunc(model(a[None]), b[None]) for a, b in zip(x, y)), parameters or model)
+    return torch.cat([part.reshape(len(x), -1) for part in parts], 1)
 
 
 def inverse(operator, damping):

@@ -9,7 +9,8 @@ from torch import nn
 
 import backjac
 from backjac import errors, operators
-from test.attribution.dense import LanguageModel, assert_close, classifier, flat_gradient, gradients, inverse, text
+from test import reference
+from test.attribution.dense import LanguageModel, assert_close, classifier, gradients, inverse, text
 
 
 def terms(logits, labels):
@@ -22,9 +23,7 @@ def mean_loss(logits, labels):
 
 def by_position(model, losses):
     """``[N, T, P]``."""
-    return torch.stack([flat_gradient(loss, model.parameters()) for loss in losses.flatten()]).unflatten(
-        0, losses.shape
-    )
+    return reference.jacobian(losses, model).unflatten(0, losses.shape)
 
 
 def test_every_parameter_counts_and_ragged_batches_are_padded(device):

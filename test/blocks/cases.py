@@ -8,6 +8,7 @@ from torch import nn
 
 from backjac.blocks import BiasBlock, DenseBlock, StackedBlock, ZeroBlock, add_blocks, ragged
 from backjac.derivatives.registry import rule_for
+from test import reference
 
 COLUMNS, SAMPLES = 4, 6
 
@@ -18,11 +19,8 @@ def assert_close(actual, expected):
 
 def per_sample(layer, x, mat, name="weight"):
     """``[V, N, *p]``, one backward pass at a time."""
-    parameter, values = getattr(layer, name), []
-    for sample, vectors in zip(x, mat.transpose(0, 1)):
-        output = layer(sample[None])[0]
-        values.append(torch.stack([torch.autograd.grad(output, parameter, u, retain_graph=True)[0] for u in vectors]))
-    return torch.stack(values, 1)
+    products = [(layer(sample[None])[0] * u).sum() for vectors in mat for sample, u in zip(x, vectors)]
+    return reference.gradients(products, getattr(layer, name))[0].unflatten(0, mat.shape[:2])
 
 
 class Maker:

@@ -9,6 +9,7 @@ import backjac
 from backjac.blocks import Moment, OuterBlock, add_blocks, cost
 from backjac.blocks.algebra import SymmetricSum
 from backjac.extensions import BatchL2Grad, ClippedGradSum
+from test import reference
 from test.blocks.cases import CASES, SAMPLES, Maker
 from test.blocks.test_reductions import assert_stands_for, expected_reductions, reductions
 
@@ -174,8 +175,7 @@ def test_a_whole_pass_in_bfloat16(device, tensor_cores, route, create_graph):
         nn.functional.cross_entropy(model(ids).float().mT, ids, reduction="none"),
         [*model.parameters()],
     )
-    each = [torch.autograd.grad(loss, parameters, retain_graph=True) for loss in losses.sum(1)]
-    expected = torch.stack([nn.utils.parameters_to_vector([g.contiguous() for g in grads]) for grads in each]).double()
+    expected = reference.jacobian(losses.sum(1), parameters).double()
     with backjac.extract(BatchL2Grad(), ClippedGradSum(0.5), dtype=torch.float32):
         losses.sum().backward(create_graph=create_graph)
     torch.testing.assert_close(

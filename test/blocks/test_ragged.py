@@ -9,6 +9,7 @@ import backjac
 from backjac.blocks import OuterBlock, StackedBlock, add_blocks, group_rows
 from backjac.blocks.ragged import RaggedBlock
 from backjac.extensions import BatchL2Grad, ClippedGradSum, Variance
+from test import reference
 from test.blocks.cases import assert_close
 from test.blocks.test_reductions import assert_stands_for
 
@@ -67,7 +68,7 @@ def test_one_large_graph_among_small_ones_costs_memory_by_its_nodes(device):
     graph = torch.arange(64).repeat_interleave(torch.tensor([500] + [2] * 63)).to(device)
     model, x = backjac.extend(Pooling().to(device, torch.float64)), torch.randn(len(graph), 8, device=device).double()
     losses = model(x, graph).square().sum(1)
-    expected = torch.stack([torch.autograd.grad(loss, model.body.weight, retain_graph=True)[0] for loss in losses])
+    (expected,) = reference.gradients(losses, model.body.weight)
     with Largest() as largest, backjac.extract(BatchL2Grad(), Variance(), ClippedGradSum(float("inf"))):
         losses.sum().backward()
     assert largest.entries < 8 * x.numel()  # padding every graph to the largest would take 51 times

@@ -13,8 +13,7 @@ from torch import nn
 import backjac
 from backjac.errors import BackjacError, CoupledSamplesError, UnsupportedError
 from backjac.extensions import BatchL2Grad, ClippedGradSum
-from test.checks import assert_batch_grad, assert_refused, mlp, stored
-from test.curvature.dense import randn
+from test.checks import assert_batch_grad, assert_refused, mlp, randn, stored
 from test.samples.test_following import BODIES, MIXINGS, S, net, one_by_one, with_body
 from test.zoo import Net
 

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import backjac
 from backjac.errors import BatchError, UnsupportedError
 from backjac.extensions import BatchGrad, BatchL2Grad, ClippedGradSum, Variance
-from test.checks import assert_refused, loop, mlp, stored
+from test.checks import assert_refused, mlp, stored
+from test.reference import loop
 
 close = torch.testing.assert_close
 

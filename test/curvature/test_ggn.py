@@ -22,19 +22,8 @@ from backjac.extensions import (
 from backjac.losses import DiagonalHessian
 from backjac.losses.registry import HESSIANS
 from test import reference
-from test.curvature.dense import (
-    assert_same,
-    diagonals,
-    extracted,
-    ggn_blocks,
-    hessian,
-    hessian_blocks,
-    jacobian,
-    mlp,
-    randn,
-    relative_error,
-    stored,
-)
+from test.checks import assert_same, extracted, plain_mlp, randn, relative_error, stored
+from test.reference import diagonals, ggn_blocks, hessian_blocks
 from test.zoo import CASES, Net
 
 N, T, C = 4, 3, 5
@@ -42,7 +31,7 @@ N, T, C = 4, 3, 5
 
 @pytest.fixture
 def model(device):
-    return backjac.extend(mlp(device, (2, 3, C)))
+    return backjac.extend(plain_mlp(device, (2, 3, C)))
 
 
 @pytest.fixture
@@ -56,10 +45,11 @@ def grams(roots):
 
 def by_sample(model, cut, loss):
     """[N, *p.shape]: the diagonal of each J_nᵀ H_n J_n, where ``cut`` has the samples on axis 0."""
-    free, parameters = cut.detach().requires_grad_(), reference.trainable(model)
-    H = hessian(loss(free), free)
-    pairs = zip(parameters.items(), jacobian(cut, list(parameters.values())))
-    return {name: (J * (H @ J)).view(len(cut), -1, *p.shape).sum(1) for (name, p), J in pairs}
+    H = reference.hessian_at(loss, cut)
+    return {
+        name: (J * torch.tensordot(H, J, 1)).unflatten(0, (len(cut), -1)).sum(1)
+        for name, J in reference.loop(cut.flatten(), model).items()
+    }
 
 
 def check(model, enters, loss, has_root=True):
@@ -170,7 +160,7 @@ def test_a_loss_inside_a_hugging_face_model(name, device):
     def loss(f):
         return F.cross_entropy(f, y) if name == "hf/bert" else F.cross_entropy(f[:, :-1].mT, y[:, 1:])
 
-    with reference._plain(model):
+    with reference.twice_differentiable(model):
         expected = by_sample(model, model(**batch).logits, loss)
     assert has_closed_form(backjac.extend(model)(**batch).loss)
     found = extracted(model, lambda: model(**batch).loss, BatchDiagGGNExact())
@@ -392,6 +382,6 @@ def test_autocast(name, model, x):
 
 @pytest.mark.parametrize("extension", [DiagGGNExact, BatchDiagGGNExact, SqrtGGNExact, DiagGGNMC, SqrtGGNMC])
 def test_meta_device(extension):
-    model, x = mlp("meta", (2, 3, C)), torch.empty(N, T, 2, dtype=torch.float64, device="meta")
+    model, x = plain_mlp("meta", (2, 3, C)), torch.empty(N, T, 2, dtype=torch.float64, device="meta")
     found = extracted(model, lambda: CONVEX["two_terms"](model(x), x.new_empty(N, T, C)), extension())
     assert all(value.is_meta for value in found.values())

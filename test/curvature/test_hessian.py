@@ -13,16 +13,8 @@ from backjac.engine.second_order import diagonal, entries
 from backjac.errors import CoupledSamplesError, MemoryLimitError, NonFiniteError, SlowPathWarning, UnsupportedError
 from backjac.extensions import BatchDiagHessian, DiagGGNExact, DiagHessian, DiagHessianMC
 from test import reference
-from test.curvature.dense import (
-    assert_same,
-    diagonals,
-    extracted,
-    hessian_blocks,
-    mlp,
-    randn,
-    relative_error,
-    stored,
-)
+from test.checks import assert_same, extracted, plain_mlp, randn, relative_error, stored
+from test.reference import diagonals, hessian_blocks
 from test.zoo import Net
 
 L = nn.Linear
@@ -125,7 +117,7 @@ PENALTIES = {
 
 @pytest.mark.parametrize("penalty", PENALTIES)
 def test_a_penalty_enters_the_sum_but_no_sample(data, penalty, device):
-    model, (x, y) = mlp(device), data
+    model, (x, y) = plain_mlp(device), data
     check_both(
         model,
         lambda: F.cross_entropy(model(x), y, reduction="none"),
@@ -144,7 +136,7 @@ def test_small_chunks(model, data, monkeypatch):
 
 
 def test_under_relus_it_is_the_ggn_diagonal(data, device):
-    model, (x, y) = mlp(device, activation=nn.ReLU), data
+    model, (x, y) = plain_mlp(device, activation=nn.ReLU), data
     found = [extracted(model, lambda: F.cross_entropy(model(x), y), each()) for each in (DiagHessian, DiagGGNExact)]
     assert_same(*found)
 
@@ -164,7 +156,7 @@ def test_fused_float32_kernels(inner, device):
         "weight_norm": lambda: nn.utils.parametrizations.weight_norm(L(4, 2)),
     }
     model, x = build[inner]().to(device, torch.float64), randn(device, 2, 3, 4)
-    with reference._plain(model), torch.backends.cudnn.flags(enabled=False):
+    with reference.twice_differentiable(model), torch.backends.cudnn.flags(enabled=False):
         expected = exact(model, model(x).square().sum())
     found = extracted(model.float(), lambda: model(x.float()).square().sum(), DiagHessian())
     assert relative_error(found, expected) < 1e-4
@@ -203,7 +195,7 @@ def test_nan_is_refused_where_it_would_spread(data):
 @pytest.mark.parametrize("extension", [DiagHessian, BatchDiagHessian])
 def test_coupled_samples_are_refused(extension, data, device):
     x, y = data
-    normalised, plain = nn.Sequential(L(3, 4), nn.BatchNorm1d(4)).to(x), mlp(device)
+    normalised, plain = nn.Sequential(L(3, 4), nn.BatchNorm1d(4)).to(x), plain_mlp(device)
     with pytest.raises(CoupledSamplesError, match="BatchNorm"):
         extracted(normalised, lambda: F.cross_entropy(normalised(x), y), extension())
     with pytest.raises(CoupledSamplesError, match="loss couples"):
@@ -212,7 +204,7 @@ def test_coupled_samples_are_refused(extension, data, device):
 
 
 def test_a_result_that_cannot_fit_is_refused(data, device):
-    model = mlp(device)
+    model = plain_mlp(device)
     backjac.set_memory_limit(1000)
     try:
         with pytest.raises(MemoryLimitError, match="Ask for DiagHessian"):
@@ -270,7 +262,7 @@ def test_hutchinson_converges_with_a_penalty_and_coupled_samples(data, device):
 
 
 def test_hutchinson_draws_from_its_generator_alone(data, device):
-    model, (x, y) = mlp(device), data
+    model, (x, y) = plain_mlp(device), data
     state = torch.get_rng_state()
     first, same, other = (
         extracted(model, lambda: F.cross_entropy(model(x), y), DiagHessianMC(2, torch.Generator().manual_seed(seed)))

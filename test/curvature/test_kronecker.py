@@ -11,17 +11,8 @@ import backjac
 from backjac.engine.second_order import kfra
 from backjac.errors import CoupledSamplesError, IndefiniteLossError, MemoryLimitError, UnsupportedError
 from backjac.extensions import KFAC, KFLR, KFRA
-from test.curvature.dense import (
-    assert_same,
-    extracted,
-    ggn_blocks,
-    hessian,
-    jacobian,
-    mlp,
-    randn,
-    relative_error,
-    stored,
-)
+from test.checks import assert_same, extracted, plain_mlp, randn, relative_error, stored
+from test.reference import ggn, ggn_blocks, hessian_at, jacobian
 from test.zoo import Net
 
 L, Seq = nn.Linear, nn.Sequential
@@ -102,8 +93,7 @@ def gradient_factor(curvature, entries, sharing):
 
 def summed_ggn(output, z, loss):
     """[D, D]: the sum over samples of the GGN by their rows of ``z``."""
-    cut, (J,) = output.detach().requires_grad_(), jacobian(output, [z])
-    return torch.einsum("ninj->ij", (J.T @ hessian(loss(cut), cut) @ J).view(len(z), -1, len(z), z[0].numel()))
+    return torch.einsum("ninj->ij", ggn(output, loss, z).view(len(z), -1, len(z), z[0].numel()))
 
 
 def averaged_ggn(above, z, loss):
@@ -113,7 +103,7 @@ def averaged_ggn(above, z, loss):
         values.append(layer(values[-1]))
     curvature = summed_ggn(values[-1], values[-1], loss)
     for output, x in zip(values[:0:-1], values[-2::-1]):
-        J = torch.einsum("ninj->nij", jacobian(output, [x])[0].view(len(x), -1, len(x), x[0].numel()))
+        J = torch.einsum("ninj->nij", jacobian(output, x).view(len(x), -1, len(x), x[0].numel()))
         curvature = (J.mT @ curvature @ J).mean(0)
     return curvature
 
@@ -171,9 +161,8 @@ def test_the_uses_of_a_weight_count_as_positions(sharing, device):
     model, x = Net(lambda m, x: m.a(m.a(x).tanh()), a=L(3, 3)).to(device, torch.float64), randn(device, 4, 3)
     first = model.a(x)
     second = model.a(first.tanh())
-    cut, J = second.detach().requires_grad_(), jacobian(second, [first, second])
-    J = torch.stack([each.view(12, 4, 3) for each in J], 2).flatten(1)
-    curvature = torch.einsum("ninj->ij", (J.T @ hessian(entropy(cut), cut) @ J).view(4, 6, 4, 6))
+    J = torch.stack([jacobian(second, each).view(12, 4, 3) for each in (first, second)], 2).flatten(1)
+    curvature = torch.einsum("ninj->ij", (J.T @ hessian_at(entropy, second) @ J).view(4, 6, 4, 6))
     weight, bias = defined_factors(model.a, torch.stack([x, first.tanh()], 1), x.new_empty(4, 2, 3), curvature, sharing)
     assert_same(extracted(model, lambda: entropy(model(x)), KFLR(sharing)), {"a.weight": weight, "a.bias": bias})
 
@@ -204,7 +193,7 @@ def test_a_tied_embedding_has_the_partial_traces_of_its_two_uses(device):
 
 @pytest.mark.parametrize("extension", [KFLR, KFRA])
 def test_large_factors_are_diagonal(extension, device):
-    model, x = mlp(device), randn(device, 6, 3)
+    model, x = plain_mlp(device), randn(device, 6, 3)
     dense, mixed = (extracted(model, lambda: entropy(model(x)), extension(max_size=size)) for size in (5, 4))
     assert_same(mixed, {name: [f.diagonal() if len(f) > 4 else f for f in own] for name, own in dense.items()})
 
@@ -325,14 +314,14 @@ def test_kfra_refuses_a_matrix_that_cannot_fit(device):
 
 @pytest.mark.parametrize("extension", [KFAC, KFLR, KFRA])
 def test_an_indefinite_loss_is_refused(extension, device):
-    model, x = mlp(device), randn(device, 6, 3)
+    model, x = plain_mlp(device), randn(device, 6, 3)
     with pytest.raises(IndefiniteLossError):
         extracted(model, lambda: model(x).sin().sum(), extension())
 
 
 @pytest.mark.parametrize("sharing", SHARINGS)
 def test_micro_batches(sharing, device):
-    model, x, extension = mlp(device), randn(device, 5, 2, 3), KFLR(sharing)
+    model, x, extension = plain_mlp(device), randn(device, 5, 2, 3), KFLR(sharing)
     whole = extracted(model, lambda: entropy(model(x).mT), extension)
     model.zero_grad()
     with backjac.extract(extension, accumulate=True):
@@ -348,7 +337,7 @@ def test_kfra_refuses_micro_batches():
 
 @pytest.mark.parametrize("extension", [KFLR, KFRA])
 def test_autocast(extension, device):
-    model, x = mlp(device), randn(device, 6, 3)
+    model, x = plain_mlp(device), randn(device, 6, 3)
     expected = blocks(extracted(model, lambda: entropy(model(x)), extension()))
     with torch.autocast(device.type, torch.bfloat16):
         found = extracted(model.float(), lambda: entropy(model(x.float())), extension())

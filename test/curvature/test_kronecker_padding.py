@@ -8,7 +8,7 @@ from torch import nn
 import backjac
 from backjac.extensions import KFAC, KFLR, KFRA
 from backjac.operators import Kronecker
-from test.curvature.dense import assert_same, extracted
+from test.checks import assert_same, extracted
 
 
 class Tagger(nn.Module):

@@ -10,15 +10,15 @@ import backjac
 from backjac import errors, operators
 from backjac import extensions as ext
 from backjac.engine import map_tensors, marks
-from test.checks import assert_batch_grad, assert_refused
-from test.curvature.dense import assert_same, diagonals, extracted, hessian_blocks, mlp, randn, relative_error
+from test.checks import assert_batch_grad, assert_refused, assert_same, extracted, plain_mlp, randn, relative_error
+from test.reference import diagonals, hessian_blocks
 from test.zoo import Net
 
 
 def policy(device, head):
     """An MLP with 4 outputs, then ``head(outputs, log_std)``."""
     log_std = nn.Parameter(torch.linspace(-0.5, 0.2, 4).double())
-    return Net(lambda m, x: head(m.net(x), m.log_std), net=mlp(device), log_std=log_std).to(device)
+    return Net(lambda m, x: head(m.net(x), m.log_std), net=plain_mlp(device), log_std=log_std).to(device)
 
 
 def exact(likelihood):
@@ -60,7 +60,7 @@ LIKELIHOODS = {
 
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_the_fisher_matrix_whatever_the_loss(name, device):
-    model, x, weights, likelihood = mlp(device), randn(device, 4, 3), randn(device, 4), LIKELIHOODS[name]
+    model, x, weights, likelihood = plain_mlp(device), randn(device, 4, 3), randn(device, 4), LIKELIHOODS[name]
     oracle = (lambda z: D.Categorical(logits=z[:, [0, 1, 3]])) if name == "masked actions" else likelihood
     expected = fisher(model, lambda: oracle(model(x)))
     loss = lambda: (weights * model(x).sin().sum(1)).sum()  # noqa: E731
@@ -88,14 +88,19 @@ def test_the_fisher_matrix_whatever_the_loss(name, device):
     ],
 )
 def test_it_is_scaled_by_the_sum_or_the_mean(reduce, factor, device):
-    model, x, y, likelihood = mlp(device), randn(device, 5, 3), torch.arange(5).to(device) % 4, LIKELIHOODS["bernoulli"]
+    model, x, y, likelihood = (
+        plain_mlp(device),
+        randn(device, 5, 3),
+        torch.arange(5).to(device) % 4,
+        LIKELIHOODS["bernoulli"],
+    )
     expected = scaled(fisher(model, lambda: likelihood(model(x))), factor)
     assert_same(extracted(model, lambda: reduce(model(x), y), exact(likelihood)), expected)
 
 
 def test_an_output_that_only_the_likelihood_reads(device):
     model = Net(lambda m, x: {"mean": m.a(h := m.body(x)), "scale": m.b(h).exp(), "cache": object()})
-    model.body, model.a, model.b = mlp(device), mlp(device, (4, 1)), mlp(device, (4, 1))
+    model.body, model.a, model.b = plain_mlp(device), plain_mlp(device, (4, 1)), plain_mlp(device, (4, 1))
     x, likelihood = randn(device, 5, 3), lambda out: D.Normal(out["mean"], out["scale"])
     expected = fisher(model, lambda: likelihood(model(x)))
     assert_refused(model, backjac.extend(model)(x)["mean"].sum(), errors.UnsupportedError, "Keep", exact(likelihood))
@@ -118,14 +123,14 @@ def test_an_actor_and_a_critic(device):
 
 
 def test_stated_outputs(device):
-    model, x, likelihood = mlp(device), randn(device, 6, 3), lambda margin: D.Bernoulli(logits=margin)
+    model, x, likelihood = plain_mlp(device), randn(device, 6, 3), lambda margin: D.Bernoulli(logits=margin)
     margin = lambda: torch.sub(*model(x)[:, 0].chunk(2))  # noqa: E731
     expected = fisher(model, lambda: likelihood(margin()))
     assert_same(extracted(model, lambda: backjac.per_sample(margin()).sum(), exact(likelihood)), expected)
 
 
 def test_a_generator_makes_it_repeatable_and_spares_the_global_state(device):
-    model, x = mlp(device), randn(device, 5, 3)
+    model, x = plain_mlp(device), randn(device, 5, 3)
     state, likelihood = torch.get_rng_state(), LIKELIHOODS["mean and scale"]
     first, second, other = (
         extracted(model, lambda: model(x).sum(), sampled(likelihood, 2, torch.Generator().manual_seed(seed)))
@@ -138,7 +143,7 @@ def test_a_generator_makes_it_repeatable_and_spares_the_global_state(device):
 def test_large_outputs_are_kept_only_for_a_likelihood(device, monkeypatch):
     monkeypatch.setattr(marks, "_KEPT_BYTES", 10_000)
     monkeypatch.setattr(marks, "_keepers", type(marks._keepers)())
-    model, x, likelihood = backjac.extend(mlp(device)), randn(device, 5, 3), LIKELIHOODS["bernoulli"]
+    model, x, likelihood = backjac.extend(plain_mlp(device)), randn(device, 5, 3), LIKELIHOODS["bernoulli"]
     (old, _, recent), loss = [model(x).sum() for _ in range(3)], model(x.repeat(100, 1)).sum()
     extension = exact(likelihood)
     assert_refused(model, old, errors.UnsupportedError, "before the forward pass", extension)
@@ -164,7 +169,7 @@ def test_a_likelihood_that_cannot_serve(kind, likelihood, error, match, device):
 
 
 def test_other_refusals(device):
-    model, x, student = backjac.extend(mlp(device)), randn(device, 5, 3), lambda z: D.StudentT(3.0, z)
+    model, x, student = backjac.extend(plain_mlp(device)), randn(device, 5, 3), lambda z: D.StudentT(3.0, z)
     assert_refused(model, model(x).sum(), errors.UnsupportedError, "KL.*sampled", exact(student))
     assert_refused(model, model(x).mul_(2).sum(), errors.ModifiedValueError, "in place", sampled(student))
     several = model(x).sum() + backjac.per_sample(model(x)).sum()

@@ -13,16 +13,8 @@ from torch import nn
 import backjac
 from backjac.errors import ModifiedValueError
 from backjac.extensions import GGNMP, HMP, BatchGrad
-from test.curvature.dense import (
-    assert_same,
-    extracted,
-    ggn_blocks,
-    hessian_blocks,
-    mlp,
-    randn,
-    relative_error,
-    stored,
-)
+from test.checks import assert_same, extracted, plain_mlp, randn, relative_error, stored
+from test.reference import ggn_blocks, hessian_blocks
 
 
 @pytest.fixture(params=[GGNMP, HMP])
@@ -71,7 +63,7 @@ def test_blocks_with_coupled_samples(extension, data, loss):
 
 
 def test_a_penalty_enters_the_hessian_only(extension, data, device):
-    model, (x, y) = mlp(device), data
+    model, (x, y) = plain_mlp(device), data
 
     def scalar():
         return F.cross_entropy(model(x), y) + sum(p.norm() for p in model.parameters())
@@ -87,14 +79,14 @@ def test_hardsigmoid_whose_backward_has_no_derivative(extension, data, device, i
         def forward(self, x):
             return (x / 6 + 0.5).clamp(0, 1)
 
-    model, (x, y) = mlp(device, activation=WrittenOut), data
+    model, (x, y) = plain_mlp(device, activation=WrittenOut), data
     expected = expected_blocks(extension, model, 5 * x, lambda f: F.cross_entropy(f, y))
     model[1] = nn.Hardsigmoid(inplace)
     assert_same(dense(model, step(model, (5 * x, y), extension)), expected, 1e-7)  # its slope is a float32 constant
 
 
 def test_gradients_are_left_alone(extension, data, device):
-    model, (x, y) = backjac.extend(mlp(device)), data
+    model, (x, y) = backjac.extend(plain_mlp(device)), data
     expected = torch.autograd.grad(F.cross_entropy(model(x), y), list(model.parameters()))
     blocks = expected_blocks(extension, model, x, lambda f: F.cross_entropy(f, y))
     with backjac.extract(extension, BatchGrad()):
@@ -104,7 +96,7 @@ def test_gradients_are_left_alone(extension, data, device):
 
 
 def test_shapes_are_checked(extension, data, device):
-    model = mlp(device)
+    model = plain_mlp(device)
     product = step(model, data, extension)["0.weight"]
     for wrong in (model[0].weight, model[0].weight.T[None], torch.ones(()), [1.0]):
         with pytest.raises(ValueError, match=r"stack of V vectors of shape \(5, 3\)"):
@@ -114,7 +106,7 @@ def test_shapes_are_checked(extension, data, device):
 
 @pytest.mark.parametrize("used_before", [False, True])
 def test_refused_after_an_optimizer_step(extension, data, device, used_before):
-    model = mlp(device)
+    model = plain_mlp(device)
     products = step(model, data, extension)
     if used_before:
         dense(model, products)
@@ -125,7 +117,7 @@ def test_refused_after_an_optimizer_step(extension, data, device, used_before):
 
 
 def test_refused_after_a_later_layer_has_changed(extension, data, device):
-    model = mlp(device)
+    model = plain_mlp(device)
     product = step(model, data, extension)["0.bias"]
     product(model[0].bias[None])
     with torch.no_grad():
@@ -135,7 +127,7 @@ def test_refused_after_a_later_layer_has_changed(extension, data, device):
 
 
 def test_an_earlier_function_keeps_its_own_batch(extension, data, device):
-    model, (x, y) = mlp(device), data
+    model, (x, y) = plain_mlp(device), data
     expected = expected_blocks(extension, model, x, lambda f: F.cross_entropy(f, y))
     earlier = step(model, data, extension)
     step(model, (2 * x, y), extension)
@@ -144,7 +136,7 @@ def test_an_earlier_function_keeps_its_own_batch(extension, data, device):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_copies_leave_the_functions_out(extension, data, device, clone):
-    model = mlp(device)
+    model = plain_mlp(device)
     blocks = dense(model, step(model, data, extension))
     other = clone(model)
     assert all(getattr(p, extension.attribute, None) is None for p in other.parameters())
@@ -153,7 +145,7 @@ def test_copies_leave_the_functions_out(extension, data, device, clone):
 
 
 def test_the_next_pass_frees_the_graph(extension, data, device, no_collector):
-    model, inputs = mlp(device), []
+    model, inputs = plain_mlp(device), []
     for _ in range(3):
         x = data[0].clone()
         inputs.append(weakref.ref(x))
@@ -163,7 +155,7 @@ def test_the_next_pass_frees_the_graph(extension, data, device, no_collector):
 
 
 def test_the_graph_dies_with_the_model(extension, data, device):
-    model = mlp(device)
+    model = plain_mlp(device)
     dense(model, step(model, data, extension))
     weight = weakref.ref(model[0].weight)
     del model
@@ -172,7 +164,7 @@ def test_the_graph_dies_with_the_model(extension, data, device):
 
 
 def test_micro_batches_add_up(extension, data, device):
-    model, (x, y) = backjac.extend(mlp(device)), data
+    model, (x, y) = backjac.extend(plain_mlp(device)), data
     expected = expected_blocks(extension, model, x, lambda f: F.cross_entropy(f, y, reduction="sum"))
     with backjac.extract(extension, accumulate=True):
         for part in (slice(2), slice(2, 3), slice(3, 5)):
@@ -181,7 +173,7 @@ def test_micro_batches_add_up(extension, data, device):
 
 
 def test_autocast(extension, data, device):
-    model, (x, y) = mlp(device), data
+    model, (x, y) = plain_mlp(device), data
     expected = expected_blocks(extension, model, x, lambda f: F.cross_entropy(f, y))
     with torch.autocast(device.type, torch.bfloat16):
         found = dense(model, step(model.float(), (x.float(), y), extension))
@@ -190,6 +182,6 @@ def test_autocast(extension, data, device):
 
 
 def test_meta_device(extension):
-    model, x = mlp("meta"), torch.empty(5, 3, dtype=torch.float64, device="meta")
+    model, x = plain_mlp("meta"), torch.empty(5, 3, dtype=torch.float64, device="meta")
     products = extracted(model, lambda: F.cross_entropy(model(x), x.new_empty(5, dtype=torch.long)), extension)
     assert all(block.is_meta for block in dense(model, products).values())

@@ -15,8 +15,8 @@ from backjac import extensions as ext
 from backjac import operators, optim
 from backjac.derivatives import ElementwiseDerivatives
 from backjac.errors import ModifiedValueError, UnsupportedError
-from test.checks import assert_refused
-from test.curvature.dense import assert_same, diagonals, extracted, ggn_blocks, hessian_blocks, mlp, randn
+from test.checks import assert_refused, assert_same, extracted, plain_mlp, randn
+from test.reference import diagonals, ggn_blocks, hessian_blocks
 from test.zoo import Net
 
 OUTSIDE = {}
@@ -263,7 +263,7 @@ def fused_cross_entropy(ctx, logits, y):
 
 @pytest.mark.parametrize("name", HESSIANS | GGNS)
 def test_a_fused_loss_is_refused_even_as_one_term(name, device):
-    model, x, y = mlp(device), randn(device, 6, 3), torch.randint(4, (6,)).to(device)
+    model, x, y = plain_mlp(device), randn(device, 6, 3), torch.randint(4, (6,)).to(device)
     nn.init.zeros_(model[2].weight), nn.init.zeros_(model[2].bias)  # the saved gradient has only two values
     fused = function(fused_cross_entropy, by_saved)
     with pytest.raises(UnsupportedError, match="fused loss"):
@@ -277,7 +277,7 @@ def test_a_fused_loss_is_refused_where_the_model_returns_it_beside_an_output(dev
 
     fused = function(rows, lambda ctx, g: by_saved(ctx, g[:, None]))
     x, y = randn(device, 6, 3), torch.randint(4, (6,)).to(device)
-    model = backjac.extend(Net(lambda m, x: (fused(z := m.net(x), y), z[:, 0]), net=mlp(device)))
+    model = backjac.extend(Net(lambda m, x: (fused(z := m.net(x), y), z[:, 0]), net=plain_mlp(device)))
     losses, value = model(x)
     assert_refused(model, losses.sum() + value.square().sum(), UnsupportedError, "fused loss", ext.DiagGGNExact())
 
@@ -292,7 +292,7 @@ def test_a_registered_layer_does_not_cover_a_hidden_slope(device):
         def slope(self, x):
             return x.cos()
 
-    model = backjac.extend(mlp(device, activation=Sine))
+    model = backjac.extend(plain_mlp(device, activation=Sine))
     assert_refused(model, model(randn(device, 6, 3)).square().sum(), UnsupportedError, "Custom", ext.DiagHessian())
 
 
@@ -443,7 +443,7 @@ UNREDUCED = {
 @pytest.mark.parametrize("name", UNREDUCED)
 def test_the_ggn_of_a_model_that_returns_its_samples_losses(name, device):
     x, y, losses = randn(device, 6, 3), randn(device, 6, 4).sigmoid(), UNREDUCED[name]
-    model = Net(lambda m, x: losses(m.net(x), y), net=mlp(device))
+    model = Net(lambda m, x: losses(m.net(x), y), net=plain_mlp(device))
     blocks = ggn_blocks(model, model.net(x), lambda z: losses(z, y).mean())
     assert_same(extracted(model, lambda: model(x).mean(), ext.DiagGGNExact()), diagonals(model, blocks))
     product = extracted(model, lambda: model(x).mean(), ext.GGNMP())["net.0.bias"]
@@ -463,16 +463,16 @@ LINEAR = {
 @pytest.mark.parametrize(("loss", "name"), [*(("l1", name) for name in GGNS), *((loss, "KFAC") for loss in LINEAR)])
 def test_a_ggn_that_is_zero_is_refused(loss, name, device):
     with pytest.raises(UnsupportedError, match="GGN would be zero.*likelihood="):
-        GGNS[name](mlp(device), LINEAR[loss], randn(device, 6, 3), randn(device, 6, 4))
+        GGNS[name](plain_mlp(device), LINEAR[loss], randn(device, 6, 3), randn(device, 6, 4))
 
 
 def test_a_penalty_in_every_samples_loss_is_no_squared_error(device):
-    model = backjac.extend(Net(lambda m, x: m.net(x).sum(1) + m.net[0].bias.square().sum(), net=mlp(device)))
+    model = backjac.extend(Net(lambda m, x: m.net(x).sum(1) + m.net[0].bias.square().sum(), net=plain_mlp(device)))
     assert_refused(model, model(randn(device, 5, 3)).sum(), UnsupportedError, "would be zero", ext.DiagGGNExact())
 
 
 def test_an_l1_loss_has_a_hessian_and_takes_a_likelihood(device):
-    model, x, y = mlp(device, (3, 5, 1)), randn(device, 6, 3), randn(device, 6, 1)
+    model, x, y = plain_mlp(device, (3, 5, 1)), randn(device, 6, 3), randn(device, 6, 1)
     loss = lambda: F.l1_loss(model(x), y)  # noqa: E731
     assert_same(extracted(model, loss, ext.DiagHessian()), diagonals(model, hessian_blocks(model, loss())))
     assert extracted(model, loss, ext.PCHMP(modify="abs"))["0.bias"](x.new_ones(1, 5)).all()
@@ -499,7 +499,7 @@ MOVES = {
 @pytest.mark.parametrize("kind", [ext.GGNMP, ext.HMP, ext.PCHMP])
 @pytest.mark.parametrize("move", MOVES)
 def test_a_product_is_refused_once_a_parameter_has_moved(kind, move, device):
-    model, x = mlp(device, (3, 4, 4, 2)), randn(device, 6, 3)
+    model, x = plain_mlp(device, (3, 4, 4, 2)), randn(device, 6, 3)
     model[4].requires_grad_(False)
     product = extracted(model, lambda: model(x).square().sum(), kind())["0.bias"]
     product(x.new_ones(1, 4))

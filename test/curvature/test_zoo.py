@@ -11,8 +11,8 @@ import backjac
 from backjac.errors import UnsupportedError
 from backjac.extensions import GGNMP, HMP, KFAC, KFLR, BatchDiagHessian, DiagHessian, DiagHessianMC
 from test import reference
-from test.curvature.dense import assert_same, extracted, ggn_blocks, hessian
-from test.curvature.kronecker_oracle import kronecker_factors
+from test.checks import assert_same, extracted
+from test.reference import ggn_blocks, hessian, kronecker_factors
 from test.zoo import CASES, FLOAT32_INSIDE
 
 REFUSED = "graph/checkpoint_reentrant"
@@ -29,13 +29,13 @@ def backward(case, *extensions):
 
 def hessian_products(case, vectors):
     """By parameter, [V, N, *p.shape]: its block of each sample's Hessian, times its ``vectors``."""
-    with reference._plain(case.model):
+    with reference.twice_differentiable(case.model):
         shares = reference.loss_shares(case.loss, case.model(case.x), case.y)
     parameters = reference.trainable(case.model)
-    gradients = [reference._grad(share, parameters, create_graph=True) for share in shares]
+    gradients = reference.loop(shares, case.model, create_graph=True)
 
     def products(name, v):
-        return torch.stack([reference._grad((v * g[name]).sum(), {name: parameters[name]})[name] for g in gradients])
+        return reference.gradients([(v * g).sum() for g in gradients[name]], parameters[name])[0]
 
     return {name: torch.stack([products(name, v) for v in vectors[name]]) for name in parameters}
 
@@ -52,7 +52,7 @@ def test_curvature(name, device):
         for key, p in found.items()
     }
     products = hessian_products(plain, vectors)
-    with reference._plain(plain.model):
+    with reference.twice_differentiable(plain.model):
         if isinstance(plain.loss, torch.nn.NLLLoss):
             ggn = ggn_blocks(plain.model, plain.model[:-1](plain.x), lambda f: plain.loss(plain.model[-1](f), plain.y))
         else:
@@ -84,7 +84,7 @@ def test_kronecker_factors(name, device):
     with sdpa_kernel(SDPBackend.MATH) if name == "hf/llama" else contextlib.nullcontext():
         found = backward(CASES[name]().to(device), sampled := WatchedKFAC(), KFLR())
     is_nll = isinstance(plain.loss, torch.nn.NLLLoss)
-    with reference._plain(plain.model), torch.backends.cudnn.flags(enabled=False):
+    with reference.twice_differentiable(plain.model), torch.backends.cudnn.flags(enabled=False):
         output = (plain.model[:-1] if is_nll else plain.model)(plain.x)
     cut, samples = output.detach().requires_grad_(), len(output)
     H = hessian(plain.loss(plain.model[-1](cut) if is_nll else cut, plain.y), cut)

@@ -7,7 +7,8 @@ from torch import nn
 import backjac
 from backjac import derivatives
 from backjac.extensions import DiagGGNExact
-from test.curvature.dense import assert_same, diagonals, extracted, ggn_blocks, randn, relative_error
+from test.checks import assert_same, extracted, randn, relative_error
+from test.reference import diagonals, ggn_blocks
 from test.zoo import Net
 
 CHAINED = {

@@ -8,8 +8,8 @@ from torch import nn
 import backjac
 from backjac import extensions as ext
 from backjac.errors import IndefiniteLossError, UnsupportedError
-from test.checks import assert_refused, mlp
-from test.curvature.dense import assert_same, ggn_blocks, hessian, hessian_blocks, jacobian
+from test.checks import assert_refused, assert_same, mlp
+from test.reference import ggn_blocks, hessian, hessian_blocks, jacobian
 from test.zoo import Net
 
 
@@ -22,10 +22,10 @@ def positive_curvature(model, x, y, modify):
     H, blocks = hessian(loss, values[-1]), {}
     for layer, before, after in reversed(list(zip(model, values, values[1:]))):
         for p in layer.parameters():
-            (J,) = jacobian(after, [p])
+            J = jacobian(after, p)
             blocks[p] = J.T @ H @ J
         (gradient,) = torch.autograd.grad(loss, after, retain_graph=True)
-        (J,) = jacobian(after, [before])
+        J = jacobian(after, before)
         H = J.T @ H @ J + modify(hessian((after * gradient).sum(), before))
     return blocks
 

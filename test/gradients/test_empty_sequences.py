@@ -6,6 +6,7 @@ from torch import nn
 
 import backjac
 from backjac import extensions
+from test import reference
 
 
 class Bag(nn.Module):
@@ -26,7 +27,7 @@ QUANTITIES = ["BatchGrad", "BatchL2Grad", "Variance", "BatchDotGrad", "DiagGGNEx
 def test_only_the_head_gets_anything(device, name):
     model, quantity = backjac.extend(Bag().to(device, torch.float64)), getattr(extensions, name)()
     losses = model(torch.zeros(4, 0, dtype=torch.long, device=device)).square().sum(1) * torch.arange(4, device=device)
-    expected = torch.stack([torch.autograd.grad(loss, model.head.bias, retain_graph=True)[0] for loss in losses])
+    (expected,) = reference.gradients(losses, model.head.bias)
     with backjac.extract(quantity, extensions.ClippedGradSum(1e9)):
         losses.sum().backward()
     torch.testing.assert_close(model.head.bias.clipped_grad_sum, expected.sum(0))

@@ -10,7 +10,8 @@ from torch import nn
 import backjac
 from backjac import extensions as ext
 from backjac.errors import SlowPathWarning, UnsupportedError
-from test.checks import assert_refused, loop, mlp, shares_of, stored
+from test.checks import assert_refused, mlp, shares_of, stored
+from test.reference import loop
 from test.zoo import AWKWARD
 
 close = torch.testing.assert_close

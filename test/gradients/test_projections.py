@@ -21,7 +21,7 @@ def extract(model, x, *extensions, create_graph=False, **options):
 
 
 def gradients(model, x, parameter, **options):
-    return torch.stack([torch.autograd.grad(model(row[None]).square().sum(), parameter, **options)[0] for row in x])
+    return reference.gradients([model(row[None]).square().sum() for row in x], parameter, **options)[0]
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "graph/checkpoint_reentrant"][::2])

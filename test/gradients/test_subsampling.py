@@ -9,8 +9,8 @@ from torch import nn
 import backjac
 from backjac import extensions as ext
 from backjac.errors import SubsamplingError
-from test.checks import assert_refused, loop, mlp, shares_of
-from test.curvature.dense import assert_same, diagonals, extracted, ggn_blocks, hessian_blocks
+from test.checks import assert_refused, assert_same, extracted, mlp, shares_of
+from test.reference import diagonals, ggn_blocks, hessian_blocks, loop
 
 MASK = [False, False, True, True, False]
 CHOSEN = [3, 0, -2]

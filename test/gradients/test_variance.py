@@ -9,7 +9,8 @@ from torch import nn
 import backjac
 from backjac.blocks import Block
 from backjac.extensions import BatchGrad, BatchL2Grad, ClippedGradSum, SumGradSquared, Variance
-from test.checks import loop, stored
+from test.checks import stored
+from test.reference import loop
 from test.zoo import Net
 
 TOKENS = torch.tensor([0, 2, 2, 4])

@@ -94,8 +94,7 @@ def test_ggn(name, device):
 @pytest.mark.parametrize("name", [name for name in ALL if name != REFUSED and not name.startswith("loss/nll")])
 def test_each_sample_has_its_own_ggn_block(name, device):
     case = ALL[name]()
-    jacobian = torch.cat([flat(J.flatten(0, 1)) for J in reference.jacobians(case).values()], 1)
-    hessian, samples = reference.loss_hessian(case), len(case.x)
+    (jacobian, hessian), samples = reference.ggn_parts(case), len(case.x)
     root = torch.cat(
         [
             p.sqrt_ggn_exact.reshape(-1, samples, p.numel())

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 import backjac
+from test.reference import loop
 
 IDS = torch.randint(11, (8, 5), generator=torch.Generator().manual_seed(0))
 
@@ -36,9 +37,7 @@ def shares(weights, ids, lora=False):
     with torch.random.fork_rng():
         model = llama(lora).double()
     model.load_state_dict(weights)
-    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    rows = [torch.autograd.grad(loss, list(named.values()), retain_graph=True) for loss in losses(model, ids)]
-    return {name: torch.stack(column) for name, column in zip(named, zip(*rows))}
+    return loop(losses(model, ids), model)
 
 
 def noise_scale(shares):

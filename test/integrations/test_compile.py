@@ -9,6 +9,7 @@ import backjac
 from backjac import extensions as E
 from backjac.errors import BackjacError
 from backjac.optim import KFAC, DiagonalNewton, HessianFree, LevenbergMarquardt
+from test import reference
 from test.optim.training import batch, flat, mlp, train
 
 every_way = pytest.mark.parametrize("way", ["wrapper", "in place", "block"])
@@ -147,7 +148,7 @@ def test_samples_are_followed_through_a_compiled_model(way, device):
     model.inner[0].requires_grad_(False)
     x = x[: len(x) // 2 * 2].unflatten(0, (-1, 2))
     model.register_forward_hook(lambda _, args, out: out.transpose(0, 1))
-    expected = torch.stack([torch.autograd.grad(model(row[None]).sin().sum(), model.inner[1].bias)[0] for row in x])
+    (expected,) = reference.gradients([model(row[None]).sin().sum() for row in x], model.inner[1].bias)
     run = compiled(backjac.extend(model), way, Counter())
     run(x).sum().backward()  # a plain pass, in which compiled code may meet the mode that watches
     with backjac.extract(E.BatchGrad()):

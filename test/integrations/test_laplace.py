@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from backjac.integrations.laplace import BackjacGGN
 from backjac.operators import Kronecker
+from test import reference
 from test.operators import dense
 from test.zoo import CASES, Case
 
@@ -50,7 +51,9 @@ def test_it_agrees_with_the_default_backend(structure, likelihood, weights, devi
     torch.testing.assert_close(ours.log_marginal_likelihood(), default.log_marginal_likelihood())
     torch.testing.assert_close(ours(case.x), default(case.x))
     if structure != "kron":
-        exact = dense.ggn(case)[-ours.n_params :, -ours.n_params :] / (2 if likelihood == "regression" else 1)
+        exact = reference.ggn_matrix(case)[-ours.n_params :, -ours.n_params :] / (
+            2 if likelihood == "regression" else 1
+        )
         dense.close(curvature(ours), exact.diagonal() if structure == "diag" else exact)
 
 
@@ -58,7 +61,7 @@ def test_a_subnetwork_and_gradients_of_predictions(device):
     case, indices = problem("regression", device), torch.tensor([0, 5, 30, 93], device=device)
     data = loader(case.x, case.y)
     part = fitted(case.model, "regression", data, "diag", "subnetwork", subnetwork_indices=indices, backend=BackjacGGN)
-    dense.close(part.H, dense.ggn(case).diagonal()[indices] / 2)
+    dense.close(part.H, reference.ggn_matrix(case).diagonal()[indices] / 2)
     slopes = []
     for options in {"backend": BackjacGGN}, {}:
         x = case.x.clone().requires_grad_()
@@ -96,7 +99,10 @@ def test_drawn_labels_differ_between_batches(device):
     case = dense.small(device, samples=1)
     data = loader(case.x.expand(150, -1), case.y.expand(150), size=1)
     options = {"backend": BackjacGGN, "backend_kwargs": {"stochastic": True}}
-    found, exact = fitted(case.model, "classification", data, "diag", **options).H / 150, dense.ggn(case).diagonal()
+    found, exact = (
+        fitted(case.model, "classification", data, "diag", **options).H / 150,
+        reference.ggn_matrix(case).diagonal(),
+    )
     assert (found - exact).norm() < 0.25 * exact.norm()
 
 
@@ -117,7 +123,7 @@ def test_a_transformer(structure, device):
     data = DataLoader(rows, batch_size=2)
     laplace = fitted(model, "classification", data, structure, backend=BackjacGGN)
     if structure == "diag":
-        dense.close(laplace.H, dense.ggn(case).diagonal())
+        dense.close(laplace.H, reference.ggn_matrix(case).diagonal())
     else:
         found, expected = laplace.H_facs.kfacs, dense.build(Kronecker, case, kind="ggn").factors
         for factors, (name, whole) in zip(found, expected.items(), strict=True):
@@ -127,7 +133,7 @@ def test_a_transformer(structure, device):
                     *(torch.kron(f[0].contiguous(), f[-1].contiguous()) for f in (factors, whole))
                 )
     batch = next(iter(data))
-    jacobian = dense.ggn_parts(case)[0].view(len(case.x), -1, laplace.n_params)[:2]
+    jacobian = reference.ggn_parts(case)[0].view(len(case.x), -1, laplace.n_params)[:2]
     variances = (
         jacobian @ laplace.functional_covariance(torch.eye(laplace.n_params).to(jacobian)[None]) * jacobian
     ).sum(2)
@@ -148,7 +154,9 @@ def test_a_matrix_without_factors_keeps_its_partial_traces(device):
     case = Case(Positions().double(), x, y, nn.CrossEntropyLoss(reduction="sum")).to(device)
     found = curvature(fitted(case.model, "classification", loader(x, y, 5), "kron", backend=BackjacGGN))
     for traced in "ijkj->ik", "ijik->jk":
-        dense.close(*(torch.einsum(traced, each[:6, :6].view(2, 3, 2, 3)) for each in (found, dense.ggn(case))))
+        dense.close(
+            *(torch.einsum(traced, each[:6, :6].view(2, 3, 2, 3)) for each in (found, reference.ggn_matrix(case)))
+        )
 
 
 def test_without_the_package_it_says_what_to_install(monkeypatch):

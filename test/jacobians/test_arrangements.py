@@ -7,7 +7,8 @@ from torch import nn
 
 import backjac
 from backjac.operators import GGN, Diagonal
-from test.jacobians.oracle import assert_close
+from test import reference
+from test.jacobians.checks import assert_close
 from test.jacobians.test_ordinary_data import flat_jacobian, kernel, randn, rows_of
 from test.operators import dense
 from test.zoo import Net
@@ -61,5 +62,5 @@ def test_sums_and_means_over_a_time_major_output(reduce, sizes):
     dense.close(
         dense.matrix(GGN(model, loss, data)), 2 * reduce(torch.ones_like(y)) / y.numel() * jacobian.T @ jacobian
     )
-    own = [dense.flat(torch.autograd.grad(loss(model(a), b), parameters)) for a, b in zip(x.split(1), y.split(1, 1))]
+    own = [reference.gradient(loss(model(a), b), parameters) for a, b in zip(x.split(1), y.split(1, 1))]
     dense.close(backjac.self_influence(model, loss, data), torch.stack(own).square().sum(1))

@@ -8,8 +8,8 @@ from torch.autograd.function import once_differentiable
 
 import backjac
 from backjac.errors import UnsupportedError
-from test.jacobians import oracle
-from test.jacobians.oracle import assert_close
+from test import reference
+from test.jacobians.checks import assert_close
 from test.zoo import Net
 
 
@@ -67,8 +67,7 @@ WIDE = {  # each [N, 32, 4] -> [N, 128], with so few positions that the kernel i
 def test_the_kernel_of_wide_layers(layer, build, randn):
     model, x = build(WIDE[layer](), nn.Tanh(), nn.Linear(128, 2)), randn(4, 32, 4, requires_grad=True)
     parameters = list(model.parameters())
-    rows = [torch.autograd.grad(entry, parameters, create_graph=True) for entry in model(x).flatten()]
-    jacobian = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
+    jacobian = reference.jacobian(model(x), parameters, create_graph=True)
     found, expected = (
         torch.autograd.grad(kernel.square().sum(), [x, *parameters], materialize_grads=True)
         for kernel in (backjac.ntk(model, x, create_graph=True), jacobian @ jacobian.T)
@@ -81,8 +80,8 @@ def test_a_result_differentiates_through_the_history_of_x(model, randn):
     x = z.sin()
     with torch.no_grad():
         found = backjac.input_jacobian(model, x, create_graph=True)
-    expected = oracle.batch_jacobian(model(x), x, create_graph=True)
-    assert_close(backjac.jacobian(found, z), oracle.jacobian(expected, z))
+    expected = reference.batch_jacobian(model(x), x, create_graph=True)
+    assert_close(backjac.jacobian(found, z), reference.shaped_jacobian(expected, z))
 
 
 class Cube(torch.autograd.Function):
@@ -108,7 +107,7 @@ def test_auto_mode_goes_round_a_backward_without_a_derivative(model, x):
     def opaque(x):
         return OpaqueCube.apply(model(x))
 
-    assert_close(backjac.input_jacobian(opaque, x), oracle.input_jacobian(opaque, x))
+    assert_close(backjac.input_jacobian(opaque, x), reference.input_jacobian(opaque, x))
     with pytest.raises(UnsupportedError, match='mode="reverse"'):
         backjac.input_jacobian(opaque, x, mode="forward")
 

@@ -12,8 +12,8 @@ from torch import nn
 import backjac
 from backjac.blocks import Block
 from backjac.errors import BatchError, CoupledSamplesError
-from test.jacobians import oracle
-from test.jacobians.oracle import assert_close
+from test import reference
+from test.jacobians.checks import assert_close
 from test.zoo import Net
 
 VARIANTS = {
@@ -24,8 +24,8 @@ VARIANTS = {
 
 
 def expected_kernel(model, *batches):
-    jacobians = ({name: J.flatten(1, 2) for name, J in oracle.param_jacobian(model, x).items()} for x in batches)
-    return oracle.kernel(*jacobians)
+    jacobians = ({name: J.flatten(1, 2) for name, J in reference.param_jacobian(model, x).items()} for x in batches)
+    return reference.kernel(*jacobians)
 
 
 class Masked(nn.Module):
@@ -59,13 +59,13 @@ def test_linear_weights_stay_factored(build, randn):
     x = randn(4, 64)
     with mock.patch.object(Block, "dense", side_effect=AssertionError):
         found = backjac.ntk(model, x, outputs=slice(2))
-    assert_close(found, oracle.kernel(oracle.param_jacobian(Net(lambda m, x: m.core(x)[:, :2], core=model), x)))
+    assert_close(found, reference.kernel(reference.param_jacobian(Net(lambda m, x: m.core(x)[:, :2], core=model), x)))
 
 
 def test_chosen_outputs_and_parameters_and_a_single_sample(model, x):
-    jacobian = oracle.param_jacobian(model, x)["0.weight"].flatten(1, 2)[:, [3, 1]]
+    jacobian = reference.param_jacobian(model, x)["0.weight"].flatten(1, 2)[:, [3, 1]]
     found = backjac.ntk(model, x[:1], x, outputs=[3, 1], params=["0.weight"])
-    assert_close(found, oracle.kernel({"": jacobian})[:1])
+    assert_close(found, reference.kernel({"": jacobian})[:1])
 
 
 def test_further_arguments_are_cut_with_the_samples(model, x, randn):
@@ -117,7 +117,9 @@ def test_sequences_that_are_sorted_by_length(build, randn):
     def last(x, lengths):
         return gru(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))[1][0]
 
-    expected = oracle.kernel({name: oracle.jacobian(last(x, lengths), p) for name, p in gru.named_parameters()})
+    expected = reference.kernel(
+        {name: reference.shaped_jacobian(last(x, lengths), p) for name, p in gru.named_parameters()}
+    )
     assert_close(backjac.ntk(last, x, None, lengths, params=gru.named_parameters(), tile_size=2), expected)
 
 

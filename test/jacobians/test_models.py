@@ -10,8 +10,8 @@ from torch import nn
 import backjac
 from backjac import derivatives
 from backjac.errors import BatchError, CoupledSamplesError, MemoryLimitError, UnsupportedError, UnusedInputError
-from test.jacobians import oracle
-from test.jacobians.oracle import assert_close
+from test import reference
+from test.jacobians.checks import assert_close
 from test.zoo import Net
 
 
@@ -54,11 +54,11 @@ def test_parameters_take_the_blocks_of_the_derivative_classes(function, build, r
 @pytest.mark.parametrize("outputs", [2, -1, [3, 0, 3], (1,), slice(1, None, 2), torch.tensor([2, -3]), range(2), []])
 def test_chosen_outputs(outputs, model, x, randn):
     index = list(outputs) if isinstance(outputs, (tuple, range)) else outputs
-    expected = oracle.input_jacobian(model, x).flatten(1, 2)[:, index]
+    expected = reference.input_jacobian(model, x).flatten(1, 2)[:, index]
     for mode in ("forward", "reverse"):
         assert_close(backjac.input_jacobian(model, x, outputs=outputs, mode=mode, chunk_size=2), expected)
     found = backjac.param_jacobian(model, x, outputs=outputs, chunk_size=2)
-    assert_close(found, {name: J.flatten(1, 2)[:, index] for name, J in oracle.param_jacobian(model, x).items()})
+    assert_close(found, {name: J.flatten(1, 2)[:, index] for name, J in reference.param_jacobian(model, x).items()})
     v, u = randn(3, *x.shape), randn(3, *expected.shape[:-1])
     options = {"outputs": outputs, "chunk_size": 2}
     assert_close(backjac.jvp(model, x, v, **options), torch.einsum("n...i,vni->vn...", expected, v))
@@ -107,7 +107,7 @@ def test_results_own_their_memory(x, randn):
 
 
 def test_chosen_parameters_may_be_frozen(model, x):
-    expected = oracle.param_jacobian(model, x)
+    expected = reference.param_jacobian(model, x)
     model[0].requires_grad_(False)
     assert list(backjac.param_jacobian(model, x)) == ["2.weight", "2.bias"]
     found = backjac.param_jacobian(model, x, params=["2.bias", model[0].weight])
@@ -116,7 +116,7 @@ def test_chosen_parameters_may_be_frozen(model, x):
     assert_close(backjac.param_jacobian(lambda x: model(x), x, params=model[0].bias), {"0": expected["0.bias"]})
     assert_close(backjac.param_jacobian(lambda x: model(x), x, params=dict(model.named_parameters())), expected)
     assert [p.requires_grad for p in model.parameters()] == [False, False, True, True]
-    assert_close(backjac.input_jacobian(model.requires_grad_(False), x), oracle.input_jacobian(model, x))
+    assert_close(backjac.input_jacobian(model.requires_grad_(False), x), reference.input_jacobian(model, x))
 
 
 def test_bad_parameters(model, x):
@@ -189,7 +189,7 @@ def test_spectral_norm_in_training_does_not_advance(build, x):
     before = copy.deepcopy(model)
     kernel = backjac.ntk(model, x, tile_size=2)
     assert_close(model.state_dict(), before.state_dict())
-    assert_close(kernel, oracle.kernel(oracle.param_jacobian(before, x)))
+    assert_close(kernel, reference.kernel(reference.param_jacobian(before, x)))
 
 
 def test_a_cache_that_grew_is_kept(x):
@@ -234,12 +234,12 @@ def test_inputs_without_a_derivative(function, model, x):
 
 def test_one_number_per_sample(build, randn):
     model, x = build(nn.Unflatten(0, (-1, 1)), nn.Linear(1, 1), nn.Tanh(), nn.Flatten(0)), randn(4)
-    expected = oracle.input_jacobian(model, x)
+    expected = reference.input_jacobian(model, x)
     for mode in ("forward", "reverse"):
         assert_close(backjac.input_jacobian(model, x, mode=mode), expected)
     assert_close(backjac.jvp(model, x, x), expected * x)
     assert_close(backjac.vjp(model, x, x[None]), expected * x[None])
-    assert_close(backjac.param_jacobian(model, x), oracle.param_jacobian(model, x))
+    assert_close(backjac.param_jacobian(model, x), reference.param_jacobian(model, x))
     assert backjac.ntk(model, x).shape == (4, 4, 1, 1)
 
 
@@ -260,7 +260,7 @@ def test_samples_on_another_axis(function, build, randn):
 @pytest.mark.parametrize("steps", [2, 4, 5])
 def test_a_time_major_input_needs_no_batch_dim_if_the_output_has_a_row_for_each_sample(steps, build, randn):
     model, x = Net(lambda m, x: m.core(x)[0][-1], core=build(nn.GRU(2, 3))[0]), randn(steps, 4, 2)
-    assert_close(backjac.param_jacobian(model, x), oracle.param_jacobian(model, x))
+    assert_close(backjac.param_jacobian(model, x), reference.param_jacobian(model, x))
 
 
 @pytest.mark.parametrize("function", ALL)

@@ -10,7 +10,8 @@ from torch import nn
 
 import backjac
 from backjac.errors import BatchError, CoupledSamplesError, UnsupportedError
-from test.jacobians.oracle import assert_close
+from test import reference
+from test.jacobians.checks import assert_close
 from test.zoo import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning", "ignore:Sparse")
@@ -22,12 +23,11 @@ def randn(*shape):
 
 def rows_of(output, tensors):
     """``[N, C, *t.shape]`` for each tensor."""
-    grads = [torch.autograd.grad(v, tensors, retain_graph=True, materialize_grads=True) for v in output.flatten()]
-    return [torch.stack([g.to_dense() for g in each]).unflatten(0, (len(output), -1)) for each in zip(*grads)]
+    return [rows.unflatten(0, (len(output), -1)) for rows in reference.gradients(output.flatten(), tensors)]
 
 
 def flat_jacobian(model, output):
-    return torch.cat([rows.flatten(2) for rows in rows_of(output, list(model.parameters()))], 2)
+    return reference.jacobian(output, model.parameters()).unflatten(0, (len(output), -1))
 
 
 def kernel(first, second):

@@ -6,8 +6,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import backjac
 from backjac.errors import BatchError, CoupledSamplesError, ModifiedValueError, UnsupportedError, UnusedInputError
-from test.jacobians import oracle
-from test.jacobians.oracle import assert_close
+from test import reference
+from test.jacobians.checks import assert_close
 
 ALL = [backjac.jacobian, backjac.batch_jacobian, backjac.hessian, backjac.batch_hessian]
 
@@ -33,7 +33,7 @@ def test_an_intermediate_activation_and_a_graph_that_stays_usable(mode, model, x
     hidden = model[0](x)
     output = model[1:](hidden)
     found = backjac.batch_jacobian(output, hidden, mode=mode)
-    assert_close(found, oracle.batch_jacobian(output, hidden))
+    assert_close(found, reference.batch_jacobian(output, hidden))
     assert not found.requires_grad
     assert all(p.grad is None for p in model.parameters())
     output.sum().backward()
@@ -45,8 +45,10 @@ def test_several_inputs_and_coupled_samples(mode, model, x):
     output = model[1:](hidden - hidden.mean(0))
     inputs = [x, hidden, model[0].weight, x]
     for found, input in zip(backjac.jacobian(output, iter(inputs), mode=mode, chunk_size=5), inputs, strict=True):
-        assert_close(found, oracle.jacobian(output, input))
-    assert_close(backjac.jacobian(output, x, outputs=[7, 0], mode=mode), oracle.jacobian(output.flatten()[[7, 0]], x))
+        assert_close(found, reference.shaped_jacobian(output, input))
+    assert_close(
+        backjac.jacobian(output, x, outputs=[7, 0], mode=mode), reference.shaped_jacobian(output.flatten()[[7, 0]], x)
+    )
     for function in (backjac.batch_jacobian, backjac.batch_hessian):
         with pytest.raises(CoupledSamplesError):
             function(output, x)
@@ -57,8 +59,8 @@ def test_batch_norm_in_training_has_a_jacobian_and_a_hessian(build, randn):
     nn.init.normal_(layer.weight)
     output = layer(x).tanh()
     inputs = [x, layer.weight, layer.bias]
-    assert_close(backjac.jacobian(output, inputs), tuple(oracle.jacobian(output, each) for each in inputs))
-    expected = oracle.jacobian(oracle.jacobian(output.sum(), x, create_graph=True), x)
+    assert_close(backjac.jacobian(output, inputs), tuple(reference.shaped_jacobian(output, each) for each in inputs))
+    expected = reference.shaped_jacobian(reference.shaped_jacobian(output.sum(), x, create_graph=True), x)
     assert_close(backjac.hessian(output.sum(), x), expected)
 
 
@@ -67,13 +69,13 @@ def test_code_that_is_no_network(mode, randn):
     x = randn(3, 3, requires_grad=True)
     parts = torch.linalg.eigvalsh(x @ x.T), torch.fft.fft(x).abs(), x.inverse(), x.sort().values, x.cumprod(1)
     output = torch.cat([part.flatten() for part in parts])
-    assert_close(backjac.jacobian(output, x, mode=mode), oracle.jacobian(output, x))
+    assert_close(backjac.jacobian(output, x, mode=mode), reference.shaped_jacobian(output, x))
 
 
 def test_auto_mode_goes_round_an_operation_without_a_second_derivative(randn):
     x = randn(1, 2, requires_grad=True)
     output = F.multi_margin_loss(x * randn(5, 2), torch.arange(5, device=x.device) % 2, p=2, reduction="none")
-    assert_close(backjac.jacobian(output, x), oracle.jacobian(output, x))
+    assert_close(backjac.jacobian(output, x), reference.shaped_jacobian(output, x))
     with pytest.raises(UnsupportedError):
         backjac.hessian(output.sum(), x)
 
@@ -84,14 +86,16 @@ def test_hessian(model, x):
     found = backjac.hessian(scalar, inputs)
     for row, first in zip(found, inputs, strict=True):
         for block, second in zip(row, inputs, strict=True):
-            assert_close(block, oracle.jacobian(oracle.jacobian(scalar, first, create_graph=True), second))
+            assert_close(
+                block, reference.shaped_jacobian(reference.shaped_jacobian(scalar, first, create_graph=True), second)
+            )
     with torch.no_grad():
         assert_close(backjac.hessian(scalar, x, chunk_size=4), found[0][0])
 
 
 def test_batch_hessian(model, x):
     output = model(x.requires_grad_())
-    expected = oracle.batch_jacobian(oracle.batch_jacobian(output, x, create_graph=True), x)
+    expected = reference.batch_jacobian(reference.batch_jacobian(output, x, create_graph=True), x)
     assert_close(backjac.batch_hessian(output, x, chunk_size=2), expected)
     assert_close(backjac.batch_hessian(output[:, 1, 0], x), expected[:, 1, 0])
     assert_close(backjac.batch_hessian(output, x, outputs=[3, 0]), expected.flatten(1, 2)[:, [3, 0]])
@@ -107,7 +111,7 @@ def test_hessians_through_fused_attention(randn):
     x = randn(2, 1, 3, 2, requires_grad=True)
     with sdpa_kernel(SDPBackend.MATH):
         plain = F.scaled_dot_product_attention(x, x, x, is_causal=True).sum((1, 2, 3))
-    expected = oracle.batch_jacobian(oracle.batch_jacobian(plain, x, create_graph=True), x)
+    expected = reference.batch_jacobian(reference.batch_jacobian(plain, x, create_graph=True), x)
     fused = F.scaled_dot_product_attention(x, x, x, is_causal=True).sum((1, 2, 3))
     assert_close(backjac.batch_hessian(fused, x), expected)
     assert_close(backjac.hessian(fused.sum(), x)[1, :, :, :, 1], expected[1])
@@ -117,7 +121,7 @@ def test_the_hessian_through_weight_norm(build, x):
     layer = nn.utils.parametrizations.weight_norm(build(nn.Linear(3, 2))[0])
     g, v = layer.parametrizations.weight.original0, layer.parametrizations.weight.original1
     plain = F.linear(x, g * v / v.norm(dim=1, keepdim=True), layer.bias).tanh().sum()
-    expected = oracle.jacobian(oracle.jacobian(plain, v, create_graph=True), v)
+    expected = reference.shaped_jacobian(reference.shaped_jacobian(plain, v, create_graph=True), v)
     assert_close(backjac.hessian(layer(x).tanh().sum(), v), expected)
 
 

@@ -7,8 +7,7 @@ import backjac
 from backjac.errors import UnsupportedError
 from benchmarks.workloads import resnet
 from test import reference
-from test.jacobians import oracle
-from test.jacobians.oracle import assert_close
+from test.jacobians.checks import assert_close
 from test.zoo import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning", "ignore:Using padding='same'")
@@ -20,7 +19,7 @@ def check_by_parameters(model, x, expected, name=""):
     assert list(found) == list(expected)
     for key, jacobian in expected.items():
         assert_close(found[key].view(jacobian.shape), jacobian, name)
-    kernel = oracle.kernel(expected)
+    kernel = reference.kernel(expected)
     assert_close(backjac.ntk(model, x, tile_size=2), kernel, name)
     assert_close(backjac.ntk(model, x[:2], x, kind="diagonal"), kernel[:2].diagonal(0, 2, 3), name)
 
@@ -31,7 +30,7 @@ def test_case(name, device):
     model, x, before = case.model, case.x, case.x.clone()
     check_by_parameters(model, x, reference.jacobians(case), name)
     if x.is_floating_point():
-        expected = oracle.input_jacobian(model, x)
+        expected = reference.input_jacobian(model, x)
         for mode in ("reverse", "forward"):
             assert_close(backjac.input_jacobian(model, x, mode=mode), expected, name)
         matrices, shape = expected.reshape(len(x), -1, x[0].numel()), expected.shape[: 1 - x.dim()]
@@ -52,5 +51,5 @@ def test_reentrant_checkpointing_is_refused(function, device):
 def test_resnet(device):
     model, x, _, _ = resnet(2)
     model, x = model.double().to(device), x[..., :8, :8].double().to(device)
-    assert_close(backjac.input_jacobian(model, x), oracle.input_jacobian(model, x))
-    check_by_parameters(model, x, oracle.param_jacobian(model, x))
+    assert_close(backjac.input_jacobian(model, x), reference.input_jacobian(model, x))
+    check_by_parameters(model, x, reference.param_jacobian(model, x))

@@ -6,7 +6,8 @@ from torch import nn
 
 import backjac
 from backjac.losses import DiagonalHessian, SoftmaxHessian
-from test.curvature.dense import assert_same, hessian, randn
+from test.checks import assert_same, randn
+from test.reference import hessian
 
 
 def softmax_case(device, shape, axis, scale=1):

@@ -5,6 +5,7 @@ import torch
 import backjac
 from backjac.engine.graph.trace import walk
 from backjac.operators import GGN, Hessian
+from test import reference
 
 
 def half_squares(out, _=None):
@@ -12,15 +13,12 @@ def half_squares(out, _=None):
 
 
 def trainable(model):
-    return [p for p in model.parameters() if p.requires_grad]
+    return list(reference.trainable(model).values())
 
 
 def jacobian(out, parameters):
-    """``[N, C, P]`` by plain autograd."""
-    rows = [
-        torch.autograd.grad(entry, parameters, retain_graph=True, materialize_grads=True) for entry in out.flatten()
-    ]
-    return torch.stack([torch.cat([g.flatten() for g in row]) for row in rows]).view(len(out), out[0].numel(), -1)
+    """``[N, C, P]``."""
+    return reference.jacobian(out, parameters).unflatten(0, (len(out), -1))
 
 
 def assert_near(found, expected, tolerance):
@@ -41,8 +39,5 @@ def assert_sweeps(model, x, out, parameters, tolerance, per_sample=True):
     v, J = torch.randn(J.shape[2]).to(J), J.flatten(0, 1)
     own = v.to(trainable(model)[0])
     assert_near(GGN(model, half_squares, (x, None), reduction="sum") @ own, J.T @ (J @ v), tolerance)
-    gradient = torch.cat([g.flatten() for g in torch.autograd.grad(half_squares(out), parameters, create_graph=True)])
-    expected = torch.cat(
-        [g.flatten() for g in torch.autograd.grad(gradient @ v, parameters, retain_graph=True, materialize_grads=True)]
-    )
+    expected = reference.gradient(reference.gradient(half_squares(out), parameters, create_graph=True) @ v, parameters)
     assert_near(Hessian(model, half_squares, (x, None), reduction="sum") @ own, expected, tolerance)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import backjac
 from backjac.errors import ModifiedValueError
 from backjac.operators import GGN, Diagonal, Hessian
+from test import reference
 from test.operators import dense
 from test.zoo import Net
 
@@ -24,15 +25,15 @@ def case(device):
 
 
 def jacobian(case):
-    return dense.ggn_parts(case)[0].view(7, 4, -1)
+    return reference.ggn_parts(case)[0].view(7, 4, -1)
 
 
 def gradients(case):
-    return dense.fisher_root(case) * 7**0.5
+    return reference.fisher_root(case) * 7**0.5
 
 
 def variance(case):
-    return jacobian(case).square() @ (dense.ggn(case).diag() + 1).reciprocal()
+    return jacobian(case).square() @ (reference.ggn_matrix(case).diag() + 1).reciprocal()
 
 
 def predictive_variance(model, x, case):
@@ -42,7 +43,7 @@ def predictive_variance(model, x, case):
 
 #: Each gives a result for ``(model, x, case)``, and has its oracle beside it.
 USES = {
-    "operator": (lambda m, x, c: dense.matrix(GGN(m, c.loss, (x, c.y), c.model.parameters())), dense.ggn),
+    "operator": (lambda m, x, c: dense.matrix(GGN(m, c.loss, (x, c.y), c.model.parameters())), reference.ggn_matrix),
     "influence": (
         lambda m, x, c: backjac.self_influence(m, c.loss, (x, c.y), params=c.model.parameters()),
         lambda c: gradients(c).square().sum(1),
@@ -133,7 +134,7 @@ def test_modules_of_the_loss_are_spared_and_those_of_other_threads_left_alone(ca
         thread.start(), thread.join()
         return nn.CrossEntropyLoss()(own(f), y)
 
-    dense.close(dense.matrix(GGN(case.model, lossfunc, dense.batches(case))), dense.ggn(case))
+    dense.close(dense.matrix(GGN(case.model, lossfunc, dense.batches(case))), reference.ggn_matrix(case))
     assert not own.calls and foreign.calls
 
 
@@ -143,7 +144,7 @@ def test_an_operator_follows_a_module_that_a_function_reaches_through_an_object(
     operator = Hessian(lambda x: holder.model(x), case.loss, (case.x, case.y), case.model.parameters())
     dense.matrix(operator)
     case.model.eval()
-    dense.close(dense.matrix(operator), dense.hessian(case))
+    dense.close(dense.matrix(operator), reference.hessian_matrix(case))
     case.model[0].weight = copy.deepcopy(case.model[0].weight)
     with pytest.raises(ModifiedValueError, match="replaced"):
         dense.matrix(operator)
@@ -155,7 +156,7 @@ def test_an_operator_follows_the_settings_of_a_module(size, case):
     operator = dense.build(Hessian, case, dense.batches(case, size))
     dense.matrix(operator)
     case.model[1].beta = 3.0
-    dense.close(dense.matrix(operator), dense.hessian(case))
+    dense.close(dense.matrix(operator), reference.hessian_matrix(case))
 
 
 def test_a_model_that_counts_its_calls_is_not_run_for_each_product(case):
@@ -165,7 +166,7 @@ def test_a_model_that_counts_its_calls_is_not_run_for_each_product(case):
     dense.matrix(operator)
     calls, matrix = case.model.calls, dense.matrix(operator)
     assert case.model.calls == calls
-    dense.close(matrix, dense.ggn(case))
+    dense.close(matrix, reference.ggn_matrix(case))
 
 
 def test_the_second_of_two_dicts_is_never_dropped(case):
@@ -176,4 +177,4 @@ def test_the_second_of_two_dicts_is_never_dropped(case):
         with pytest.raises(ValueError, match="If they are two batches"):
             use(model, lambda loss, _: loss, (first, second), reduction="mean")
     operator = Hessian(model, lambda loss, _: loss, [(first, None), (second, None)], reduction="mean")
-    dense.close(dense.matrix(operator), dense.hessian(case))
+    dense.close(dense.matrix(operator), reference.hessian_matrix(case))

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import backjac
 from backjac.errors import MemoryLimitError
 from backjac.extensions import BatchGrad, ClippedGradSum, DiagGGNExact, DiagGGNMC
-from test.checks import assert_refused, loop, stored
-from test.curvature.dense import assert_same, diagonals, ggn_blocks, randn
+from test.checks import assert_refused, assert_same, randn, stored
+from test.reference import diagonals, ggn_blocks, loop
 from test.zoo import Net
 
 

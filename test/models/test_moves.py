@@ -10,6 +10,7 @@ from backjac.engine import Linearization
 from backjac.engine.samples import routes
 from backjac.errors import CoupledSamplesError
 from backjac.extensions import BatchL2Grad
+from test import reference
 from test.checks import assert_batch_grad, assert_refused
 from test.models.fused_checks import assert_sweeps
 from test.zoo import Net
@@ -199,8 +200,7 @@ def test_embedding_bags(options, device):
     weights = torch.randn(8).to(bag.weight).requires_grad_() if bag.mode == "sum" else None
     inputs = [bag.weight] + [weights] * (weights is not None)
     out = backjac.extend(bag)(ids, offsets, weights)
-    rows = [torch.autograd.grad(entry, inputs, retain_graph=True) for entry in out.flatten()]
-    jacobians = [torch.stack([g.to_dense() for g in each]) for each in zip(*rows)]
+    jacobians = reference.gradients(out.flatten(), inputs)
     linear, tangents = Linearization([out], inputs, plain=True), [torch.randn(2, *t.shape).to(t) for t in inputs]
     expected = sum(t.flatten(1) @ J.flatten(1).T for t, J in zip(tangents, jacobians))
     torch.testing.assert_close(linear.jvp(tangents)[0].flatten(1), expected)

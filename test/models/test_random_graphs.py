@@ -11,7 +11,7 @@ from torch import nn
 import backjac
 from backjac.errors import CoupledSamplesError
 from backjac.extensions import BatchGrad, BatchL2Grad, DiagGGNExact
-from test.checks import loop
+from test.reference import loop
 
 pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
 

@@ -12,7 +12,8 @@ import backjac
 from backjac.errors import UnsupportedError
 from backjac.extensions import BatchGrad, DiagGGNExact, DiagHessian
 from test import reference
-from test.checks import assert_refused, loop, mlp, shares_of, stored
+from test.checks import assert_refused, mlp, shares_of, stored
+from test.reference import loop
 from test.zoo import Case, Net
 
 close = torch.testing.assert_close

@@ -1,53 +1,9 @@
-"""Dense curvature matrices from plain autograd, and small problems to compare on."""
-
-from dataclasses import replace
+"""An operator as a dense matrix, and small problems to compare on."""
 
 import torch
 from torch import nn
 
-from test import reference
 from test.zoo import Case
-
-
-def flat(tensors):
-    return torch.cat([tensor.flatten() for tensor in tensors])
-
-
-def ggn_parts(case):
-    """J and H."""
-    if isinstance(case.loss, nn.NLLLoss):
-        log_softmax, nll = case.model[-1], case.loss
-        case = replace(case, model=case.model[:-1], loss=lambda f, y: nll(log_softmax(f), y))
-    hessian = reference.loss_hessian(case)
-    return torch.cat([part.reshape(len(hessian), -1) for part in reference.jacobians(case).values()], 1), hessian
-
-
-def ggn(case):
-    jacobian, hessian = ggn_parts(case)
-    return jacobian.T @ hessian @ jacobian
-
-
-def hessian_times(case, matrix):
-    params = reference.trainable(case.model)
-    with reference._plain(case.model):
-        gradient = flat(reference._grad(case.loss(case.model(case.x), case.y), params, create_graph=True).values())
-        return torch.stack([flat(reference._grad(gradient @ column, params).values()) for column in matrix.T], 1)
-
-
-def hessian(case):
-    parameters = flat(reference.trainable(case.model).values())
-    return hessian_times(case, torch.eye(len(parameters)).to(parameters))
-
-
-def fisher_root(case):
-    """R with the empirical Fisher Rᵀ R."""
-    shares = torch.cat([part.reshape(len(part), -1) for part in reference.batch_grad(case).values()], 1)
-    return shares * reference.denominator(case.loss, case.model(case.x), case.y) ** 0.5
-
-
-def fisher(case):
-    root = fisher_root(case)
-    return root.T @ root
 
 
 def matrix(operator):

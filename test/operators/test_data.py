@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import backjac
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
+from test import reference
 from test.operators import dense
 from test.zoo import CASES, Net
 
@@ -43,7 +44,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_forms_of_data(form, case):
-    operator, expected = dense.build(GGN, case, FORMS[form](case)), dense.ggn(case)
+    operator, expected = dense.build(GGN, case, FORMS[form](case)), reference.ggn_matrix(case)
     for _ in range(2):
         dense.close(dense.matrix(operator), expected)
 
@@ -52,8 +53,8 @@ def test_forms_of_data(form, case):
 def test_uneven_batches_under_every_loss(name, device):
     case = CASES[name]().to(device)
     data = dense.batches(case, 1)[:2] + [(case.x[2:], case.y[2:])]  # under ignore_index, one counts for nothing
-    dense.close(dense.build(Hessian, case, data).diagonal(), dense.hessian(case).diagonal())
-    dense.close(dense.matrix(dense.build(Fisher, case, data)), dense.fisher(case))
+    dense.close(dense.build(Hessian, case, data).diagonal(), reference.hessian_matrix(case).diagonal())
+    dense.close(dense.matrix(dense.build(Fisher, case, data)), reference.fisher_matrix(case))
 
 
 def masked(output, y):
@@ -75,32 +76,32 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_reduction_of_a_function_is_found_out(name, case):
     case = replace(case, loss=FUNCTIONS[name], y=case.y.new_tensor([1, 1, 0, 1, 2, 3, 0]))
-    dense.close(dense.matrix(dense.build(GGN, case, dense.batches(case))), dense.ggn(case))
+    dense.close(dense.matrix(dense.build(GGN, case, dense.batches(case))), reference.ggn_matrix(case))
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_a_perfect_fit(reduction, case):
     case.loss, case.y = nn.MSELoss(reduction=reduction), case.model(case.x).detach()
     data = [(x, case.model(x).detach()) for x in case.x.split(4)]
-    dense.close(dense.matrix(dense.build(GGN, case, data)), dense.ggn(case))
+    dense.close(dense.matrix(dense.build(GGN, case, data)), reference.ggn_matrix(case))
 
 
 @pytest.mark.parametrize("guard", [lambda count: count.clamp(min=1), lambda count: max(int(count), 1)])
 def test_a_batch_with_an_empty_mask_counts_for_nothing(guard, case):
     case.y = case.y.new_tensor([0, 2, 1, 1, 1, 3, 0])
     case.loss = lambda f, y: F.cross_entropy(f, y, ignore_index=1, reduction="sum") / guard((y != 1).sum())
-    dense.close(dense.matrix(dense.build(GGN, case, dense.batches(case))), dense.ggn(case))
+    dense.close(dense.matrix(dense.build(GGN, case, dense.batches(case))), reference.ggn_matrix(case))
 
 
 def test_a_denominator_that_depends_on_the_outputs(case):
     case.loss = lambda f, y: (f - y[:, None]).square()[f < f.new_tensor([9, 0.2, 0.2, 0.2])].mean()
-    dense.close(dense.matrix(dense.build(Hessian, case, dense.batches(case))), dense.hessian(case))
+    dense.close(dense.matrix(dense.build(Hessian, case, dense.batches(case))), reference.hessian_matrix(case))
 
 
 @pytest.mark.parametrize("size", [2, 7])
 def test_data_that_the_model_changes_in_place(size, case):
     case.model.insert(0, nn.LeakyReLU(0.3))
-    expected, before, case.model[0].inplace = dense.ggn(case), case.x.clone(), True
+    expected, before, case.model[0].inplace = reference.ggn_matrix(case), case.x.clone(), True
     dense.close(dense.matrix(dense.build(GGN, case, dense.batches(case, size))), expected)
     assert torch.equal(case.x, before)
 
@@ -110,20 +111,20 @@ def test_dataclasses_and_data_from_inference_mode(case):
     with torch.inference_mode():
         data = [(box(x.clone()), box(y.clone())) for x, y in dense.batches(case)]
     model = Net(lambda m, x: box(m.net(x.value)), net=case.model)
-    dense.close(dense.matrix(GGN(model, lambda f, y: case.loss(f.value, y.value), data)), dense.ggn(case))
+    dense.close(dense.matrix(GGN(model, lambda f, y: case.loss(f.value, y.value), data)), reference.ggn_matrix(case))
 
 
 @pytest.mark.parametrize("reduce", [torch.mean, lambda e: e.mean(0).sum(), lambda e: e.sum(0).mean()])
 def test_samples_on_another_axis(reduce, case):
     x, y = case.x.new_empty(2, 7, 3).normal_(), case.x.new_empty(2, 7, 4).normal_()
     case = replace(case, x=x, y=y, loss=lambda f, y: reduce((f - y).square()))
-    expected, data = dense.hessian(case), list(zip(x.split(3, 1), y.split(3, 1)))
+    expected, data = reference.hessian_matrix(case), list(zip(x.split(3, 1), y.split(3, 1)))
     dense.close(dense.matrix(Hessian(backjac.extend(case.model, batch_dim=1), case.loss, data)), expected)
 
 
 def test_a_penalty_under_a_mean_counts_once(case):
     case.loss = lambda f, y: F.cross_entropy(f, y) + case.model[0].weight.square().mean()
-    dense.close(dense.matrix(dense.build(Hessian, case, dense.batches(case))), dense.hessian(case))
+    dense.close(dense.matrix(dense.build(Hessian, case, dense.batches(case))), reference.hessian_matrix(case))
 
 
 def test_a_small_penalty_under_a_sum_is_not_counted_for_each_batch(case):
@@ -161,7 +162,9 @@ def test_an_unclear_reduction_is_never_guessed(why, case):
 )
 def test_a_stated_reduction(loss, reduction, case):
     case = replace(case, loss=loss, y=case.y.new_tensor([1, 1, 0, 1, 2, 3, 0]))
-    dense.close(dense.matrix(dense.build(GGN, case, dense.batches(case), reduction=reduction)), dense.ggn(case))
+    dense.close(
+        dense.matrix(dense.build(GGN, case, dense.batches(case), reduction=reduction)), reference.ggn_matrix(case)
+    )
 
 
 def test_structured_outputs_and_targets(case):
@@ -169,7 +172,7 @@ def test_structured_outputs_and_targets(case):
     model = Net(lambda m, x: {"head": pair(m.net(x), "a")}, net=case.model)
     data = [(x, {"labels": y, "tags": ("a", "b")}) for x, y in dense.batches(case)]
     operator = GGN(model, lambda f, y: F.cross_entropy(f["head"].logits, y["labels"]), data)
-    dense.close(dense.matrix(operator), dense.ggn(case))
+    dense.close(dense.matrix(operator), reference.ggn_matrix(case))
 
 
 def test_a_language_model_that_computes_its_own_loss(device):
@@ -180,7 +183,9 @@ def test_a_language_model_that_computes_its_own_loss(device):
     with pytest.raises(ValueError, match="Pass reduction="):
         GGN(core, lambda output, _: output.loss, data)
     operator = GGN(core, lambda output, _: output.loss, data, reduction="mean")
-    jacobian, hessian = dense.ggn_parts(replace(case, loss=lambda f, _: F.cross_entropy(f[..., :-1], labels[:, 1:])))
+    jacobian, hessian = reference.ggn_parts(
+        replace(case, loss=lambda f, _: F.cross_entropy(f[..., :-1], labels[:, 1:]))
+    )
     vector = torch.randn_like(jacobian[0])
     dense.close(operator @ vector, jacobian.T @ (hessian @ (jacobian @ vector)), 1e-5)  # its loss is in float32
 
@@ -192,13 +197,15 @@ def test_dict_batches_are_data_however_many(size, mapping, case):
     model.forward = lambda x, labels: model.net(x)
     data = [mapping(x=x, labels=y) for x, y in dense.batches(case, size)]
     for form in [data, iter(data), *(data if size == 7 else [])]:
-        dense.close(dense.matrix(GGN(model, case.loss, form)), dense.ggn(case))
+        dense.close(dense.matrix(GGN(model, case.loss, form)), reference.ggn_matrix(case))
 
 
 def test_a_list_of_two_unlike_dicts(case):
     x, y = {"input": case.x}, {"target": case.y}
-    dense.close(dense.matrix(GGN(case.model, lambda f, y: case.loss(f, **y), [x, y])), dense.ggn(case))
-    dense.close(dense.matrix(GGN(case.model, lambda f, y: case.loss(f, y["target"]), (x, x | y))), dense.ggn(case))
+    dense.close(dense.matrix(GGN(case.model, lambda f, y: case.loss(f, **y), [x, y])), reference.ggn_matrix(case))
+    dense.close(
+        dense.matrix(GGN(case.model, lambda f, y: case.loss(f, y["target"]), (x, x | y))), reference.ggn_matrix(case)
+    )
 
 
 @pytest.mark.parametrize("extra", [0, 1])
@@ -209,7 +216,9 @@ def test_two_dict_batches_with_one_extra_key(extra, case):
     data[extra]["weight"] = 2.0
     weights = torch.where((torch.arange(7) >= 4) == extra, 2, 1).to(case.x)
     case.loss = lambda f, y: weights @ F.cross_entropy(f, y, reduction="none")
-    dense.close(dense.matrix(Hessian(model, lambda loss, _: loss, data, reduction="sum")), dense.hessian(case))
+    dense.close(
+        dense.matrix(Hessian(model, lambda loss, _: loss, data, reduction="sum")), reference.hessian_matrix(case)
+    )
 
 
 @pytest.mark.parametrize("dropout", [False, True])

@@ -11,6 +11,7 @@ from torch import nn
 import backjac
 from backjac.errors import ModifiedValueError, UnsupportedError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker, StoredSum
+from test import reference
 from test.operators import dense
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -35,10 +36,10 @@ def summed(first, second, weight=0.5):
 
 
 OPERATORS = {
-    "ggn": lambda c: (dense.build(GGN, c), dense.ggn(c)),
-    "hessian of batches": lambda c: (dense.build(Hessian, c, dense.batches(c, 4)), dense.hessian(c)),
-    "fisher": lambda c: (dense.build(Fisher, c), dense.fisher(c)),
-    "diagonal": lambda c: (dense.build(Diagonal, c), dense.ggn(c).diag().diag()),
+    "ggn": lambda c: (dense.build(GGN, c), reference.ggn_matrix(c)),
+    "hessian of batches": lambda c: (dense.build(Hessian, c, dense.batches(c, 4)), reference.hessian_matrix(c)),
+    "fisher": lambda c: (dense.build(Fisher, c), reference.fisher_matrix(c)),
+    "diagonal": lambda c: (dense.build(Diagonal, c), reference.ggn_matrix(c).diag().diag()),
     "kronecker": kronecker,
     "stored sum": lambda c: summed(kronecker(c), OPERATORS["diagonal"](c)),
     "mixed sum": lambda c: summed(kronecker(c), OPERATORS["ggn"](c)),
@@ -55,7 +56,7 @@ def derivatives(function, *inputs):
     inputs = [each.clone().requires_grad_() for each in inputs]
     value = function(*inputs)
     first = torch.autograd.grad((value.sin() * inputs[0]).sum(), inputs, create_graph=True)
-    return value, *first, *torch.autograd.grad(dense.flat(first).square().sum(), inputs)
+    return value, *first, *torch.autograd.grad(reference.flat(first).square().sum(), inputs)
 
 
 def assert_same_derivatives(ours, plain, *inputs):
@@ -103,24 +104,24 @@ def test_a_penalty_on_the_model_that_is_trained(name, case):
     moves = [p - anchor for p, anchor in zip(params, anchors)]
     penalty = op.flatten(moves) @ op @ op.flatten(moves) + sum((d * m).sum() for d, m in zip(moves, op @ moves))
     penalty.backward()
-    dense.close(dense.flat([p.grad for p in params]), 4 * matrix @ dense.flat(moves).detach())
+    dense.close(reference.flat([p.grad for p in params]), 4 * matrix @ reference.flat(moves).detach())
 
 
 @pytest.mark.parametrize("name", ["ggn", "hessian of batches", "kronecker"])
 def test_a_penalty_beside_per_sample_gradients(name, case):
     (op, matrix), params = OPERATORS[name](case), list(case.model.parameters())
     loss = case.loss(backjac.extend(case.model)(case.x), case.y)
-    expected = dense.flat(torch.autograd.grad(loss, params, retain_graph=True))
+    expected = reference.flat(torch.autograd.grad(loss, params, retain_graph=True))
     with backjac.extract(backjac.extensions.BatchGrad()):
         (loss + op.flatten(params) @ op @ op.flatten(params)).backward()
-    dense.close(dense.flat([p.grad_batch.sum(0) for p in params]), expected)
-    dense.close(dense.flat([p.grad for p in params]), expected + 2 * matrix @ dense.flat(params).detach())
+    dense.close(reference.flat([p.grad_batch.sum(0) for p in params]), expected)
+    dense.close(reference.flat([p.grad for p in params]), expected + 2 * matrix @ reference.flat(params).detach())
 
 
 @pytest.mark.parametrize("name", ["ggn", "kronecker"])
 def test_the_curvature_of_a_loss_with_such_a_penalty(name, case):
     (op, matrix), params = OPERATORS[name](case), list(case.model.parameters())
-    expected, data = dense.hessian(case) + 2 * matrix, (case.x, case.y)
+    expected, data = reference.hessian_matrix(case) + 2 * matrix, (case.x, case.y)
     hessian = Hessian(case.model, lambda f, y: case.loss(f, y) + op.flatten(params) @ op @ op.flatten(params), data)
     dense.close(dense.matrix(hessian), expected)
     vector = case.x.new_ones(44).requires_grad_()
@@ -150,7 +151,7 @@ def test_running_statistics_that_the_loss_does_not_read_may_change_before_it(cas
     vector = case.x.new_ones(54).requires_grad_()
     product = dense.build(GGN, case) @ vector
     case.model(case.x)
-    dense.close(torch.autograd.grad(product.sum(), vector)[0], dense.ggn(case).sum(0))
+    dense.close(torch.autograd.grad(product.sum(), vector)[0], reference.ggn_matrix(case).sum(0))
 
 
 COMBINED = {
@@ -163,7 +164,10 @@ COMBINED = {
     "scaled": lambda c: tuple(each / 4 for each in kronecker(c)),
     "scaled ggn": lambda c: tuple(each * 3 for each in OPERATORS["ggn"](c)),
     "negated": lambda c: tuple(-0.01 * each for each in kronecker(c)),
-    "difference": lambda c: (kronecker(c)[0] - OPERATORS["ggn"](c)[0] / 9, kronecker(c)[1] - dense.ggn(c) / 9),
+    "difference": lambda c: (
+        kronecker(c)[0] - OPERATORS["ggn"](c)[0] / 9,
+        kronecker(c)[1] - reference.ggn_matrix(c) / 9,
+    ),
     "sum()": lambda c: tuple(map(sum, zip(*(OPERATORS[name](c) for name in ("diagonal", "kronecker", "fisher"))))),
 }
 SAVED = ["diagonals", "kroneckers", "three", "scaled", "negated"]
@@ -189,9 +193,9 @@ def test_a_combination_is_a_full_operator(name, case):
     nodes, weights = op.spectral_density(44, 2)
     assert spectrum[-1] - 1e-9 < nodes[0] and nodes[-1] < spectrum[0] + 1e-9 and abs(weights.sum() - 1) < 1e-9
     assert op.sample(2, 1.0).shape == (2, 44)
-    jacobian = dense.ggn_parts(case)[0].view(7, 4, 44)
+    jacobian = reference.ggn_parts(case)[0].view(7, 4, 44)
     dense.close(op.predictive_variance(case.model, case.x, 1.0), jacobian @ inverse @ jacobian.mT, 1e-8)
-    grads = dense.fisher_root(case) * 7**0.5
+    grads = reference.fisher_root(case) * 7**0.5
     scores = backjac.self_influence(case.model, case.loss, (case.x, case.y), curvature=op, damping=1.0)
     dense.close(scores, (grads @ inverse @ grads.T).diagonal(), 1e-8)
     if name in SAVED:
@@ -217,7 +221,7 @@ def test_a_combination_of_stored_operators_is_saved(name, case):
 @pytest.mark.parametrize("weight", [2, np.float32(2), torch.tensor(2.0)])
 def test_a_multiple_of_corrected_eigenvalues(weight, case):
     op = dense.build(Kronecker, case, kind="ggn", ekfac=True)
-    dense.close((weight * op).trace(), 2 * dense.ggn(case).trace())
+    dense.close((weight * op).trace(), 2 * reference.ggn_matrix(case).trace())
     dense.close(dense.matrix(op * weight), 2 * dense.matrix(op))
 
 
@@ -226,9 +230,9 @@ def test_a_sum_follows_the_model_but_not_a_state_loaded_into_its_term(case):
     total = stored + dense.build(GGN, case)
     stored.load_state_dict((2 * stored).state_dict())
     narrow.model, narrow.x = narrow.model.float(), narrow.x.float()
-    dense.close(dense.matrix(dense.build(GGN, narrow) + stored), dense.ggn(case) + 2 * matrix, 1e-6)
+    dense.close(dense.matrix(dense.build(GGN, narrow) + stored), reference.ggn_matrix(case) + 2 * matrix, 1e-6)
     case.model[0].weight.data.mul_(2)
-    dense.close(dense.matrix(total), matrix + dense.ggn(case))
+    dense.close(dense.matrix(total), matrix + reference.ggn_matrix(case))
 
 
 @pytest.mark.parametrize("kind", [GGN, Kronecker, Diagonal])
@@ -242,7 +246,7 @@ def test_operators_on_other_parameters_are_refused(params, kind, case):
 def test_parameters_without_names_are_told_apart(case):
     case.model.extend([nn.Tanh(), nn.Linear(4, 4).to(case.x)])
     first, last = (GGN(lambda x: case.model(x), case.loss, (case.x, case.y), [case.model[i].bias]) for i in (2, 4))
-    dense.close(dense.matrix(last + dense.build(GGN, case, params="4.bias")), 2 * dense.ggn(case)[-4:, -4:])
+    dense.close(dense.matrix(last + dense.build(GGN, case, params="4.bias")), 2 * reference.ggn_matrix(case)[-4:, -4:])
     with pytest.raises(ValueError, match="same parameters"):
         first + last
 

@@ -6,10 +6,11 @@ from torch import nn
 
 from backjac.errors import ConvergenceWarning, IndefiniteLossError, NonFiniteError, UnsupportedError
 from backjac.operators import GGN, Fisher, Hessian, Kronecker
+from test import reference
 from test.operators import dense
 from test.zoo import Case
 
-REFERENCES = {GGN: dense.ggn, Hessian: dense.hessian, Fisher: dense.fisher}
+REFERENCES = {GGN: reference.ggn_matrix, Hessian: reference.hessian_matrix, Fisher: reference.fisher_matrix}
 pytestmark = pytest.mark.filterwarnings("error")
 
 
@@ -19,9 +20,9 @@ def case(device):
 
 
 def test_forms_of_a_vector(case):
-    operator, matrix = dense.build(GGN, case), dense.ggn(case)
+    operator, matrix = dense.build(GGN, case), reference.ggn_matrix(case)
     tensors = [torch.randn_like(p) for p in case.model.parameters()]
-    vector = dense.flat(tensors)
+    vector = reference.flat(tensors)
     assert operator.shape == (76, 76) and "GGN(shape=(76, 76)" in repr(operator)
     assert torch.equal(operator.flatten(tensors), vector)
     torch.testing.assert_close(operator.unflatten(vector), tensors)
@@ -32,11 +33,11 @@ def test_forms_of_a_vector(case):
 
 def test_wide_matrices_go_in_chunks(case, monkeypatch):
     monkeypatch.setattr("backjac.operators.matrix_free.columns_per_chunk", lambda _: 30)
-    dense.close(dense.matrix(dense.build(GGN, case)), dense.ggn(case))
+    dense.close(dense.matrix(dense.build(GGN, case)), reference.ggn_matrix(case))
 
 
 def test_scipy(case):
-    operator, matrix = dense.build(Hessian, case).to_scipy(), dense.hessian(case).cpu()
+    operator, matrix = dense.build(Hessian, case).to_scipy(), reference.hessian_matrix(case).cpu()
     vectors = torch.randn(76, 2, dtype=torch.complex128)
     dense.close(torch.from_numpy(operator @ vectors.numpy()), matrix.to(vectors) @ vectors)
     dense.close(torch.from_numpy(operator.T @ vectors.real.numpy()[::-1, 0]), matrix @ vectors.real[:, 0].flip(0))
@@ -57,7 +58,7 @@ def test_an_exact_preconditioner_solves_in_one_step(device):
     case = Case(nn.Linear(6, 3, bias=False), torch.randn(9, 6), torch.randn(9, 3), nn.MSELoss()).to(device)
     vector, exact = torch.randn(18, device=device), dense.build(Kronecker, case, kind="ggn")
     solution = dense.build(GGN, case).solve(vector, 0.1, max_iter=1, preconditioner=exact)
-    dense.close(dense.ggn(case) @ solution + 0.1 * solution, vector, 1e-4)
+    dense.close(reference.ggn_matrix(case) @ solution + 0.1 * solution, vector, 1e-4)
 
 
 @pytest.mark.parametrize("options", [{"damping": 1e-3, "max_iter": 2}, {"max_iter": 60}])
@@ -85,7 +86,7 @@ def test_eigenpairs(kind, k, largest, case):
 def test_repeated_eigenvalues_in_float32(device):
     case = Case(nn.Linear(40, 5), torch.randn(50, 40), torch.randn(50, 5), nn.MSELoss()).to(device)
     values, vectors = dense.build(GGN, case).eigenpairs(7)
-    dense.close(values, torch.linalg.eigvalsh(dense.ggn(case)).flip(0)[:7], 1e-4)
+    dense.close(values, torch.linalg.eigvalsh(reference.ggn_matrix(case)).flip(0)[:7], 1e-4)
     dense.close(vectors.T @ vectors, torch.eye(7, device=device), 1e-3)
 
 
@@ -101,7 +102,7 @@ def test_the_sampled_fisher_is_one_matrix_that_converges_to_the_ggn(case):
         generator = torch.Generator().manual_seed(seed)
         return dense.build(Fisher, case, dense.batches(case, 3), kind="sampled", mc_samples=draws, generator=generator)
 
-    operator, exact = sampled(0, 400), dense.ggn(case)
+    operator, exact = sampled(0, 400), reference.ggn_matrix(case)
     matrix = dense.matrix(operator)
     assert (matrix - exact).norm() < 0.08 * exact.norm()
     dense.close(operator.diagonal(), matrix.diagonal())

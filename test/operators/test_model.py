@@ -15,6 +15,7 @@ import backjac
 from backjac._fingerprint import Fingerprint
 from backjac.errors import CoupledSamplesError, ModifiedValueError, UnsupportedError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
+from test import reference
 from test.operators import dense
 from test.zoo import Net
 
@@ -39,12 +40,12 @@ def test_chosen_parameters_keep_their_order(kind, case):
 def test_a_function_of_plain_tensors(case):
     w, b, v, c = params = [p.detach().clone().requires_grad_() for p in case.model.parameters()]
     operator = GGN(lambda x: F.linear(F.linear(x, w, b).tanh(), v, c), case.loss, dense.batches(case), params)
-    dense.close(dense.matrix(operator), dense.ggn(case))
-    dense.close(operator.diagonal(), dense.ggn(case).diagonal())
+    dense.close(dense.matrix(operator), reference.ggn_matrix(case))
+    dense.close(operator.diagonal(), reference.ggn_matrix(case).diagonal())
 
 
 def test_an_extended_model_keeps_its_sample_axis(case):
-    expected = dense.fisher(case)
+    expected = reference.fisher_matrix(case)
     model = backjac.extend(Net(lambda m, x: m.net(x).T, net=case.model), batch_dim=1)
     dense.close(
         dense.matrix(Fisher(model, lambda f, y: case.loss(f.T, y), (case.x, case.y), reduction="mean")), expected
@@ -53,8 +54,12 @@ def test_an_extended_model_keeps_its_sample_axis(case):
 
 def test_coupled_samples(case, monkeypatch):
     case.model.insert(1, nn.BatchNorm1d(5).to(case.x))
-    for kind, reference in ((GGN, dense.ggn), (Hessian, dense.hessian), (Fisher, dense.fisher)):
-        operator, expected = dense.build(kind, case), reference(case)
+    for kind, exact in (
+        (GGN, reference.ggn_matrix),
+        (Hessian, reference.hessian_matrix),
+        (Fisher, reference.fisher_matrix),
+    ):
+        operator, expected = dense.build(kind, case), exact(case)
         dense.close(dense.matrix(operator), expected)
         dense.close(operator.diagonal(), expected.diagonal())
     assert dense.build(Kronecker, case).trace() > 0
@@ -121,7 +126,7 @@ def test_a_change_is_followed(change, case):
     dense.matrix(operator)
     with torch.no_grad():
         CHANGES[change](case)
-    dense.close(dense.matrix(operator), dense.hessian(case))
+    dense.close(dense.matrix(operator), reference.hessian_matrix(case))
 
 
 @pytest.mark.parametrize("small", [0, 1 << 14])
@@ -136,7 +141,7 @@ def test_a_change_that_keeps_the_sum_of_the_bits_is_followed(change, dtype, smal
     operator @ vector
     for weight in (model[2].weight, case.model[2].weight):
         weight.data.copy_(change(weight.data))
-    dense.close((operator @ vector).double(), dense.hessian_times(case, vector), 1000 * torch.finfo(dtype).eps)
+    dense.close((operator @ vector).double(), reference.hessian_times(case, vector), 1000 * torch.finfo(dtype).eps)
 
 
 LARGE = {
@@ -167,13 +172,13 @@ def test_a_module_behind_a_function_is_spared_and_watched(wrap, case):
     dense.matrix(operator)
     assert case.model[1].num_batches_tracked == 0
     case.model.eval()
-    dense.close(dense.matrix(operator), dense.hessian(case))
+    dense.close(dense.matrix(operator), reference.hessian_matrix(case))
 
 
 def test_a_tied_parameter_has_both_its_names(case):
     case.model.extend([nn.Linear(4, 4).to(case.x), nn.Linear(4, 4).to(case.x)])
     case.model[4].bias = case.model[2].bias
-    dense.close(dense.matrix(dense.build(GGN, case, params="4.bias")), dense.ggn(case)[40:44, 40:44])
+    dense.close(dense.matrix(dense.build(GGN, case, params="4.bias")), reference.ggn_matrix(case)[40:44, 40:44])
     assert list(dense.build(GGN, case, params=case.model[0].named_parameters()).shapes) == ["weight", "bias"]
 
 
@@ -183,7 +188,7 @@ def test_a_change_outside_the_model_is_followed(case):
     operator = dense.build(Hessian, case)
     dense.matrix(operator)
     temperature.data.mul_(2)
-    dense.close(dense.matrix(operator), dense.hessian(case))
+    dense.close(dense.matrix(operator), reference.hessian_matrix(case))
 
 
 @pytest.mark.parametrize("kind", [GGN, Kronecker])
@@ -202,20 +207,20 @@ def test_autocast_counts_only_when_the_operator_is_built(kind, case):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_compiled_model(case):
     operator = GGN(torch.compile(case.model, backend="aot_eager"), case.loss, (case.x, case.y))
-    dense.close(dense.matrix(operator), dense.ggn(case))
+    dense.close(dense.matrix(operator), reference.ggn_matrix(case))
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_model(case):
     operator = GGN(torch.jit.script(case.model), case.loss, (case.x, case.y))
-    dense.close(dense.matrix(operator), dense.ggn(case))
+    dense.close(dense.matrix(operator), reference.ggn_matrix(case))
 
 
 def test_a_change_is_followed_over_batches(case):
     operator = dense.build(GGN, case, dense.batches(case))
     case.model[0].weight.data.mul_(2)
-    dense.close(operator.diagonal(), dense.ggn(case).diagonal())
+    dense.close(operator.diagonal(), reference.ggn_matrix(case).diagonal())
 
 
 def test_a_replaced_parameter_is_refused(case):

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from backjac.errors import CoupledSamplesError, NondeterminismError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
+from test import reference
 from test.operators import dense
 from test.zoo import CASES, Case
 
@@ -43,8 +44,7 @@ def damped(operator, damping):
 
 
 def covariances(output, parameters, precision):
-    rows = [torch.autograd.grad(f, parameters, retain_graph=True, materialize_grads=True) for f in output.flatten()]
-    jacobian = torch.stack([dense.flat(row) for row in rows]).view(len(output), -1, len(precision))
+    jacobian = reference.jacobian(output, parameters).view(len(output), -1, len(precision))
     return jacobian @ precision.inverse() @ jacobian.mT
 
 
@@ -187,7 +187,7 @@ def test_a_transformer(device):
     case = CASES["hf/bert"]().to(device)
     operator = Kronecker(case.model, case.loss, (case.x, case.y))
     parameters = [case.model.get_parameter(name) for name in operator.shapes]
-    row = dense.flat(torch.autograd.grad(case.model(case.x)[1].flatten()[0], parameters, materialize_grads=True))
+    row = reference.gradient(case.model(case.x)[1].flatten()[0], parameters)
     variance = operator.predictive_variance(case.model, case.x, 0.1, diagonal=True)
     dense.close(variance[1, 0], row @ operator.solve(row, 0.1))
 

@@ -9,6 +9,7 @@ from torch import nn
 from backjac.errors import CoupledSamplesError, NonFiniteError, UnsupportedError
 from backjac.linalg import spectra
 from backjac.operators import GGN, Diagonal, Hessian, Kronecker
+from test import reference
 from test.operators import dense
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -64,7 +65,7 @@ def test_eigenpairs_need_no_scipy_and_leave_the_random_numbers(case, monkeypatch
     monkeypatch.setitem(sys.modules, "scipy.sparse.linalg", None)
     operator, state = dense.build(Hessian, case), torch.get_rng_state()
     values, vectors = operator.eigenpairs(3)
-    dense.close(values, torch.linalg.eigvalsh(dense.hessian(case)).flip(0)[:3])
+    dense.close(values, torch.linalg.eigvalsh(reference.hessian_matrix(case)).flip(0)[:3])
     assert vectors.device == operator.device and torch.equal(torch.get_rng_state(), state)
 
 
@@ -87,7 +88,7 @@ def test_all_eigenvalues(options, case):
 
 
 def test_the_estimated_trace(case):
-    operator, matrix = dense.build(Hessian, case, dense.batches(case)), dense.hessian(case)
+    operator, matrix = dense.build(Hessian, case, dense.batches(case)), reference.hessian_matrix(case)
     deviation = (2 * (matrix.square().sum() - matrix.diagonal().square().sum()) / 4000).sqrt()
     assert 0 < (operator.trace(samples=4000, generator=seeded()) - matrix.trace()).abs() < 4 * deviation
     assert operator.trace(2, seeded()) == operator.trace(2, seeded()) != operator.trace(2, seeded(1))

@@ -9,8 +9,9 @@ from torch import nn
 from backjac import per_sample
 from backjac.errors import CoupledSamplesError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
-from test import zoo
+from test import reference, zoo
 from test.operators import dense
+from test.reference import hessian, hessian_at, jacobian
 
 
 class Net(zoo.Net):
@@ -21,16 +22,6 @@ class Net(zoo.Net):
 @pytest.fixture
 def case(device):
     return dense.small(device, samples=8)
-
-
-def jacobian(values, model):
-    parameters = list(model.parameters())
-    rows = [torch.autograd.grad(v, parameters, retain_graph=True, materialize_grads=True) for v in values.flatten()]
-    return torch.stack([dense.flat(each.to_dense() for each in row) for row in rows])
-
-
-def hessian(scalar, model):
-    return jacobian(dense.flat(torch.autograd.grad(scalar, list(model.parameters()), create_graph=True)), model)
 
 
 def normal(f):
@@ -108,7 +99,7 @@ def assert_curvature(model, lossfunc, data, outputs, losses, mean, **options):
     """For the sum or the mean of ``losses(outputs)``, which has one entry for each sample."""
     denominator = len(losses(outputs)) if mean else 1
     shares, by_outputs = jacobian(losses(outputs), model), jacobian(outputs, model)
-    curvature = torch.autograd.functional.hessian(lambda f: losses(f.view(outputs.shape)).sum(), outputs.flatten())
+    curvature = hessian_at(lambda f: losses(f).sum(), outputs)
     fisher, ggn = shares.T @ shares / denominator, by_outputs.T @ curvature @ by_outputs / denominator
     for kind, more, expected in [
         (GGN, {}, ggn),
@@ -226,4 +217,4 @@ def test_a_change_to_a_sparse_input_is_followed(case):
     dense.matrix(operator)
     x.values().data.mul_(2)
     case.x = 2 * case.x
-    dense.close(dense.matrix(operator), dense.ggn(case))
+    dense.close(dense.matrix(operator), reference.ggn_matrix(case))

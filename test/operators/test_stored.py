@@ -9,6 +9,7 @@ from torch import nn
 
 from backjac.errors import NondeterminismError, NonFiniteError, SlowPathWarning
 from backjac.operators import GGN, Diagonal, Kronecker
+from test import reference
 from test.operators import dense
 from test.zoo import CASES, Case
 
@@ -36,9 +37,9 @@ def blocks(matrix, operator):
     return [rows.split(sizes, 1)[index] for index, rows in enumerate(matrix.split(sizes))]
 
 
-@pytest.mark.parametrize(("kind", "reference"), [("ggn", dense.ggn), ("empirical", dense.fisher)])
-def test_kronecker_follows_its_definition(kind, reference, case):
-    exact, operator = reference(case), dense.build(Kronecker, case, dense.batches(case), kind=kind)
+@pytest.mark.parametrize(("kind", "matrix_of"), [("ggn", reference.ggn_matrix), ("empirical", reference.fisher_matrix)])
+def test_kronecker_follows_its_definition(kind, matrix_of, case):
+    exact, operator = matrix_of(case), dense.build(Kronecker, case, dense.batches(case), kind=kind)
     _, first, _, second = blocks(exact, operator)  # a bias's block is its layer's B
     a, b = (x.T @ x / len(x) for x in (case.x, case.model[:2](case.x).detach()))
     expected = [torch.kron(first.contiguous(), a), first, torch.kron(second.contiguous(), b), second]
@@ -46,23 +47,22 @@ def test_kronecker_follows_its_definition(kind, reference, case):
     dense.close(operator.factors["0.weight"][1], a)
 
 
-@pytest.mark.parametrize(("kind", "reference"), [("ggn", dense.ggn), ("empirical", dense.fisher)])
-def test_ekfac_has_the_exact_diagonal_in_the_kronecker_basis(kind, reference, device):
+@pytest.mark.parametrize(("kind", "exact"), [("ggn", reference.ggn_matrix), ("empirical", reference.fisher_matrix)])
+def test_ekfac_has_the_exact_diagonal_in_the_kronecker_basis(kind, exact, device):
     case = CASES["conv/circular"]().to(device)
     operator = dense.build(Kronecker, case, dense.batches(case), kind=kind, ekfac=True)
     values, vectors = operator.eigenpairs(operator.shape[0])
-    dense.close(values, (vectors * (reference(case) @ vectors)).sum(0))
+    dense.close(values, (vectors * (exact(case) @ vectors)).sum(0))
     rotated = vectors.T @ dense.matrix(dense.build(Kronecker, case, kind=kind)) @ vectors
     dense.close(rotated, rotated.diagonal().diag())
 
 
 @pytest.mark.parametrize(
-    ("kind", "reference"), [("ggn", dense.ggn), ("empirical", dense.fisher), ("hessian", dense.hessian)]
+    ("kind", "exact"),
+    [("ggn", reference.ggn_matrix), ("empirical", reference.fisher_matrix), ("hessian", reference.hessian_matrix)],
 )
-def test_exact_diagonals(kind, reference, case):
-    dense.close(
-        dense.matrix(dense.build(Diagonal, case, dense.batches(case), kind=kind)), reference(case).diag().diag()
-    )
+def test_exact_diagonals(kind, exact, case):
+    dense.close(dense.matrix(dense.build(Diagonal, case, dense.batches(case), kind=kind)), exact(case).diag().diag())
 
 
 @pytest.mark.parametrize(

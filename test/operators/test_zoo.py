@@ -5,6 +5,7 @@ import torch
 
 from backjac.errors import UnsupportedError
 from backjac.operators import GGN, Fisher, Hessian, Kronecker
+from test import reference
 from test.operators import dense
 from test.zoo import CASES, FLOAT32_INSIDE
 
@@ -14,11 +15,11 @@ REFUSED = [name for name in CASES if name.endswith("checkpoint_reentrant")]
 @pytest.mark.parametrize("name", [name for name in CASES if name not in REFUSED])
 def test_products(name, device):
     case, tolerance = CASES[name]().to(device), 1e-4 if name in FLOAT32_INSIDE else 1e-9
-    (jacobian, hessian), root = dense.ggn_parts(case), dense.fisher_root(case)
+    (jacobian, hessian), root = reference.ggn_parts(case), reference.fisher_root(case)
     vectors = torch.randn(root.shape[1], 2).to(root)
     expected = {
         GGN: jacobian.T @ (hessian @ (jacobian @ vectors)),
-        Hessian: dense.hessian_times(case, vectors),
+        Hessian: reference.hessian_times(case, vectors),
         Fisher: root.T @ (root @ vectors),
     }
     for kind, products in expected.items():

@@ -4,13 +4,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from backjac.optim import DiagonalNewton
-from test.optim.training import batch, flat, jacobian_and_hessian, mlp, train
+from test import reference
+from test.optim.training import batch, flat, mlp, train
 
 
 def test_an_unclipped_step_divides_by_the_ggn_diagonal(device):
     model, (x, y) = mlp(device), batch(device)
-    jacobian, hessian = jacobian_and_hessian(model, x, lambda out: F.cross_entropy(out, y))
-    diagonal, start = (jacobian.T @ hessian @ jacobian).diagonal(), flat(model)
+    diagonal, start = reference.ggn(model(x), lambda out: F.cross_entropy(out, y), model).diagonal(), flat(model)
     optimizer = DiagonalNewton(model, lr=1e3, rho=1e3, damping=0.1, mc_samples=2000)
     step = start - train(model, optimizer, [0])
     gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from backjac.optim import HessianFree, SkippedStepWarning
-from test import processes
-from test.optim.training import batch, flat, jacobian_and_hessian, mlp, train
+from test import processes, reference
+from test.optim.training import batch, flat, mlp, train
 
 EXACT = {"max_iterations": 100, "tolerance": 0.0}
 
@@ -30,16 +30,11 @@ class Point(nn.Module):
 @pytest.mark.parametrize("curvature", ["ggn", "hessian"])
 def test_a_step_solves_the_damped_system(curvature, precondition, device):
     model, (x, y) = mlp(device), batch(device)
-    start, parameters = flat(model), list(model.parameters())
-    parts = torch.autograd.grad(F.cross_entropy(model(x), y), parameters, create_graph=True)
-    gradient = torch.cat([part.flatten() for part in parts])
+    start, gradient = flat(model), reference.gradient(F.cross_entropy(model(x), y), model)
     if curvature == "ggn":
-        jacobian, hessian = jacobian_and_hessian(model, x, lambda out: F.cross_entropy(out, y))
-        matrix = jacobian.T @ hessian @ jacobian
+        matrix = reference.ggn(model(x), lambda out: F.cross_entropy(out, y), model)
     else:
-        rows = [torch.autograd.grad(entry, parameters, retain_graph=True) for entry in gradient]
-        matrix = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
-    gradient = gradient.detach()
+        matrix = reference.hessian(F.cross_entropy(model(x), y), model)
     damped = matrix + 5 * (matrix @ gradient).norm() / gradient.norm() * torch.eye(len(start)).to(matrix)
     expected = -torch.linalg.solve(damped, gradient)
 

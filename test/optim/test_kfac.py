@@ -8,7 +8,8 @@ from torch import nn
 
 from backjac.errors import UnsupportedError
 from backjac.optim import KFAC, SkippedStepWarning
-from test.optim.training import batch, flat, jacobian_and_hessian, mlp, train
+from test import reference
+from test.optim.training import batch, flat, mlp, train
 from test.zoo import CASES
 
 PLAIN = {"fisher": "exact", "momentum": 0.0, "norm_constraint": None}
@@ -298,19 +299,19 @@ def test_a_natural_gradient_that_overflows_is_skipped(device):
 
 
 def test_a_closure_minimises_the_quadratic_model(device):
-    model, reference, (x, y) = mlp(device), mlp(device), batch(device)
+    model, twin, (x, y) = mlp(device), mlp(device), batch(device)
     optimizer, basis, ratios = KFAC(model, fisher="exact", damping=3.0, factor_decay=0.0), [], []
     for _ in range(2):
-        reference.load_state_dict(model.state_dict())
-        jacobian, hessian = jacobian_and_hessian(reference, x, lambda out: F.cross_entropy(out, y))
-        before = F.cross_entropy(reference(x), y)
-        gradient = torch.cat([part.flatten() for part in torch.autograd.grad(before, list(reference.parameters()))])
-        layers, _ = layer_jacobians(reference, x, y)
+        twin.load_state_dict(model.state_dict())
+        ggn = reference.ggn(twin(x), lambda out: F.cross_entropy(out, y), twin)
+        before = F.cross_entropy(twin(x), y)
+        gradient = reference.gradient(before, twin)
+        layers, _ = layer_jacobians(twin, x, y)
         damping = optimizer.damping * sum(a.square().sum() / 12 * g.square().sum() for a, g, _ in layers) / 51
-        curvature = jacobian.T @ hessian @ jacobian + damping * torch.ones_like(gradient).diag()
-        span = torch.stack([dense_direction(reference, x, y, optimizer.damping)[0], *basis], 1)
+        curvature = ggn + damping * torch.ones_like(gradient).diag()
+        span = torch.stack([dense_direction(twin, x, y, optimizer.damping)[0], *basis], 1)
         basis = [-span @ torch.linalg.solve(span.T @ curvature @ span, span.T @ gradient)]
-        torch.testing.assert_close(train(model, optimizer, [0], closure=True), flat(reference) + basis[0])
+        torch.testing.assert_close(train(model, optimizer, [0], closure=True), flat(twin) + basis[0])
         ratio = (before - F.cross_entropy(model(x), y)) / (-gradient @ basis[0] / 2)
         assert optimizer.reduction_ratio == pytest.approx(ratio.item())
         ratios.append(ratio)

@@ -13,6 +13,7 @@ from backjac.errors import MemoryLimitError
 from backjac.optim import _damped, _residual_jacobian
 from backjac.optim._damped import ParameterSpace, SampleSpace
 from backjac.optim._residual_jacobian import ResidualJacobian
+from test import reference
 
 
 class Cube(torch.autograd.Function):
@@ -52,8 +53,7 @@ def problem(name, samples, device, width=6):
     net = nn.Sequential(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, 2)).to(device, torch.float64)
     x = torch.randn(samples, 2, dtype=torch.float64).to(device).requires_grad_()
     residual, parameters = RESIDUALS[name](net, x), list(net.parameters())
-    rows = [torch.autograd.grad(r, parameters, retain_graph=True, materialize_grads=True) for r in residual.flatten()]
-    return residual, parameters, torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
+    return residual, parameters, reference.jacobian(residual, parameters)
 
 
 @pytest.mark.parametrize("samples", [4, 22])

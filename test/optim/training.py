@@ -37,11 +37,3 @@ def train(model, optimizer, steps, scale=1.0, closure=False):
             evaluate()
             optimizer.step()
     return flat(model)
-
-
-def jacobian_and_hessian(model, x, loss):
-    """``[outputs, P]`` and ``[outputs, outputs]``, by plain autograd. Call it before an optimizer watches."""
-    out, parameters = model(x), list(model.parameters())
-    rows = [torch.autograd.grad(entry, parameters, retain_graph=True) for entry in out.flatten()]
-    jacobian = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
-    return jacobian, torch.autograd.functional.hessian(loss, out.detach()).reshape(out.numel(), out.numel())

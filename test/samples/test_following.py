@@ -18,8 +18,8 @@ import backjac
 from backjac import errors
 from backjac.engine.samples import labelling
 from backjac.extensions import KFAC, BatchGrad, BatchL2Grad, DiagGGNExact
-from test.checks import assert_batch_grad, assert_refused, mlp, shares_of, stored
-from test.curvature.dense import randn
+from test.checks import assert_batch_grad, assert_refused, mlp, randn, shares_of, stored
+from test.reference import loop
 from test.zoo import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
@@ -30,12 +30,7 @@ S = 4  # every size, so that none gives an axis away
 def one_by_one(model, loss, batch):
     """{name: [N, *p]}, from ``loss(model, *row)`` for each row of the tensors in ``batch``."""
     plain = backjac.unextend(copy.deepcopy(model))
-    named = {name: p for name, p in plain.named_parameters() if p.requires_grad}
-    rows = [
-        torch.autograd.grad(loss(plain, *(t[n : n + 1] for t in batch)), [*named.values()], materialize_grads=True)
-        for n in range(len(batch[0]))
-    ]
-    return {name: torch.stack(column) for name, column in zip(named, zip(*rows))}
+    return loop((loss(plain, *(t[n : n + 1] for t in batch)) for n in range(len(batch[0]))), plain)
 
 
 def squares(model, *batch):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import backjac
-from test.curvature.dense import randn
+from test.checks import randn
 from test.samples.test_following import S, net
 
 

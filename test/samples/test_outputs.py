@@ -17,9 +17,18 @@ from backjac import errors, operators, optim
 from backjac import extensions as ext
 from backjac.engine import Observer
 from test import reference
-from test.checks import assert_batch_grad, assert_refused, mlp, shares_of, stored
-from test.curvature.dense import assert_same, diagonals, extracted, ggn_blocks, hessian_blocks, randn
-from test.curvature.dense import mlp as plain_mlp
+from test.checks import (
+    assert_batch_grad,
+    assert_refused,
+    assert_same,
+    extracted,
+    mlp,
+    plain_mlp,
+    randn,
+    shares_of,
+    stored,
+)
+from test.reference import diagonals, ggn_blocks, hessian_blocks
 from test.zoo import CASES, FLOAT32_INSIDE, Net
 
 

@@ -15,10 +15,19 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import backjac
 from backjac import errors, optim, per_sample
 from backjac import extensions as ext
-from test.checks import assert_batch_grad, assert_refused, loop, mlp, shares_of, stored
-from test.curvature.dense import assert_same, hessian, hessian_blocks, jacobian, randn, relative_error
-from test.curvature.dense import mlp as plain_mlp
+from test.checks import (
+    assert_batch_grad,
+    assert_refused,
+    assert_same,
+    mlp,
+    plain_mlp,
+    randn,
+    relative_error,
+    shares_of,
+    stored,
+)
 from test.gradients.test_zoo import FIRST_ORDER
+from test.reference import hessian, hessian_blocks, jacobian, loop
 from test.zoo import Net
 
 
@@ -160,7 +169,8 @@ def ggn_of_each_sample(use):
     cut = flat.detach().requires_grad_()
     parts = [part.view_as(output) for part, output in zip(cut.split([o.numel() for o in outputs]), outputs)]
     H = torch.stack([hessian(share, cut) for share in use.shares(*parts)])
-    return {name: J.T @ H @ J for name, J in zip(named, jacobian(flat, list(named.values())))}
+    jacobians = {name: jacobian(flat, p) for name, p in named.items()}
+    return {name: J.T @ H @ J for name, J in jacobians.items()}
 
 
 def shaped(use, flat):

@@ -8,8 +8,7 @@ from torch import nn
 import backjac
 from backjac import errors
 from backjac.extensions import BatchGrad, ClippedGradSum
-from test.checks import assert_refused, stored
-from test.curvature.dense import randn
+from test.checks import assert_refused, randn, stored
 from test.samples.test_following import S, assert_as_one_by_one, net, one_by_one, squares
 
 pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts as selec
 import backjac
 from backjac import _torch, errors
 from backjac.extensions import BatchDotGrad, BatchGrad, BatchL2Grad, DiagGGNExact
-from test.checks import assert_batch_grad, assert_refused, loop, mlp, shares_of
+from test.checks import assert_batch_grad, assert_refused, mlp, shares_of
+from test.reference import loop
 from test.zoo import Net
 from test.zoo.awkward import Scale
 

@@ -1,6 +1,5 @@
 """FSDP2 with uneven batches, against plain autograd on the joined batch. `test_distributed` runs these on its ranks."""
 
-import functools
 import weakref
 
 import pytest
@@ -15,6 +14,7 @@ import backjac
 from backjac import extensions as E
 from backjac.errors import BatchError, UnsupportedError
 from backjac.extensions import sharding
+from test.reference import loop
 
 IDS = torch.randint(7, (7, 4), generator=torch.Generator().manual_seed(0))
 ROWS = [0, 1, 2], [3, 4, 5, 6]
@@ -57,10 +57,7 @@ def losses(model, rows):
 
 
 def shares(model):
-    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    gradient = functools.partial(torch.autograd.grad, inputs=[*named.values()], materialize_grads=True)
-    rows = [gradient(losses(model, [row])[0]) for row in range(7)]
-    return {name: torch.stack(column) for name, column in zip(named, zip(*rows))}
+    return loop((losses(model, [row])[0] for row in range(7)), model)
 
 
 def shard(model, mesh=(2,), **options):

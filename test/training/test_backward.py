@@ -12,7 +12,8 @@ import backjac
 from backjac.engine import Observer
 from backjac.extensions import BatchGrad, BatchL2Grad, DiagGGNExact, Variance
 from test import reference
-from test.checks import assert_batch_grad, loop, mlp, shares_of, stored
+from test.checks import assert_batch_grad, mlp, shares_of, stored
+from test.reference import loop
 from test.zoo import CASES, Net
 
 close = torch.testing.assert_close
@@ -244,7 +245,7 @@ def test_results_are_differentiable_under_create_graph(name, device):
         )
 
     plain, case = CASES[name](), CASES[name]().to(device)
-    with reference._plain(plain.model):
+    with reference.twice_differentiable(plain.model):
         grads = loop(reference.loss_shares(plain.loss, plain.model(plain.x), plain.y), plain.model, create_graph=True)
     with backjac.extract(Variance(), BatchL2Grad()):
         case.loss(backjac.extend(case.model)(case.x), case.y).backward(create_graph=True)

@@ -14,7 +14,8 @@ import backjac
 from backjac import extensions as ext
 from backjac.engine import without_listeners
 from backjac.errors import BatchError, UnsupportedError
-from test.checks import loop, mlp, stored
+from test.checks import mlp, stored
+from test.reference import loop
 from test.zoo import Net
 
 close = torch.testing.assert_close

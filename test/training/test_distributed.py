@@ -153,7 +153,11 @@ def operators_sum_over_shards(rank):
         own = shard(case, rank)
         own.model = DistributedDataParallel(own.model)
         data = dense.batches(own)  # one batch on rank 0, several on rank 1
-        for kind, matrix in ((GGN, dense.ggn(case)), (Hessian, dense.hessian(case)), (Fisher, dense.fisher(case))):
+        for kind, matrix in (
+            (GGN, reference.ggn_matrix(case)),
+            (Hessian, reference.hessian_matrix(case)),
+            (Fisher, reference.fisher_matrix(case)),
+        ):
             operator = dense.build(kind, own, data)
             dense.close(dense.matrix(operator), matrix)
             dense.close(operator.diagonal(), matrix.diagonal())
@@ -164,7 +168,7 @@ def operators_sum_over_shards(rank):
 @on_ranks
 def iterations_and_empty_shards(rank):
     case = dense.small("cpu", hidden=9)
-    matrix, vector, group = dense.ggn(case), torch.randn(76).double(), dist.group.WORLD
+    matrix, vector, group = reference.ggn_matrix(case), torch.randn(76).double(), dist.group.WORLD
     operator = dense.build(GGN, shard(case, rank), group=group)
     dense.close(operator.solve(vector, 0.1), torch.linalg.solve(matrix + 0.1 * torch.eye(76).double(), vector), 1e-8)
     dense.close(operator.eigenpairs(2)[0], torch.linalg.eigvalsh(matrix).flip(0)[:2])

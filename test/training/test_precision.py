@@ -15,7 +15,8 @@ from backjac import extensions as ext
 from backjac.distributed import all_reduce
 from backjac.errors import UnsupportedError
 from backjac.extensions.precision import unrounded
-from test.checks import assert_refused, loop, mlp, stored
+from test.checks import assert_refused, mlp, stored
+from test.reference import loop
 
 close = torch.testing.assert_close
 

@@ -18,8 +18,9 @@ from backjac.engine._recording import MOST_CALLS, Recorder, Recording
 from backjac.engine.backward import gradient_hooks, replay
 from backjac.engine.graph.cache import GraphCache
 from test import reference
-from test.checks import loop, mlp, stored
+from test.checks import mlp, stored
 from test.gradients.test_zoo import ALL, FIRST_ORDER, REFUSED, assert_matches, loss_of
+from test.reference import loop
 from test.zoo import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")

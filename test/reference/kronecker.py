@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd.graph import GradientEdge
 
-from test.reference import trainable
+from test.reference.derivatives import trainable
 
 
 class Use(NamedTuple):
