@@ -1,6 +1,6 @@
 """What earlier releases stored still opens, whole.
 
-When a format changes, keep the files in ``stored/`` and add one: ``python -m test.test_stored test/stored/3.pt``.
+When a format changes, keep the files in ``stored/`` and add one: ``python -m test.test_stored test/stored/4.pt``.
 """
 
 import copy
@@ -45,8 +45,8 @@ def step(optimizer, model, x, y):
 
 def write(path):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 3)).double()
-    x, y, vector = torch.randn(8, 2).double(), torch.randint(3, (8,)), torch.randn(27).double()
+    model = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 3)).double()
+    x, y, vector = torch.randn(8, 2).double(), torch.randint(3, (8,)), torch.randn(51).double()
     content = {"data": (x, y), "vector": vector, "optimizers": {}, "operators": {}}
     for name, make in OPTIMIZERS.items():
         optimizer = make(trained := copy.deepcopy(model))
@@ -54,7 +54,7 @@ def write(path):
             step(optimizer, trained, x, y)
         content["optimizers"][name] = trained.state_dict(), optimizer.state_dict()
     for name, (kind, options) in OPERATORS.items():
-        operator = kind(model, nn.CrossEntropyLoss(), (x, y), **options)
+        operator = kind(model, nn.CrossEntropyLoss(), (x[:3], y[:3]), **options)  # of low rank
         content["operators"][name] = operator.state_dict(), operator @ vector
     with backjac.extract(BatchGrad(), KFLR()):
         F.cross_entropy(backjac.extend(model)(x), y).backward()

@@ -38,7 +38,7 @@ def influence(
     queries: Data,
     *,
     curvature: Operator | None = None,
-    damping: Damping = 0.0,
+    damping: Damping | None = None,
     per_token: bool = False,
     params: Params = None,
     **options: Unpack[Options],
@@ -57,7 +57,7 @@ def influence(
             read once for each chunk of queries, and a chunk takes at most a third of the memory.
         queries: Q samples, in the same forms.
         curvature: A, any of `backjac.operators`. None is the identity, which gives plain inner products.
-        damping: Added to the diagonal of A, as in `Operator.solve`.
+        damping: Added to the diagonal of A, as in `Operator.solve`, and with its default. That is 0 without A.
         per_token: Split each score into the terms of the training sample's loss at each position of its output.
         params: Parameters or their names. By default those of the curvature, or else all that are trainable.
         **options: ``progress``, ``reduction``, ``check_deterministic`` and ``group``, as in `operators.GGN`.
@@ -66,7 +66,7 @@ def influence(
         ``[Q, M]``, in at least float32. With ``per_token``, ``[Q, M, T]``, padded with zeros to the longest sequence.
     """
     losses = Losses(model, lossfunc, params, curvature, **options)
-    dampings, rows = dampings_of(damping, len(losses.tensors)), []
+    dampings, rows = _dampings(curvature, damping, losses), []
     with torch.random.fork_rng([]):  # a DataLoader draws a seed
         with losses.together():
             batches = in_fixed_order(train, "train", losses.checks)
@@ -88,7 +88,7 @@ def self_influence(
     train: Data,
     *,
     curvature: Operator | None = None,
-    damping: Damping = 0.0,
+    damping: Damping | None = None,
     params: Params = None,
     **options: Unpack[Options],
 ) -> Tensor:
@@ -101,7 +101,7 @@ def self_influence(
         ``[M]``, in at least float32.
     """
     losses = Losses(model, lossfunc, params, curvature, **options)
-    dampings = dampings_of(damping, len(losses.tensors))
+    dampings = _dampings(curvature, damping, losses)
     with torch.random.fork_rng([]):
         with losses.together():
             batches = in_fixed_order(train, "train", losses.checks)
@@ -112,6 +112,12 @@ def self_influence(
         else:
             parts = list(_by_solves(batches, losses, curvature, dampings))
         return joined(parts, train, losses.ranks, losses.device)[0]
+
+
+def _dampings(curvature: Operator | None, damping: Damping | None, losses: Losses) -> list[float]:
+    if curvature is not None:
+        return curvature._dampings(damping)
+    return dampings_of(0.0 if damping is None else damping, len(losses.tensors))
 
 
 def _over(batches: Iterable[Any], losses: Losses, score: Callable[[Batch], Tensor]) -> list[Tensor]:

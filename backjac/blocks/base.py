@@ -23,6 +23,7 @@ from backjac.blocks.algebra import (
 )
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
+from backjac.blocks.low_rank import Basis, Factor, LowRank
 from backjac.blocks.moments import Moment
 from backjac.blocks.regrouping import Regrouping
 from backjac.blocks.tiled import Tiled
@@ -130,18 +131,23 @@ class Block(Tiled["Block"]):
         """``[V, N, N']``: the inner products of `gram` that have the same column on both sides."""
         return self._checked_inner(other, same_column=True)[:, :, 0]
 
-    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+    def kronecker(
+        self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None, low_rank: bool = False
+    ) -> KroneckerSums:
         """Kronecker factors of the sum over v, n of ``vec(g) vec(g)ᵀ``; one exact factor if g has no such form.
 
         Args:
             sharing: The convention for positions that share a weight; see `Sharing`.
             max_size: A larger factor is reduced to its diagonal.
             previous: The result for earlier columns, to continue from.
+            low_rank: Keep a factor as its rows, a `LowRank`, where those are fewer than its size.
         """
         check_sharing(sharing)
         size = self.shape.numel()
         if size > max_size:
-            factor = self.squares().flatten().clone()
+            factor: Factor = self.squares().flatten().clone()
+        elif low_rank and self.columns * self.samples < size:
+            factor = LowRank.of(self.dense().reshape(-1, size).to(self.dtype))
         else:
             exact = SymmetricSum(1, size, self.columns * self.samples, self._like)
             for _, _, tile in self._tiles():
@@ -149,7 +155,7 @@ class Block(Tiled["Block"]):
             factor = exact.result()[0]
         return KroneckerSums.after(previous, {"single": KroneckerProduct([factor])})
 
-    def eigenbasis_squares(self, bases: Sequence[Tensor | None], bias: bool = False) -> Tensor:
+    def eigenbasis_squares(self, bases: Sequence[Basis | None], bias: bool = False) -> Tensor:
         """The sum of g² over columns and samples, after rotating g into a Kronecker eigenbasis.
 
         Args:
@@ -167,7 +173,7 @@ class Block(Tiled["Block"]):
             return squares.flatten()
         return squares if bias or left is not None or right is not None else squares.view(self._height, -1)
 
-    def mapped(self, left: Tensor | None, right: Tensor | None) -> Block:
+    def mapped(self, left: Basis | None, right: Basis | None) -> Block:
         """The block of ``leftᵀ g right``, with g seen as the matrix that fits between them. None is the identity.
 
         Factors are multiplied now, so map a large block by its `_operand_tiles`. Matrices in bfloat16 round them.
@@ -235,7 +241,7 @@ class Block(Tiled["Block"]):
         """The cheapest for the matrices of `mapped`. Unscaled sums need not fit into the range of float16."""
         return self.dtype
 
-    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+    def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
         """`mapped`, for g as a matrix of these ``sizes``."""
         left, right = (None if matrix is None else matrix.to(self.dtype) for matrix in (left, right))
 
@@ -346,7 +352,7 @@ class Block(Tiled["Block"]):
         return self._inner(other, same_column, False).contiguous()
 
 
-def mapped_shape(left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> tuple[int, int]:
+def mapped_shape(left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> tuple[int, int]:
     """That of ``leftᵀ g right`` for a matrix g of these sizes."""
     return sizes[0] if left is None else left.shape[1], sizes[1] if right is None else right.shape[1]
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from backjac._memory import empty
 from backjac.blocks.algebra import accumulator, weighted_sum
 from backjac.blocks.base import Block, mapped_shape
-from backjac.blocks.factors import block_diagonal
+from backjac.blocks.factors import gradient_factor
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
+from backjac.blocks.low_rank import Basis
 from backjac.blocks.moments import Moment
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.regrouping import Regrouping
@@ -85,12 +86,14 @@ class BiasBlock(_Unfactored):
         super().__init__(columns, samples, (size,), side.like)
         self.positions = side.positions
 
-    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+    def kronecker(
+        self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None, low_rank: bool = False
+    ) -> KroneckerSums:
         check_sharing(sharing)
-        factor = self.terms.gradient_factor(sharing != "expand", self.shape.numel() > max_size)
-        return KroneckerSums.after(previous, {"single": KroneckerProduct([block_diagonal(factor)])})
+        factor = gradient_factor(self.terms, 0, sharing, self.shape.numel() > max_size, low_rank)
+        return KroneckerSums.after(previous, {"single": KroneckerProduct([factor])})
 
-    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+    def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
         if left is None and right is not None and sizes[0] == self.positions == self.terms.groups == 1:
             return BiasBlock(self.terms.mapped(right)).reshaped((1, right.shape[1]))
         return super()._mapped(left, right, sizes)
@@ -138,7 +141,9 @@ class ZeroBlock(Block):
     def sample_squares(self) -> Tensor:
         return self._allocate(self.samples, shape=self.shape).zero_()
 
-    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+    def kronecker(
+        self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None, low_rank: bool = False
+    ) -> KroneckerSums:
         check_sharing(sharing)
         sizes = [self.shape[0], self.shape[1:].numel()] if len(self.shape) > 1 else [self.shape.numel()]
         zeros = (self._like.new_zeros((size,) if size > max_size else (size, size)) for size in sizes)
@@ -147,7 +152,7 @@ class ZeroBlock(Block):
     def transposed(self) -> Block:
         return self.reshaped(self.shape[::-1])
 
-    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+    def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
         return ZeroBlock(self.columns, self.samples, self._like.new_empty(()).expand(mapped_shape(left, right, sizes)))
 
     def _regrouped(self, how: Regrouping) -> Block:

@@ -12,6 +12,7 @@ from backjac._memory import empty
 from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator, column_squares, squared_norms, widened
 from backjac.blocks.base import Block, mapped_shape
+from backjac.blocks.low_rank import Basis
 from backjac.blocks.moments import Moment
 from backjac.blocks.operands import OuterOperand, join
 from backjac.blocks.outer import OuterBlock
@@ -45,8 +46,8 @@ class OneHot(OuterOperand):
     def masked(self, keep: Tensor) -> OuterOperand:
         return self.on(self.source * keep)
 
-    def mapped(self, matrices: Tensor) -> OuterOperand:
-        return self.holding(matrices[self.rows][None, :, None])
+    def mapped(self, matrices: Basis) -> OuterOperand:
+        return self.holding(matrices.to_dense()[self.rows][None, :, None])
 
     def position_means(self, counts: Tensor) -> OuterOperand:
         """The same side, standing for its means: only `second_moment` is ever asked of them."""
@@ -119,7 +120,7 @@ class EmbeddingBlock(OuterBlock):
         result = self._allocate(1, self.samples).zero_()
         return self._unflatten(self._scatter(result, rows, column_squares(terms)[None])[0]).contiguous()
 
-    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+    def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
         if sizes != self.layout[1:]:
             return Block._mapped(self, left, right, sizes)
         first, second = (x if m is None else x.mapped(m) for x, m in ((self.left, left), (self.right, right)))

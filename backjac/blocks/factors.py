@@ -10,6 +10,7 @@ from torch import Tensor
 from backjac.blocks import cost
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
+from backjac.blocks.low_rank import Factor, LowRank
 from backjac.blocks.operands import OuterOperand
 
 
@@ -23,6 +24,7 @@ def two_factors(
     sharing: Sharing,
     max_size: int,
     previous: KroneckerSums | None,
+    low_rank: bool,
 ) -> KroneckerSums:
     """One factor for each side. The input factor is that of the ``previous`` columns, unless these reach further."""
     axis = int(left.stacked)
@@ -36,8 +38,8 @@ def two_factors(
     if reached is not None and not earlier:
         inputs, counts = _without_padding(inputs, counts, reached)
     diagonal = left.groups * left.features > max_size, right.features > max_size
-    known = earlier or _input_factor(inputs, axis, counts, folds_bias, sharing, diagonal[axis])
-    factor = _over_groups(gradients.gradient_factor(sharing != "expand", diagonal[1 - axis]), 1 - axis)
+    known = earlier or _input_factor(inputs, axis, counts, folds_bias, sharing, diagonal[axis], low_rank)
+    factor = gradient_factor(gradients, 1 - axis, sharing, diagonal[1 - axis], low_rank)
     product = known._replace(factors=[factor, known.factors[-1]] if axis else [known.factors[0], factor])
     return KroneckerSums.after(previous, {use: product}, {use: reached})
 
@@ -77,21 +79,46 @@ def _over_groups(factors: Tensor, axis: int) -> Tensor:
     return factors.mean(0) if axis == 1 and len(factors) > 1 else block_diagonal(factors)
 
 
+def gradient_factor(side: OuterOperand, axis: int, sharing: Sharing, diagonal: bool, low_rank: bool) -> Factor:
+    """The factor of the output gradients, which run along this axis of the parameter."""
+    is_summed = sharing != "expand"
+    if low_rank and not diagonal and _has_few_rows(side, 1 if is_summed else side.positions):
+        return _as_rows(side.position_sums() if is_summed else side)
+    return _over_groups(side.gradient_factor(is_summed, diagonal), axis)
+
+
+def _has_few_rows(side: OuterOperand, positions: int) -> bool:
+    is_lookup = not side.source.is_floating_point()
+    return not is_lookup and side.groups == 1 and side.source.shape[:2].numel() * positions < side.features
+
+
+def _as_rows(side: OuterOperand) -> LowRank:
+    return LowRank.of(side.ordered.flatten(0, -2).to(side.dtype))
+
+
 def _input_factor(
-    side: OuterOperand, axis: int, counts: Tensor | None, folds_bias: bool, sharing: Sharing, diagonal: bool
+    side: OuterOperand,
+    axis: int,
+    counts: Tensor | None,
+    folds_bias: bool,
+    sharing: Sharing,
+    diagonal: bool,
+    low_rank: bool,
 ) -> KroneckerProduct:
     """A product that holds only the input factor so far."""
     samples, positions = side.source.shape[1], side.positions
     if sharing == "reduce" and positions != 1:
         real = torch.full((1, samples, 1), positions, device=side.source.device) if counts is None else counts
         side = side.position_means(real.clamp_min(1))
-    rows: Tensor | int
-    if counts is None:
-        rows = samples * (positions if sharing == "expand" else min(positions, 1))
-        factor = side.second_moment(diagonal, 1 / max(rows, 1))
-    else:
+    rows: Tensor | int = samples * (positions if sharing == "expand" else min(positions, 1))
+    if counts is not None:
         rows = (counts if sharing == "expand" else counts > 0).sum()
-        factor = side.second_moment(diagonal) / rows.clamp_min(1)
+    if low_rank and not diagonal and _has_few_rows(side, side.positions):
+        factor: Factor = _as_rows(side) / (rows + (rows == 0))
+    elif isinstance(rows, Tensor):
+        factor = _over_groups(side.second_moment(diagonal) / rows.clamp_min(1), axis)
+    else:
+        factor = _over_groups(side.second_moment(diagonal, 1 / max(rows, 1)), axis)
     folds = folds_bias and (sharing != "backpack" or positions == 1)
     mean = side.first_moment().mean(0) / (rows + (rows == 0)) if folds else None
-    return KroneckerProduct([_over_groups(factor, axis)], axis, mean, rows)
+    return KroneckerProduct([factor], axis, mean, rows)

@@ -104,7 +104,7 @@ class KroneckerSums:
 
     def factors(self) -> list[Tensor]:
         """Those of `product`."""
-        return list(self.product().factors)
+        return self.product().dense_factors()
 
     def product(self) -> KroneckerProduct:
         """The one product that approximates the block of the row-major flattened parameter.
@@ -114,7 +114,7 @@ class KroneckerSums:
         """
         if len(self.products) == 1:
             return next(iter(self.products.values()))
-        products = [product.factors for product in self.products.values()]
+        products = [product.dense_factors() for product in self.products.values()]
         left = _sum([scaled(left, _trace(right)) for left, right in products])
         right = _sum([scaled(right, _trace(left)) for left, right in products])
         return KroneckerProduct([left, right / _trace(left).clamp_min(torch.finfo(left.dtype).tiny)])

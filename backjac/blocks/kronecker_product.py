@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backjac.blocks.algebra import widened
+from backjac.blocks.low_rank import Basis, Factor, LowRank, Reflections
 
 
 class KroneckerProduct(NamedTuple):
@@ -26,21 +27,22 @@ class KroneckerProduct(NamedTuple):
     factors' dtype. A lone factor has one column.
 
     Attributes:
-        factors: One or two. A 1-D factor is a diagonal.
+        factors: One or two. A 1-D factor is a diagonal, and one from few rows may be a `LowRank`.
         input_axis: Which factor is a mean over the layer's inputs, if any. The others are sums.
         input_mean: The mean of those inputs, if a bias can be folded in.
         rows: How many inputs these means are over.
-        bases: Each factor's eigenvectors as columns, or None for a diagonal. Empty until `decomposed`.
+        bases: Each factor's eigenvectors as columns, or None for a diagonal. Empty until `decomposed`. Those of a
+            `LowRank` may be `Reflections`, which multiply with ``@`` as a tensor does.
         spectrum: The eigenvalues, with an axis for each factor. None until `decomposed`.
         corrected: The spectrum was measured in the bases (EKFAC), so these two define the matrix, not the factors.
         stacked: See above. A corrected stack needs no factors.
     """
 
-    factors: list[Tensor]
+    factors: Sequence[Factor]
     input_axis: int | None = None
     input_mean: Tensor | None = None
     rows: Tensor | int = 0
-    bases: Sequence[Tensor | None] = ()
+    bases: Sequence[Basis | None] = ()
     spectrum: Tensor | None = None
     corrected: bool = False
     stacked: bool = False
@@ -49,6 +51,15 @@ class KroneckerProduct(NamedTuple):
     def sizes(self) -> list[int]:
         """The size of each factor."""
         return [factor.shape[-1] for factor in self.factors]
+
+    @property
+    def like(self) -> Tensor:
+        """Any tensor with its dtype and device."""
+        return entries_of(self.factors[0])
+
+    def dense_factors(self) -> list[Tensor]:
+        """The factors as tensors."""
+        return [factor.to_dense() for factor in self.factors]
 
     # Measuring.
 
@@ -64,8 +75,14 @@ class KroneckerProduct(NamedTuple):
                 return old + (new - old) * other.rows / (rows + (rows == 0))
             return old.lerp(new, share) if share else old
 
+        def mean_factor(old: Factor, new: Factor) -> Factor:
+            if isinstance(old, Tensor) and isinstance(new, Tensor):
+                return mean(old, new)
+            weight = float(other.rows / (rows + (rows == 0))) if share is None else share
+            return old * (1 - weight) + new * weight if weight else old
+
         pairs = enumerate(zip(self.factors, other.factors))
-        factors = [mean(old, new) if axis == self.input_axis else old + new for axis, (old, new) in pairs]
+        factors = [mean_factor(old, new) if axis == self.input_axis else old + new for axis, (old, new) in pairs]
         means = None if self.input_mean is None or other.input_mean is None else mean(self.input_mean, other.input_mean)
         return KroneckerProduct(factors, self.input_axis, means, rows)
 
@@ -76,7 +93,7 @@ class KroneckerProduct(NamedTuple):
 
     def with_bias(self, size: int) -> KroneckerProduct:
         """With a bias of ``size`` entries folded in as the weight of a last input that is 1. Itself if it cannot be."""
-        axis, factors = self.input_axis, list(self.factors)
+        axis, factors = self.input_axis, self.dense_factors()
         if axis is None or self.input_mean is None or factors[axis].dim() != 2 or len(factors[1 - axis]) != size:
             return self
         factors[axis] = folded = F.pad(factors[axis], (0, 1, 0, 1), value=1.0)
@@ -103,15 +120,21 @@ class KroneckerProduct(NamedTuple):
     def diagonal(self) -> Tensor:
         """``[*sizes]``."""
         if self.corrected:
-            squares = [None if basis is None else basis.square() for basis in self.bases]
+            squares = [None if basis is None else basis.to_dense().square() for basis in self.bases]
             return self._apply(squares, self.eigenvalues())[0]
         return functools.reduce(torch.outer, map(diagonal_of, self.factors))
+
+    def mean_eigenvalue(self) -> Tensor:
+        """The mean size of the diagonal's entries, which is that of the eigenvalues unless their signs differ."""
+        if self.corrected:
+            return self.eigenvalues().mean().abs()
+        return torch.stack([diagonal_of(factor).abs().mean() for factor in self.factors]).prod()
 
     # The eigenbasis.
 
     def decomposed(self) -> KroneckerProduct:
-        """The same matrix with its ``bases`` and ``spectrum``, found in float64."""
-        return decomposed_together([self])[0]
+        """The same matrix with its ``bases`` and ``spectrum``."""
+        return next(decomposed_together([self]))
 
     def eigenvalues(self) -> Tensor:
         """``[*sizes]``, once `decomposed`."""
@@ -126,14 +149,15 @@ class KroneckerProduct(NamedTuple):
         """``[V, *sizes]``: undo `to_eigenbasis`."""
         return self._apply(self.bases, coordinates)
 
-    def spectrum_in(self, bases: Sequence[Tensor | None]) -> Tensor:
+    def spectrum_in(self, bases: Sequence[Basis | None]) -> Tensor:
         """``[*sizes]``: the diagonal of this `decomposed` matrix in other bases."""
         overlaps = [
-            None if old is None or new is None else (new.mT @ old).square() for old, new in zip(self.bases, bases)
+            None if old is None or new is None else (new.mT @ old.to_dense()).square()
+            for old, new in zip(self.bases, bases)
         ]
         return self._apply(overlaps, self.eigenvalues())[0]
 
-    def _apply(self, matrices: Sequence[Tensor | None], vectors: Tensor) -> Tensor:
+    def _apply(self, matrices: Sequence[Factor | Basis | None], vectors: Tensor) -> Tensor:
         """``[V, *sizes]``: each matrix acts on its own axis. None is the identity."""
         stack = vectors
         if not self.stacked:
@@ -143,40 +167,54 @@ class KroneckerProduct(NamedTuple):
             if matrix is None:
                 continue
             is_last = axis == 1 or not (self.stacked or len(matrices) == 2)
-            if matrix.dim() == 1 + self.stacked:
+            if isinstance(matrix, Tensor) and matrix.dim() == 1 + self.stacked:
                 stack = stack * matrix.unsqueeze(-2 if is_last else -1)
             elif is_last:
                 stack = stack @ matrix.mT
+            elif self.stacked or not isinstance(matrix, Tensor):
+                stack = matrix @ stack
             else:
-                stack = (matrix if self.stacked else matrix.expand(len(stack), -1, -1)) @ stack
+                stack = matrix.expand(len(stack), -1, -1) @ stack
         return stack
 
     def _shaped(self, stack: Tensor, like: Tensor) -> Tensor:
         return stack if self.stacked else stack.reshape(like.shape)
 
 
-def decomposed_together(products: Sequence[KroneckerProduct]) -> list[KroneckerProduct]:
-    """Each one `decomposed`. Neighbours share the work for an equal factor, as a weight and its bias have."""
-    recent: collections.deque[tuple[Tensor, tuple[Tensor, Tensor | None]]] = collections.deque(maxlen=3)
+def decomposed_together(products: Iterable[KroneckerProduct], bases_only: bool = False) -> Iterator[KroneckerProduct]:
+    """Each one `decomposed`. Neighbours share the work for an equal factor, as a weight and its bias have.
 
-    def eigenpairs(factor: Tensor) -> tuple[Tensor, Tensor | None]:
-        alike = (
-            (other, found) for other, found in recent if (other.device, other.dtype) == (factor.device, factor.dtype)
-        )
-        found = next((found for other, found in alike if torch.equal(other, factor)), None)
-        recent.append((factor, found or _significant_eigenpairs(factor)))
+    Small eigenvalues need float64. With ``bases_only``, for a spectrum that will be measured, the work is done in the
+    factors' own dtype: any orthogonal basis gives a right one.
+    """
+    recent: collections.deque[tuple[Factor, tuple[Tensor, Basis | None]]] = collections.deque(maxlen=3)
+
+    def eigenpairs(factor: Factor) -> tuple[Tensor, Basis | None]:
+        found = next((found for other, found in recent if _equal(other, factor)), None)
+        recent.append((factor, found or _significant_eigenpairs(factor, factor.dtype if bases_only else torch.float64)))
         return recent[-1][1]
 
-    def decomposed(product: KroneckerProduct) -> KroneckerProduct:
+    for product in products:
+        if product.spectrum is not None:
+            yield product
+            continue
         values, bases = zip(*map(eigenpairs, product.factors))
-        return product._replace(bases=bases, spectrum=functools.reduce(torch.outer, values))
-
-    return [decomposed(product) if product.spectrum is None else product for product in products]
+        yield product._replace(bases=bases, spectrum=None if bases_only else functools.reduce(torch.outer, values))
 
 
-def diagonal_of(factor: Tensor) -> Tensor:
-    """A view of the diagonal of a factor, which may be 1-D."""
-    return factor if factor.dim() == 1 else factor.diagonal()
+def _equal(first: Factor, second: Factor) -> bool:
+    kinds = {(each.device, each.dtype, getattr(each, "scale", None)) for each in (first, second)}
+    return len(kinds) == 1 and torch.equal(entries_of(first), entries_of(second))
+
+
+def diagonal_of(factor: Factor) -> Tensor:
+    """The diagonal of a factor, which may be 1-D. That of a tensor is a view."""
+    return factor if isinstance(factor, Tensor) and factor.dim() == 1 else factor.diagonal()
+
+
+def entries_of(factor: Factor) -> Tensor:
+    """The tensor that a factor is held in."""
+    return factor.rows if isinstance(factor, LowRank) else factor
 
 
 def inverse_roots(factors: Tensor, scales: Sequence[float], shifts: Sequence[float]) -> Tensor:
@@ -199,13 +237,27 @@ def inverse_roots(factors: Tensor, scales: Sequence[float], shifts: Sequence[flo
     return (inverses / sizes.sqrt()).contiguous()
 
 
-def _significant_eigenpairs(factor: Tensor) -> tuple[Tensor, Tensor | None]:
-    if factor.dim() == 1 or not len(factor):
+def _significant_eigenpairs(factor: Factor, dtype: torch.dtype) -> tuple[Tensor, Basis | None]:
+    if isinstance(factor, LowRank):
+        values, basis = _through_gram_matrix(factor)
+    elif factor.dim() == 1 or not len(factor):
         return factor.flatten(), None
-    values, vectors = decompose(factor.double())
+    else:
+        values, basis = decompose(factor.to(dtype))
     # The rest is the rounding of a rank-deficient factor, which the other factor would blow up beyond the damping.
-    significant = values > values[-1] * max(torch.finfo(factor.dtype).eps, len(values) * torch.finfo(values.dtype).eps)
-    return (values * significant).to(factor.dtype), vectors.to(factor.dtype)
+    significant = values > values.max() * max(
+        torch.finfo(factor.dtype).eps, len(values) * torch.finfo(torch.float64).eps
+    )
+    return (values * significant).to(factor.dtype), basis.to(factor.dtype)
+
+
+def _through_gram_matrix(factor: LowRank) -> tuple[Tensor, Basis]:
+    """``Rᵀ R`` has the eigenvalues of the small ``R Rᵀ`` and zeros. Each eigenvector v of that gives it ``Rᵀ v``."""
+    rows = factor.rows.double() if len(factor.rows) else factor.rows.new_zeros(1, len(factor), dtype=torch.float64)
+    values, vectors = decompose(rows @ rows.mT)
+    basis = Reflections.onto((rows.mT @ vectors.flip(1)).to(factor.dtype))
+    values = F.pad(values.flip(0) * factor.scale, (0, len(factor) - len(rows)))
+    return values, basis if 2 * len(rows) < len(factor) else basis.to_dense()  # whichever multiplies faster
 
 
 def decompose(factor: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from backjac.blocks.base import Block
 from backjac.blocks.dense import ZeroBlock
 from backjac.blocks.embedding import OneHot
 from backjac.blocks.kronecker_product import KroneckerProduct
+from backjac.blocks.low_rank import Basis
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.outer import OuterBlock
 from backjac.blocks.sums import SumBlock
@@ -63,7 +64,7 @@ def in_eigenbasis(block: Block, product: KroneckerProduct) -> Tensor:
     return values.view(block.columns * block.samples, *product.sizes).to(product.eigenvalues().dtype)
 
 
-def _mapped_values(block: Block, left: Tensor | None, right: Tensor | None) -> Tensor:
+def _mapped_values(block: Block, left: Basis | None, right: Basis | None) -> Tensor:
     """``[V, N, P']``, in a fresh tensor: the values of ``block.mapped(left, right)``."""
     result = None
     for columns, rows, tile in block._operand_tiles():

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from backjac.blocks import cost, regrouping
 from backjac.blocks.algebra import SymmetricSum, packed, pair, pooled, sum_of_squares, wide_product
+from backjac.blocks.low_rank import Basis
 from backjac.blocks.regrouping import Regrouping
 
 AnyOperand = TypeVar("AnyOperand", bound="OuterOperand")
@@ -145,7 +146,7 @@ class OuterOperand:
         """A sequence with zeros at the positions where ``keep``, ``[N, T]``, is false."""
         return self.on(torch.where(keep.view(*self.source.shape[1:-1], 1), self.source, 0))
 
-    def mapped(self, matrices: Tensor) -> OuterOperand:
+    def mapped(self, matrices: Basis) -> OuterOperand:
         """The vectors times ``[D, E]``, in its dtype. Or those of each group times its own of ``[G, D, E]``."""
         vectors = self.ordered
         is_shared = vectors.stride(1) == 0  # a last layer gets the same unit vectors for each sample

@@ -25,6 +25,7 @@ from backjac.blocks.dense import DenseBlock
 from backjac.blocks.factors import two_factors
 from backjac.blocks.gram import Sides, gram_norms, mixed_gram, prefers_mixing, prefers_pairs
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
+from backjac.blocks.low_rank import Basis
 from backjac.blocks.moments import Moment
 from backjac.blocks.operands import Joined, OuterOperand, join
 from backjac.blocks.regrouping import Regrouping
@@ -123,16 +124,18 @@ class OuterBlock(Block):
         wide_product(left.mT, right, result.view(self.samples, *self.layout))
         return result
 
-    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+    def kronecker(
+        self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None, low_rank: bool = False
+    ) -> KroneckerSums:
         check_sharing(sharing)
         operands = self.left, self.right, self.counts, self.folds_bias, self.may_be_padded
-        return two_factors(*operands, self.use, sharing, max_size, previous)
+        return two_factors(*operands, self.use, sharing, max_size, previous, low_rank)
 
     @property
     def _mapping_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self._operand_dtype == torch.bfloat16 else self.dtype
 
-    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+    def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
         shape = mapped_shape(left, right, sizes)
         if sizes != (self._height, self.right.features) or not self._maps_operands(left, right, shape):
             return super()._mapped(left, right, sizes)
@@ -141,11 +144,11 @@ class OuterBlock(Block):
         if left is not None and groups == 1:
             first = first.mapped(left)
         elif left is not None:  # It mixes the groups, so they become positions.
-            sides = first.mapped(torch.unflatten(left, 0, (groups, -1))), second
+            sides = first.mapped(torch.unflatten(left.to_dense(), 0, (groups, -1))), second
             first, second = (side.holding(side.ordered.flatten(2, 3)[:, :, None]) for side in sides)
         return OuterBlock(first, second, shape)
 
-    def _maps_operands(self, left: Tensor | None, right: Tensor | None, shape: tuple[int, int]) -> bool:
+    def _maps_operands(self, left: Basis | None, right: Basis | None, shape: tuple[int, int]) -> bool:
         """Whether that takes fewer multiplications than mapping the values. If they are 16-bit, it has tensor cores."""
         _, height, width = self.layout
         rows, columns = (0 if matrix is None else matrix.shape[1] for matrix in (left, right))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from backjac.blocks.base import Block
 from backjac.blocks.kronecker import KroneckerSums, Sharing
+from backjac.blocks.low_rank import Basis
 from backjac.blocks.parts import DisjointBlock, Part
 from backjac.blocks.regrouping import Regrouping
 
@@ -76,15 +77,19 @@ class RaggedBlock(DisjointBlock):
     def transposed(self) -> Block:
         return self._changed(lambda block: block.transposed())
 
-    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+    def kronecker(
+        self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None, low_rank: bool = False
+    ) -> KroneckerSums:
         parts = {
-            ("bucket", number): block.kronecker(sharing, max_size, KroneckerSums.part(previous, ("bucket", number)))
+            ("bucket", number): block.kronecker(
+                sharing, max_size, KroneckerSums.part(previous, ("bucket", number)), low_rank
+            )
             for number, (block, _, _) in enumerate(self.parts)
         }
         products = functools.reduce(KroneckerSums.joined, parts.values()).products
         return KroneckerSums.after(previous, products, {key: part.reached for key, part in parts.items()})
 
-    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+    def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
         return self._changed(lambda block: block._mapped(left, right, sizes))
 
     def _with_constant_input(self) -> Block:

@@ -12,6 +12,7 @@ from backjac.blocks.base import Block, mapped_shape
 from backjac.blocks.factors import block_diagonal
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct, diagonal_of
+from backjac.blocks.low_rank import Basis, Factor
 from backjac.blocks.parts import DisjointBlock, Part
 from backjac.blocks.regrouping import Regrouping
 
@@ -46,9 +47,11 @@ class StackedBlock(DisjointBlock):
             return super().transposed()
         return StackedBlock({index: part.transposed() for index, part in self.slices.items()}, self.length)
 
-    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+    def kronecker(
+        self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None, low_rank: bool = False
+    ) -> KroneckerSums:
         if not self._is_factored:
-            return super().kronecker(sharing, max_size, previous)
+            return super().kronecker(sharing, max_size, previous, low_rank)
         use, height = self._first.use, self._first._height
         firsts, pooled = {}, self._like.new_zeros(())
         count: Tensor | int = 0
@@ -56,14 +59,17 @@ class StackedBlock(DisjointBlock):
         for index, part in self.slices.items():
             sums = part.kronecker(sharing, max_size, KroneckerSums.part(previous, ("slice", index)))
             product, reached["slice", index] = sums.products[use], sums.reached
-            first, second = product.factors
+            first, second = product.dense_factors()
             first = diagonal_of(first) if self.length * height > max_size else first
             # The input factor is a mean over the rows of all slices, so here each slice adds its sum.
             firsts[index] = first * product.rows if product.input_axis == 0 else first
             pooled = pooled + (second * product.rows if product.input_axis == 1 else second)
             count = count + product.rows
         zeros, axis = torch.zeros_like(first), product.input_axis or 0
-        factors = [block_diagonal(torch.stack([firsts.get(index, zeros) for index in range(self.length)])), pooled]
+        factors: list[Factor] = [
+            block_diagonal(torch.stack([firsts.get(index, zeros) for index in range(self.length)])),
+            pooled,
+        ]
         factors[axis] = factors[axis] / (count + (count == 0))
         return KroneckerSums.after(previous, {("stacked", use): KroneckerProduct(factors, axis, None, count)}, reached)
 
@@ -76,7 +82,7 @@ class StackedBlock(DisjointBlock):
     def _height(self) -> int:
         return self.length * self._first._height if self._is_factored else self.shape[0]
 
-    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+    def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
         if left is not None or sizes[0] % self.length:  # It mixes the slices.
             return super()._mapped(left, right, sizes)
         slices = {index: part.mapped(None, right) for index, part in self.slices.items()}

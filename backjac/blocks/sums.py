@@ -16,6 +16,7 @@ from backjac.blocks.base import Block, mapped_shape
 from backjac.blocks.cancellation import cancellation
 from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
+from backjac.blocks.low_rank import Basis
 from backjac.blocks.moments import Moment
 from backjac.blocks.operands import OuterOperand, join
 from backjac.blocks.outer import OuterBlock
@@ -95,11 +96,13 @@ class SumBlock(Block):
             return super().weighted_total(weights)
         return self._sum(part.weighted_total(weights) for part in self.parts)
 
-    def kronecker(self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None) -> KroneckerSums:
+    def kronecker(
+        self, sharing: Sharing, max_size: int, previous: KroneckerSums | None = None, low_rank: bool = False
+    ) -> KroneckerSums:
         if not self._factored():
-            return super().kronecker(sharing, max_size, previous)
+            return super().kronecker(sharing, max_size, previous, low_rank)
         for part in self.parts:
-            previous = part.kronecker(sharing, max_size, previous)
+            previous = part.kronecker(sharing, max_size, previous, low_rank)
         assert previous is not None
         return previous
 
@@ -118,7 +121,7 @@ class SumBlock(Block):
     def _fitting(self, elements: int) -> int:
         return self.parts[0]._fitting(elements)
 
-    def _mapped(self, left: Tensor | None, right: Tensor | None, sizes: tuple[int, int]) -> Block:
+    def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
         return SumBlock([part.mapped(left, right) for part in self.parts], mapped_shape(left, right, sizes))
 
     def _operands_per_tile(self, extra: int) -> int:

@@ -87,7 +87,7 @@ def _in_layout(product: KroneckerProduct, sizes: list[int]) -> tuple[list[Tensor
 
     A block that has no such factors, as that of a table of positions, becomes the product with its partial traces.
     """
-    factors = product.factors
+    factors = product.dense_factors()
     if product.sizes == sizes:
         return [_dense(factor) for factor in factors], product.input_axis
     if len(sizes) == 1:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from backjac import extensions
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
-from backjac.engine import ExactRoot, Likelihood, Objective, Quantity
+from backjac.blocks.low_rank import LowRank
+from backjac.engine import ExactRoot, Likelihood, Objective, Quantity, without_autocast
 from backjac.extensions.base import plus
 from backjac.extensions.kronecker import MAX_FACTOR_SIZE
 from backjac.model import Data, Options, Params
@@ -34,7 +35,8 @@ class Kronecker(Stored):
             2018). It needs independent samples.
         mc_samples: Draws per sample.
         sharing: How the positions of a convolution or a sequence enter: "expand", "reduce" or "backpack".
-        max_size: A larger factor is reduced to its diagonal.
+        max_size: A larger factor, such as that of a vocabulary, is reduced to its diagonal. One that has fewer rows
+            than its size is kept as those, and decomposed through their Gram matrix.
         generator: As for `Fisher`.
         likelihood: As for `Fisher`. With ``kind="ggn"``, its Fisher matrix is taken exactly, without draws.
     """
@@ -59,34 +61,42 @@ class Kronecker(Stored):
         factors = _Factors(sharing, max_size)
         factors.independent = ekfac or kind != "sampled" or sharing != "expand"
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
-        sums, parameters = Totals(problem, KroneckerSums.joined), problem.parameters
+        sums, parameters = Totals(problem, without_autocast()(KroneckerSums.joined)), problem.parameters
+        factors.earlier, self._progress = sums.values, not problem.ranks.rank and problem.progress
         scale = problem.first_visit(sums.of(draws.seeding(factors)), "Summing the factors", another_follows=ekfac)
         products = {}
         for parameter in parameters.values():
             shards = filter(None, problem.ranks.each(sums.values.pop(parameter, None), parameter.device))
-            products[parameter] = functools.reduce(KroneckerSums.joined, shards).scaled(scale).product()
+            with without_autocast():
+                products[parameter] = functools.reduce(KroneckerSums.joined, shards).scaled(scale).product()
         self._store({name: p.shape for name, p in parameters.items()}, list(products.values()))
         if ekfac:
-            products, moments = dict(zip(products, self._decomposed())), Totals(problem)
+            products, moments = dict(zip(products, self._decomposed(bases_only=True))), Totals(problem)
             problem.visit(moments.of(draws.seeding(_Moments(products))), "Correcting the eigenvalues")
             pairs = zip(self._products, moments.over_ranks(lambda parameter: products[parameter].sizes))
             self._products = [product._replace(spectrum=spectrum, corrected=True) for product, spectrum in pairs]
 
     @property
+    @without_autocast()
     def factors(self) -> dict[str, list[Tensor]]:
         """Each parameter's factors, by its name. A 1-D factor is a diagonal."""
-        return {name: list(product.factors) for name, product in zip(self.shapes, self._products)}
+        return {name: product.dense_factors() for name, product in zip(self.shapes, self._products)}
 
 
 class _Factors(extensions.KFLR):
     """Always in the order of the parameter's own axes, which products with vectors need."""
+
+    earlier: Mapping[Tensor, KroneckerSums]  #: the sums over the batches so far
 
     def check(self, objective: Objective, columns: int) -> None:
         if isinstance(self.seed, ExactRoot):
             warn_of_passes('Kronecker(kind="ggn")', columns, 'kind="sampled" estimates it from one')
 
     def reduce(self, parameter: Tensor, block: Block, previous: KroneckerSums | None) -> KroneckerSums:
-        return block.kronecker(self.sharing, self.max_size, previous)
+        total = self.earlier.get(parameter) or previous  # Rows are no use to factors that have become dense.
+        factors = [factor for product in total.products.values() for factor in product.factors] if total else []
+        low_rank = not factors or any(isinstance(factor, LowRank) for factor in factors)
+        return block.kronecker(self.sharing, self.max_size, previous, low_rank)
 
 
 class _Moments(Quantity):

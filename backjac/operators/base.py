@@ -107,10 +107,10 @@ class Operator(ABC):
         return self + -other
 
     @overload
-    def solve(self, vector: Tensor, damping: Damping = 0.0, **options: Any) -> Tensor: ...
+    def solve(self, vector: Tensor, damping: Damping | None = None, **options: Any) -> Tensor: ...
     @overload
-    def solve(self, vector: Sequence[Tensor], damping: Damping = 0.0, **options: Any) -> list[Tensor]: ...
-    def solve(self, vector: Vector, damping: Damping = 0.0, **options: Any) -> Tensor | list[Tensor]:
+    def solve(self, vector: Sequence[Tensor], damping: Damping | None = None, **options: Any) -> list[Tensor]: ...
+    def solve(self, vector: Vector, damping: Damping | None = None, **options: Any) -> Tensor | list[Tensor]:
         """x with ``(A + damping I) x = vector``. It is differentiable in the vector, and in a tensor ``damping``.
 
         `Kronecker` and `Diagonal` solve exactly. The others run conjugate gradients, go on with MINRES if the matrix
@@ -120,13 +120,14 @@ class Operator(ABC):
         Args:
             vector: The right-hand side, or a matrix of them.
             damping: Added to the diagonal: a number, or a tensor with one entry or one for each parameter tensor.
+                By default `relative_damping` for a stored operator, and 0 for a matrix-free one.
             **options: For the iteration. ``rtol`` bounds the residual relative to ``vector`` (1e-4 in float32, 1e-10
                 in float64), ``max_iter`` the products for each column (1000), and ``preconditioner`` is a `Kronecker`
                 or a `Diagonal`.
         """
         check_solver_options("solve", options)
         solve = functools.partial(self._solve, dampings=self._dampings(damping), **options)
-        if not tensors_in(damping):
+        if damping is None or not tensors_in(damping):
             return self._mapped(vector, solve)
         if isinstance(vector, Tensor):
             return self._mapped(vector, solve, self._shifts(as_tensor(damping)))
@@ -135,6 +136,15 @@ class Operator(ABC):
     @abstractmethod
     def diagonal(self) -> Tensor:
         """``[P]``: the exact diagonal."""
+
+    def relative_damping(self, share: float = 0.1) -> Tensor:
+        """One damping for each parameter tensor: this share of its block's mean eigenvalue (Grosse et al., 2023).
+
+        A block that holds nothing but rounding, or nothing at all, takes the mean of the whole matrix instead.
+        """
+        means = torch.stack([mean.to(self.device, self.dtype) for mean in self._diagonal_means()]).nan_to_num(0.0)
+        overall = means @ (means.new_tensor(self._sizes) / self.shape[0])
+        return share * means.where(means > torch.finfo(self.dtype).eps ** 1.5 * overall, overall)
 
     def trace(self, samples: int | None = None, generator: torch.Generator | None = None) -> Tensor:
         """The trace: exact, or with ``samples`` Hutchinson's unbiased estimate from that many products.
@@ -203,7 +213,7 @@ class Operator(ABC):
     @without_autocast()
     def logdet(self, damping: Damping = 0.0) -> Tensor:
         """``log det(A + damping I)``, for `Kronecker` and `Diagonal`. It is differentiable in a tensor ``damping``."""
-        numbers, spectra = self._dampings(damping), self._spectra("logdet")
+        numbers, spectra = dampings_of(damping, len(self.shapes)), self._spectra("logdet")
         self._require([(s + d >= 0).all() for s, d in zip(spectra, numbers)], "indefinite", numbers)
         shifts = as_tensor(damping).expand(len(spectra))
         terms = [(spectrum + shift.to(spectrum)).log().sum() for spectrum, shift in zip(spectra, shifts)]
@@ -211,7 +221,7 @@ class Operator(ABC):
 
     @torch.no_grad()
     @without_autocast()
-    def sample(self, n: int, damping: Damping, generator: torch.Generator | None = None) -> Tensor:
+    def sample(self, n: int, damping: Damping | None = None, generator: torch.Generator | None = None) -> Tensor:
         """``[n, P]``: draws from N(0, (A + damping I)⁻¹). Added to the weights, they sample a Laplace posterior.
 
         Args:
@@ -231,7 +241,7 @@ class Operator(ABC):
         self,
         model: Callable[..., Any],
         x: Any,
-        damping: Damping,
+        damping: Damping | None = None,
         *,
         diagonal: bool = False,
         params: Params = None,
@@ -315,6 +325,12 @@ class Operator(ABC):
     def _spectra(self, method: str) -> list[Tensor]:
         """The eigenvalues of each parameter's block, which ``method`` needs."""
 
+    def _default_damping(self) -> Damping:
+        return 0.0
+
+    def _diagonal_means(self) -> list[Tensor]:
+        return [block.abs().mean() for block in self.unflatten(self.diagonal())]
+
     def _estimated_trace(self, samples: int, generator: torch.Generator | None) -> Tensor:
         return self.trace()
 
@@ -343,8 +359,8 @@ class Operator(ABC):
 
     # Arguments and results.
 
-    def _dampings(self, damping: Damping) -> list[float]:
-        return dampings_of(damping, len(self.shapes))
+    def _dampings(self, damping: Damping | None) -> list[float]:
+        return dampings_of(self._default_damping() if damping is None else damping, len(self.shapes))
 
     def _shifts(self, dampings: Tensor) -> Tensor:
         """``[P]``: what is added to the diagonal, from one damping or one for each parameter."""

@@ -10,17 +10,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from backjac._progress import progress
 from backjac._tf32 import without_tf32
-from backjac.blocks.kronecker_product import KroneckerProduct, decomposed_together
-from backjac.engine import without_autocast
+from backjac.blocks.kronecker_product import KroneckerProduct, decomposed_together, diagonal_of, entries_of
+from backjac.blocks.low_rank import LowRank, Reflections
+from backjac.engine import map_tensors, tensors_in, without_autocast
 from backjac.errors import NonFiniteError
+from backjac.operators._arguments import Damping
 from backjac.operators._predictive import Prediction, from_factors
 from backjac.operators.base import Operator, Stacks
 from backjac.operators.iterative import AFFORDABLE_COLUMNS
 from backjac.operators.sums import Sum
 
-_VERSION = 1
-_KEYS = "factors", "bases", "spectrum", "corrected"
+_VERSION = 2  # Version 1 is the part of it in which every factor and basis is a tensor.
 Self = TypeVar("Self", bound="Stored")
 
 
@@ -33,10 +35,13 @@ class Stored(Operator):
         for (name, shape), product in zip(shapes.items(), products, strict=True):
             if math.prod(product.sizes) != math.prod(shape):
                 raise ValueError(f"The factors of parameter '{name}' do not fit its shape, {list(shape)}.")
-            if not all(factor.isfinite().all() for factor in product.factors):
+            if not all(
+                entries_of(factor).isfinite().all() and diagonal_of(factor).isfinite().all()
+                for factor in product.factors
+            ):
                 raise NonFiniteError(f"The curvature of parameter '{name}' is NaN or infinite. Check the model.")
         self._products = list(products)
-        self._describe(shapes, [product.factors[0] for product in products])
+        self._describe(shapes, [product.like for product in products])
 
     @without_autocast()
     def diagonal(self) -> Tensor:
@@ -49,12 +54,12 @@ class Stored(Operator):
             "version": _VERSION,
             "operator": type(self).__name__,
             "shapes": {name: list(shape) for name, shape in self.shapes.items()},
-            "blocks": [{key: getattr(product, key) for key in _KEYS} for product in self._products],
+            "blocks": [_saved(product) for product in self._products],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the values of a `state_dict` for the same parameters, on this operator's devices and in its dtype."""
-        likes = [product.factors[0] for product in self._products]
+        likes = [product.like for product in self._products]
         self._products = _loaded(type(self), state, self.shapes, likes)._products
         self._loads += 1
 
@@ -62,13 +67,19 @@ class Stored(Operator):
     def from_state_dict(cls: type[Self], state: Mapping[str, Any]) -> Self:
         """The operator of a `state_dict`, where its tensors are. It needs no model, and computes nothing."""
         _check_state(state, cls)
-        return cls._of(state["shapes"], [_restored(block, block["factors"][0]) for block in state["blocks"]])
+        return cls._of(state["shapes"], [_restored(block) for block in state["blocks"]])
 
     @classmethod
     def _of(cls: type[Self], shapes: Mapping[str, Sequence[int]], products: Sequence[KroneckerProduct]) -> Self:
         operator = cls.__new__(cls)
         operator._store(shapes, products)
         return operator
+
+    def _default_damping(self) -> Damping:
+        return self.relative_damping()
+
+    def _diagonal_means(self) -> list[Tensor]:
+        return [product.mean_eigenvalue() for product in self._products]
 
     def _refresh(self) -> int:
         return self._loads
@@ -115,9 +126,12 @@ class Stored(Operator):
         vectors = [product.from_eigenbasis(unit).reshape(unit.shape) for product, unit in zip(self._products, units)]
         return values, self._joined(vectors).mT
 
-    def _decomposed(self) -> list[KroneckerProduct]:
+    @without_autocast()
+    def _decomposed(self, bases_only: bool = False) -> list[KroneckerProduct]:
         """The products with their eigenbases, which are found when first needed."""
-        self._products = decomposed_together(self._products)
+        if any(product.spectrum is None for product in self._products):
+            shown = progress(self._products, self._progress, "Decomposing the factors")
+            self._products = list(decomposed_together(shown, bases_only))
         return self._products
 
     def _inverses(self, dampings: list[float]) -> list[tuple[KroneckerProduct, Tensor]]:
@@ -158,6 +172,9 @@ class StoredSum(Sum):
         _check_state(state, cls)
         return cls([Stored.from_state_dict(term) for term in state["terms"]])
 
+    def _default_damping(self) -> Damping:
+        return self.relative_damping()
+
     def _refresh(self) -> Hashable:
         return tuple(self._stored)
 
@@ -189,9 +206,9 @@ class StoredSum(Sum):
 def _check_state(state: Mapping[str, Any], kind: type) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be what state_dict() returned, but got {state!r}. Open a file with torch.load.")
-    if (found := (state.get("operator"), state.get("version"))) != (kind.__name__, _VERSION):
+    if (found := (state.get("operator"), state.get("version"))) not in ((kind.__name__, 1), (kind.__name__, _VERSION)):
         raise ValueError(
-            f"Expected the state of a {kind.__name__}, version {_VERSION}, but got {found[0]}, version {found[1]}. "
+            f"Expected the state of a {kind.__name__}, version 1 or 2, but got {found[0]}, version {found[1]}. "
             "Load it with the class and the release of backjac that saved it."
         )
 
@@ -213,9 +230,18 @@ def _scaled(product: KroneckerProduct, weight: float) -> KroneckerProduct:
     return product._replace(factors=factors, spectrum=None if spectrum is None else spectrum * weight)
 
 
-def _restored(block: Mapping[str, Any], like: Tensor) -> KroneckerProduct:
-    def moved(tensor: Any) -> Any:
-        return None if tensor is None else tensor.to(like, copy=True)
+def _saved(product: KroneckerProduct) -> dict[str, Any]:
+    def plain(matrices: Sequence[Any]) -> list[Any]:
+        return [dict(vars(each)) if isinstance(each, LowRank | Reflections) else each for each in matrices]
 
-    factors, bases = ([moved(tensor) for tensor in block[key]] for key in ("factors", "bases"))
-    return KroneckerProduct(factors, bases=bases, spectrum=moved(block["spectrum"]), corrected=block["corrected"])
+    matrices = {"factors": plain(product.factors), "bases": plain(product.bases)}
+    return {**matrices, "spectrum": product.spectrum, "corrected": product.corrected}
+
+
+def _restored(block: Mapping[str, Any], like: Tensor | None = None) -> KroneckerProduct:
+    """Undo `_saved`, with copies in the dtype and on the device of ``like``, or else of the first factor."""
+    like = tensors_in(block["factors"])[0] if like is None else like
+    block = map_tensors(lambda tensor: tensor.to(like, copy=True), block)
+    factors = [LowRank(**each) if isinstance(each, Mapping) else each for each in block["factors"]]
+    bases = [Reflections(**each) if isinstance(each, Mapping) else each for each in block["bases"]]
+    return KroneckerProduct(factors, bases=bases, spectrum=block["spectrum"], corrected=block["corrected"])

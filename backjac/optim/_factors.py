@@ -107,7 +107,7 @@ class Factors(Quantity):
     def _folded(self, parameter: Tensor, sums: KroneckerSums) -> list[Tensor]:
         """The factors, with a constant 1 among the inputs if the parameter's bias acts as its weight."""
         product, bias = sums.product(), self._biases.get(parameter)
-        return list((product if bias is None else product.with_bias(bias.numel())).factors)
+        return (product if bias is None else product.with_bias(bias.numel())).dense_factors()
 
 
 def absorb(state: State, parameter: Tensor, summands: list[Tensor], excess: float, decay: float) -> bool:

@@ -217,7 +217,9 @@ def test_refusals():
     with pytest.raises(ValueError, match="damping"):
         backjac.self_influence(model, loss, (x, y), damping=-1.0)
     with pytest.raises(ValueError, match="singular"):
-        backjac.self_influence(model, loss, (x, y), curvature=operators.Kronecker(model, loss, (x[:2], y[:2])))
+        backjac.self_influence(
+            model, loss, (x, y), curvature=operators.Kronecker(model, loss, (x[:2], y[:2])), damping=0
+        )
     with pytest.raises(errors.BatchError, match="train holds no sample"):
         backjac.influence(model, loss, [], (x, y))
     with pytest.raises(errors.BatchError, match="queries holds no sample"):

@@ -140,13 +140,13 @@ def test_rank_deficient_float32_factors(device):
     dense.close(operator.solve(vector, 1e-3).double(), torch.linalg.solve(damped, vector.double()), 1e-4)
     assert operator.logdet() == -torch.inf
     with pytest.raises(ValueError, match="'weight' is singular"):
-        operator.solve(vector)
+        operator.solve(vector, 0)
 
 
 def test_an_indefinite_diagonal(case):
     case.loss = lambda f, y: -f.square().sum()
     operator = dense.build(Diagonal, case, kind="hessian")
-    dense.close(operator.solve(operator.diagonal()), torch.ones(44).to(case.x))
+    dense.close(operator.solve(operator.diagonal(), 0), torch.ones(44).to(case.x))
     with pytest.raises(ValueError, match="indefinite"):
         operator.logdet(1e-3)
     with pytest.raises(TypeError, match="'tol'"):
@@ -169,7 +169,7 @@ def test_a_bad_state_changes_nothing(case):
     operator = dense.build(Diagonal, case)
     before, state = operator.diagonal(), operator.state_dict()
     for bad, match in [
-        (state | {"version": 2}, "version 2"),
+        (state | {"version": 3}, "version 3"),
         (dense.build(Kronecker, case).state_dict(), "got Kronecker"),
         (dense.build(Diagonal, case, params="0.bias").state_dict(), "other names"),
         (state | {"blocks": state["blocks"][::-1]}, "do not fit"),
