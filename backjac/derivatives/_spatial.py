@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
@@ -16,6 +17,12 @@ class SpatialDerivatives(Derivatives):
 
     spatial_dims: ClassVar[int | None] = None
 
+    @classmethod
+    @functools.cache
+    def in_dims(cls, dims: int) -> type[SpatialDerivatives]:
+        """The class for that number of dimensions."""
+        return type(cls.__name__, (cls,), {"spatial_dims": dims, "__module__": cls.__module__, "__doc__": cls.__doc__})
+
     @property
     def _dims(self) -> int:
         return self.spatial_dims or self.input.dim() - 2
@@ -29,8 +36,7 @@ def register_1d_2d_3d(*layers: type[nn.Module]) -> Callable[[Class], Class]:
 
     def decorate(rule: Class) -> Class:
         for dims, layer in enumerate(layers, 1):
-            members = {"spatial_dims": dims, "__module__": rule.__module__, "__doc__": rule.__doc__}
-            register(layer)(type(rule.__name__, (rule,), members))
+            register(layer)(rule.in_dims(dims))
         return rule
 
     return decorate

@@ -13,7 +13,7 @@ from backjac.engine.backward.listeners import Listener, Observer, listeners, obj
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.outputs import stated_marks
 from backjac.engine.backward.quantity import Quantity, Results, pure
-from backjac.engine.backward.readings import class_axes, divisors, rounding_inside, shares_of_means
+from backjac.engine.backward.readings import class_axes, divisors, loss_scale, rounding_inside, shares_of_means
 from backjac.engine.backward.run import Request, compute, without_autocast
 from backjac.engine.backward.seeds import ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
 from backjac.engine.explanation import Explanation, nodes_by_layer, tabulate
@@ -79,6 +79,7 @@ __all__ = [
     "holds_samples",
     "in_backward_order",
     "listeners",
+    "loss_scale",
     "map_tensors",
     "objective_of",
     "nodes_by_layer",

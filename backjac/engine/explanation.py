@@ -12,9 +12,9 @@ from torch import nn
 
 from backjac._torch import Node
 from backjac._trees import tensors_in
-from backjac.engine.graph import kinds
-from backjac.engine.graph.operations import Layer, Operation
+from backjac.engine import ops
 from backjac.engine.graph.steps import Step
+from backjac.engine.ops import Layer, Op
 from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.routes import Split
@@ -110,7 +110,7 @@ def _classes_by_layer(jacobian: SampleJacobian, makers: Mapping[Node, str]) -> d
     for target, name in jacobian.names.items():  # a fused recurrent layer was written out after the forward pass
         users = (origin.step for origin in plan.origins.get(target, ()) if origin.step.node not in makers)
         steps += ((name.rpartition(".")[0] or "(model)", step) for step in users)
-    operations: dict[str, list[Operation]] = {}
+    operations: dict[str, list[Op]] = {}
     for layer, step in steps:
         if step.operands and step in plan.owners:
             operations.setdefault(layer, []).append(plan.operations[step])
@@ -122,12 +122,13 @@ def _classes_by_layer(jacobian: SampleJacobian, makers: Mapping[Node, str]) -> d
 
 
 def _name(cls: type) -> str:
-    public = next(base for base in cls.__mro__ if not base.__name__.startswith("_"))
-    return "autograd" if public is Operation else public.__name__
+    if issubclass(cls, Op) and (cls.vjp, cls.vjp_unsummed) == (Op.vjp, Op.vjp_unsummed):
+        return "autograd"
+    return next(base.__name__ for base in cls.__mro__ if not base.__name__.startswith("_"))
 
 
 def _rule(plan: Plan, split: Split, step: Step) -> str:
     operation = plan.operations[step]
     if split is Split.LAYER and isinstance(operation, Layer):
         return operation.binding.layer
-    return "autograd" if step.kind == kinds.TARGET else step.kind
+    return "autograd" if step.op is ops.Target else step.kind

@@ -19,8 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from backjac import _torch
 from backjac._torch import Edge, modes
 from backjac._torch.runtime import DispatchMode
-from backjac.engine.graph.rule import Rule
-from backjac.engine.graph.table import rule_of, rule_of_operator
+from backjac.engine import ops
 from backjac.engine.record import Record, is_in_graph, is_parameter, kept_copy
 from backjac.engine.samples.flows import DataStep, Flow, Operand, Source, layout_of_tensor
 from backjac.engine.samples.labelling import Labeller
@@ -111,10 +110,10 @@ class _AtenRecorder(DispatchMode):
                 self.pop()
         old_layout = layout_of_tensor(args[0]) if modes.is_view_in_place(func) and not args[0].is_nested else None
         result = func(*args, **(kwargs or {}))
-        if (outputs := _tensors(result)) and (rule := _rule_of(func)) and id(outputs[0]) not in self._leaving:
+        if (outputs := _tensors(result)) and (op := _op_of(func)) and id(outputs[0]) not in self._leaving:
             _, names, defaults = modes.signature(func)
             arguments = defaults | dict(zip(names, args)) | (kwargs or {})
-            if step := self._step(func, rule, {name: arguments[name] for name in names}, outputs):
+            if step := self._step(func, op, {name: arguments[name] for name in names}, outputs):
                 for output, tensor in enumerate(outputs):
                     self._note(tensor, Flow(step, output))
                 if old_layout:
@@ -137,30 +136,31 @@ class _AtenRecorder(DispatchMode):
         """After a write into the same memory. The rows count as kept, but those that met in it have met here too."""
         layout = layout_of_tensor(tensor)
         inputs, others = [Operand(layout, flow)], [Operand(layout, write)]
-        return Flow(DataStep("a write in place", rule_of("Clone"), None, [layout], inputs, self._record.where, others))
+        return Flow(DataStep("a write in place", ops.Clone, None, [layout], inputs, self._record.where, others))
 
-    def _step(self, func: Any, rule: Rule, arguments: dict[str, Any], outputs: list[Tensor]) -> DataStep | None:
+    def _step(self, func: Any, op: type[ops.Op], arguments: dict[str, Any], outputs: list[Tensor]) -> DataStep | None:
         """None if it reads no data. It keeps no tensor but indices."""
         inputs, indices, kind = list[Operand](), list[Operand](), modes.signature(func)[0]
+        is_moving = op.moves or issubclass(op, ops.Indexed)
         for name, value in arguments.items():
             if not (tensors := _tensors(value)):
                 continue
             if tensors[0].is_nested or outputs[0].is_nested:
                 return None
             operands = list(map(self.operand, tensors))
-            if name in _INDICES and (rule.moves or rule.looks_up or rule.indexer):
+            if name in _INDICES and (is_moving or op.looks_up):
                 indices += operands
-                arguments[name] = kept_copy(value) if rule.indexer or rule.moves else value
+                arguments[name] = kept_copy(value) if is_moving else value
             else:
                 inputs += operands
                 arguments[name] = operands[0] if isinstance(value, Tensor) else operands
-        if kind == "copy_":  # what was there is gone
+        if op is ops.Copy:  # what was there is gone
             inputs[0].flow = None
         layouts = list(map(layout_of_tensor, outputs))
-        step = DataStep(kind, rule, modes.CallView(arguments, layouts), layouts, inputs, self._record.where, indices)
+        step = DataStep(kind, op, modes.CallView(arguments, layouts), layouts, inputs, self._record.where, indices)
         flows = step.flows()
         step.is_detached = any(isinstance(flow.step, DataStep) and flow.step.is_detached for flow in flows)
-        step.call = (func, arguments) if (rule.moves or rule.repeats) and not rule.reshapes else None
+        step.call = (func, arguments) if (op.moves or op.repeats) and not op.reshapes else None
         return step if flows else None
 
     def _write_through(self, step: DataStep, view: Tensor) -> None:
@@ -169,7 +169,7 @@ class _AtenRecorder(DispatchMode):
             return
         operands = [self.operand(base), Operand(step.layouts[0], Flow(step))]
         if base.is_contiguous():
-            write = replace(step, rule=rule_of("Clone"), layouts=[operands[0].layout], inputs=operands, indices=())
+            write = replace(step, op=ops.Clone, layouts=[operands[0].layout], inputs=operands, indices=())
             write.call, write.view = None, (view.shape, view.stride(), view.storage_offset() - base.storage_offset())  # type: ignore[assignment]
             self._note(base, Flow(write))
         elif operands[0].flow:
@@ -182,12 +182,12 @@ class _AtenRecorder(DispatchMode):
 
 
 @functools.cache
-def _rule_of(operator: Any) -> Rule | None:
+def _op_of(operator: Any) -> type[ops.Op] | None:
     """None for an operator that reads only the shape of its operand."""
     name, arguments, _ = modes.signature(operator)
     if not name or name.startswith("new_") or name.endswith("_like"):
         return None
-    return rule_of_operator(name, arguments, modes.is_pointwise(operator))
+    return ops.op_of_operator(name, arguments, modes.is_pointwise(operator))
 
 
 def _tensors(value: Any) -> list[Tensor]:

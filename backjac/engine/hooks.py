@@ -26,9 +26,9 @@ from backjac._torch import runtime
 from backjac._torch.compiler import Eager
 from backjac._trees import tensors_in
 from backjac.engine.calls import Running, Stack, apart, current, follow, is_fused
-from backjac.engine.graph.registered_calls import has_own_rule, record_registered_call
 from backjac.engine.graph.trace import MODULE_LABEL
 from backjac.engine.marks import INNER, LOSS, Call, Loss, is_recording, mark_outputs, state
+from backjac.engine.ops.registered import has_own_rule, record_registered_call
 from backjac.losses.registry import HESSIANS
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import PackedSequence
 from backjac import _torch
 from backjac._torch import Edge, Node, runtime
 from backjac._trees import Template, broadcast_parts, instances_in, template_of, tensors_in
+from backjac.engine import ops
 from backjac.engine.samples.flows import Source
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.losses import LossHessian
@@ -276,7 +277,7 @@ def _mark(tensor: Tensor, mark: Output, with_sources: bool = True) -> None:
         return
     is_stated = isinstance(mark.call, Statement)
     # Mixed-precision wrappers return a float32 copy of the logits, and the loss was computed from the original.
-    if not is_stated and _torch.kind_of(node) == "ToCopy" and node is not None:
+    if not is_stated and ops.op_of(node) is ops.Cast and node is not None:
         _add(node.next_functions[0], mark)
     # An in-place operation on a view drops the view's node from the graph, but keeps that of its base.
     base = _torch.base_of(tensor)

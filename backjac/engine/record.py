@@ -14,9 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from backjac import _torch
 from backjac._torch import Edge, Node, modes
 from backjac._trees import tensors_in
-from backjac.engine.graph import axes
-from backjac.engine.graph.rule import Rule
-from backjac.engine.graph.table import rule_of
+from backjac.engine import ops
 from backjac.engine.samples.flows import ENTERED_KINDS, ENTRIES, DataStep, Flow, Operand, Source, layout_of_tensor
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.labels import Label
@@ -88,7 +86,7 @@ class Record:
         is_leaving = not result.requires_grad and is_in_graph(given)
         if flow := self.copy_of(_torch.edge_of(given)) if is_leaving else self.flow_of(given):
             operands, layouts = [Operand(layout_of_tensor(given), flow)], [layout_of_tensor(result)]
-            self.note(result, Flow(DataStep("the layer", Rule(axis=axes.rows), None, layouts, operands, self.where)))
+            self.note(result, Flow(DataStep("the layer", ops.ByRows, None, layouts, operands, self.where)))
             self.flow_of(result)
 
     def finish(self, result: Any) -> None:
@@ -129,15 +127,15 @@ class Record:
     def _copied(self, node: Node) -> DataStep | None:
         if any(_torch.has_nested_output(each) for each in (node, *(source for source, _ in node.next_functions))):
             return None
-        rule, layouts = rule_of(kind := _torch.kind_of(node)), _torch.layouts(node)
-        edges = rule.edges(node) if rule.edges else node.next_functions
+        op, layouts = ops.op_of(node), _torch.layouts(node)
+        edges = op.edges(node)
         inputs = [Operand(_torch.layouts(e[0])[e[1]] if e[0] else layouts[0], self._known(e)) for e in edges]
-        arguments = {name: value for name in rule.settings if (value := _torch.option(node, name, None)) is not None}
-        if rule.indexer:
+        arguments = {name: value for name in op.settings if (value := _torch.option(node, name, None)) is not None}
+        if issubclass(op, ops.Indexed):
             indices = _indices_of(node)
-            rule, arguments = rule if indices else Rule(), arguments | indices
+            op, arguments = op if indices else ops.Op, arguments | indices
         view, entries = modes.CallView(arguments, layouts), node.metadata.get(ENTRIES, {})
-        step = DataStep(kind, rule, view, layouts, inputs, self.where, entries=entries, is_detached=True)
+        step = DataStep(_torch.kind_of(node), op, view, layouts, inputs, self.where, entries=entries, is_detached=True)
         return step if step.flows() else None
 
 

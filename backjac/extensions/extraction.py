@@ -24,6 +24,7 @@ from backjac.engine import (
     holds_samples,
     in_backward_order,
     listeners,
+    loss_scale,
     objective_of,
     tabulate,
 )
@@ -35,7 +36,7 @@ from backjac.extensions.precision import narrows_range
 from backjac.extensions.results import BatchResults
 from backjac.extensions.sharding import Shards
 from backjac.extensions.storage import StoredBatch, stored_on
-from backjac.extensions.training_state import Grads, TrainingState, grad_sizes, loss_scale
+from backjac.extensions.training_state import Grads, TrainingState, grad_sizes
 
 
 class extract:

@@ -16,7 +16,6 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from backjac import _torch
 from backjac._torch import foreach, version
 from backjac.blocks.algebra import wide_dtype
 from backjac.errors import UnsupportedError
@@ -115,14 +114,6 @@ def grad_sizes(parameters: Tensors, is_thorough: bool) -> list[Tensor]:
 def grad_norms(parameters: Tensors) -> dict[int, Tensor]:
     """‖p.grad‖ in at least float32, by the index of each parameter that has a gradient."""
     return _norms({i: _values(grad) for i, grad in enumerate(_grads(parameters)) if grad is not None})
-
-
-def loss_scale(root: _torch.Node) -> Tensor | None:
-    """The number by which the loss was multiplied last, if that is a tensor like a `GradScaler`'s scale."""
-    if _torch.kind_of(root) != "Mul" or [node for node, _ in root.next_functions[1:]] != [None]:
-        return None
-    factor: Tensor = _torch.saved(root, "other")
-    return factor.clone() if factor.dtype == torch.float32 and not factor.dim() else None
 
 
 class _Imprint:

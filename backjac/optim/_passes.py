@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac._torch.compiler import Eager
-from backjac.engine import Backward, Objective, Observer, Quantity, Request, Results
-from backjac.extensions.training_state import loss_scale
+from backjac.engine import Backward, Objective, Observer, Quantity, Request, Results, loss_scale
 from backjac.optim._ranks import Sums
 
 

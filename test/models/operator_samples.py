@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from backjac.engine import Linearization
+from backjac.engine.ops import Indexed, Op
 from backjac.engine.samples import routes
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
 from backjac.errors import NonFiniteError, UnsupportedError
@@ -41,12 +42,12 @@ def inner(stacks, vectors):
 def has_true_owners(step):
     """With the samples on each axis in turn, no rule may give an entry to a sample other than the one it affects."""
     (output, *others), slots = step.used, [slot for slot, layout in step.input_layouts.items() if layout.shape.numel()]
-    shape = step.layouts[output].shape
+    shape, is_moving = step.layouts[output].shape, step.op.moves or issubclass(step.op, Indexed)
     if (
         others
-        or step.rule.identity
+        or step.op.identity
         or not shape.numel()
-        or not (step.rule.axis or step.rule.moves or step.rule.indexer or step.rule.broadcasts)
+        or not (step.op.axis is not Op.axis or is_moving or step.op.broadcasts)
     ):
         return True
     for axis in [axis for axis, size in enumerate(shape) if 1 < size <= 8]:
@@ -55,7 +56,7 @@ def has_true_owners(step):
             probed = routes._probe(step, slots, outputs)
         except NonFiniteError:
             continue
-        measured = routes.measure(step, slots, outputs) if step.rule.moves or step.rule.indexer else {}
+        measured = routes.measure(step, slots, outputs) if is_moving else {}
         for slot, true in probed.items():
             for claim in routes.route_by_rule(step, slot, outputs, False, True), measured.get(slot):
                 if isinstance(claim, SampleIndex):

@@ -12,7 +12,7 @@ import backjac
 from backjac.derivatives import Derivatives
 from backjac.derivatives.registry import RULES
 from backjac.engine import Linearization, recording
-from backjac.engine.graph import fused
+from backjac.engine.ops import recurrent
 from backjac.errors import CoupledSamplesError, NotExtendedError, SlowPathWarning, UnsupportedError
 from backjac.extensions import BatchGrad, DiagGGNExact
 from benchmarks import workloads
@@ -139,11 +139,11 @@ def test_recurrent_layers_written_out_from_what_cudnn_saves(mode, monkeypatch):
     )
     vars(node).update(vars(layer), mode=mode)
     for reader in ("saved", "option"):
-        monkeypatch.setattr(fused, reader, getattr)
+        monkeypatch.setattr(recurrent, reader, getattr)
     out, state = layer(x, hx if cx is None else (hx, cx))
-    close(fused.cudnn_rnn(node), [out, *([state] if cx is None else state)])
+    close(recurrent.CudnnRnn.write_out(node), [out, *([state] if cx is None else state)])
     node.dropout = 0.5
-    assert fused.cudnn_rnn(node) is None
+    assert recurrent.CudnnRnn.write_out(node) is None
 
 
 class _Gain(torch.autograd.Function):

@@ -10,10 +10,9 @@ import torch
 from hypothesis import settings
 
 import backjac
-from backjac._torch.graph import _stem, kind_of
-from backjac.engine import Linearization
-from backjac.engine.graph import kinds, table
-from backjac.engine.graph.registered_calls import RegisteredCall
+from backjac._torch.graph import _stem
+from backjac.engine import Linearization, ops
+from backjac.engine.ops.registered import RegisteredCall
 
 
 def test_sweeps_agree_with_autograd_on_the_samples_of_pytorch_operator_tests(device):
@@ -51,8 +50,9 @@ def test_products_that_take_all_three_operands_at_once(name, columns, device):
     torch.testing.assert_close(found, expected)
 
 
-def test_each_rule_is_named_after_a_node():
+def test_each_entry_is_named_after_a_node_or_an_operator():
     x = torch.ones(1, requires_grad=True)
-    names = {_stem(name) for name in dir(torch._C._functions)} | {kinds.TARGET, kinds.REBUILT}
-    assert {kind for kind in table._RULES if not kind.endswith(".apply")} - names <= {"MiopenCtcLoss"}  # a recent one
-    assert kind_of(RegisteredCall.apply(x, x).grad_fn) == kinds.REGISTERED_CALL
+    names = {_stem(name) for name in dir(torch._C._functions)}
+    names |= {name.partition("::")[2].partition(".")[0].strip("_") for name in torch._C._dispatch_get_all_op_names()}
+    assert {name for name in ops.OPS if not name.endswith(".apply")} - names <= {"MiopenCtcLoss"}  # a recent one
+    assert ops.op_of(RegisteredCall.apply(x, x).grad_fn) is ops.Registered

@@ -17,6 +17,7 @@ from backjac.derivatives import Derivatives
 from backjac.derivatives.registry import RULES
 from backjac.engine.graph import linearization, trace
 from backjac.engine.graph.cache import GraphCache
+from backjac.engine.ops import Op
 from backjac.engine.samples import plan
 from backjac.errors import CoupledSamplesError, ModifiedValueError
 from backjac.extensions import BatchGrad, DiagGGNExact
@@ -41,7 +42,8 @@ def _cached_decisions_read_only_the_settings_in_the_key(monkeypatch):
     def checked_option(node, name, *default):
         for step in (step for step in deciding.copy() if step.node is node):
             is_recorded = hasattr(type(node), f"_saved_{name}")
-            assert name in step.rule.settings or step.rule.key or not is_recorded, f"{step.kind} reads {name}"
+            has_own_key = step.op.settings_reader.__func__ is not Op.settings_reader.__func__
+            assert name in step.op.settings or has_own_key or not is_recorded, f"{step.kind} reads {name}"
         return option(node, name, *default)
 
     def watched(decide):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from backjac._torch import option
-from backjac.engine.graph import axes
+from backjac.engine import ops
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.samples.flows import DataStep, Flow, Reading, Source
 from backjac.engine.samples.labelling import Labeller
@@ -14,12 +14,12 @@ from backjac.engine.samples.labels import Label
 
 def is_time_axis(step: Step | DataStep, steps: int, samples: int) -> bool:
     """Whether this picks from, sums, stacks or recurs along axis 0 of ``[steps, samples, ...]``, as no fold does."""
-    whole = step.layouts[0] if step.rule.axis is axes.stacked else step.input_layouts.get(0)
-    if whole is None or whole.shape[:2] != (steps, samples) or step.rule.reshapes:
+    whole = step.layouts[0] if step.op is ops.Stack else step.input_layouts.get(0)
+    if whole is None or whole.shape[:2] != (steps, samples) or step.op.reshapes:
         return False
-    if step.rule.axis is axes.recurrent:
+    if issubclass(step.op, ops.Recurrent):
         return not option(step.node, "batch_first", False)
-    if step.rule.axis not in (axes.reduced, axes.stacked) or step.kind.lower() == "unbind":  # as a loop over rows does
+    if not issubclass(step.op, (ops.Reduction, ops.Stack)) or step.op is ops.Unbind:  # as a loop over rows does
         return False
     dim = option(step.node, "dim", None)
     return any(each % len(whole.shape) == 0 for each in ((dim,) if isinstance(dim, int) else dim or ()))
@@ -48,7 +48,7 @@ def shared_arguments(labeller: Labeller, graph: Graph, sources: Collection[Sourc
 
 
 def _is_layer(flow: Flow) -> bool:
-    return isinstance(flow.step, DataStep) and bool(flow.step.rule.factors or flow.step.rule.looks_up)
+    return isinstance(flow.step, DataStep) and (issubclass(flow.step.op, ops.MatrixProduct) or flow.step.op.looks_up)
 
 
 def _is_whole(label: Label, is_layer: bool) -> bool:

@@ -18,8 +18,8 @@ from torch import Tensor
 from backjac._torch import Edge, Layout
 from backjac.engine.backward.arguments import is_time_axis, shared_arguments
 from backjac.engine.backward.terms import owners_above
-from backjac.engine.graph.rule import NoAxis
 from backjac.engine.graph.steps import Graph, Step, Value
+from backjac.engine.ops import MatrixProduct, NoAxis
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.flows import DataStep, Reading, Source
 from backjac.engine.samples.labelling import Labeller
@@ -369,8 +369,8 @@ def _is_copies(value: Value, owners: SampleIndex) -> bool:
     if not rows:
         return (
             bool(found)
-            and step.rule.broadcasts != ()
-            and not step.rule.factors
+            and step.op.broadcasts != ()
+            and not issubclass(step.op, MatrixProduct)
             and all(own is NoAxis.BROADCAST for _, own in found)
         )
     return all(_is_copies(*each) for each in rows)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from backjac._torch import Edge, Node, can_save, stored_tensors
+from backjac.engine import ops
 from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.engine.graph.trace import walk
 from backjac.engine.marks import marks_on
@@ -115,7 +116,7 @@ class Cut:
         penalties = [value for value in shared if step in self._sums and value.layout.shape.numel() == 1]
         has_owners = all(label and label.owners and label.samples == self._samples for label in labels)
         is_owned = has_owners and step not in self._marked
-        if is_owned and step.rule.elementwise and any(value.layout.shape for value in weighty if value not in shared):
+        if is_owned and step.op.elementwise and any(value.layout.shape for value in weighty if value not in shared):
             penalties = []  # added to rows that read parameters too, as a likelihood's normaliser is
         if is_owned and not penalties and self._ended.isdisjoint(value.step for value in operands):
             self.with_data = self.with_data or Bypass(self._reads[step], step)
@@ -178,41 +179,41 @@ def only_added(graph: Graph) -> set[Step]:
 
 def _brings_rows(step: Step) -> bool:
     """Whether a constant, or a number of copies, decides how many entries the step works on. A batch would."""
-    rule, operands = step.rule, [value for _, value in step.operands]
-    if rule.looks_up or (operands and all(map(_is_copies, operands))):
+    op, operands = step.op, [value for _, value in step.operands]
+    if op.looks_up or (operands and all(map(_is_copies, operands))):
         return True
     if not _reads_a_tensor(step):
         return False
-    if rule.elementwise:
+    if op.elementwise:
         return all(value.layout.shape != step.layouts[0].shape for value in operands)
-    is_layer = rule.factors or rule.layer or step.kind in ("Cdist", "EuclideanDist", "Take", "MaskedSelect")
-    return bool(is_layer)
+    return issubclass(op, (ops.MatrixProduct, ops.Layered, ops.Distances, ops.Take))
 
 
 def _is_copies(value: Value) -> bool:
-    return value.step.rule.repeats and value.layout.shape != value.step.input_layouts[0].shape
+    return value.step.op.repeats and value.layout.shape != value.step.input_layouts[0].shape
 
 
 def _reads_a_tensor(step: Step) -> bool:
     """Whether the step has an operand without a gradient that is, or may be, more than a number."""
-    rule = step.rule
-    if not step.operands or (rule.kinked and not rule.elementwise):  # the indices of a maximum are its own result
+    op = step.op
+    if not step.operands or (op.kinked and not op.elementwise):  # the indices of a maximum are its own result
         return False
-    if any(can_save(step.node, name) for name in ("index", "mask", "condition")) or step.kind.startswith("NllLoss"):
+    if any(can_save(step.node, name) for name in ("index", "mask", "condition")) or op is ops.NllLoss:
         return True
-    if None not in step.inputs or (rule.elementwise and not step.layouts[0].shape):
+    if None not in step.inputs or (op.elementwise and not step.layouts[0].shape):
         return False
     if constants := [each for each in stored_tensors(step.node) if not each.requires_grad]:
-        return not rule.elementwise or any(each.dim() for each in constants)
+        return not op.elementwise or any(each.dim() for each in constants)
     # A constant that is added is not saved. It counts as a number, such as an epsilon, unless it is an anchor for a
     # parameter itself, or gives the result its shape.
     ((_, operand), *_) = step.operands
-    return not rule.elementwise or operand.layout.shape != step.layouts[0].shape or _is_parameter(operand.step)
+    return not op.elementwise or operand.layout.shape != step.layouts[0].shape or _is_parameter(operand.step)
 
 
 def _adds_a_number(step: Step, user: Step) -> bool:
     """For ``parameter + constant``: the step that uses the sum may have saved it, and that shows the constant."""
-    parameter = getattr(step.node.next_functions[0][0], "variable", None) if step.kind in ("Add", "Sub") else None
+    is_sum = issubclass(step.op, ops.SignedSum)
+    parameter = getattr(step.node.next_functions[0][0], "variable", None) if is_sum else None
     total = next((each for each in stored_tensors(user.node) if each.grad_fn is step.node), None)
     if parameter is None or total is None or total.is_meta:
         return False
@@ -221,6 +222,6 @@ def _adds_a_number(step: Step, user: Step) -> bool:
 
 
 def _is_parameter(step: Step) -> bool:
-    while len(step.operands) == 1 and (step.rule.moves or step.rule.reshapes):
+    while len(step.operands) == 1 and (step.op.moves or step.op.reshapes):
         step = step.operands[0][1].step
     return not step.operands

@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge
 from backjac._memory import room
 from backjac._torch import has_hooks
 from backjac.blocks import Block, ZeroBlock
+from backjac.engine import ops
 from backjac.engine.backward.known_gradient import KnownGradient
 from backjac.engine.backward.quantity import Reduction
 from backjac.engine.backward.replay import Replay
@@ -153,7 +154,7 @@ class GradientHooks:
         program, sizes, found = self._sweep.program, self._trace.sizes, {}
         for position in program.hooked:
             instruction, output = program.instructions[position], sizes.layouts[position][0]
-            is_product = self._trace.wiring.types[position].rule.factors
+            is_product = issubclass(self._trace.wiring.types[position].op, ops.MatrixProduct)
             slot = len(self._trace.wiring.inputs[position]) - 1 if is_product else 1
             if slot in instruction.splits.get(Split.LAYER, ()) and instruction.operands[slot][0] in program.targets:
                 weight, parameter = sizes.input_layouts[position][slot], sizes.layouts[instruction.operands[slot][0]][0]

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac._torch import Edge, kind_of, option
+from backjac._torch import Edge, option
+from backjac.engine import ops
 from backjac.engine.backward.loss import Term
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root, TermRoot
@@ -97,18 +98,11 @@ def _chain(edge: Edge, objective: Objective) -> list[Edge]:
 
 def _pick(edge: Edge, source: Edge) -> _Pick | None:
     """None unless ``edge`` was taken from ``source`` by plain indexing."""
-    (node, output), shape, kind = edge, layout_of(source).shape, kind_of(edge[0])
-    if kind not in ("Select", "Slice", "Unbind", "Split", "SplitWithSizes"):
+    (node, output), shape, op = edge, layout_of(source).shape, ops.op_of(edge[0])
+    if not issubclass(op, ops.Part):
         return None
     axis = option(node, "dim") % len(shape)
-    indices = range(shape[axis])
-    if kind == "Slice":
-        return _Pick(edge, axis, indices[slice(*(option(node, name) for name in ("start", "end", "step")))])
-    if kind == "SplitWithSizes":
-        sizes = option(node, "split_sizes")
-        return _Pick(edge, axis, indices[sum(sizes[:output]) :][: sizes[output]])
-    size = option(node, "split_size") if kind == "Split" else 1
-    return _Pick(edge, axis, indices[option(node, "index") if kind == "Select" else output * size :][:size])
+    return _Pick(edge, axis, op.indices(node, output, range(shape[axis])))
 
 
 def _samples_by_axis(owners: SampleIndex, source: Edge) -> dict[int, list[int]]:

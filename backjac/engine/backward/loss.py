@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from backjac._torch import MEAN, Edge, Node, is_custom, kind_of, option, saved
-from backjac.blocks.algebra import wide_dtype
+from backjac._torch import Edge, is_custom
+from backjac.engine import ops
 from backjac.engine.backward.objective import Objective
 from backjac.engine.graph.linearization import Linearization, require_differentiable
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph, Step
-from backjac.engine.graph.table import rule_of
 from backjac.engine.marks import LOSS, Loss
 from backjac.engine.samples.coordinates import layout_of
 from backjac.errors import UnsupportedError
-from backjac.losses import DiagonalHessian, LossHessian, SoftmaxHessian
-
-_ENTRYWISE_LOSSES = "MseLoss HuberLoss SmoothL1Loss SoftMarginLoss BinaryCrossEntropy BinaryCrossEntropyWithLogits"
+from backjac.losses import LossHessian
 
 
 class Term(NamedTuple):
@@ -103,7 +99,7 @@ class LossCurvature:
 
     def _is_piecewise_linear(self) -> bool:
         steps = self._reached(self.cut)[0].steps
-        by_rule = all(step.is_linear or (step.rule.kinked and len(step.rule.linear) == 1) for step in steps)
+        by_rule = all(step.is_linear or (step.op.kinked and len(step.op.linear) == 1) for step in steps)
         return by_rule or not any(self._second_derivative.graph.targets)
 
     def _below_unreduced_losses(self, cut: list[Edge]) -> list[Edge]:
@@ -125,12 +121,12 @@ class LossCurvature:
         curved = [step for step in graph.steps if not step.is_linear]
         if not _have_rules(graph, graph.targets[: len(own)]):
             return None
-        nested = any(step.kind == "Pow" for step in curved)
+        nested = any(step.op is ops.Power for step in curved)
         weights = objective.gradients([*((step.node, 0) for step in curved), *own], stop=cut, total=nested)
         terms = [
-            Term(step.node.next_functions[0], _RULES[step.kind](step, weight[0]))
+            Term(step.node.next_functions[0], step.op.hessian(step.node, weight[0]))
             for step, weight in zip(curved, weights)
-            if weight is not None
+            if weight is not None and issubclass(step.op, ops.ClosedForm)
         ]
         for mark, weight in zip(own.values(), weights[len(curved) :]):
             if mark.hessian and weight is not None:
@@ -143,19 +139,16 @@ class LossCurvature:
 
 def _have_rules(graph: Graph, registered: Collection[Step | None]) -> bool:
     """Whether each curved step has a closed form, and none lies above another but for the square of a z-loss."""
-    below: dict[Step | None, set[str]] = {step: {"registered"} for step in registered if step}
+    below: dict[Step | None, set[type[ops.Op]]] = {step: {ops.Registered} for step in registered if step}
     for step in reversed(graph.steps):
-        kinds = set().union(*(below.get(value.step, ()) for _, value in step.operands))
+        curved = set().union(*(below.get(value.step, ()) for _, value in step.operands))
         if not step.is_linear:
-            if step.kind not in _RULES or [slot for slot, _ in step.operands] != [0]:
+            if not issubclass(step.op, ops.ClosedForm) or [slot for slot, _ in step.operands] != [0]:
                 return False
-            if step.kind == "Logsumexp" and len(option(step.node, "dim")) != 1:
+            if not step.op.has_hessian(step.node) or curved != ({ops.Logsumexp} if step.op is ops.Power else set()):
                 return False
-            is_square = step.kind == "Pow" and len(step.inputs) == 1 and option(step.node, "exponent") == 2
-            if not (is_square and kinds == {"Logsumexp"}) and (kinds or step.kind == "Pow"):
-                return False
-            kinds.add(step.kind)
-        below[step] = below.get(step, set()) | kinds
+            curved.add(step.op)
+        below[step] = below.get(step, set()) | curved
     return True
 
 
@@ -173,14 +166,14 @@ def _linear_sources(edge: Edge, stop: Collection[Edge]) -> list[tuple[Edge, bool
     """
     paths, seen, sources = [(edge, False)], {(edge, False)}, []
     for each, is_shared in paths:
-        rule, operands = rule_of(kind_of(each[0])), each[0].next_functions
+        op, operands = ops.op_of(each[0]), each[0].next_functions
         slots = [slot for slot, (node, _) in enumerate(operands) if node is not None]
-        is_linear = not rule.kinked and any(all(slot in group for slot in slots) for group in rule.linear)
-        if each in stop or not slots or not is_linear or rule.factors:
+        is_linear = not op.kinked and any(all(slot in group for slot in slots) for group in op.linear)
+        if each in stop or not slots or not is_linear or issubclass(op, ops.MatrixProduct):
             sources.append((each, is_shared))
             continue
         for slot in slots:
-            is_broadcast = slot in rule.broadcasts and layout_of(operands[slot]).shape != layout_of(each).shape
+            is_broadcast = slot in op.broadcasts and layout_of(operands[slot]).shape != layout_of(each).shape
             if (path := (operands[slot], is_shared or is_broadcast)) not in seen:
                 seen.add(path)
                 paths.append(path)
@@ -189,61 +182,8 @@ def _linear_sources(edge: Edge, stop: Collection[Edge]) -> list[tuple[Edge, bool
 
 def _inputs_of_loss(edge: Edge, is_shared: bool) -> list[Edge]:
     """Empty unless the tensor is a log-softmax, a logsumexp, or the samples' own losses entry by entry."""
-    node, kind = edge[0], kind_of(edge[0])
-    if logits := _normalized_by(node):
+    node = edge[0]
+    if logits := ops.normalized_by(node):
         return [logits]
-    operands = [operand for operand in node.next_functions if operand[0] is not None]
-    is_square = (kind == "Pow" and len(node.next_functions) == 1 and option(node, "exponent") == 2) or (
-        kind == "Mul" and len(operands) == 2 and operands[0] == operands[1]
-    )
-    return operands if (is_square or kind in _ENTRYWISE_LOSSES.split()) and not is_shared else []
-
-
-def _normalized_by(node: Node) -> Edge | None:
-    """The input of a log-softmax or a logsumexp that ends in ``node``, however it is spelled."""
-    for spelling in (["LogSoftmax"], ["Logsumexp"], ["Log", "Softmax"], ["Log", "Sum", "Exp"]):
-        edge = node, 0
-        for kind in spelling:
-            if edge[0] is None or kind_of(edge[0]) != kind:
-                break
-            edge = edge[0].next_functions[0]
-        else:
-            return edge
-    return None
-
-
-def _logsumexp(step: Step, weight: Tensor) -> LossHessian:
-    logits, (axis,) = saved(step.node, "self"), option(step.node, "dim")
-    weight = weight.unsqueeze(axis) if weight.dim() < logits.dim() else weight
-    return SoftmaxHessian(logits.log_softmax(axis, dtype=wide_dtype(logits.dtype)), axis, weight)
-
-
-def _log_softmax(step: Step, weight: Tensor) -> LossHessian:
-    axis = option(step.node, "dim")
-    return SoftmaxHessian(saved(step.node, "result"), axis, -weight.sum(axis, keepdim=True))
-
-
-def _per_entry(step: Step, weight: Tensor) -> Tensor:
-    """The weight of each entry's own loss in the scalar."""
-    shape = torch.broadcast_shapes(saved(step.node, "self").shape, saved(step.node, "target").shape)
-    return (weight / shape.numel() if option(step.node, "reduction") == MEAN else weight).expand(shape)
-
-
-def _squared_error(step: Step, weight: Tensor) -> LossHessian:
-    return DiagonalHessian(2 * _per_entry(step, weight).sum_to_size(saved(step.node, "self").shape))
-
-
-def _binary_cross_entropy(step: Step, weight: Tensor) -> LossHessian:
-    logits, target, scale, positive = (saved(step.node, name) for name in ("self", "target", "weight", "pos_weight"))
-    diagonal = _per_entry(step, weight) * logits.sigmoid() * (-logits).sigmoid()
-    diagonal = diagonal if scale is None else diagonal * scale
-    return DiagonalHessian(diagonal if positive is None else diagonal * (1 + (positive - 1) * target))
-
-
-_RULES: dict[str, Callable[[Step, Tensor], LossHessian]] = {
-    "LogSoftmax": _log_softmax,
-    "Logsumexp": _logsumexp,
-    "Pow": lambda step, weight: DiagonalHessian(2 * weight),
-    "MseLoss": _squared_error,
-    "BinaryCrossEntropyWithLogits": _binary_cross_entropy,
-}
+    is_loss = ops.is_square(node) or issubclass(ops.op_of(node), ops.EntrywiseLoss)
+    return [operand for operand in node.next_functions if operand[0] is not None] if is_loss and not is_shared else []

@@ -11,6 +11,7 @@ from torch import Tensor
 from backjac import _torch
 from backjac._torch import Edge, Node
 from backjac.blocks.algebra import wide_dtype
+from backjac.engine import ops
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import owners_at
 from backjac.engine.graph.linearization import Linearization
@@ -44,7 +45,7 @@ def shares_of_means(objective: Objective) -> list[Tensor | None]:
     outputs = list(objective.owners)
     steps = Linearization(objective.roots, outputs, stop=outputs).graph.steps
     scalars = [step.node for step in steps if step.operands and step.layouts[0].shape.numel() == 1]
-    nodes = [node for node in scalars if _is_mean(node) or _torch.kind_of(node) == "Div"]
+    nodes = [node for node in scalars if _is_mean(node) or ops.op_of(node) is ops.Quotient]
     return [_shares(node, objective) if _is_mean(node) else None for node in nodes]
 
 
@@ -52,12 +53,20 @@ def class_axes(edge: Edge, objective: Objective, dims: int) -> set[int]:
     """Where a softmax runs over this output, as it does over axis 1 of ``[N, classes, T]`` in `cross_entropy`."""
     axes = set()
     for node in (*objective.loss_nodes, edge[0]):
-        if _torch.kind_of(node) in ("LogSoftmax", "Softmax"):
+        if ops.op_of(node) in (ops.LogSoftmax, ops.Softmax):
             source = edge if node is edge[0] else node.next_functions[0]
-            while source != edge and _torch.kind_of(source[0]) in ("ToCopy", "Clone", "Div"):
+            while source != edge and issubclass(ops.op_of(source[0]), (ops.Clone, ops.Quotient)):
                 source = source[0].next_functions[0]
             axes |= {_torch.option(node, "dim") % dims} if source == edge else set()
     return axes
+
+
+def loss_scale(root: Node) -> Tensor | None:
+    """The number by which the loss was multiplied last, if that is a tensor like a `GradScaler`'s scale."""
+    if ops.op_of(root) is not ops.Product or [node for node, _ in root.next_functions[1:]] != [None]:
+        return None
+    factor: Tensor = _torch.saved(root, "other")
+    return factor.clone() if factor.dtype == torch.float32 and not factor.dim() else None
 
 
 def rounding_inside(tensors: Sequence[Tensor]) -> float:
@@ -68,7 +77,7 @@ def rounding_inside(tensors: Sequence[Tensor]) -> float:
 
 
 def _is_mean(node: Node) -> bool:
-    return _torch.kind_of(node) == "Mean" or bool(_torch.option(node, "reduction", None) == _torch.MEAN)
+    return ops.op_of(node) is ops.Mean or bool(_torch.option(node, "reduction", None) == _torch.MEAN)
 
 
 def _terms(mean: Node) -> Edge:
@@ -77,12 +86,12 @@ def _terms(mean: Node) -> Edge:
 
 
 def _divisor(node: Node) -> Divisor | None:
-    kind = _torch.kind_of(node)
+    op = ops.op_of(node)
     if _is_mean(node):
-        if kind.startswith("NllLoss"):
+        if op is ops.NllLoss:
             return Divisor(float(_torch.saved(node, "total_weight").detach()), True, True)
         return Divisor(layout_of(_terms(node)).shape.numel() / max(1, layout_of((node, 0)).shape.numel()), True)
-    if kind != "Div" or any(source for source, _ in node.next_functions[1:]):
+    if op is not ops.Quotient or any(source for source, _ in node.next_functions[1:]):
         return None
     other = _torch.option(node, "other")
     return Divisor(float(other), False) if not isinstance(other, Tensor) or other.numel() == 1 else None
@@ -92,7 +101,7 @@ def _shares(mean: Node, objective: Objective) -> Tensor | None:
     edge = _terms(mean)
     owners, (shape, dtype, device) = owners_at(edge, objective, True), layout_of(edge)
     counts = torch.zeros(objective.samples, dtype=wide_dtype(dtype), device=device)
-    if _torch.kind_of(mean).startswith("NllLoss"):
+    if ops.op_of(mean) is ops.NllLoss:
         target, weight = (_torch.saved(mean, name) for name in ("target", "weight"))
         is_label = target != _torch.option(mean, "ignore_index")
         weights = (is_label if weight is None else weight[target * is_label] * is_label).to(counts.dtype)

@@ -20,8 +20,8 @@ from backjac.derivatives.convolution import forced_method
 from backjac.engine._recording import Recorder, Recording, signature
 from backjac.engine.backward.quantity import Reduction
 from backjac.engine.graph.cache import GraphCache
-from backjac.engine.graph.direct import Product, Sum
 from backjac.engine.graph.steps import Step
+from backjac.engine.ops import Add, Product
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.program import Program
 from backjac.engine.samples.routes import Split
@@ -157,5 +157,5 @@ def _alike_steps(plan: Plan, program: Program) -> dict[Hashable, list[int]]:
 def _is_written_out(plan: Plan, step: Step, how: Split) -> bool:
     """Whether this split of the step reads no values and does not call the node."""
     if how in (Split.BIAS, Split.BROADCAST):
-        return step.rule.repeats or plan.operations.maker(step) in (Sum, Product)
+        return step.op.repeats or plan.operations.maker(step) in (Add, Product)
     return how is Split.LAYER

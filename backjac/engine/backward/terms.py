@@ -14,6 +14,7 @@ from torch import Tensor
 
 from backjac._torch import MEAN, Edge, is_custom, option, saved
 from backjac.blocks.algebra import widened
+from backjac.engine import ops
 from backjac.engine.backward.cut import given_labels, only_added
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph, Step, Value
@@ -105,12 +106,12 @@ class Terms:
         if any(grad.numel() > 1 and not grad.is_meta and _is_one_over(float(_largest(grad))) for grad in self._grads):
             return "is backpropagated with weights of one over what may be a count"
         for step in self._graph.steps:
-            if option(step.node, "reduction", None) == MEAN or (step.kind == "Mean" and not self._has_owners(step)):
+            if option(step.node, "reduction", None) == MEAN or (step.op is ops.Mean and not self._has_owners(step)):
                 return "is a mean over the batch"
         for step, constant in self._constants.items():
             if not _is_number(constant):
                 return "is scaled by a tensor, such as a count of tokens or the scale of a GradScaler"
-            if step.kind == "Div" and abs(float(constant)) > 2:
+            if step.op is ops.Quotient and abs(float(constant)) > 2:
                 return f"is divided by {float(constant):g}, which may be a count of samples or tokens"
         largest = max(self._weights, default=1)
         if _is_one_over(largest) and not math.isclose(largest, float(f"{largest:.2g}")):
@@ -122,7 +123,8 @@ class Terms:
         """The factors and divisors that all samples share, on the way from their losses to the total."""
         found = {}
         for step in filter(only_added(self._graph).__contains__, self._graph.steps):
-            has_constant = step.kind in ("Mul", "Div") and sum(bool(node) for node, _ in step.node.next_functions) == 1
+            is_scaling = step.op in (ops.Product, ops.Quotient)
+            has_constant = is_scaling and sum(bool(node) for node, _ in step.node.next_functions) == 1
             if has_constant and (constant := _scalar_constant(step)) is not None:
                 is_row = isinstance(value := _constant(step), Tensor) and value.dim()
                 if not (is_row and (owners := self._owners_of(Value(step, 0))) and owners.period == 1):
@@ -136,7 +138,7 @@ class Terms:
         for step in self._graph.steps:
             if step in sums and step.operands:
                 number = abs(float(self._constants.get(step, 1)))
-                weight = weights.pop(step) * (1 / number if number and step.kind == "Div" else number)
+                weight = weights.pop(step) * (1 / number if number and step.op is ops.Quotient else number)
                 weights |= {value.step: max(weight, weights.get(value.step, 0)) for _, value in step.operands}
         return list(weights.values()) if self._constants else []
 
@@ -157,7 +159,7 @@ class Terms:
         """Whether some entry that a nonlinear operation of the loss makes depends on the outputs of two samples."""
         inside: set[Step] = set()
         for step in self._graph.steps if self._samples > 1 else ():
-            if step.rule.kinked and not step.rule.elementwise and self._chooses_among_samples(step):
+            if step.op.kinked and not step.op.elementwise and self._chooses_among_samples(step):
                 return True
             if step not in inside:
                 if step.is_linear or _is_fused_loss(step):
@@ -176,7 +178,7 @@ class Terms:
         operand = step.operands[0][1]
         owners = self._owners_of(operand)
         label = owners and through(step, step.operands[0][0], 0, Label(self._samples, 1, owners))
-        return bool(step.rule.axis) and not (label and label.owners)
+        return not (step.op.looks_up or (label and label.owners))
 
     def _have_one_sample(self, values: Sequence[Value]) -> bool:
         """For tensors whose entries meet one by one."""
@@ -199,21 +201,21 @@ def _below(path: _Path) -> list[_Path]:
     is_scalar = not shape or (whole and shape.numel() == 1)
     if not operands:
         pass
-    elif step.kind in ("Sum", "Mean"):
-        if step.kind == "Mean":
+    elif issubclass(step.op, ops.Sum):
+        if step.op is ops.Mean:
             factor = factor / max(1, operands[0].layout.shape.numel() // max(1, shape.numel()))
         return [_Path(operands[0], factor, False)]
-    elif step.rule.reshapes or step.kind == "Neg" or (step.rule.identity and len(operands) == 1):
+    elif step.op.reshapes or step.op is ops.Negation or (step.op.identity and len(operands) == 1):
         return [_Path(operands[0], factor, whole)]
-    elif step.kind in ("Stack", "Cat") or (is_scalar and step.kind in ("Add", "Sub", "Rsub")):
+    elif issubclass(step.op, ops.Join) or (is_scalar and issubclass(step.op, ops.SignedSum)):
         return [_Path(value, factor, whole and len(operands) == 1) for value in operands]
     elif option(step.node, "reduction", None) == MEAN:
-        is_nll = step.kind.startswith("NllLoss")
+        is_nll = step.op is ops.NllLoss
         factor = factor / (saved(step.node, "total_weight") if is_nll else max(1, operands[0].layout.shape.numel()))
-    elif is_scalar and step.rule.elementwise:
-        if step.kind == "Div" and step.is_linear:
+    elif is_scalar and step.op.elementwise:
+        if step.op is ops.Quotient and step.is_linear:
             factor = factor / _scalar_constant(step)
-        elif step.kind == "Mul" and step.is_linear and whole:
+        elif step.op is ops.Product and step.is_linear and whole:
             factor = factor * _scalar_constant(step)
         return [_Path(value, factor, whole and len(operands) == 1) for value in operands]
     return [_Path(path.value, factor, False, True)]
@@ -252,7 +254,7 @@ def _is_number(value: Number) -> bool:
 
 
 def _is_fused_loss(step: Step) -> bool:
-    return is_custom(step.node) and not (step.layouts[0].shape or step.rule.identity) and bool(step.operands)
+    return is_custom(step.node) and not (step.layouts[0].shape or step.op.identity) and bool(step.operands)
 
 
 def owners_above(edge: Edge, known: Mapping[Edge, SampleIndex]) -> SampleIndex | None:

@@ -19,7 +19,7 @@ from backjac import _torch
 from backjac._torch.functions import attributes_of, call_backward, function_of
 from backjac._trees import tensors_in
 from backjac.engine.graph.forward_source import FLAT, LIKE, kept_by
-from backjac.engine.graph.rule import StepLike
+from backjac.engine.ops import StepLike
 from backjac.errors import UnsupportedError
 
 _DETACHED, _OUTSIDE = "<detached>", "<outside>"  # origins, beside the names of what the forward kept

@@ -12,10 +12,9 @@ from backjac import _torch
 from backjac._memory import working_bytes
 from backjac._torch import Edge
 from backjac.engine.graph import transposed
-from backjac.engine.graph.operations import Operation, choose_operation, unbroadcast
-from backjac.engine.graph.rule import Stacks, StepLike
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
+from backjac.engine.ops import Op, Stacks, StepLike, choose_operation, unbroadcast
 
 
 def as_edges(tensors: Sequence[Tensor | Edge | None]) -> list[Edge]:
@@ -37,7 +36,7 @@ def columns_per_chunk(graph: Graph) -> int:
     return min((working_bytes(device) // size or 1 for device, size in largest.items()), default=1)
 
 
-class Operations(dict[Step, Operation]):
+class Operations(dict[Step, Op]):
     """Each step's operation, made on first use and then kept, with whatever it has cached.
 
     The arguments are those of `choose_operation`, with ``samples`` by position.
@@ -47,14 +46,14 @@ class Operations(dict[Step, Operation]):
         super().__init__()
         self._rules, self._samples = rules, samples or {}
 
-    def __missing__(self, step: Step) -> Operation:
+    def __missing__(self, step: Step) -> Op:
         self[step] = operation = self.maker(step)(step)
         return operation
 
-    def maker(self, step: Step) -> Callable[[StepLike], Operation]:
+    def maker(self, step: Step) -> Callable[[StepLike], Op]:
         """`choose_operation`, asked once for all steps that are alike."""
         sizes, options = step.trace.sizes, (self._rules, self._samples.get(step.position))
-        key = Operation, sizes.likeness[step.position], options
+        key = Op, sizes.likeness[step.position], options
         return sizes.compiled.get(key) or sizes.compiled.setdefault(key, choose_operation(step, *options))  # type: ignore[no-any-return]
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from backjac import _torch
 from backjac._torch import Edge, Layout, Node
-from backjac.engine.graph.rule import Rule
 from backjac.engine.graph.structure import Source
 from backjac.engine.graph.trace import Trace, describe
+from backjac.engine.ops import Op
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 
@@ -42,8 +42,8 @@ class Step(NamedTuple):
         return self.trace.wiring.types[self.position].kind
 
     @property
-    def rule(self) -> Rule:
-        return self.trace.wiring.types[self.position].rule
+    def op(self) -> type[Op]:
+        return self.trace.wiring.types[self.position].op
 
     @property
     def layouts(self) -> list[Layout]:
@@ -78,7 +78,7 @@ class Step(NamedTuple):
     @property
     def is_linear(self) -> bool:
         """Whether the step is a linear function of its `operands`."""
-        return self.rule.is_linear(self)
+        return self.op.is_linear(self)
 
     def describe(self) -> str:
         return describe(self.node, self.kind)

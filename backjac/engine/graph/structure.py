@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from backjac import _torch
 from backjac._torch import Layout, Node
-from backjac.engine.graph import kinds
-from backjac.engine.graph.table import rule_of, settings_reader
+from backjac.engine import ops
 
 Source = tuple[int, int]  #: a tensor: the step that made it, and which of its outputs it is
 NOWHERE = -1  #: in place of the step, for an edge that leads to none
@@ -42,20 +41,23 @@ class NodeType:
     """What is the same for all nodes of one class. There is one object for each, so it compares by identity.
 
     Attributes:
-        kind: The operation's name.
+        kind: The operation's name, for messages.
+        op: Its entry.
         settings: Reads from a node all that rules need beside layouts; None if they need nothing.
         saves: Whether such nodes save tensors.
         output: For a target, which output of its node it is.
         is_built_in: Whether the node is PyTorch's own, and is what ``kind`` says.
+        is_ordinary: Whether a walk simply follows its edges.
     """
 
-    def __init__(self, kind: str, node: Node | None = None, saves: bool = False, output: int | None = None) -> None:
-        self.kind, self.output = kind, output
-        self.rule = rule = rule_of(kind)
-        self.settings = None if node is None else settings_reader(node)
+    def __init__(
+        self, kind: str, op: type[ops.Op], node: Node | None = None, saves: bool = False, output: int | None = None
+    ) -> None:
+        self.kind, self.op, self.output = kind, op, output
+        self.settings = None if node is None else op.settings_reader(node)
         self.saves = saves if node is None else _torch.saves_tensors(node)
         self.is_built_in = node is not None and not _torch.is_custom(node)
-        self.is_ordinary = not (rule.factors or rule.refusal or rule.edges or rule.write_out or rule.write_out_plain)
+        self.is_ordinary = op.edges is ops.Op.edges and not issubclass(op, (ops.MatrixProduct, ops.Refused, ops.Fused))
 
 
 class Wiring:
@@ -82,7 +84,7 @@ class Wiring:
         for number in reversed(_ordered(inputs, heights)):
             below = [heights[source[0]] for source in inputs[number] if source]
             height = max(below, default=-1)
-            heights[number] = height + 1 if height >= 0 or found.types[number].kind == kinds.TARGET else -1
+            heights[number] = height + 1 if height >= 0 or found.types[number].op is ops.Target else -1
         self.numbers = [number for number in _ordered(inputs, heights) if heights[number] >= 0]
         positions = {number: position for position, number in enumerate(self.numbers)}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backjac import _torch
 from backjac._torch import Edge, Node
-from backjac.engine.graph import fused, kinds
+from backjac.engine import ops
 from backjac.engine.graph.cache import GraphCache
 from backjac.engine.graph.structure import NOWHERE, Found, NodeType, Sizes, Source, Wiring
 from backjac.errors import ModifiedValueError, UnsupportedError
@@ -89,7 +89,7 @@ class _Walk:
         if (number := self._targets[key]) is None:
             number = self._targets[key] = len(self.nodes)
             self.nodes.append(node)
-            self._types.append(_stand_in(kinds.TARGET, output))
+            self._types.append(_stand_in(ops.Target, output=output))
         return number, 0
 
     def _made_by(self, edge: Edge) -> Source:
@@ -106,20 +106,23 @@ class _Walk:
         return number, output
 
     def _edges(self, number: int) -> Sequence[Edge]:
-        """Of a step whose rule may refuse it, rename it or replace it."""
+        """Of a step whose entry may refuse it, rename it or replace it."""
         node, each = self.nodes[number], self._types[number]
-        rule = each.rule
-        if rule.refusal:
-            raise UnsupportedError(rule.refusal.format(describe(node, each.kind)))
-        if each.kind == kinds.REGISTERED_CALL and not self._rules:
-            self._types[number] = _stand_in("Clone")
+        op = each.op
+        if issubclass(op, ops.Refused):
+            raise UnsupportedError(op.reason.format(describe(node, each.kind)))
+        if op is ops.Registered and not self._rules:
+            self._types[number] = _stand_in(ops.Clone)
             return node.next_functions[:1]  # type: ignore[no-any-return]
-        if rule.factors and _has_sparse_factor(node):
-            self._types[number] = _stand_in(f"Sparse{each.kind}", saves=True)  # a name that has no rule
-        elif outputs := fused.rebuild(node, rule, self._plain):
-            self._types[number], self._outside = _stand_in(kinds.REBUILT, saves=True), set(node.next_functions)
-            return [_torch.edge_of(output) for output in outputs]
-        return rule.edges(node) if rule.edges else node.next_functions
+        if issubclass(op, ops.MatrixProduct) and _has_sparse_factor(node):
+            self._types[number] = _stand_in(ops.Op, f"Sparse{each.kind}", saves=True)
+        elif issubclass(op, ops.Fused) and (op.hides_weights or self._plain):
+            with torch.enable_grad(), torch.autocast(_torch.layouts(node)[0].device.type, enabled=False):
+                outputs = op.write_out(node)
+            if outputs:
+                self._types[number], self._outside = _stand_in(ops.Rebuilt, saves=True), set(node.next_functions)
+                return [_torch.edge_of(output) for output in outputs]
+        return op.edges(node)
 
 
 _TYPES: dict[type | str, NodeType] = {}
@@ -129,12 +132,12 @@ def _type_of(node: Node) -> NodeType:
     # A custom function goes by its name: its class may hold anything, and may be made anew in every call.
     kind = _torch.kind_of(node)
     key = kind if _torch.is_custom(node) else type(node)
-    return _TYPES.get(key) or _TYPES.setdefault(key, NodeType(kind, node))
+    return _TYPES.get(key) or _TYPES.setdefault(key, NodeType(kind, ops.op_of(node), node))
 
 
 @functools.cache
-def _stand_in(kind: str, output: int | None = None, saves: bool = False) -> NodeType:
-    return NodeType(kind, None, saves, output)
+def _stand_in(op: type[ops.Op], kind: str = "", output: int | None = None, saves: bool = False) -> NodeType:
+    return NodeType(kind or op.__name__, op, None, saves, output)
 
 
 def _target_key(target: Tensor | Edge) -> Hashable:

@@ -9,9 +9,9 @@ import torch
 
 from backjac import _torch
 from backjac._torch import Layout
+from backjac.engine import ops
 from backjac.engine.graph.hidden_curvature import require_visible_curvature
-from backjac.engine.graph.operations import Operation
-from backjac.engine.graph.rule import Stacks, StepLike
+from backjac.engine.ops import Op, Stacks, StepLike
 from backjac.errors import UnsupportedError
 
 Linearize = Callable[..., Any]  #: `Linearization`, which in turn needs this module for its forward sweeps
@@ -20,12 +20,12 @@ Linearize = Callable[..., Any]  #: `Linearization`, which in turn needs this mod
 def require_differentiable(steps: Iterable[StepLike], linearize: Linearize) -> None:
     """Raise if the backward pass of a step hides from autograd, which would take it for a constant."""
     for step in steps:
-        if step.rule.hides_curvature:
+        if step.op is ops.FusedCtcLoss:
             raise UnsupportedError(
                 f"This needs the second derivative of {step.describe()}, which PyTorch lacks for ctc_loss. Ask for a "
                 "first-order quantity, or write that operation in plain ones."
             )
-        if _torch.is_custom(step.node) and not (step.rule.identity or step.rule.reshapes or step.rule.layer):
+        if _torch.is_custom(step.node) and not (step.op.identity or step.op.reshapes or step.op is ops.Registered):
             try:
                 Transposed(step, linearize)
             except UnsupportedError as error:
@@ -41,9 +41,9 @@ class Transposed:
 
     def __init__(self, step: StepLike, linearize: Linearize) -> None:
         self.outputs, slots = sorted(step.used), [slot for slot, _ in step.operands]
-        operation, generator = Operation(step), torch.Generator().manual_seed(0)
+        operation, generator = Op(step), torch.Generator().manual_seed(0)
         # Some nodes are linear in u without being differentiable at zero: that of logcumsumexp takes log |u|.
-        is_trusted = not _torch.is_custom(step.node) and (step.rule.axis or step.rule.linear or step.rule.vmap)
+        is_trusted = not _torch.is_custom(step.node) and (step.op.axis is not Op.axis or step.op.linear or step.op.vmap)
         layouts = {output: step.layouts[output] for output in self.outputs}
         seeds = {
             i: (each.placeholder()[None] + 1 if is_trusted else each.noise(generator)) for i, each in layouts.items()
@@ -52,7 +52,7 @@ class Transposed:
             self.pulled = operation.vjp({i: seed.requires_grad_() for i, seed in seeds.items()}, slots)
         outside = {*step.node.next_functions, *((step.node, output) for output in range(len(step.layouts)))}
         self.linear = linearize(list(self.pulled.values()), list(seeds.values()), outside)
-        missing = any(inner.kind == "NotImplemented" for inner in self.linear.graph.steps)
+        missing = any(inner.op is ops.Missing for inner in self.linear.graph.steps)
         if missing or not (
             is_trusted or step.layouts[0].device.type == "meta" or self._is_adjoint(seeds, operation.inputs, generator)
         ):

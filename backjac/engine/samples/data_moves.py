@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backjac._torch import Layout, option, saved
-from backjac.engine.graph.indexers import Indexer, advanced, by_entry, untouched_axes
+from backjac.engine.ops.indexing import Indexed, Indexer, Write, advanced, by_entry, untouched_axes
 from backjac.engine.samples.flows import DataStep, Operand
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, compressed
 
@@ -43,10 +43,10 @@ def rearranged(step: DataStep, owners: Mapping[int, SampleIndex]) -> list[Sample
 def indexed(step: DataStep, indexer: Indexer, slot: int, owners: SampleIndex) -> SampleIndex | None:
     """For the output of a step that reads its operand by indices, or writes it. None if rows of two samples meet."""
     output, operand = step.layouts[0], step.inputs[slot].layout.shape
-    whole = output.shape if step.rule.writes else operand
+    whole = output.shape if issubclass(step.op, Write) else operand
     trailing = min(indexer.trailing(whole), len(operand) - _varying_axes(owners, operand))
     ids = _leading_ids(owners, operand, len(operand) - trailing, output.device)
-    if not step.rule.writes:
+    if not issubclass(step.op, Write):
         return _spread(indexer.take(ids), output, owners.samples)
     rows = whole[: len(whole) - trailing]
     places = indexer.take(torch.arange(rows.numel(), device=ids.device).view(rows))
@@ -58,16 +58,16 @@ def indexed(step: DataStep, indexer: Indexer, slot: int, owners: SampleIndex) ->
 def of_indices(step: DataStep, index: Layout, owners: SampleIndex) -> SampleIndex | None:
     """For the output of a lookup in what all samples share, from the owners of the indices."""
     output, axis = step.layouts[0].shape, owners.axis(index.shape)
-    if step.rule.writes:  # as for a one-hot code
-        is_kept = step.rule.indexer is by_entry and axis != option(step.node, "dim") % len(output)
+    if issubclass(step.op, Write):  # as for a one-hot code
+        is_kept = step.op.indexer is by_entry and axis != option(step.node, "dim") % len(output)
         trailing = 0 if is_kept else None
-    elif step.rule.indexer is None:
+    elif not issubclass(step.op, Indexed):
         trailing = 1
-    elif step.rule.indexer is advanced:  # the axes of indices that are not adjacent move to the front
+    elif step.op.indexer is advanced:  # the axes of indices that are not adjacent move to the front
         rank = max(each.dim() for each in saved(step.node, "indices") if each is not None)
         trailing = len(output) - untouched_axes(step.node) - rank
     else:
-        indexer = step.rule.indexer(step.node) if step.rule.indexer is not by_entry else None
+        indexer = step.op.indexer(step.node) if step.op.indexer is not by_entry else None
         trailing = indexer.trailing(step.inputs[0].layout.shape) if indexer else 0
     if trailing is None or axis is None or index.dtype in (torch.bool, torch.uint8):
         return None

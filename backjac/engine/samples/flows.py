@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from backjac._torch import Layout, Node
-from backjac.engine.graph.rule import Rule
+from backjac.engine.ops import Op, Unique
 from backjac.engine.samples.labels import Label
 from backjac.engine.samples.sample_index import SampleIndex
 
@@ -60,7 +60,7 @@ class DataStep:
     """
 
     kind: str
-    rule: Rule
+    op: type[Op]
     node: Node
     layouts: Sequence[Layout]
     inputs: Sequence[Operand]
@@ -131,7 +131,7 @@ class Reading(NamedTuple):
 
     def is_table(self, step: DataStep) -> bool:
         """Whether this finds the distinct values of the batch. After a statement, all samples share them."""
-        return self.is_stated and "unique" in step.kind and "consecutive" not in step.kind
+        return self.is_stated and issubclass(step.op, Unique)
 
     def owners(self, source: Source) -> SampleIndex | None:
         """None if this argument does not hold the batch."""

@@ -6,16 +6,13 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from backjac._torch import Layout, option
-from backjac.engine.graph import axes
+from backjac.engine import ops
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source as Place
 from backjac.engine.samples import data_moves
 from backjac.engine.samples.flows import ENTERED_KINDS, ENTRIES, DataStep, Flow, Reading, Source
 from backjac.engine.samples.labels import Label, Meeting, Mixer, Mixing, meet, mixes_by_statistics, through
 from backjac.engine.samples.sample_index import SampleIndex
-
-#: The axis rules that know every axis which their operations keep, so that any other is mixed.
-_COMPLETE = axes.along_dim, axes.reduced, axes.matrix_product, axes.matrices, axes.trailing_norm, axes.attention
 
 
 @dataclass
@@ -98,9 +95,9 @@ class Labeller:
 
     def _of_step(self, step: DataStep) -> dict[int, Label | None]:
         operands = {slot: label for slot, each in enumerate(step.inputs) if (label := self._known(each.flow))}
-        if step.rule.axis is axes.attention:  # its mask says nothing of whose the result is
+        if step.op is ops.Attention:  # its mask says nothing of whose the result is
             operands = {slot: label for slot, label in operands.items() if slot < 3}
-        if not (step.rule.moves or step.rule.indexer):
+        if not (step.op.moves or issubclass(step.op, ops.Indexed)):
             operands = {
                 slot: label._replace(owners=label.owners and data_moves.filled(label.owners, step.inputs[slot].layout))
                 for slot, label in operands.items()
@@ -150,7 +147,7 @@ def _of_choice(label: Label) -> Mixer | None:
 
 def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | None:
     """`through`. No planner will look at this step, so what it does to the rows is settled here."""
-    rule, owners = step.rule, label.owners
+    op, owners = step.op, label.owners
     has_values = step.layouts[0].device.type != "meta"
     if step.view and slot and owners and label.samples > 1 and step.inputs[slot].layout.shape.numel():
         return _with_owners(label, data_moves.written_into(step, owners) if has_values else None)
@@ -161,22 +158,23 @@ def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | No
         return found.mixed_by(Mixer(Mixing.OF_STATISTICS, f"BatchNorm in training mode ({step.where})"))
     if found.owners:
         return found
-    if rule.indexer:
+    if issubclass(op, ops.Indexed):
+        writes = issubclass(op, ops.Write)
         has_indices = option(step.node, "index", None) is not None or option(step.node, "indices", None)
-        indexer = rule.indexer(step.node) if has_indices and has_values else None
-        if indexer is None or (rule.writes and not slot):
-            return _with_owners(label, owners if rule.writes else None)
+        indexer = op.indexer(step.node) if has_indices and has_values else None
+        if indexer is None or (writes and not slot):
+            return _with_owners(label, owners if writes else None)
         found = _with_owners(label, data_moves.indexed(step, indexer, slot, owners))
         return found if found.owners else found.mixed_by(_mixer(step))
     if slot and step.inputs[0].flow is None and option(step.node, "reduction", None):
         return found  # a loss adds up the samples' own terms, and `Terms` reads its node
     operand, shape = step.inputs[slot].layout, step.layouts[output].shape
-    if rule.axis is axes.attention and owners.axis(operand.shape) == 1 and shape[:2] == operand.shape[:2]:
+    if op is ops.Attention and owners.axis(operand.shape) == 1 and shape[:2] == operand.shape[:2]:
         return _with_owners(label, owners.moved(operand.shape, 1, shape, 1))  # a batch without heads stands for them
-    is_known = rule.axis in _COMPLETE or step.kind in ("mv", "Mv") or not shape
+    is_known = op.mixes_other_axes or not shape
     acts_along_samples = is_known and owners.axis(operand.shape) is not None
     are_offsets = not operand.dtype.is_floating_point and operand.shape == shape  # or an order
-    return found.mixed_by(_mixer(step)) if acts_along_samples and not (rule.moves or are_offsets) else found
+    return found.mixed_by(_mixer(step)) if acts_along_samples and not (op.moves or are_offsets) else found
 
 
 def _with_owners(label: Label, owners: SampleIndex | None) -> Label:
@@ -202,10 +200,10 @@ def _by_moves(step: DataStep, operands: Mapping[int, Label]) -> list[Label] | No
 
 def _by_indices(step: DataStep, index: Layout, label: Label) -> Label:
     """An embedding's result belongs to the sample of the token. How an order of rows came about does not matter."""
-    label = label._replace(mixer=None) if step.rule.indexer and not label.owners else label
+    label = label._replace(mixer=None) if issubclass(step.op, ops.Indexed) and not label.owners else label
     if label.owners is None or label.samples <= 1:
         return label._replace(is_broadcast=False)
-    if step.rule.needs_layer:
+    if step.op is ops.EmbeddingBag:
         owners = data_moves.of_bags(step, index, label.owners)
         return _with_owners(label._replace(samples=owners.samples), owners)
     return _with_owners(label, data_moves.of_indices(step, index, label.owners))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from backjac._torch import Layout
-from backjac.engine.graph.rule import StepLike
+from backjac.engine.ops import StepLike, Write
 from backjac.engine.samples.routes import operand_owners
 from backjac.engine.samples.sample_index import SampleIndex, agreed
 
@@ -57,30 +57,30 @@ class Label(NamedTuple):
 
 def through(step: StepLike, slot: int, output: int, label: Label) -> Label | None:
     """What an operand's label says of one output; None if it does not reach it."""
-    rule, operand, shape = step.rule, step.input_layouts[slot].shape, step.layouts[output].shape
-    if rule.identity and slot != output:
+    op, operand, shape = step.op, step.input_layouts[slot].shape, step.layouts[output].shape
+    if op.identity and slot != output:
         return None
     if label.samples <= 1:
-        return label._replace(is_broadcast=slot in rule.broadcasts and operand.numel() < shape.numel())
+        return label._replace(is_broadcast=slot in op.broadcasts and operand.numel() < shape.numel())
     if not (operand.numel() and shape.numel()):
         return None
-    if rule.reshapes or rule.identity or (rule.elementwise and operand == shape):
+    if op.reshapes or op.identity or (op.elementwise and operand == shape):
         return label._replace(is_broadcast=False) if label.is_broadcast else label
     owners = label.owners and _moved(step, slot, output, label.owners)
     is_proven = label.is_proven and owners is not None and not mixes_by_statistics(step, slot, owners)
-    return label._replace(owners=owners, is_proven=is_proven, is_broadcast=slot in rule.broadcasts)
+    return label._replace(owners=owners, is_proven=is_proven, is_broadcast=slot in op.broadcasts)
 
 
 def mixes_by_statistics(step: StepLike, slot: int, owners: SampleIndex) -> bool:
     """InstanceNorm runs as BatchNorm too, with its samples folded into the channels."""
-    return not slot and step.rule.couples_rows(step) and owners.axis(step.layouts[0].shape) != 1
+    return not slot and step.op.couples_rows(step) and owners.axis(step.layouts[0].shape) != 1
 
 
 def _moved(step: StepLike, slot: int, output: int, owners: SampleIndex) -> SampleIndex | None:
     """Each axis of the output is tried, until the rule maps one back to the operand's."""
     operand, shape = step.input_layouts[slot].shape, step.layouts[output].shape
     if owners.period == 1:  # all of it belongs to one sample, and so does the output unless it has room for others
-        is_part = (step.rule.moves or step.rule.writes) and shape.numel() > operand.numel()
+        is_part = (step.op.moves or issubclass(step.op, Write)) and shape.numel() > operand.numel()
         return None if is_part else SampleIndex(owners.samples, shape.numel(), owners.ids)
     if (axis := owners.axis(operand)) is None:
         return None

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from backjac._torch import Layout, option
-from backjac.engine.graph.operations import Operation
-from backjac.engine.graph.rule import StepLike
+from backjac.engine.ops import Indexed, Op, Overwrite, StepLike, Write
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, measured
 
 
@@ -41,20 +40,20 @@ class Moves(NamedTuple):
 
 def by_indices(step: StepLike, slot: int, owners: SampleIndex) -> Moves | None:
     """For an operand of a step that reads or writes by indices. A step that reads has its rows in its output."""
-    rule, output, operand = step.rule, step.layouts[0], step.input_layouts[slot]
-    if rule.indexer is None or not output.shape.numel() or (indexer := rule.indexer(step.node)) is None:
+    op, output, operand = step.op, step.layouts[0], step.input_layouts[slot]
+    if not issubclass(op, Indexed) or not output.shape.numel() or (indexer := op.indexer(step.node)) is None:
         return None
-    whole = output.shape if rule.writes else operand.shape
+    whole = output.shape if issubclass(op, Write) else operand.shape
     # Whole rows move together, as far as each has one owner and the operand is not broadcast along it.
     axes = min(indexer.trailing(whole), len(operand.shape))
     while owners.inner % (width := math.prod(_last(whole, axes))) or _last(operand.shape, axes) != _last(whole, axes):
         axes -= 1
     rows = SampleIndex(owners.samples, owners.inner // width, owners.ids)
     ids = rows.each(_leading(output.shape, axes), output.device)
-    if not rule.writes:
+    if not issubclass(op, Write):
         return Moves(ids.flatten(), indexer.take(_numbered(_leading(whole, axes), ids)).flatten(), width)
     if slot == 0:  # what is overwritten affects nobody
-        if rule.overwrites and not option(step.node, "accumulate", False):
+        if issubclass(op, Overwrite) and not option(step.node, "accumulate", False):
             ids = ids.flatten().index_fill(0, indexer.take(_numbered(ids.shape, ids)).flatten(), NOBODY)
         return Moves(ids.flatten(), None, width)
     return _broadcast(indexer.take(ids), _leading(operand.shape, axes), width)
@@ -73,7 +72,7 @@ def by_node(
     if any(dtype.is_complex or samples > (255 if dtype.itemsize < 4 else 2**24) for dtype in dtypes):
         return {}
     numbers = {output: _numbers(owners, layouts[output]) for output, owners in outputs.items()}
-    operation, found = Operation(step), dict[int, Moves | SampleIndex]()
+    operation, found = Op(step), dict[int, Moves | SampleIndex]()
     first, second = (
         operation.vjp_unsummed({i: (n**power).expand(1, *layouts[i].shape) for i, n in numbers.items()}, slots)
         for power in (1, 2)
@@ -82,7 +81,7 @@ def by_node(
         (squares,), operand = second[slot], step.input_layouts[slot].shape
         if not torch.equal(moved * moved, squares):
             continue
-        if slot and not step.rule.linear and not moved.all():
+        if slot and not step.op.linear and not moved.all():
             continue  # in an operation that is not known, terms may have cancelled
         if not exact and [*outputs] == [0] and operand.numel() == moved.numel() == layouts[0].shape.numel():
             in_place = moved.reshape(layouts[0].shape)

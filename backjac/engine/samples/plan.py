@@ -19,6 +19,7 @@ from backjac._torch import Layout
 from backjac.engine.graph.linearization import Operations
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
+from backjac.engine.ops import Softmax
 from backjac.engine.samples.routes import Route, Split, is_weight, measure, route_by_rule, shared_split
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError
@@ -188,7 +189,7 @@ class _Planner:
         for slot, (below, _) in wiring.operands[position].items():
             if self._sizes.input_layouts[position][slot].shape.numel():
                 origins.setdefault(below, set()).update(origins[position])
-            if position in detours or not wiring.types[position].rule.passes_factors(Step(self._trace, position)):
+            if position in detours or not wiring.types[position].op.passes_factors(Step(self._trace, position)):
                 detours[below] = detours.get(position, position)
 
     def _settle(self, position: int, claims: list[_Claim]) -> None:
@@ -233,12 +234,12 @@ class _Planner:
             if route is None
             or (self._probe_shared and isinstance(route, Split) and operands[slot][0] not in self._parameters)
         ]
-        if self._probe_shared and step.rule.masks and _has_samples_as_rows(step, owners[0]):
+        if self._probe_shared and step.op is Softmax and _has_samples_as_rows(step, owners[0]):
             self.routing.is_static = False
             if exact := measure(step, [0], owners, exact=True)[0]:
                 self._masked.append(exact.ids)
                 return {0: exact}
-        if not self._guess and step.rule.selects and step.rule.moves:
+        if not self._guess and step.op.selects and step.op.moves:
             doubtful = list(by_rule)
         if doubtful:
             self.routing.is_static = False
@@ -249,9 +250,9 @@ class _Planner:
 
     def _routes_by_rule(self, step: Step, owners: dict[int, SampleIndex]) -> dict[int, Route | None]:
         slots = [slot for slot, layout in step.input_layouts.items() if layout.shape.numel()]
-        if step.rule.identity:
+        if step.op.identity:
             return {slot: owners[slot] for slot in slots if slot in owners}
-        if self._refuses and step.rule.couples_rows(step):
+        if self._refuses and step.op.couples_rows(step):
             _refuse_batch_statistics(step, owners[0])
         operands = self._trace.wiring.operands[step.position]
         return {

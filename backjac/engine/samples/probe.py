@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from backjac._torch import Layout
-from backjac.engine.graph.rule import Stacks
+from backjac.engine.ops import Stacks
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, compressed, measured
 from backjac.errors import NonFiniteError
 

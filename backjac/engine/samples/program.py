@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from backjac.blocks import Block
-from backjac.engine.graph.direct import MatrixTranspose
-from backjac.engine.graph.operations import Layer, Operation
-from backjac.engine.graph.rule import Stacks
 from backjac.engine.graph.steps import Step
 from backjac.engine.graph.structure import Source
+from backjac.engine.ops import Layer, MatrixTranspose, Op, Stacks
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
@@ -37,7 +35,7 @@ class Instruction:
     crossed: dict[int, list[int]] = field(default_factory=dict)
     transposed: bool = True
 
-    def blocks(self, operation: Operation, stacks: Stacks, owners: Mapping[int, SampleIndex]) -> dict[int, Block]:
+    def blocks(self, operation: Op, stacks: Stacks, owners: Mapping[int, SampleIndex]) -> dict[int, Block]:
         """Those of `splits`, by slot, from the stacks and the owners of the step's outputs."""
         blocks: dict[int, Block] = {}
         for how, slots in self.splits.items():
@@ -94,7 +92,7 @@ class Program:
         passable = {
             position: instruction.operands[0]
             for position, instruction in self.instructions.items()
-            if position in shared and wiring.types[position].rule.keeps_factors and self.consumers[position] == 1
+            if position in shared and wiring.types[position].op.keeps_factors and self.consumers[position] == 1
             if list(instruction.operands) == [0] and position not in self.targets
         }
         for position, _ in filter(None, wiring.roots):
@@ -112,7 +110,7 @@ class Program:
 def _simplify(plan: Plan, step: Step, instruction: Instruction, slot: int, how: Split) -> None:
     """Leave out the views that do nothing to a block: casts, copies, and a transpose that undoes the layer's."""
     views = [view for position in instruction.views[slot] if not _is_cast(view := Step(step.trace, position))]
-    if views and how is Split.LAYER and views[0].rule.direct is MatrixTranspose and MatrixTranspose.serves(views[0]):
+    if views and how is Split.LAYER and views[0].op.serving(views[0]) is MatrixTranspose:
         layer = plan.operations[step]
         if isinstance(layer, Layer) and slot == layer.binding.transposed:
             instruction.transposed, views = False, views[1:]
@@ -123,4 +121,4 @@ def _simplify(plan: Plan, step: Step, instruction: Instruction, slot: int, how: 
 def _is_cast(step: Step) -> bool:
     (shape, dtype, device), (source_shape, source_dtype, source_device) = step.layouts[0], step.input_layouts[0]
     is_real = not (dtype.is_complex or source_dtype.is_complex)
-    return step.rule.reshapes and is_real and shape == source_shape and device == source_device
+    return step.op.reshapes and is_real and shape == source_shape and device == source_device

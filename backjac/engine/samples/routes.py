@@ -7,9 +7,8 @@ from collections.abc import Container, Mapping, Sequence
 
 import torch
 
-from backjac.engine.graph.operations import bind, choose_operation
-from backjac.engine.graph.rule import INPUT, Axis, NoAxis, StepLike
 from backjac.engine.graph.steps import Step, Value
+from backjac.engine.ops import INPUT, Add, Axis, Indexed, NoAxis, StepLike, bind, choose_operation
 from backjac.engine.samples import moves
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import SampleIndex
@@ -37,7 +36,7 @@ def route_by_rule(step: StepLike, slot: int, outputs: Outputs, is_parameter: boo
     binding = bind(step) if 0 in outputs else None
     if binding and binding.roles.get(slot, INPUT) != INPUT and outputs[0].of_rows(binding.rows, shape.numel()):
         return Split.LAYER
-    is_bias = step.rule.adds and is_parameter and len(shape) > 1 and operand == shape[-1:]
+    is_bias = step.op is Add and is_parameter and len(shape) > 1 and operand == shape[-1:]
     if is_bias and owners.of_rows(shape[:-1].numel(), shape.numel()):
         return Split.BIAS
     if owners.samples == 1:
@@ -50,12 +49,12 @@ def route_by_rule(step: StepLike, slot: int, outputs: Outputs, is_parameter: boo
         return Split.BROADCAST
     elif found[0] is NoAxis.FACTOR and not step.layouts[0].dtype.is_complex:
         return Split.FACTOR
-    return shared_split(step, slot, outputs) if is_parameter and not step.rule.moves else None
+    return shared_split(step, slot, outputs) if is_parameter and not step.op.moves else None
 
 
 def shared_split(step: StepLike, slot: int, outputs: Outputs) -> Split:
     """For an operand that serves several samples, where `route_by_rule` has no split."""
-    is_indexed = step.rule.indexer or (step.rule.moves and slot in moves.by_node(step, [slot], outputs))
+    is_indexed = issubclass(step.op, Indexed) or (step.op.moves and slot in moves.by_node(step, [slot], outputs))
     return Split.INDEXED if is_indexed else Split.ONE_BY_ONE
 
 
@@ -68,9 +67,9 @@ def measure(
     Unless ``exact``, an entry that affects no output may be given to a sample all the same.
     """
     samples, found = next(iter(outputs.values())).samples, dict[int, moves.Moves | SampleIndex]()
-    if step.rule.indexer:
+    if issubclass(step.op, Indexed):
         found = {slot: rows for slot in slots if (rows := moves.by_indices(step, slot, outputs[0]))}
-    elif step.rule.moves:
+    elif step.op.moves:
         found = moves.by_node(step, slots, outputs, exact)
     owners = {
         slot: each if isinstance(each, SampleIndex) else each.owners(step.input_layouts[slot], samples)
@@ -93,18 +92,18 @@ def operand_owners(
 
     With ``rows_mix=False``, batch statistics count as constants.
     """
-    rule, shape, operand = step.rule, step.layouts[output].shape, step.input_layouts[slot].shape
-    if rule.reshapes or rule.identity or (rule.elementwise and shape == operand):
+    op, shape, operand = step.op, step.layouts[output].shape, step.input_layouts[slot].shape
+    if op.reshapes or op.identity or (op.elementwise and shape == operand):
         return owners
     # Entries that a selection passes over may belong to other samples, if the order is irregular.
-    axis = None if rule.selects and owners.ids is not None else owners.axis(shape)
-    if axis is None or (rows_mix and axis != 1 and rule.couples_rows(step)):
+    axis = None if op.selects and owners.ids is not None else owners.axis(shape)
+    if axis is None or (rows_mix and axis != 1 and op.couples_rows(step)):
         return NoAxis.UNKNOWN
-    broadcasts = slot in rule.broadcasts
+    broadcasts = slot in op.broadcasts
     if broadcasts:
         found: int | NoAxis = axis - len(shape) + len(operand)
     else:
-        found = rule.axis(Axis(step, slot, axis, len(shape), len(operand), output)) if rule.axis else NoAxis.UNKNOWN
+        found = op.axis(Axis(step, slot, axis, len(shape), len(operand), output))
     if isinstance(found, NoAxis):
         return found
     if found >= 0 and operand[found] == shape[axis]:
@@ -121,10 +120,10 @@ def is_weight(value: Value, parameters: Container[Step]) -> bool:
     for step, output in todo:
         if step in parameters:
             return True
-        rule = step.rule
-        if rule.looks_up or (len(step.inputs) > 1 and not rule.elementwise):
+        op = step.op
+        if op.looks_up or (len(step.inputs) > 1 and not op.elementwise):
             continue
-        least = 0 if rule.repeats and rule.elementwise else step.layouts[output].shape.numel()
+        least = 0 if op.repeats and op.elementwise else step.layouts[output].shape.numel()
         sources = {source for _, source in step.operands if source.layout.shape.numel() >= least} - seen
         seen |= sources
         todo += sources

@@ -12,8 +12,7 @@ from backjac._memory import require_room
 from backjac._torch import Layout, option, saved
 from backjac.blocks import BiasBlock, Block, DenseBlock
 from backjac.blocks.algebra import accumulator, widened
-from backjac.engine.graph.operations import Layer, Operation
-from backjac.engine.graph.rule import Stacks
+from backjac.engine.ops import Indexed, Layer, MatrixProduct, Op, Read, Stacks
 from backjac.engine.samples import moves
 from backjac.engine.samples.probe import non_finite
 from backjac.engine.samples.routes import Split
@@ -22,7 +21,7 @@ from backjac.engine.samples.sample_index import SampleIndex
 
 def split(
     how: Split,
-    operation: Operation,
+    operation: Op,
     stacks: Stacks,
     owners: Mapping[int, SampleIndex],
     slots: Sequence[int],
@@ -41,7 +40,7 @@ def split(
         return {slot: _indexed(operation, stacks, owners, slot) for slot in slots}
     if how is Split.FACTOR:
         return {slot: _factor(operation, stacks[0], owners[0], slot) for slot in slots}
-    repeats = operation.step.rule.repeats
+    repeats = operation.step.op.repeats
     terms = dict.fromkeys(slots, stacks[0]) if repeats else operation.vjp_unsummed(stacks, slots)
     blocks: dict[int, Block] = {}
     for slot, stack in terms.items():
@@ -93,12 +92,12 @@ def _broadcast(stack: Tensor, owners: SampleIndex, shape: torch.Size) -> Block:
     return _rows(rows, values.shape[1], full[axis]).gather(DenseBlock(values))
 
 
-def _factor(operation: Operation, stack: Tensor, owners: SampleIndex, slot: int) -> Block:
+def _factor(operation: Op, stack: Tensor, owners: SampleIndex, slot: int) -> Block:
     """For ``A @ B``: B's block if the samples own the rows of A, and A's if they own the columns of B."""
     step, layout = operation.step, operation.inputs[slot]
     left = slot == len(step.inputs) - 2
-    assert step.rule.factors
-    other = saved(step.node, step.rule.factors[left])
+    assert issubclass(step.op, MatrixProduct)
+    other = saved(step.node, step.op.factors[left])
     _, rows = _sample_axis(owners, stack.shape[1:])
     _require_room(len(stack), owners.samples, layout)
 
@@ -114,16 +113,14 @@ def _factor(operation: Operation, stack: Tensor, owners: SampleIndex, slot: int)
     return DenseBlock(values * option(step.node, "alpha", 1))
 
 
-def _indexed(operation: Operation, stacks: Stacks, owners: Mapping[int, SampleIndex], slot: int) -> Block:
+def _indexed(operation: Op, stacks: Stacks, owners: Mapping[int, SampleIndex], slot: int) -> Block:
     step, layout, samples = operation.step, operation.inputs[slot], next(iter(owners.values())).samples
     with torch.no_grad():
-        rows = (
-            moves.by_indices(step, slot, owners[0]) if step.rule.indexer else moves.by_node(step, [slot], owners)[slot]
-        )
+        is_indexed = issubclass(step.op, Indexed)
+        rows = moves.by_indices(step, slot, owners[0]) if is_indexed else moves.by_node(step, [slot], owners)[slot]
     if not isinstance(rows, moves.Moves):
         return _one_by_one(operation, stacks, owners, [slot])[slot]
-    reads = step.rule.indexer and not step.rule.writes
-    terms = stacks[0] if reads else operation.vjp_unsummed(stacks, [slot])[slot]
+    terms = stacks[0] if issubclass(step.op, Read) else operation.vjp_unsummed(stacks, [slot])[slot]
     terms = widened(terms.reshape(len(terms), -1, rows.width))
     _require_room(len(terms), samples, layout)
     height = layout.shape.numel() // rows.width
@@ -134,7 +131,7 @@ def _indexed(operation: Operation, stacks: Stacks, owners: Mapping[int, SampleIn
 
 
 def _one_by_one(
-    operation: Operation, stacks: Stacks, owners: Mapping[int, SampleIndex], slots: Sequence[int]
+    operation: Op, stacks: Stacks, owners: Mapping[int, SampleIndex], slots: Sequence[int]
 ) -> dict[int, Block]:
     columns, samples = len(next(iter(stacks.values()))), next(iter(owners.values())).samples
     for slot in slots:

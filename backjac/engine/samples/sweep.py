@@ -9,10 +9,9 @@ from torch import Tensor
 
 from backjac._torch import checkpoints
 from backjac.blocks import Block, DenseBlock, add_blocks
-from backjac.engine.graph.operations import Layer, unbroadcast
-from backjac.engine.graph.rule import Stacks
 from backjac.engine.graph.steps import Step
 from backjac.engine.graph.structure import Source
+from backjac.engine.ops import Layer, Stacks, unbroadcast
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.program import Program
 from backjac.engine.samples.sample_index import SampleIndex

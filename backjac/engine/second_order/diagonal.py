@@ -21,9 +21,9 @@ from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots, owners_at
 from backjac.engine.graph.linearization import Linearization, columns_per_chunk
-from backjac.engine.graph.operations import Operation
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Step
+from backjac.engine.ops import Op
 from backjac.engine.samples.coordinates import Coordinates, layout_of
 from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.engine.samples.probe import non_finite
@@ -203,7 +203,7 @@ def second_derivative(step: Step, slot: int, gradient: Tensor) -> Tensor | None:
     """``[1, *shape]``: f''(x) times the gradient by f(x), for an entrywise f."""
     edge = step.node.next_functions[slot]
     with torch.enable_grad():
-        pulled = Operation(step).vjp({0: gradient}, [slot])[slot]
+        pulled = Op(step).vjp({0: gradient}, [slot])[slot]
     return Linearization([pulled], [edge]).vjp([torch.ones_like(pulled)[None]])[0]
 
 

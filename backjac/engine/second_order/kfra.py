@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
-from backjac._torch import Edge, saved
+from backjac._torch import Edge
 from backjac.blocks import Block, ZeroBlock
+from backjac.engine import ops
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots
 from backjac.engine.backward.seeds import ignored_samples
-from backjac.engine.graph import kinds
-from backjac.engine.graph.operations import unbroadcast
 from backjac.engine.graph.steps import Step, Value
+from backjac.engine.ops import unbroadcast
 from backjac.engine.samples.coordinates import Coordinates
 from backjac.engine.samples.jacobian import SampleJacobian, complex_dtype
 from backjac.engine.samples.routes import Split, operand_owners
@@ -76,7 +76,7 @@ class Chain:
         left = set(self._users)
         while value and left:
             step = value.step
-            if step.rebuilt or step.kind == kinds.REBUILT or len(self._plan.owners.get(step, ())) != 1:
+            if step.rebuilt or step.op is ops.Rebuilt or len(self._plan.owners.get(step, ())) != 1:
                 raise _no_chain(f"the graph branches at {step.describe()}")
             if self._plan.owners[step][value.output].ids is not None:
                 raise _no_chain(f"the samples are reordered or routed after {step.describe()}")
@@ -113,7 +113,7 @@ class Chain:
     def _ignores_sample(self, target: Step) -> bool:
         """Whether a parameter's gradient factor is the same function of each sample's gradient."""
         return target not in self._detours and all(
-            how is Split.BIAS or (how is Split.LAYER and by.rule.uniform and not by.rule.batch_norm)
+            how is Split.BIAS or (how is Split.LAYER and by.op.uniform and not issubclass(by.op, ops.BatchNorm))
             for how, by in self._plan.origins[target]
         )
 
@@ -148,13 +148,13 @@ class Chain:
             pulled = self._plan.operations[step].vjp({value.output: stack}, slots).values()
             return bottom.gather(sum(pulled, bottom.layout.zeros(1)).expand(len(rows), *bottom.layout.shape))
 
-        if step.rule.reshapes or step.rule.identity:
+        if step.op.reshapes or step.op.identity:
             return matrix.to(bottom.layout.device, bottom.dtype)
-        if step.rule.elementwise and top.layout.shape == bottom.layout.shape:
+        if step.op.elementwise and top.layout.shape == bottom.layout.shape:
             slopes = vjp(self._at_counted(matrix.new_ones(1, 1, top.size)))[0]
             return (slopes.T @ slopes).div_(len(self._counted)).mul_(matrix)
         by_rule = isinstance(operand_owners(step, slots[0], value.output, self._owners(value)), SampleIndex)
-        if samples == 1 or (by_rule and len(slots) == 1 and step.rule.uniform and not step.rule.couples_rows(step)):
+        if samples == 1 or (by_rule and len(slots) == 1 and step.op.uniform and not step.op.couples_rows(step)):
             for _ in range(2):  # Each sample's place carries another row.
                 parts = [
                     vjp(_packed(rows, samples)).flatten(0, 1)[: len(rows)]
@@ -163,8 +163,8 @@ class Chain:
                 matrix = torch.cat(parts).T
             return matrix
         total = matrix.new_zeros(bottom.size, bottom.size)
-        if step.rule.max_pools and self._owners(value).inner == top.size:
-            for chosen in _chosen_entries(step, below).view(samples, -1)[self._counted] % bottom.size:
+        if issubclass(step.op, ops.MaxPool) and self._owners(value).inner == top.size:
+            for chosen in step.op.chosen_entries(step).view(samples, -1)[self._counted] % bottom.size:
                 total.view(-1).index_add_(0, (chosen[:, None] * bottom.size + chosen).flatten(), matrix.flatten())
         else:
             for rows, units in unit_vectors(top.size, chunk, matrix):
@@ -176,14 +176,6 @@ class Chain:
 def _packed(rows: Tensor, samples: int) -> Tensor:
     """``[R, D] -> [ceil(R / N), N, D]``, padded with zeros."""
     return torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % samples)).reshape(-1, samples, rows.shape[1])
-
-
-def _chosen_entries(step: Step, operand: Value) -> Tensor:
-    """For each output entry of a max pooling, the row-major index of the operand's entry that it copies."""
-    dims = step.rule.max_pools
-    indices = saved(step.node, "result1").flatten(-dims).flatten(0, -2)
-    planes = torch.arange(len(indices), device=indices.device) * operand.layout.shape[-dims:].numel()
-    return (indices + planes[:, None]).contiguous()  # type: ignore[no-any-return]
 
 
 def _no_chain(cause: str) -> UnsupportedError:

@@ -9,8 +9,8 @@ import functools
 import operator
 from collections.abc import Iterable, Iterator
 
-from backjac.engine.graph.operations import is_complex
 from backjac.engine.graph.steps import Step
+from backjac.engine.ops import is_complex
 from backjac.engine.samples.jacobian import SampleJacobian
 
 
@@ -66,11 +66,11 @@ def _curved(step: Step, masks: dict[int, int]) -> int:
     """The parameters in which the step has a second derivative of its own, given those under each slot."""
     if is_complex(step):  # even Abs is curved there
         return _union(masks.values())
-    groups = step.rule.linear_groups(step) or [()]
+    groups = step.op.linear_groups(step) or [()]
     outside = (_union(mask for slot, mask in masks.items() if slot not in group) for group in groups)
     return functools.reduce(operator.and_, outside)
 
 
 def _is_entrywise(step: Step) -> bool:
     shapes = [value.layout.shape for _, value in step.operands]
-    return step.rule.elementwise and shapes == [step.layouts[0].shape] and not (step.rebuilt or is_complex(step))
+    return step.op.elementwise and shapes == [step.layouts[0].shape] and not (step.rebuilt or is_complex(step))

@@ -11,16 +11,24 @@ from torch import Tensor
 
 from backjac._torch import call_stacked, can_save, kernels, option, saved
 from backjac.blocks.algebra import widened
-from backjac.engine.graph.operations import Operation, aligned, expanded
-from backjac.engine.graph.rule import Stacks
+from backjac.engine.ops.op import Axis, NoAxis, Op
+from backjac.engine.ops.stacks import Stacks, aligned
 from backjac.errors import UnsupportedError
 
 _QUERY, _KEY, _VALUE, _MASK = range(4)
 _MASKS = "attn_mask", "attn_bias"
+_KERNELS = """ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention ScaledDotProductEfficientAttention
+    ScaledDotProductCudnnAttention"""
 
 
-class Attention(Operation):
+class Attention(Op, names=_KERNELS):
     """The kernel serves plain backward sweeps. All else is written out, from the weights P of ``[N, H, L, S]``."""
+
+    mixes_other_axes = True
+
+    @staticmethod
+    def axis(at: Axis) -> int | NoAxis:
+        return at.kept_if(at.slot < _MASK and at.number == 0)
 
     def vjp_unsummed(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
         if not torch.is_grad_enabled():
@@ -46,7 +54,7 @@ class Attention(Operation):
             terms.append(self._dropped(self._through_softmax(functools.reduce(torch.add, scores))) @ value)
         if _VALUE in stacks:
             terms.append(self._dropped(self._weights) @ self._by_head(stacks[_VALUE]))
-        return {0: expanded(functools.reduce(torch.add, terms), self.outputs[0])}
+        return self._as_output(functools.reduce(torch.add, terms))
 
     def _through_softmax(self, stack: Tensor) -> Tensor:
         weighted = stack * self._weights

@@ -1,17 +1,20 @@
-"""A call of a user's registered layer, recorded as one node of the autograd graph."""
+"""A call of a layer that the user registered, recorded as one node of the autograd graph."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from backjac import _torch
-from backjac._torch import runtime
+from backjac._torch import Edge, Node, runtime
 from backjac.derivatives import Derivatives
 from backjac.derivatives.registry import rule_for
+from backjac.engine.ops.layer import INPUT, Binding, Layered
+from backjac.engine.ops.op import Axis, NoAxis, StepLike
 
 
 class RegisteredCall(torch.autograd.Function):
@@ -32,6 +35,32 @@ class RegisteredCall(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
         return tangents[0].clone()
+
+
+class Registered(Layered, names="RegisteredCall.apply"):
+    """The one entry for all such layers: each node carries its own class. The layer's input is its second operand."""
+
+    @staticmethod
+    def axis(at: Axis) -> int | NoAxis:
+        return at.kept_if(at.number == 0 and at.slot == 1)
+
+    @staticmethod
+    def edges(node: Node) -> Sequence[Edge]:
+        return (None, 0), *node.next_functions[1:]  # the class replaces the operations inside the layer
+
+    @classmethod
+    def settings_reader(cls, node: Node) -> Callable[[Node], Hashable]:
+        return lambda node: (node.rule, *node.names)
+
+    @classmethod
+    def binding(cls, step: StepLike) -> Binding:
+        roles = {1: INPUT} | dict(enumerate(step.node.names, 2))
+        return Binding(step.node.rule.__name__, _bound, roles, step.layouts[0].shape)
+
+
+def _bound(step: StepLike) -> Derivatives:
+    output, x, *_ = _torch.saved(step.node, "tensors")
+    return step.node.rule(step.node.module(), x, output)  # type: ignore[no-any-return]
 
 
 def has_own_rule(module: nn.Module) -> bool:
@@ -67,8 +96,3 @@ def _depends_only_on(output: Tensor, operands: list[Tensor]) -> bool:
             seen.add(edge)
             todo += edge[0].next_functions
     return True
-
-
-def bind_registered_call(node: _torch.Node) -> Derivatives:
-    output, x, *_ = _torch.saved(node, "tensors")
-    return node.rule(node.module(), x, output)  # type: ignore[no-any-return]
