@@ -113,7 +113,7 @@ def _classes_by_layer(jacobian: SampleJacobian, makers: Mapping[Node, str]) -> d
     operations: dict[str, list[Op]] = {}
     for layer, step in steps:
         if step.operands and step in plan.owners:
-            operations.setdefault(layer, []).append(plan.operations[step])
+            operations.setdefault(layer, []).append(plan.operations[step.position])
     layers = {}
     for layer, own in operations.items():
         classes = [type(each.derivatives) for each in own if isinstance(each, Layer)] or list(map(type, own))
@@ -128,7 +128,7 @@ def _name(cls: type) -> str:
 
 
 def _rule(plan: Plan, split: Split, step: Step) -> str:
-    operation = plan.operations[step]
+    operation = plan.operations[step.position]
     if split is Split.LAYER and isinstance(operation, Layer):
         return operation.binding.layer
     return "autograd" if step.op is ops.Target else step.kind

@@ -15,7 +15,7 @@ import backjac
 from backjac._torch import graph as _torch
 from backjac.derivatives import Derivatives
 from backjac.derivatives.registry import RULES
-from backjac.engine.graph import linearization, trace
+from backjac.engine.graph import sweep, trace
 from backjac.engine.graph.cache import GraphCache
 from backjac.engine.ops import Op
 from backjac.engine.samples import plan
@@ -60,7 +60,7 @@ def _cached_decisions_read_only_the_settings_in_the_key(monkeypatch):
         if name.startswith("backjac.") and vars(module).get("option") is option:
             monkeypatch.setattr(module, "option", checked_option)
     monkeypatch.setattr(plan, "route_by_rule", watched(plan.route_by_rule))
-    monkeypatch.setattr(linearization, "choose_operation", watched(linearization.choose_operation))
+    monkeypatch.setattr(sweep, "choose_operation", watched(sweep.choose_operation))
 
 
 @pytest.fixture

@@ -18,9 +18,8 @@ from backjac.engine import ops
 from backjac.engine.backward.known_gradient import KnownGradient
 from backjac.engine.backward.quantity import Reduction
 from backjac.engine.backward.replay import Replay
-from backjac.engine.graph.steps import Step
+from backjac.engine.samples.block_sweep import BlockSweep
 from backjac.engine.samples.routes import Split
-from backjac.engine.samples.sweep import Sweep
 
 #: The multiplications of a weight's gradient from which sparing it repays the time in Python: on a CPU, and elsewhere.
 WORTH_SPARING = {True: 2**22, False: 2**28}
@@ -51,16 +50,13 @@ class GradientHooks:
     def __init__(self, reduction: Reduction) -> None:
         self._reduction, self._jacobian = reduction, reduction.columns[0].jacobian
         self._plan = self._jacobian.plan
-        self._trace, self._sweep = self._plan.graph.trace, Sweep(self._plan, beside_autograd=True)
+        self._trace, self._sweep = self._plan.graph.trace, BlockSweep(self._plan, beside_autograd=True)
         parameters = reduction.objective.parameters
         self._missing = {position: parameters[name] for position, name in self._jacobian.names_by_position.items()}
         self._unused = [parameters[name] for name in self._jacobian.unused]
-        programs = self._plan.routing.programs
-        if GradientHooks not in programs:
-            programs[GradientHooks] = self._large_weights()
-        self._weights: dict[int, int] = {
-            position: slot for position, slot in programs[GradientHooks].items() if self._is_replaceable(position)
-        }
+        if (program := self._sweep.program).large_weights is None:
+            program.large_weights = self._large_weights()
+        self._weights = {at: slot for at, slot in program.large_weights.items() if self._is_replaceable(at)}
         self._known: dict[int, KnownGradient] = {}
         self._replay = Replay(self._plan, self._sweep.program, reduction, self._missing)
         self._lock = threading.Lock()  # autograd has one thread per device
@@ -117,12 +113,13 @@ class GradientHooks:
         """Reduce the blocks that this step completes. Returns the total for the slot ``weight``, if that is free."""
         owned = self._plan.routing.owners[position]
         stacks = {output: grad.unsqueeze(0) for output in owned if (grad := grads[output]) is not None}
-        sent = self._sweep.visit(position, stacks)
-        self._plan.operations.clear()  # or saved tensors would outlive their nodes
-        total = self._reduction.free_total(sent[weight]) if weight in sent else None
-        for target, block in self._sweep.drain():
+        operands, total = self._sweep.program.instructions[position].operands, None
+        for target, block in self._sweep.run_from(position, stacks):
             assert isinstance(block, Block)
+            if weight is not None and target == operands[weight][0]:
+                total = self._reduction.free_total(block)
             self._reduction.add(self._missing.pop(target), block)
+        self._plan.operations.clear()  # or saved tensors would outlive their nodes
         return total
 
     def _leave(self, position: int, *_: Any) -> None:
@@ -133,7 +130,7 @@ class GradientHooks:
         """A parameter's gradient, seen through the views that the step saw the parameter through."""
         slot = self._weights[position]
         for view in reversed(self._sweep.program.instructions[position].views.get(slot, ())):
-            moved = self._plan.operations[Step(self._trace, view)].jvp({0: total})
+            moved = self._plan.operations[view].jvp({0: total})
             assert moved is not None
             total = moved[0]
         # A copy, since autograd may keep it as .grad, which later passes add to.

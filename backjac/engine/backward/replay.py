@@ -72,11 +72,10 @@ class Replay:
         # Room for all values has to be asked for in every pass, and a checkpoint lends a tensor only for a moment.
         if not functions or Moment.DENSE in reduction.moments or plan.graph.is_checkpointed:
             return
-        programs = plan.routing.programs
-        if Replay not in programs:
-            programs[Replay] = _alike_steps(plan, program)
-        sizes = self._trace.sizes.compiled.setdefault(Replay, object())  # stands for them, and lets them be dropped
-        for instruction, positions in programs[Replay].items():
+        if program.alike_steps is None:
+            program.alike_steps = _alike_steps(plan, program)
+        sizes = self._trace.sizes.token
+        for instruction, positions in program.alike_steps.items():
             alike = ALIKE.get((sizes, instruction, functions, reduction.moments, forced_method()), 0, _Alike)
             alike.visits += len(positions)
             if alike.visits >= WORTH_RECORDING:
@@ -125,7 +124,7 @@ class Replay:
     def _blocks(self, position: int, values: dict[str, Any]) -> dict[int, Block]:
         step = _ViewedStep(self._trace, position)
         step.node = NodeView(self._trace.nodes[position], values)
-        operation = self._plan.operations.maker(Step(self._trace, position))(step)
+        operation = self._plan.operations.maker(position)(step)
         stacks, owners = {0: values["grad"].unsqueeze(0)}, self._plan.routing.owners[position]
         return self._program.instructions[position].blocks(operation, stacks, owners)
 
@@ -144,7 +143,7 @@ def _alike_steps(plan: Plan, program: Program) -> dict[Hashable, list[int]]:
         if (
             trace.wiring.types[position].is_built_in
             and (rows and rows.ids is None and len(owners[position]) == 1)
-            and not (instruction.carried or instruction.crossed)
+            and not (program.carried[position] or instruction.entries or instruction.crossed)
             and all(at in parameters and program.consumers[at] == 1 for at, _ in instruction.operands.values())
             and all(_is_written_out(plan, Step(trace, position), how) for how in instruction.splits)
         ):
@@ -157,5 +156,5 @@ def _alike_steps(plan: Plan, program: Program) -> dict[Hashable, list[int]]:
 def _is_written_out(plan: Plan, step: Step, how: Split) -> bool:
     """Whether this split of the step reads no values and does not call the node."""
     if how in (Split.BIAS, Split.BROADCAST):
-        return step.op.repeats or plan.operations.maker(step) in (Add, Product)
+        return step.op.repeats or plan.operations.maker(step.position) in (Add, Product)
     return how is Split.LAYER

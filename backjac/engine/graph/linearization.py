@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from backjac._torch import Edge
 from backjac.engine.graph import transposed
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
-from backjac.engine.ops import Op, Stacks, StepLike, choose_operation, unbroadcast
+from backjac.engine.graph.sweep import Operations, Sweep
+from backjac.engine.ops import Stacks, unbroadcast
 
 
 def as_edges(tensors: Sequence[Tensor | Edge | None]) -> list[Edge]:
@@ -25,40 +26,12 @@ def as_edges(tensors: Sequence[Tensor | Edge | None]) -> list[Edge]:
 
 def columns_per_chunk(graph: Graph) -> int:
     """How many columns to sweep at once, so that the stack of the largest activation fills one chunk of memory."""
-    sizes, heights = graph.trace.sizes, graph.wiring.heights
-    if columns_per_chunk not in sizes.compiled:
-        inner = [layouts for layouts, height in zip(sizes.layouts, heights) if height > 1]
-        largest: dict[torch.device, int] = {}
-        for shape, dtype, device in {layout for layouts in inner or sizes.layouts for layout in layouts}:
-            largest[device] = max(largest.get(device, 1), shape.numel() * dtype.itemsize)
-        sizes.compiled[columns_per_chunk] = largest
-    largest = sizes.compiled[columns_per_chunk]
+    largest = graph.trace.sizes.largest
     return min((working_bytes(device) // size or 1 for device, size in largest.items()), default=1)
 
 
-class Operations(dict[Step, Op]):
-    """Each step's operation, made on first use and then kept, with whatever it has cached.
-
-    The arguments are those of `choose_operation`, with ``samples`` by position.
-    """
-
-    def __init__(self, rules: bool = True, samples: Mapping[int, int] | None = None) -> None:
-        super().__init__()
-        self._rules, self._samples = rules, samples or {}
-
-    def __missing__(self, step: Step) -> Op:
-        self[step] = operation = self.maker(step)(step)
-        return operation
-
-    def maker(self, step: Step) -> Callable[[StepLike], Op]:
-        """`choose_operation`, asked once for all steps that are alike."""
-        sizes, options = step.trace.sizes, (self._rules, self._samples.get(step.position))
-        key = Op, sizes.likeness[step.position], options
-        return sizes.compiled.get(key) or sizes.compiled.setdefault(key, choose_operation(step, *options))  # type: ignore[no-any-return]
-
-
 class Linearization:
-    """J = d outputs / d inputs, applied to stacks of V vectors any number of times.
+    """J = d outputs / d inputs, applied to stacks of V vectors any number of times: a `Sweep` with nothing shared.
 
     The graph is left as it was, and so is every ``.grad``. With grad mode on, the products can be differentiated
     again; use one object in one grad mode only, since it caches. Results may be views of the stacks passed in.
@@ -81,41 +54,24 @@ class Linearization:
     ) -> None:
         self._outputs = outputs  # the node of a custom function lives only as long as its output
         self.graph = Graph(as_edges(outputs), inputs, stop, plain, rules)
-        self.operations = Operations(rules)
-        self._targets = self.graph.wiring.target_positions
+        self.operations = Operations(self.graph.trace, rules)
         self._transposes: dict[Step, transposed.Transposed] = {}
 
     def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Jᵀ u: from ``[V, *output.shape]`` per output to ``[V, *input.shape]`` per input. None stands for zeros."""
         wiring, trace = self.graph.wiring, self.graph.trace
-        # For a single vector, nothing is quicker than autograd's own nodes. It then goes without the stack's axis.
         is_single = all(stack is None or stack.shape[0] == 1 for stack in stacks) and not (
             torch.is_grad_enabled() or _torch.in_backward() or self.graph.is_checkpointed
         )
-        pending: list[Stacks] = [{} for _ in wiring.types]
+        by_node = self._served_by_node if is_single else ()
+        sweep = Sweep(self.operations, wiring.operands, wiring.target_positions, by_node)
         for root, stack in zip(wiring.roots, stacks, strict=True):
             if root and stack is not None:
                 stack = unbroadcast(stack, trace.sizes.layouts[root[0]][root[1]])
-                _add(pending, root, stack[0] if is_single else stack)
-        for position, operands in enumerate(wiring.operands):
-            if not (operands and (arrived := pending[position])):
-                continue
-            if position not in self._targets:
-                pending[position] = {}
-            if is_single and self._served_by_node[position]:
-                outputs, inputs = trace.sizes.layouts[position], trace.sizes.input_layouts[position]
-                grads = _torch.call(trace.nodes[position], list(map(arrived.get, range(len(outputs)))))
-                for slot, source in operands.items():
-                    if (grad := grads[slot]) is not None:
-                        shape, dtype, device = inputs[slot]
-                        fits = grad.shape == shape and grad.dtype is dtype and grad.device == device
-                        _add(pending, source, grad if fits else unbroadcast(grad[None], inputs[slot])[0])
-            else:
-                arrived = {output: grad[None] for output, grad in arrived.items()} if is_single else arrived
-                for slot, stack in self.operations[self.graph.steps[position]].vjp(arrived, list(operands)).items():
-                    _add(pending, operands[slot], stack[0] if is_single else stack)
-        found = [None if position is None else pending[position].get(0) for position in wiring.targets]
-        return [None if grad is None else grad[None] for grad in found] if is_single else found
+                sweep.add(root, stack[0] if is_single else stack)
+        reached = sweep.run(range(len(trace.nodes)))
+        found = {position: arrived[0][None] if is_single else arrived[0] for position, arrived in reached}
+        return list(map(found.get, wiring.targets))  # type: ignore[arg-type]
 
     @functools.cached_property
     def _served_by_node(self) -> list[bool]:
@@ -155,7 +111,7 @@ class Linearization:
         return order[::-1]
 
     def _jvp_step(self, step: Step, stacks: Stacks) -> Stacks:
-        results = self.operations[step].jvp(stacks)
+        results = self.operations[step.position].jvp(stacks)
         if results is not None:
             return results
         if step not in self._transposes:

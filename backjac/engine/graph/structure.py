@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from backjac import _torch
 from backjac._torch import Layout, Node
 from backjac.engine import ops
 
+T = TypeVar("T")
 Source = tuple[int, int]  #: a tensor: the step that made it, and which of its outputs it is
 NOWHERE = -1  #: in place of the step, for an edge that leads to none
 
@@ -139,7 +142,8 @@ class Sizes:
         input_layouts: Of each of its operands, by slot.
         likeness: A number for each step. Rules cannot tell apart two steps that have the same one, such as the
             same operation in two layers of a transformer, so they are asked about only one.
-        compiled: For any use, under keys that say all else that an entry depends on.
+        makers: What `choose_operation` has answered, by likeness and its further arguments.
+        token: Stands for this object in the keys of other caches, which so do not keep it alive.
     """
 
     def __init__(self, wiring: Wiring, flat: tuple[Any, ...], ends: Sequence[int], values: Sequence[Hashable]) -> None:
@@ -148,7 +152,8 @@ class Sizes:
         settings = dict(zip(wiring.settings, values))
         self.input_layouts: list[dict[int, Layout]] = []
         self.likeness: list[int] = []
-        self.compiled: dict[Hashable, Any] = {}
+        self.makers: dict[tuple[int, bool, int | None], Callable[[ops.StepLike], ops.Op]] = {}
+        self.token, self._heights, self._tables = object(), wiring.heights, dict[type, Any]()
         alike: dict[Hashable, tuple[int, dict[int, Layout]]] = {}
         for position, pattern in enumerate(wiring.patterns):
             operands = wiring.operands[position]
@@ -158,3 +163,16 @@ class Sizes:
             first, input_layouts = alike[key]
             self.likeness.append(first)
             self.input_layouts.append(input_layouts)
+
+    def table(self, kind: type[T]) -> T:
+        """The one object of this class that belongs to these sizes. The layers above keep their results in those."""
+        return self._tables[kind] if kind in self._tables else self._tables.setdefault(kind, kind())  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def largest(self) -> dict[torch.device, int]:
+        """The bytes of the largest activation on each device."""
+        inner = [layouts for layouts, height in zip(self.layouts, self._heights) if height > 1]
+        largest: dict[torch.device, int] = {}
+        for shape, dtype, device in {layout for layouts in inner or self.layouts for layout in layouts}:
+            largest[device] = max(largest.get(device, 1), shape.numel() * dtype.itemsize)
+        return largest

@@ -129,15 +129,16 @@ class Layer(Op):
         return self.binding.build(self.step)
 
     def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
-        roles = self.binding.roles if 0 in stacks else {}
-        served = [slot for slot in slots if slot in roles and not (self.binding.input_by_node and roles[slot] == INPUT)]
-        results = super().vjp(stacks, [slot for slot in slots if slot not in served])
-        for slot in served:
-            layer, mat = self.derivatives, shaped(stacks[0], self.binding.shape)
-            stack = layer.jac_t_mat_prod(mat) if roles[slot] == INPUT else layer.param_jac_t_mat_prod(roles[slot], mat)
-            stack = stack.mT if slot == self.binding.transposed else stack
-            results[slot] = unbroadcast(shaped(stack, self.inputs[slot].shape), self.inputs[slot])
-        return results
+        binding, results, by_node = self.binding, {}, []
+        for slot in slots:
+            role = binding.roles.get(slot) if 0 in stacks else None
+            if role is None or (role == INPUT and binding.input_by_node):
+                by_node.append(slot)
+                continue
+            layer, mat, layout = self.derivatives, shaped(stacks[0], binding.shape), self.inputs[slot]
+            stack = layer.jac_t_mat_prod(mat) if role == INPUT else layer.param_jac_t_mat_prod(role, mat)
+            results[slot] = unbroadcast(shaped(stack.mT if slot == binding.transposed else stack, layout.shape), layout)
+        return super().vjp(stacks, by_node) | results if by_node else results
 
     def jvp(self, stacks: Stacks) -> Stacks | None:
         roles, output = self.binding.roles, self.outputs[0]

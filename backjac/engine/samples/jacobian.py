@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,11 +15,11 @@ from backjac.blocks import Block, ZeroBlock
 from backjac.engine.graph.linearization import as_edges, columns_per_chunk
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
+from backjac.engine.samples.block_sweep import BlockSweep
 from backjac.engine.samples.flows import Reading
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.plan import plan_for
 from backjac.engine.samples.sample_index import SampleIndex
-from backjac.engine.samples.sweep import Sweep
 from backjac.errors import BatchError, SlowPathWarning, UnsupportedError
 
 _warned = WeakIdKeyDictionary()
@@ -89,7 +89,7 @@ class SampleJacobian:
         """
         self.warn_of_last_resort()
         missing = dict(self.parameters)
-        for position, block in Sweep(self.plan).run(self._roots(stacks)):
+        for position, block in BlockSweep(self.plan).run(self._roots(stacks)):
             if isinstance(block, Block):
                 del missing[self.names_by_position[position]]
                 yield self.names_by_position[position], block
@@ -99,7 +99,7 @@ class SampleJacobian:
 
     def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """J_nᵀ u for the inputs: ``[V, *input.shape]`` each, or None for zeros."""
-        found = {at: stack for at, stack in Sweep(self.plan).run(self._roots(stacks)) if isinstance(stack, Tensor)}
+        found = {at: x for at, x in BlockSweep(self.plan).run(self._roots(stacks)) if isinstance(x, Tensor)}
         return [None if at is None else found.get(at) for at in self.graph.wiring.targets[len(self.parameters) :]]
 
     def warn_of_last_resort(self) -> None:
@@ -114,12 +114,12 @@ class SampleJacobian:
                 )
                 warnings.warn(message, SlowPathWarning, stacklevel=2)
 
-    def _roots(self, stacks: Sequence[Tensor | None]) -> dict[Source, tuple[Tensor, SampleIndex]]:
-        roots: dict[Source, tuple[Tensor, SampleIndex]] = {}
+    def _roots(self, stacks: Sequence[Tensor | None]) -> Iterable[tuple[Source, Tensor, SampleIndex]]:
+        roots: dict[Source, tuple[Source, Tensor, SampleIndex]] = {}
         for root, stack, (_, owners) in zip(self.graph.wiring.roots, stacks, self.outputs, strict=True):
             if root and stack is not None:
-                roots[root] = (roots[root][0] + stack if root in roots else stack, owners)
-        return roots
+                roots[root] = root, roots[root][1] + stack if root in roots else stack, owners
+        return roots.values()
 
 
 def _from_rows(rows: int, graph: Graph) -> Set[int]:

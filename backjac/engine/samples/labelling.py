@@ -35,6 +35,10 @@ class GraphLabels:
         return {at for (at, _), each in self.labels.items() if each.sources & ~self.shared and each.samples == samples}
 
 
+class _KnownLabels(dict[Hashable, GraphLabels]):
+    """Of one cached graph, by the labels that enter it."""
+
+
 class Labeller:
     """Labels what one backward pass meets. It keeps what it has found."""
 
@@ -55,11 +59,11 @@ class Labeller:
                 for output, flow in _entries(graph, position).items()
                 if (label := self.of_flow(flow))
             }
-            given, compiled = given or {}, graph.trace.sizes.compiled
+            given, compiled = given or {}, graph.trace.sizes.table(_KnownLabels)
             labels = [*(label for label, _ in entries.values()), *given.values()]
-            key = GraphLabels, *entries, *(is_weak for _, is_weak in entries.values()), *given, *map(_key, labels)
+            key = *entries, *(is_weak for _, is_weak in entries.values()), *given, *map(_key, labels)
             if any(label.owners and label.owners.ids is not None for label in labels):
-                compiled = {}  # they hold for this pass alone
+                compiled = _KnownLabels()  # they hold for this pass alone
             self._graphs[graph] = compiled.get(key) or compiled.setdefault(key, _label_steps(graph, entries, given))
         return self._graphs[graph]
 

@@ -10,16 +10,16 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Hashable, Iterable, Sequence, Set
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from backjac._torch import Layout
-from backjac.engine.graph.linearization import Operations
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
+from backjac.engine.graph.sweep import Operations
 from backjac.engine.ops import Softmax
+from backjac.engine.samples.program import Program, Routing
 from backjac.engine.samples.routes import Route, Split, is_weight, measure, route_by_rule, shared_split
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError
@@ -32,28 +32,8 @@ class Origin(NamedTuple):
     step: Step
 
 
-@dataclass
-class Routing:
-    """A `Plan` with positions in place of steps, so that it outlives the graph.
-
-    Attributes:
-        batch_first: The number of samples, for the layers in whose output they lie one after another.
-        is_static: Whether it follows from the wiring and the sizes alone, and so holds for later passes too.
-        programs: The sweeps that were compiled from it.
-    """
-
-    owners: dict[int, dict[int, SampleIndex]] = field(default_factory=dict)
-    routes: dict[int, dict[int, Route]] = field(default_factory=dict)
-    origins: dict[int, set[tuple[Split, int]]] = field(default_factory=dict)
-    detours: dict[int, int] = field(default_factory=dict)
-    batch_first: dict[int, int] = field(default_factory=dict)
-    is_static: bool = True
-    programs: dict[Hashable, Any] = field(default_factory=dict)
-
-    @functools.cached_property
-    def last_resorts(self) -> dict[int, int]:
-        """The shared steps that `Split.ONE_BY_ONE` reaches, each with a step that takes it."""
-        return {at: by for at, origins in self.origins.items() for how, by in origins if how is Split.ONE_BY_ONE}
+class _KnownRoutings(dict[Hashable, Routing]):
+    """Of one cached graph, by all else that they depend on."""
 
 
 def plan_for(
@@ -102,16 +82,22 @@ class Plan:
         guess: bool = True,
     ) -> None:
         self.graph, self.samples, self.independent = graph, roots[0].samples, independent
-        compiled, given = graph.trace.sizes.compiled, _regular([*roots, *filter(None, inputs)])
-        key = Routing, given, len(inputs), self.samples, independent, probe_shared, guess
+        compiled, given = graph.trace.sizes.table(_KnownRoutings), _regular([*roots, *filter(None, inputs)])
+        key = given, len(inputs), self.samples, independent, probe_shared, guess
         self.routing: Routing = (
             compiled.get(key) or _Planner(graph, roots, inputs, independent, probe_shared, guess).routing
         )
         if given and self.routing.is_static:
             compiled[key] = self.routing
-        self.operations = Operations(samples=self.routing.batch_first)
+        self.operations = Operations(graph.trace, samples=self.routing.batch_first)
         if independent and self.samples > 1 and (shared := data & self.routing.origins.keys()):
             raise _coupled(*(Step(graph.trace, by) for _, by in self.routing.origins[min(shared)]))
+
+    def program(self, beside_autograd: bool = False) -> Program:
+        programs = self.routing.programs
+        if beside_autograd not in programs:
+            programs[beside_autograd] = Program(self.routing, self.operations, beside_autograd)
+        return programs[beside_autograd]
 
     @functools.cached_property
     def owners(self) -> dict[Step, dict[int, SampleIndex]]:

@@ -2,17 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from backjac.blocks import Block
 from backjac.engine.graph.steps import Step
 from backjac.engine.graph.structure import Source
+from backjac.engine.graph.sweep import Operations
 from backjac.engine.ops import Layer, MatrixTranspose, Op, Stacks
-from backjac.engine.samples.plan import Plan
-from backjac.engine.samples.routes import Split
+from backjac.engine.samples.routes import Route, Split
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.samples.splits import split
+
+
+@dataclass
+class Routing:
+    """A `Plan` with positions in place of steps, so that it outlives the graph.
+
+    Attributes:
+        batch_first: The number of samples, for the layers in whose output they lie one after another.
+        is_static: Whether it follows from the wiring and the sizes alone, and so holds for later passes too.
+        programs: The sweeps that were compiled from it, by whether they run beside autograd.
+    """
+
+    owners: dict[int, dict[int, SampleIndex]] = field(default_factory=dict)
+    routes: dict[int, dict[int, Route]] = field(default_factory=dict)
+    origins: dict[int, set[tuple[Split, int]]] = field(default_factory=dict)
+    detours: dict[int, int] = field(default_factory=dict)
+    batch_first: dict[int, int] = field(default_factory=dict)
+    is_static: bool = True
+    programs: dict[bool, Program] = field(default_factory=dict)
+
+    @functools.cached_property
+    def last_resorts(self) -> dict[int, int]:
+        """The shared steps that `Split.ONE_BY_ONE` reaches, each with a step that takes it."""
+        return {at: by for at, origins in self.origins.items() for how, by in origins if how is Split.ONE_BY_ONE}
 
 
 @dataclass(slots=True)
@@ -21,7 +46,7 @@ class Instruction:
 
     Attributes:
         operands: Where its results go.
-        carried: The owners of the operands that get a stack.
+        entries: The owners of the shared operands whose stack is taken apart by entries.
         splits: The operands that get a block, by the way in which it is made.
         views: The views of a weight that lie between the step and such an operand, and that nothing else uses.
         crossed: Those of them that change the block.
@@ -29,7 +54,7 @@ class Instruction:
     """
 
     operands: dict[int, Source]
-    carried: dict[int, SampleIndex] = field(default_factory=dict)
+    entries: dict[int, SampleIndex] = field(default_factory=dict)
     splits: dict[Split, list[int]] = field(default_factory=dict)
     views: dict[int, list[int]] = field(default_factory=dict)
     crossed: dict[int, list[int]] = field(default_factory=dict)
@@ -44,22 +69,30 @@ class Instruction:
 
 
 class Program:
-    """The instructions of a `Sweep`, by position.
+    """The instructions of a `BlockSweep`, by position.
 
     Args:
-        plan: What to compile.
+        routing, operations: Those of the plan to compile.
         beside_autograd: Autograd's own pass carries the stacks between the owned steps that it knows.
 
     Attributes:
+        carried: For each step, its operands that are owned and so get a stack, by slot.
+        stops: The steps at which there is more to do than to carry stacks.
+        order: The steps to visit, unless autograd decides that.
         consumers: For each step, how many instructions send to it.
         hooked: The steps that autograd runs, and whose gradients the sweep needs.
+        large_weights, alike_steps: Of those, what `GradientHooks` and `Replay` have found out in an earlier pass.
     """
 
-    def __init__(self, plan: Plan, beside_autograd: bool) -> None:
-        wiring, routing, layouts = plan.graph.wiring, plan.routing, plan.graph.trace.sizes.input_layouts
+    large_weights: dict[int, int] | None = None
+    alike_steps: dict[Hashable, list[int]] | None = None
+
+    def __init__(self, routing: Routing, operations: Operations, beside_autograd: bool) -> None:
+        wiring, layouts = operations.trace.wiring, operations.trace.sizes.input_layouts
         driven = routing.owners.keys() - wiring.rebuilt if beside_autograd else set()
         self.targets = wiring.target_positions
         self.instructions: dict[int, Instruction] = {}
+        self.carried: list[dict[int, Source]] = [{} for _ in wiring.types]
         self.consumers = [0] * len(wiring.types)
         for position, routes in routing.routes.items():
             sources = wiring.operands[position]
@@ -68,8 +101,10 @@ class Program:
                 for slot in operands:
                     if isinstance(route := routes[slot], Split):
                         instruction.splits.setdefault(route, []).append(slot)
+                    elif operands[slot][0] in routing.owners:
+                        self.carried[position][slot] = operands[slot]
                     else:
-                        instruction.carried[slot] = route
+                        instruction.entries[slot] = route
         for position in routing.origins:
             sources = wiring.operands[position]
             if operands := {slot: sources[slot] for slot, each in layouts[position].items() if each.shape.numel()}:
@@ -79,16 +114,14 @@ class Program:
             for position, _ in instruction.operands.values():
                 self.consumers[position] += 1
         self.hooked = [position for position in self.instructions if position in driven]
-        self._skip_views(plan)
+        splitting = {position for position, each in self.instructions.items() if each.splits or each.entries}
+        self.stops = splitting | self.targets | routing.origins.keys()
+        self.order = sorted(self.targets | self.instructions.keys())
+        self._skip_views(routing, operations)
 
-    @staticmethod
-    def of(plan: Plan, beside_autograd: bool = False) -> Program:
-        programs = plan.routing.programs
-        return programs.get(beside_autograd) or programs.setdefault(beside_autograd, Program(plan, beside_autograd))  # type: ignore[no-any-return]
-
-    def _skip_views(self, plan: Plan) -> None:
+    def _skip_views(self, routing: Routing, operations: Operations) -> None:
         """Send blocks straight to the weight, so that its transposes and casts need no turn of their own."""
-        wiring, shared = plan.graph.wiring, plan.routing.origins
+        wiring, shared = operations.trace.wiring, routing.origins
         passable = {
             position: instruction.operands[0]
             for position, instruction in self.instructions.items()
@@ -104,14 +137,14 @@ class Program:
                         instruction.views.setdefault(slot, []).append(view)
                         instruction.operands[slot] = passable[view]
                     if slot in instruction.views:
-                        _simplify(plan, Step(plan.graph.trace, position), instruction, slot, how)
+                        _simplify(operations, position, instruction, slot, how)
 
 
-def _simplify(plan: Plan, step: Step, instruction: Instruction, slot: int, how: Split) -> None:
+def _simplify(operations: Operations, position: int, instruction: Instruction, slot: int, how: Split) -> None:
     """Leave out the views that do nothing to a block: casts, copies, and a transpose that undoes the layer's."""
-    views = [view for position in instruction.views[slot] if not _is_cast(view := Step(step.trace, position))]
+    views = [view for at in instruction.views[slot] if not _is_cast(view := Step(operations.trace, at))]
     if views and how is Split.LAYER and views[0].op.serving(views[0]) is MatrixTranspose:
-        layer = plan.operations[step]
+        layer = operations[position]
         if isinstance(layer, Layer) and slot == layer.binding.transposed:
             instruction.transposed, views = False, views[1:]
     if views:

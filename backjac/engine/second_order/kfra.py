@@ -145,7 +145,7 @@ class Chain:
 
         def vjp(rows: Tensor) -> Tensor:
             stack = unbroadcast(top.scatter(rows), top.layout)
-            pulled = self._plan.operations[step].vjp({value.output: stack}, slots).values()
+            pulled = self._plan.operations[step.position].vjp({value.output: stack}, slots).values()
             return bottom.gather(sum(pulled, bottom.layout.zeros(1)).expand(len(rows), *bottom.layout.shape))
 
         if step.op.reshapes or step.op.identity:

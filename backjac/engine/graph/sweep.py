@@ -1,0 +1,96 @@
+"""The one reverse loop: it carries stacks from the outputs of steps to their operands."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from backjac import _torch
+from backjac.engine.graph.steps import Step
+from backjac.engine.graph.structure import Source
+from backjac.engine.graph.trace import Trace
+from backjac.engine.ops import Op, Stacks, StepLike, choose_operation, unbroadcast
+
+
+class Operations(dict[int, Op]):
+    """By position, each step's `Op`, made on first use and then kept, with whatever it has cached.
+
+    The other arguments are those of `choose_operation`, with ``samples`` by position.
+    """
+
+    def __init__(self, trace: Trace, rules: bool = True, samples: Mapping[int, int] | None = None) -> None:
+        super().__init__()
+        self.trace, self._rules, self._samples = trace, rules, samples or {}
+
+    def __missing__(self, position: int) -> Op:
+        self[position] = operation = self.maker(position)(Step(self.trace, position))
+        return operation
+
+    def maker(self, position: int) -> Callable[[StepLike], Op]:
+        """`choose_operation`, asked once for all steps that are alike."""
+        sizes, samples = self.trace.sizes, self._samples.get(position)
+        if (key := (sizes.likeness[position], self._rules, samples)) not in sizes.makers:
+            sizes.makers[key] = choose_operation(Step(self.trace, position), self._rules, samples)
+        return sizes.makers[key]
+
+
+class Sweep:
+    """One way of some stacks down a graph. Steps are named by their positions.
+
+    Args:
+        operations: Those of the graph.
+        routes: For each step, the operands that it carries its stacks to, by slot.
+        stops: The steps that `run` hands to its caller.
+        by_node: If the sweep has a single column: whether to call each step's node, since nothing is quicker for one
+            vector. All tensors then go without the axis of the columns.
+
+    Attributes:
+        pending: What has arrived for each output of each step.
+    """
+
+    def __init__(
+        self,
+        operations: Operations,
+        routes: Sequence[Mapping[int, Source]],
+        stops: Container[int],
+        by_node: Sequence[bool] = (),
+    ) -> None:
+        self._operations, self._routes, self._stops, self._by_node = operations, routes, stops, by_node
+        self.pending: dict[int, dict[int, Any]] = defaultdict(dict)
+
+    def add(self, source: Source, stack: Tensor) -> None:
+        stacks, output = self.pending[source[0]], source[1]
+        stacks[output] = stacks[output] + stack if output in stacks else stack
+
+    def run(self, positions: Iterable[int]) -> Iterator[tuple[int, dict[int, Any]]]:
+        """Visit these steps, each after all that send to it. Yields the stops that were reached, with what arrived."""
+        pending, routes, stops = self.pending, self._routes, self._stops
+        for position in positions:
+            if arrived := pending.pop(position, None):
+                if routes[position]:
+                    self._carry(position, arrived)
+                if position in stops:
+                    yield position, arrived
+
+    def _carry(self, position: int, arrived: Stacks) -> None:
+        operands = self._routes[position]
+        if not self._by_node:
+            results = self._operations[position].vjp(arrived, list(operands))
+        elif self._by_node[position]:
+            trace, results = self._operations.trace, {}
+            outputs, inputs = trace.sizes.layouts[position], trace.sizes.input_layouts[position]
+            grads = _torch.call(trace.nodes[position], list(map(arrived.get, range(len(outputs)))))
+            for slot, layout in inputs.items():
+                if (grad := grads[slot]) is not None:
+                    fits = (grad.shape, grad.dtype, grad.device) == layout
+                    results[slot] = grad if fits else unbroadcast(grad[None], layout)[0]
+        else:
+            results = self._operations[position].vjp({i: grad[None] for i, grad in arrived.items()}, list(operands))
+            results = {slot: stack[0] for slot, stack in results.items()}
+        for slot, stack in results.items():  # `add` written out, since a call costs as much as a small kernel
+            below, output = operands[slot]
+            stacks = self.pending[below]
+            stacks[output] = stacks[output] + stack if output in stacks else stack

@@ -1,0 +1,125 @@
+"""The backward sweep that keeps samples apart: stacks in at the outputs, one block out per parameter."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping
+
+from torch import Tensor
+
+from backjac._torch import checkpoints
+from backjac.blocks import Block, DenseBlock, add_blocks
+from backjac.engine.graph.structure import Source
+from backjac.engine.graph.sweep import Sweep
+from backjac.engine.ops import Layer, Stacks, unbroadcast
+from backjac.engine.samples.plan import Plan
+from backjac.engine.samples.sample_index import SampleIndex
+from backjac.engine.samples.splits import by_entries
+
+Reached = Iterator[tuple[int, Block | Tensor]]  #: the targets, as a sweep gets there: a block if shared, else a stack
+
+
+class BlockSweep:
+    """One run of a `Program`. Its `Sweep` carries the stacks between owned steps, and stops where blocks are involved.
+
+    Each parameter's block is handed out, and can be dropped, as early as possible. Steps are named by their positions.
+
+    Args:
+        plan: The graph and its routes.
+        beside_autograd: The caller brings the stacks of the program's hooked steps to `run_from`.
+    """
+
+    def __init__(self, plan: Plan, beside_autograd: bool = False) -> None:
+        self.program = program = plan.program(beside_autograd)
+        self._graph, self._owners, self._samples = plan.graph, plan.routing.owners, plan.samples
+        self._operations, self._waiting = plan.operations, program.consumers.copy()
+        self._sweep = Sweep(plan.operations, program.carried, program.stops)
+
+    def run(self, roots: Iterable[tuple[Source, Tensor, SampleIndex]]) -> Reached:
+        """Sweep from the roots."""
+        for source, stack, owners in roots:
+            self._send_stack(source, unbroadcast(stack, self._graph.trace.sizes.layouts[source[0]][source[1]]), owners)
+        return self._visit(self._region_by_region() if self._graph.is_checkpointed else self.program.order)
+
+    def run_from(self, position: int, stacks: Stacks) -> Reached:
+        """Visit a hooked step, and each step below it that then waits for no other."""
+        self._sweep.pending[position] = stacks
+        return self._visit(self._completed_by(position))
+
+    def _region_by_region(self) -> Iterator[int]:
+        """The program's order, which here holds no more of a checkpoint than the region that the sweep is in."""
+        for position in self.program.order:
+            yield position
+            self._operations.clear()
+        checkpoints.forget()
+
+    def _completed_by(self, position: int) -> Iterator[int]:
+        ready, waiting, instructions = [position], self._waiting, self.program.instructions
+        while ready:
+            yield (position := heapq.heappop(ready))
+            for below, _ in instructions[position].operands.values() if position in instructions else ():
+                waiting[below] -= 1
+                if not waiting[below]:
+                    heapq.heappush(ready, below)
+
+    def _visit(self, positions: Iterable[int]) -> Reached:
+        targets, instructions = self.program.targets, self.program.instructions
+        for position, arrived in self._sweep.run(positions):
+            if is_shared := position not in self._owners:
+                for output, parts in arrived.items():
+                    arrived[output] = parts[0] if len(parts) == 1 else add_blocks(parts)
+            if position in targets:
+                yield position, arrived[0]
+            if position in instructions:
+                (self._pass_on if is_shared else self._split)(position, arrived)
+
+    def _split(self, position: int, stacks: Stacks) -> None:
+        """From the stacks of an owned step to the blocks of its shared operands."""
+        instruction, operation = self.program.instructions[position], self._operations[position]
+        if instruction.entries:
+            for slot, stack in operation.vjp(stacks, list(instruction.entries)).items():
+                self._send_stack(instruction.operands[slot], stack, instruction.entries[slot])
+        for slot, block in instruction.blocks(operation, stacks, self._owners[position]).items():
+            for view in instruction.crossed.get(slot, ()):
+                block = self._vjp_blocks(view, {0: block}, [0])[0]
+            self._send_block(instruction.operands[slot], block)
+
+    def _pass_on(self, position: int, blocks: dict[int, Block]) -> None:
+        """From the blocks of a shared step to those of its operands."""
+        if operands := self.program.instructions[position].operands:
+            for slot, block in self._vjp_blocks(position, blocks, list(operands)).items():
+                self._send_block(operands[slot], block)
+
+    def _vjp_blocks(self, position: int, blocks: Mapping[int, Block], slots: list[int]) -> Mapping[int, Block]:
+        """Across a shared step, each sample of each column is a column of its own."""
+        operation, samples = self._operations[position], self._samples
+        if 0 in blocks and (factored := operation.vjp_block(blocks[0])):
+            return {slots[0]: factored}
+        stacks = {i: unbroadcast(block.dense().flatten(0, 1), operation.outputs[i]) for i, block in blocks.items()}
+        results: dict[int, Block] = {}
+        if isinstance(operation, Layer):
+            by_row = operation.blocks(stacks, list(filter(operation.is_parameter, slots)))
+            results = {slot: block.spread(samples) for slot, block in by_row.items()}
+        others = operation.vjp(stacks, [slot for slot in slots if slot not in results])
+        return results | {slot: DenseBlock(stack.unflatten(0, (-1, samples))) for slot, stack in others.items()}
+
+    def _send_stack(self, source: Source, stack: Tensor, owners: SampleIndex) -> None:
+        position, output = source
+        if position not in self._owners:
+            self._send_block(source, by_entries(stack, owners))
+        elif output in self._owners[position]:
+            self._sweep.add(source, stack)
+
+    def _send_block(self, source: Source, block: Block) -> None:
+        position, output = source
+        if position in self._owners:  # a batch of one, or a coupling that the plan was told to let pass
+            stack = unbroadcast(block.total(), self._graph.trace.sizes.layouts[position][output])
+            self._send_stack(source, stack, next(iter(self._owners[position].values())))
+            return
+        parts: list[Block] = self._sweep.pending[position].setdefault(output, [])
+        if not isinstance(block, DenseBlock):
+            parts.append(block)
+        elif parts and isinstance(parts[0], DenseBlock):  # at once, or a weight that is used in a loop piles them up
+            parts[0] = add_blocks([parts[0], block])
+        else:
+            parts.insert(0, block)
