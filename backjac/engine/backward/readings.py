@@ -45,8 +45,8 @@ def shares_of_means(objective: Objective) -> list[Tensor | None]:
     outputs = list(objective.owners)
     steps = Linearization(objective.roots, outputs, stop=outputs).graph.steps
     scalars = [step.node for step in steps if step.operands and step.layouts[0].shape.numel() == 1]
-    nodes = [node for node in scalars if _is_mean(node) or ops.op_of(node) is ops.Quotient]
-    return [_shares(node, objective) if _is_mean(node) else None for node in nodes]
+    nodes = [node for node in scalars if ops.is_mean(node) or ops.op_of(node) is ops.Quotient]
+    return [_shares(node, objective) if ops.is_mean(node) else None for node in nodes]
 
 
 def class_axes(edge: Edge, objective: Objective, dims: int) -> set[int]:
@@ -76,21 +76,10 @@ def rounding_inside(tensors: Sequence[Tensor]) -> float:
     return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
 
 
-def _is_mean(node: Node) -> bool:
-    return ops.op_of(node) is ops.Mean or bool(_torch.option(node, "reduction", None) == _torch.MEAN)
-
-
-def _terms(mean: Node) -> Edge:
-    edges: Sequence[Edge] = mean.next_functions
-    return next(edge for edge in edges if edge[0] is not None)
-
-
 def _divisor(node: Node) -> Divisor | None:
     op = ops.op_of(node)
-    if _is_mean(node):
-        if op is ops.NllLoss:
-            return Divisor(float(_torch.saved(node, "total_weight").detach()), True, True)
-        return Divisor(layout_of(_terms(node)).shape.numel() / max(1, layout_of((node, 0)).shape.numel()), True)
+    if ops.is_mean(node):
+        return Divisor(float(ops.mean_count(node)), True, op is ops.NllLoss)
     if op is not ops.Quotient or any(source for source, _ in node.next_functions[1:]):
         return None
     other = _torch.option(node, "other")
@@ -98,14 +87,12 @@ def _divisor(node: Node) -> Divisor | None:
 
 
 def _shares(mean: Node, objective: Objective) -> Tensor | None:
-    edge = _terms(mean)
+    edge = next(edge for edge in mean.next_functions if edge[0] is not None)
     owners, (shape, dtype, device) = owners_at(edge, objective, True), layout_of(edge)
     counts = torch.zeros(objective.samples, dtype=wide_dtype(dtype), device=device)
     if ops.op_of(mean) is ops.NllLoss:
-        target, weight = (_torch.saved(mean, name) for name in ("target", "weight"))
-        is_label = target != _torch.option(mean, "ignore_index")
-        weights = (is_label if weight is None else weight[target * is_label] * is_label).to(counts.dtype)
-        weights = weights.reshape(target.shape[:1].numel(), -1).sum(1)
+        weights = ops.label_weights(mean).to(counts.dtype)
+        weights = weights.reshape(weights.shape[:1].numel(), -1).sum(1)
     elif owners.ids is None:
         return counts + objective.samples
     else:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backjac._torch import MEAN, Edge, is_custom, option, saved
+from backjac._torch import Edge, is_custom, option
 from backjac.blocks.algebra import widened
 from backjac.engine import ops
 from backjac.engine.backward.cut import given_labels, only_added
@@ -106,7 +106,7 @@ class Terms:
         if any(grad.numel() > 1 and not grad.is_meta and _is_one_over(float(_largest(grad))) for grad in self._grads):
             return "is backpropagated with weights of one over what may be a count"
         for step in self._graph.steps:
-            if option(step.node, "reduction", None) == MEAN or (step.op is ops.Mean and not self._has_owners(step)):
+            if ops.is_mean(step.node) and not self._has_owners(step):
                 return "is a mean over the batch"
         for step, constant in self._constants.items():
             if not _is_number(constant):
@@ -199,19 +199,17 @@ def _below(path: _Path) -> list[_Path]:
     operands = [value for _, value in step.operands]
     shape = step.layouts[output].shape
     is_scalar = not shape or (whole and shape.numel() == 1)
+    if operands and ops.is_mean(step.node):
+        count = ops.mean_count(step.node)
+        factor = factor / (count if isinstance(count, Tensor) else max(1, count))
     if not operands:
         pass
     elif issubclass(step.op, ops.Sum):
-        if step.op is ops.Mean:
-            factor = factor / max(1, operands[0].layout.shape.numel() // max(1, shape.numel()))
         return [_Path(operands[0], factor, False)]
     elif step.op.reshapes or step.op is ops.Negation or (step.op.identity and len(operands) == 1):
         return [_Path(operands[0], factor, whole)]
     elif issubclass(step.op, ops.Join) or (is_scalar and issubclass(step.op, ops.SignedSum)):
         return [_Path(value, factor, whole and len(operands) == 1) for value in operands]
-    elif option(step.node, "reduction", None) == MEAN:
-        is_nll = step.op is ops.NllLoss
-        factor = factor / (saved(step.node, "total_weight") if is_nll else max(1, operands[0].layout.shape.numel()))
     elif is_scalar and step.op.elementwise:
         if step.op is ops.Quotient and step.is_linear:
             factor = factor / _scalar_constant(step)
