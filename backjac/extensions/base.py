@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -12,10 +11,10 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room
-from backjac.blocks import Block, Moment, ZeroBlock
+from backjac.blocks import ZeroBlock
 from backjac.blocks.algebra import widened
 from backjac.engine import MANY_PASSES, Objective, Quantity, Results, SampledRoot
-from backjac.errors import SlowPathWarning, SubsamplingError, UnsupportedError
+from backjac.errors import SlowPathWarning, UnsupportedError
 from backjac.extensions.precision import narrows_range
 
 
@@ -148,69 +147,6 @@ class Sampled(Extension):
     def get_num_mc_samples(self) -> int:
         """``mc_samples``, under BackPACK's name."""
         return self._draws.mc_samples
-
-
-class Subsampled(Extension):
-    """Can be restricted to some samples: ``subsampling`` holds their indices, in the order wanted, or is a mask."""
-
-    subsampling: list[int] | None = None
-    _mask_length: int | None = None
-
-    def __init__(self, subsampling: Iterable[int] | None = None) -> None:
-        if subsampling is None:
-            return
-        given = _plain(subsampling)
-        entries: list[Any] = [_plain(each) for each in given] if isinstance(given, Iterable) else [None]
-        if all(isinstance(each, bool) for each in entries):
-            self.subsampling, self._mask_length = [index for index, each in enumerate(entries) if each], len(entries)
-        elif all(hasattr(each, "__index__") and not isinstance(each, bool) for each in entries):
-            self.subsampling = [operator.index(each) for each in entries]
-        else:
-            raise TypeError(f"subsampling must be a list of indices or a mask of booleans, but got {subsampling!r}.")
-        if not self.subsampling:
-            raise SubsamplingError("subsampling is empty: it selects no sample. Pass None for all samples.")
-        self.separates_samples = True
-        self.moments = Moment.NONE  # they would be those of all samples
-
-    def get_subsampling(self) -> list[int] | None:
-        """``subsampling``, under BackPACK's name."""
-        return self.subsampling
-
-    def check(self, objective: Objective, columns: int) -> None:
-        self._count(objective)
-
-    def check_accumulation(self) -> None:
-        if self.subsampling is not None:
-            raise UnsupportedError(
-                "With accumulate=True it is unclear which batch the subsampling indices count in. Use only one."
-            )
-
-    def _count(self, objective: Objective) -> int:
-        """How many samples are kept."""
-        if self._mask_length not in (None, objective.samples):
-            raise SubsamplingError(
-                f"{type(self).__name__} got a subsampling mask of length {self._mask_length}, but the batch has "
-                f"{objective.samples} samples. Pass one boolean for each sample."
-            )
-        for index in self.subsampling or ():
-            if not -objective.samples <= index < objective.samples:
-                raise SubsamplingError(
-                    f"{type(self).__name__} got the subsampling index {index}, but the batch has {objective.samples} "
-                    f"samples. Use indices from 0 to {objective.samples - 1}."
-                )
-        return len(self.subsampling or range(objective.samples))
-
-    def _kept(self, block: Block) -> Block:
-        if self.subsampling is None:
-            return block
-        return block.select(torch.tensor(self.subsampling, device=block.device) % block.samples)
-
-
-def _plain(value: Any) -> Any:
-    """A tensor or an array as Python numbers. A column, as ``mask.nonzero()`` gives, counts as a vector."""
-    if not hasattr(value, "tolist"):
-        return value
-    return (value[:, 0] if getattr(value, "shape", ())[1:] == (1,) else value).tolist()
 
 
 def warn_of_passes(extension: Extension, columns: int, cheaper: str) -> None:

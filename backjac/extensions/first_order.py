@@ -14,7 +14,8 @@ from torch import Tensor
 from backjac._memory import require_room
 from backjac.blocks import Block, Moment
 from backjac.engine import Objective, pure
-from backjac.extensions.base import Extension, PerSample, Pool, Pooled, Result, Subsampled, Summed, require_copies
+from backjac.extensions.base import Extension, PerSample, Pool, Pooled, Result, Summed, require_copies
+from backjac.extensions.subsampling import Subsampled
 
 
 class BatchGrad(Subsampled, PerSample):

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from backjac.blocks import Block, Moment
 from backjac.engine import ExactRoot, Likelihood, Objective, Results, SampledRoot
-from backjac.extensions.base import PerSample, Result, Sampled, Subsampled, Summed, plus, require_copies, warn_of_passes
+from backjac.extensions.base import PerSample, Result, Sampled, Summed, plus, require_copies, warn_of_passes
+from backjac.extensions.subsampling import Subsampled
 
 
 class _SampledSubset(Sampled, Subsampled):

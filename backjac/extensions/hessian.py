@@ -10,7 +10,8 @@ from torch import Tensor
 from backjac._memory import working_bytes
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import Curvature, HessianDiagonal, Objective, Results, SampledRoot, columns_per_chunk
-from backjac.extensions.base import PerSample, Sampled, Subsampled, Summed, require_copies
+from backjac.extensions.base import PerSample, Sampled, Summed, require_copies
+from backjac.extensions.subsampling import Subsampled
 from backjac.losses.hessians import random_signs
 
 
