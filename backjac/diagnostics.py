@@ -25,9 +25,10 @@ from backjac.engine import (
 )
 from backjac.errors import CoupledSamplesError, NotExtendedError
 from backjac.extensions import BatchGrad, BatchL2Grad, SumGradSquared
-from backjac.model import Model, RandomState, logits_in, rows_of
+from backjac.model import Model, RandomState, logits_in, rows_of, with_rows
 
 
+@torch.inference_mode(False)
 def explain(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Explanation:
     """Print, and return, each parameter's rule, its path and the reason for it, and each layer's class.
 
@@ -73,6 +74,7 @@ def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: 
         return _verify(model, lossfunc, x, y)
 
 
+@torch.inference_mode(False)
 def _verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: Any) -> dict[str, float]:
     extensions = BatchGrad(), BatchL2Grad(), SumGradSquared()
     with _undisturbed(model, lossfunc) as run:
@@ -143,7 +145,7 @@ def _largest(values: Tensor) -> float:
 
 def _check_independence(model: nn.Module, x: Any, output: Any, objective: Objective) -> None:
     """Run copies of the first sample. Sizes alone do not tell where x has its samples, so every reading must fail."""
-    samples, tensors = objective.samples, tensors_in(x)
+    samples, tensors = objective.samples, with_rows(x)
     first = tensors[0] if tensors else torch.empty(())
     is_bagged = first.dim() == 1 and not first.is_floating_point() and len(tensors) > 1
     if is_bagged or not first.dim() or samples not in (len(first), first.shape[batch_dim_of(model) % first.dim()]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -35,9 +36,15 @@ def spare_buffers(modules: Iterable[nn.Module]) -> Iterator[None]:
                 registry[name] = buffer
 
 
-def before_each_module(notice: Callable[[nn.Module], None]) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def before_each_module(notice: Callable[[nn.Module], None]) -> Iterator[None]:
     """``notice(module)`` comes before each call of any module that this thread makes in the block."""
     thread = threading.get_ident()
-    return register_module_forward_pre_hook(
-        lambda module, _: notice(module) if threading.get_ident() == thread else None
-    )
+
+    def hook(module: nn.Module, _: object) -> None:
+        if threading.get_ident() == thread:
+            notice(module)
+
+    with register_module_forward_pre_hook(hook), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*when there are global hooks")  # it fires for a compiled wrapper too
+        yield

@@ -34,14 +34,19 @@ def sharded_parameters(models: Iterable[nn.Module]) -> dict[Tensor, tuple[Tensor
     return found
 
 
+def is_sharded(part: nn.Module | Tensor) -> bool:
+    """Whether FSDP, old or new, or tensor parallelism has split this module or parameter over the ranks."""
+    packages = "torch.distributed.fsdp", "torch.distributed.tensor"
+    is_flattened = getattr(part, "_fsdp_flattened", False) or getattr(part, "_is_flat_param", False)
+    return is_flattened or any(cls.__module__.startswith(packages) for cls in type(part).__mro__)
+
+
 def refuse_sharded(model: nn.Module) -> None:
-    """Raise if FSDP, old or new, or tensor parallelism has split a parameter over the ranks."""
+    """Raise if any part of the model `is_sharded`."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
-    packages = "torch.distributed.fsdp", "torch.distributed.tensor"
     for name, part in [*model.named_modules(), *model.named_parameters()]:
-        is_flattened = getattr(part, "_fsdp_flattened", False) or getattr(part, "_is_flat_param", False)
-        if is_flattened or any(cls.__module__.startswith(packages) for cls in type(part).__mro__):
+        if is_sharded(part):
             raise UnsupportedError(
                 f"'{name or type(model).__name__}' is sharded, and this needs whole parameters. Use "
                 "DistributedDataParallel. Some extensions also work on a whole model under fully_shard."

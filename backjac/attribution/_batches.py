@@ -82,7 +82,7 @@ class Losses(Loss):
         with self.model.untouched():
             with self.precision():
                 self._check(forward := self.forward(data))
-                scales = self.reduction.own_scales(forward)
+                scales = self.own_scales(forward)
             yield Batch(forward.objective, scales)
 
     def _check(self, forward: Forward) -> None:

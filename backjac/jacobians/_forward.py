@@ -16,7 +16,7 @@ from backjac.errors import UnusedInputError
 from backjac.jacobians._checks import require_batch, require_real
 from backjac.jacobians._columns import Outputs, Sweeps
 from backjac.jacobians._samples import InputJacobian
-from backjac.model import Model, Params, logits_in, named_parameters, thawed
+from backjac.model import Model, Params, logits_in, thawed, with_rows
 
 BatchDim = int | tuple[int, int] | None
 
@@ -44,7 +44,7 @@ class ModelResult(NamedTuple):
             )
         roots = [(self.output, SampleIndex.along(self.output.shape, 0))]
         stop = as_edges([tensor for tensor in self.given if tensor.grad_fn is not None])
-        rows = next((len(x) for x in self.given[:1] if self.is_stated and x.dim() and len(x) > 1), None)
+        rows = next((len(x) for x in with_rows(self.given)[:1] if self.is_stated and len(x) > 1), None)
         jacobian = SampleJacobian(roots, parameters, plain=sweeps.create_graph, stop=stop, rows=rows)
         sweeps.check(jacobian.graph)
         return jacobian
@@ -132,7 +132,7 @@ class ModelCall:
 
 def chosen_parameters(model: Model, params: Params) -> dict[str, Tensor]:
     """``params`` by name. Frozen ones may be among them."""
-    chosen = named_parameters(model.function, params)
+    chosen = model.parameters(params)
     for name, parameter in chosen.items():
         require_real(parameter, f"Parameter '{name}'")
     return chosen
@@ -160,7 +160,7 @@ def _only_tensor(result: Any) -> Tensor:
 
 def _samples_first(output: Tensor, x: Any) -> Tensor:
     """``[N, ...]``, if the model has moved the N rows of its input to another axis, or has folded them into one."""
-    rows, shape = next((len(tensor) for tensor in tensors_in(x) if tensor.dim()), 0), output.shape
+    rows, shape = next(map(len, with_rows(x)), 0), output.shape
     has_no_other_place = len(output) == rows and (rows <= 1 or all(size % rows for size in shape[1:]))
     if has_no_other_place or output.grad_fn is None or not output.numel():
         return output

@@ -19,7 +19,7 @@ from backjac.errors import BatchError, CoupledSamplesError
 from backjac.jacobians._checks import require_batch
 from backjac.jacobians._columns import Entries, Outputs, Sweeps
 from backjac.jacobians._forward import ModelCall
-from backjac.model import RandomState, Rows
+from backjac.model import RandomState, Rows, with_rows
 
 _SMALL_BATCH = 64  #: up to this many small samples run at once even before their needs are known
 
@@ -60,7 +60,7 @@ class Tiles:
 
     def __init__(self, call: ModelCall, parameters: Mapping[str, Tensor], outputs: Outputs, sweeps: Sweeps) -> None:
         self.call, self._parameters, self._outputs, self._sweeps = call, parameters, outputs, sweeps
-        self._axis, self._tensors = call.axes[0], tensors_in(call.x)
+        self._axis, self._tensors = call.axes[0], with_rows(call.x) or tensors_in(call.x)
         self.samples, self.is_whole, self.is_regrouped = 0, not self._tensors, False
         if self._tensors:
             require_batch(self._tensors[0], "The input", self._axis)

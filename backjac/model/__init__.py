@@ -1,10 +1,10 @@
 """The one way to call a user's model and loss, to cut a batch, and to leave no trace of it. Internal."""
 
-from backjac.model.batches import Data, Rows, batches_of, rows_of
+from backjac.model.batches import Data, Rows, batches_of, rows_of, with_rows
 from backjac.model.calls import Model, logits_in, moved_to, require_repeatable
+from backjac.model.forward import Forward
 from backjac.model.loss import Loss, Options
-from backjac.model.parameters import Params, module_of, named_parameters
-from backjac.model.reduction import Forward
+from backjac.model.parameters import Params, module_of
 from backjac.model.snapshot import Snapshot
 from backjac.model.state import RandomState, Replay, thawed
 
@@ -23,8 +23,8 @@ __all__ = [
     "logits_in",
     "module_of",
     "moved_to",
-    "named_parameters",
     "require_repeatable",
     "rows_of",
     "thawed",
+    "with_rows",
 ]

@@ -41,6 +41,11 @@ def split(batch: Any) -> tuple[Any, Any]:
     return batch[0], batch[1]
 
 
+def with_rows(x: Any) -> list[Tensor]:
+    """The tensors in x that may hold samples. The first counts them. One without axes, as a temperature, is shared."""
+    return [tensor for tensor in tensors_in(x) if tensor.dim()]
+
+
 class Rows(NamedTuple):
     """The samples in a structure of data: in each tensor that has as many on ``axis``, or else on axis 0."""
 

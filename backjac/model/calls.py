@@ -16,9 +16,10 @@ from torch.nn.utils.rnn import PackedSequence
 from backjac._torch import runtime
 from backjac._torch.buffers import before_each_module, spare_buffers
 from backjac._torch.compiler import Eager
+from backjac._torch.fsdp import refuse_sharded
 from backjac.engine import batch_dim_of, extend, map_tensors, recording, rounding_inside, tensors_in
 from backjac.errors import NondeterminismError
-from backjac.model.parameters import module_of
+from backjac.model.parameters import Params, module_of, named_parameters
 from backjac.model.state import RandomState
 
 
@@ -65,6 +66,12 @@ class Model:
                 found[module] = None
                 pending += runtime.children(module)
         return list(found)
+
+    def parameters(self, params: Params) -> dict[str, Tensor]:
+        """``params`` by name, to differentiate by; by default the module's trainable ones."""
+        for module in self.roots:
+            refuse_sharded(module)
+        return named_parameters(self.function, params)
 
     def devices(self, parameters: Iterable[Tensor] = ()) -> list[torch.device]:
         """Those of these parameters and of the module's."""

@@ -13,14 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from backjac import _progress
 from backjac._ranks import Ranks
-from backjac._torch.fsdp import refuse_sharded
 from backjac._torch.runtime import own_tensors
 from backjac.engine import Objective, map_tensors
 from backjac.errors import BackjacError, BatchError, ModifiedValueError
 from backjac.model.batches import TwoDicts, split
 from backjac.model.calls import Model, moved_to, require_repeatable
-from backjac.model.parameters import Params, named_parameters
-from backjac.model.reduction import Forward, Reduction, Stated
+from backjac.model.forward import Forward
+from backjac.model.own_losses import own_scales
+from backjac.model.parameters import Params
+from backjac.model.reduction import Reduction, Stated
 from backjac.model.snapshot import Parts
 
 
@@ -60,9 +61,7 @@ class Loss:
         if isinstance(model, DistributedDataParallel):
             group, model = group or model.process_group, model.module
         self.model, self.checks, self.progress = Model(model, lossfunc), check_deterministic, progress
-        for module in self.model.roots:
-            refuse_sharded(module)
-        self.parameters = named_parameters(model, params)
+        self.parameters = self.model.parameters(params)
         own = set(self.model.module.parameters()) if self.model.module is not None else set()
         for name, parameter in self.parameters.items():
             if own and parameter not in own:
@@ -111,6 +110,10 @@ class Loss:
 
         if self.checks:
             require_repeatable((batch.output, batch.loss), rerun, self.devices)
+
+    def own_scales(self, batch: Forward) -> Tensor | None:
+        """``[N]``: each sample's own loss over its share of the batch's. None for a sum."""
+        return own_scales(self.model, self.reduction, batch)
 
     def forget_reduction(self) -> None:
         """Find it out anew, since the loss may have changed."""

@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from backjac._torch import runtime
+from backjac._torch.fsdp import is_sharded
+from backjac.errors import UnsupportedError
 
 Params = str | Tensor | Iterable[str | Tensor | tuple[str, Tensor]] | Mapping[str, Tensor] | None
 
@@ -42,6 +44,10 @@ def named_parameters(model: Callable[..., Any] | None, params: Params) -> dict[s
             name, parameter = names.get(id(item), str(position)), item
         if not isinstance(parameter, Tensor):
             raise TypeError(f"Parameter '{name}' must be a tensor, but got {type(parameter).__name__}.")
+        if is_sharded(parameter):
+            raise UnsupportedError(
+                f"'{name}' is sharded, and this needs whole parameters. Use DistributedDataParallel."
+            )
         if id(parameter) in first:
             raise ValueError(f"'{first[id(parameter)]}' and '{name}' are the same tensor. Do not choose it twice.")
         if name in chosen:

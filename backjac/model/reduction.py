@@ -1,50 +1,24 @@
-"""Whether a loss is a sum or a mean, and what a mean divides by.
-
-That sets the weight of each batch, and leads from a sample's share of the loss to the loss that it has alone.
-"""
+"""Whether a loss is a sum or a mean, and what a mean divides by. That sets the weight of each batch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from backjac._torch import edge_of
-from backjac.blocks.algebra import widened
-from backjac.engine import Linearization, Objective, SampleIndex, divisors, map_tensors, shares_of_means, tensors_in
-from backjac.model.batches import Rows, rows_of
+from backjac.engine import Linearization, Objective, divisors, map_tensors, tensors_in
 from backjac.model.calls import Model
+from backjac.model.forward import Forward
 
 Stated = Literal["sum", "mean"] | Callable[[Any, Any], float | Tensor] | None
 
-_CUT_SLACK = 0.05  #: above the rounding of bfloat16, and far below what a loss gives that was cut in the wrong places
 _REMEDY = (
     'Pass reduction="sum" or "mean", or a function (x, y) -> the number that the loss divides by on that batch. '
     "Under a sum, a weight penalty inside the loss then counts once for each batch."
 )
-
-
-class Forward(NamedTuple):
-    """One batch's recorded forward pass."""
-
-    x: Any
-    y: Any
-    output: Any
-    loss: Tensor
-    objective: Objective
-
-    @property
-    def is_empty_mean(self) -> bool:
-        """Whether the loss is 0 / 0, as it is if all labels are ignored."""
-        return bool(self.loss.isnan()) and any(not divisor.value for divisor in divisors(self.objective))
-
-    @property
-    def returned(self) -> dict[Any, Tensor]:
-        """The tensors in ``output`` that have a graph, by their place in it."""
-        return {edge_of(tensor): tensor for tensor in tensors_in(self.output) if tensor.requires_grad}
 
 
 class Reduction:
@@ -105,33 +79,6 @@ class Reduction:
             return 0.0
         return values[index]
 
-    def own_scales(self, batch: Forward) -> Tensor | None:
-        """``[N]``: each sample's own loss over its share of the batch's, or 0 if it does not count. None for a sum.
-
-        That is N if all samples count equally, but padding, masks and class weights give each a denominator of its own.
-        PyTorch's means show these in the graph. A division does not, so the loss is then run on each sample.
-        """
-        if self.is_mean is None:
-            self.denominator(batch)
-        if self.is_mean is False:
-            return None
-        if batch.is_empty_mean:
-            return batch.loss.new_zeros(batch.objective.samples)
-        shares = shares_of_means(batch.objective)
-        shown = [each for each in shares if each is not None]
-        agree = bool(shown) and all(torch.allclose(shown[0], other) for other in shown[1:])
-        if agree and len(shown) == len(shares):
-            return shown[0]
-        if (measured := self._measured(batch)) is not None:
-            return measured
-        if agree and len(shown) == sum(each.is_mean for each in divisors(batch.objective)):  # and constant divisors
-            return shown[0]
-        raise ValueError(
-            "Cannot tell each sample's own loss from this mean: its graph does not show how much each sample counts, "
-            "and lossfunc does not work on one sample's slice of the output and of y. Write the loss as a sum of the "
-            "samples' own losses."
-        )
-
     def _find_out(self, batch: Forward, numbers: list[float]) -> None:
         loss, repeated = self._extended(batch.output, batch)
         once, again = (_total(each) for each in (batch.objective, repeated))
@@ -166,7 +113,7 @@ class Reduction:
 
         batch.objective.check()
         try:
-            rows = self._rows(batch)
+            rows = batch.rows(self._model)
             loss = self._model.loss(map_tensors(lambda t: twice(t, change), output), map_tensors(twice, batch.y))
         except (RuntimeError, ValueError, IndexError) as error:
             raise _unknown("it fails on a batch whose samples are repeated") from error
@@ -183,54 +130,6 @@ class Reduction:
         if self._denominators and len(found) == self._divisors:
             return size * found[min(self._denominators)].value
         return size
-
-    def _measured(self, batch: Forward) -> Tensor | None:
-        """`own_scales`, from the two gradients by the outputs. None unless they are multiples of each other."""
-        objective, returned = batch.objective, batch.returned
-        rows = self._rows(batch) if objective.samples > 1 else Rows(1)
-        if any(edge not in returned or owners.ids is not None for edge, owners in objective.owners.items()):
-            return None
-        outputs = [returned[edge] for edge in objective.owners]
-        stacks = zip(outputs, objective.gradients(list(objective.owners)))
-        shares = [torch.zeros_like(output) if stack is None else stack[0] for output, stack in stacks]
-
-        @torch.enable_grad()
-        def compare(sample: int) -> Tensor:
-            def cut(tensor: Tensor) -> Tensor:
-                return rows_of(tensor.detach(), rows.axis_of(tensor), range(sample, sample + 1)).clone()
-
-            leaves = {output: cut(output).requires_grad_() for output in outputs}
-            output = map_tensors(lambda t: leaves[t].clone() if t in leaves else cut(t), batch.output)
-            loss = self._model.loss(output, map_tensors(cut, batch.y))
-            grads = torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)
-            own, share = (widened(torch.cat([t.flatten() for t in each])) for each in (grads, map(cut, shares)))
-            size, share_size = own.abs().sum(), share.abs().sum()
-            scale = (size / share_size).where(share_size != 0, 0)  # Alone, an empty mask gives the loss 0 / 0.
-            return torch.stack([scale, size, (own - scale * share).abs().sum()])
-
-        try:
-            scales, sizes, errors = torch.stack([compare(sample) for sample in range(objective.samples)], 1)
-        except (RuntimeError, ValueError, IndexError):  # it reads a loss from the model, or its targets cannot be cut
-            return None
-        return scales if errors.nansum() <= _CUT_SLACK * sizes.nansum() else None
-
-    def _rows(self, batch: Forward) -> Rows:
-        """Where the first output has its samples. The others and the targets are taken to follow it."""
-        owners, stated = batch.objective.owners, self._model.sample_axis
-        samples = batch.objective.samples if owners else 0
-        edge = next((edge for edge in batch.returned if edge in owners), None)
-        if stated or edge is None:
-            return Rows(samples, stated)
-        shape = (output := batch.returned[edge]).shape
-        axes = [axis for axis, size in enumerate(shape) if size == samples]
-        if samples > 1:
-            axes = [axis for axis in axes if owners[edge].same_as(SampleIndex.along(shape, axis))]
-        elif axes and axes[0]:  # One sample does not tell [T, N, C] from [N * T, 1, C], but two do.
-            with torch.no_grad():
-                wider = tensors_in(self._model(Rows(1).take(batch.x, [0, 0])))
-            grown = next(two.shape for one, two in zip(tensors_in(batch.output), wider) if one is output)
-            axes = [axis for axis in axes if grown[axis : axis + 1] == (2,)]
-        return Rows(samples, axes[0] if axes else 0)
 
 
 def _doubled(numbers: list[float], loss: Tensor, repeated: Objective) -> dict[int, float]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -69,12 +68,9 @@ class Replay:
         self.modules: dict[nn.Module, dict[str, Tensor]] = {}
         self._include(model)
 
-    @contextlib.contextmanager
-    def noticing(self) -> Iterator[None]:
+    def noticing(self) -> contextlib.AbstractContextManager[None]:
         """Include each module that this thread calls in the block, as it is just before its first call."""
-        with before_each_module(self._include), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*when there are global hooks")  # it fires for a compiled wrapper too
-            yield
+        return before_each_module(self._include)
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:

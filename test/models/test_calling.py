@@ -3,6 +3,7 @@
 import collections
 import copy
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import backjac
-from backjac.errors import ModifiedValueError
+from backjac.errors import BatchError, ModifiedValueError
 from backjac.operators import GGN, Diagonal, Hessian
 from test import reference
 from test.operators import dense
@@ -65,6 +66,10 @@ FORMS = {  # from two terms of x: the batch, and a function of it that gives x
     "tuple": (lambda a, b: (a, b), lambda net: lambda a, b: net(a + b)),
     "list, with a default": (lambda a, b: [a, b], lambda net: lambda a, b=0: net(a + b)),
     "dict": (lambda a, b: {"b": b, "a": a}, lambda net: lambda a, b=0, **_: net(a + b)),
+    "dict, with a number first": (
+        lambda a, b: {"scale": a.new_ones(()), "a": a, "b": b},
+        lambda net: lambda a, b, scale: net(scale * (a + b)),
+    ),
     "whole tuple": (lambda a, b: (a, b), lambda net: lambda pair: net(pair[0] + pair[1])),
     "whole named tuple": (Pair, lambda net: lambda pair: net(pair.a + pair.b)),
     "whole dict": (lambda a, b: {"a": a, "b": b}, lambda net: lambda batch: net(batch["a"] + batch["b"])),
@@ -99,7 +104,23 @@ def test_the_same_errors(use, case):
         USES[use][0](nn.Tanh, case.x, case)
     with pytest.raises(TypeError, match="missing 1 required positional argument: 'b'"):
         USES[use][0](lambda a, b: a, {"a": case.x}, case)
+    with pytest.raises(BatchError, match="batch is empty"):
+        USES[use][0](case.model, case.x[:0], case if use == "variance" else replace(case, y=case.y[:0]))
     assert not nn.modules.module._global_forward_pre_hooks
+
+
+@pytest.mark.filterwarnings("error:.*global hooks")
+@pytest.mark.parametrize("use", USES)
+def test_a_function_may_call_a_compiled_module(use, case):
+    compiled = torch.compile(case.model, backend="eager")
+    dense.close(USES[use][0](lambda x: compiled(x), case.x, case), USES[use][1](case))
+
+
+def test_a_model_is_verified_and_explained_in_inference_mode(case):
+    with torch.inference_mode():
+        x, y = case.x.clone(), case.y.clone()
+        assert max(backjac.verify(case.model, case.loss, x, y).values()) < 1e-12
+        assert len(backjac.explain(case.model, x)) == 4
 
 
 class Counter(nn.Module):

@@ -1,0 +1,74 @@
+"""From a sample's share of a mean to the loss that it has alone."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from backjac.blocks.algebra import widened
+from backjac.engine import divisors, map_tensors, shares_of_means
+from backjac.model.batches import Rows, rows_of
+from backjac.model.calls import Model
+from backjac.model.forward import Forward
+from backjac.model.reduction import Reduction
+
+_CUT_SLACK = 0.05  #: above the rounding of bfloat16, and far below what a loss gives that was cut in the wrong places
+
+
+def own_scales(model: Model, reduction: Reduction, batch: Forward) -> Tensor | None:
+    """``[N]``: each sample's own loss over its share of the batch's, or 0 if it does not count. None for a sum.
+
+    That is N if all samples count equally, but padding, masks and class weights give each a denominator of its own.
+    PyTorch's means show these in the graph. A division does not, so the loss is then run on each sample.
+    """
+    if reduction.is_mean is None:
+        reduction.denominator(batch)
+    if reduction.is_mean is False:
+        return None
+    if batch.is_empty_mean:
+        return batch.loss.new_zeros(batch.objective.samples)
+    shares = shares_of_means(batch.objective)
+    shown = [each for each in shares if each is not None]
+    agree = bool(shown) and all(torch.allclose(shown[0], other) for other in shown[1:])
+    if agree and len(shown) == len(shares):
+        return shown[0]
+    if (measured := _measured(model, batch)) is not None:
+        return measured
+    if agree and len(shown) == sum(each.is_mean for each in divisors(batch.objective)):  # and constant divisors
+        return shown[0]
+    raise ValueError(
+        "Cannot tell each sample's own loss from this mean: its graph does not show how much each sample counts, "
+        "and lossfunc does not work on one sample's slice of the output and of y. Write the loss as a sum of the "
+        "samples' own losses."
+    )
+
+
+def _measured(model: Model, batch: Forward) -> Tensor | None:
+    """`own_scales`, from the two gradients by the outputs. None unless they are multiples of each other."""
+    objective, returned = batch.objective, batch.returned
+    rows = batch.rows(model) if objective.samples > 1 else Rows(1)
+    if any(edge not in returned or owners.ids is not None for edge, owners in objective.owners.items()):
+        return None
+    outputs = [returned[edge] for edge in objective.owners]
+    stacks = zip(outputs, objective.gradients(list(objective.owners)))
+    shares = [torch.zeros_like(output) if stack is None else stack[0] for output, stack in stacks]
+
+    @torch.enable_grad()
+    def compare(sample: int) -> Tensor:
+        def cut(tensor: Tensor) -> Tensor:
+            return rows_of(tensor.detach(), rows.axis_of(tensor), range(sample, sample + 1)).clone()
+
+        leaves = {output: cut(output).requires_grad_() for output in outputs}
+        output = map_tensors(lambda t: leaves[t].clone() if t in leaves else cut(t), batch.output)
+        loss = model.loss(output, map_tensors(cut, batch.y))
+        grads = torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)
+        own, share = (widened(torch.cat([t.flatten() for t in each])) for each in (grads, map(cut, shares)))
+        size, share_size = own.abs().sum(), share.abs().sum()
+        scale = (size / share_size).where(share_size != 0, 0)  # Alone, an empty mask gives the loss 0 / 0.
+        return torch.stack([scale, size, (own - scale * share).abs().sum()])
+
+    try:
+        scales, sizes, errors = torch.stack([compare(sample) for sample in range(objective.samples)], 1)
+    except (RuntimeError, ValueError, IndexError):  # it reads a loss from the model, or its targets cannot be cut
+        return None
+    return scales if errors.nansum() <= _CUT_SLACK * sizes.nansum() else None
