@@ -1,9 +1,7 @@
-"""What the optimizers share: checkpoints, checks of hyperparameters, and the damping rule."""
+"""The base of all optimizers: their groups, their shared state, and saving and loading both."""
 
 from __future__ import annotations
 
-import math
-import numbers
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar
@@ -11,8 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from backjac._torch.fsdp import is_sharded
 from backjac.errors import UnsupportedError
 from backjac.optim._checkpoints import VERSION, copied, first_non_finite, migrated, pack, unpack
+from backjac.optim._checks import check_range
 
 State = dict[str, Any]  #: of one parameter, or shared by all
 Groups = dict[Tensor, dict[str, Any]]  #: the group of each parameter
@@ -85,7 +85,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
 
     def _check_parameter(self, parameter: Tensor) -> None:
         """Raise if this optimizer cannot train the parameter."""
-        if {"DTensor", "FlatParameter"} & {kind.__name__ for kind in type(parameter).__mro__}:
+        if is_sharded(parameter):
             raise UnsupportedError(
                 f"{type(self).__name__} needs parameters that are whole on each rank, but got a sharded one. "
                 "Use DistributedDataParallel."
@@ -198,38 +198,3 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
 def _require(entries: Collection[str], names: Iterable[str]) -> None:
     if missing := [name for name in names if name not in entries]:
         raise ValueError(f"This state lacks the entry {missing[0]!r}. Load all that state_dict() returned.")
-
-
-def check_range(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, closed: str = "left") -> None:
-    """Require a number in an interval whose ``"left"``, ``"right"``, ``"both"`` or ``"neither"`` ends belong to it."""
-    left, right = closed in ("left", "both"), closed in ("right", "both")
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and (low < value < high or (left and value == low) or (right and value == high))):
-        interval = f"{'[' if left else '('}{low:g}, {high:g}{']' if right else ')'}"
-        raise ValueError(f"{name} must be a number in {interval}, not {value!r}.")
-
-
-def check_count(name: str, value: Any, low: int = 1) -> None:
-    """Require an integer of at least ``low``."""
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < low:
-        raise ValueError(f"{name} must be an integer of at least {low}, not {value!r}.")
-
-
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    """Require one of ``choices``."""
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def reduction_ratio(actual: float, predicted: float) -> float:
-    """The decrease of the loss over the decrease that its model predicted; ``-inf`` if that has no meaning."""
-    return actual / predicted if math.isfinite(actual) and 0 < predicted < math.inf else -math.inf
-
-
-def adapt_damping(damping: float, ratio: float, factor: float, low: float = 0.0, high: float = math.inf) -> float:
-    """Marquardt's rule: divide by ``factor`` above a reduction ratio of 3/4, multiply by it below 1/4."""
-    if ratio > 0.75:
-        damping /= factor
-    elif ratio < 0.25:
-        damping *= factor
-    return min(max(damping, low), high)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from backjac.linalg import norm
-from backjac.optim._base import reduction_ratio
 from backjac.optim._damped import DampedSystem, Solver
+from backjac.optim._trials import reduction_ratio
 
 _CORRECTIONS = 3  # each costs one call of the closure, and no Jacobian
 _MOST_BEND = 0.25  # the longest correction, relative to its step

@@ -9,18 +9,19 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from backjac._torch import foreach
 from backjac._torch.runtime import UnscalesItself
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import Likelihood, Quantity, Results, SampledRoot, without_autocast
 from backjac.errors import NotExtendedError, UnsupportedError
-from backjac.optim._base import Groups, SecondOrderOptimizer, Skip, State, Vectors, check_count, check_range
+from backjac.optim._base import Groups, SecondOrderOptimizer, Skip, State, Vectors
 from backjac.optim._checkpoints import migrated
+from backjac.optim._checks import check_count, check_range
 from backjac.optim._closures import Closures
 from backjac.optim._passes import Passes
-from backjac.optim._ranks import Ranks, Sums, is_distributed, ranks_among
+from backjac.optim._ranks import Ranks, RankSearch, Sums
+from backjac.optim._scaler import leave_scaler, refuse_scaler, scale_of_step
 from backjac.optim._tensors import all_finite, cast
 
 _UNSEEN = (
@@ -94,7 +95,7 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
         """Stop watching the model. This also happens when the optimizer is deleted."""
         self._passes.close()
         self._root = SampledRoot()
-        self._stop_search()
+        self._search.stop()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients, and the curvature that was measured with them."""
@@ -134,34 +135,11 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
         is_due = lambda: this._curvature.is_due()  # noqa: E731
         self._passes = Passes(self._model, parameters, is_due, lambda n: this._choose(n), lambda *a: this._summands(*a))
         self._closures = Closures(self._model, parameters, self._passes)
-        wrapper = ranks_among(self._model.modules(), self._parameters())
-        self._ranks, self._was_distributed = wrapper or Ranks(), is_distributed()
-        self._search: weakref.finalize[[], Any] | None = None
-
-        def notice(module: nn.Module, _: object) -> None:
-            this._ranks = ranks_among([module], this._parameters()) or this._ranks
-
-        if self._was_distributed and not wrapper:
-            # We may have got the inside of a wrapper. Unless we find it, the ranks would drift apart in silence.
-            self._search = weakref.finalize(self, register_module_forward_pre_hook(notice).remove)
-
-    def _stop_search(self) -> None:
-        if self._search is not None:
-            self._search()
-
-    def _settle_ranks(self) -> None:
-        self._stop_search()
-        if is_distributed() and not self._was_distributed:
-            raise UnsupportedError(
-                f"{type(self).__name__} was built before init_process_group, so it cannot tell which ranks share its "
-                "model. Build it afterwards."
-            )
-        if not self.steps:  # ranks are often seeded apart, yet the checkpoint of one must serve all
-            self._shared["seed"] = self._ranks.on(self._parameters()[0].device).gather(self._shared["seed"])[0]
+        self._search = RankSearch(self._model, parameters)
 
     def _choose(self, count: int) -> Quantity:
         # A seed for each pass makes a checkpoint valid on any device and rank, with no generator state in it.
-        seed = hash((self._shared["seed"], self.steps, count, self._ranks.rank)) % 2**63
+        seed = hash((self._shared["seed"], self.steps, count, self._search.ranks.rank)) % 2**63
         generator = torch.Generator(self._parameters()[0].device).manual_seed(seed)
         return self._curvature.quantity(generator, self._root.likelihood)
 
@@ -191,19 +169,16 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
 
     def _unscaled(self, closure: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """The closure, unless a GradScaler has passed it on."""
-        if hasattr(self, "found_inf"):
-            self._leave_scaler()
-            raise UnsupportedError(
-                "A GradScaler looks for overflows before the step, and so cannot serve a closure. Call backward and "
-                "then scaler.step(optimizer) with no closure, or use bfloat16, which needs no scaler."
-            )
+        refuse_scaler(self)
         return closure
 
     @contextlib.contextmanager
     def _stepping(self) -> Iterator[None]:
         """Arithmetic in the state's own precision, which a `Skip` ends. Afterwards the measurements are spent."""
-        self._settle_ranks()
-        self._shared["accepted"], self._scale = False, self._loss_scale()
+        self._ranks = self._search.settled(type(self).__name__)
+        if not self.steps:  # ranks are often seeded apart, yet the checkpoint of one must serve all
+            self._shared["seed"] = self._ranks.on(self._parameters()[0].device).gather(self._shared["seed"])[0]
+        self._shared["accepted"], self._scale = False, scale_of_step(self, self.grad_scaler, self._passes.scales)
         try:
             with torch.no_grad(), without_autocast():
                 yield
@@ -211,7 +186,7 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
             if skip.args:
                 self._warn(*skip.args)
         except BaseException:
-            self._leave_scaler()
+            leave_scaler(self)
             raise
         finally:
             self._passes.forget()
@@ -248,27 +223,3 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
                 pooled = {}
         loss = pooled.pop(None, [])
         return Measurement(pooled, loss, self._scale * self._ranks.size, self._ranks)
-
-    def _loss_scale(self) -> float:
-        if not hasattr(self, "found_inf"):
-            return 1.0
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            return float(scale)
-        # After unscale_, PyTorch no longer tells the scale, but what was measured still carries it.
-        if self.grad_scaler is not None:
-            return self.grad_scaler.get_scale()
-        scales = [None if scale is None else float(scale) for scale in self._passes.scales] or [1.0]
-        if scales[0] is None or len(set(scales)) > 1:
-            self._leave_scaler()
-            raise UnsupportedError(
-                "After scaler.unscale_(optimizer), the scale that the curvature carries is read from the loss. This "
-                "one has another tensor for a factor, or was changed after scaler.scale. Build the optimizer as "
-                f"{type(self).__name__}(model, grad_scaler=scaler), with accelerator.scaler under Accelerate. Once a "
-                "Trainer is built, set optimizer.grad_scaler = trainer.accelerator.scaler."
-            )
-        return scales[0]
-
-    def _leave_scaler(self) -> None:
-        """A GradScaler removes these only after a step that returns, and else multiplies its next scale by this one."""
-        for name in ("found_inf", "grad_scale"):
-            vars(self).pop(name, None)

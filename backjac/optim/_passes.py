@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from backjac._torch.compiler import Eager
-from backjac.engine import Backward, Objective, Observer, Quantity, Request, Results, loss_scale
+from backjac.engine import Backward, Observer, Quantity, Request, Results
 from backjac.optim._ranks import Sums
+from backjac.optim._scaler import only_scale
 
 
 class Passes(Observer):
@@ -80,7 +81,7 @@ class Passes(Observer):
         self._accumulates = backward.accumulate_grad
         request = super().request(backward)
         if request is not None and request.quantities:
-            self.scales.append(_only_scale(request.objective))
+            self.scales.append(only_scale(request.objective))
         if self._terms is not None and self._accumulates:
             for root, grad in zip(backward.roots, backward.grads):
                 value = root.detach() * grad.detach() if isinstance(root, Tensor) else torch.tensor(torch.nan)
@@ -107,11 +108,3 @@ class Passes(Observer):
             if [tensor.shape for tensor in earlier] == [tensor.shape for tensor in tensors]:
                 tensors = [old + new for old, new in zip(earlier, tensors)]
             self.sums[key] = tensors
-
-
-def _only_scale(objective: Objective) -> Tensor | None:
-    """The loss's last factor, unless it has an earlier one that might as well be the scaler's."""
-    roots = [node for node, _ in objective.roots]
-    if len(roots) > 1 or any(loss_scale(node) is not None for node in objective.loss_nodes if node is not roots[0]):
-        return None
-    return loss_scale(roots[0])

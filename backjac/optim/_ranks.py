@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from backjac import _ranks
 from backjac.blocks.algebra import wide_dtype
+from backjac.errors import UnsupportedError
 
 Sums = dict[Tensor | None, list[Tensor]]
 """Measurements that add up over batches and ranks, by parameter. None stands for the loss itself."""
@@ -59,7 +62,44 @@ class Ranks(_ranks.Ranks):
         return mine
 
 
-def is_distributed() -> bool:
+class RankSearch:
+    """Finds the ranks that train a model.
+
+    We may have got the inside of a `DistributedDataParallel`. Unless we find that, the ranks would drift apart in
+    silence. So until the first step, every module that is called is looked at.
+
+    Attributes:
+        ranks: Those found so far, or else this process alone.
+    """
+
+    def __init__(self, model: nn.Module, parameters: Callable[[], Sequence[Tensor]]) -> None:
+        found, this = ranks_among(model.modules(), parameters()), weakref.proxy(self)
+        self.ranks, self._was_distributed = found or Ranks(), _is_distributed()
+        self._unhook: Callable[[], object] | None = None
+
+        def notice(module: nn.Module, _: object) -> None:
+            this.ranks = ranks_among([module], parameters()) or this.ranks
+
+        if self._was_distributed and not found:
+            self._unhook = weakref.finalize(self, register_module_forward_pre_hook(notice).remove)
+
+    def stop(self) -> None:
+        """Look no further. This also happens when the search is deleted."""
+        if self._unhook is not None:
+            self._unhook()
+
+    def settled(self, optimizer: str) -> Ranks:
+        """The ranks for a step of the optimizer of this name."""
+        self.stop()
+        if _is_distributed() and not self._was_distributed:
+            raise UnsupportedError(
+                f"{optimizer} was built before init_process_group, so it cannot tell which ranks share its model. "
+                "Build it afterwards."
+            )
+        return self.ranks
+
+
+def _is_distributed() -> bool:
     """Whether this process is one of several."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 

@@ -1,8 +1,9 @@
-"""Trying steps out, which leaves no trace until one is taken."""
+"""Trying steps out, which leaves no trace until one is taken, and judging them."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -73,3 +74,17 @@ class Trials:
         for parameter, value in zip(self._parameters, values):
             parameter.data.copy_(value)
         torch.clear_autocast_cache()  # or an enclosing autocast block would go on with its copies of the weights
+
+
+def reduction_ratio(actual: float, predicted: float) -> float:
+    """The decrease of the loss over the decrease that its model predicted; ``-inf`` if that has no meaning."""
+    return actual / predicted if math.isfinite(actual) and 0 < predicted < math.inf else -math.inf
+
+
+def adapt_damping(damping: float, ratio: float, factor: float, low: float = 0.0, high: float = math.inf) -> float:
+    """Marquardt's rule: divide by ``factor`` above a reduction ratio of 3/4, multiply by it below 1/4."""
+    if ratio > 0.75:
+        damping /= factor
+    elif ratio < 0.25:
+        damping *= factor
+    return min(max(damping, low), high)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from backjac.engine import Likelihood
-from backjac.optim._base import check_choice, check_count, check_range
 from backjac.optim._bounds import EntryBound
 from backjac.optim._chain import ChainedOptimizer
+from backjac.optim._checks import check_choice, check_count, check_range
 from backjac.optim._diagonal import Diagonal
 
 

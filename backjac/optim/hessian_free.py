@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from backjac.engine import Curvature, without_autocast
 from backjac.linalg import Iterate, Multiply, conjugate_gradients, norm
-from backjac.optim._base import Groups, Skip, adapt_damping, check_choice, check_count, check_range, reduction_ratio
+from backjac.optim._base import Groups, Skip
+from backjac.optim._checks import check_choice, check_count, check_range
 from backjac.optim._diagonal import FreshDiagonal
 from backjac.optim._observing import ObservingOptimizer
 from backjac.optim._tensors import all_finite, flatten, unflatten
-from backjac.optim._trials import Trials
+from backjac.optim._trials import Trials, adapt_damping, reduction_ratio
 from backjac.optim._truncated import Candidate, best_candidate, line_search, truncate
 
 _DAMPING_RANGE = 1e-12, 1e8

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from backjac.engine import Likelihood
-from backjac.optim._base import Groups, Vectors, adapt_damping, check_choice, check_count, check_range, reduction_ratio
+from backjac.optim._base import Groups, Vectors
 from backjac.optim._bounds import LayerBounds
 from backjac.optim._chain import ChainedOptimizer, apply
+from backjac.optim._checks import check_choice, check_count, check_range
 from backjac.optim._closures import Trial
 from backjac.optim._damping import multiples
 from backjac.optim._kronecker import Kronecker
 from backjac.optim._quadratic import backtrack, subspace_step
-from backjac.optim._trials import Trials
+from backjac.optim._trials import Trials, adapt_damping, reduction_ratio
 
 _DAMPING = 1e-2  # what "auto" means where each factor cannot find its own
 

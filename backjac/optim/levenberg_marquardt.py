@@ -15,7 +15,8 @@ from backjac.engine import without_autocast
 from backjac.errors import ModifiedValueError, NondeterminismError, UnsupportedError
 from backjac.linalg import norm
 from backjac.model import Replay
-from backjac.optim._base import SecondOrderOptimizer, check_choice, check_range
+from backjac.optim._base import SecondOrderOptimizer
+from backjac.optim._checks import check_choice, check_range
 from backjac.optim._damped import DampedSystem, ParameterSpace, SampleSpace
 from backjac.optim._marquardt import Outcome, Search, half_square
 from backjac.optim._ranks import Ranks, ranks_among
