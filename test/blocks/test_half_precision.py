@@ -11,7 +11,7 @@ from backjac.blocks.algebra import SymmetricSum
 from backjac.extensions import BatchL2Grad, ClippedGradSum
 from test import reference
 from test.blocks.cases import CASES, SAMPLES, Maker
-from test.blocks.test_reductions import assert_stands_for, expected_reductions, reductions
+from test.blocks.checks import assert_stands_for, expected_reductions, reductions
 
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 

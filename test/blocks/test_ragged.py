@@ -11,7 +11,7 @@ from backjac.blocks.ragged import RaggedBlock
 from backjac.extensions import BatchL2Grad, ClippedGradSum, Variance
 from test import reference
 from test.blocks.cases import assert_close
-from test.blocks.test_reductions import assert_stands_for
+from test.blocks.checks import assert_stands_for
 
 
 def rows_and_owners(make, largest=150):

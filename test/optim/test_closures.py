@@ -9,21 +9,9 @@ from torch import nn
 
 from backjac.errors import NondeterminismError
 from backjac.optim import KFAC, HessianFree
-from test.optim.training import batch, flat, mlp
+from test.optim.training import Centre, batch, flat, mlp
 
 pytestmark = pytest.mark.parametrize("make", [KFAC, HessianFree])
-
-
-class Centre(nn.Module):
-    """Reads a buffer that it replaces."""
-
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(4))
-
-    def forward(self, x):
-        self.mean = (self.mean + x.detach().mean(0)) / 2
-        return x - self.mean
 
 
 class Table(nn.Module):

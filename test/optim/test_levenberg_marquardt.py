@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from backjac.errors import BackjacError, NondeterminismError
 from backjac.optim import LevenbergMarquardt, SkippedStepWarning
-from test.optim.test_closures import Centre
-from test.optim.training import batch, flat, mlp
+from test.optim.training import Centre, batch, flat, mlp
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -15,7 +15,7 @@ from backjac import extend, extract
 from backjac.errors import IndefiniteLossError, NotExtendedError, UnsupportedError
 from backjac.extensions import BatchGrad
 from backjac.optim import KFAC, DiagonalNewton, SkippedStepWarning
-from test.optim.training import batch, flat, mlp, train
+from test.optim.training import assert_identical, batch, both_classes, flat, mlp, run, train
 
 OPTIMIZERS = {
     "kfac": KFAC,
@@ -24,23 +24,6 @@ OPTIMIZERS = {
     "hessian diagonal": partial(DiagonalNewton, lr=0.01, curvature="hessian"),
 }
 every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
-both_classes = pytest.mark.parametrize("make", [KFAC, DiagonalNewton])
-
-
-def run(make, device, steps=6, **options):
-    model = mlp(device)
-    return train(model, make(model), range(steps), **options)
-
-
-def assert_same(left, right):
-    if isinstance(left, dict):
-        assert left.keys() == right.keys()
-        left, right = list(left.values()), [right[key] for key in left]
-    if isinstance(left, list | tuple):
-        for pair in zip(left, right, strict=True):
-            assert_same(*pair)
-    else:
-        assert torch.equal(left, right) if torch.is_tensor(left) else left == right
 
 
 @every_optimizer
@@ -75,7 +58,7 @@ def test_resumes_bit_for_bit(make, dtype, closure, device):
     resumed.load_state_dict(weights)
     second.load_state_dict(state)
     assert torch.equal(train(resumed, second, range(13, 18), closure=closure), expected)
-    assert_same(second.state_dict(), optimizer.state_dict())
+    assert_identical(second.state_dict(), optimizer.state_dict())
 
 
 @both_classes
@@ -172,7 +155,7 @@ def test_a_non_finite_batch_leaves_no_trace(make, value, device):
         optimizer.step()
     assert not optimizer.accepted
     assert torch.equal(flat(model), before)
-    assert_same(optimizer.state_dict()["state"], state["state"])
+    assert_identical(optimizer.state_dict()["state"], state["state"])
     assert torch.equal(train(model, optimizer, range(3, 6)), run(make, device))
 
 

@@ -17,8 +17,7 @@ from torch.distributions import Categorical
 
 from backjac.errors import UnsupportedError
 from backjac.optim import KFAC, DiagonalNewton, HessianFree, SkippedStepWarning
-from test.optim.test_observing import assert_same, both_classes, run
-from test.optim.training import batch, flat, mlp, train
+from test.optim.training import assert_identical, batch, both_classes, flat, mlp, run, train
 from test.test_stored import OPTIMIZERS, step
 
 
@@ -201,7 +200,7 @@ def test_hooks_see_and_change_the_whole_state(device):
     resumed.register_load_state_dict_pre_hook(lambda _, state: state["wrapped"])
     resumed.register_load_state_dict_post_hook(lambda own: seen.append(own.state_dict()))
     resumed.load_state_dict(optimizer.state_dict())
-    assert_same(seen, [expected])
+    assert_identical(seen, [expected])
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -229,10 +228,24 @@ def test_a_distributed_checkpoint_resumes_an_optimizer(name, how, has_stepped, t
         dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
         dcp.load(saved := get_optimizer_state_dict(twin, resumed), checkpoint_id=tmp_path)
         set_optimizer_state_dict(twin, resumed, saved)
-    assert_same(resumed.state_dict(), optimizer.state_dict())
+    assert_identical(resumed.state_dict(), optimizer.state_dict())
     step(optimizer, model, *data)
     step(resumed, twin, *data)
     assert torch.equal(flat(twin), flat(model))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@both_classes
+def test_a_distributed_checkpoint_needs_only_the_packed_entries(make, tmp_path):
+    model, twin = mlp(), mlp()
+    optimizer, resumed = make(model), make(twin)
+    train(model, optimizer, range(3))
+    state = get_optimizer_state_dict(model, optimizer)
+    state["state"] = {name: {"backjac": entry["backjac"]} for name, entry in state["state"].items()}
+    dcp.save(state, checkpoint_id=tmp_path)
+    dcp.load(saved := get_optimizer_state_dict(twin, resumed), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(twin, resumed, saved)
+    assert_identical(resumed.state_dict(), optimizer.state_dict())
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

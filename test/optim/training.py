@@ -1,8 +1,13 @@
-"""Small models and loops for the optimizers that watch the user's backward pass."""
+"""What the tests of the optimizers share: small models, loops and a comparison of states."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from backjac.optim import KFAC, DiagonalNewton
+
+both_classes = pytest.mark.parametrize("make", [KFAC, DiagonalNewton])
 
 
 def mlp(device="cpu", dtype=torch.float64):
@@ -37,3 +42,31 @@ def train(model, optimizer, steps, scale=1.0, closure=False):
             evaluate()
             optimizer.step()
     return flat(model)
+
+
+def run(make, device, steps=6, **options):
+    model = mlp(device)
+    return train(model, make(model), range(steps), **options)
+
+
+def assert_identical(left, right):
+    if isinstance(left, dict):
+        assert left.keys() == right.keys()
+        left, right = list(left.values()), [right[key] for key in left]
+    if isinstance(left, list | tuple):
+        for pair in zip(left, right, strict=True):
+            assert_identical(*pair)
+    else:
+        assert torch.equal(left, right) if torch.is_tensor(left) else left == right
+
+
+class Centre(nn.Module):
+    """Reads a buffer that it replaces."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        self.mean = (self.mean + x.detach().mean(0)) / 2
+        return x - self.mean
