@@ -24,7 +24,7 @@ def spare_buffers(modules: Iterable[nn.Module]) -> Iterator[None]:
         for name, buffer in module._buffers.items()
         if buffer is not None and not nn.parameter.is_lazy(buffer)
     ]
-    with torch.inference_mode(False):
+    with torch.inference_mode(False) if buffers else contextlib.nullcontext():
         copies = {buffer: buffer.clone() for _, _, buffer in buffers}
     try:
         for registry, name, buffer in buffers:

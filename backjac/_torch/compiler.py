@@ -35,9 +35,10 @@ class Eager:
 
     def renew(self) -> None:
         """Take precedence over a stance that was set since."""
-        with _lock, relying_on("the compiler's stance"):
-            if self.close.alive and (frames := _frames()) and not isinstance(frames._stance, _Stance):
-                frames._stance = _Stance(frames._stance)
+        if frames := _frames():
+            with _lock, relying_on("the compiler's stance"):
+                if self.close.alive and not isinstance(frames._stance, _Stance):
+                    frames._stance = _Stance(frames._stance)
 
     def __enter__(self) -> None:
         pass

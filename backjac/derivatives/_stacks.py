@@ -61,6 +61,8 @@ def _order_of(strides: tuple[int, ...]) -> tuple[int, ...]:
 
 def arranged(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """``tensor``, dense in memory with its axes in that order. No copy if it is so already."""
+    if list(order) == sorted(order):
+        return tensor.contiguous()
     permuted = tensor.permute(order)
     to_channels_last = order == (0, *range(2, len(order)), 1) and not permuted.is_contiguous()
     if to_channels_last and tensor.is_contiguous() and tensor.is_cpu and tensor.dtype == torch.float32:

@@ -41,8 +41,9 @@ def promoted(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _times_matrix(mat: Tensor, matrix: Tensor) -> Tensor:
-    rows = mat.reshape(mat.shape[:-1].numel(), mat.shape[-1])
-    return product(*promoted(rows, matrix)).view(*mat.shape[:-1], matrix.shape[1])
+    leading = mat.shape[:-1]
+    rows = mat.reshape(leading.numel(), mat.shape[-1])
+    return product(*promoted(rows, matrix)).view(*leading, matrix.shape[1])
 
 
 def _factor(call: SavedCall, left: bool) -> Tensor:

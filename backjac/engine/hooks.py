@@ -57,8 +57,7 @@ class Recorder:
 
     def install(self, module: nn.Module, name: str, batch_dim: int | None) -> None:
         self.uninstall()
-        kind = type(module).__name__
-        self.label = f"module '{name}' ({kind})" if name else f"the model ({kind})"
+        self.label = _label(module, name)
         self.stated_axis, self.depth, self.quiet = batch_dim, _depth_of(self.label), dict[Hashable, bool]()
         self.belong_to(module, not name)
         self._hook(module)
@@ -261,7 +260,7 @@ def extend(module: Module, debug: bool = False, use_converter: bool = False, *, 
     if not isinstance(batch_dim, int | None):
         raise TypeError(f"batch_dim must be the number of an axis, but got {batch_dim!r}.")
     unextend(module)
-    for name, part in _hookable(module):
+    for part, name in _hookable(module).items():
         if watched := _recorders(part):
             watched[0].install(part, name, batch_dim)
         setattr(part, _ATTRIBUTE, watched[0] if watched else Recorder(part, name, batch_dim))
@@ -300,37 +299,64 @@ def disable() -> contextlib.AbstractContextManager[None]:
 
 def attach(*modules: Any) -> list[Recorder]:
     """Record these modules, or those that these methods are bound to, until each recorder's `remove` is called."""
-    owners = [getattr(module, "__self__", module) for module in modules]
-    parts = {part: name for owner in owners if isinstance(owner, nn.Module) for name, part in _hookable(owner)}
-    recorders = []
-    for part, name in parts.items():
-        recorder = next(iter(_recorders(part)), None) or Recorder(part, name, None)
-        recorder.belong_to(part, recorder.is_root or not name)
-        recorder.watchers += 1
-        recorders.append(recorder)
-    return recorders
+    return [_watch(part, name) for part, name in _hookable(*modules).items()]
+
+
+def _watch(module: nn.Module, name: str) -> Recorder:
+    recorder = next(iter(_recorders(module)), None) or Recorder(module, name, None)
+    recorder.belong_to(module, recorder.is_root or not name)
+    recorder.watchers += 1
+    return recorder
 
 
 @contextlib.contextmanager
-def recording(*modules: Any) -> Iterator[None]:
-    """Forward passes of these modules in the block are recorded, with grad mode on. Other callables are ignored."""
-    recorders = attach(*modules)
+def recording(*modules: Any, has_loss: bool = True) -> Iterator[None]:
+    """Forward passes of these modules in the block are recorded, with grad mode on. Other callables are ignored.
+
+    Unless a model ``has_loss`` inside it, only its own outputs count. Most layers then just leave their name.
+    """
+    handles: list[Recorder | RemovableHandle] = []
+    for part, name in _hookable(*modules).items():
+        if has_loss or not name or isinstance(part, nn.TransformerEncoder) or has_own_rule(part):
+            handles.append(_watch(part, name))
+        elif _ATTRIBUTE not in vars(part):
+            handles.append(part.register_forward_hook(functools.partial(_leave_name, name)))
     try:
         with apart(disabled=False, keeps_outputs=True), torch.enable_grad(), Eager():
             yield
     finally:
-        for recorder in recorders:
-            recorder.remove()
+        for handle in handles:
+            handle.remove()
 
 
-def _hookable(module: nn.Module) -> list[tuple[str, nn.Module]]:
+def _leave_name(name: str, module: nn.Module, args: Any, result: Any) -> None:
+    """The only hook of a layer whose outputs do not count. Messages say where an operation is by that name."""
+    if is_dynamo_compiling() or not (follower := current.stack.follower):
+        return
+    was_watched = follower.pop()
+    for tensor in tensors_in(result):
+        if (node := tensor.grad_fn) is not None:
+            metadata: Any = node.metadata
+            metadata.setdefault(MODULE_LABEL, _label(module, name))
+    if was_watched:
+        follower.push()
+
+
+def _label(module: nn.Module, name: str) -> str:
+    return f"module '{name}' ({type(module).__name__})" if name else f"the model ({type(module).__name__})"
+
+
+def _hookable(*modules: Any) -> dict[nn.Module, str]:
+    """The parts of these modules, or of those that these methods are bound to, with their names."""
+    parts: dict[nn.Module, str] = {}
+    owners = [getattr(module, "__self__", module) for module in modules]
+    for owner in dict.fromkeys([owner for owner in owners if isinstance(owner, nn.Module)]):
+        parts |= {part: name for name, part in owner.named_modules() if not isinstance(part, torch.jit.ScriptModule)}
     # What a parametrization returns is a weight, even when it is read outside the model.
-    lists = (part for part in module.modules() if isinstance(part, ParametrizationList))
-    skipped = {part for parametrizations in lists for part in parametrizations.modules()}
-    parts = module.named_modules()
-    return [
-        (name, part) for name, part in parts if part not in skipped and not isinstance(part, torch.jit.ScriptModule)
-    ]
+    for parametrizations in [part for part in parts if isinstance(part, ParametrizationList)]:
+        for part in parametrizations.modules():
+            parts.pop(part, None)
+    return parts
 
 
 def _require_module(module: Any, function: str) -> None:

@@ -27,39 +27,43 @@ class Entries:
     """
 
     def __init__(self, tensor: Tensor, batched: bool, chosen: Outputs = None) -> None:
-        self._tensor, self._leading, self._chosen = tensor, tensor.shape[:batched], chosen
+        self._tensor, self._leading = tensor, tensor.shape[:batched]
         self._size = tensor.shape[batched:].numel()
-        indices = _indices(chosen, self._size)
-        self._indices = indices.flatten().to(tensor.device)
-        self.shape = tensor.shape[batched:] if chosen is None else indices.shape
+        self.shape, self._indices = tensor.shape[batched:], None
+        if chosen is not None:
+            indices = _indices(chosen, self._size)
+            self.shape, self._indices = indices.shape, indices.flatten().to(tensor.device)
 
     def __len__(self) -> int:
         return self.shape.numel()
 
     def basis(self, columns: slice) -> Tensor:
         """``[V, *tensor.shape]``: the unit vectors of these of the entries, the same for every sample."""
-        indices = self._indices[columns]
-        stack = self._tensor.new_zeros(len(indices), self._leading.numel(), self._size, layout=torch.strided)
-        stack.scatter_(2, indices[:, None, None].expand(-1, stack.shape[1], 1), 1)
-        return stack.view(len(indices), *self._tensor.shape)
+        part = range(len(self))[columns]
+        stack = self._tensor.new_zeros(len(part), self._leading.numel(), self._size, layout=torch.strided)
+        if self._indices is None:
+            stack.diagonal(part.start, 0, 2).fill_(1)
+        else:
+            stack.scatter_(2, self._indices[columns, None, None].expand(-1, stack.shape[1], 1), 1)
+        return stack.view(len(part), *self._tensor.shape)
 
     def pick(self, stack: Tensor) -> Tensor:
         """``[V, *tensor.shape] -> [V, N, K]``, or ``[V, K]``."""
         flat = stack.reshape(len(stack), *self._leading, self._size)
-        return flat if self._chosen is None else flat.index_select(-1, self._indices)
+        return flat if self._indices is None else flat.index_select(-1, self._indices)
 
     def place(self, stack: Tensor) -> Tensor:
         """The transpose of `pick`."""
-        if self._chosen is None:
+        if self._indices is None:
             return stack
         flat = stack.reshape(len(stack), *self._leading, len(self))
         placed = flat.new_zeros(*flat.shape[:-1], self._size).index_add(-1, self._indices, flat)
         return placed.view(len(stack), *self._tensor.shape)
 
 
-def _indices(chosen: Outputs, size: int) -> Tensor:
-    if chosen is None or isinstance(chosen, slice):
-        steps = range(size)[chosen or slice(None)]
+def _indices(chosen: int | slice | Sequence[int] | Tensor, size: int) -> Tensor:
+    if isinstance(chosen, slice):
+        steps = range(size)[chosen]
         return steps.start + steps.step * torch.arange(len(steps), device="cpu")
     indices = torch.as_tensor(chosen, device="cpu")
     is_integer = not (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool)

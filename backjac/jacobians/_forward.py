@@ -111,7 +111,7 @@ class ModelCall:
     def made(self, x: Any) -> Iterator[ModelResult]:
         """Stay in the block while the graph is in use."""
         with self.model.untouched():
-            with torch.inference_mode(False), self.model.recording():
+            with torch.inference_mode(False), self.model.recording(has_loss=False):
                 torch.clear_autocast_cache()  # it may hold casts of the weights that were made without a graph
                 x = map_tensors(Tensor.clone, x)  # the first layer may work in place
                 args, kwargs = map_tensors(_normal, (self.args, self.kwargs))

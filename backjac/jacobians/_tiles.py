@@ -14,7 +14,7 @@ from torch import Tensor
 
 from backjac._memory import working_bytes
 from backjac.blocks import Block
-from backjac.engine import SampleJacobian, Split, tensors_in
+from backjac.engine import SampleJacobian, tensors_in
 from backjac.errors import BatchError, CoupledSamplesError
 from backjac.jacobians._checks import require_batch
 from backjac.jacobians._columns import Entries, Outputs, Sweeps
@@ -34,19 +34,6 @@ class Tile(NamedTuple):
 
     def blocks(self, columns: slice) -> Iterator[tuple[str, Block]]:
         return self.jacobian.blocks([self.chosen.basis(columns)])
-
-    @property
-    def footprint(self) -> int:
-        """About how many bytes the blocks hold for one column of one sample: stacks, and values without factors."""
-        plan, detours = self.jacobian.plan, self.jacobian.plan.detours()
-        stacks = [layout for step in plan.owners for layout in step.layouts]
-        dense = [
-            step.layouts[0]
-            for step in self.jacobian.names
-            if step in detours or any(origin.split > Split.BIAS for origin in plan.origins.get(step, ()))
-        ]
-        sizes = [sum(layout.shape.numel() * layout.dtype.itemsize for layout in each) for each in (stacks, dense)]
-        return max(1, sizes[0] // len(self.output) + sizes[1])
 
 
 class Tiles:

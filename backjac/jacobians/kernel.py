@@ -120,7 +120,7 @@ def _survey(first: Tile, second: Tile) -> tuple[int, int]:
             f"Each sample of x1 has {len(first.chosen)} outputs, but each of x2 has {len(second.chosen)}. "
             "Pad the inputs to one size, or choose as many of both with outputs=."
         )
-    return len(first.chosen), max(first.footprint, second.footprint)
+    return len(first.chosen), max(first.jacobian.footprint, second.jacobian.footprint)
 
 
 def _tile_shape(

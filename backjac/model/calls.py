@@ -88,9 +88,9 @@ class Model:
             block.callback(self._blocks.pop)
             yield
 
-    def recording(self) -> contextlib.AbstractContextManager[None]:
+    def recording(self, has_loss: bool = True) -> contextlib.AbstractContextManager[None]:
         """The engine sees what `__call__` and `loss` do in this block, which has grad mode on."""
-        return recording(self._hooked, self.module, self.lossfunc)
+        return recording(self._hooked, self.module, self.lossfunc, has_loss=has_loss)
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         """``model(x, *args, **kwargs)``. It may change x in place.

@@ -18,7 +18,8 @@ from backjac.engine.graph.structure import Source
 from backjac.engine.samples.block_sweep import BlockSweep
 from backjac.engine.samples.flows import Reading
 from backjac.engine.samples.labelling import Labeller
-from backjac.engine.samples.plan import plan_for
+from backjac.engine.samples.plan import Data, plan_for
+from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.errors import BatchError, SlowPathWarning, UnsupportedError
 
@@ -61,15 +62,17 @@ class SampleJacobian:
                 raise complex_dtype(f"Parameter '{name}'")
         targets = [*parameters.values(), *(tensor for tensor, _ in inputs)]
         self.graph = graph or Graph(as_edges([tensor for tensor, _ in outputs]), targets, stop, plain)
-        if any(root and root.layout.dtype.is_complex for root in self.graph.roots):
+        layouts = self.graph.trace.sizes.layouts
+        if any(layouts[at][output].dtype.is_complex for at, output in filter(None, self.graph.wiring.roots)):
             raise complex_dtype("The model's output")
         self.graph.check_intact()
         positions = dict(zip(parameters, self.graph.wiring.targets))
         self.names_by_position = {position: name for name, position in positions.items() if position is not None}
         self.unused = [name for name, position in positions.items() if position is None]
         with refusing_gradients({name: parameters[name] for name in self.unused if self.graph.wiring.has_custom}):
-            data = data or functools.partial(_from_rows, rows or self.samples)
-            of_batch = data(self.graph) if independent and self.samples > 1 else set()
+            of_batch: Data = set()
+            if independent and self.samples > 1:
+                of_batch = data(self.graph) if data else functools.partial(_from_rows, rows or self.samples, self.graph)
             self.plan = plan_for(self.graph, [o for _, o in outputs], [o for _, o in inputs], of_batch, independent)
 
     @functools.cached_property
@@ -82,6 +85,16 @@ class SampleJacobian:
         """A good number of columns for one sweep."""
         return columns_per_chunk(self.graph)
 
+    @functools.cached_property
+    def footprint(self) -> int:
+        """About how many bytes the blocks hold for one column of one sample: stacks, and values without factors."""
+        routing, layouts = self.plan.routing, self.graph.trace.sizes.layouts
+        stacks = [layout for position in routing.owners for layout in layouts[position]]
+        generic = {at for at, origins in routing.origins.items() if max(origins)[0] > Split.BIAS} | {*routing.detours}
+        dense = [layouts[position][0] for position in self.names_by_position.keys() & generic]
+        sizes = [sum([layout.shape.numel() * layout.dtype.itemsize for layout in each]) for each in (stacks, dense)]
+        return max(1, sizes[0] // self.samples + sizes[1])
+
     def blocks(self, stacks: Sequence[Tensor | None]) -> Iterator[tuple[str, Block]]:
         """Each parameter's block of J_nᵀ u, for a stack ``[V, *output.shape]`` (or None, for zeros) per output.
 
@@ -93,7 +106,7 @@ class SampleJacobian:
             if isinstance(block, Block):
                 del missing[self.names_by_position[position]]
                 yield self.names_by_position[position], block
-        columns = next(len(stack) for stack in stacks if stack is not None)
+        columns = next(stack.shape[0] for stack in stacks if stack is not None)
         for name, parameter in missing.items():
             yield name, ZeroBlock(columns, self.samples, parameter)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from torch import Tensor
@@ -23,6 +23,9 @@ from backjac.engine.samples.program import Program, Routing
 from backjac.engine.samples.routes import Route, Split, is_weight, measure, route_by_rule, shared_split
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError
+
+#: Steps by position. A function for them is called only if more than parameters and their views is shared.
+Data = Set[int] | Callable[[], Set[int]]
 
 
 class Origin(NamedTuple):
@@ -40,7 +43,7 @@ def plan_for(
     graph: Graph,
     roots: Sequence[SampleIndex],
     inputs: Sequence[SampleIndex | None],
-    data: Set[int],
+    data: Data,
     independent: bool,
 ) -> Plan:
     """The plan by rules or, where that finds the samples coupled, one by measuring, whose verdict stands."""
@@ -76,7 +79,7 @@ class Plan:
         graph: Graph,
         roots: Sequence[SampleIndex],
         inputs: Sequence[SampleIndex | None] = (),
-        data: Set[int] = frozenset(),
+        data: Data = frozenset(),
         independent: bool = True,
         probe_shared: bool = False,
         guess: bool = True,
@@ -90,6 +93,8 @@ class Plan:
         if given and self.routing.is_static:
             compiled[key] = self.routing
         self.operations = Operations(graph.trace, samples=self.routing.batch_first)
+        if callable(data):
+            data = data() if self.routing.detours else set()
         if independent and self.samples > 1 and (shared := data & self.routing.origins.keys()):
             raise _coupled(*(Step(graph.trace, by) for _, by in self.routing.origins[min(shared)]))
 
