@@ -25,7 +25,16 @@ from backjac._torch.graph import (
 from backjac._torch.kernels import flat_copy
 from backjac._torch.passes import in_backward, read_call
 from backjac._torch.saved_tensors import can_save, has_saved_tensor_hooks, saved, saves_tensors, stored_tensors
-from backjac._torch.tensors import base_of, grad_fn_of, has_storage, is_alias, is_batched, stored_values, version
+from backjac._torch.tensors import (
+    base_of,
+    grad_fn_of,
+    has_storage,
+    is_alias,
+    is_batched,
+    stored_values,
+    unwrapped,
+    version,
+)
 
 __all__ = [
     "AccumulateGrad",
@@ -62,6 +71,7 @@ __all__ = [
     "saves_tensors",
     "stored_tensors",
     "stored_values",
+    "unwrapped",
     "version",
 ]
 

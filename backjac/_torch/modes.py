@@ -43,6 +43,11 @@ class FunctionMode(TorchFunctionMode):
                 _push(mode)
 
 
+def is_any_active() -> bool:
+    """Whether a function mode is on in this thread, such as that of ``with torch.device(...)``."""
+    return bool(_count())
+
+
 def in_custom_forward() -> bool:
     """Whether the ``forward`` of an `autograd.Function` is running, whose results will be in the graph after all."""
     return not _is_forward_mode_enabled()

@@ -18,6 +18,16 @@ is_batched: Callable[[Tensor], bool] = private("torch._C._functorch.is_legacy_ba
 #: False for a tensor that only wraps another, as under `torch.vmap`.
 has_storage: Callable[[Tensor], bool] = private("torch._C._has_storage")
 
+_is_mapped = private("torch._C._functorch.is_batchedtensor")
+_unwrapped = private("torch._C._functorch.get_unwrapped")
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor with all its rows, of which `torch.vmap` shows one. That is the one which ATen's operators get."""
+    while _is_mapped(tensor):
+        tensor = _unwrapped(tensor)
+    return tensor
+
 
 def grad_fn_of(tensor: Tensor) -> Any:
     """Autograd raises when asked for the node of some views whose base has changed. They can join no graph any more."""

@@ -16,6 +16,7 @@ from backjac.engine.backward.quantity import Quantity, Results, pure
 from backjac.engine.backward.readings import class_axes, divisors, loss_scale, rounding_inside, shares_of_means
 from backjac.engine.backward.run import Request, compute, without_autocast
 from backjac.engine.backward.seeds import ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
+from backjac.engine.calls import following_losses
 from backjac.engine.explanation import Explanation, nodes_by_layer, tabulate
 from backjac.engine.following import applied_by_rows
 from backjac.engine.graph.linearization import Linearization, as_edges, columns_per_chunk, require_differentiable
@@ -75,6 +76,7 @@ __all__ = [
     "disable",
     "divisors",
     "extend",
+    "following_losses",
     "forward_pass",
     "holds_samples",
     "in_backward_order",

@@ -8,7 +8,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backjac import _torch
+from backjac._torch import modes
 from backjac._trees import instances_in, tensors_in
 from backjac.engine.following import Follower
 from backjac.engine.marks import Argument, Call, packed_rows, state
 from backjac.engine.record import Record, returned_label
 from backjac.engine.samples.flows import Source
-from backjac.engine.samples.labels import Label
+from backjac.engine.samples.labels import Label, Mixing
 
 
 class Running(NamedTuple):
@@ -53,11 +54,32 @@ class Stack:
     Attributes:
         running: The outermost first.
         quiet_depth: How deep in its model the running quiet module lies. The hooks of deeper ones do nothing.
+        follows_losses: How many blocks of `following_losses` are open.
+        of_the_loss: There, the follower of the last outermost call, which is still on.
     """
 
     running: list[Running] = field(default_factory=list)
     follower: Follower | None = None
     quiet_depth: float = math.inf
+    follows_losses: int = 0
+    of_the_loss: Follower | None = None
+
+    def follow_the_loss(self, follower: Follower, call: Call, result: Any) -> None:
+        """Once an outermost call has returned."""
+        if modes.is_any_active():  # it would be left after ours, and take ours off in its place
+            return
+        tensors, rows = tensors_in(result), call.arguments[0].source.first_rows
+        call.results = [Source(torch.Size() if x.is_nested else x.shape, rows, is_first=False) for x in tensors]
+        follower.record.go_on_from(zip(tensors, call.results))
+        follower.push()
+        self.of_the_loss = follower
+
+    def end_the_loss(self, arguments: Any = ()) -> None:
+        """``arguments`` are those of the next call. A backbone's batch statistics are not forgotten on the way."""
+        if follower := self.of_the_loss:
+            follower.remove()
+            follower.record.hand_over(tensors_in(arguments), _has_batch_statistics)
+            self.of_the_loss = None
 
     def forget_interrupted(self) -> None:
         """No hook runs after a KeyboardInterrupt, so a call is running only if its frame is still on the stack."""
@@ -93,11 +115,29 @@ def apart(disabled: bool, keeps_outputs: bool = False) -> Iterator[None]:
         current.stack, state.disabled, state.keeps_outputs = previous
 
 
+@contextlib.contextmanager
+def following_losses() -> Iterator[None]:
+    """In the block, the batch is also followed from a model's outputs into the loss, and through ``no_grad``."""
+    stack = current.stack
+    stack.follows_losses += 1
+    try:
+        yield
+    finally:
+        stack.follows_losses -= 1
+        stack.end_the_loss()
+
+
+def _has_batch_statistics(label: Label) -> bool:
+    return label.mixer is not None and label.mixer.mixing is Mixing.OF_STATISTICS
+
+
 def follow(call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any], where: str) -> Follower:
     """The follower of an outermost call, which also learns its arguments."""
     given = [*args, *_in_signature_order(module, kwargs)]
     tensors = _with_rows(given) or _with_rows([vars(each) for each in given if _is_plain_object(each)])
     tensors = [x for x in tensors if not isinstance(x, nn.Parameter)] or tensors[:1]
+    arrays = [] if tensors else _with_rows(list(_arrays_in(given)))
+    tensors = tensors or arrays
     call.thread, call.continues = threading.get_ident(), any(x.grad_fn is not None for x in tensors)
     # What was computed from parameters may be shared by the samples. If it is not, it has its label already.
     tensors = [x for x in tensors if x.grad_fn is None or x is tensors[0]]
@@ -109,7 +149,9 @@ def follow(call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any], whe
     first_rows = next((known[x].samples if x in known else len(x) for x in tensors), 0)
     sources = [Source(x.shape, first_rows, items.get(x), known.get(x), x is tensors[0]) for x in tensors]
     call.arguments = [Argument(source, weakref.ref(x), _piece_of(x)) for source, x in zip(sources, tensors)]
-    return Follower(Record(zip(tensors, sources), where))
+    record = Record(zip(tensors, sources), where)
+    record.arrays = list(zip(arrays, sources))
+    return Follower(record)
 
 
 def is_fused(module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -125,6 +167,18 @@ def is_fused(module: nn.Module, args: Any, kwargs: Any) -> bool:
 
 def _with_rows(tree: Any) -> list[Tensor]:
     return [x for x in dict.fromkeys(tensors_in(tree)) if x.dim() and not x.is_nested]
+
+
+def _arrays_in(arguments: Iterable[Any]) -> Iterator[Tensor]:
+    """The NumPy arrays and the lists of numbers, bare or in a dictionary."""
+    for argument in arguments:
+        if isinstance(argument, dict):
+            yield from _arrays_in(argument.values())
+        elif isinstance(argument, list) or hasattr(argument, "__array_interface__"):
+            if isinstance(argument, list):  # PyTorch warns of a list of arrays
+                argument = [row.tolist() if hasattr(row, "tolist") else row for row in argument]
+            with contextlib.suppress(TypeError, ValueError):  # ragged, or no numbers
+                yield torch.tensor(argument, dtype=torch.float64, device="cpu")
 
 
 def _in_signature_order(module: nn.Module, kwargs: dict[str, Any]) -> list[Any]:

@@ -105,7 +105,8 @@ class Recorder:
         stack.forget_interrupted()
         if stack.running:
             self._enter(stack, module, args, kwargs, sys._getframe(1))
-        elif is_recording() and (state.keeps_outputs or not _torch.in_backward()):  # an operator's backward runs it
+        # Within a backward pass, a checkpoint repeats an earlier call. But an operator's backward makes a new one.
+        elif is_recording(stack.follows_losses > 0) and (state.keeps_outputs or not _torch.in_backward()):
             self._enter_outermost(stack, module, args, kwargs, sys._getframe(1))
 
     def after(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
@@ -119,8 +120,10 @@ class Recorder:
             follower.record.keep_rows(args[0] if args else kwargs["src"], result)
         if not stack.running:
             stack.forget_interrupted()
-            follower.record.finish(result)
+            running.call.escapes = follower.record.finish(result)
             self._record(running.call, module, args, kwargs, result)
+            if stack.follows_losses and running.call.arguments and not runtime.is_loss_module(module):
+                stack.follow_the_loss(follower, running.call, result)
             return
         follower.pop()
         if runtime.is_loss_module(module) or not self._mark_inner(running.call.parent, result):
@@ -156,6 +159,7 @@ class Recorder:
         return recorded
 
     def _enter_outermost(self, stack: Stack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
+        stack.end_the_loss((args, kwargs))
         call = Call(self._reference(module), None, self.stated_axis)
         call.is_split = runtime.is_data_parallel(module)
         runtime.run_hook_last(module, self.handles[1])

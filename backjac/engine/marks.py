@@ -21,7 +21,7 @@ from backjac import _torch
 from backjac._torch import Edge, Node, runtime
 from backjac._trees import Template, broadcast_parts, instances_in, template_of, tensors_in
 from backjac.engine import ops
-from backjac.engine.samples.flows import Source
+from backjac.engine.samples.flows import Escape, Source
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.losses import LossHessian
 
@@ -65,6 +65,8 @@ class Call:
         returns_loss: It returned a scalar, with or without outputs.
         is_split: Whether `nn.DataParallel` has split its batch.
         arguments: Those that may hold the batch. Only for an outermost call.
+        results: One for each tensor that it returned, if the loss was followed from there.
+        escapes: What it has read into Python, and may have computed with.
         continues: Whether one of its arguments was computed in the graph.
         returned: None unless the call is outermost, and its outputs are wanted, or small and recent.
     """
@@ -72,6 +74,8 @@ class Call:
     is_loss = wraps_model = returns_loss = is_split = continues = False
     thread = 0
     arguments: Sequence[Argument] = ()
+    results: Sequence[Source] = ()
+    escapes: Sequence[Escape] = ()
     returned: Returned | None = None
 
     def __init__(self, module: Callable[[], nn.Module | None], parent: Call | None, batch_dim: int | None) -> None:
@@ -160,8 +164,8 @@ def keep_outputs_for(user: Any) -> None:
     _keepers[id(user)] = user
 
 
-def is_recording() -> bool:
-    return torch.is_grad_enabled() and not state.disabled and not runtime.is_transformed()
+def is_recording(also_without_grad: bool = False) -> bool:
+    return (also_without_grad or torch.is_grad_enabled()) and not state.disabled and not runtime.is_transformed()
 
 
 def per_sample(tensor: Tensor, ids: Tensor | Sequence[int] | None = None) -> Tensor:

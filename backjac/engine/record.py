@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,16 @@ from backjac import _torch
 from backjac._torch import Edge, Node, modes
 from backjac._trees import tensors_in
 from backjac.engine import ops
-from backjac.engine.samples.flows import ENTERED_KINDS, ENTRIES, DataStep, Flow, Operand, Source, layout_of_tensor
+from backjac.engine.samples.flows import (
+    ENTERED_KINDS,
+    ENTRIES,
+    DataStep,
+    Escape,
+    Flow,
+    Operand,
+    Source,
+    layout_of_tensor,
+)
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.labels import Label
 from backjac.errors import ModifiedValueError, UnsupportedError
@@ -31,6 +41,7 @@ class Record:
     Attributes:
         flows: By `id`, each tensor that is data, or was when it was last looked at, with the `count` of that time.
         detached: By `id`, each tensor that was detached, and the one whose memory it shares.
+        arrays: The arguments that are no tensors, as tensors. See `recognise`.
         where: The module that is running, for messages.
         count: Grows with each tensor that is noted.
     """
@@ -40,6 +51,9 @@ class Record:
         self.detached: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = {}
         self.where, self.count, self._start = where, 0, modes.next_creation_order()
         self._given: dict[Edge, Flow] = {}  # the data that were in the graph from the start
+        self._later: dict[int, Edge] = {}  # see `note_like`
+        self._escapes: list[tuple[Escape, int]] = []  # each with the `creation_order` of the next node
+        self.arrays: Sequence[tuple[Tensor, Source]] = ()
         for tensor, source in arguments:
             self.note(tensor, Flow(source))
             self.flow_of(tensor)
@@ -47,11 +61,34 @@ class Record:
     def note(self, tensor: Tensor, flow: Flow | None) -> None:
         """Without a flow it is no data, but calls that take it are looked at."""
         self.flows[id(tensor)] = weakref.ref(tensor), flow, self.count
+        self._later.pop(id(tensor), None)
         self.count += flow is not None
+
+    def note_like(self, tensor: Tensor, activation: Tensor) -> None:
+        """``tensor`` has the label of ``activation``. Copying its graph is put off, since most are never used."""
+        self.note(tensor, None)
+        self._later[id(tensor)] = _torch.edge_of(activation)
+        self.count += 1
+
+    def note_escape(self, flow: Flow) -> None:
+        """Its values go to Python or NumPy, where they cannot be followed."""
+        self._escapes.append((Escape(flow, self.where), modes.next_creation_order()))
+        self.count += 1
+
+    def recognise(self, tensors: Iterable[Tensor]) -> None:
+        """A tensor with the values of one of the `arrays` is that argument, however the model has converted it."""
+        for tensor, (array, source) in itertools.product(tensors, self.arrays):
+            is_new = not (tensor.requires_grad or tensor.is_meta or tensor.is_nested or self.noted(tensor))
+            if is_new and tensor.shape == array.shape and torch.equal(tensor.to_dense(), array.to(tensor)):
+                self.note(tensor, Flow(source))
 
     def noted(self, tensor: Tensor) -> Flow | None:
         reference, flow, _ = self.flows.get(id(tensor), (None, None, 0))
-        return flow if reference and reference() is tensor else None
+        if not reference or reference() is not tensor:
+            return None
+        if flow is None and id(tensor) in self._later:
+            self.note(tensor, flow := self.copy_of(self._later[id(tensor)]))
+        return flow
 
     def base_of(self, tensor: Tensor) -> Tensor | None:
         """The tensor that this one is a view of, or was detached from."""
@@ -89,15 +126,27 @@ class Record:
             self.note(result, Flow(DataStep("the layer", ops.ByRows, None, layouts, operands, self.where)))
             self.flow_of(result)
 
-    def finish(self, result: Any) -> None:
-        """With what the call has returned."""
+    def finish(self, result: Any) -> list[Escape]:
+        """With what the call has returned. Gives the escapes after which it went on to compute in the graph."""
         tensors = tensors_in(result)
-        flows = [self.flow_of(tensor) for tensor in tensors]
-        if not any(tensor.requires_grad for tensor in tensors):
-            labeller = Labeller()
-            for tensor, flow in zip(tensors, flows):
-                if flow and (label := labeller.of_flow(flow)) and (label.owners or label.mixer):
-                    _returned[_identity(tensor)] = label
+        for tensor in tensors:
+            if tensor.requires_grad:
+                self.flow_of(tensor)
+        if torch.is_grad_enabled() and not any(tensor.requires_grad for tensor in tensors):
+            self.hand_over(tensors, lambda label: bool(label.owners or label.mixer))
+        return [escape for escape, order in self._escapes if order < modes.next_creation_order()]
+
+    def hand_over(self, tensors: Iterable[Tensor], matters: Callable[[Label], bool]) -> None:
+        """Keep the labels of these tensors for a later call that takes them. See `returned_label`."""
+        labeller = Labeller()
+        for tensor in tensors:
+            if (flow := self.flow_of(tensor)) and (label := labeller.of_flow(flow)) and matters(label):
+                _returned[_identity(tensor)] = label
+
+    def go_on_from(self, outputs: Iterable[tuple[Tensor, Source]]) -> None:
+        """What follows is the loss. The call's outputs stand for the graph below them, which is then not copied."""
+        self.where, self._start = "the loss", modes.next_creation_order()
+        self._given |= {_torch.edge_of(x): Flow(source) for x, source in outputs if x.grad_fn is not None}
 
     def copy_of(self, edge: Edge) -> Flow | None:
         """The graph under a tensor that leaves it, as far as this call has made it. Its nodes may soon be freed."""
@@ -134,7 +183,7 @@ class Record:
         if issubclass(op, ops.Indexed):
             indices = _indices_of(node)
             op, arguments = op if indices else ops.Op, arguments | indices
-        view, entries = modes.CallView(arguments, layouts), node.metadata.get(ENTRIES, {})
+        view, entries = modes.CallView(arguments, layouts), dict(node.metadata.get(ENTRIES, {}))
         step = DataStep(_torch.kind_of(node), op, view, layouts, inputs, self.where, entries=entries, is_detached=True)
         return step if step.flows() else None
 
@@ -172,6 +221,10 @@ def _identity(tensor: Tensor) -> Any:
 def is_parameter(tensor: Tensor) -> bool:
     """Or a view of one."""
     return isinstance(tensor, nn.Parameter) or isinstance(_torch.base_of(tensor), nn.Parameter)
+
+
+def is_activation(tensor: Tensor) -> bool:
+    return is_in_graph(tensor) and not is_parameter(tensor)
 
 
 def is_in_graph(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -20,6 +21,7 @@ from backjac.engine import (
     Request,
     Results,
     compute,
+    following_losses,
     forward_pass,
     holds_samples,
     in_backward_order,
@@ -114,12 +116,15 @@ class Extraction(Listener):
         self._options, self._thread = options, threading.get_ident()
         self._token = object()  # stands for the block in its results, which outlive it
         self._retained: _Retained | None = None
-        self._eager = Eager()
+        self._blocks = contextlib.ExitStack()
+        self._blocks.enter_context(Eager())
+        if any(isinstance(extension, ClippedGradSum) for extension in options.extensions):
+            self._blocks.enter_context(following_losses())
         self.listen()
 
     def close(self) -> None:
         super().close()
-        self._eager.close()
+        self._blocks.close()
 
     def request(self, backward: Backward) -> Request | None:
         # A pass belongs to the innermost block of its own thread or else, to that of the thread of the forward pass.

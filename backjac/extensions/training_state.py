@@ -2,7 +2,7 @@
 
 A batch is the samples whose gradients are in ``.grad``, all taken at the same parameters. Fused optimizers,
 ``unscale_`` and changes through ``.data`` leave no trace in a tensor's version, so a few values are compared too,
-and under ``accumulate=True`` every tensor's norm.
+and the norms of the parameters. Under ``accumulate=True``, so are those of ``.grad``.
 """
 
 from __future__ import annotations
@@ -43,14 +43,14 @@ class TrainingState:
 
     Args:
         parameters: Those of the pass, and of the batch that it continues.
-        is_thorough: Whether to read all their values, for their norms.
+        is_thorough: Whether to read all of ``.grad``, for its norms.
 
     Attributes:
         norms: ‖p.grad‖ after the pass, for each parameter that had one, if `note_grads` was asked for them.
     """
 
     def __init__(self, parameters: Tensors, is_thorough: bool) -> None:
-        self._is_thorough, self._parameters = is_thorough, _Imprint(parameters, is_thorough)
+        self._is_thorough, self._parameters = is_thorough, _Imprint(parameters, with_norms=True)
         self.norms: dict[int, Tensor] | None = None
 
     def note_grads(self, parameters: Tensors, with_norms: bool) -> None:

@@ -48,6 +48,7 @@ SUMS = {
     "selected": lambda z, y: z[y > 0].flip(0).logsumexp(1).sum(),
     "largest class": lambda z, y: z.amax(1).sum(),
     "halved terms": lambda z, y: (z.square() / 2).sum(),
+    "shares of the classes": lambda z, y: (z.square() * z.new_tensor([[0.1, 0.2, 0.3, 0.4]])).sum(),
     "a tenth": lambda z, y: 0.1 * tokens(z, y).sum(),
     "a third of one term": lambda z, y: tokens(z, y).sum() + (1 / 3) * z.square().sum() + 0.1 * z.abs().sum(),
     "smoothed labels": lambda z, y: F.cross_entropy(z, y, reduction="sum", label_smoothing=0.4),
@@ -95,7 +96,7 @@ COUPLED = {
     "root": (lambda z, y: z.square().sum().sqrt(), "couples"),
     "norm": (lambda z, y: z.norm(), "couples"),
     "neighbours": (lambda z, y: F.mse_loss(z, z.roll(1, 0), reduction="sum"), "couples"),
-    "hardest examples": (lambda z, y: tokens(z, y).topk(3).values.sum(), "couples"),
+    "hardest examples": (lambda z, y: tokens(z, y).topk(3).values.sum(), "through Topk"),
     "worst example": (lambda z, y: tokens(z, y).max(), "couples"),
 }
 
@@ -254,12 +255,26 @@ def in_another_memory_format(m, x):
     return m.a(h)
 
 
+def an_expert_chooses_its_rows(m, x):
+    h = m.a(x)
+    gates, rows = h.T.topk(3)
+    return h.index_add(0, rows[0], gates[0, :, None] * m.b(h[rows[0]]))
+
+
 CHOICES = {
     "above the mean": lambda m, x: (h := m.a(x)) * (h > h.mean(0)),
     "hard examples": lambda m, x: (losses := m.a(x).square().sum(1))[losses > losses.mean()].sum(),
     "farthest rows": lambda m, x: m.a(x[torch.cdist(x, x).argmax(1)]),
     "earlier view": through_an_earlier_view,
     "another memory format": in_another_memory_format,
+    "largest of each column": lambda m, x: (h := m.a(x)) * torch.zeros_like(h).scatter(0, h.topk(3, 0).indices, 1.0),
+    "largest inputs": lambda m, x: m.a(x[x.norm(dim=1).topk(3).indices]).sum(),
+    "experts that choose": an_expert_chooses_its_rows,
+    "ranks": lambda m, x: (h := m.a(x)) * h.sort(0).indices,
+    "not the largest": lambda m, x: (h := m.a(x)) * (h != h.amax(0)),
+    "rounded statistic": lambda m, x: (h := m.a(x)) * h.amax(0).long(),
+    "write past the graph": lambda m, x: (h := m.a(x), h.data.addcmul_(h.mean(0), h.mean(0)))[0],
+    "batch norm of other rows": lambda m, x: m.a(x + F.batch_norm(x.repeat(2, 1), None, None, training=True)[: len(x)]),
 }
 
 
@@ -294,3 +309,116 @@ def test_modules_that_are_switched_on_later(device):
     model[2].function = lambda h: h - h.detach().mean(0)
     with pytest.raises(CoupledSamplesError, match="depend on each other"):
         clipped_sum(model, lambda m, x: m(x).sin().sum(), x)
+
+
+# ---- where the labels do not reach ----
+
+ESCAPES = {
+    "number from the input": lambda m, x: m.a(x / x.std().item()),
+    "number from an activation": lambda m, x: m.b((h := m.a(x)) / float(h.detach().abs().max())),
+    "numpy": lambda m, x: m.a(x - torch.from_numpy(x.cpu().numpy().mean(0)).to(x)),
+    "list": lambda m, x: m.a(x - x.new_tensor(x.mean(0).tolist())),
+}
+
+
+@pytest.mark.parametrize("name", ESCAPES)
+def test_a_statistic_that_goes_through_python(name, device):
+    model = backjac.extend(net(device, ESCAPES[name]))
+    for _ in range(2):
+        assert_refused(model, model(randn(device, 8, S)).sum(), CoupledSamplesError, "Python", ClippedGradSum(BOUND))
+
+
+HARMLESS = {
+    "logged at the end": lambda m, x: (out := m.a(x), out.mean().item())[0],
+    "a number for each row": lambda m, x: m.a(torch.stack([row / row.norm().item() for row in x])),
+    "a check": lambda m, x: m.a(x) if x.isfinite().all() else None,
+    "a size": lambda m, x: m.a(x)[:, : int((x > -100).sum(1).max())],
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_numbers_that_join_no_samples(name, device):
+    assert_clipped_one_by_one(net(device, HARMLESS[name]), lambda m, x: m(x).sin().sum(), randn(device, 8, S))
+
+
+def test_rows_that_go_through_numpy_after_a_statement(device):
+    model, x = net(device, lambda m, x: m.a(torch.from_numpy(x.cpu().numpy() ** 2).to(x))), randn(device, 8, S)
+    rows = torch.cat([each.flatten(1) for each in one_by_one(model, lambda m, x: m(x).sum(), [x]).values()], 1)
+    found = clipped_sum(backjac.extend(model, batch_dim=0), lambda m, x: m(x).sum(), x)
+    torch.testing.assert_close(found, (BOUND / rows.norm(dim=1)).clamp(max=1) @ rows)
+
+
+def test_batch_norm_on_an_argument_with_other_rows(device):
+    forward = lambda m, x, boxes: m.a(x + m.norm(boxes).view(len(x), 2, S).sum(1))  # noqa: E731
+    model = backjac.extend(net(device, forward, frozen=["norm"], norm=nn.BatchNorm1d(S)))
+    loss = model(randn(device, 3, S), randn(device, 6, S)).sum()
+    assert_refused(model, loss, CoupledSamplesError, "BatchNorm", ClippedGradSum(BOUND))
+
+
+# ---- a loss that is computed inside the block is followed too ----
+
+STATISTICS = {
+    "above the mean": lambda z, x: (losses := z.square().sum(1))[losses > losses.mean()].sum(),
+    "centred": lambda z, x: (z - z.mean(0).detach()).square().sum(),
+    "softmax weights": lambda z, x: ((losses := z.square().sum(1)) * losses.detach().softmax(0)).sum(),
+    "hardest by index": lambda z, x: (losses := z.square().sum(1))[losses.topk(3).indices].sum(),
+    "centred targets": lambda z, x: (z - (x - x.mean(0))).square().sum(),
+    "share of the mask": lambda z, x: (z.square() * ((x > 0) / (x > 0).sum())).sum(),
+}
+
+
+@pytest.mark.parametrize("name", STATISTICS)
+def test_a_statistic_of_the_batch_in_the_loss(name, device):
+    model = backjac.extend(net(device, lambda m, x: m.a(x)))
+    with pytest.raises(CoupledSamplesError, match="in the loss"):
+        clipped_sum(model, lambda m, x: STATISTICS[name](m(x), x), randn(device, 8, S))
+    assert not torch.overrides.has_torch_function([torch.ones(1)])
+
+
+OWN = {
+    "reconstruction": lambda m, x: F.mse_loss(m(x), x, reduction="sum"),
+    "focal weights": lambda m, x: ((losses := m(x).square().sum(1)) * losses.detach().sigmoid()).sum(),
+    "confident guesses": lambda m, x: (tokens(z := m(x), z.max(1).indices) * (z.softmax(1).amax(1) > 0.3)).sum(),
+    "logged": lambda m, x: (loss := m(x).square().sum(), loss.item(), loss.detach() / len(x))[0] + 0,
+    "a detached second view": lambda m, x: (m(x) * m(x.flip(1)).detach()).sum(),
+    "masked": lambda m, x: (z := m(x))[x > 0].square().sum() + z.sum(),
+}
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_a_loss_that_detaches_or_reads_only_each_samples_own(name, device):
+    assert_clipped_one_by_one(net(device, lambda m, x: m.a(x)), OWN[name], randn(device, S, S))
+
+
+def test_a_backbone_with_batch_statistics_under_no_grad(device):
+    model = backjac.extend(nn.ModuleList([nn.BatchNorm1d(S), nn.Linear(S, S)]).to(device, torch.float64))
+    model[0].requires_grad_(False)
+
+    def loss(m, x):
+        with torch.no_grad():
+            features = m[0](x)
+        return m[1](features.tanh()).sin().sum()
+
+    with pytest.raises(CoupledSamplesError, match="BatchNorm"):
+        clipped_sum(model, loss, randn(device, 8, S))
+    assert_clipped_one_by_one(model.eval(), loss, randn(device, 8, S))
+
+
+def test_the_users_own_modes_are_left_as_they_were(device):
+    model, x, _ = mlp(device)
+    with backjac.extract(ClippedGradSum(BOUND)):
+        with torch.device(device):
+            inside = model(x)
+        outside = model(x)
+        with torch.device("meta"):
+            assert torch.ones(1).is_meta
+        assert not torch.ones(1).is_meta
+        (inside + outside).sum().backward()
+    assert not torch.overrides.has_torch_function([x])
+
+
+@pytest.mark.parametrize("shares", [lambda w: w / w.sum(), lambda w: w.softmax(0)])
+def test_weights_that_add_up_to_one_over_the_batch(shares, device):
+    model, x, y = mlp(device)
+    loss = (tokens(model(x), y) * shares(1.0 + y.double())).sum()
+    assert_refused(model, loss, CoupledSamplesError, "add up to one", ClippedGradSum(BOUND))

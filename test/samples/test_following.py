@@ -515,3 +515,34 @@ def test_a_detached_lookup_under_selective_checkpointing_still_trains(device):
     model, x = net(device, forward), randn(device, S, S)
     expected = torch.autograd.grad(model(x).sum(), model.a.weight)
     torch.testing.assert_close(torch.autograd.grad(backjac.extend(model)(x).sum(), model.a.weight), expected)
+
+
+# ---- other ways into the graph ----
+
+WAYS = {
+    "nearest code": lambda m, x: m.b(m.codes(torch.cdist(m.a(x), m.codes.weight).min(1).indices)),
+    "mapped layer": lambda m, x: m.b(torch.vmap(m.a)(x)),
+    "mapped function": lambda m, x: m.a(torch.vmap(lambda row: row / row.detach().norm())(x)),
+}
+
+
+@pytest.mark.parametrize("name", WAYS)
+def test_rows_that_are_mapped_or_looked_up(name, device):
+    assert_as_one_by_one(net(device, WAYS[name], codes=nn.Embedding(S, S)), randn(device, S, S))
+
+
+ARRAYS = {
+    "as_tensor": (torch.Tensor.numpy, torch.as_tensor),
+    "from_numpy": (torch.Tensor.numpy, torch.from_numpy),
+    "constructor": (torch.Tensor.numpy, torch.FloatTensor),
+    "nested lists": (torch.Tensor.tolist, torch.tensor),
+    "list of arrays": (lambda x: list(x.numpy()), lambda rows: torch.tensor([row.tolist() for row in rows])),
+    "dictionary": (lambda x: {"x": x.numpy(), "name": ["a"]}, lambda batch: torch.as_tensor(batch["x"])),
+}
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_a_model_that_takes_no_tensor(name, device):
+    to_python, to_tensor = ARRAYS[name]
+    model = net(device, lambda m, x: m.a(to_tensor(x).to(m.a.weight).transpose(0, 1)))
+    assert_as_one_by_one(model, randn(device, S, S, S), loss=lambda m, x: squares(m, to_python(x.cpu())))

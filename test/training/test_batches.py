@@ -291,6 +291,17 @@ def test_parts_with_passes_of_their_own_keep_their_results_until_a_step(device):
     assert not vars(model.a.weight)
 
 
+@pytest.mark.parametrize("step", ["fused", "through data"])
+def test_a_step_of_an_inner_layer_removes_the_results_of_other_extensions(step, device):
+    model, x, _ = mlp(device, nn.Linear(6, 6))
+    with backjac.extract(ext.ClippedGradSum(1.0)):
+        model(x).square().sum().backward()
+    STEPS[step](model[1])
+    with backjac.extract(ext.BatchL2Grad()):
+        model(x).square().sum().backward()
+    assert all(list(vars(p)) == ["batch_l2"] for p in model.parameters())
+
+
 def test_threads_with_a_model_and_a_block_each(device):
     def work(case):
         model, x, y, grads = case

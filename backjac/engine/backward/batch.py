@@ -31,7 +31,7 @@ from backjac.errors import BackjacError, BatchError, CoupledSamplesError, Unsupp
 
 Owners = dict[Edge, SampleIndex]
 
-_STATE_THEM = (
+STATE_THEM = (
     "Say what the samples are: extend(model, batch_dim=0) if they are the rows of the output, or else "
     "backjac.per_sample(output, ids)."
 )
@@ -120,7 +120,7 @@ class Search:
             label = labels.get(edge)
             if own := self._stated.get(edge) or (label and (label.owners or _folded(edge, samples) or _rows(edge))):
                 owners[edge] = own
-            are_rows = own and label and label.owners and _are_equal(own, label.owners, layout_of(edge))
+            are_rows = own and label and label.owners and are_equal(own, label.owners, layout_of(edge))
             if label and label.mixer and (are_rows or label.mixer.mixing is Mixing.OF_STATISTICS):
                 mixers.append(label.mixer)
         doubtful = [label.mixer for label in labels.values() if label.mixer and label.samples == samples]
@@ -175,7 +175,7 @@ class Search:
             return (in_order or by_rows)._replace(doubt=_lost(labels))
         if followed.rows > 1 and (items := self._labels(Labeller(Reading(of_lists=True)))) and _are_several(items):
             cause = "The model was given a list of tensors, and either those or their rows could be its samples"
-            return followed._replace(doubt=BatchError(f"{cause}. {_STATE_THEM}"))
+            return followed._replace(doubt=BatchError(f"{cause}. {STATE_THEM}"))
         return followed
 
     def _rows_or_columns(self, rows: Batch, columns: Batch) -> Batch:
@@ -187,7 +187,7 @@ class Search:
         if is_time and all(owners.ids is not None and len(owners.ids.unique()) == 1 for owners in rows.owners.values()):
             return columns
         cause = "The samples could be on axis 0 of the model's input or, if it is time-major, on axis 1"
-        return rows._replace(doubt=BatchError(f"{cause}. {_STATE_THEM}"))
+        return rows._replace(doubt=BatchError(f"{cause}. {STATE_THEM}"))
 
     def _other_readings(self, rows: Owners) -> Iterator[Reading]:
         """Those with as many samples as the outputs have rows."""
@@ -206,7 +206,7 @@ class Search:
         if not labels or any(edge not in rows or label.samples != rows[edge].samples for edge, label in labels.items()):
             return None
         for edge, label in labels.items():
-            if label.is_proven and label.owners and not _are_equal(label.owners, rows[edge], layout_of(edge)):
+            if label.is_proven and label.owners and not are_equal(label.owners, rows[edge], layout_of(edge)):
                 return None
         batch = self._batch({edge: rows[edge] for edge in labels}, labeller, labels)
         return batch if self._is_borne_out(batch) else None
@@ -219,7 +219,7 @@ class Search:
             return False
         with contextlib.suppress(CoupledSamplesError):
             pairs = list(at_entries(self._prove(batch), batch.labeller))
-            return bool(pairs) and all(_are_equal(*pair) for pair in pairs)
+            return bool(pairs) and all(are_equal(*pair) for pair in pairs)
         return False
 
     def _groups_rows(self, batch: Batch) -> bool:
@@ -278,34 +278,6 @@ def at_entries(plan: Plan, labeller: Labeller) -> Iterator[tuple[SampleIndex, Sa
             yield label.owners, planned, layout
 
 
-def require_followed(batch: Batch, plan: Callable[[], Plan]) -> None:
-    """Raise unless each sample's outputs were computed from its own row of the input alone."""
-    if not (batch.is_proven or batch.rows <= 1):
-        pairs = at_entries(plan(), batch.labeller)
-        if batch.is_followed and not batch.doubt and not all(_are_equal(*pair) for pair in pairs):
-            raise CoupledSamplesError(
-                "One sample's output is computed from the input rows of others, and this quantity needs independent "
-                f"samples. Remove the operation across the batch. If that is as meant: {_STATE_THEM}"
-            )
-    if batch.doubt:
-        raise batch.doubt
-    if batch.mixer and batch.mixer.mixing >= Mixing.OF_ROWS:
-        raise mixed_outside(batch.mixer)
-
-
-def mixed_outside(mixer: Mixer) -> CoupledSamplesError:
-    remedy = (
-        "Call .eval() on the layer, or use GroupNorm or LayerNorm."
-        if mixer.mixing is Mixing.OF_STATISTICS
-        else "Remove it. If those rows are no samples, say which are, with extend(model, batch_dim=...) or "
-        "backjac.per_sample. Make an argument that all samples share a buffer of the model."
-    )
-    return CoupledSamplesError(
-        f"Samples depend on each other through {mixer.where}, even where no gradient shows it, and this quantity "
-        f"needs independent samples. {remedy}"
-    )
-
-
 def _with_unproved_rows(batch: Batch) -> Batch:
     """The rows of the first input are mixed, and are taken for parts of the samples, or for what all of them share."""
     return batch._replace(mixer=batch.mixer and batch.mixer._replace(mixing=Mixing.OF_CONSTANTS) or _FIRST_INPUT)
@@ -321,7 +293,7 @@ def _lost(labels: Mapping[Edge, Label]) -> BatchError:
         if labels
         else "The model's output does not come from its arguments by PyTorch's eager operations"
     )
-    return BatchError(f"{cause}, so its samples are not known. {_STATE_THEM}")
+    return BatchError(f"{cause}, so its samples are not known. {STATE_THEM}")
 
 
 def _rows(edge: Edge) -> SampleIndex:
@@ -339,7 +311,7 @@ def _is_folded(edge: Edge, owners: SampleIndex) -> bool:
     return folded is not None and owners.same_as(folded)
 
 
-def _are_equal(first: SampleIndex, second: SampleIndex, layout: Layout) -> bool:
+def are_equal(first: SampleIndex, second: SampleIndex, layout: Layout) -> bool:
     if first.samples != second.samples:
         return False
     return first.same_as(second) or agreed([first, second], layout, guess=False) is not None

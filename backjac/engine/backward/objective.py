@@ -13,8 +13,9 @@ from backjac._torch import Edge, Node
 from backjac._torch.fsdp import refuse_sharded
 from backjac._torch.runtime import named_parameters
 from backjac.engine.backward import outputs as rows
-from backjac.engine.backward.batch import Batch, Search, mixed_outside, require_followed
+from backjac.engine.backward.batch import Batch, Search
 from backjac.engine.backward.cut import Cut
+from backjac.engine.backward.independence import mixed_outside, require_followed, require_seen
 from backjac.engine.backward.terms import Terms
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph
@@ -202,6 +203,9 @@ class Objective:
         owners = rows.with_common_size(batch.owners)
         if self._for_curvature_alone:
             return batch._replace(owners=rows.joined(owners))
+        for edge, each in owners.items():
+            if (mark := self.outputs[edge]).call.results and mark.position is not None:
+                batch.labeller.assume(mark.call.results[mark.position], each)
         followed = {edge: each for edge, each in owners.items() if stated[edge] or self._is_data(edge, batch)}
         if len(followed) < len(owners) and self._are_mixed_above(owners):  # no copies for the samples after all
             owners = followed
@@ -314,6 +318,7 @@ class Objective:
         self.require_samples()
         if mixer := self._batch.mixer or self.terms.mixer:
             raise mixed_outside(mixer)
+        require_seen(self._batch.labeller, [escape for call in self.calls for escape in call.escapes])
         whole, outputs = self.terms, self._at_outputs
         if self._batch is not outputs:  # a count may divide the rows below the cut, where they read a parameter
             whole = Terms(self._above(outputs.owners).graph, self.grads, outputs.owners, outputs.labeller)

@@ -113,23 +113,44 @@ class Terms:
                 return "is scaled by a tensor, such as a count of tokens or the scale of a GradScaler"
             if step.op is ops.Quotient and abs(float(constant)) > 2:
                 return f"is divided by {float(constant):g}, which may be a count of samples or tokens"
+        if any(map(self._shares_out_one, self._scalings)):
+            return "has weights that add up to one over the batch"
         largest = max(self._weights, default=1)
         if _is_one_over(largest) and not math.isclose(largest, float(f"{largest:.2g}")):
             return f"is multiplied by 1/{1 / largest:g}, which may be one over a count of samples or tokens"
         return None
 
     @functools.cached_property
+    def _scalings(self) -> list[Step]:
+        """The products and quotients with a constant, on the way from the samples' losses to the total."""
+        sums = only_added(self._graph)
+        steps = (step for step in self._graph.steps if step in sums and step.op in (ops.Product, ops.Quotient))
+        return [step for step in steps if sum(bool(node) for node, _ in step.node.next_functions) == 1]
+
+    @functools.cached_property
     def _constants(self) -> dict[Step, Number]:
-        """The factors and divisors that all samples share, on the way from their losses to the total."""
+        """Those of the `_scalings` that all samples share."""
         found = {}
-        for step in filter(only_added(self._graph).__contains__, self._graph.steps):
-            is_scaling = step.op in (ops.Product, ops.Quotient)
-            has_constant = is_scaling and sum(bool(node) for node, _ in step.node.next_functions) == 1
-            if has_constant and (constant := _scalar_constant(step)) is not None:
+        for step in self._scalings:
+            if (constant := _scalar_constant(step)) is not None:
                 is_row = isinstance(value := _constant(step), Tensor) and value.dim()
                 if not (is_row and (owners := self._owners_of(Value(step, 0))) and owners.period == 1):
                     found[step] = constant
         return found
+
+    def _shares_out_one(self, step: Step) -> bool:
+        """Whether its factors are like ``mask / mask.sum()``, and those of several samples are needed to make one."""
+        weights, shape = _constant(step), step.layouts[0].shape
+        if step.op is not ops.Product or not isinstance(weights, Tensor) or weights.is_meta or self._samples < 2:
+            return False
+        if weights.dim() != len(shape) or weights.numel() < 2 or not weights.is_floating_point():
+            return False
+        if not math.isclose(float(widened(weights.detach()).sum()), 1, rel_tol=4 * torch.finfo(weights.dtype).eps):
+            return False
+        owners = self._owners_of(Value(step, 0))
+        if not owners or weights.shape[owners.axis(shape) or 0] == 1:  # such as the weights of classes
+            return False
+        return len(owners.each(shape, weights.device)[weights.expand(shape) != 0].unique()) > 1
 
     @functools.cached_property
     def _weights(self) -> list[float]:

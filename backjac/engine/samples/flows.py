@@ -103,6 +103,13 @@ class Flow(NamedTuple):
         return isinstance(self.step, Source) or not any(operand.flow for operand in self.step.inputs)
 
 
+class Escape(NamedTuple):
+    """Real numbers that a model has read into Python or NumPy, and the module that did."""
+
+    flow: Flow
+    where: str
+
+
 def layout_of_tensor(tensor: Tensor) -> Layout:
     return Layout(tensor.shape, tensor.dtype, tensor.device)
 

@@ -81,6 +81,10 @@ class Labeller:
                 self._found[step] = self._of_step(step)
         return self._known(flow)
 
+    def assume(self, source: Source, owners: SampleIndex) -> None:
+        """For an output of the model, whose samples are settled."""
+        self._found[source] = {0: Label(owners.samples, 1, owners)}
+
     @property
     def data_steps(self) -> list[DataStep]:
         """Those that it has labelled."""
@@ -122,7 +126,7 @@ class Labeller:
             if found:
                 label, _, is_coupling = meet(found, layout)
                 for _, index in indices:
-                    label = label.mixed_by(_of_choice(index) if index.owners else None)
+                    label = label.mixed_by(None if _is_order(index) else _of_choice(index))
                 is_one_input = any(found[0].sources & other.sources for other in found[1:])
                 results[output] = label.mixed_by(_mixer(step, is_one_input)) if is_coupling else label
         return {**results, 0: None} if self.reading.is_table(step) else results
@@ -139,14 +143,28 @@ def _key(label: Label) -> Hashable:
 
 def _mixer(step: DataStep, is_certain: bool = True) -> Mixer:
     is_count = not any(operand.layout.dtype.is_floating_point for operand in step.inputs)
-    return Mixer(
-        Mixing.OF_ROWS if is_certain and not (step.is_detached or is_count) else Mixing.OF_CONSTANTS, step.describe()
-    )
+    if _is_selection(step):
+        return Mixer(Mixing.OF_SELECTION, step.describe())
+    is_certain = is_certain and not (step.is_detached or is_count)
+    return Mixer(Mixing.OF_ROWS if is_certain else Mixing.OF_CONSTANTS, step.describe())
+
+
+def _is_selection(step: Step | DataStep) -> bool:
+    return step.op.kinked and step.op.selects
+
+
+def batch_statistics(step: DataStep) -> Mixer:
+    return Mixer(Mixing.OF_STATISTICS, f"BatchNorm in training mode ({step.where})")
 
 
 def _of_choice(label: Label) -> Mixer | None:
     """Entries that are picked by what other rows hold still have their own gradients."""
     return label.mixer and label.mixer._replace(mixing=Mixing.OF_CONSTANTS)
+
+
+def _is_order(index: Label) -> bool:
+    """Whether these indices only arrange rows, as those of experts and packed sequences do."""
+    return not index.owners and (index.mixer is None or index.mixer.mixing is not Mixing.OF_SELECTION)
 
 
 def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | None:
@@ -159,7 +177,7 @@ def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | No
     if found is None or owners is None or label.samples <= 1:
         return found
     if found.owners and mixes_by_statistics(step, slot, found.owners):
-        return found.mixed_by(Mixer(Mixing.OF_STATISTICS, f"BatchNorm in training mode ({step.where})"))
+        return found.mixed_by(batch_statistics(step))
     if found.owners:
         return found
     if issubclass(op, ops.Indexed):
@@ -204,7 +222,7 @@ def _by_moves(step: DataStep, operands: Mapping[int, Label]) -> list[Label] | No
 
 def _by_indices(step: DataStep, index: Layout, label: Label) -> Label:
     """An embedding's result belongs to the sample of the token. How an order of rows came about does not matter."""
-    label = label._replace(mixer=None) if issubclass(step.op, ops.Indexed) and not label.owners else label
+    label = label._replace(mixer=None) if issubclass(step.op, ops.Indexed) and _is_order(label) else label
     if label.owners is None or label.samples <= 1:
         return label._replace(is_broadcast=False)
     if step.op is ops.EmbeddingBag:
@@ -251,6 +269,8 @@ def _label_steps(
 def _label_step(step: Step, output: int, operands: Mapping[int, Label], entry: Label | None) -> Meeting | None:
     found = [each for slot, label in operands.items() if (each := through(step, slot, output, label))]
     layout = step.layouts[output]
+    if _is_selection(step) and found and operands[0].owners and not found[0].owners:
+        found = [found[0].mixed_by(Mixer(Mixing.OF_SELECTION, step.describe()))]
     meeting = meet(found, layout) if found else None
     if entry is None:
         return meeting

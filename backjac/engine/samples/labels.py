@@ -22,6 +22,7 @@ class Mixing(enum.IntEnum):
     """How certain it is that rows which met outside the graph were meant to be independent."""
 
     OF_CONSTANTS = enum.auto()  #: they were detached or counted, or may belong to an argument that all samples share
+    OF_SELECTION = enum.auto()  #: the largest were chosen, and the others left out
     OF_ROWS = enum.auto()
     OF_STATISTICS = enum.auto()  #: by BatchNorm, which also mixes any groups of rows
 
