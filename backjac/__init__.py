@@ -2,7 +2,7 @@
 
 from backjac import derivatives, distributed, errors, extensions, losses, operators, optim
 from backjac._memory import set_memory_limit
-from backjac.attribution import influence, self_influence
+from backjac.attribution import GradientIndex, influence, self_influence
 from backjac.derivatives import check_derivatives, derivatives_of, register
 from backjac.diagnostics import explain, verify
 from backjac.engine import disable, extend, penalty, per_sample, unextend
@@ -26,6 +26,7 @@ __version__ = "0.1.0"
 backpack = extract
 
 __all__ = [
+    "GradientIndex",
     "backpack",
     "batch_hessian",
     "batch_jacobian",

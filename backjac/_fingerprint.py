@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -50,6 +51,24 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """The sum of each tensor's bits, as numbers that ranks can compare."""
     sums = [bits.sum(dtype=bits.dtype).to(tensors[0].device, torch.int64) for bits in map(_bits, tensors)]
     return torch.stack(sums).tolist() if sums else []
+
+
+@torch.no_grad()
+def digest(tensors: Iterable[Tensor]) -> str:
+    """Of their shapes and their values in float32, for keeping in a file. It is the same on every device.
+
+    A hash of every byte would take longer than a model's gradient. The sums of the bits in each row and each column
+    show a change to a few entries, and some hundreds of the values show a change to all, whose sums may wrap around.
+    """
+    state = hashlib.sha256()
+    for tensor in tensors:
+        state.update(repr(list(tensor.shape)).encode())
+        values = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+        bits = _bits((torch.view_as_real(values) if values.is_complex() else values).float())
+        matrix = bits.reshape(bits.shape[:1].numel(), bits.shape[1:].numel())
+        sums = [matrix.sum(axis, dtype=torch.int32) for axis in (0, 1)]
+        state.update(torch.cat([*sums, matrix.flatten()[:: matrix.numel() // 509 | 1]]).cpu().numpy().data)
+    return state.hexdigest()[:32]
 
 
 def _sums(tensor: Tensor) -> list[Tensor]:

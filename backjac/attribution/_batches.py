@@ -3,43 +3,46 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from backjac.blocks import Block, Moment
-from backjac.engine import Objective, Quantity, compute
+from backjac.blocks import Block, DenseBlock, Moment
+from backjac.engine import Gradient, Objective, Quantity, Seed, compute, without_autocast
 from backjac.errors import CoupledSamplesError, NonFiniteError
 from backjac.model import Forward, Loss, Params, module_of
-from backjac.operators import Operator
+from backjac.operators import Kronecker, Operator
 
 OfBlock = Callable[[Tensor, Block], Tensor]  #: a function of a parameter and its per-sample gradients
 
 
 class _Each(Quantity):
-    def __init__(self, function: OfBlock, moments: Moment) -> None:
-        self._function, self.moments = function, moments
+    def __init__(self, function: OfBlock, moments: Moment, seed: Seed) -> None:
+        self._function, self.moments, self.seed = function, moments, seed
 
-    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
-        return self._function(parameter, block)
+    def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
+        result = self._function(parameter, block)
+        return result if previous is None else torch.cat([previous, result], -1)  # the seed's further columns
 
 
-class Batch(NamedTuple):
+class Batch:
     """A forward pass. Sample n's own loss is ``scales[n]`` times its share of the objective; None stands for 1."""
 
-    objective: Objective
-    scales: Tensor | None
+    def __init__(self, objective: Objective, scales: Tensor | None) -> None:
+        self.objective, self.scales, self.samples = objective, scales, objective.samples
 
-    def each(self, function: OfBlock, moments: Moment = Moment.NONE) -> list[Tensor]:
+    def each(self, function: OfBlock, moments: Moment = Moment.NONE, seed: Seed | None = None) -> list[Tensor]:
         """``function(parameter, block)`` for every parameter, in one sweep. The blocks hold the shares."""
-        (results,) = compute([_Each(function, moments)], self.objective)
+        (results,) = compute([_Each(function, moments, seed or Gradient())], self.objective)
         return [results[parameter] for parameter in self.objective.parameters.values()]
 
-    def total(self, function: OfBlock, moments: Moment = Moment.NONE) -> Tensor:
+    def total(self, function: OfBlock, moments: Moment = Moment.NONE, seed: Seed | None = None) -> Tensor:
         """The sum of `each`, on the first parameter's device."""
-        total, *terms = self.each(function, moments)
+        total, *terms = self.each(function, moments, seed)
         return sum((term.to(total.device) for term in terms), total)
 
     def of_rows(self, linear: OfBlock, rows: slice) -> list[Tensor]:
@@ -52,6 +55,18 @@ class Batch(NamedTuple):
             return shares
         scales = self.scales[rows].to(shares).view(-1, *[1] * (shares.dim() - axis - 1))
         return (shares * scales**power).masked_fill_(scales == 0, 0)  # an empty mean is NaN
+
+
+class _Summed(Batch):
+    """One sample, whose gradient is given: that of many together."""
+
+    def __init__(self, gradients: dict[Tensor, Tensor]) -> None:
+        self._gradients, self.scales, self.samples = gradients, None, 1
+
+    @torch.no_grad()
+    @without_autocast()
+    def each(self, function: OfBlock, moments: Moment = Moment.NONE, seed: Seed | None = None) -> list[Tensor]:
+        return [function(parameter, DenseBlock(total[None])) for parameter, total in self._gradients.items()]
 
 
 class Losses(Loss):
@@ -74,11 +89,14 @@ class Losses(Loss):
         super().__init__(model, lossfunc, params, **options)
         if curvature is not None:
             self.parameters = _in_order_of(curvature, self.parameters)
-        self.tensors, self._largest_checked = list(self.parameters.values()), 0
+        self.tensors, self._largest_checked, self._options = list(self.parameters.values()), 0, options
 
     @contextlib.contextmanager
     def on(self, data: Any) -> Iterator[Batch]:
         """Run the model on one batch. Stay in the block while the result is in use."""
+        if isinstance(data, _Summed):
+            yield data
+            return
         with self.model.untouched():
             with self.precision():
                 self._check(forward := self.forward(data))
@@ -92,7 +110,8 @@ class Losses(Loss):
         if forward.objective.samples > self._largest_checked and forward.objective.terms.are_coupled:
             raise CoupledSamplesError(
                 "The loss compares the samples of a batch with each other, as a contrastive loss does, so none has a "
-                "loss of its own. If groups of rows are your samples, state them with backjac.per_sample."
+                "loss of its own. Detach the other samples in each one's term, and state the terms, or groups of rows "
+                "that are your samples, with backjac.per_sample. The manual's page on attribution shows how."
             )
         self._largest_checked = max(self._largest_checked, forward.objective.samples)
         if self.reduction.is_mean is None and not forward.loss.isfinite() and not forward.is_empty_mean:
@@ -101,13 +120,51 @@ class Losses(Loss):
                 'Check the data, or pass reduction="sum" or "mean": only the samples at fault then score NaN.'
             )
 
+    def each(self, batches: Iterable[Any], function: Callable[[Batch], Tensor]) -> Iterator[Tensor]:
+        """``function(batch)`` for one batch after another. No graph outlives its turn."""
+
+        def result(data: Any) -> Tensor:
+            with self.on(data) as batch:
+                return function(batch).to(self.device)
+
+        return map(result, batches)
+
+    def summed(self, batches: Iterable[Any]) -> list[Batch]:
+        """Data of one sample, whose loss is the sum of the own losses of all these. Empty if they are."""
+        totals: dict[Tensor, Tensor] = {}
+
+        def add(scales: Tensor | None, parameter: Tensor, block: Block) -> Tensor:
+            total = block.total() if scales is None else block.weighted_total(scales.to(block.device, block.dtype))
+            totals[parameter] = totals[parameter].add_(total) if parameter in totals else total
+            return totals[parameter]
+
+        for data in self.shown(batches, "Summing the queries"):
+            with self.on(data) as batch:
+                if batch.scales is None or batch.scales.any():  # an empty mean is NaN
+                    batch.each(functools.partial(add, batch.scales))
+        return [_Summed({parameter: totals[parameter] for parameter in self.tensors})] if totals else []
+
+    def of_queries(self, query_loss: Callable[..., Tensor] | None) -> Losses:
+        """The same for another function. A stated "sum" is not checked, so it is not taken to hold for that one too."""
+        if query_loss is None:
+            return self
+        options = self._options | ({"reduction": None} if self._options.get("reduction") == "sum" else {})
+        return Losses(self.model.function, query_loss, self.parameters, None, **options)
+
+    def kronecker(self, batches: list[Any]) -> Kronecker:
+        """The empirical Fisher's factors. They need no draws and no Hessian of the loss, and take one pass."""
+        options: Any = self._options | {"group": self.ranks._group, "check_deterministic": False}
+        return Kronecker(
+            self.model.function, self.model.lossfunc, batches, self.parameters, kind="empirical", **options
+        )
+
     def gradients(self, batches: Iterable[Any], count: int, linear: OfBlock) -> Iterator[list[Tensor]]:
         """A ``linear`` map of the samples' own gradients, for each parameter: at most ``count`` samples at a time."""
         for data in batches:
             rows, samples = slice(0, 0), 1
             while rows.stop < samples:  # A large batch runs again for each part, so that no graph is kept meanwhile.
                 with self.on(data) as batch:
-                    samples = batch.objective.samples
+                    samples = batch.samples
                     rows = slice(rows.stop, min(rows.stop + count, samples))
                     stacks = batch.of_rows(linear, rows)
                 del batch

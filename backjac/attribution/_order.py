@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,20 +16,20 @@ from backjac._ranks import Ranks
 from backjac._torch import runtime
 from backjac.engine import tensors_in
 from backjac.errors import BatchError, NondeterminismError
-from backjac.model import Data, batches_of
+from backjac.model import Data, Loss, Rows, collated, is_table
 
 _RANDOM = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
 
-def in_fixed_order(source: Data, name: str, check_deterministic: bool) -> Iterable[Any]:
+def in_fixed_order(source: Data, name: str, loss: Loss) -> Iterable[Any]:
     """The batches of the argument ``name``. An iterator stays one, so that nothing of it is stored."""
-    batches = source if isinstance(source, Iterator) else batches_of(source)
+    batches = source if isinstance(source, Iterator) else loss.batches(source)
     if any(isinstance(each, _RANDOM) or getattr(each, "shuffle", None) is True for each in runtime.samplers(batches)):
         raise NondeterminismError(
             f"The loader given as {name} shuffles, so nobody could tell which sample a score belongs to. "
             "Make one with shuffle=False, also in a DistributedSampler."
         )
-    if check_deterministic and not isinstance(batches, list | Iterator):
+    if loss.checks and not isinstance(batches, list | Iterator):
         first, second = (tensors_in(next(iter(batches), None)) for _ in range(2))
         if len(first) != len(second) or not all(map(_same, first, second)):
             raise NondeterminismError(
@@ -37,24 +39,107 @@ def in_fixed_order(source: Data, name: str, check_deterministic: bool) -> Iterab
     return batches
 
 
-def joined(parts: Sequence[Tensor], train: Data, ranks: Ranks, device: torch.device) -> Tensor:
-    """``[K, M, ...]`` from the ``parts`` ``[K, N, ...]`` of every rank, one rank after the other.
+class Share(NamedTuple):
+    """Where this rank's samples stand among those of all: one rank after the other, or else every ``step``-th.
 
-    Under a `DistributedSampler` they come in the order of its dataset instead, without the repeats that it pads with.
+    A `DistributedSampler` deals its dataset out in turns. What it yields beyond ``limit`` samples are repeats.
     """
-    own = concatenated(parts, 1) if parts else None
-    shards = [shard for shard in ranks.each(own, device) if shard is not None]
-    if not shards:
-        raise BatchError("train holds no sample. Pass at least one.")
-    scores = concatenated(shards, 1)
-    if ranks.size == 1:
-        return scores
-    sampler = next((each for each in runtime.samplers(train) if isinstance(each, data.DistributedSampler)), None)
-    indices = ranks.gather(None if sampler is None else list(sampler)[: 0 if own is None else own.shape[1]])
-    if None in indices:
-        return scores
-    places = {index: place for place, index in enumerate(index for shard in indices for index in shard or ())}
-    return scores[:, [places[index] for index in sorted(places)]]
+
+    ranks: Ranks
+    step: int = 1
+    limit: int = sys.maxsize
+
+    @classmethod
+    def of(cls, train: Data, ranks: Ranks) -> Share:
+        sampler = next((each for each in runtime.samplers(train) if isinstance(each, data.DistributedSampler)), None)
+        own = range(ranks.rank, len(sampler.dataset), ranks.size) if sampler is not None else range(0)  # type: ignore[arg-type]
+        in_turns = sampler is not None and all(a == b for a, b in zip(sampler, own[:2]))
+        return cls(ranks, ranks.size, len(own)) if all(ranks.gather(in_turns)) and ranks.size > 1 else cls(ranks)
+
+    def starts(self, count: int) -> list[int]:
+        """The position of each rank's first sample, given how many this one has."""
+        counts = self.ranks.gather(count)
+        if not any(counts):
+            raise BatchError("train holds no sample. Pass at least one.")
+        if self.step == 1:
+            return [0, *itertools.accumulate(counts[:-1])]
+        if counts != [len(range(rank, sum(counts), self.step)) for rank in range(self.step)]:
+            raise BatchError(
+                f"The ranks have {counts} samples, so these are not the items that their DistributedSampler deals "
+                "out. Pass list(train), and they are counted one rank after the other."
+            )
+        return list(range(self.step))
+
+
+class Scores(NamedTuple):
+    """``values``, ``[K, N, ...]``, of the training samples at ``positions``, ``[K or 1, N]``."""
+
+    values: Tensor
+    positions: Tensor
+
+
+def merged(parts: Iterable[Scores], top: int | None) -> Scores:
+    """All in the order of their positions, or else each query's ``top``, best first, with no more held at a time."""
+    kept: list[Scores] = []
+    for part in parts:
+        kept.append(part)
+        kept = kept if top is None else [_best(kept, top)]
+    if top is not None:
+        return kept[0]
+    values, positions = concatenated([part.values for part in kept], 1), torch.cat([part.positions for part in kept], 1)
+    return Scores(values if (positions.diff() > 0).all() else values[:, positions[0].argsort()], positions.sort()[0])
+
+
+def _best(parts: list[Scores], count: int) -> Scores:
+    values = concatenated([part.values for part in parts], 1)
+    positions = torch.cat([part.positions.expand(len(values), -1) for part in parts], 1)
+    best = (values if values.dim() == 2 else values.sum(2)).topk(min(count, values.shape[1])).indices
+    return Scores(values[torch.arange(len(values), device=best.device)[:, None], best], positions.gather(1, best))
+
+
+def gathered(parts: Iterable[Tensor], share: Share, loss: Loss, top: int | None = None) -> Scores:
+    """`merged`, from every rank's scores ``[K, N, ...]`` for one batch after another."""
+    count = 0
+
+    def numbered(part: Tensor) -> Scores:
+        nonlocal count
+        part = part[:, : share.limit - count]
+        count += part.shape[1]
+        return Scores(part, share.step * torch.arange(count - part.shape[1], count, device=part.device)[None])
+
+    with loss.together():
+        first, parts = peeked(parts)
+        own = None if first is None else merged(map(numbered, parts), top)
+    shards = zip(share.starts(count), share.ranks.each(own, loss.device))
+    return merged((Scores(shard.values, start + shard.positions) for start, shard in shards if shard), top)
+
+
+def peeked(items: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
+    """The first item or None, and all the items."""
+    if not isinstance(items, Iterator):
+        return next(iter(items), None), items
+    first = next(items, None)
+    return first, items if first is None else itertools.chain(iter([first]), items)
+
+
+def chosen(train: Any, positions: list[int], loss: Loss) -> Iterable[Any]:
+    """Batches of the samples at these ascending positions. Data that allow no look-up are read up to the last."""
+    if is_table(train) and hasattr(train, "select"):
+        return loss.batches(train.select([position for position in positions if position < len(train)]))
+    batches = in_fixed_order(train, "train", loss)
+    in_order = data.SequentialSampler, data.DistributedSampler
+    if isinstance(train, data.DataLoader) and train.batch_size and isinstance(train.sampler, in_order):
+        known = [position for position in positions if position < len(train.dataset)]  # type: ignore[arg-type]
+        return list(data.DataLoader(train.dataset, train.batch_size, sampler=known, collate_fn=train.collate_fn))
+    found, start = [], 0
+    for batch in batches:
+        batch = collated(batch, loss.model)
+        rows = Rows(len(next(tensor for tensor in tensors_in(batch) if tensor.dim())))
+        if wanted := [position - start for position in positions if 0 <= position - start < rows.samples]:
+            found.append(rows.take(batch, wanted))
+        if (start := start + rows.samples) > positions[-1]:
+            break
+    return found
 
 
 def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:

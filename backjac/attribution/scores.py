@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from backjac._fingerprint import checksums
-from backjac._memory import room
 from backjac.attribution._batches import Batch, Losses
-from backjac.attribution._inverse import BlockInverse
-from backjac.attribution._order import concatenated, in_fixed_order, joined
+from backjac.attribution._inverse import Inverse, inverse_of
+from backjac.attribution._order import Share, concatenated, gathered, in_fixed_order
 from backjac.attribution._positions import dots_by_position
-from backjac.blocks import Moment, linear_maps
+from backjac.blocks import linear_maps
 from backjac.engine import tensors_in
 from backjac.errors import BatchError
 from backjac.model import Data, Options, Params
 from backjac.operators import Operator
-from backjac.operators._arguments import Damping, dampings_of
-from backjac.operators.stored import Stored
+from backjac.operators._arguments import Damping, check_count
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_CHUNKS_IN_MEMORY = 3  #: a chunk of queries takes this part of the memory; the rest is for the model and its graph
-_PIECES_IN_A_CHUNK = 8  #: one piece is made ahead, to see whether the chunk is the last
-_LARGEST_CHUNK = 64 << 30  #: bytes, for a device that does not tell its memory
 
 
 def influence(
@@ -39,10 +33,15 @@ def influence(
     *,
     curvature: Operator | None = None,
     damping: Damping | None = None,
+    query_loss: Callable[..., Tensor] | None = None,
+    sum_queries: bool = False,
+    cosine: bool = False,
+    top: int | None = None,
     per_token: bool = False,
+    solver: Mapping[str, Any] | None = None,
     params: Params = None,
     **options: Unpack[Options],
-) -> Tensor:
+) -> Any:
     """How much each training sample helps each query: ``g_qᵀ (A + damping I)⁻¹ g_m``.
 
     Each g is the gradient of a sample's own loss: what ``lossfunc`` gives for a batch of that sample alone. A positive
@@ -53,33 +52,50 @@ def influence(
             `DistributedDataParallel`, each rank passes its shard of ``train`` and the same ``queries``, and gets all
             the scores.
         lossfunc: From the model's output and y to one number: a sum or a mean over the samples.
-        train: M samples: one batch ``(x, y)``, or a `DataLoader` or other iterable of them that does not shuffle. It is
-            read once for each chunk of queries, and a chunk takes at most a third of the memory.
+        train: M samples: one batch ``(x, y)``, a `DataLoader` or other iterable of them that does not shuffle, or a
+            Hugging Face dataset. It is read once for each chunk of queries, which takes at most a third of the memory.
         queries: Q samples, in the same forms.
         curvature: A, any of `backjac.operators`. None is the identity, which gives plain inner products.
-        damping: Added to the diagonal of A, as in `Operator.solve`, and with its default. That is 0 without A.
+        damping: Added to the diagonal of A, as in `Operator.solve`. By default that of A's preconditioner, or else
+            its own, and 0 without A. A `GGN` of more than 4,096 parameters then gets EKFAC as its preconditioner.
+        query_loss: In place of ``lossfunc`` for the queries, such as a negative margin.
+        sum_queries: Score one query, whose loss is the sum of all the queries' own losses. Q is then 1.
+        cosine: Divide each score by the roots of the two samples' `self_influence`.
+        top: Keep only so many of each query's highest scores.
         per_token: Split each score into the terms of the training sample's loss at each position of its output.
+        solver: For an A that is solved by iteration: ``preconditioner``, ``rtol`` and ``max_iter`` of `Operator.solve`.
         params: Parameters or their names. By default those of the curvature, or else all that are trainable.
         **options: ``progress``, ``reduction``, ``check_deterministic`` and ``group``, as in `operators.GGN`.
 
     Returns:
         ``[Q, M]``, in at least float32. With ``per_token``, ``[Q, M, T]``, padded with zeros to the longest sequence.
+        With ``top``, the scores and their positions in ``train``, best first, with at most ``top`` in place of M.
     """
-    losses = Losses(model, lossfunc, params, curvature, **options)
-    dampings, rows = _dampings(curvature, damping, losses), []
+    if top is not None:
+        check_count("top", top)
+    losses, rows = Losses(model, lossfunc, params, curvature, **options), []
+    asking = losses.of_queries(query_loss)
     with torch.random.fork_rng([]):  # a DataLoader draws a seed
         with losses.together():
-            batches = in_fixed_order(train, "train", losses.checks)
-            asked = in_fixed_order(queries, "queries", losses.checks)
-        for vectors, is_last in _chunks(losses, _shared(asked, losses), curvature, dampings):
+            batches, asked = in_fixed_order(train, "train", losses), in_fixed_order(queries, "queries", losses)
+        asked, share = _shared(asked, losses), Share.of(train, losses.ranks)
+        asked, inverse = asking.summed(asked) if sum_queries else asked, inverse_of(curvature, damping, solver, losses)
+        if cosine:
+            batches, asked = (list(each) if isinstance(each, Iterator) else each for each in (batches, asked))
+            lengths = _lengths(inverse, losses, batches)
+        for vectors, is_last in _chunks(asking, asked, inverse):
             if isinstance(batches, Iterator) and not is_last:
                 batches = list(batches)
             score = functools.partial(_by_position if per_token else _dots, vectors)
-            rows.append(joined(_over(batches, losses, score), train, losses.ranks, losses.device))
+            parts = losses.each(losses.shown(batches, "Scoring"), score)
+            rows.append(gathered(_divided(parts, lengths) if cosine else parts, share, losses, top))
             vectors.clear()
-    if len({row.shape[1] for row in rows}) > 1:
-        raise BatchError("train held another number of samples when it was read again. Pass list(train).")
-    return concatenated(rows, 0)
+        if len({row.values.shape[1] for row in rows}) > 1:
+            raise BatchError("train held another number of samples when it was read again. Pass list(train).")
+        scores = concatenated([row.values for row in rows], 0)
+        if cosine:
+            scores /= _lengths(inverse, asking, asked).view(-1, *[1] * (scores.dim() - 1))
+    return scores if top is None else (scores, torch.cat([row.positions for row in rows]))
 
 
 def self_influence(
@@ -89,44 +105,26 @@ def self_influence(
     *,
     curvature: Operator | None = None,
     damping: Damping | None = None,
+    per_token: bool = False,
+    solver: Mapping[str, Any] | None = None,
     params: Params = None,
     **options: Unpack[Options],
 ) -> Tensor:
     """Each training sample's `influence` on itself, ``g_mᵀ (A + damping I)⁻¹ g_m``. Wrong labels score high.
 
     `Kronecker`, `Diagonal` and None take one pass over the data. Any other curvature takes a `solve` for each sample.
-    The arguments are those of `influence`.
+    The arguments are those of `influence`. With ``per_token``, g is the gradient of the sample's loss at one position,
+    which takes a backward pass for each. Without a curvature, the result is the square of that gradient's norm.
 
     Returns:
-        ``[M]``, in at least float32.
+        ``[M]``, in at least float32. With ``per_token``, ``[M, T]``, padded with zeros to the longest sequence.
     """
     losses = Losses(model, lossfunc, params, curvature, **options)
-    dampings = _dampings(curvature, damping, losses)
     with torch.random.fork_rng([]):
         with losses.together():
-            batches = in_fixed_order(train, "train", losses.checks)
-        if curvature is None or isinstance(curvature, Stored):
-            form = BlockInverse(curvature, losses.tensors, dampings).quadratic_form
-            moments = Moment.NORMS if curvature is None else Moment.NONE
-            parts = _over(batches, losses, lambda batch: batch.scaled(batch.total(form, moments), 0, power=2)[None])
-        else:
-            parts = list(_by_solves(batches, losses, curvature, dampings))
-        return joined(parts, train, losses.ranks, losses.device)[0]
-
-
-def _dampings(curvature: Operator | None, damping: Damping | None, losses: Losses) -> list[float]:
-    if curvature is not None:
-        return curvature._dampings(damping)
-    return dampings_of(0.0 if damping is None else damping, len(losses.tensors))
-
-
-def _over(batches: Iterable[Any], losses: Losses, score: Callable[[Batch], Tensor]) -> list[Tensor]:
-    def scored(data: Any) -> Tensor:
-        with losses.on(data) as batch:
-            return score(batch).to(losses.device)
-
-    with losses.together():
-        return [scored(data) for data in losses.shown(batches, "Scoring")]
+            batches = in_fixed_order(train, "train", losses)
+        share, inverse = Share.of(train, losses.ranks), inverse_of(curvature, damping, solver, losses)
+        return gathered(inverse.squares(losses, batches, per_token), share, losses).values[0]
 
 
 def _dots(vectors: dict[Tensor, Tensor], batch: Batch) -> Tensor:
@@ -135,6 +133,22 @@ def _dots(vectors: dict[Tensor, Tensor], batch: Batch) -> Tensor:
 
 def _by_position(vectors: dict[Tensor, Tensor], batch: Batch) -> Tensor:
     return batch.scaled(dots_by_position(batch.objective, vectors), 1)
+
+
+def _lengths(inverse: Inverse, losses: Losses, batches: Iterable[Any]) -> Tensor:
+    """``[N]``, for this rank's samples: what a cosine divides by. Without a gradient, that leaves the score at 0."""
+    parts = inverse.squares(losses, batches)
+    with losses.together():
+        squares = torch.cat([torch.zeros(1, 0, device=losses.device), *parts], 1)[0]
+    if (squares < 0).any():
+        raise ValueError("The damped curvature is indefinite, so it defines no cosine. Pass a larger damping.")
+    return squares.sqrt().masked_fill_(squares == 0, 1)
+
+
+def _divided(parts: Iterable[Tensor], lengths: Tensor) -> Iterator[Tensor]:
+    for part in parts:
+        own, lengths = lengths.tensor_split([part.shape[1]])
+        yield part / own.view(-1, *[1] * (part.dim() - 2))
 
 
 def _shared(queries: Iterable[Any], losses: Losses) -> Iterable[Any]:
@@ -147,18 +161,15 @@ def _shared(queries: Iterable[Any], losses: Losses) -> Iterable[Any]:
     return queries
 
 
-def _chunks(
-    losses: Losses, queries: Iterable[Any], curvature: Operator | None, dampings: list[float]
-) -> Iterator[tuple[dict[Tensor, Tensor], bool]]:
+def _chunks(losses: Losses, queries: Iterable[Any], inverse: Inverse) -> Iterator[tuple[dict[Tensor, Tensor], bool]]:
     """``[K, *p.shape]`` for each parameter, for as many queries as fit, and whether these are the last."""
-    capacity, count = _capacity(losses), 0
-    pieces: dict[Tensor, list[Tensor]] = {parameter: [] for parameter in losses.tensors}
+    count, pieces = 0, {parameter: list[Tensor]() for parameter in losses.tensors}
 
     def chunk() -> dict[Tensor, Tensor]:  # one parameter at a time, so that nothing is held twice
         return {parameter: concatenated(pieces.pop(parameter), 0) for parameter in losses.tensors}
 
-    for stacks in _solved(losses, losses.shown(queries, "Queries"), curvature, dampings, capacity):
-        if count + len(stacks[0]) > capacity:
+    for stacks in inverse.solved(losses, losses.shown(queries, "Queries")):
+        if count + len(stacks[0]) > inverse.capacity:
             yield chunk(), False
             count = 0
         count += len(stacks[0])
@@ -167,46 +178,3 @@ def _chunks(
     if not count:
         raise BatchError("queries holds no sample. Pass at least one.")
     yield chunk(), True
-
-
-def _capacity(losses: Losses) -> int:
-    """How many dense gradients fit, on every rank."""
-    size = sum(parameter.numel() * max(4, parameter.element_size()) for parameter in losses.tensors)
-    budget = min(room(losses.device) / _CHUNKS_IN_MEMORY, _LARGEST_CHUNK)
-    return min(losses.ranks.gather(max(1, int(budget / max(1, size)))))
-
-
-def _solved(
-    losses: Losses, queries: Iterable[Any], curvature: Operator | None, dampings: list[float], capacity: int
-) -> Iterator[list[Tensor]]:
-    """``(A + damping I)⁻¹ g_q`` for a piece of a chunk at a time, as ``[K, *p.shape]`` for each parameter."""
-    count, ranks = -(-capacity // _PIECES_IN_A_CHUNK), losses.ranks
-    if curvature is None or isinstance(curvature, Stored):
-        yield from losses.gradients(queries, count, BlockInverse(curvature, losses.tensors, dampings).solve)
-        return
-    for rows in _flat_gradients(losses, queries, count):
-        (total,) = ranks.sum([rows])  # The operator wants the same bits from all ranks.
-        stacks = curvature.unflatten(curvature.solve(total.mT / ranks.size, dampings))
-        yield [stack.clone() for stack in stacks]  # each in memory of its own
-
-
-def _flat_gradients(losses: Losses, batches: Iterable[Any], count: int) -> Iterator[Tensor]:
-    """``[at most count, P]``."""
-    for stacks in losses.gradients(batches, count, lambda _, block: block.dense().reshape(block.samples, -1)):
-        yield torch.cat([stack.to(losses.device) for stack in stacks], 1)
-
-
-def _by_solves(batches: Iterable[Any], losses: Losses, curvature: Operator, dampings: list[float]) -> Iterator[Tensor]:
-    """``[1, N]`` for some samples at a time. The ranks take turns, since the operator's products need them all."""
-    ranks = losses.ranks
-    gradients = _flat_gradients(losses, losses.shown(batches, "Scoring"), -(-_capacity(losses) // _PIECES_IN_A_CHUNK))
-    while True:
-        with losses.together():
-            own = next(gradients, None)
-        if all(ranks.gather(own is None)):
-            return
-        for rank, rows in enumerate(ranks.each(own, losses.device)):
-            if rows is not None:
-                solved = curvature.solve(rows.mT, dampings).mT.to(rows)
-                if rank == ranks.rank:
-                    yield torch.linalg.vecdot(rows, solved)[None]

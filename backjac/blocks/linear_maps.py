@@ -60,11 +60,11 @@ def _dots_by_factors(block: OuterBlock, count: int) -> bool:
 
 def in_eigenbasis(block: Block, product: KroneckerProduct) -> Tensor:
     """``[V * N, *product.sizes]``: the values along the eigenvectors of a decomposed product."""
-    values = _mapped_values(block, *(None, *product.bases)[-2:])
+    values = mapped_values(block, *(None, *product.bases)[-2:])
     return values.view(block.columns * block.samples, *product.sizes).to(product.eigenvalues().dtype)
 
 
-def _mapped_values(block: Block, left: Basis | None, right: Basis | None) -> Tensor:
+def mapped_values(block: Block, left: Basis | None, right: Basis | None) -> Tensor:
     """``[V, N, P']``, in a fresh tensor: the values of ``block.mapped(left, right)``."""
     result = None
     for columns, rows, tile in block._operand_tiles():
@@ -90,7 +90,7 @@ def projected(block: Block, size: int, seed: int) -> Tensor:
         _signs((seed, axis), length, width, block._mapping_dtype, block.device) if width < length else None
         for axis, (length, width) in enumerate(zip(shape, widths))
     )
-    return _folded(_mapped_values(block, left, right), size, seed) * scale
+    return _folded(mapped_values(block, left, right), size, seed) * scale
 
 
 def _widths(rows: int, columns: int, size: int) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from backjac.engine.backward.outputs import stated_marks
 from backjac.engine.backward.quantity import Quantity, Results, pure
 from backjac.engine.backward.readings import class_axes, divisors, loss_scale, rounding_inside, shares_of_means
 from backjac.engine.backward.run import Request, compute, without_autocast
-from backjac.engine.backward.seeds import ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
+from backjac.engine.backward.seeds import Columns, ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
 from backjac.engine.calls import following_losses
 from backjac.engine.explanation import Explanation, nodes_by_layer, tabulate
 from backjac.engine.following import applied_by_rows
@@ -37,6 +37,7 @@ __all__ = [
     "Backward",
     "BlockProducts",
     "Chain",
+    "Columns",
     "Curvature",
     "ExactRoot",
     "Explanation",

@@ -1,12 +1,13 @@
 """The one way to call a user's model and loss, to cut a batch, and to leave no trace of it. Internal."""
 
-from backjac.model.batches import Data, Rows, batches_of, rows_of, with_rows
+from backjac.model.batches import Data, Rows, rows_of, with_rows
 from backjac.model.calls import Model, logits_in, moved_to, require_repeatable
 from backjac.model.forward import Forward
 from backjac.model.loss import Loss, Options
 from backjac.model.parameters import Params, module_of
 from backjac.model.snapshot import Snapshot
 from backjac.model.state import RandomState, Replay, thawed
+from backjac.model.tables import collated, is_table
 
 __all__ = [
     "Data",
@@ -19,7 +20,8 @@ __all__ = [
     "Replay",
     "Rows",
     "Snapshot",
-    "batches_of",
+    "collated",
+    "is_table",
     "logits_in",
     "module_of",
     "moved_to",

@@ -26,6 +26,8 @@ def batches_of(data: Data) -> Iterable[Any]:
         raise TypeError(f"{_FORMS}, but got a Dataset, whose items have no batch axis. Wrap it in a DataLoader.")
     if isinstance(data, Tensor | str) or not isinstance(data, Iterable):
         raise TypeError(f"{_FORMS}, but got a {type(data).__name__}. If there are no targets, pass (x, None).")
+    if isinstance(data, Mapping) and isinstance(getattr(data, "column_names", None), dict):
+        raise TypeError(f"{_FORMS}, but got the splits {list(data)} of a dataset. Pass one of them.")
     if isinstance(data, Mapping) or (_is_pair(data) and (isinstance(data, tuple) or not _are_batches(*data))):
         return [TwoDicts(data) if _is_pair(data) and all(isinstance(part, Mapping) for part in data) else data]
     return list(data) if isinstance(data, Iterator) else data

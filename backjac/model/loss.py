@@ -16,13 +16,14 @@ from backjac._ranks import Ranks
 from backjac._torch.runtime import own_tensors
 from backjac.engine import Objective, map_tensors
 from backjac.errors import BackjacError, BatchError, ModifiedValueError
-from backjac.model.batches import TwoDicts, split
+from backjac.model.batches import Data, TwoDicts, batches_of, split
 from backjac.model.calls import Model, moved_to, require_repeatable
 from backjac.model.forward import Forward
 from backjac.model.own_losses import own_scales
 from backjac.model.parameters import Params
 from backjac.model.reduction import Reduction, Stated
 from backjac.model.snapshot import Parts
+from backjac.model.tables import Table, collated, is_table
 
 
 class Options(TypedDict, total=False):
@@ -79,9 +80,13 @@ class Loss:
         """Autocast as it was at first. Its cache would keep casts of parameters that have changed since."""
         return torch.autocast(*self._autocast, cache_enabled=False)
 
+    def batches(self, data: Data) -> Iterable[Any]:
+        """As `batches_of`, and those of a Hugging Face dataset."""
+        return Table(data, self.model) if is_table(data) else batches_of(data)
+
     def forward(self, batch: Any) -> Forward:
         """Call it within `Model.untouched` and `precision`."""
-        x, y = split(moved_to(self.devices, batch))
+        x, y = split(moved_to(self.devices, collated(batch, self.model)))
         with self.model.recording():
             inputs, targets = map_tensors(Tensor.clone, (x, y))  # the first layer, or the loss, may work in place
             output = self.model(inputs)
@@ -138,7 +143,7 @@ class Loss:
         """If one rank is refused in the block, all raise, so that none is left waiting."""
         try:
             yield
-        except (BackjacError, ValueError, TypeError) as refusal:
+        except (BackjacError, ValueError, TypeError, OSError) as refusal:
             self.ranks.gather(refusal)
             raise
         for found in self.ranks.gather(None):

@@ -13,7 +13,7 @@ from torch import Tensor
 from backjac.blocks.algebra import widened
 from backjac.engine import Objective, Quantity, compute, rounding_inside, tensors_in
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
-from backjac.model import Data, Forward, Loss, Params, RandomState, Snapshot, batches_of
+from backjac.model import Data, Forward, Loss, Params, RandomState, Snapshot
 
 Visit = Callable[[Objective, torch.Generator], None]
 """Gets one batch's share of the loss, and random numbers that are the same for that batch in every pass."""
@@ -46,7 +46,7 @@ class Problem(Loss):
         **options: Any,
     ) -> None:
         super().__init__(model, lossfunc, params, **options)
-        self._batches, self._squared, self._ordered = batches_of(data), squared, ordered
+        self._batches, self._squared, self._ordered = self.batches(data), squared, ordered
         self._seed = _seed_from(generator) + (self.ranks.rank << 22)
         self.is_single = isinstance(self._batches, list) and len(self._batches) == 1
         self._needs_weights = not self.is_single or self.ranks.size > 1 or squared

@@ -15,6 +15,7 @@ from backjac.errors import IndefiniteLossError
 from backjac.model import Data, Options, Params
 from backjac.operators._arguments import Draws, ExactDiagonal
 from backjac.operators._problem import Problem
+from backjac.operators.approximations import Kronecker
 from backjac.operators.base import Stacks
 from backjac.operators.matrix_free import MatrixFree, Product
 
@@ -57,6 +58,13 @@ class GGN(MatrixFree):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(Problem(model, lossfunc, data, params, **options))
+        self._options = options
+
+    def _ekfac(self) -> Kronecker:
+        """The approximation of this matrix that serves as its preconditioner."""
+        problem = self._problem
+        arguments = problem.model.function, problem.model.lossfunc, problem._batches, problem.parameters
+        return Kronecker(*arguments, ekfac=True, **self._options | {"group": problem.ranks._group})
 
     def _product(self, objective: Objective, generator: torch.Generator) -> Product:
         return Curvature(objective, self._parameters).ggn

@@ -62,7 +62,7 @@ def test_training_data_streams(form):
     stream, grads = Stream(x, y), gradients(model, LOSS, x, y)
     assert_close(backjac.influence(model, LOSS, form(stream), (x, y)), grads @ grads.T)
     assert_close(backjac.self_influence(model, LOSS, form(stream)), grads.square().sum(1))
-    assert (stream.passes, stream.most) == (2, 2)
+    assert stream.passes == 2 and stream.most <= 2
 
 
 @pytest.mark.usefixtures("_room_for_three_queries")
@@ -110,6 +110,10 @@ def score_on_two_ranks(rank, folder):
 
     interleaved = DataLoader(dataset, 3, sampler=DistributedSampler(dataset, shuffle=False))  # it repeats one sample
     assert_close(backjac.influence(ddp, LOSS, interleaved, queries), grads[:2] @ grads.T)
+    best, positions = backjac.influence(ddp, LOSS, interleaved, queries, top=7, cosine=True)
+    cosines = F.normalize(grads[:2]) @ F.normalize(grads).T
+    assert_close(best, cosines.topk(7).values)
+    assert torch.equal(positions, cosines.topk(7).indices)
     found = backjac.self_influence(model, LOSS, [] if rank else (x, y), group=dist.group.WORLD)
     assert_close(found, grads.square().sum(1))
 

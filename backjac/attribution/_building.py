@@ -1,0 +1,271 @@
+"""Filling an index's folder: begin it or find it begun with the same recipe, and write the shards that it lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import filelock
+import torch
+from torch import Tensor
+
+from backjac._fingerprint import digest
+from backjac.attribution import _files
+from backjac.attribution._batches import Losses
+from backjac.attribution._files import CURVATURE, MANIFEST, SKETCH, Manifest, Shard, as_hex, hashed
+from backjac.attribution._inverse import BlockInverse
+from backjac.attribution._order import Share, in_fixed_order, peeked
+from backjac.attribution._sketch import Sketch
+from backjac.engine import tensors_in
+from backjac.errors import BatchError, NonFiniteError
+from backjac.model import Data, collated
+from backjac.operators._arguments import Damping, dampings_of
+from backjac.operators.stored import Stored
+
+Curvature = Stored | Literal["auto"] | None
+
+_SHARD_BYTES = 32 << 20
+_GROWTH = 8  #: a shard is written once it has this part of the samples before it, so a killed build loses little
+_FITTED_SAMPLES, _FITTED_TOKENS = 512, 8192  #: the default curvature is measured on about so many, whichever is less
+_PATIENCE = 10  #: seconds to wait for the lock, which the workers of a killed build's loader hold until they notice
+
+
+def build(folder: Path, losses: Losses, train: Data, curvature: Curvature, damping: Damping | None, size: int) -> None:
+    """All ranks call it. It returns once the index is finished."""
+    with losses.together():
+        first, batches = peeked(in_fixed_order(train, "train", losses))
+        samples = 0 if first is None else _samples_in(first, losses)
+    if not any(losses.ranks.gather(samples)):
+        raise BatchError("train holds no sample. Pass at least one.")
+    share = Share.of(train, losses.ranks)
+    if share.step == 1:
+        first, batches = peeked(_own_part(batches, first, losses))
+    recipe = _recipe(losses, curvature, damping, size)
+    with _locked(folder, losses):
+        if not any(losses.ranks.gather((folder / MANIFEST).exists())):
+            if isinstance(curvature, str):
+                sample, batches = _spread(batches, first, samples, losses)
+                curvature = losses.kronecker(sample)
+            _begin(folder, losses, recipe, curvature, damping, share.step)
+        with losses.together():
+            manifest = _files.read_manifest(folder)
+            _require_same(folder, manifest, recipe | {"step": share.step})
+            shards = list(_Writer(folder, manifest, losses, share).shards(losses.shown(batches, "Indexing")))
+        starts, listed = share.starts(sum(shard["samples"] for shard in shards)), []
+        for start, own in zip(starts, losses.ranks.gather(shards)):
+            for shard in own:
+                listed.append({**shard, "start": start})
+                start += share.step * shard["samples"]
+        with losses.together():
+            if losses.ranks.rank == 0 and listed != manifest["shards"]:
+                _files.write_manifest(folder, manifest | {"shards": listed})
+
+
+def weights_of(losses: Losses) -> str:
+    """A digest of the model's whole state, frozen or not. A function shows its modules only once it has run."""
+    modules = losses.model.modules() if losses.model.module is None else [losses.model.module]
+    state = [tensor for module in modules for tensor in tensors_in(module.state_dict(keep_vars=True))]
+    return digest(dict.fromkeys([*losses.tensors, *state]))
+
+
+def _samples_in(data: Any, losses: Losses) -> int:
+    """Running the model also brings its refusals, before anything is written."""
+    with losses.on(data) as batch:
+        return batch.samples
+
+
+def _own_part(batches: Iterable[Any], first: Any, losses: Losses) -> Iterable[Any]:
+    """Ranks that were all given the same data divide it among them."""
+    ranks = losses.ranks
+
+    def is_common(value: Any) -> bool:
+        return len(set(ranks.gather(value))) == 1
+
+    if ranks.size == 1 or not is_common(as_hex(hashed([first]))):
+        return batches
+    if any(ranks.gather(isinstance(batches, Iterator))):
+        raise ValueError("All ranks start with the same batch. Give each an iterator over its own part, or all a list.")
+    counter = itertools.count()
+    if not is_common(as_hex(hashed(batch for batch, _ in zip(losses.shown(batches, "Reading the data"), counter)))):
+        return batches
+    count = next(counter)
+    return itertools.islice(batches, count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size)
+
+
+def _spread(batches: Iterable[Any], first: Any, samples: int, losses: Losses) -> tuple[list[Any], Iterable[Any]]:
+    """Batches for the default curvature, from all over the data if its length is known. And all the batches."""
+    tensors = tensors_in(collated(first, losses.model))
+    tokens = max((each.numel() for each in tensors if each.dtype in (torch.int32, torch.int64)), default=1)
+    count = math.ceil(min(_FITTED_SAMPLES / max(1, samples), _FITTED_TOKENS / max(1, tokens)) / losses.ranks.size)
+    if isinstance(batches, Iterator):
+        return (sample := list(itertools.islice(batches, count))), itertools.chain(iter(sample), batches)
+    step = max(1, operator.length_hint(batches) // count)
+    return list(itertools.islice(losses.shown(batches, "Reading the data"), 0, count * step, step)), batches
+
+
+def _recipe(losses: Losses, curvature: Curvature, damping: Damping | None, size: int) -> dict[str, Any]:
+    """What a build must be given again to go on, beside its data and its loss."""
+    kind: Any = curvature
+    if isinstance(curvature, Stored):
+        kind = digest(tensors_in(_files.curvature_tensors(curvature)))
+    return {
+        "weights": weights_of(losses),
+        "parameters": [[name, list(parameter.shape)] for name, parameter in losses.parameters.items()],
+        "size": size,
+        "curvature": kind,
+        "damping": None if damping is None else dampings_of(damping, len(losses.tensors)),
+        "ranks": losses.ranks.size,
+    }
+
+
+def _require_same(folder: Path, manifest: Manifest, recipe: dict[str, Any]) -> None:
+    stored = manifest["recipe"] | {"step": manifest["step"]}
+    if manifest["shards"] is None and recipe["curvature"] == "auto" and stored["curvature"]:
+        stored["curvature"] = "auto"  # One that was drawn at random may be gone, but the folder has it.
+    causes = {
+        "parameters": "other parameters",
+        "weights": "other weights",
+        "size": f"size={stored['size']}",
+        "curvature": "another curvature (to go on with the one that an unfinished index has stored, pass none)",
+        "damping": "another damping",
+        "ranks": f"{stored['ranks']} rank(s)",
+        "step": "another sampler",
+    }
+    if cause := next((cause for key, cause in causes.items() if stored[key] != recipe[key]), None):
+        raise _another(folder, cause)
+
+
+def _another(folder: Path, cause: str) -> FileExistsError:
+    return FileExistsError(
+        f"{folder} holds an index that was built with {cause}, and build never overwrites one. Pass the same as "
+        "before to go on with it, use GradientIndex.open if it is finished, or choose another folder."
+    )
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, losses: Losses) -> Iterator[None]:
+    """The folder is this build's alone. The lock ends with the process, however that ends."""
+    with contextlib.ExitStack() as stack:
+        with losses.together():
+            names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+            others = sorted(name for name in names - {SKETCH, CURVATURE, "lost+found"} if not name.startswith("."))
+            if MANIFEST in names:
+                _files.read_manifest(folder)
+            elif others or folder.is_file():
+                found = f"holds {others[0]}, and no {MANIFEST}" if others else "is a file"
+                raise FileExistsError(f"{folder} {found}. Choose a folder that is new or empty.")
+            if losses.ranks.rank == 0:
+                lock = filelock.FileLock(folder / ".lock")
+                with _files.writing(folder), contextlib.suppress(filelock.Timeout):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(lock.acquire(_PATIENCE))
+                if not lock.is_locked:
+                    raise FileExistsError(
+                        f"Another process is building in {folder}. Wait for it. Ranks that should build together "
+                        "must call torch.distributed.init_process_group first."
+                    )
+        yield
+
+
+def _begin(
+    folder: Path, losses: Losses, recipe: dict[str, Any], curvature: Stored | None, damping: Damping | None, step: int
+) -> None:
+    """The manifest comes last: until it is there, the other two files may be written again."""
+    inverse = BlockInverse(curvature, damping, losses)
+    with losses.together():
+        if losses.ranks.rank == 0:
+            sketch = Sketch.drawn(inverse, recipe["size"])
+            files = {SKETCH: _files.write_sketch(folder, sketch)}
+            if curvature is not None:
+                files[CURVATURE] = _files.write_tensors(folder / CURVATURE, _files.curvature_tensors(curvature))
+            found = {"size": sketch.size, "dampings": list(inverse.dampings.values()), "step": step, "files": files}
+            _files.write_manifest(folder, {"recipe": recipe, **found, "shards": None})
+
+
+class _Writer:
+    """One rank's shards."""
+
+    def __init__(self, folder: Path, manifest: Manifest, losses: Losses, share: Share) -> None:
+        self._folder, self._manifest, self._losses, self._limit = folder, manifest, losses, share.limit
+        self._sketch, self._prefix = _files.read_sketch(folder, manifest), f"{losses.ranks.rank:05}-"
+        self._listed = {shard["file"]: shard for shard in manifest["shards"] or ()}
+        self._done = 0
+
+    def shards(self, source: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        """Each one's entry for the manifest. The batches of those that exist are only read, and compared."""
+        batches = iter(source)
+        for number in itertools.count():
+            path = self._folder / f"{self._prefix}{number:06}.safetensors"
+            if (first := next(batches, None)) is None:
+                if path.name in self._listed or any(
+                    other.name >= path.name for other in self._folder.glob(f"{self._prefix}*.safetensors")
+                ):
+                    raise _another(self._folder, "more data")
+                return
+            remaining = itertools.chain([first], batches)
+            shard = self._found(path, first, remaining) if path.exists() else self._made(path, remaining)
+            self._done += len(shard.norms)
+            yield {
+                "file": path.name,
+                "samples": len(shard.norms),
+                "data": as_hex(shard.data),
+                "seal": as_hex(shard.seal),
+            }
+
+    def _found(self, path: Path, first: Any, batches: Iterator[Any]) -> Shard:
+        shard = Shard.read(path, self._manifest, self._listed.get(path.name, {}).get("seal"))
+        is_same = torch.equal(hashed(itertools.islice(batches, int(shard.batches))), shard.data)
+        if not is_same and (self._losses.checks or self._listed):
+            raise _another(self._folder, f"other data, another order or other batches, from sample {self._done} on")
+        if not self._done and self._losses.checks:
+            vectors = self._vectors(first, 0)
+            if not are_alike(vectors, shard.vectors(slice(len(vectors))), self._losses):
+                raise _another(self._folder, "another loss, or a model that computes something else")
+        return shard
+
+    def _made(self, path: Path, batches: Iterator[Any]) -> Shard:
+        parts: list[tuple[Tensor, Tensor]] = []
+
+        def taken() -> Iterator[Any]:
+            count = 0
+            for data in batches:
+                yield data
+                parts.append(self._packed(self._vectors(data, self._done + count)))
+                count += len(parts[-1][1])
+                if count * _GROWTH >= self._done or count * self._sketch.size * parts[-1][0].itemsize >= _SHARD_BYTES:
+                    return
+
+        data = hashed(taken())  # in one pass, so that no batch is kept
+        if self._listed and self._listed.get(path.name, {}).get("data") != as_hex(data):
+            raise _another(self._folder, "other data")
+        return Shard.written(path, self._manifest, *map(torch.cat, zip(*parts)), torch.tensor(len(parts)), data)
+
+    def _vectors(self, data: Any, start: int) -> Tensor:
+        with self._losses.on(data) as batch:
+            vectors = self._sketch.of(batch, self._losses.tensors)[: self._limit - start].cpu()
+        if not (is_finite := vectors.norm(dim=1).isfinite()).all():
+            raise NonFiniteError(
+                f"The gradient of sample {start + int(is_finite.int().argmin())} in this process's data is NaN or "
+                "infinite. Mend or remove that sample, and call build again: it goes on where it stopped."
+            )
+        return vectors
+
+    def _packed(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """A projection's error is far above that of float16, so only exact vectors are kept wider."""
+        norms = vectors.norm(dim=1, dtype=torch.float64)  # the squares of a well fitted sample underflow
+        directions = vectors / norms.masked_fill(norms == 0, 1)[:, None]
+        is_exact = self._sketch.size == sum(parameter.numel() for parameter in self._losses.tensors)
+        return directions.to(vectors.dtype if is_exact else torch.float16), norms.to(vectors.dtype)
+
+
+def are_alike(found: Tensor, stored: Tensor, losses: Losses) -> bool:
+    """Whether vectors are those of the same samples, up to the rounding of another device or other batches."""
+    with losses.precision():
+        is_half = torch.is_autocast_enabled(losses.device.type) or any(p.itemsize < 4 for p in losses.tensors)
+    tolerance = 0.25 if is_half else 0.01
+    return found.shape == stored.shape and bool((found.to(stored) - stored).norm() <= tolerance * stored.norm())

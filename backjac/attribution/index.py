@@ -1,0 +1,271 @@
+"""An index of the training samples' gradients on disk: built in one pass, and searched without another."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from backjac._progress import progress
+from backjac._tf32 import without_tf32
+from backjac.attribution import _building, _files
+from backjac.attribution._batches import Losses
+from backjac.attribution._files import Shard
+from backjac.attribution._order import Scores, chosen, in_fixed_order, merged
+from backjac.attribution.scores import influence
+from backjac.blocks.cost import slices
+from backjac.engine import without_autocast
+from backjac.errors import BatchError, NonFiniteError
+from backjac.model import Data, Options, Params, module_of
+from backjac.operators import Operator
+from backjac.operators._arguments import Damping, check_count
+from backjac.operators.stored import Stored
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_WIDENED_AT_ONCE = 1 << 17  #: numbers of a shard, for each query: for one, they stay in a core's cache
+
+
+class GradientIndex:
+    """A short vector for each training sample, whose inner product with a query's estimates their `influence`.
+
+    Get one from `build` or `open`. ``len(index)`` is M, the number of samples.
+
+    Attributes:
+        path: The folder.
+        size: How many numbers each vector has.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._manifest = manifest = _files.read_manifest(self.path)
+        if manifest["shards"] is None:
+            raise ValueError(f"The index in {path} is unfinished. Call build as before, and it goes on with it.")
+        self.size: int = manifest["size"]
+        self._sketch = _files.read_sketch(self.path, manifest)
+        for shard in manifest["shards"]:
+            Shard.read(self.path / shard["file"], manifest, shard["seal"], whole=False)
+
+    @classmethod
+    def build(
+        cls,
+        path: str | os.PathLike[str],
+        model: Callable[..., Any],
+        loss: Callable[..., Tensor],
+        train: Data,
+        *,
+        curvature: _building.Curvature = "auto",
+        damping: Damping | None = None,
+        size: int = 4096,
+        params: Params = None,
+        **options: Unpack[Options],
+    ) -> GradientIndex:
+        """Index ``train`` in a new folder. The same call goes on with a build that was stopped, or opens its result.
+
+        Once `torch.distributed` is initialised, all its ranks or those of ``group`` must call it, with a folder that
+        they share. Each passes its part of the data, or all pass all of it.
+
+        Args:
+            path: The folder.
+            model: As for `influence`.
+            loss: As its ``lossfunc``.
+            train: As for `influence`.
+            curvature: A `Kronecker` or a `Diagonal`, or None for plain inner products. "auto" measures
+                ``Kronecker(kind="empirical")`` on about 512 samples or 8,192 tokens of ``train``, whichever is less.
+            damping: As for `influence`.
+            size: How many numbers to keep for each sample, in two bytes each. If the parameters have no more entries
+                than that, the gradients are kept whole, and the scores are those of `influence`.
+            params: As for `influence`.
+            **options: As for `influence`.
+        """
+        check_count("size", size)
+        if not (isinstance(curvature, Stored | None) or (isinstance(curvature, str) and curvature == "auto")):
+            raise TypeError(
+                f'curvature must be "auto", a Kronecker, a Diagonal or None, but got {curvature!r}. To use another '
+                "operator, score the index's best hits with backjac.influence."
+            )
+        if not (options.get("group") or isinstance(model, DistributedDataParallel)) and _is_distributed():
+            options["group"] = dist.group.WORLD
+        losses = Losses(model, loss, params, curvature if isinstance(curvature, Stored) else None, **options)
+        with torch.random.fork_rng([]):  # a DataLoader draws a seed
+            _building.build(Path(path).expanduser(), losses, train, curvature, damping, size)
+        return cls(path)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> GradientIndex:
+        """The finished index in this folder. Any number of processes can search it, each on its own."""
+        return cls(path)
+
+    def __len__(self) -> int:
+        return sum(shard["samples"] for shard in self._manifest["shards"])
+
+    def __repr__(self) -> str:
+        return f"GradientIndex({str(self.path)!r}, samples={len(self)}, size={self.size})"
+
+    def top(
+        self, model: Callable[..., Any], loss: Callable[..., Tensor], queries: Data, k: int = 10, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Each query's ``k`` highest `scores` and their positions in ``train``, best first: ``[Q, min(k, M)]`` each."""
+        check_count("k", k)
+        scores, positions = merged(self._search(model, loss, queries, **options), k)
+        return scores, positions
+
+    def scores(self, model: Callable[..., Any], loss: Callable[..., Tensor], queries: Data, **options: Any) -> Tensor:
+        """``[Q, M]``: the inner products of the queries' vectors with all those in the index.
+
+        Args:
+            model: With the weights that the index was built with.
+            loss: Of the queries.
+            queries: Q samples.
+            **options: ``query_loss``, ``sum_queries``, ``cosine``, ``reduction``, ``check_deterministic`` and
+                ``progress``, as for `influence`. A model that is a function needs its ``params`` again.
+        """
+        return merged(self._search(model, loss, queries, **options), None).values
+
+    def rescore(
+        self,
+        model: Callable[..., Any],
+        loss: Callable[..., Tensor],
+        queries: Data,
+        train: Data,
+        positions: Tensor,
+        **options: Any,
+    ) -> Tensor:
+        """The `influence` of some samples, without projection, under the curvature and damping of this index.
+
+        Args:
+            model: With the weights that the index was built with.
+            loss: That of `build`.
+            queries: Q samples.
+            train: All the data of `build`, in any batches.
+            positions: ``[Q, k]``, as from `top`.
+            **options: Those of `scores`, and ``per_token``.
+
+        Returns:
+            ``[Q, k]``, in the order of ``positions``. With ``per_token``, ``[Q, k, T]``.
+        """
+        positions = torch.as_tensor(positions)
+        is_integer = positions.dtype in (torch.int32, torch.int64) and positions.dim() == 2 and positions.numel()
+        if not (is_integer and positions.min() >= 0 and positions.max() < len(self)):
+            raise ValueError(f"positions must be integers [Q, k] from 0 to {len(self) - 1}, as top returns them.")
+        common = {key: options[key] for key in ("params", *Options.__annotations__) if key in options}
+        losses, (distinct, places) = self._losses(model, loss, **common), positions.cpu().unique(return_inverse=True)
+        with torch.random.fork_rng([]):
+            hits = list(chosen(train, distinct.tolist(), losses))
+        found = self._projected(losses, hits) if hits else torch.empty(0)
+        if not (_building.are_alike(found, self._stored(distinct), losses) or not losses.checks):
+            raise ValueError(
+                "The samples at these positions do not have the gradients that the index holds. Pass the loss and all "
+                "the data that it was built with, in their order, with the samples on the first axis of each batch."
+            )
+        options |= {"params": losses.parameters, "damping": self._manifest["dampings"], "top": None}
+        scores = influence(losses.model.function, loss, hits, queries, curvature=self._curvature(losses), **options)
+        if len(scores) != len(places):
+            raise ValueError(f"There are {len(scores)} queries, but positions has {len(places)} rows.")
+        return scores[torch.arange(len(places))[:, None], places]  # type: ignore[no-any-return]
+
+    def project(
+        self,
+        model: Callable[..., Any],
+        loss: Callable[..., Tensor],
+        queries: Data,
+        *,
+        query_loss: Callable[..., Tensor] | None = None,
+        sum_queries: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        """``[Q, size]``: the queries' vectors, for a search of your own among the `vectors`. See `scores`."""
+        losses = self._losses(model, loss, **options).of_queries(query_loss)
+        with torch.random.fork_rng([]):
+            batches = in_fixed_order(queries, "queries", losses)
+            return self._projected(losses, losses.summed(batches) if sum_queries else losses.shown(batches, "Queries"))
+
+    def vectors(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """One shard after another: its vectors ``[N, size]``, in at least float32, and their positions ``[N]``."""
+        return ((shard.vectors(slice(None)), positions) for shard, positions in self._shards())
+
+    def _losses(
+        self, model: Callable[..., Any], loss: Callable[..., Tensor], params: Params = None, **options: Any
+    ) -> Losses:
+        model = model.module if isinstance(model, DistributedDataParallel) else model  # each rank searches alone
+        names, shapes = zip(*self._manifest["recipe"]["parameters"])
+        module = module_of(model)
+        if params is None and module is not None and dict(module.named_parameters("", True, False)).keys() >= {*names}:
+            params = names
+        losses = Losses(model, loss, params, None, **options)
+        if [list(parameter.shape) for parameter in losses.tensors] != list(shapes):
+            raise ValueError(
+                f"The index was built for other parameters: {len(names)} tensors, of which the first is '{names[0]}' "
+                f"of shape {shapes[0]}. Pass the model that it was built with, and for a function the same params=."
+            )
+        return losses
+
+    def _projected(self, losses: Losses, batches: Any) -> Tensor:
+        parts = list(losses.each(batches, lambda batch: self._sketch.of(batch, losses.tensors)))
+        if not parts:
+            raise BatchError("queries holds no sample. Pass at least one.")
+        if _building.weights_of(losses) != self._manifest["recipe"]["weights"]:
+            raise ValueError(
+                "The model has other weights or buffers than those that the index was built with, so its gradients "
+                "cannot be compared with the stored ones. Load that checkpoint in the same precision, or build anew."
+            )
+        if not (vectors := torch.cat(parts)).isfinite().all():
+            raise NonFiniteError("The gradient of some query is NaN or infinite. Check the queries and their loss.")
+        return vectors
+
+    def _search(
+        self,
+        model: Callable[..., Any],
+        loss: Callable[..., Tensor],
+        queries: Data,
+        cosine: bool = False,
+        **options: Any,
+    ) -> Iterator[Scores]:
+        vectors = self.project(model, loss, queries, **options)
+        vectors = F.normalize(vectors.double(), eps=1e-300).to(vectors) if cosine else vectors
+        for shard, positions in self._shards(options.get("progress")):
+            products = _products(vectors, shard.directions)
+            yield Scores(
+                products if cosine else products * shard.norms.to(products), positions[None].to(vectors.device)
+            )
+
+    def _shards(self, shown: bool | None = False) -> Iterator[tuple[Shard, Tensor]]:
+        for entry in progress(self._manifest["shards"], shown, "Searching"):
+            positions = entry["start"] + self._manifest["step"] * torch.arange(entry["samples"], device="cpu")
+            yield Shard.read(self.path / entry["file"], self._manifest, entry["seal"]), positions
+
+    def _stored(self, wanted: Tensor) -> Tensor:
+        """The vectors at these ascending positions."""
+        parts = []
+        for shard, positions in self._shards():
+            rows = torch.isin(positions, wanted)
+            parts.append(Scores(shard.vectors(rows)[None], positions[None, rows]))
+        return merged(parts, None).values[0]
+
+    def _curvature(self, losses: Losses) -> Operator | None:
+        if _files.CURVATURE not in self._manifest["files"]:
+            return None
+        return _files.read_curvature(self.path, self._manifest, losses.parameters)
+
+
+@without_autocast()
+@without_tf32()
+def _products(queries: Tensor, directions: Tensor) -> Tensor:
+    """``[Q, N]``, in the dtype of the queries."""
+    height = max(1, _WIDENED_AT_ONCE * len(queries) // queries.shape[1]) if queries.is_cpu else len(directions)
+    products, widened = queries.new_empty(len(directions), len(queries)), queries.new_empty(directions[:height].shape)
+    for rows in slices(len(directions), max(1, height)):
+        torch.mm(widened[: rows.stop - rows.start].copy_(directions[rows]), queries.mT, out=products[rows])
+    return products.mT
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
