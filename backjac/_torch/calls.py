@@ -20,10 +20,13 @@ _CopySlices = private("torch._C._functions.CopySlices")
 
 def call(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     """One gradient per entry of ``node.next_functions``, before any sum over broadcast axes."""
-    with INTACT:
+    try:  # as ``with INTACT``, which would take as long as a small kernel
         if is_custom(node):
             return call_backward(node, grads)
         results = node(*grads)
+    except RuntimeError:
+        with INTACT:
+            raise
     results = results if isinstance(results, tuple) else (results,)
     return [result.to_dense() if result is not None and result.is_sparse else result for result in results]
 

@@ -70,9 +70,12 @@ def _read(node: Node, name: str) -> Any:
 def saved(node: Node, name: str) -> Any:
     """A tensor that the forward operation saved, still attached to the graph; None if none was needed."""
     packed, unpacked = _tensor_names(node)[name]
-    with INTACT:
+    try:
         if not _has_hook(node, getattr(node, packed)):
             return getattr(node, unpacked)
+    except RuntimeError:
+        with INTACT:
+            raise
     value = with_saved_tensors(node, functools.partial(_read, node, name))
     return _written_out(node, value) if isinstance(value, Tensor) and value.layout in _SPARSE else value
 

@@ -93,6 +93,9 @@ class BiasBlock(_Unfactored):
         factor = gradient_factor(self.terms, 0, sharing, self.shape.numel() > max_size, low_rank)
         return KroneckerSums.after(previous, {"single": KroneckerProduct([factor])})
 
+    def write_to(self, target: Tensor) -> None:
+        target.copy_(self._values())
+
     def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
         if left is None and right is not None and sizes[0] == self.positions == self.terms.groups == 1:
             return BiasBlock(self.terms.mapped(right)).reshaped((1, right.shape[1]))
