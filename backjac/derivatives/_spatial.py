@@ -9,7 +9,7 @@ from typing import ClassVar, TypeVar
 from torch import nn
 
 from backjac.derivatives.base import Derivatives
-from backjac.derivatives.registry import register
+from backjac.derivatives.registry import register_by_nodes
 
 
 class SpatialDerivatives(Derivatives):
@@ -36,7 +36,7 @@ def register_1d_2d_3d(*layers: type[nn.Module]) -> Callable[[Class], Class]:
 
     def decorate(rule: Class) -> Class:
         for dims, layer in enumerate(layers, 1):
-            register(layer)(rule.in_dims(dims))
+            register_by_nodes(layer)(rule.in_dims(dims))
         return rule
 
     return decorate

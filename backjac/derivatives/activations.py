@@ -13,7 +13,7 @@ from backjac.derivatives._broadcast import BroadcastParameters
 from backjac.derivatives._stacks import aten, room_for, times
 from backjac.derivatives.arguments import Argument, saved, unsaved
 from backjac.derivatives.base import Derivatives
-from backjac.derivatives.registry import register
+from backjac.derivatives.registry import register_by_nodes
 
 
 class ElementwiseDerivatives(Derivatives):
@@ -75,7 +75,7 @@ class _CostlyDerivatives(ElementwiseDerivatives):
         return super()._scaled(mat)
 
 
-@register(nn.ReLU)
+@register_by_nodes(nn.ReLU)
 class ReLUDerivatives(_FromOutput):
     """f' = 1 where y > 0, else 0."""
 
@@ -83,7 +83,7 @@ class ReLUDerivatives(_FromOutput):
         return aten.threshold_backward(mat, at, 0, **out)
 
 
-@register(nn.Sigmoid)
+@register_by_nodes(nn.Sigmoid)
 class SigmoidDerivatives(_FromOutput):
     """f' = y (1 - y)."""
 
@@ -91,7 +91,7 @@ class SigmoidDerivatives(_FromOutput):
         return aten.sigmoid_backward(mat, at, **out)
 
 
-@register(nn.Tanh)
+@register_by_nodes(nn.Tanh)
 class TanhDerivatives(_FromOutput):
     """f' = 1 - y²."""
 
@@ -99,7 +99,7 @@ class TanhDerivatives(_FromOutput):
         return aten.tanh_backward(mat, at, **out)
 
 
-@register(nn.LeakyReLU)
+@register_by_nodes(nn.LeakyReLU)
 class LeakyReLUDerivatives(_FusedDerivatives):
     """f' = 1 where x > 0, else ``negative_slope``."""
 
@@ -109,7 +109,7 @@ class LeakyReLUDerivatives(_FusedDerivatives):
         return aten.leaky_relu_backward(mat, at, self.negative_slope, False, **out)
 
 
-@register(nn.Hardtanh, nn.ReLU6)
+@register_by_nodes(nn.Hardtanh, nn.ReLU6)
 class HardtanhDerivatives(_FusedDerivatives):
     """f' = 1 strictly between ``min_val`` and ``max_val``, else 0."""
 
@@ -119,7 +119,7 @@ class HardtanhDerivatives(_FusedDerivatives):
         return aten.hardtanh_backward(mat, at, self.min_val, self.max_val, **out)
 
 
-@register(nn.Hardswish)
+@register_by_nodes(nn.Hardswish)
 class HardswishDerivatives(_FusedDerivatives):
     """f' = x / 3 + 1 / 2 between -3 and 3; 0 below and 1 above."""
 
@@ -127,7 +127,7 @@ class HardswishDerivatives(_FusedDerivatives):
         return aten.hardswish_backward(mat, at)  # it has no form that writes in place
 
 
-@register(nn.ELU)
+@register_by_nodes(nn.ELU)
 class ELUDerivatives(_CostlyDerivatives):
     """f' = 1 where x > 0, else ``alpha`` exp(x)."""
 
@@ -137,7 +137,7 @@ class ELUDerivatives(_CostlyDerivatives):
         return aten.elu_backward(mat, self.alpha, self.scale, self.input_scale, False, x)
 
 
-@register(nn.SELU)
+@register_by_nodes(nn.SELU)
 class SELUDerivatives(ELUDerivatives):
     """ELU's slope, with the self-normalising ``alpha`` and scale of Klambauer et al. (2017).
 
@@ -147,7 +147,7 @@ class SELUDerivatives(ELUDerivatives):
     alpha, scale = Argument[float](default=1.6732632423543772), Argument[float](default=1.0507009873554805)
 
 
-@register(nn.GELU)
+@register_by_nodes(nn.GELU)
 class GELUDerivatives(_CostlyDerivatives):
     """f' = Φ(x) + x φ(x), or the slope of the tanh approximation."""
 
@@ -157,7 +157,7 @@ class GELUDerivatives(_CostlyDerivatives):
         return aten.gelu_backward(mat, x, approximate=self.approximate)
 
 
-@register(nn.Softplus)
+@register_by_nodes(nn.Softplus)
 class SoftplusDerivatives(_CostlyDerivatives):
     """f' = σ(``beta`` x), and 1 past ``threshold``."""
 
@@ -171,7 +171,7 @@ class SoftplusDerivatives(_CostlyDerivatives):
         return torch.where(scaled > self.threshold, 1.0, scaled.sigmoid())
 
 
-@register(nn.SiLU)
+@register_by_nodes(nn.SiLU)
 class SiLUDerivatives(_CostlyDerivatives):
     """f' = σ(x) (1 + x (1 - σ(x)))."""
 
@@ -183,7 +183,7 @@ class SiLUDerivatives(_CostlyDerivatives):
         return gate + aten.sigmoid_backward(x, gate)
 
 
-@register(nn.Mish)
+@register_by_nodes(nn.Mish)
 class MishDerivatives(_CostlyDerivatives):
     """f' = t + x σ(x) (1 - t²), with t = tanh(softplus(x))."""
 
@@ -195,7 +195,7 @@ class MishDerivatives(_CostlyDerivatives):
         return gate + aten.tanh_backward(x * x.sigmoid(), gate)
 
 
-@register(nn.LogSigmoid)
+@register_by_nodes(nn.LogSigmoid)
 class LogSigmoidDerivatives(ElementwiseDerivatives):
     """f' = σ(-x)."""
 
@@ -203,7 +203,7 @@ class LogSigmoidDerivatives(ElementwiseDerivatives):
         return (-x).sigmoid()
 
 
-@register(nn.PReLU)
+@register_by_nodes(nn.PReLU)
 class PReLUDerivatives(ElementwiseDerivatives, BroadcastParameters):
     """f' = 1 where x > 0, else the channel's ``weight``; dy / d weight = min(x, 0)."""
 

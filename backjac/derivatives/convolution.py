@@ -25,7 +25,7 @@ from backjac.blocks.operands import OuterOperand
 from backjac.blocks.patches import Patches, Window, overlap_add
 from backjac.derivatives.arguments import Argument, saved
 from backjac.derivatives.linear import AffineDerivatives, promoted
-from backjac.derivatives.registry import register
+from backjac.derivatives.registry import register_by_nodes
 
 
 def _checked_method(method: Method | None) -> Method | None:
@@ -202,7 +202,7 @@ class _SlidingDerivatives(AffineDerivatives):
         return Patches(self._by_sample(stack), stacked, dtype, self.groups, window)
 
 
-@register(nn.Conv1d, nn.Conv2d, nn.Conv3d)
+@register_by_nodes(nn.Conv1d, nn.Conv2d, nn.Conv3d)
 class ConvDerivatives(_SlidingDerivatives):
     """A convolution with any options. An input without a batch axis is one sample."""
 
@@ -227,7 +227,7 @@ class ConvDerivatives(_SlidingDerivatives):
         return ConvolutionBlock(pixels, patches, self.weight.shape, self._method(len(mat), like))
 
 
-@register(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+@register_by_nodes(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 class ConvTransposeDerivatives(_SlidingDerivatives):
     """A transposed convolution with any options. Its output padding follows from the shape of the output."""
 

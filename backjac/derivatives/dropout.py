@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from backjac.derivatives.activations import ElementwiseDerivatives
 from backjac.derivatives.base import Derivatives
-from backjac.derivatives.registry import register
+from backjac.derivatives.registry import register_by_nodes
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 _REMEDY = "Leave out output=, so that derivatives_of makes the call itself and keeps the mask."
 
 
-@register(nn.Dropout)
+@register_by_nodes(nn.Dropout)
 class DropoutDerivatives(ElementwiseDerivatives):
     """J = diag(mask) / (1 - p) in training, and I in evaluation.
 
@@ -90,7 +90,7 @@ class DropoutDerivatives(ElementwiseDerivatives):
         return torch.reshape(mask[0] if isinstance(mask, tuple) else mask, self.output.shape)
 
 
-@register(nn.Dropout2d)
+@register_by_nodes(nn.Dropout2d)
 class ChannelDropoutDerivatives(DropoutDerivatives):
     """Dropout of whole channels.
 
@@ -106,14 +106,14 @@ class ChannelDropoutDerivatives(DropoutDerivatives):
         return tuple(range(1 + self._batched, self.input.dim()))
 
 
-@register(nn.Dropout1d)
+@register_by_nodes(nn.Dropout1d)
 class _Dropout1d(ChannelDropoutDerivatives):
     @property
     def _batched(self) -> bool:
         return self.input.dim() == 3
 
 
-@register(nn.Dropout3d)
+@register_by_nodes(nn.Dropout3d)
 class _Dropout3d(ChannelDropoutDerivatives):
     @property
     def _batched(self) -> bool:

@@ -11,13 +11,13 @@ from backjac.blocks import Block
 from backjac.blocks.embedding import EmbeddingBlock
 from backjac.derivatives.arguments import Argument, SavedCall, saved, unsaved
 from backjac.derivatives.base import Derivatives
-from backjac.derivatives.registry import register
+from backjac.derivatives.registry import register_by_nodes
 from backjac.errors import CoupledSamplesError, UnsupportedError
 
 _MEAN, _MAX = 1, 2  # how ATen writes the modes of a bag
 
 
-@register(nn.Embedding)
+@register_by_nodes(nn.Embedding)
 class EmbeddingDerivatives(Derivatives):
     """``y = W[x]``. As in PyTorch's backward pass, the row ``padding_idx`` counts as a constant."""
 

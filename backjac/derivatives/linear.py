@@ -14,7 +14,7 @@ from backjac.blocks.operands import OuterOperand
 from backjac.blocks.outer import OuterBlock
 from backjac.derivatives.arguments import Argument, SavedCall, unsaved
 from backjac.derivatives.base import Derivatives
-from backjac.derivatives.registry import register
+from backjac.derivatives.registry import register_by_nodes
 
 
 class AffineDerivatives(Derivatives):
@@ -57,7 +57,7 @@ def _factor(call: SavedCall, left: bool) -> Tensor:
     return call.blank((*call.shape[:-1], depth) if left else (depth, call.shape[-1]))
 
 
-@register(nn.Linear)
+@register_by_nodes(nn.Linear)
 class LinearDerivatives(AffineDerivatives):
     """``y = x Wᵀ + b``, for an input with any number of leading axes. A 1-D input is one sample."""
 

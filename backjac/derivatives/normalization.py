@@ -16,7 +16,7 @@ from backjac.derivatives._spatial import SpatialDerivatives, register_1d_2d_3d
 from backjac.derivatives._stacks import aten, by_vector, fusable, times
 from backjac.derivatives.arguments import Argument, SavedCall, saved
 from backjac.derivatives.base import Derivatives
-from backjac.derivatives.registry import register
+from backjac.derivatives.registry import register_by_nodes
 from backjac.errors import CoupledSamplesError
 
 
@@ -61,7 +61,7 @@ class _TrailingNormalization(Normalization):
         return tensor.mean(tuple(range(-len(self.normalized_shape), 0)), keepdim=True)
 
 
-@register(nn.LayerNorm)
+@register_by_nodes(nn.LayerNorm)
 class LayerNormDerivatives(_TrailingNormalization):
     """Mean and variance over the last axes. A saved ``inverse_deviation`` comes with its ``mean``."""
 
@@ -101,7 +101,7 @@ class LayerNormDerivatives(_TrailingNormalization):
         return mean, inverse_deviation
 
 
-@register(nn.RMSNorm)
+@register_by_nodes(nn.RMSNorm)
 class RMSNormDerivatives(_TrailingNormalization):
     """As LayerNorm, with no mean taken off.
 
@@ -135,7 +135,7 @@ def _group_statistic(name: str) -> Argument[Any]:
     return Argument(read, None)
 
 
-@register(nn.GroupNorm)
+@register_by_nodes(nn.GroupNorm)
 class GroupNormDerivatives(Normalization):
     """Mean and variance over space and each group of channels."""
 
@@ -206,7 +206,7 @@ class _RunningNormalization(Normalization):
         return mat, self._cached("scale", lambda: self._weighted(self._inverse_deviation()))
 
 
-@register(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+@register_by_nodes(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 class BatchNormDerivatives(_RunningNormalization):
     """Running statistics: J = diag(weight / sqrt(running_var + eps)). Batch statistics are refused."""
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from backjac.derivatives._stacks import from_memory_order, memory_order
 from backjac.derivatives.arguments import Argument
 from backjac.derivatives.base import Derivatives
-from backjac.derivatives.registry import register
+from backjac.derivatives.registry import register_by_nodes
 
 
 def _in_memory_order(mat: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -31,7 +31,7 @@ class _Padding(Derivatives):
         return {self.input.dim() - i: pair for i, pair in enumerate(zip(padding[::2], padding[1::2]))}
 
 
-@register(nn.ConstantPad1d, nn.ConstantPad2d, nn.ConstantPad3d, nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d)
+@register_by_nodes(nn.ConstantPad1d, nn.ConstantPad2d, nn.ConstantPad3d, nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d)
 class ConstantPadDerivatives(_Padding):
     """J pads with zeros, whatever the constant, and Jᵀ crops."""
 
@@ -77,21 +77,21 @@ class _CopyingPad(_Padding):
         return self._cached(axis, padded_positions)
 
 
-@register(nn.ReflectionPad1d, nn.ReflectionPad2d, nn.ReflectionPad3d)
+@register_by_nodes(nn.ReflectionPad1d, nn.ReflectionPad2d, nn.ReflectionPad3d)
 class ReflectionPadDerivatives(_CopyingPad):
     """J mirrors at the borders, and Jᵀ folds the margins back in."""
 
     mode = "reflect"
 
 
-@register(nn.ReplicationPad1d, nn.ReplicationPad2d, nn.ReplicationPad3d)
+@register_by_nodes(nn.ReplicationPad1d, nn.ReplicationPad2d, nn.ReplicationPad3d)
 class ReplicationPadDerivatives(_CopyingPad):
     """J repeats the borders, and Jᵀ adds the margins to them."""
 
     mode = "replicate"
 
 
-@register(nn.CircularPad1d, nn.CircularPad2d, nn.CircularPad3d)
+@register_by_nodes(nn.CircularPad1d, nn.CircularPad2d, nn.CircularPad3d)
 class CircularPadDerivatives(_CopyingPad):
     """J wraps around, and Jᵀ adds each margin to the opposite side.
 

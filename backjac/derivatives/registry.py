@@ -12,6 +12,7 @@ from backjac.derivatives.base import Derivatives
 Class = TypeVar("Class", bound=type[Derivatives])
 
 RULES: dict[type[nn.Module], type[Derivatives]] = {}
+_BY_NODES: set[type[Derivatives]] = set()
 
 
 def register(*layers: type[nn.Module]) -> Callable[[Class], Class]:
@@ -27,6 +28,22 @@ def register(*layers: type[nn.Module]) -> Callable[[Class], Class]:
         return rule
 
     return decorate
+
+
+def register_by_nodes(*layers: type[nn.Module]) -> Callable[[Class], Class]:
+    """`register` for `derivatives_of` alone. A pass knows these layers by their nodes' entries in ``engine/ops``."""
+
+    def decorate(rule: Class) -> Class:
+        _BY_NODES.add(rule)
+        return register(*layers)(rule)
+
+    return decorate
+
+
+def has_own_rule(module: nn.Module) -> bool:
+    """Whether a pass is to take each call of the module as one step, which its class differentiates."""
+    rule = rule_for(module)
+    return rule is not None and rule not in _BY_NODES
 
 
 def rule_for(module: nn.Module) -> type[Derivatives] | None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from backjac.derivatives.base import Derivatives
-from backjac.derivatives.registry import register
+from backjac.derivatives.registry import register_by_nodes
 
 
-@register(nn.Flatten, nn.Unflatten, nn.Identity)
+@register_by_nodes(nn.Flatten, nn.Unflatten, nn.Identity)
 class ReshapeDerivatives(Derivatives):
     """J = I. As with `torch.reshape`, a product may be a view of its stack.
 

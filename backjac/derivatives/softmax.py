@@ -10,7 +10,7 @@ from backjac.blocks.algebra import widened
 from backjac.derivatives._stacks import by_vector, fusable
 from backjac.derivatives.arguments import Argument, saved
 from backjac.derivatives.base import Derivatives
-from backjac.derivatives.registry import register
+from backjac.derivatives.registry import register_by_nodes
 
 
 class _Normalized(Derivatives):
@@ -29,7 +29,7 @@ class _Normalized(Derivatives):
         return mat.sum(self._axis + 1, keepdim=True) if self.output.dim() else mat
 
 
-@register(nn.Softmax)
+@register_by_nodes(nn.Softmax)
 class SoftmaxDerivatives(_Normalized):
     """J = Jᵀ = diag(y) - y yᵀ along ``dim``."""
 
@@ -44,7 +44,7 @@ class SoftmaxDerivatives(_Normalized):
         return SoftmaxDerivatives.jac_mat_prod(self, mat)
 
 
-@register(nn.LogSoftmax)
+@register_by_nodes(nn.LogSoftmax)
 class LogSoftmaxDerivatives(_Normalized):
     """J = I - 1 pᵀ along ``dim``, with p = exp(y)."""
 

@@ -25,10 +25,11 @@ from backjac import _torch
 from backjac._torch import runtime
 from backjac._torch.compiler import Eager
 from backjac._trees import tensors_in
+from backjac.derivatives.registry import has_own_rule
 from backjac.engine.calls import Running, Stack, apart, current, follow, is_fused
 from backjac.engine.graph.trace import MODULE_LABEL
 from backjac.engine.marks import INNER, LOSS, Call, Loss, is_recording, mark_outputs, state
-from backjac.engine.ops.registered import has_own_rule, record_registered_call
+from backjac.engine.ops.registered import record_registered_call
 from backjac.losses.registry import HESSIANS
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -6,6 +6,7 @@ from torch import nn
 
 import backjac
 from backjac import derivatives
+from backjac.derivatives.registry import RULES
 from backjac.extensions import DiagGGNExact
 from test.checks import assert_same, extracted, randn, relative_error
 from test.reference import diagonals, ggn_blocks
@@ -70,6 +71,13 @@ def assert_right_until_doubled(model, x, cls, method, monkeypatch):
 @pytest.mark.parametrize("name", CHAINED)
 def test_a_wrong_product_changes_the_result(name, monkeypatch):
     assert_right_until_doubled(*above_a_scale(CHAINED[name](), "cpu"), class_of(name), "jac_t_mat_prod", monkeypatch)
+
+
+def test_a_class_that_is_added_to_the_package_is_chained(monkeypatch):
+    members = {"__module__": "backjac.derivatives.activations", "slope": lambda self, x: (1 + x.abs()) ** -2}
+    cls = type("SoftsignDerivatives", (derivatives.ElementwiseDerivatives,), members)
+    monkeypatch.setitem(RULES, nn.Softsign, cls)
+    assert_right_until_doubled(*above_a_scale(nn.Softsign(), "cpu"), cls, "jac_t_mat_prod", monkeypatch)
 
 
 def test_a_wrong_product_of_a_lookup_changes_the_result(monkeypatch):

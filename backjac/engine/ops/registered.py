@@ -63,12 +63,6 @@ def _bound(step: StepLike) -> Derivatives:
     return step.node.rule(step.node.module(), x, output)  # type: ignore[no-any-return]
 
 
-def has_own_rule(module: nn.Module) -> bool:
-    """Whether the user registered the module's rule. Built-in rules are bound to autograd's nodes instead."""
-    rule = rule_for(module)
-    return rule is not None and not rule.__module__.startswith("backjac.")
-
-
 def record_registered_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
     """``output``, as one node if the layer's rule describes this call: one tensor in, one new tensor out."""
     given = [*args, *kwargs.values()]
