@@ -7,6 +7,7 @@ from backjac._trees import map_tensors, tensors_in
 from backjac.engine.backward.curvature import Curvature
 from backjac.engine.backward.forward_passes import ForwardPass, forward_pass, holds_samples
 from backjac.engine.backward.gradient_hooks import Backward
+from backjac.engine.backward.guards import without_autocast
 from backjac.engine.backward.hook_order import in_backward_order
 from backjac.engine.backward.likelihood import Likelihood
 from backjac.engine.backward.listeners import Listener, Observer, listeners, objective_of, without_listeners
@@ -14,7 +15,7 @@ from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.outputs import stated_marks
 from backjac.engine.backward.quantity import Quantity, Results, pure
 from backjac.engine.backward.readings import class_axes, divisors, loss_scale, rounding_inside, shares_of_means
-from backjac.engine.backward.run import Request, compute, without_autocast
+from backjac.engine.backward.run import Request, compute
 from backjac.engine.backward.seeds import Columns, ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
 from backjac.engine.calls import following_losses
 from backjac.engine.explanation import Explanation, nodes_by_layer, tabulate

@@ -7,7 +7,6 @@ the nodes of graphs are not, do the rows on axis 0 of the outputs count, and onl
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -145,38 +144,49 @@ class Search:
         return Batch(self._with_copies(owners), labeller, rows, is_proven, True, mixer)
 
     def _unusual(self, first: Labeller, labels: dict[Edge, Label], in_order: Batch | None) -> Batch:
-        """The first input's rows do not arrive one after another, or there is only one."""
+        """The first input's rows do not arrive one after another, or there is only one.
+
+        The samples are then groups of those rows, or are found by another reading, or are those rows after all.
+        """
         rows = {edge: _rows(edge) for edge in labels or self._edges}
         by_rows = self._batch(rows, first, labels)._replace(is_proven=False, is_followed=False)
+        if self._prove is None:
+            return in_order or by_rows
         followed = in_order if in_order and self._is_borne_out(in_order) else None
-        measured = functools.cache(lambda: self._measured(first, labels))
-        if self._prove and not followed and len(rows) > 1:  # heads on slices of the batch would pass for groups of rows
-            followed = measured()
-        if self._prove is None or (not followed and len({owners.samples for owners in rows.values()}) > 1):
+        if not followed and len(rows) > 1:  # heads on slices of the batch would pass for groups of rows
+            followed = self._measured(first, labels)
+        if not followed and len({owners.samples for owners in rows.values()}) > 1:
             return in_order or by_rows
         if not followed and self._groups_rows(by_rows):
             is_certain = not by_rows.mixer or by_rows.mixer.mixing is Mixing.OF_STATISTICS
             return by_rows if is_certain else _with_unproved_rows(by_rows)
-        followed = followed or measured()
-        is_sound = followed is not None and not followed.mixer
-        is_picked = followed is not None and any(owners.ids is not None for owners in followed.owners.values())
-        for reading in self._other_readings(rows):
-            if batch := self._as_rows(Labeller(reading), rows):
-                # The other reading may only count the first input's positions, or the rows that are picked from it.
-                if followed and is_sound and not reading.of_lists and (reading.axis or is_picked):
-                    if reading.axis and not batch.mixer and (is_picked or followed.rows == 1):
-                        return self._rows_or_columns(followed, batch)
-                    break
-                # Rows that are mixed and yet reach the output may be time steps, or samples that are coupled.
-                has_room = any(label.owners or len(layout_of(edge).shape) > 2 for edge, label in labels.items())
-                rows_remain = has_room if reading.axis else bool(labels)
-                return _with_unproved_rows(batch) if rows_remain and not (is_sound or reading.of_lists) else batch
+        if not followed and len(rows) == 1:
+            followed = self._measured(first, labels)
+        if other := self._by_another_reading(rows, labels, followed):
+            return other
         if not followed or any(map(_has_gaps, followed.owners.values())):
             return (in_order or by_rows)._replace(doubt=_lost(labels))
         if followed.rows > 1 and (items := self._labels(Labeller(Reading(of_lists=True)))) and _are_several(items):
             cause = "The model was given a list of tensors, and either those or their rows could be its samples"
             return followed._replace(doubt=BatchError(f"{cause}. {STATE_THEM}"))
         return followed
+
+    def _by_another_reading(self, rows: Owners, labels: Mapping[Edge, Label], followed: Batch | None) -> Batch | None:
+        """The first whose samples are the outputs' ``rows``, unless the ``followed`` batch has the better claim."""
+        batches = (self._as_rows(Labeller(reading), rows) for reading in self._other_readings(rows))
+        if not (batch := next(filter(None, batches), None)) or batch.labeller.reading.of_lists:
+            return batch
+        has_columns = bool(batch.labeller.reading.axis)
+        if not followed or followed.mixer:
+            # Rows that are mixed and yet reach the output may be time steps, or samples that are coupled.
+            has_room = any(label.owners or len(layout_of(edge).shape) > 2 for edge, label in labels.items())
+            rows_remain = has_room if has_columns else bool(labels)
+            return _with_unproved_rows(batch) if rows_remain else batch
+        # The other reading may only count the first input's positions, or the rows that are picked from it.
+        is_picked = any(owners.ids is not None for owners in followed.owners.values())
+        if has_columns and not batch.mixer and (is_picked or followed.rows == 1):
+            return self._rows_or_columns(followed, batch)
+        return None if has_columns or is_picked else batch
 
     def _rows_or_columns(self, rows: Batch, columns: Batch) -> Batch:
         """Each output row comes from a column of the input, and from a row that is picked, or is the only one."""

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from backjac.engine.backward.guards import without_autocast
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.run import without_autocast
 from backjac.engine.graph.linearization import Linearization, columns_per_chunk
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.errors import NotExtendedError

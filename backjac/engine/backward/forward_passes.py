@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from backjac.engine.backward.guards import without_autocast
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.run import without_autocast
 from backjac.engine.marks import Statement, marks_on
 
 ForwardPass = frozenset[object]  #: the calls of extended modules that made a graph

@@ -18,6 +18,7 @@ from backjac.engine import ops
 from backjac.engine.backward.known_gradient import KnownGradient
 from backjac.engine.backward.quantity import Reduction
 from backjac.engine.backward.replay import Replay
+from backjac.engine.backward.seeds import Gradient
 from backjac.engine.samples.block_sweep import BlockSweep
 from backjac.engine.samples.routes import Split
 
@@ -48,7 +49,7 @@ class GradientHooks:
     """Feeds a `Reduction` of the loss gradient while autograd runs. That pass is the user's own, and is not changed."""
 
     def __init__(self, reduction: Reduction) -> None:
-        self._reduction, self._jacobian = reduction, reduction.columns[0].jacobian
+        self.reduction, self._jacobian = reduction, reduction.columns[0].jacobian
         self._plan = self._jacobian.plan
         self._trace, self._sweep = self._plan.graph.trace, BlockSweep(self._plan, beside_autograd=True)
         parameters = reduction.objective.parameters
@@ -65,14 +66,14 @@ class GradientHooks:
     def is_possible(self) -> bool:
         """False if the samples share an output, as they do a bare parameter, or a penalty adds to their gradients."""
         wiring, owners = self._trace.wiring, self._plan.routing.owners
-        if self._reduction.objective.has_penalty_on_data:
+        if self.reduction.objective.has_penalty_on_data:
             return False
         return all(root is None or (root[0] in owners and root[0] not in wiring.rebuilt) for root in wiring.roots)
 
     @property
     def may_refuse(self) -> bool:
         """Whether a quantity, a NaN or a lack of room could stop the pass once it has begun to write ``.grad``."""
-        if any(quantity.may_refuse for quantity in self._reduction.quantities):
+        if any(quantity.may_refuse for quantity in self.reduction.quantities):
             return True
         routing, layouts = self._plan.routing, self._trace.sizes.layouts
         splits = {position: {how for how, _ in origins} for position, origins in routing.origins.items()}
@@ -96,7 +97,7 @@ class GradientHooks:
             for handle in handles:
                 handle.remove()
         for parameter in [*self._missing.values(), *self._unused]:
-            self._reduction.add(parameter, ZeroBlock(1, self._plan.samples, parameter))
+            self.reduction.add(parameter, ZeroBlock(1, self._plan.samples, parameter))
         return result
 
     def _visit(self, position: int, grads: Sequence[Tensor | None]) -> None:
@@ -117,8 +118,8 @@ class GradientHooks:
         for target, block in self._sweep.run_from(position, stacks):
             assert isinstance(block, Block)
             if weight is not None and target == operands[weight][0]:
-                total = self._reduction.free_total(block)
-            self._reduction.add(self._missing.pop(target), block)
+                total = self.reduction.free_total(block)
+            self.reduction.add(self._missing.pop(target), block)
         self._plan.operations.clear()  # or saved tensors would outlive their nodes
         return total
 
@@ -161,3 +162,10 @@ class GradientHooks:
                 if is_whole and is_only_use and work >= WORTH_SPARING[output.device.type == "cpu"]:
                     found[position] = slot
         return found
+
+
+def hooks_for(reductions: Sequence[Reduction]) -> GradientHooks | None:
+    """For the first that is seeded with the gradient, if the user's pass can feed it."""
+    first = next((each for each in reductions if each.seed == Gradient()), None)
+    hooks = GradientHooks(first) if first and not first.is_differentiable else None
+    return hooks if hooks and hooks.is_possible else None

@@ -1,27 +1,25 @@
-"""The scalar of a backward pass, split at the model's outputs into a loss above and a model below."""
+"""The scalar of a backward pass with its samples, split into a loss above and a model below."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from backjac import _torch
 from backjac._torch import Edge, Node
-from backjac._torch.fsdp import refuse_sharded
-from backjac._torch.runtime import named_parameters
 from backjac.engine.backward import outputs as rows
 from backjac.engine.backward.batch import Batch, Search
 from backjac.engine.backward.cut import Cut
 from backjac.engine.backward.independence import mixed_outside, require_followed, require_seen
+from backjac.engine.backward.scalar import Scalar, leaves_among
 from backjac.engine.backward.terms import Terms
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph
 from backjac.engine.graph.trace import walk
-from backjac.engine.hooks import recorded_models
-from backjac.engine.marks import LOSS, OUTPUTS, PENALTY, Call, Output, Statement, marks_on, statements
+from backjac.engine.marks import OUTPUTS, PENALTY
 from backjac.engine.samples.flows import ENTRIES
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
 from backjac.engine.samples.labelling import Labeller
@@ -30,71 +28,10 @@ from backjac.engine.samples.sample_index import SampleIndex
 from backjac.errors import BatchError, UnattributableError, UnsupportedError
 
 
-class Objective:
-    """``sum(root * grad)`` over the roots of a backward pass.
+class Objective(Scalar):
+    """A `Scalar` and its samples. Each stage below is worked out when it is first needed, from those before it."""
 
-    Args:
-        roots: What is backpropagated.
-        grads: What it is seeded with.
-        only: The leaves that the pass is restricted to, if it is.
-        accepts: Which recorded modules count as models.
-
-    Attributes:
-        outputs: What the loss reads of the tensors that were stated, or returned by outermost extended modules, each
-            with its mark. Empty if there are none.
-        loss_nodes: The nodes above the outputs.
-    """
-
-    def __init__(
-        self,
-        roots: Sequence[Tensor | torch.autograd.graph.GradientEdge],
-        grads: Sequence[Tensor],
-        only: Collection[Tensor] | None = None,
-        accepts: Callable[[nn.Module], bool] = lambda _: True,
-    ) -> None:
-        self._alive, self._only, self._accepts = roots, only, accepts
-        self.roots, self.grads = [_torch.edge_of(root) for root in roots], list(grads)
-        self._jacobians: dict[Hashable, SampleJacobian] = {}
-        self._graphs: dict[tuple[Edge, ...], Graph] = {}
-        self._stated = rows.following_a_statement(self.nodes) if len(statements) else set()
-        self._for_curvature_alone = self._through_losses = False
-        self.outputs, self.loss_nodes = self._find_outputs()
-        if not self.outputs:  # the model may return its loss beside outputs that the loss was not computed from
-            self._through_losses = True
-            self.outputs, self.loss_nodes = self._find_outputs()
-        if self._stated and not self.models:  # the statement is about a model that is not accepted
-            self.outputs = {}
-        for (node, _), mark in list(self.outputs.items()) if self._stated else ():
-            source = node.next_functions[0]  # the loss may also read the very tensor that was stated
-            if isinstance(mark.call, Statement) and mark.position is not None and source in self.outputs:
-                self.outputs[source] = (
-                    self.outputs[source] if source[0] in self._stated else mark._replace(index=source[1])
-                )
-
-    def _find_outputs(self) -> tuple[dict[Edge, Output], dict[Node, None]]:
-        found: dict[Edge, Output] = {}
-        above: dict[Node, None] = {}
-        edges: list[Edge] = list(self.roots)
-        penalized: list[Edge] = []
-        for queue in edges, penalized:  # outputs that only a marked penalty reads hold none of the samples
-            for node, index in queue:
-                is_penalty = PENALTY in node.metadata
-                if not is_penalty and (marks := [mark for mark in self._marks(node) if mark.index == index]):
-                    if queue is edges:
-                        found[node, index] = marks[-1]
-                elif node not in above:
-                    above[node] = None
-                    (penalized if is_penalty else queue).extend(e for e in node.next_functions if e[0] is not None)
-        return found, above
-
-    def _marks(self, node: Node) -> list[Output]:
-        if node in self._stated:  # what follows a statement is the loss, whichever module returned it
-            return rows.stated_marks(node)
-        outermost = (mark for mark in marks_on(node) if mark.call.is_outermost(self._through_losses))
-        return [mark for mark in outermost if self._is_accepted(mark.call)]
-
-    def _is_accepted(self, call: Call) -> bool:
-        return (module := call.module()) is not None and self._accepts(module)
+    _for_curvature_alone = False
 
     def afresh(self) -> Objective:
         """The same scalar with nothing cached, so that keeping it keeps no module alive."""
@@ -107,61 +44,11 @@ class Objective:
         """Let outputs of differing batch sizes be one batch, as suits an optimizer's curvature. Call it first."""
         self._for_curvature_alone = True
 
-    @functools.cached_property
-    def nodes(self) -> list[Node]:
-        """The whole graph."""
-        return list(walk(node for node, _ in self.roots))
-
-    @functools.cached_property
-    def leaves(self) -> dict[Tensor, Edge]:
-        return _leaves_among(self.nodes)
-
-    @functools.cached_property
-    def calls(self) -> list[Call]:
-        """The calls of extended modules, and of `per_sample`, that made the graph, the earliest first."""
-        calls = [mark.call.top for mark in self.outputs.values()]
-        if self._stated:  # the graph of an input gradient may hold none but the marks of inner layers
-            tops = (mark.call.top for node in self.nodes for mark in marks_on(node))
-            calls += filter(self._is_accepted, tops)
-        elif any(call.continues for call in calls):
-            calls += (mark.call.top for node in self.nodes for mark in self._marks(node))
-        return list(dict.fromkeys(reversed(calls)))
-
-    @functools.cached_property
-    def models(self) -> list[nn.Module]:
-        """The extended modules that were called, or whose parameters are in the graph though they were not."""
-        called = list(self._called_parameters)
-        known = {id(parameter) for named in self._called_parameters.values() for parameter in named.values()}
-        strays = {leaf: None for leaf in self.leaves if id(leaf) not in known and isinstance(leaf, nn.Parameter)}
-        if not strays or not self.outputs:
-            return called
-        losses = {mark.call.module() for node in self.loss_nodes if (mark := node.metadata.get(LOSS))}
-        candidates = (model for model in recorded_models() if model not in losses and self._accepts(model))
-        holders = [model for model in candidates if any(parameter in strays for parameter in model.parameters())]
-        parts = {part for model in holders for part in model.modules() if part is not model}
-        models = [model for model in dict.fromkeys(holders + called) if model not in parts]
-        if not models and isinstance(statement := next(iter(self.outputs.values())).call, Statement):
-            statement.stand_in = nn.ParameterList(strays)
-            return [statement.stand_in] if self._accepts(statement.stand_in) else []
-        return models
-
-    @functools.cached_property
-    def _called_parameters(self) -> dict[nn.Module, dict[str, Tensor]]:
-        modules = dict.fromkeys(call.module() for call in self.calls)
-        return {module: named_parameters(module) for module in modules if module is not None}
-
-    @functools.cached_property
-    def parameters(self) -> dict[str, Tensor]:
-        """The models' trainable parameters, each once."""
-        named: dict[Tensor, str] = {}
-        for index, model in enumerate(self.models):
-            refuse_sharded(model)
-            for name, parameter in (self._called_parameters.get(model) or named_parameters(model)).items():
-                if parameter.requires_grad and (self._only is None or parameter in self._only):
-                    named.setdefault(parameter, f"{type(model).__name__}#{index}.{name}" if index else name)
-        return {name: parameter for parameter, name in named.items()}
-
     # ---- label ----
+
+    @functools.cached_property
+    def _graphs(self) -> dict[tuple[Edge, ...], Graph]:
+        return {}
 
     @functools.cached_property
     def _other_leaves(self) -> list[Tensor]:
@@ -226,7 +113,7 @@ class Objective:
         return self._parameters_among(self.loss_nodes)
 
     def _parameters_among(self, nodes: Iterable[Node]) -> dict[str, Edge]:
-        leaves = _leaves_among(nodes)
+        leaves = leaves_among(nodes)
         return {name: leaves[p] for name, p in self.parameters.items() if p in leaves} if leaves else {}
 
     def _cut_above(self, owners: dict[Edge, SampleIndex], labeller: Labeller, shared: Iterable[Edge]) -> Cut | None:
@@ -373,6 +260,10 @@ class Objective:
         """Of the `owners`, or of the tensors ``at``, by the parameters. Differentiable in grad mode."""
         return self._jacobian(self.owners if at is None else at, self._batch, independent)
 
+    @functools.cached_property
+    def _jacobians(self) -> dict[Hashable, SampleJacobian]:
+        return {}
+
     def _jacobian(self, at: dict[Edge, SampleIndex], batch: Batch, independent: bool) -> SampleJacobian:
         plain, orders = torch.is_grad_enabled(), [(each.samples, each.inner, id(each.ids)) for each in at.values()]
         if (key := (*at, *orders, independent, plain)) not in self._jacobians:
@@ -385,8 +276,3 @@ class Objective:
                 data=lambda graph: set() if batch.is_proven else batch.labeller.of_graph(graph).data(batch.rows),
             )
         return self._jacobians[key]
-
-
-def _leaves_among(nodes: Iterable[Node]) -> dict[Tensor, Edge]:
-    leaves: list[Node] = [node for node in nodes if type(node) is _torch.AccumulateGrad]
-    return {node.variable: (node, 0) for node in leaves}

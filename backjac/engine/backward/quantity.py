@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from backjac.blocks import Block, CancellationChecks, Moment
@@ -67,10 +68,11 @@ class Quantity:
 
 
 class Reduction:
-    """The quantities that share a seed, and their results so far."""
+    """The quantities that share a seed, and their results so far. In grad mode, those are differentiable."""
 
     def __init__(self, seed: Seed | None, quantities: Sequence[Quantity], objective: Objective) -> None:
-        self.quantities, self.objective = quantities, objective
+        self.seed, self.quantities, self.objective = seed, quantities, objective
+        self.is_differentiable = torch.is_grad_enabled()
         independent = any(quantity.independent for quantity in quantities)
         if seed != Gradient():
             objective.require_outputs()
@@ -98,14 +100,17 @@ class Reduction:
         functions = tuple(getattr(quantity.reduce, "__func__", None) for quantity in self.quantities)
         return functions if _PURE.issuperset(functions) and not self._communicates else None
 
-    def sweep(self) -> None:
-        for columns in self.columns:
-            for stacks in columns.chunks():
-                for quantity in self.quantities:
-                    quantity.start(stacks)
-                for name, block in columns.blocks(stacks):
-                    self.add(self.objective.parameters[name], block, sign=columns.sign)
-                self._checks.finish()
+    def swept(self) -> dict[int, Results]:
+        """`finish`, after sweeps of its own."""
+        with torch.set_grad_enabled(self.is_differentiable):
+            for columns in self.columns:
+                for stacks in columns.chunks():
+                    for quantity in self.quantities:
+                        quantity.start(stacks)
+                    for name, block in columns.blocks(stacks):
+                        self.add(self.objective.parameters[name], block, sign=columns.sign)
+                    self._checks.finish()
+            return self.finish()
 
     def add(self, parameter: Tensor, block: Block, sign: int = 1) -> None:
         block.prepare(self.moments)
@@ -148,8 +153,22 @@ class Reduction:
         for quantity, partials in zip(self.quantities, self._partials[sign]):
             partials[parameter] = quantity.reduce(parameter, block, partials.get(parameter))
 
-    def finish(self) -> list[Results]:
+    def finish(self) -> dict[int, Results]:
+        """By the `id` of each quantity."""
         self._checks.finish()
         for positive, negative in zip(self._partials[1], self._partials[-1]):
             positive.update({parameter: positive[parameter] - value for parameter, value in negative.items()})
-        return [q.finish(partials, self.objective) for q, partials in zip(self.quantities, self._partials[1])]
+        return {id(q): q.finish(partials, self.objective) for q, partials in zip(self.quantities, self._partials[1])}
+
+
+def reductions_of(
+    quantities: Sequence[Quantity], objective: Objective, create_graph: bool
+) -> dict[Seed | None, Reduction]:
+    """One for each seed. ``create_graph`` counts for the gradient alone."""
+    if quantities:
+        objective.check()
+    reductions = {}
+    for seed in dict.fromkeys(quantity.seed for quantity in quantities):
+        with torch.set_grad_enabled(create_graph and seed == Gradient()):
+            reductions[seed] = Reduction(seed, [q for q in quantities if q.seed == seed], objective)
+    return reductions

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from backjac._fingerprint import Fingerprint
+from backjac.engine.backward.guards import without_autocast
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.run import without_autocast
 from backjac.engine.graph.linearization import Linearization, as_edges
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph

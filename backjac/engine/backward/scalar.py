@@ -1,0 +1,142 @@
+"""Tracing the scalar of a backward pass down to the outputs of models, and to their parameters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from backjac import _torch
+from backjac._torch import Edge, Node
+from backjac._torch.fsdp import refuse_sharded
+from backjac._torch.runtime import named_parameters
+from backjac.engine.backward import outputs as rows
+from backjac.engine.graph.trace import walk
+from backjac.engine.hooks import recorded_models
+from backjac.engine.marks import LOSS, PENALTY, Call, Output, Statement, marks_on, statements
+
+
+class Scalar:
+    """``sum(root * grad)`` over the roots of a backward pass.
+
+    Args:
+        roots: What is backpropagated.
+        grads: What it is seeded with.
+        only: The leaves that the pass is restricted to, if it is.
+        accepts: Which recorded modules count as models.
+
+    Attributes:
+        outputs: What the loss reads of the tensors that were stated, or returned by outermost extended modules, each
+            with its mark. Empty if there are none.
+        loss_nodes: The nodes above the outputs.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[Tensor | torch.autograd.graph.GradientEdge],
+        grads: Sequence[Tensor],
+        only: Collection[Tensor] | None = None,
+        accepts: Callable[[nn.Module], bool] = lambda _: True,
+    ) -> None:
+        self._alive, self._only, self._accepts = roots, only, accepts
+        self.roots, self.grads = [_torch.edge_of(root) for root in roots], list(grads)
+        self._stated = rows.following_a_statement(self.nodes) if len(statements) else set()
+        self._through_losses = False
+        self.outputs, self.loss_nodes = self._find_outputs()
+        if not self.outputs:  # the model may return its loss beside outputs that the loss was not computed from
+            self._through_losses = True
+            self.outputs, self.loss_nodes = self._find_outputs()
+        if self._stated and not self.models:  # the statement is about a model that is not accepted
+            self.outputs = {}
+        for (node, _), mark in list(self.outputs.items()) if self._stated else ():
+            source = node.next_functions[0]  # the loss may also read the very tensor that was stated
+            if isinstance(mark.call, Statement) and mark.position is not None and source in self.outputs:
+                self.outputs[source] = (
+                    self.outputs[source] if source[0] in self._stated else mark._replace(index=source[1])
+                )
+
+    def _find_outputs(self) -> tuple[dict[Edge, Output], dict[Node, None]]:
+        found: dict[Edge, Output] = {}
+        above: dict[Node, None] = {}
+        edges: list[Edge] = list(self.roots)
+        penalized: list[Edge] = []
+        for queue in edges, penalized:  # outputs that only a marked penalty reads hold none of the samples
+            for node, index in queue:
+                is_penalty = PENALTY in node.metadata
+                if not is_penalty and (marks := [mark for mark in self._marks(node) if mark.index == index]):
+                    if queue is edges:
+                        found[node, index] = marks[-1]
+                elif node not in above:
+                    above[node] = None
+                    (penalized if is_penalty else queue).extend(e for e in node.next_functions if e[0] is not None)
+        return found, above
+
+    def _marks(self, node: Node) -> list[Output]:
+        if node in self._stated:  # what follows a statement is the loss, whichever module returned it
+            return rows.stated_marks(node)
+        outermost = (mark for mark in marks_on(node) if mark.call.is_outermost(self._through_losses))
+        return [mark for mark in outermost if self._is_accepted(mark.call)]
+
+    def _is_accepted(self, call: Call) -> bool:
+        return (module := call.module()) is not None and self._accepts(module)
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """The whole graph."""
+        return list(walk(node for node, _ in self.roots))
+
+    @functools.cached_property
+    def leaves(self) -> dict[Tensor, Edge]:
+        return leaves_among(self.nodes)
+
+    @functools.cached_property
+    def calls(self) -> list[Call]:
+        """The calls of extended modules, and of `per_sample`, that made the graph, the earliest first."""
+        calls = [mark.call.top for mark in self.outputs.values()]
+        if self._stated:  # the graph of an input gradient may hold none but the marks of inner layers
+            tops = (mark.call.top for node in self.nodes for mark in marks_on(node))
+            calls += filter(self._is_accepted, tops)
+        elif any(call.continues for call in calls):
+            calls += (mark.call.top for node in self.nodes for mark in self._marks(node))
+        return list(dict.fromkeys(reversed(calls)))
+
+    @functools.cached_property
+    def models(self) -> list[nn.Module]:
+        """The extended modules that were called, or whose parameters are in the graph though they were not."""
+        called = list(self._called_parameters)
+        known = {id(parameter) for named in self._called_parameters.values() for parameter in named.values()}
+        strays = {leaf: None for leaf in self.leaves if id(leaf) not in known and isinstance(leaf, nn.Parameter)}
+        if not strays or not self.outputs:
+            return called
+        losses = {mark.call.module() for node in self.loss_nodes if (mark := node.metadata.get(LOSS))}
+        candidates = (model for model in recorded_models() if model not in losses and self._accepts(model))
+        holders = [model for model in candidates if any(parameter in strays for parameter in model.parameters())]
+        parts = {part for model in holders for part in model.modules() if part is not model}
+        models = [model for model in dict.fromkeys(holders + called) if model not in parts]
+        if not models and isinstance(statement := next(iter(self.outputs.values())).call, Statement):
+            statement.stand_in = nn.ParameterList(strays)
+            return [statement.stand_in] if self._accepts(statement.stand_in) else []
+        return models
+
+    @functools.cached_property
+    def _called_parameters(self) -> dict[nn.Module, dict[str, Tensor]]:
+        modules = dict.fromkeys(call.module() for call in self.calls)
+        return {module: named_parameters(module) for module in modules if module is not None}
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, Tensor]:
+        """The models' trainable parameters, each once."""
+        named: dict[Tensor, str] = {}
+        for index, model in enumerate(self.models):
+            refuse_sharded(model)
+            for name, parameter in (self._called_parameters.get(model) or named_parameters(model)).items():
+                if parameter.requires_grad and (self._only is None or parameter in self._only):
+                    named.setdefault(parameter, f"{type(model).__name__}#{index}.{name}" if index else name)
+        return {name: parameter for parameter, name in named.items()}
+
+
+def leaves_among(nodes: Iterable[Node]) -> dict[Tensor, Edge]:
+    leaves: list[Node] = [node for node in nodes if type(node) is _torch.AccumulateGrad]
+    return {node.variable: (node, 0) for node in leaves}
