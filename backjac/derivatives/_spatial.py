@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
@@ -17,12 +16,6 @@ class SpatialDerivatives(Derivatives):
 
     spatial_dims: ClassVar[int | None] = None
 
-    @classmethod
-    @functools.cache
-    def in_dims(cls, dims: int) -> type[SpatialDerivatives]:
-        """The class for that number of dimensions."""
-        return type(cls.__name__, (cls,), {"spatial_dims": dims, "__module__": cls.__module__, "__doc__": cls.__doc__})
-
     @property
     def _dims(self) -> int:
         return self.spatial_dims or self.input.dim() - 2
@@ -31,12 +24,17 @@ class SpatialDerivatives(Derivatives):
 Class = TypeVar("Class", bound=type[SpatialDerivatives])
 
 
+def in_dims(rule: type[SpatialDerivatives], dims: int) -> type[SpatialDerivatives]:
+    """``rule`` for that number of dimensions."""
+    return type(rule.__name__, (rule,), {"spatial_dims": dims, "__module__": rule.__module__, "__doc__": rule.__doc__})
+
+
 def register_1d_2d_3d(*layers: type[nn.Module]) -> Callable[[Class], Class]:
     """Register one rule for three layers. Shapes cannot tell ``[N, C, L]`` from ``[C, H, W]``, so each gets a tag."""
 
     def decorate(rule: Class) -> Class:
         for dims, layer in enumerate(layers, 1):
-            register_by_nodes(layer)(rule.in_dims(dims))
+            register_by_nodes(layer)(in_dims(rule, dims))
         return rule
 
     return decorate

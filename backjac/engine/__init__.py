@@ -27,7 +27,6 @@ from backjac.engine.hooks import attach, batch_dim_of, disable, extend, recorded
 from backjac.engine.marks import penalty, per_sample
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size, complex_dtype
 from backjac.engine.samples.probe import probe
-from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
 from backjac.engine.second_order.diagonal import MANY_PASSES, HessianDiagonal
 from backjac.engine.second_order.kfra import Chain
@@ -65,7 +64,6 @@ __all__ = [
     "SampledRoot",
     "SecondDerivative",
     "Seed",
-    "Split",
     "as_edges",
     "attach",
     "applied_by_rows",

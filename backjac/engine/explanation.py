@@ -96,7 +96,7 @@ def tabulate(jacobian: SampleJacobian, makers: Mapping[Node, str] | None = None)
             rule = " + ".join(sorted({_rule(plan, *origin) for origin in origins}))
             why = f"{_WHY[worst.split]} at {worst.step.describe()}"
             why += f", then autograd through {detours[step].kind}" if step in detours else ""
-            structured = worst.split <= Split.BIAS and step not in detours
+            structured = step.position not in plan.routing.unfactored
             path = "last resort" if worst.split is Split.ONE_BY_ONE else "structured" if structured else "generic"
             table[name] = Handling(rule, path, why)
     table.layers = _classes_by_layer(jacobian, makers) if makers else {}

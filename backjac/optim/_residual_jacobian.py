@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backjac._memory import require_room
 from backjac.blocks import Block
-from backjac.engine import Linearization, SampleIndex, SampleJacobian, Split, columns_per_chunk, without_autocast
+from backjac.engine import Linearization, SampleIndex, SampleJacobian, columns_per_chunk, without_autocast
 from backjac.errors import CoupledSamplesError, NonFiniteError, SlowPathWarning
 
 _PROOF_COST = 16  # proving that samples are independent costs about as much as sweeping this many columns
@@ -84,7 +84,7 @@ class ResidualJacobian:
             jacobian = SampleJacobian(outputs, {str(index): p for index, p in enumerate(self._parameters)})
         except (CoupledSamplesError, NonFiniteError):  # plain sweeps need no proof, and give the same matrix
             return None
-        is_slow = any(each.split is Split.ONE_BY_ONE for found in jacobian.plan.origins.values() for each in found)
+        is_slow = bool(jacobian.plan.routing.last_resorts)
         return None if is_slow and self.shape[1] <= self.shape[0] else jacobian
 
     def _blocks(self, jacobian: SampleJacobian, columns: range) -> list[tuple[int, Block]]:

@@ -76,15 +76,12 @@ class GradientHooks:
         if any(quantity.may_refuse for quantity in self.reduction.quantities):
             return True
         routing, layouts = self._plan.routing, self._trace.sizes.layouts
-        splits = {position: {how for how, _ in origins} for position, origins in routing.origins.items()}
-        generic = [position for position, own in splits.items() if not own <= {Split.LAYER, Split.BIAS}]
         largest: dict[torch.device, int] = {}
-        for position in {*generic, *routing.detours, *routing.detours.values()}:
+        for position in {*routing.unfactored, *routing.detours.values()}:
             for shape, dtype, device in layouts[position]:
                 largest[device] = max(largest.get(device, 0), shape.numel() * max(4, dtype.itemsize))
-        if any(self._plan.samples * size > room(device) for device, size in largest.items()):
-            return True
-        return any(Split.ONE_BY_ONE in splits[position] for position in generic)
+        lacks_room = any(self._plan.samples * size > room(device) for device, size in largest.items())
+        return lacks_room or bool(routing.last_resorts)
 
     def run(self, backward: Backward) -> Any:
         self._jacobian.warn_of_last_resort()

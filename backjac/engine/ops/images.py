@@ -10,6 +10,7 @@ from torch import Tensor
 
 from backjac import derivatives
 from backjac._torch import option, saved
+from backjac.derivatives._spatial import in_dims
 from backjac.engine.ops.layer import AFFINE, INPUT, Binding, Layered, bind_class
 from backjac.engine.ops.op import LINEAR, Axis, ByRows, NoAxis, Op, StepLike
 
@@ -87,10 +88,10 @@ for _n in (1, 2, 3):
     ResamplingLayer.also(f"ReflectionPad{_n}D", derivatives=derivatives.ReflectionPadDerivatives)
     ResamplingLayer.also(f"ReplicationPad{_n}D", derivatives=derivatives.ReplicationPadDerivatives)
 for _n in (2, 3):  # pooling in one dimension runs as pooling in two
-    ResamplingLayer.also(f"AvgPool{_n}D", derivatives=derivatives.AvgPoolDerivatives.in_dims(_n))
-    ResamplingLayer.also(f"AdaptiveAvgPool{_n}D", derivatives=derivatives.AdaptiveAvgPoolDerivatives.in_dims(_n))
-    MaxPool.also(f"MaxPool{_n}DWithIndices", dims=_n, derivatives=derivatives.MaxPoolDerivatives.in_dims(_n))
-    MaxPool.also(f"AdaptiveMaxPool{_n}D", dims=_n, derivatives=derivatives.AdaptiveMaxPoolDerivatives.in_dims(_n))
+    ResamplingLayer.also(f"AvgPool{_n}D", derivatives=in_dims(derivatives.AvgPoolDerivatives, _n))
+    ResamplingLayer.also(f"AdaptiveAvgPool{_n}D", derivatives=in_dims(derivatives.AdaptiveAvgPoolDerivatives, _n))
+    MaxPool.also(f"MaxPool{_n}DWithIndices", dims=_n, derivatives=in_dims(derivatives.MaxPoolDerivatives, _n))
+    MaxPool.also(f"AdaptiveMaxPool{_n}D", dims=_n, derivatives=in_dims(derivatives.AdaptiveMaxPoolDerivatives, _n))
 
 
 class GridSampler(Op, names="GridSampler2D GridSampler3D CudnnGridSampler"):

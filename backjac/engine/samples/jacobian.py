@@ -19,7 +19,6 @@ from backjac.engine.samples.block_sweep import BlockSweep
 from backjac.engine.samples.flows import Reading
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.plan import Data, plan_for
-from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.errors import BatchError, SlowPathWarning, UnsupportedError
 
@@ -90,8 +89,7 @@ class SampleJacobian:
         """About how many bytes the blocks hold for one column of one sample: stacks, and values without factors."""
         routing, layouts = self.plan.routing, self.graph.trace.sizes.layouts
         stacks = [layout for position in routing.owners for layout in layouts[position]]
-        generic = {at for at, origins in routing.origins.items() if max(origins)[0] > Split.BIAS} | {*routing.detours}
-        dense = [layouts[position][0] for position in self.names_by_position.keys() & generic]
+        dense = [layouts[position][0] for position in self.names_by_position.keys() & routing.unfactored]
         sizes = [sum([layout.shape.numel() * layout.dtype.itemsize for layout in each]) for each in (stacks, dense)]
         return max(1, sizes[0] // self.samples + sizes[1])
 

@@ -35,6 +35,11 @@ class Routing:
     programs: dict[bool, Program] = field(default_factory=dict)
 
     @functools.cached_property
+    def unfactored(self) -> set[int]:
+        """The shared steps whose blocks are formed sample by sample, since no layer's factors reach them as such."""
+        return {at for at, origins in self.origins.items() if max(origins)[0] > Split.BIAS} | self.detours.keys()
+
+    @functools.cached_property
     def last_resorts(self) -> dict[int, int]:
         """The shared steps that `Split.ONE_BY_ONE` reaches, each with a step that takes it."""
         return {at: by for at, origins in self.origins.items() for how, by in origins if how is Split.ONE_BY_ONE}
