@@ -1,6 +1,6 @@
 """More out of a backward pass: per-sample gradients and Jacobians, curvature, and second-order optimizers."""
 
-from backjac import derivatives, distributed, errors, extensions, losses, operators, optim
+from backjac import derivatives, distributed, errors, extensions, losses, operators, optim, privacy
 from backjac._memory import set_memory_limit
 from backjac.attribution import GradientIndex, influence, self_influence
 from backjac.derivatives import check_derivatives, derivatives_of, register
@@ -53,6 +53,7 @@ __all__ = [
     "optim",
     "penalty",
     "per_sample",
+    "privacy",
     "register",
     "register_loss",
     "self_influence",

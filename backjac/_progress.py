@@ -6,7 +6,7 @@ import operator
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,13 +15,15 @@ PATIENCE = 2.0  #: seconds that work may take before it is shown without being a
 _REDRAW = 0.2  #: seconds between two updates
 
 
-def progress(items: Iterable[T], enabled: bool | None, description: str, total: int | None = None) -> Iterable[T]:
+def progress(
+    items: Iterable[T], enabled: bool | None, description: str | Callable[[], str], total: int | None = None
+) -> Iterable[T]:
     """``items``, with their count and the time on one line, which is erased at the end.
 
     Args:
         items: The pieces of work. Each is done when the next one is asked for.
         enabled: The user's ``progress=``. None shows the line on a terminal, once the work has taken two seconds.
-        description: What is being done.
+        description: What is being done, or a function that says so each time the line is drawn.
         total: How many items there are, if they have no length.
     """
     if not (enabled or (enabled is None and _is_terminal())):
@@ -33,14 +35,15 @@ def _is_terminal() -> bool:
     return hasattr(sys.stderr, "isatty") and sys.stderr.isatty()  # a program without a console has None
 
 
-def _counted(items: Iterable[T], description: str, total: int, delay: float) -> Iterator[T]:
+def _counted(items: Iterable[T], description: str | Callable[[], str], total: int, delay: float) -> Iterator[T]:
     start, due, shown = time.monotonic(), delay, ""
     try:
         for done, item in enumerate(items):
             if (elapsed := time.monotonic() - start) >= due:
                 count = f"{done:,} of {total:,}" if done < total else f"{done:,}"
                 left = f", about {elapsed * (total - done) / done:.0f} s left" if 0 < done < total else ""
-                shown, due = f"{description}: {count} in {elapsed:.0f} s{left}", elapsed + _REDRAW
+                what = description if isinstance(description, str) else description()
+                shown, due = f"{what}: {count} in {elapsed:.0f} s{left}", elapsed + _REDRAW
                 _draw(shown)
             yield item
     finally:

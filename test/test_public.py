@@ -16,7 +16,7 @@ import backjac
 from backjac import _optional
 
 PINNED = Path(__file__).with_name("public.txt")
-PACKAGES = "", ".derivatives", ".distributed", ".errors", ".extensions", ".losses", ".operators", ".optim"
+PACKAGES = "", ".derivatives", ".distributed", ".errors", ".extensions", ".losses", ".operators", ".optim", ".privacy"
 CALLBACKS = "backjac.integrations.lightning", "backjac.integrations.transformers"  # their methods are the stacks' own
 
 

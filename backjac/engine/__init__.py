@@ -15,14 +15,16 @@ from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.outputs import stated_marks
 from backjac.engine.backward.quantity import Quantity, Results, pure
 from backjac.engine.backward.readings import class_axes, divisors, loss_scale, rounding_inside, shares_of_means
-from backjac.engine.backward.run import Request, compute
+from backjac.engine.backward.run import Request, compute, run
 from backjac.engine.backward.seeds import Columns, ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
+from backjac.engine.backward.summands import Summand, WholeLoss, summands
 from backjac.engine.calls import following_losses
 from backjac.engine.explanation import Explanation, nodes_by_layer, tabulate
 from backjac.engine.following import applied_by_rows
 from backjac.engine.graph.linearization import Linearization, as_edges, columns_per_chunk, require_differentiable
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph
+from backjac.engine.graph.trace import walk
 from backjac.engine.hooks import attach, batch_dim_of, disable, extend, recorded_models, recording, unextend
 from backjac.engine.marks import penalty, per_sample
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size, complex_dtype
@@ -64,6 +66,9 @@ __all__ = [
     "SampledRoot",
     "SecondDerivative",
     "Seed",
+    "Split",
+    "Summand",
+    "WholeLoss",
     "as_edges",
     "attach",
     "applied_by_rows",
@@ -93,11 +98,14 @@ __all__ = [
     "recording",
     "require_differentiable",
     "rounding_inside",
+    "run",
     "shares_of_means",
     "stated_marks",
+    "summands",
     "tabulate",
     "tensors_in",
     "unextend",
+    "walk",
     "without_autocast",
     "without_listeners",
 ]

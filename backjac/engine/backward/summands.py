@@ -1,0 +1,170 @@
+"""A loss taken apart into the tensors that it adds up, for callers that give each sample a weight of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from backjac import _torch
+from backjac._torch import Edge, Node
+from backjac.engine import ops
+from backjac.engine.backward.objective import Objective
+from backjac.engine.calls import current
+from backjac.engine.graph.trace import walk
+from backjac.engine.marks import OUTPUTS, Call, Output, marks_on
+from backjac.engine.samples.coordinates import layout_of
+from backjac.engine.samples.flows import ENTRIES
+
+_KEEPING_THE_SUM = {"Sum", "Stack", "View", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias"}
+
+
+class Summand(NamedTuple):
+    """``factor`` times the sum of a tensor's entries or, for a loss function that reduces, of its unreduced losses."""
+
+    edge: Edge
+    factor: float
+
+    @property
+    def reduces(self) -> bool:
+        return bool(_torch.option(self.edge[0], "reduction", 0))
+
+    @property
+    def values(self) -> list[Edge]:
+        """The last tensors in which the samples are still apart."""
+        return _operands(self.edge[0]) if self.reduces else [self.edge]
+
+    @property
+    def reads_data(self) -> bool:
+        """False for a penalty on the weights."""
+        return any(ENTRIES in node.metadata or marks_on(node) for node in walk([self.edge[0]]))
+
+    def gradients(self) -> list[Tensor]:
+        """Of that sum, without the factor, by the `values`. The caller may change them."""
+        node, (shape, dtype, device) = self.edge[0], layout_of(self.edge)
+        if not self.reduces:
+            return [torch.ones(shape, dtype=dtype, device=device)]
+        count = _number(ops.mean_count(node)) if ops.is_mean(node) else 1.0
+        seed = min(count, torch.finfo(dtype).max / 2)  # so that no small quotient is rounded on the way
+        grads = _torch.call(node, [torch.full(shape, seed, dtype=dtype, device=device)])
+        rest = count / torch.tensor(seed, dtype=dtype).item()
+        live = [
+            grad.contiguous() for grad, (source, _) in zip(grads, node.next_functions) if source and grad is not None
+        ]
+        return live if rest == 1 else [grad.mul_(rest) for grad in live]
+
+    def weights(self) -> list[Tensor]:
+        """What a mean may have counted: labels, their classes' weights, or a mask. By rows or entries of `values`."""
+        node, shape = self.edge[0], layout_of(self.values[0]).shape
+        kind = _torch.kind_of(node)
+        if ops.op_of(node) is ops.NllLoss:
+            is_label = _torch.saved(node, "target") != _torch.option(node, "ignore_index")
+            return [torch.atleast_1d(each) for each in (is_label, ops.label_weights(node))]
+        if kind in ("Where", "MaskedFill"):
+            mask = _torch.saved(node, "condition" if kind == "Where" else "mask")
+            return [(mask if kind == "Where" and node.next_functions[0][0] else ~mask).expand(shape)]
+        if kind == "Mul" and isinstance(mask := _constant(node), Tensor):
+            return [mask.expand(shape)]
+        return []
+
+
+def summands(loss: Tensor) -> list[Summand]:
+    """Below all sums, means and constant factors. A batch and a single sample give them in the same order."""
+    return list(_summands(_torch.edge_of(loss), 1.0))
+
+
+def _summands(edge: Edge, factor: float) -> Iterator[Summand]:
+    if (factors := _linear(edge)) is None:
+        yield Summand(edge, factor * _inverse(_count(edge[0])) if ops.is_mean(edge[0]) else factor)
+    for source, own in zip(edge[0].next_functions, factors or ()):
+        if source[0] is not None:
+            yield from _summands(source, factor * own)
+
+
+def _linear(edge: Edge) -> list[float] | None:
+    """If the sum of this value is a weighted sum of its operands' sums, those weights."""
+    node, shape = edge[0], layout_of(edge).shape
+    kind, shapes = _torch.kind_of(node), [layout_of(each).shape for each in _operands(node)]
+    if kind in _KEEPING_THE_SUM or kind == "Neg":
+        return [-1.0 if kind == "Neg" else 1.0] * len(node.next_functions)
+    if kind == "Mean":
+        return [_inverse(_count(node))]
+    if kind in ("Add", "Sub", "Rsub") and all(each == shape for each in shapes):
+        alpha = float(_torch.option(node, "alpha", 1))
+        return {"Add": [1.0, alpha], "Sub": [1.0, -alpha], "Rsub": [-alpha, 1.0]}[kind]
+    is_scaled = kind == "Mul" or (kind == "Div" and node.next_functions[0][0] is not None)
+    if is_scaled and (constant := _constant(node)) is not None and not getattr(constant, "ndim", 0):
+        return [_number(constant) if kind == "Mul" else _inverse(_number(constant))] * 2
+    return None
+
+
+def _operands(node: Node) -> list[Edge]:
+    return [edge for edge in node.next_functions if edge[0] is not None]
+
+
+def _constant(node: Node) -> Any:
+    """The operand without a gradient of a product or a quotient; None if both have one."""
+    return _torch.option(node, "other" if node.next_functions[0][0] else "self") if len(_operands(node)) == 1 else None
+
+
+def _count(mean: Node) -> float:
+    """Without the rounding of half precision, which the node's own count of labels has."""
+    is_labels = ops.op_of(mean) is ops.NllLoss
+    return _number(ops.label_weights(mean).sum(dtype=torch.float64) if is_labels else ops.mean_count(mean))
+
+
+def _number(value: Any) -> float:
+    if not isinstance(value, Tensor):
+        return float(value)
+    return 1.0 if value.is_meta else float(value.item())
+
+
+def _inverse(number: float) -> float:
+    return 1 / number if number else math.inf
+
+
+class WholeLoss(nn.Module):
+    """Calls ``function(batch)``, which runs ``modules``. When recorded, the batch is followed through all of it."""
+
+    def __init__(self, function: Callable[[Any], Any], modules: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self._function = [function]  # in a list, since it may be a module
+        for module in modules:
+            self.include(module)
+
+    def include(self, module: nn.Module) -> None:
+        name = type(module).__name__
+        self.add_module(f"{name}#{len(list(self.children()))}" if hasattr(self, name) else name, module)
+
+    def forward(self, batch: Any) -> _Result:
+        running = current.stack.running
+        return _Result(self._function[0](batch), running[-1].call if running else None)
+
+
+class _Result:
+    """No container that the hooks look into, so that they mark nothing."""
+
+    def __init__(self, loss: Any, call: Call | None) -> None:
+        self.loss, self._call = loss, call
+
+    def excuse_reads(self) -> bool:
+        """Whether data were read into Python before the loss was complete. `objective` then does not refuse that."""
+        assert self._call
+        escapes, self._call.escapes = self._call.escapes, ()
+        return bool(escapes)
+
+    @property
+    def rows(self) -> int:
+        """Of the batch's first tensor."""
+        return self._call.arguments[0].source.first_rows if self._call and self._call.arguments else 0
+
+    def objective(self, values: list[Edge]) -> Objective:
+        """With these as the outputs, and nothing above them. Set its ``grads`` before a backward pass."""
+        assert self._call
+        for position, (node, index) in enumerate(values):
+            node.metadata.setdefault(OUTPUTS, []).append(Output(index, self._call, position))
+        roots = [torch.autograd.graph.GradientEdge(*edge) for edge in values]
+        return Objective(roots, [torch.ones(()) for _ in values])

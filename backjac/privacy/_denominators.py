@@ -1,0 +1,109 @@
+"""From the loss of a batch to the loss that each of its samples has alone.
+
+A summand's factor is ``c / Σ_n w_n`` for some count w: of samples, entries, labels or a mask. Or it is c itself. Passes
+on single samples show c, and a batch then shows which count fits. Alone, sample n has the factor ``c / w_n``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from backjac._torch import Edge, kind_of, layouts
+from backjac.engine import SampleIndex, Summand
+
+_CONSTANT = 0  # among the counts. The next counts the samples, and the others are `_weights`.
+
+
+class Denominators:
+    """For each form of loss and each of its summands: the counts that no sample has refuted, each with its c."""
+
+    def __init__(self) -> None:
+        self._fitting: dict[Hashable, list[dict[int, float]]] = {}
+        self._current: set[Hashable] = set()
+
+    def next_step(self) -> None:
+        """From here on the constants may be others, as when a term's weight follows a schedule."""
+        self._current.clear()
+
+    def learn(self, summands: Sequence[Summand]) -> None:
+        """From the loss of one sample."""
+        totals = [1.0, 1.0, *(float(weights.sum(dtype=torch.float64)) for _, weights in _weights(summands))]
+        if not all(totals) or not all(math.isfinite(each.factor) for each in summands):
+            return
+        form = _form(summands, len(totals))
+        fitting = self._fitting.setdefault(form, [dict.fromkeys(range(len(totals)), 0.0) for _ in summands])
+        for summand, known in zip(summands, fitting):
+            for count, earlier in list(known.items()):
+                known[count] = summand.factor * totals[count]
+                if form in self._current and not math.isclose(known[count], earlier, rel_tol=_slack(summand)):
+                    del known[count]
+        self._current.add(form)
+
+    def own_factors(self, summands: Sequence[Summand], owners: dict[Edge, SampleIndex], size: int) -> Tensor | None:
+        """``[summands, N]``. None unless, for each summand, some counts fit this batch and all of those agree."""
+        ones = torch.ones(size, dtype=torch.float64)
+        counts = [ones, ones, *(_by_sample(w, edge, owners.get(edge)) for edge, w in _weights(summands))]
+        rows = []
+        for summand, known in zip(summands, self._fitting.get(_form(summands, len(counts)), ())):
+            found = [
+                (constant / count).where(count != 0, math.nan)
+                for index, constant in known.items()
+                if (count := counts[index]) is not None
+                and math.isclose(
+                    summand.factor * (index == _CONSTANT or count.sum()), constant, rel_tol=_slack(summand)
+                )
+            ]
+            if not found or not all(each.allclose(found[0], 10 * _slack(summand), 0, True) for each in found):
+                return None
+            rows.append(found[0])
+        # A mean over nothing has no gradient. Beside other terms, that may or may not spoil theirs.
+        if not rows or (len(rows) > 1 and any(row.isnan().any() for row in rows)):
+            return None
+        return torch.stack(rows).nan_to_num(0)
+
+
+def scale_by_sample(values: Tensor, owners: SampleIndex, factors: Tensor) -> Tensor:
+    """Multiply each entry, in place, by the factor of its sample."""
+    factors = factors.to(values.device, torch.promote_types(values.dtype, torch.float32))
+    runs = factors if owners.ids is None else factors[owners.ids]
+    values.view(-1, len(runs), owners.inner).mul_(runs[:, None])
+    return values
+
+
+def _weights(summands: Sequence[Summand]) -> Iterator[tuple[Edge, Tensor]]:
+    """Of all summands, since one may be divided by the count of another. The first of each counts its entries."""
+    for summand in summands:
+        node, index = edge = summand.values[0]
+        shape = layouts(node)[index].shape
+        rows = shape[:1] or (1,)
+        is_by_rows = summand.reduces or not shape
+        yield edge, torch.tensor(shape[1:].numel() if is_by_rows else 1).expand(rows if is_by_rows else shape)
+        for weights in summand.weights():
+            yield edge, weights
+
+
+def _by_sample(weights: Tensor, edge: Edge, owners: SampleIndex | None) -> Tensor | None:
+    """``[N]``, on the CPU: the sum of each sample's weights, which belong to the entries or the rows of a value."""
+    shape = layouts(edge[0])[edge[1]].shape
+    if owners and weights.numel() != shape.numel():
+        is_time_major = weights.dim() > 1 and not shape[2:].numel() % (owners.inner * owners.period)
+        weights = weights if is_time_major else weights.reshape(len(weights), -1).sum(1, dtype=torch.float64)
+        owners = owners if is_time_major else owners.of_rows(len(weights), shape.numel())
+    if not owners:
+        return None
+    runs = weights.reshape(-1, owners.period, owners.inner).sum((0, 2), dtype=torch.float64).cpu()
+    return runs if owners.ids is None else runs.new_zeros(owners.samples).index_add_(0, owners.ids.cpu(), runs)
+
+
+def _form(summands: Sequence[Summand], counts: int) -> Hashable:
+    return counts, *(kind_of(each.edge[0]) for each in summands)
+
+
+def _slack(summand: Summand) -> float:
+    """Of a count that was added up in float32, or guarded by a small number."""
+    node, index = summand.edge
+    return 1e-8 if layouts(node)[index].dtype == torch.float64 else 1e-5

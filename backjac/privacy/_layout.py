@@ -1,0 +1,134 @@
+"""Where the parameters and the samples are: in one process, on the replicas of DDP, or in the shards of FSDP2."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from backjac._fingerprint import checksums
+from backjac._ranks import Ranks, ranks_of
+from backjac._torch import fsdp
+from backjac._torch.runtime import is_data_parallel
+from backjac.blocks.algebra import wide_dtype
+from backjac.errors import UnsupportedError
+
+T = TypeVar("T")
+
+
+class Layout:
+    """Of the ``parameters`` that one step trains.
+
+    Attributes:
+        model: Without the ``wrapper`` of DDP.
+        names: Of the parameters, for messages.
+    """
+
+    def __init__(self, model: nn.Module, group: dist.ProcessGroup | None) -> None:
+        self.wrapper, self._ranks = model, ranks_of(model, group)
+        self.model: nn.Module = model.module if isinstance(model, DistributedDataParallel) else model
+        self.is_sharded = bool(fsdp.sharded_parameters([self.model]))
+        if not self.is_sharded:
+            fsdp.refuse_sharded(self.model)
+        if any(map(is_data_parallel, model.modules())):
+            raise UnsupportedError("Private training cannot use nn.DataParallel. Use DistributedDataParallel.")
+        self.parameters: Sequence[Tensor] = ()
+        self.names: dict[Tensor, str] = {}
+        self.devices: list[torch.device] = []
+
+    @property
+    def ranks(self) -> Ranks:
+        return self._ranks.on(self.devices[0])
+
+    @contextlib.contextmanager
+    def step(self, parameters: Sequence[Tensor]) -> Iterator[None]:
+        """DDP sends nothing in this block, since the ranks make different numbers of passes."""
+        self._reshard()
+        named: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
+        self.parameters, self.names = parameters, {p: named.get(p, f"#{i}") for i, p in enumerate(parameters)}
+        self.devices = list(dict.fromkeys(parameter.device for parameter in (*parameters, *named)))
+        with contextlib.ExitStack() as stack:
+            if self.wrapper is not self.model:
+                vars(self.wrapper)["forward"] = self.model
+                stack.callback(vars(self.wrapper).pop, "forward")
+            if self.is_sharded:
+                stack.callback(self.model.zero_grad)  # FSDP has put the gradients there without clipping
+                stack.callback(self._reshard)
+            yield
+
+    def require_alike(self, settings: object) -> None:
+        """Ranks that train different models, or by different settings, must not pool their gradients."""
+        whole = [p for p in self.parameters if not (_is_shard(p) or p.is_meta)] if self.ranks.size > 1 else []
+        first, *others = self.ranks.gather((settings, checksums(whole)))
+        if any(each != first for each in others):
+            raise ValueError(
+                "The ranks differ in their parameters, their settings, the steps taken or the length of the data set. "
+                "Give each the whole data set and the same model, or pass group= for ranks that train apart."
+            )
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If one rank raises in the block, all do, so that none is left waiting."""
+        own = None
+        try:
+            yield
+        except (RuntimeError, ValueError, TypeError, LookupError, OSError) as error:
+            own = error
+        found = [each for each in self.ranks.gather(own) if each is not None]
+        try:
+            if found:
+                raise found[0]
+        finally:
+            own, found = None, []  # or a cycle through the traceback would keep the graph
+
+    # ---- FSDP, whose ranks must make the same passes ----
+
+    def in_step(self, value: T) -> list[T]:
+        """That of each rank which must decide alike."""
+        return self.ranks.gather(value) if self.is_sharded else [value]
+
+    def agreeing(self) -> contextlib.AbstractContextManager[None]:
+        return self.together() if self.is_sharded else contextlib.nullcontext()
+
+    def leaves(self) -> dict[Tensor, Tensor]:
+        """After a forward pass: from each leaf of the graph to the parameter that it stands for."""
+        leaf_of = dict(fsdp.sharded_parameters([self.model]).values()) if self.is_sharded else {}
+        return {leaf_of.get(parameter, parameter): parameter for parameter in self.parameters}
+
+    def scattered(self, parameter: Any, value: Tensor) -> Tensor:
+        """For a sharded parameter, this rank's shard of the sum of all ranks' values."""
+        if not _is_shard(parameter):
+            return value
+        from torch.distributed.tensor import DTensor, Partial  # a second to import, so only once FSDP has done it
+
+        mesh = parameter.device_mesh
+        parts = DTensor.from_local(value.contiguous(), mesh, [Partial()] * mesh.ndim, run_check=False)
+        return parts.redistribute(mesh, parameter.placements)
+
+    def stored(self, values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """`scattered` for all parameters. A value that is missing is zero."""
+        return {p: self.scattered(p, values.pop(p) if p in values else zeros_for(p)) for p in self.parameters}
+
+    def pooled(self, values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """From `stored` values to the sums over all ranks."""
+        whole = [parameter for parameter in self.parameters if not _is_shard(parameter)]
+        return values | dict(zip(whole, self.ranks.sum([values[parameter] for parameter in whole])))
+
+    def _reshard(self) -> None:
+        for module in self.model.modules() if self.is_sharded else ():
+            if isinstance(module, dist.fsdp.FSDPModule):
+                module.reshard()
+
+
+def zeros_for(parameter: Tensor) -> Tensor:
+    """Whole, and in float32 or wider."""
+    return torch.zeros(parameter.shape, dtype=wide_dtype(parameter.dtype), device=parameter.device)
+
+
+def _is_shard(parameter: Tensor) -> bool:
+    return hasattr(parameter, "device_mesh")

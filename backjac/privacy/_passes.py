@@ -1,0 +1,322 @@
+"""The clipped sum of some samples' own gradients, in two ways: by one batched pass, and by the definition."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.nn.parallel import DistributedDataParallel
+
+from backjac import _torch
+from backjac._torch.buffers import before_each_module
+from backjac.blocks import DenseBlock
+from backjac.blocks.algebra import widened
+from backjac.engine import (
+    Backward,
+    Objective,
+    Request,
+    Results,
+    Summand,
+    WholeLoss,
+    map_tensors,
+    rounding_inside,
+    run,
+    summands,
+    walk,
+    without_autocast,
+)
+from backjac.errors import BackjacError, CoupledSamplesError, UnsupportedError
+from backjac.extensions import ClippedGradSum
+from backjac.extensions.sharding import Shards
+from backjac.model import moved_to
+from backjac.privacy._denominators import Denominators, scale_by_sample
+from backjac.privacy._layout import Layout
+
+_HALF_SCALES = 2.0**10, 2.0**4, 2.0**-2  #: of a loss in float16. A sample takes the first that does not overflow.
+_COMPARING = {"Max", "Min", "Amax", "Amin", "Median", "Var", "Std", "Logsumexp"}
+
+
+class Sum(NamedTuple):
+    """Of some samples' clipped gradients. ``norms`` are those before clipping, and 0 where they are not finite."""
+
+    gradients: dict[Tensor, Tensor]
+    norms: Tensor
+    loss: Tensor
+
+    @classmethod
+    def of_nothing(cls) -> Sum:
+        return cls({}, torch.zeros(0, dtype=torch.float64), torch.zeros((), dtype=torch.float64))
+
+    def plus(self, other: Sum) -> Sum:
+        """It takes over the tensors of both."""
+        for parameter, value in other.gradients.items():
+            self.gradients[parameter] = self.gradients[parameter].add_(value) if parameter in self.gradients else value
+        return Sum(self.gradients, torch.cat([self.norms, other.norms]), self.loss + other.loss)
+
+
+class NotBatched(RuntimeError):
+    """These samples must be taken one at a time."""
+
+
+class OddSamples(NotBatched):
+    """For the sake of some of them, which are not finite or have nothing to count. Other batches may run."""
+
+
+class UnknownFactors(NotBatched):
+    """Until more passes on single samples have shown what the loss divides by."""
+
+
+class Untested(NotBatched):
+    """Until a batch of this kind has been compared with its samples. The argument is the kind."""
+
+
+class Passes:
+    """Runs the user's ``loss`` on items of the data set.
+
+    Attributes:
+        whole: The loss as a module, which holds the model and the other modules that the loss is known to call.
+        rounding: The machine epsilon of the least precise tensor in a pass.
+        guard: Each pass runs in this block, from the collation to the end of its backward pass.
+    """
+
+    def __init__(self, layout: Layout, loss: Callable[[Any], Any], collate: Callable[[list[Any]], Any]) -> None:
+        self._layout, self._loss, self._collate = layout, loss, collate
+        self.whole, self.denominators, self.rounding = WholeLoss(loss, [layout.model]), Denominators(), 0.0
+        self.guard: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+    def forward(self, items: Sequence[Any]) -> Any:
+        # Items may be run again, and both the collation and the loss may change them.
+        is_plain = self._collate is torch.utils.data.default_collate
+        batch = self._collate([each if is_plain else copy.copy(map_tensors(Tensor.clone, each)) for each in items])
+        result = self.whole(moved_to(self._layout.devices, batch))
+        if not isinstance(result.loss, Tensor):
+            raise TypeError(
+                f"loss(batch) must return a tensor, but returned a {type(result.loss).__name__}. For a Hugging Face "
+                "model, return its .loss, and give it labels."
+            )
+        result.loss = result.loss.sum()
+        return result
+
+    @contextlib.contextmanager
+    def noticing(self, notice: Callable[[nn.Module], None]) -> Iterator[None]:
+        """Add to `whole` each further module that is called in the block, and give it to ``notice`` before it runs."""
+        known, wrappers = set(self.whole.modules()), {self.whole, self._layout.wrapper}
+
+        def add(module: nn.Module) -> None:
+            if module in known or module in wrappers:
+                return
+            if isinstance(module, DistributedDataParallel):
+                raise ValueError("The loss calls a DistributedDataParallel that is not the model. Pass that as model.")
+            if module.state_dict() or next(module.buffers(), None) is not None:
+                known.update(module.modules())
+                self.whole.include(module)
+                notice(module)
+
+        with before_each_module(add):
+            yield
+
+    # ---- by the definition ----
+
+    def alone(self, items: Sequence[Any], bound: float, filler: Callable[[], Any]) -> Sum:
+        """One pass for each item. Under FSDP, a rank with fewer items keeps the others company with a ``filler``."""
+        total = Sum.of_nothing()
+        for position in range(max(self._layout.in_step(len(items)))):
+            own = self._one(items[position] if position < len(items) else filler(), bound)
+            total = total.plus(own) if position < len(items) else total
+        return total._replace(gradients=self._layout.stored(total.gradients))
+
+    def _one(self, item: Any, bound: float) -> Sum:
+        for scale in _HALF_SCALES:
+            with self.guard():
+                loss = self.forward([item]).loss
+                gradients = self._gradients(loss, scale) if loss.requires_grad else {}
+            # In float64, so that a huge gradient is clipped, and does not count as infinite.
+            squares = (torch.linalg.vector_norm(each, dtype=torch.float64).square() for each in gradients.values())
+            norm = 1.0 if loss.is_meta else math.sqrt(sum(map(float, squares))) / self._scale(scale)
+            if self._scale(scale) == 1 or all(self._layout.in_step(math.isfinite(norm))):
+                break
+        if not math.isfinite(norm):
+            gradients, norm = {}, 0.0
+        weight = (min(1.0, bound / norm) if norm else 0.0) / self._scale(scale)
+        clipped = {parameter: widened(each) * weight for parameter, each in gradients.items()}
+        return Sum(clipped, torch.tensor([norm], dtype=torch.float64), _readable(loss).nan_to_num(0, 0, 0))
+
+    def _gradients(self, loss: Tensor, scale: float) -> dict[Tensor, Tensor]:
+        self.inspect(loss)
+        if not loss.is_meta:
+            self.denominators.learn(summands(loss))
+        leaves = self._layout.leaves()
+        with without_autocast():
+            seed = torch.full_like(loss, self._scale(scale))
+            found = torch.autograd.grad(loss, list(leaves), seed, allow_unused=True)
+        return {p: each.to_dense() for p, each in zip(leaves.values(), found) if each is not None}
+
+    def _scale(self, scale: float) -> float:
+        return scale if self.rounding == torch.finfo(torch.float16).eps else 1.0
+
+    def inspect(self, loss: Tensor) -> None:
+        """Note the `rounding`, and refuse a graph that does not show all of the gradient."""
+        self.rounding, nodes = rounding_inside([loss]), list(walk([_torch.edge_of(loss)[0]]))
+        if any(_torch.kind_of(node) == "CheckpointFunction.apply" for node in nodes):
+            raise UnsupportedError("A reentrant checkpoint hides its part of the graph. Pass use_reentrant=False.")
+        if any(hasattr(getattr(node, "variable", None), "device_mesh") for node in nodes):
+            raise UnsupportedError(
+                "The loss reads a sharded parameter. In place of a weight penalty, use the optimizer's weight_decay. "
+                "Leave out tensor parallelism."
+            )
+
+    # ---- in one pass ----
+
+    def batched(self, items: Sequence[Any], bound: float, is_tested: Callable[[int], bool] | None = None) -> Sum:
+        """Raises `NotBatched`, and under FSDP does so on all ranks.
+
+        Args:
+            is_tested: From the size of the graph to whether the result may be used. None for the test itself.
+        """
+        with self.guard():
+            with self._layout.agreeing():
+                result = self.forward(items)
+                loss, scale = _readable(result.loss), self._scale(_HALF_SCALES[0])
+                terms = summands(result.loss) if result.loss.requires_grad else []
+                if not all(math.isfinite(each.factor) for each in terms):
+                    raise OddSamples()
+                of_data = [each.reads_data for each in terms]
+                values = [edge for each, reads in zip(terms, of_data) if reads for edge in each.values]
+                self._require_rows(values, len(items), all(of_data))
+            with self._layout.agreeing(), _or_not_batched():
+                reads_values = result.excuse_reads()
+                objective, sharded = self._objective(result, list(dict.fromkeys(values)), len(items))
+                if is_tested and not is_tested(len(objective.nodes)):
+                    raise Untested(len(objective.nodes))
+                if is_tested and reads_values:  # no test can show that they are never used
+                    raise NotBatched("the batch is read into Python, as by .item(), before the loss is complete")
+                penalty = self._seed(objective, terms, of_data, scale)
+            del result, terms  # and with them what the loss has saved
+            with self._layout.agreeing(), _or_not_batched():
+                clipping = _Clipping(bound * scale, penalty, sharded, self._layout)
+                gradients = clipping.run(objective)
+                if not (clipping.norms.is_meta or clipping.norms.isfinite().all()):
+                    raise OddSamples()
+        gradients = gradients if scale == 1 else {parameter: each / scale for parameter, each in gradients.items()}
+        return Sum(gradients, _readable(clipping.norms) / scale, loss * len(items))
+
+    def _require_rows(self, values: Sequence[_torch.Edge], samples: int, has_no_penalty: bool) -> None:
+        if not values:
+            raise NotBatched("the batch does not reach the loss as tensors, by PyTorch's operations")
+        for node, index in values:
+            if _torch.layouts(node)[index].shape.numel() < 2:
+                if (kind := _torch.kind_of(node)) in _COMPARING:
+                    raise CoupledSamplesError(f"The loss takes the {kind.lower()} over all samples of the batch.")
+                raise NotBatched(f"the loss is no sum or mean over the samples, but ends in {kind}")
+        if self._layout.is_sharded and not has_no_penalty:
+            raise NotBatched("the loss has a penalty, and the model is sharded")
+
+    def _objective(
+        self, result: Any, values: list[_torch.Edge], samples: int
+    ) -> tuple[Objective, dict[Tensor, Tensor]]:
+        """Checked to have the items as its samples, each with a loss of its own. And the parameter of each leaf."""
+        objective, leaves = result.objective(values), self._layout.leaves()
+        if self._layout.is_sharded:
+            Shards.of(objective, Backward([], [], False, False, (), True, print), ())
+        else:
+            objective.parameters = {self._layout.names[parameter]: parameter for parameter in leaves}
+        if samples in (result.rows, objective.samples):  # other rows, such as time steps, may well meet
+            objective.require_own_losses()
+        if objective.samples != samples or not objective.is_followed or objective.owners.keys() != {*objective.roots}:
+            raise NotBatched("the items are not the rows of the batch's tensors, from there to the loss")
+        return objective, leaves
+
+    def _seed(
+        self, objective: Objective, terms: Sequence[Summand], of_data: Sequence[bool], scale: float
+    ) -> dict[Tensor, Tensor]:
+        """Give the objective the gradients of the samples' own losses. Returns the penalty's, which each one has."""
+        factors = torch.ones(len(terms), objective.samples)
+        if self._layout.devices[0].type != "meta":
+            found = self.denominators.own_factors(terms, objective.owners, objective.samples)
+            if found is None or any((row != row[0]).any() for row, reads in zip(found, of_data) if not reads):
+                raise UnknownFactors("the loss is divided by a number that is no count of samples, labels or a mask")
+            factors = found * scale
+        seeds: dict[_torch.Edge, Tensor] = {}
+        penalties: list[tuple[GradientEdge, Tensor]] = []
+        with torch.no_grad(), without_autocast():
+            for term, row, reads_data in zip(terms, factors, of_data):
+                for edge, gradient in zip(term.values, term.gradients(), strict=True):
+                    if reads_data:
+                        gradient = scale_by_sample(gradient, objective.owners[edge], row)
+                        seeds[edge] = seeds[edge].add_(gradient) if edge in seeds else gradient
+                    else:
+                        penalties.append((GradientEdge(*edge), gradient * float(row[0])))
+            objective.grads = [seeds[edge] for edge in objective.roots]
+            if not penalties:
+                return {}
+            (roots, grads), parameters = zip(*penalties), self._layout.parameters
+            shared = torch.autograd.grad(roots, parameters, grads, retain_graph=True, allow_unused=True)
+        return {p: widened(each.to_dense()) for p, each in zip(parameters, shared) if each is not None}
+
+
+class _Clipping(ClippedGradSum):
+    """Of each sample's gradient plus the ``penalty``'s. It serves one pass, and keeps that pass's ``norms``."""
+
+    def __init__(
+        self, bound: float, penalty: dict[Tensor, Tensor], leaves: dict[Tensor, Tensor], layout: Layout
+    ) -> None:
+        super().__init__(bound)
+        self._penalty, self._leaves, self._layout, self.norms = penalty, leaves, layout, torch.zeros(0)
+
+    def run(self, objective: Objective) -> dict[Tensor, Tensor]:
+        def differentiate(roots: Any, grads: Any, retain_graph: bool) -> None:
+            if self._layout.is_sharded:  # FSDP then frees each whole gradient as it goes
+                torch.autograd.backward(roots, grads, retain_graph)
+            else:
+                torch.autograd.grad(roots, list(self._leaves), grads, retain_graph, allow_unused=True)
+
+        found: list[Results] = []
+        quantity = self if self._penalty or self._layout.is_sharded else self._for_pass(objective)
+        roots = [GradientEdge(*edge) for edge in objective.roots]
+        backward = Backward(roots, objective.grads, False, False, (), False, differentiate)
+        run(backward, [Request(objective, [quantity], found.extend)])
+        return found[0]
+
+    def check(self, objective: Objective, columns: int) -> None:
+        """That was done before the objective got its weights."""
+
+    def finish(self, partials: Results, objective: Objective) -> Results:
+        squares = {leaf: partials[leaf].norms()[0] for leaf in self._leaves}
+        for leaf, shared in self._penalty.items():
+            apart = squares[leaf] + shared.square().sum()
+            products = partials[leaf].column_gram(DenseBlock(shared[None, None]))[0, :, 0]
+            # The two may cancel, and the norm must not come out too small.
+            squares[leaf] = (apart + 2 * products).clamp(min=0) + 8 * torch.finfo(apart.dtype).eps * apart
+        weights, sums = self._weights(squares), {}
+        for leaf, parameter in self._leaves.items():
+            total = partials.pop(leaf).weighted_total(weights[leaf])[0]
+            if leaf in self._penalty:
+                total = total + weights[leaf].sum() * self._penalty[leaf]
+            sums[parameter] = self._layout.scattered(parameter, total)
+        return sums
+
+    def _weights(self, squares: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        device = self._layout.devices[0]
+        self.norms = torch.stack([each.to(device) for each in squares.values()]).sum(0).sqrt()
+        return super()._weights(squares)
+
+
+@contextlib.contextmanager
+def _or_not_batched() -> Iterator[None]:
+    """What the engine cannot do in one pass can still be done by the definition."""
+    try:
+        yield
+    except CoupledSamplesError:
+        raise
+    except BackjacError as error:
+        raise NotBatched(f"one pass cannot give their gradients ({str(error).partition('. ')[0]})") from error
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    return torch.zeros(tensor.shape, dtype=torch.float64) if tensor.is_meta else tensor.detach().cpu().double()

@@ -1,0 +1,152 @@
+"""What a forward pass leaves in the model. It has been neither clipped nor noised, so it must not be of the data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from backjac._fingerprint import Fingerprint
+from backjac._torch import version
+from backjac.errors import CoupledSamplesError
+
+Slot = tuple[nn.Module, str]
+Values = dict[Slot, Any]
+
+
+class State:
+    """The parameters, buffers, and attributes that are tensors or numbers, of some modules as they are now.
+
+    Args:
+        modules: Each with its name.
+        is_sharded: FSDP exchanges the parameters in every pass, so they are then left out.
+    """
+
+    def __init__(self, modules: dict[nn.Module, str], is_sharded: bool) -> None:
+        self._modules = modules
+        self._attributes = {module: dict(vars(module)) for module in modules}
+        self._buffers, self._values = set(self._listed_buffers()), self._read()
+        tensors = [value for value in self._values.values() if isinstance(value, Tensor)]
+        self._copies, self._fingerprint = {each: each.detach().clone() for each in tensors}, Fingerprint(tensors)
+        named = (((module, name), p) for module in modules for name, p in module.named_parameters(recurse=False))
+        self._weights = {} if is_sharded else {slot: (p, p.data, version(p)) for slot, p in named}
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return {self.name(slot): parameter for slot, (parameter, _, _) in self._weights.items()}
+
+    def name(self, slot: Slot) -> str:
+        return f"{self._modules[slot[0]]}.{slot[1]}".lstrip(".")
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[Values]:
+        """Put everything back after the block. The dictionary then holds what it had changed."""
+        changes: Values = {}
+        try:
+            yield changes
+        finally:
+            changes |= self._changes()
+            for slot in changes:
+                self.put_back(slot)
+            replaced = self._put_back_weights()
+        if replaced:
+            refuse_weight(replaced[0])
+
+    def put_back(self, slot: Slot) -> None:
+        module, name = slot
+        if slot not in self._values and name in vars(module) and name not in self._attributes[module]:
+            return delattr(module, name)
+        value = self._values.get(slot, self._attributes[module].get(name))
+        if isinstance(value, Tensor) and not _same(value, self._copies[value]):
+            value.data = self._copies[value].clone()
+        return setattr(module, name, value)
+
+    def require_no_statistics(self, changes: Values, free: set[Slot]) -> None:
+        """A buffer that changes its shape is a cache. Any other would silently stay as it was."""
+        for slot in self._buffers.intersection(changes) - free:
+            if changes[slot].shape == self._values[slot].shape:
+                _refuse_statistics(f"Buffer '{self.name(slot)}'")
+
+    def free_of_data(self, runs: Sequence[Callable[[], Tensor]], tolerance: float) -> set[Slot]:
+        """The slots that passes on different data all change alike, as they do a counter. Refuses statistics."""
+        found = []
+        for run in runs:
+            with self.undone() as changes:
+                loss = run()
+            found.append(changes)
+        free = {slot for slot, value in found[0].items() if all(_same(value, each.get(slot)) for each in found)}
+        for changes in found:
+            self.require_no_statistics(changes, free)
+        with self.undone() as after_others:
+            for run in runs:
+                for slot in free:
+                    self.put_back(slot)
+                again = run()
+        for slot, value in changes.items():
+            is_alike = getattr(value, "shape", None) == getattr(after_others.get(slot), "shape", None)
+            is_statistic = isinstance(value, Tensor | float) and is_alike and not _is_metric(slot[0])
+            if is_statistic and not _same(value, after_others.get(slot), tolerance):
+                _refuse_statistics(f"Attribute '{self.name(slot)}'")
+        if not _same(loss, again, tolerance):
+            _refuse_statistics("A sample has another loss after others have run, so something")
+        return free
+
+    def _listed_buffers(self) -> Values:
+        named = (((module, name), each) for module in self._modules for name, each in module.named_buffers("", False))
+        return dict(named)
+
+    def _read(self) -> Values:
+        named = (((module, name), each) for module in self._modules for name, each in vars(module).items())
+        return {slot: each for slot, each in named if isinstance(each, Tensor | int | float)} | self._listed_buffers()
+
+    def _changes(self) -> Values:
+        holds, changes = self._fingerprint.holds(), {}
+        for slot, value in self._read().items():
+            is_kept = self._values.get(slot, self) is value
+            if not is_kept or not (holds or _same(value, self._copies.get(value, value))):
+                changes[slot] = value.detach().clone() if isinstance(value, Tensor) else value
+        return changes
+
+    def _put_back_weights(self) -> list[str]:
+        names = []
+        for slot, (parameter, data, count) in self._weights.items():
+            if getattr(*slot) is not parameter or parameter.data_ptr() != data.data_ptr() or version(parameter) > count:
+                parameter.data = data
+                setattr(*slot, parameter)
+                names.append(self.name(slot))
+        return names
+
+
+def refuse_weight(name: str) -> NoReturn:
+    raise CoupledSamplesError(
+        f"The forward pass writes into parameter '{name}', as an embedding with max_norm or a codebook does, and what "
+        "it writes is neither clipped nor noised. Turn that off. What needs no data can be done between the steps."
+    )
+
+
+def _refuse_statistics(what: str) -> NoReturn:
+    raise CoupledSamplesError(
+        f"{what} keeps statistics of the data, which are neither clipped nor noised. Call .eval() on such a layer, "
+        "pass track_running_stats=False, or use GroupNorm or LayerNorm. Compute other statistics on public data."
+    )
+
+
+def _same(first: Any, second: Any, tolerance: float = 0) -> bool:
+    if not (isinstance(first, Tensor | int | float) and isinstance(second, Tensor | int | float)):
+        return first is second
+    first, second = (x.to_dense() if isinstance(x, Tensor) else _number(x) for x in (first, second))
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    return bool(first.is_meta or torch.allclose(first, second, tolerance, 0, equal_nan=True))
+
+
+def _number(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float64)
+
+
+def _is_metric(module: nn.Module) -> bool:
+    """Of torchmetrics. It only reports, so it may stay empty."""
+    return any(kind.__module__.startswith("torchmetrics") for kind in type(module).__mro__)
