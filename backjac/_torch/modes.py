@@ -17,6 +17,7 @@ _pop = private("torch._C._pop_torch_function_stack")
 _count = private("torch._C._len_torch_function_stack")
 _mode_at = private("torch._C._get_function_stack_at")
 _is_forward_mode_enabled = private("torch._C._is_fwd_grad_enabled")
+_default_device = private("torch._GLOBAL_DEVICE_CONTEXT")
 _HigherOrderOperator = private("torch._ops.HigherOrderOperator")
 
 #: The `creation_order` of the next node that this thread makes.
@@ -28,6 +29,13 @@ class FunctionMode(TorchFunctionMode):
 
     def push(self) -> None:  # type: ignore[override]
         _push(self)
+
+    def push_beneath(self) -> None:
+        """Under the modes that are on, which can then end first. That of the default device must stay the lowest."""
+        modes = [_pop() for _ in range(_count())][::-1]
+        modes.insert(bool(modes) and modes[0] is getattr(_default_device, "device_context", None), self)
+        for mode in modes:
+            _push(mode)
 
     def pop(self) -> bool:
         """False, and nothing happens, unless it is the innermost mode."""
@@ -41,11 +49,6 @@ class FunctionMode(TorchFunctionMode):
         for mode in reversed([_pop() for _ in range(_count())]):
             if mode is not self:
                 _push(mode)
-
-
-def is_any_active() -> bool:
-    """Whether a function mode is on in this thread, such as that of ``with torch.device(...)``."""
-    return bool(_count())
 
 
 def in_custom_forward() -> bool:

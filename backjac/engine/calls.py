@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backjac import _torch
-from backjac._torch import modes
 from backjac._trees import instances_in, tensors_in
 from backjac.engine.following import Follower
+from backjac.engine.loss_following import LossFollower
 from backjac.engine.marks import Argument, Call, packed_rows, state
 from backjac.engine.record import Record, returned_label
 from backjac.engine.samples.flows import Source
-from backjac.engine.samples.labels import Label, Mixing
+from backjac.engine.samples.labels import Label
 
 
 class Running(NamedTuple):
@@ -54,32 +54,13 @@ class Stack:
     Attributes:
         running: The outermost first.
         quiet_depth: How deep in its model the running quiet module lies. The hooks of deeper ones do nothing.
-        follows_losses: How many blocks of `following_losses` are open.
-        of_the_loss: There, the follower of the last outermost call, which is still on.
+        of_the_loss: Inside `following_losses`, the follower that is on while no call is running.
     """
 
     running: list[Running] = field(default_factory=list)
     follower: Follower | None = None
     quiet_depth: float = math.inf
-    follows_losses: int = 0
-    of_the_loss: Follower | None = None
-
-    def follow_the_loss(self, follower: Follower, call: Call, result: Any) -> None:
-        """Once an outermost call has returned."""
-        if modes.is_any_active():  # it would be left after ours, and take ours off in its place
-            return
-        tensors, rows = tensors_in(result), call.arguments[0].source.first_rows
-        call.results = [Source(torch.Size() if x.is_nested else x.shape, rows, is_first=False) for x in tensors]
-        follower.record.go_on_from(zip(tensors, call.results))
-        follower.push()
-        self.of_the_loss = follower
-
-    def end_the_loss(self, arguments: Any = ()) -> None:
-        """``arguments`` are those of the next call. A backbone's batch statistics are not forgotten on the way."""
-        if follower := self.of_the_loss:
-            follower.remove()
-            follower.record.hand_over(tensors_in(arguments), _has_batch_statistics)
-            self.of_the_loss = None
+    of_the_loss: LossFollower | None = None
 
     def forget_interrupted(self) -> None:
         """No hook runs after a KeyboardInterrupt, so a call is running only if its frame is still on the stack."""
@@ -117,18 +98,17 @@ def apart(disabled: bool, keeps_outputs: bool = False) -> Iterator[None]:
 
 @contextlib.contextmanager
 def following_losses() -> Iterator[None]:
-    """In the block, the batch is also followed from a model's outputs into the loss, and through ``no_grad``."""
+    """In the block, the batch is also followed from the models' outputs into the loss."""
     stack = current.stack
-    stack.follows_losses += 1
+    if stack.of_the_loss:
+        yield
+        return
+    stack.of_the_loss = follower = LossFollower()
     try:
         yield
     finally:
-        stack.follows_losses -= 1
-        stack.end_the_loss()
-
-
-def _has_batch_statistics(label: Label) -> bool:
-    return label.mixer is not None and label.mixer.mixing is Mixing.OF_STATISTICS
+        stack.of_the_loss = None
+        follower.remove()
 
 
 def follow(call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any], where: str) -> Follower:

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from backjac import _torch
 from backjac._torch import Edge, modes, runtime
 from backjac.engine.aten_recorder import AtenRecorder, tensors_of
-from backjac.engine.record import Record, is_activation
+from backjac.engine.record import Record, is_activation, is_parameter
 from backjac.engine.samples.flows import Source
 from backjac.engine.samples.labelling import Labeller
 
@@ -28,13 +28,14 @@ def _functions(names: str) -> set[Any]:
 
 #: They return the values of a tensor without its graph.
 _DETACHING = {*_functions("detach"), Tensor.data.__get__}  # type: ignore[attr-defined]
+_ASSIGNING = Tensor.data.__set__  # type: ignore[attr-defined]
 _READING = _functions("item tolist numpy __array__ __float__")  #: they hand the values to Python
 _COMPARING = _functions("eq ne gt ge lt le __eq__ __ne__")
 _CHOOSING = _functions("argmax argmin argsort bucketize count_nonzero multinomial nonzero")
 _LEAVING_THE_GRAPH = _DETACHING | _READING | _COMPARING | _CHOOSING
 #: They may return integers, one for each entry of a tensor that stays in the graph.
 _ENUMERATING = _functions("max min topk sort median kthvalue mode cummax cummin to type long int bool")
-_DIFFERENTIATING = {Tensor.backward, torch.autograd.backward}
+DIFFERENTIATING = {Tensor.backward, torch.autograd.backward}
 
 
 class Follower(modes.FunctionMode):
@@ -82,7 +83,9 @@ class Follower(modes.FunctionMode):
             has_rows = (flows[0] or leaving) and not whole.is_nested
             self.record.note(whole, recorder.operand(tensors[0]).flow if has_rows else None)
             return result
-        if not (any(flows) or leaving) or func in _DIFFERENTIATING or modes.is_higher_order(func):
+        if func == _ASSIGNING and not is_parameter(args[0]):
+            self.record.note(args[0], flows[1])
+        if not (any(flows) or leaving) or func in DIFFERENTIATING or modes.is_higher_order(func):
             return func(*args, **kwargs)
         if func in _READING:  # whole numbers are taken for sizes, and truth values for checks
             if tensors[0].is_floating_point() and (flow := recorder.operand(tensors[0]).flow):

@@ -28,6 +28,7 @@ from backjac._trees import tensors_in
 from backjac.derivatives.registry import has_own_rule
 from backjac.engine.calls import Running, Stack, apart, current, follow, is_fused
 from backjac.engine.graph.trace import MODULE_LABEL
+from backjac.engine.loss_following import may_mix_without_grad
 from backjac.engine.marks import INNER, LOSS, Call, Loss, is_recording, mark_outputs, state
 from backjac.engine.ops.registered import record_registered_call
 from backjac.losses.registry import HESSIANS
@@ -107,7 +108,7 @@ class Recorder:
         if stack.running:
             self._enter(stack, module, args, kwargs, sys._getframe(1))
         # Within a backward pass, a checkpoint repeats an earlier call. But an operator's backward makes a new one.
-        elif is_recording(stack.follows_losses > 0) and (state.keeps_outputs or not _torch.in_backward()):
+        elif is_recording(bool(stack.of_the_loss)) and (state.keeps_outputs or not _torch.in_backward()):
             self._enter_outermost(stack, module, args, kwargs, sys._getframe(1))
 
     def after(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
@@ -123,8 +124,8 @@ class Recorder:
             stack.forget_interrupted()
             running.call.escapes = follower.record.finish(result)
             self._record(running.call, module, args, kwargs, result)
-            if stack.follows_losses and running.call.arguments and not runtime.is_loss_module(module):
-                stack.follow_the_loss(follower, running.call, result)
+            if stack.of_the_loss:
+                stack.of_the_loss.resume(running.call, follower.record, result)
             return
         follower.pop()
         if runtime.is_loss_module(module) or not self._mark_inner(running.call.parent, result):
@@ -160,13 +161,16 @@ class Recorder:
         return recorded
 
     def _enter_outermost(self, stack: Stack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
-        stack.end_the_loss((args, kwargs))
+        if stack.of_the_loss:
+            stack.of_the_loss.pause((args, kwargs))
         call = Call(self._reference(module), None, self.stated_axis)
         call.is_split = runtime.is_data_parallel(module)
         runtime.run_hook_last(module, self.handles[1])
         stack.follower = follow(call, module, args, kwargs, self.label)
         stack.running.append(Running(call, module, frame, None, 0, self.label, math.inf, False))
-        if not (runtime.is_loss_module(module) or is_fused(module, args, kwargs)):
+        if not (torch.is_grad_enabled() or may_mix_without_grad(module)):
+            stack.quiet_depth = self.depth
+        elif not (runtime.is_loss_module(module) or is_fused(module, args, kwargs)):
             stack.follower.push()
 
     def _enter(self, stack: Stack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,13 +30,16 @@ from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.labels import Label
 from backjac.errors import ModifiedValueError, UnsupportedError
 
-_COPY = "backjac.copy"  #: the key in ``node.metadata`` of the node as a `DataStep`
+_COPY = "backjac.copy"  #: the key in ``node.metadata`` of the `Flow` that stands for each output of the node
 
 _returned = WeakIdKeyDictionary()  #: see `returned_label`
 
 
 class Record:
     """Serves one outermost call of a model. The first result that has a node gets its flow in ``node.metadata``.
+
+    Args:
+        start: The `creation_order` of the first node that counts as its own; by default the next.
 
     Attributes:
         flows: By `id`, each tensor that is data, or was when it was last looked at, with the `count` of that time.
@@ -46,10 +49,10 @@ class Record:
         count: Grows with each tensor that is noted.
     """
 
-    def __init__(self, arguments: Iterable[tuple[Tensor, Source]], where: str) -> None:
+    def __init__(self, arguments: Iterable[tuple[Tensor, Source]], where: str, start: int | None = None) -> None:
         self.flows: dict[int, tuple[weakref.ref[Tensor], Flow | None, int]] = {}
         self.detached: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = {}
-        self.where, self.count, self._start = where, 0, modes.next_creation_order()
+        self.where, self.count, self._start = where, 0, modes.next_creation_order() if start is None else start
         self._given: dict[Edge, Flow] = {}  # the data that were in the graph from the start
         self._later: dict[int, Edge] = {}  # see `note_like`
         self._escapes: list[tuple[Escape, int]] = []  # each with the `creation_order` of the next node
@@ -129,24 +132,18 @@ class Record:
     def finish(self, result: Any) -> list[Escape]:
         """With what the call has returned. Gives the escapes after which it went on to compute in the graph."""
         tensors = tensors_in(result)
-        for tensor in tensors:
-            if tensor.requires_grad:
-                self.flow_of(tensor)
+        flows = [self.flow_of(tensor) for tensor in tensors]
         if torch.is_grad_enabled() and not any(tensor.requires_grad for tensor in tensors):
-            self.hand_over(tensors, lambda label: bool(label.owners or label.mixer))
+            labeller = Labeller()
+            for tensor, flow in zip(tensors, flows):
+                if flow and (label := labeller.of_flow(flow)) and (label.owners or label.mixer):
+                    hand_over(tensor, label)
         return [escape for escape, order in self._escapes if order < modes.next_creation_order()]
 
-    def hand_over(self, tensors: Iterable[Tensor], matters: Callable[[Label], bool]) -> None:
-        """Keep the labels of these tensors for a later call that takes them. See `returned_label`."""
-        labeller = Labeller()
-        for tensor in tensors:
-            if (flow := self.flow_of(tensor)) and (label := labeller.of_flow(flow)) and matters(label):
-                _returned[_identity(tensor)] = label
-
-    def go_on_from(self, outputs: Iterable[tuple[Tensor, Source]]) -> None:
-        """What follows is the loss. The call's outputs stand for the graph below them, which is then not copied."""
-        self.where, self._start = "the loss", modes.next_creation_order()
-        self._given |= {_torch.edge_of(x): Flow(source) for x, source in outputs if x.grad_fn is not None}
+    def stand_in(self, tensor: Tensor, flow: Flow) -> None:
+        """Let ``flow`` stand for the graph under a tensor, which is then not copied."""
+        node, output = _torch.edge_of(tensor)
+        node.metadata.setdefault(_COPY, {})[output] = flow
 
     def copy_of(self, edge: Edge) -> Flow | None:
         """The graph under a tensor that leaves it, as far as this call has made it. Its nodes may soon be freed."""
@@ -158,7 +155,8 @@ class Record:
             elif missing := [source for source, _ in node.next_functions if self._is_missing(source)]:
                 todo += missing
             else:
-                node.metadata[_COPY] = self._copied(node)
+                step = self._copied(node)
+                node.metadata[_COPY] = {index: Flow(step, index) for index in range(len(step.layouts))} if step else {}
         return self._known(edge)
 
     def _is_own(self, node: Node) -> bool:
@@ -170,8 +168,8 @@ class Record:
     def _known(self, edge: Edge) -> Flow | None:
         if not self._is_own(edge[0]):
             return self._given.get(edge)
-        step = edge[0].metadata[_COPY]
-        return step and Flow(step, edge[1])
+        flow: Flow | None = edge[0].metadata[_COPY].get(edge[1])
+        return flow
 
     def _copied(self, node: Node) -> DataStep | None:
         if any(_torch.has_nested_output(each) for each in (node, *(source for source, _ in node.next_functions))):
@@ -203,6 +201,11 @@ def kept_copy(indices: Any) -> Any:
         return indices and tuple(map(kept_copy, indices))
     distinct = [size if stride else min(size, 1) for size, stride in zip(indices.shape, indices.stride())]
     return indices.as_strided(distinct, indices.stride()).clone().expand(indices.shape)
+
+
+def hand_over(tensor: Tensor, label: Label) -> None:
+    """For a later call that takes this tensor."""
+    _returned[_identity(tensor)] = label
 
 
 def returned_label(tensor: Tensor) -> Label | None:

@@ -274,6 +274,7 @@ CHOICES = {
     "not the largest": lambda m, x: (h := m.a(x)) * (h != h.amax(0)),
     "rounded statistic": lambda m, x: (h := m.a(x)) * h.amax(0).long(),
     "write past the graph": lambda m, x: (h := m.a(x), h.data.addcmul_(h.mean(0), h.mean(0)))[0],
+    "assigned to a constant": lambda m, x: (c := x.new_zeros(S), setattr(c, "data", x.mean(0)), m.a(x - c))[2],
     "batch norm of other rows": lambda m, x: m.a(x + F.batch_norm(x.repeat(2, 1), None, None, training=True)[: len(x)]),
 }
 
@@ -362,6 +363,7 @@ STATISTICS = {
     "centred": lambda z, x: (z - z.mean(0).detach()).square().sum(),
     "softmax weights": lambda z, x: ((losses := z.square().sum(1)) * losses.detach().softmax(0)).sum(),
     "hardest by index": lambda z, x: (losses := z.square().sum(1))[losses.topk(3).indices].sum(),
+    "easiest by their order": lambda z, x: (losses := z.square().sum(1))[losses.argsort()[:4]].sum(),
     "centred targets": lambda z, x: (z - (x - x.mean(0))).square().sum(),
     "share of the mask": lambda z, x: (z.square() * ((x > 0) / (x > 0).sum())).sum(),
 }
@@ -402,6 +404,48 @@ def test_a_backbone_with_batch_statistics_under_no_grad(device):
     with pytest.raises(CoupledSamplesError, match="BatchNorm"):
         clipped_sum(model, loss, randn(device, 8, S))
     assert_clipped_one_by_one(model.eval(), loss, randn(device, 8, S))
+
+
+def without_grad(module, x):
+    with torch.no_grad():
+        return module(x)
+
+
+def centred(h):
+    return h - h.detach().mean(0)
+
+
+SEVERAL_CALLS = {
+    "a teacher with batch statistics": lambda m, x: (without_grad(m.norm, x) - m.a(x)).square().sum(),
+    "a centred teacher": lambda m, x: (centred(without_grad(m.b, x)) * m.a(x)).sum(),
+    "centred features": lambda m, x: m.a(centred(without_grad(m.b, x))).sin().sum(),
+    "keys": lambda m, x: (m.b(x).detach() @ m.a(x).T).logsumexp(0).sum(),
+    "the first of two views": lambda m, x: (lambda a, b: (centred(a) * b).sum())(m.a(x), m.a(2 * x)),
+    "after an extended loss": lambda m, x: m.loss(z := m.a(x), x) + centred(z).square().sum(),
+}
+
+
+@pytest.mark.parametrize("default_device", [False, True])
+@pytest.mark.parametrize("name", SEVERAL_CALLS)
+def test_a_statistic_outlasts_later_calls(name, default_device, device, request):
+    parts = {"norm": nn.BatchNorm1d(S), "loss": nn.MSELoss(reduction="sum")}
+    model, x = backjac.extend(net(device, None, frozen=["norm"], **parts)), randn(device, 8, S)
+    if default_device:
+        torch.set_default_device(device)
+        request.addfinalizer(lambda: torch.set_default_device(None))
+    with pytest.raises(CoupledSamplesError, match="depend on each other"):
+        clipped_sum(model, SEVERAL_CALLS[name], x)
+
+
+def test_a_statement_says_nothing_of_the_arguments_that_the_loss_reads(device):
+    def loss(m, x):
+        steps = x.transpose(0, 1).contiguous()
+        return (m(steps)[:-1] - steps[1:] / steps.abs().sum(0)).square().sum()
+
+    model, x = net(device, lambda m, x: m.a(m.gru(x)[0]), frozen=["b"], gru=nn.GRU(S, S)), randn(device, S, S, S)
+    rows = torch.cat([each.flatten(1) for each in one_by_one(model, loss, [x]).values()], 1)
+    found = clipped_sum(backjac.extend(model, batch_dim=1), loss, x)
+    torch.testing.assert_close(found, (BOUND / rows.norm(dim=1)).clamp(max=1) @ rows)
 
 
 def test_the_users_own_modes_are_left_as_they_were(device):

@@ -90,6 +90,7 @@ class Objective(Scalar):
         owners = rows.with_common_size(batch.owners)
         if self._for_curvature_alone:
             return batch._replace(owners=rows.joined(owners))
+        batch.labeller.reads_loss = batch.is_followed and not batch.doubt
         for edge, each in owners.items():
             if (mark := self.outputs[edge]).call.results and mark.position is not None:
                 batch.labeller.assume(mark.call.results[mark.position], each)

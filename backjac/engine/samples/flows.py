@@ -19,6 +19,7 @@ from backjac.engine.samples.sample_index import SampleIndex
 
 ENTRIES = "backjac.entries"  #: the key in ``node.metadata`` of the `Flow` of each output that data went into
 ENTERED_KINDS: set[str] = set()  #: of the nodes that have ever had that key. Looking at any other would take longer
+LOSS = "the loss"  #: `DataStep.where`, outside all models
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +31,7 @@ class Source:
         item: If it came in a list of tensors, its index and their number.
         known: Its label, if its rows need not be its samples, as those of a packed sequence are not.
         is_first: Whether it is that first tensor.
+        is_of_loss: Whether it is an argument or an output of a model as the loss reads it.
     """
 
     shape: torch.Size
@@ -37,6 +39,7 @@ class Source:
     item: tuple[int, int] | None = None
     known: Label | None = None
     is_first: bool = True
+    is_of_loss: bool = False
 
 
 @dataclass(eq=False, slots=True)

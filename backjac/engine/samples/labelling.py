@@ -10,7 +10,7 @@ from backjac.engine import ops
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source as Place
 from backjac.engine.samples import data_moves
-from backjac.engine.samples.flows import ENTERED_KINDS, ENTRIES, DataStep, Flow, Reading, Source
+from backjac.engine.samples.flows import ENTERED_KINDS, ENTRIES, LOSS, DataStep, Flow, Reading, Source
 from backjac.engine.samples.labels import Label, Meeting, Mixer, Mixing, meet, mixes_by_statistics, through
 from backjac.engine.samples.sample_index import SampleIndex
 
@@ -40,10 +40,14 @@ class _KnownLabels(dict[Hashable, GraphLabels]):
 
 
 class Labeller:
-    """Labels what one backward pass meets. It keeps what it has found."""
+    """Labels what one backward pass meets. It keeps what it has found.
 
-    def __init__(self, reading: Reading = Reading()) -> None:  # noqa: B008
-        self.reading = reading
+    Attributes:
+        reads_loss: Whether the reading holds for the loss's sources too. A statement says nothing of the arguments.
+    """
+
+    def __init__(self, reading: Reading = Reading(), reads_loss: bool = False) -> None:  # noqa: B008
+        self.reading, self.reads_loss = reading, reads_loss
         self._found: dict[DataStep | Source, Mapping[int, Label | None]] = {}
         self._graphs: dict[Graph, GraphLabels] = {}
         self._sources = 0
@@ -94,6 +98,8 @@ class Labeller:
         return flow and self._found[flow.step].get(flow.output)
 
     def _of_source(self, source: Source) -> Label | None:
+        if source.is_of_loss and not self.reads_loss:
+            return None
         self._sources += 1
         bit, known = 1 << self._sources, source.known
         if known and self.reading.keeps_known(source):
@@ -150,7 +156,8 @@ def _mixer(step: DataStep, is_certain: bool = True) -> Mixer:
 
 
 def _is_selection(step: Step | DataStep) -> bool:
-    return step.op.kinked and step.op.selects
+    """A model sorts its rows to arrange them, and a loss to leave some out."""
+    return step.op.kinked and (step.op.selects or (isinstance(step, DataStep) and step.where == LOSS))
 
 
 def batch_statistics(step: DataStep) -> Mixer:
