@@ -19,6 +19,7 @@ nav:
   - Optimizers: optimizers.md
   - Least squares and Hessian-free: least-squares.md
   - Trainer, Lightning, torch.compile and FSDP: stacks.md
+  - Language models: language-models.md
   - Several processes: distributed.md
   - Layers: layers.md
   - What is refused: refusals.md

@@ -23,7 +23,7 @@ from backjac._torch.graph import (
     parse_layouts,
 )
 from backjac._torch.kernels import flat_copy
-from backjac._torch.passes import in_backward, read_call
+from backjac._torch.passes import in_backward, keeps_graph, read_call
 from backjac._torch.saved_tensors import can_save, has_saved_tensor_hooks, saved, saves_tensors, stored_tensors
 from backjac._torch.tensors import (
     base_of,
@@ -58,6 +58,7 @@ __all__ = [
     "has_saved_tensor_hooks",
     "has_storage",
     "in_backward",
+    "keeps_graph",
     "is_alias",
     "is_batched",
     "is_custom",

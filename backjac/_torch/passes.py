@@ -20,6 +20,9 @@ run_backward: Callable[..., Any] = private("torch.autograd._engine_run_backward"
 #: The number of the pass that this thread works for, or -1.
 current_task: Callable[[], int] = private("torch._C._current_graph_task_id")
 
+#: Whether the running pass retains its graph.
+keeps_graph: Callable[[], bool] = private("torch._C._autograd._get_current_graph_task_keep_graph")
+
 
 def in_backward() -> bool:
     return current_task() != -1

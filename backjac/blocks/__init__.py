@@ -7,7 +7,7 @@ from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.moments import Moment
 from backjac.blocks.outer import OuterBlock
-from backjac.blocks.ragged import group_rows
+from backjac.blocks.ragged import deferred_rows, group_rows
 from backjac.blocks.stacked import StackedBlock
 from backjac.blocks.sums import add_blocks
 
@@ -24,5 +24,6 @@ __all__ = [
     "StackedBlock",
     "ZeroBlock",
     "add_blocks",
+    "deferred_rows",
     "group_rows",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -31,10 +31,13 @@ class DisjointBlock(Block):
 
     @property
     @abstractmethod
-    def parts(self) -> Sequence[Part]: ...
+    def parts(self) -> Iterable[Part]: ...
 
     def weighted_total(self, weights: Tensor) -> Tensor:
-        return self._summed(lambda part: part.block.weighted_total(weights[part.rows]), self.columns)
+        total = self._like.new_zeros(self.columns, self.length, self.shape.numel() // self.length)
+        for block, place, rows in self.parts:
+            total[:, place].add_(block.weighted_total(weights[rows]).reshape(total[:, place].shape))
+        return self._unflatten(total.flatten(1))
 
     def _operands_per_tile(self, extra: int) -> int:
         return min(part.block._operands_per_tile(extra) for part in self.parts)
@@ -48,23 +51,15 @@ class DisjointBlock(Block):
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
         if Moment.DENSE in moments:
             return self._reduce_values(moments)
-        results = {}
-        for part in self.parts:
-            part.block.prepare(moments)
-        if Moment.TOTAL in moments:
-            results[Moment.TOTAL] = self._summed(lambda part: part.block._moments.pop(Moment.TOTAL), self.columns)
-        if Moment.SQUARES in moments:
-            results[Moment.SQUARES] = self._summed(lambda part: part.block._moments.pop(Moment.SQUARES))
+        size, results = self.shape.numel() // self.length, {}
+        axes = {Moment.TOTAL: (self.columns,), Moment.SQUARES: ()}
+        sums = {moment: self._like.new_zeros(*axes[moment], self.length, size) for moment in axes if moment in moments}
         if Moment.NORMS in moments:
-            results[Moment.NORMS] = norms = self._like.new_zeros(self.columns, self.samples)
-            for block, _, rows in self.parts:
-                norms[:, rows] += block.norms()
-        return results
-
-    def _summed(self, reduce: Callable[[Part], Tensor], *axes: int) -> Tensor:
-        """``[*axes, *shape]``: a sum over the samples, from each part's own."""
-        size = self.shape.numel() // self.length
-        result = self._like.new_zeros(*axes, self.length, size)
-        for part in self.parts:
-            result[..., part.place, :].add_(reduce(part).reshape(*axes, size))
-        return self._unflatten(result.flatten(-2))
+            results[Moment.NORMS] = self._like.new_zeros(self.columns, self.samples)
+        for block, place, rows in self.parts:  # once, since they may be made on the way
+            block.prepare(moments)
+            for moment, total in sums.items():
+                total[..., place, :].add_(block._moments.pop(moment).reshape(*axes[moment], size))
+            if Moment.NORMS in moments:
+                results[Moment.NORMS][:, rows] += block.norms()
+        return results | {moment: self._unflatten(total.flatten(-2)) for moment, total in sums.items()}

@@ -6,13 +6,14 @@ Padding all of them to the largest would cost N times its size, so samples of si
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from backjac.blocks.base import Block
+from backjac.blocks.dense import ZeroBlock
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.low_rank import Basis
 from backjac.blocks.parts import DisjointBlock, Part
@@ -40,6 +41,23 @@ def group_rows(block: Block, owners: Tensor, samples: int) -> Block:
     return ragged(padded, sizes)
 
 
+def deferred_rows(make: Callable[[], Block], owners: Tensor, samples: int) -> Block:
+    """`group_rows` of the block that ``make`` gives, which is made anew for each reduction and never kept."""
+    block, owners = make(), owners.cpu()
+    sizes = torch.bincount(owners + 1, minlength=samples + 1)[1:] * block.positions
+    nobody = group_rows(block, torch.full_like(owners, -1), 0)
+    nobody._like = like = block._like.new_empty(())  # or it would keep the operands
+
+    def padded(which: Tensor) -> Block:
+        places = torch.full((samples + 1,), -1).index_put_([which], torch.arange(len(which)))
+        own = places[owners].masked_fill_(owners < 0, -1)
+        if (own >= 0).any():
+            return group_rows(make(), own, len(which))
+        return ZeroBlock(nobody.columns, len(which), like.expand(nobody.shape)) if len(which) else nobody
+
+    return DeferredBlock(padded, sizes, len(owners) * block.positions)
+
+
 def ragged(padded: Padded, sizes: Tensor) -> Block:
     """The block of samples that have these numbers of rows."""
     counts = sizes.tolist()
@@ -61,7 +79,7 @@ class RaggedBlock(DisjointBlock):
         self.padded, self.sizes, self.positions = padded, sizes, empty.positions * int(sizes.max())
 
     @functools.cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> Iterable[Part]:
         """The buckets. A sample without rows is in none."""
         levels = (self.sizes.log2() / 2).ceil()  # powers of `_MOST_PADDING`
         groups = ((levels == level).nonzero()[:, 0] for level in levels[self.sizes > 0].unique())
@@ -99,9 +117,12 @@ class RaggedBlock(DisjointBlock):
     def _height(self) -> int:
         return self._empty._height
 
-    def _changed(self, change: Callable[[Block], Block]) -> RaggedBlock:
+    def _changed(self, change: Callable[[Block], Block]) -> Block:
         padded = self.padded
-        return RaggedBlock(lambda which: change(padded(which)), self.sizes)
+        return self._like_this(lambda which: change(padded(which)), self.sizes)
+
+    def _like_this(self, padded: Padded, sizes: Tensor) -> Block:
+        return ragged(padded, sizes)
 
     def _compact(self) -> Block:
         block = self._clone()
@@ -115,4 +136,35 @@ class RaggedBlock(DisjointBlock):
         sources = None if self._like.is_meta else how.shared(everyone.view(1, -1, 1) + 1)[0] - 1
         if sources is None or sources.shape[1] != 1 or how.columns != self.columns:  # It may add samples up.
             return padded(everyone)._regrouped(how)
-        return ragged(lambda which: padded(_picked(sources[:, 0], which, -1)), _picked(self.sizes, sources[:, 0]))
+        return self._like_this(
+            lambda which: padded(_picked(sources[:, 0], which, -1)), _picked(self.sizes, sources[:, 0])
+        )
+
+
+class DeferredBlock(RaggedBlock):
+    """A block whose ``padded`` computes its operands anew. It holds ``most_rows`` at a time, or else one sample's."""
+
+    def __init__(self, padded: Padded, sizes: Tensor, most_rows: int) -> None:
+        super().__init__(padded, sizes)
+        self.most_rows = most_rows
+
+    @property
+    def parts(self) -> Iterator[Part]:
+        """Runs of neighbours, since those come from the same chunks."""
+        present = self.sizes.nonzero()[:, 0]
+        for start in range(0, len(present), self._samples_per_part):
+            which = present[start : start + self._samples_per_part]
+            yield Part(self.padded(which), rows=which.to(self.device))
+
+    @property
+    def _samples_per_part(self) -> int:
+        return max(1, self.most_rows // max([1, *self.sizes.tolist()]))
+
+    def _operands_per_tile(self, extra: int) -> int:
+        return self.columns * self._samples_per_part
+
+    def _like_this(self, padded: Padded, sizes: Tensor) -> Block:
+        return DeferredBlock(padded, sizes, self.most_rows) if len(sizes) else padded(sizes)
+
+    def _compact(self) -> Block:
+        return self._clone()

@@ -20,7 +20,7 @@ from backjac.blocks.low_rank import Basis
 from backjac.blocks.moments import Moment
 from backjac.blocks.operands import OuterOperand, join
 from backjac.blocks.outer import OuterBlock
-from backjac.blocks.ragged import RaggedBlock, ragged
+from backjac.blocks.ragged import DeferredBlock, RaggedBlock, ragged
 from backjac.blocks.regrouping import Regrouping
 from backjac.blocks.stacked import StackedBlock
 
@@ -49,7 +49,16 @@ def _add_ragged(blocks: list[Block]) -> Block:
     makers = [block.padded if isinstance(block, RaggedBlock) else block.select for block in blocks]
     sizes = sum(block.sizes if isinstance(block, RaggedBlock) else block.positions for block in blocks)
     assert isinstance(sizes, Tensor)
-    return ragged(lambda which: add_blocks(make(which) for make in makers), sizes)
+
+    def padded(which: Tensor) -> Block:
+        return add_blocks(make(which) for make in makers)
+
+    if deferred := [block for block in blocks if isinstance(block, DeferredBlock)]:
+        own = sum(int(block.sizes.sum()) for block in deferred)  # only their rows count towards the limit
+        return DeferredBlock(
+            padded, sizes, max(block.most_rows for block in deferred) * int(sizes.sum()) // max(1, own)
+        )
+    return ragged(padded, sizes)
 
 
 def _combine(alike: list[Block]) -> list[Block]:

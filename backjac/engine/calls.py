@@ -22,6 +22,7 @@ from backjac._trees import instances_in, tensors_in
 from backjac.engine.following import Follower
 from backjac.engine.loss_following import LossFollower
 from backjac.engine.marks import Argument, Call, packed_rows, state
+from backjac.engine.ops import watch_heads
 from backjac.engine.record import Record, returned_label
 from backjac.engine.samples.flows import Source
 from backjac.engine.samples.labels import Label
@@ -74,6 +75,7 @@ class Stack:
         if self.follower:
             self.follower.remove()
             self.follower = None
+            watch_heads(self, False)
 
 
 class _Current(threading.local):

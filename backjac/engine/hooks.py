@@ -30,6 +30,7 @@ from backjac.engine.calls import Running, Stack, apart, current, follow, is_fuse
 from backjac.engine.graph.trace import MODULE_LABEL
 from backjac.engine.loss_following import may_mix_without_grad
 from backjac.engine.marks import INNER, LOSS, Call, Loss, is_recording, mark_outputs, state
+from backjac.engine.ops import watch_heads
 from backjac.engine.ops.registered import record_registered_call
 from backjac.losses.registry import HESSIANS
 
@@ -166,6 +167,7 @@ class Recorder:
         call = Call(self._reference(module), None, self.stated_axis)
         call.is_split = runtime.is_data_parallel(module)
         runtime.run_hook_last(module, self.handles[1])
+        watch_heads(stack, True)
         stack.follower = follow(call, module, args, kwargs, self.label)
         stack.running.append(Running(call, module, frame, None, 0, self.label, math.inf, False))
         if not (torch.is_grad_enabled() or may_mix_without_grad(module)):
@@ -330,10 +332,12 @@ def recording(*modules: Any, has_loss: bool = True) -> Iterator[None]:
             handles.append(_watch(part, name))
         elif _ATTRIBUTE not in vars(part):
             handles.append(part.register_forward_hook(functools.partial(_leave_name, name)))
+    watch_heads(handles, True)
     try:
         with apart(disabled=False, keeps_outputs=True), torch.enable_grad(), Eager():
             yield
     finally:
+        watch_heads(handles, False)
         for handle in handles:
             handle.remove()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -119,7 +119,7 @@ class _Local(Quantity):
     def check(self, objective: Objective, columns: int) -> None:
         self._extension.check(self._shards.stored, columns)
 
-    def start(self, stacks: Sequence[Tensor | None]) -> None:
+    def start(self, stacks: Iterable[Tensor | None]) -> None:
         _refuse("this would need a second backward pass", "Let every output of the model have a row for each sample")
 
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Any:

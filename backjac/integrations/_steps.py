@@ -38,8 +38,18 @@ class StepExtraction:
         self._open: _Step | None = None
         self._scaler: torch.amp.GradScaler | None = None
 
-    def begin(self, step: int, model: nn.Module, divides: bool, scaler: torch.amp.GradScaler | None) -> None:
-        """Before each forward pass of this step. ``divides`` says whether the trainer averages micro-batches."""
+    def begin(
+        self,
+        step: int,
+        model: nn.Module,
+        divides: bool,
+        scaler: torch.amp.GradScaler | None,
+        hook: Callable[..., None] | None = None,
+    ) -> None:
+        """Before each forward pass of this step. ``divides`` says whether the trainer averages micro-batches.
+
+        During the step, ``hook`` is a forward hook of the model that gets its keyword arguments too.
+        """
         if self._open is not None or step % self._every:
             return
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -54,6 +64,8 @@ class StepExtraction:
                     "own gradient. Turn accumulation off, or use ClippedGradSum in a loop of your own."
                 )
         self._open = _Step(step, model, self._extensions, self._dtype)
+        if hook:
+            self._open.undo.enter_context(model.register_forward_hook(hook, with_kwargs=True))
 
     def finish(self, optimizer: torch.optim.Optimizer, may_be_empty: bool = False) -> None:
         """After the step's last backward pass."""
@@ -99,9 +111,9 @@ class _Step(Extraction):
         # An extension that cannot accumulate is refused only if a second pass comes.
         super().__init__(extract(*extensions, dtype=dtype)._options._replace(accumulate=True))
         self.number, self.model = number, model
-        self._parts, self._recorders = set(model.modules()), contextlib.ExitStack()
+        self._parts, self.undo = set(model.modules()), contextlib.ExitStack()
         for recorder in attach(model):
-            self._recorders.callback(recorder.remove)
+            self.undo.callback(recorder.remove)
 
     def request(self, backward: Backward) -> Request | None:
         is_ours = backward.accumulate_grad and objective_of(backward, self._parts.__contains__).outputs
@@ -109,7 +121,7 @@ class _Step(Extraction):
 
     def close(self) -> None:
         super().close()
-        self._recorders.close()
+        self.undo.close()
 
     def batches(self) -> list[StoredBatch]:
         """What the step has stored."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from backjac._optional import require
+from backjac.engine import per_sample
 from backjac.extensions import Extension
 from backjac.integrations._steps import StepExtraction
 
@@ -19,7 +22,8 @@ _Callback: Any = require("transformers", extra="transformers").TrainerCallback
 class ExtractCallback(_Callback):  # type: ignore[misc]
     """Stores extensions on the parameters in every ``every``-th optimizer step, over all of its micro-batches.
 
-    The model needs no `extend`, and other steps run without backjac.
+    The model needs no `extend`, and other steps run without backjac. Under TRL's trainers, a sample is a packed
+    document, or a pair of `DPOTrainer`.
 
     Args:
         extensions: Instances from `backjac.extensions`. Their results belong to the loss before a `GradScaler`'s
@@ -44,7 +48,9 @@ class ExtractCallback(_Callback):  # type: ignore[misc]
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         scaler = getattr(kwargs["optimizer"], "scaler", None)
-        self._steps.begin(state.global_step + 1, kwargs["model"], args.gradient_accumulation_steps > 1, scaler)
+        are_pairs = any(kind.__name__ == "DPOConfig" for kind in type(args).__mro__)
+        step, divides = state.global_step + 1, args.gradient_accumulation_steps > 1
+        self._steps.begin(step, kwargs["model"], divides, scaler, functools.partial(_state_samples, are_pairs))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         optimizer = kwargs["optimizer"]
@@ -52,3 +58,17 @@ class ExtractCallback(_Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._steps.close()
+
+
+def _state_samples(are_pairs: bool, model: Any, args: Any, inputs: dict[str, Any], output: Any) -> None:
+    """A forward hook. TRL's models return ``log_probs``, ``[rows, T]``, of the tokens after the first."""
+    log_probs, positions = getattr(output, "log_probs", None), inputs.get("position_ids")
+    if not (inputs.get("fused_lm_head") and isinstance(log_probs, Tensor)):
+        return
+    rows, length = log_probs.shape
+    if are_pairs:  # the chosen answers, and then the rejected ones
+        output.log_probs = per_sample(log_probs, torch.arange(rows) % (rows // 2))
+    elif positions is not None and inputs.get("attention_mask") is None:  # positions start again with each document
+        is_text = output.label_mask.flip(1).cumsum(1).flip(1) > 0  # the padding at the end has positions of its own
+        documents = ((positions[:, :length] == 0) & is_text).flatten().cumsum(0).sub_(1).clamp_(min=0)
+        output.log_probs = per_sample(log_probs.flatten(), documents).view(rows, length)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -46,6 +47,23 @@ class LossHessian(ABC):
     @abstractmethod
     def sample(self, generator: torch.Generator | None) -> Tensor:
         """``[*shape]``: a random s with E[s sᵀ] = H."""
+
+
+class RecomputedHessian(LossHessian):
+    """The one that ``make`` gives, made again for each use, so that only its weights are held in between."""
+
+    def __init__(self, make: Callable[[], LossHessian]) -> None:
+        self._make, first = make, make()
+        self.weights, self.axis, self.rank = first.weights, first.axis, first.rank
+
+    def mat_prod(self, mat: Tensor) -> Tensor:
+        return self._make().mat_prod(mat)
+
+    def root(self, columns: Tensor) -> Tensor:
+        return self._make().root(columns)
+
+    def sample(self, generator: torch.Generator | None) -> Tensor:
+        return self._make().sample(generator)
 
 
 class DiagonalHessian(LossHessian):

@@ -138,7 +138,7 @@ class Fisher(MatrixFree):
                 'State the distribution with likelihood=, or use GGN or kind="empirical".'
             )
         edges, owners = zip(*columns.jacobian.outputs)
-        model, roots = Linearization(edges, self._parameters, plain=True), columns.chunk(0, columns.count)
+        model, roots = Linearization(edges, self._parameters, plain=True), columns.whole()
         owner_of = [None if root is None else o.each(root.shape[1:], root.device) for root, o in zip(roots, owners)]
 
         @without_autocast()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
@@ -62,10 +63,15 @@ class Iterative(Operator):
         precondition = None if preconditioner is None else lambda r: preconditioner.solve(r, damping).to(r)
         multiply = self._row_products("Solving", dampings)
         limit = max_iter or _MAX_ITER
-        solutions, errors = zip(*(linalg.solve(multiply, row, rtol, limit, precondition) for row in rows))
+        with self._inverting():
+            solutions, errors = zip(*(linalg.solve(multiply, row, rtol, limit, precondition) for row in rows))
         remedy = "Raise the damping or max_iter, pass a preconditioner, or use float64."
         self._judge("solve", max(errors), rtol, remedy, stacklevel=11, is_cut_short=max_iter is not None)
         return torch.stack(solutions)
+
+    def _inverting(self) -> contextlib.AbstractContextManager[None]:
+        """Around a run of products ``for_inverse``, to do once what each of them needs."""
+        return contextlib.nullcontext()
 
     def _inverse_root(self, rows: Tensor, dampings: list[float]) -> Tensor:
         if (root := self._cholesky_if_cheaper(len(rows), dampings)) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -61,6 +61,7 @@ class MatrixFree(Iterative):
         self._describe({name: p.shape for name, p in problem.parameters.items()}, self._parameters)
         self._ranks, self._progress = problem.ranks, problem.progress
         self._kept: dict[int, _Batch] = {}  # by the epoch that it holds for
+        self._precision: Callable[[], Any] = without_tf32
 
     @abstractmethod
     def _product(self, objective: Objective, generator: torch.Generator) -> Product:
@@ -96,10 +97,21 @@ class MatrixFree(Iterative):
     def _times(self, weight: float) -> Operator:
         return Sum([(weight, self)])
 
+    @contextlib.contextmanager
+    def _inverting(self) -> Iterator[None]:
+        """Products with a kept batch run no forward pass, so TF32 can stay off between them. Switching it is slow."""
+        if not all(self._ranks.gather(self._problem.epoch in self._kept)):
+            yield
+            return
+        with without_tf32(), contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_precision", without_tf32)
+            self._precision = contextlib.nullcontext
+            yield
+
     def _apply(self, stacks: Stacks, description: str | None = None, for_inverse: bool = False) -> Stacks:
         """An inverse magnifies the rounding of TF32. Forward passes keep the user's setting, and so their values."""
         problem, totals = self._problem, Totals(self._problem)
-        precision: Callable[[], Any] = without_tf32 if for_inverse else contextlib.nullcontext
+        precision: Callable[[], Any] = self._precision if for_inverse else contextlib.nullcontext
 
         def visit(objective: Objective, generator: torch.Generator) -> None:
             batch = _Batch(self._product(objective, generator), objective)

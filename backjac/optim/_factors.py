@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -75,7 +75,7 @@ class Factors(Quantity):
         self.loss_trace: list[Tensor] = []
         self._states, self._biases, self._max_size = states, biases, max_size
 
-    def start(self, stacks: Sequence[Tensor | None]) -> None:
+    def start(self, stacks: Iterable[Tensor | None]) -> None:
         self.loss_trace.extend(widened(stack).square().sum()[None] for stack in stacks if stack is not None)
 
     def reduce(self, parameter: Tensor, block: Block, previous: Measured | None) -> Measured | None:

@@ -242,7 +242,15 @@ def test_an_optimizer_refuses_a_parameter_beside_the_modules_that_were_called(ki
 def test_a_head_used_as_a_function(device):
     model, x, y = mlp(device)
     logits = lambda: F.linear(model[0](x), model[2].weight, model[2].bias)  # noqa: E731
-    assert_refused(model, F.cross_entropy(logits(), y), errors.UnattributableError, "per_sample", ext.DiagGGNExact())
+    by_logits = (
+        torch.autograd.functional.hessian(lambda z: F.cross_entropy(z, y), logits().detach()).flatten(2).flatten(0, 1)
+    )
+    jacobian = torch.stack([torch.autograd.grad(z, model[2].weight, retain_graph=True)[0] for z in logits().flatten()])
+    with backjac.extract(ext.DiagGGNExact()):
+        F.cross_entropy(logits(), y).backward()
+    torch.testing.assert_close(
+        model[2].weight.diag_ggn_exact, torch.einsum("aij,ab,bij->ij", jacobian, by_logits, jacobian)
+    )
     assert_batch_grad(model, shares_of(logits(), y))
     assert_batch_grad(model, shares_of(backjac.per_sample(logits()), y))
 

@@ -16,11 +16,12 @@ from typing import NamedTuple
 
 import torch
 
-from backjac._torch import Edge, Node, can_save, stored_tensors
+from backjac._torch import Edge, Node, can_save, is_custom, stored_tensors
 from backjac.engine import ops
 from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.engine.graph.trace import walk
 from backjac.engine.marks import marks_on
+from backjac.engine.ops import FUSED_LOSS_REMEDY
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.labels import Label
 from backjac.engine.samples.sample_index import SampleIndex
@@ -38,7 +39,7 @@ class Bypass(NamedTuple):
             f"A term of the loss reads parameter '{self.parameter}' past the model's outputs, and may depend on the "
             f"data through {self.step.describe()}. Its samples cannot be told. If it has one row for each, pass "
             "those through backjac.per_sample(rows). If all have the same share, add that to each one's loss before "
-            "the sum. If it belongs to no sample, write backjac.penalty(term)."
+            "the sum. If it belongs to no sample, write backjac.penalty(term)." + self._if_fused()
         )
 
     def without_curvature(self) -> UnattributableError:
@@ -46,7 +47,11 @@ class Bypass(NamedTuple):
             f"The loss reads parameter '{self.parameter}' past the model's outputs, in {self.step.describe()}, so its "
             "curvature would be left out. Let the model return what the loss needs, expanded to one row for each "
             "sample, or pass it through backjac.per_sample. A term that belongs to no sample: backjac.penalty(term)."
+            + self._if_fused()
         )
+
+    def _if_fused(self) -> str:
+        return f" {FUSED_LOSS_REMEDY}" if is_custom(self.step.node) else ""
 
 
 class Cut:

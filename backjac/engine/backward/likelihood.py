@@ -19,12 +19,14 @@ from backjac import _torch
 from backjac._torch import Edge
 from backjac._trees import instances_in
 from backjac.blocks.algebra import widened
+from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root
-from backjac.engine.backward.roots import loss_roots
+from backjac.engine.backward.roots import loss_roots, measured_roots, owners_at
 from backjac.engine.backward.terms import owners_above
 from backjac.engine.graph.linearization import Linearization
-from backjac.engine.graph.steps import Graph
+from backjac.engine.graph.second_derivative import SecondDerivative
+from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.marks import Call, Statement
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.errors import CoupledSamplesError, ModifiedValueError, UnsupportedError
@@ -131,11 +133,11 @@ class _Scores(Root):
 
 
 class _PulledBack(Root):
-    """A root on tensors that a likelihood computed from the leaves, carried back to the outputs."""
+    """A root on tensors that were computed from the outputs, or from leaves in their place, carried back to those."""
 
     def __init__(self, root: Root, read: dict[Edge, tuple[Edge, SampleIndex]]) -> None:
         self._root, self._read, self.owners = root, read, dict(read.values())
-        self._linear = Linearization(list(root.owners), list(read), rules=False)
+        self._linear = Linearization(list(root.owners), list(read), stop=read, rules=False)
         self.count, self.sign = root.count, root.sign
 
     def columns(self, start: int, stop: int) -> EdgeStacks:
@@ -148,7 +150,7 @@ class _PulledBack(Root):
 def _at_outputs(read: dict[Edge, tuple[Edge, SampleIndex]], stacks: Sequence[Tensor | None], count: int) -> EdgeStacks:
     results: EdgeStacks = {}
     for (leaf, (edge, _)), stack in zip(read.items(), stacks):
-        stack = _torch.layouts(leaf[0])[0].zeros(count) if stack is None else stack
+        stack = _torch.layouts(leaf[0])[leaf[1]].zeros(count) if stack is None else stack
         results[edge] = results[edge] + stack if edge in results else stack
     return results
 
@@ -184,6 +186,25 @@ def exact_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
         )
         roots += (_PulledBack(root, read) for root in loss_roots(divergence, True) if root.sign > 0)
     return roots
+
+
+def roots_of_scores(objective: Objective, loss: LossCurvature) -> list[Root]:
+    """For a loss of scores that are linear in the outputs of several samples, as the margin of a preference pair is.
+
+    Each score is drawn for by itself, so these roots can only be sampled. Empty for any other loss.
+    """
+    linear: set[Step] = set()
+    steps = Graph(objective.roots, loss.cut, loss.cut).steps
+    for step in reversed(steps):
+        if not step.operands or (step.is_linear and all(value.step in linear for _, value in step.operands)):
+            linear.add(step)
+    inputs = [value for step in steps if step not in linear for _, value in step.operands if value.step in linear]
+    if any(len(value.layout.shape) != 1 or not value.step.operands for value in inputs):
+        return []
+    scores = {(value.step.node, value.output): SampleIndex.along(value.layout.shape, 0) for value in inputs}
+    hessian = SecondDerivative(objective.roots, objective.grads, list(scores), stop=scores).whole
+    read = {edge: (edge, owners_at(edge, objective, False)) for edge in loss.cut}
+    return [_PulledBack(root, read) for root in measured_roots(hessian.vjp, scores)]
 
 
 def own_fisher(objective: Objective) -> list[Root]:

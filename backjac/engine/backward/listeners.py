@@ -23,6 +23,7 @@ from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.quantity import Quantity, Results
 from backjac.engine.backward.run import Request, run
 from backjac.engine.hooks import Recorder, attach
+from backjac.engine.ops import watch_heads
 
 
 class Listener(ABC):
@@ -53,6 +54,7 @@ def _update(reference: weakref.ref[Listener], listens: bool) -> None:
     global _listeners
     with _lock:
         _listeners = (*(other for other in _listeners if other is not reference), *[reference] * listens)
+        watch_heads(reference, listens)
         # Another library may have wrapped the entry too, before us or after. Its wrapper stays in the chain.
         entry = runtime.backward_entry()
         wrapped = entry.args[0] if isinstance(entry, functools.partial) and entry.func is _dispatch else None

@@ -19,6 +19,7 @@ from backjac.engine.backward.root_types import EdgeStacks, Root, TermRoot
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.sample_index import SampleIndex
+from backjac.losses.hessians import RecomputedHessian
 
 _ONE_SAMPLE = SampleIndex(1, 1)
 
@@ -75,8 +76,9 @@ def term_roots(terms: Sequence[Term], objective: Objective, owners_at: Callable[
     loops: dict[Edge, list[tuple[int, _Pick, Term]]] = {}
     roots: list[Root] = []
     for term, chain in zip(terms, chains):
+        is_recomputed = isinstance(term.hessian, RecomputedHessian)
         source = max(chain, key=readers.__getitem__)
-        pick = _pick(chain[chain.index(source) - 1], source) if source != term.edge else None
+        pick = _pick(chain[chain.index(source) - 1], source) if source != term.edge and not is_recomputed else None
         by_index = samples_by_axis(source).get(pick.axis) if pick else None
         if pick and by_index and len(samples := {by_index[index] for index in pick.indices}) == 1:
             loops.setdefault(source, []).append((samples.pop(), pick, term))

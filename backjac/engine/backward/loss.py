@@ -17,7 +17,7 @@ from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.marks import LOSS, Loss
 from backjac.engine.samples.coordinates import layout_of
 from backjac.errors import UnsupportedError
-from backjac.losses import LossHessian
+from backjac.losses.hessians import LossHessian, RecomputedHessian
 
 
 class Term(NamedTuple):
@@ -122,12 +122,15 @@ class LossCurvature:
         if not _have_rules(graph, graph.targets[: len(own)]):
             return None
         nested = any(step.op is ops.Power for step in curved)
-        weights = objective.gradients([*((step.node, 0) for step in curved), *own], stop=cut, total=nested)
-        terms = [
-            Term(step.node.next_functions[0], step.op.hessian(step.node, weight[0]))
-            for step, weight in zip(curved, weights)
-            if weight is not None and issubclass(step.op, ops.ClosedForm)
-        ]
+        # The weights of a softmax have the size of its logits, so those of checkpointed chunks are taken one by one.
+        chunks = [step for step in curved if len(curved) > 1 and not nested and ops.is_recomputed_head(step.node)]
+        curved = [step for step in curved if step not in chunks]
+        edges = [*((step.node, 0) for step in curved), *own]
+        weights = objective.gradients(edges, stop=cut, total=nested) if edges else []
+        terms = [_term(step, weight) for step, weight in zip(curved, weights) if weight is not None]
+        for step in chunks:
+            hessian = RecomputedHessian(functools.partial(self._hessian_of, step, cut))
+            terms.append(Term(step.node.next_functions[0], hessian))
         for mark, weight in zip(own.values(), weights[len(curved) :]):
             if mark.hessian and weight is not None:
                 terms.append(Term(mark.inputs[0], mark.hessian()))
@@ -135,6 +138,15 @@ class LossCurvature:
         # Terms that are negative alone may not be so in their sum.
         negative = any(not term.hessian.weights.is_meta and (term.hessian.weights < 0).any() for term in terms)
         return None if negative or not terms else terms
+
+    def _hessian_of(self, step: Step, cut: list[Edge]) -> LossHessian:
+        (weight,) = self._objective.gradients([(step.node, 0)], stop=cut)
+        return _term(step, step.layouts[0].zeros(1) if weight is None else weight).hessian
+
+
+def _term(step: Step, weight: Tensor) -> Term:
+    assert issubclass(step.op, ops.ClosedForm)
+    return Term(step.node.next_functions[0], step.op.hessian(step.node, weight[0]))
 
 
 def _have_rules(graph: Graph, registered: Collection[Step | None]) -> bool:
@@ -166,6 +178,7 @@ def _linear_sources(edge: Edge, stop: Collection[Edge]) -> list[tuple[Edge, bool
     """
     paths, seen, sources = [(edge, False)], {(edge, False)}, []
     for each, is_shared in paths:
+        each = ops.through_fused_head(each)
         op, operands = ops.op_of(each[0]), each[0].next_functions
         slots = [slot for slot, (node, _) in enumerate(operands) if node is not None]
         is_linear = not op.kinked and any(all(slot in group for slot in slots) for group in op.linear)

@@ -13,6 +13,7 @@ from backjac._torch import Edge, Node
 from backjac.engine.backward import outputs as rows
 from backjac.engine.backward.batch import Batch, Search
 from backjac.engine.backward.cut import Cut
+from backjac.engine.backward.heads import mixed_rows, owners_of_heads
 from backjac.engine.backward.independence import mixed_outside, require_followed, require_seen
 from backjac.engine.backward.scalar import Scalar, leaves_among
 from backjac.engine.backward.terms import Terms
@@ -20,6 +21,7 @@ from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph
 from backjac.engine.graph.trace import walk
 from backjac.engine.marks import OUTPUTS, PENALTY
+from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.flows import ENTRIES
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
 from backjac.engine.samples.labelling import Labeller
@@ -31,7 +33,7 @@ from backjac.errors import BatchError, UnattributableError, UnsupportedError
 class Objective(Scalar):
     """A `Scalar` and its samples. Each stage below is worked out when it is first needed, from those before it."""
 
-    _for_curvature_alone = False
+    is_for_curvature_alone = False
 
     def afresh(self) -> Objective:
         """The same scalar with nothing cached, so that keeping it keeps no module alive."""
@@ -42,7 +44,7 @@ class Objective(Scalar):
 
     def join_batches(self) -> None:
         """Let outputs of differing batch sizes be one batch, as suits an optimizer's curvature. Call it first."""
-        self._for_curvature_alone = True
+        self.is_for_curvature_alone = True
 
     # ---- label ----
 
@@ -78,21 +80,34 @@ class Objective(Scalar):
     @functools.cached_property
     @torch.no_grad()
     def _at_outputs(self) -> Batch:
+        batch = self._find_samples()
+        if not (self._heads and batch.owners):
+            return batch
+        found = owners_of_heads(self._heads, batch.owners, batch.labeller)
+        if None in found.values():
+            if not self.is_for_curvature_alone:
+                raise batch.doubt or mixed_rows()
+            found = {edge: SampleIndex.along(layout_of(edge).shape, 0) for edge in found}
+        known = batch.owners | found
+        owners = {edge: each for edge in self.outputs if (each := known.get(edge))}
+        return self._moved(batch, rows.joined(owners) if self.is_for_curvature_alone else owners)
+
+    def _find_samples(self) -> Batch:
         if any(call.is_split for call in self.calls):
             raise UnsupportedError(
                 "nn.DataParallel splits the batch over copies of the model, whose gradients reach the parameters only "
                 "as a sum. Start the script with torchrun, which makes Trainer and Lightning use "
                 "DistributedDataParallel, or show it one GPU with CUDA_VISIBLE_DEVICES."
             )
-        stated = {edge: rows.stated_owners(edge, mark) for edge, mark in self.outputs.items()}
+        stated = {edge: rows.stated_owners(edge, mark) for edge, mark in self._returned.items()}
         sources = [argument.source for call in self.calls for argument in call.arguments]
-        batch = Search(stated, sources, self._graph_of, None if self._for_curvature_alone else self._proof).find()
+        batch = Search(stated, sources, self._graph_of, None if self.is_for_curvature_alone else self._proof).find()
         owners = rows.with_common_size(batch.owners)
-        if self._for_curvature_alone:
+        if self.is_for_curvature_alone:
             return batch._replace(owners=rows.joined(owners))
         batch.labeller.reads_loss = batch.is_followed and not batch.doubt
         for edge, each in owners.items():
-            if (mark := self.outputs[edge]).call.results and mark.position is not None:
+            if (mark := self._returned[edge]).call.results and mark.position is not None:
                 batch.labeller.assume(mark.call.results[mark.position], each)
         followed = {edge: each for edge, each in owners.items() if stated[edge] or self._is_data(edge, batch)}
         if len(followed) < len(owners) and self._are_mixed_above(owners):  # no copies for the samples after all
@@ -100,7 +115,7 @@ class Objective(Scalar):
         return batch._replace(owners=owners)
 
     def _is_data(self, edge: Edge, batch: Batch) -> bool:
-        graph = self._graph_of(outputs := list(self.outputs))
+        graph = self._graph_of(outputs := list(self._returned))
         return bool(batch.doubt) or graph.wiring.roots[outputs.index(edge)] in batch.labeller.of_graph(graph).labels
 
     def _are_mixed_above(self, owners: dict[Edge, SampleIndex]) -> bool:
@@ -132,11 +147,14 @@ class Objective(Scalar):
     @functools.cached_property
     def _batch(self) -> Batch:
         batch, cut = self._at_outputs, self._cut
-        if not (cut and cut.owners) or self._for_curvature_alone:
+        if not (cut and cut.owners) or self.is_for_curvature_alone:
             return batch
         owners = batch.owners | cut.owners
         is_read = self._above(owners).graph.targets
-        owners = {edge: each for (edge, each), step in zip(owners.items(), is_read) if step}
+        return self._moved(batch, {edge: each for (edge, each), step in zip(owners.items(), is_read) if step})
+
+    def _moved(self, batch: Batch, owners: dict[Edge, SampleIndex]) -> Batch:
+        """The same samples, at tensors that were computed from the outputs."""
         labels = batch.labeller.of_graph(graph := self._graph_of(list(owners))).labels
         mixers = [batch.mixer, *(labels[root].mixer for root in graph.wiring.roots if root in labels)]
         return batch._replace(owners=owners, is_proven=False, mixer=max(filter(None, mixers), default=None))
@@ -153,7 +171,7 @@ class Objective(Scalar):
     @property
     def is_empty(self) -> bool:
         """Whether the batch has no sample."""
-        stated = (rows.stated_owners(edge, mark) for edge, mark in self.outputs.items())
+        stated = (rows.stated_owners(edge, mark) for edge, mark in self._returned.items())
         return bool(self.outputs) and all(owners and not owners.samples for owners in stated)
 
     @property
@@ -192,13 +210,13 @@ class Objective(Scalar):
 
     def require_samples(self) -> None:
         """Raise unless each sample's gradient is known: that of the loss, through its own row of the input alone."""
-        if self._for_curvature_alone:
+        if self.is_for_curvature_alone:
             return self.require_outputs()
         if self._cut and (bypass := self._cut.lost or self._cut.doubtful):
             raise bypass.unattributable()
         require_followed(self._batch, lambda: self._proof(self._batch))
-        if len(self.outputs) > 1 and not self._stated:
-            rows.require_same_samples(self.outputs, self.samples, lambda: self._above(self.outputs).graph)
+        if len(self._returned) > 1 and not self._stated:
+            rows.require_same_samples(self._returned, self.samples, lambda: self._above(self._returned).graph)
         return None
 
     def require_own_losses(self) -> None:

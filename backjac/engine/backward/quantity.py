@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from backjac.blocks import Block, CancellationChecks, Moment
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.seeds import Columns, Gradient, Seed, for_kronecker_factors
+from backjac.engine.samples.deferred import forced
 from backjac.errors import IndefiniteLossError
 
 Results = dict[Tensor, Any]  #: by parameter
@@ -55,7 +56,7 @@ class Quantity:
     def check(self, objective: Objective, columns: int) -> None:
         """Raise now, before anything is computed or written, if the quantity cannot be had."""
 
-    def start(self, stacks: Sequence[Tensor | None]) -> None:
+    def start(self, stacks: Iterable[Tensor | None]) -> None:
         """Called with some of the seed's vectors, ``[V, *output.shape]``, before they are backpropagated."""
 
     def reduce(self, parameter: Tensor, block: Block, previous: Any) -> Any:
@@ -106,7 +107,7 @@ class Reduction:
             for columns in self.columns:
                 for stacks in columns.chunks():
                     for quantity in self.quantities:
-                        quantity.start(stacks)
+                        quantity.start(map(forced, stacks))
                     for name, block in columns.blocks(stacks):
                         self.add(self.objective.parameters[name], block, sign=columns.sign)
                     self._checks.finish()

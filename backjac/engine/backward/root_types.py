@@ -12,7 +12,7 @@ from backjac._torch import Edge, Layout
 from backjac.engine.samples.coordinates import Coordinates, layout_of
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
 from backjac.errors import CoupledSamplesError
-from backjac.losses import LossHessian
+from backjac.losses.hessians import LossHessian, RecomputedHessian
 
 EdgeStacks = dict[Edge, Tensor]
 
@@ -23,6 +23,7 @@ class Root(ABC):
     owners: dict[Edge, SampleIndex]
     count: int
     sign: int
+    is_recomputed = False  #: whether it holds nothing large, and makes its one tensor's stacks from a checkpoint
 
     @abstractmethod
     def columns(self, start: int, stop: int) -> EdgeStacks:
@@ -53,7 +54,7 @@ class TermRoot(Root):
 
     def __init__(self, edge: Edge, hessian: LossHessian, owners: SampleIndex, sign: int = 1) -> None:
         self._edge, self._hessian, self.owners, self.sign = edge, hessian, {edge: owners}, sign
-        weights = hessian.weights
+        weights, self.is_recomputed = hessian.weights, isinstance(hessian, RecomputedHessian)
         self._block_owners = _block_owners(owners, layout_of(edge), hessian.axis)
         self._table = self._block_owners.table(weights.numel(), weights.device)
         self.count = self._table.shape[1] * hessian.rank

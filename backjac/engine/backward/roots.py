@@ -10,6 +10,8 @@ from torch import Tensor
 from backjac._memory import require_room, working_bytes
 from backjac._torch import Edge, Layout
 from backjac.blocks.algebra import wide_dtype
+from backjac.engine import ops
+from backjac.engine.backward.heads import owners_of_heads
 from backjac.engine.backward.loops import term_roots
 from backjac.engine.backward.loss import LossCurvature, Term
 from backjac.engine.backward.objective import Objective
@@ -17,6 +19,7 @@ from backjac.engine.backward.root_types import EdgeStacks, Root, TermRoot, coupl
 from backjac.engine.backward.terms import owners_above
 from backjac.engine.graph.steps import Graph
 from backjac.engine.samples.coordinates import JointCoordinates, layout_of
+from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
 from backjac.losses import DiagonalHessian
 from backjac.losses.hessians import random_signs
@@ -127,6 +130,7 @@ def owners_at(edge: Edge, objective: Objective, independent: bool) -> SampleInde
         plan = objective.jacobian(independent).plan
         found = [owners[edge[1]] for step, owners in plan.owners.items() if step.node is edge[0]]
         return found[0] if found else SampleIndex(objective.samples, layout_of(edge).shape.numel() // objective.samples)
-    if (owners := owners_above(edge, objective.owners)) is None:
+    at_head = ops.is_recomputed_head(edge[0]) and owners_of_heads([edge], objective.owners, Labeller())[edge]
+    if (owners := at_head or owners_above(edge, objective.owners)) is None:
         raise coupled_loss()
     return owners

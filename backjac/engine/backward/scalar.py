@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from backjac._torch import Edge, Node
 from backjac._torch.fsdp import refuse_sharded
 from backjac._torch.runtime import named_parameters
 from backjac.engine.backward import outputs as rows
+from backjac.engine.backward.heads import head_under, heads_in, returned_chunks
 from backjac.engine.graph.trace import walk
 from backjac.engine.hooks import recorded_models
 from backjac.engine.marks import LOSS, PENALTY, Call, Output, Statement, marks_on, statements
@@ -44,10 +45,12 @@ class Scalar:
         self.roots, self.grads = [_torch.edge_of(root) for root in roots], list(grads)
         self._stated = rows.following_a_statement(self.nodes) if len(statements) else set()
         self._through_losses = False
-        self.outputs, self.loss_nodes = self._find_outputs()
+        self._heads: dict[Edge, Output] = {}
+        self._returned: dict[Edge, Output] = {}  # the outputs below the heads, at which the samples are searched
+        self.outputs, self.loss_nodes = self._find_outputs(self.roots)
         if not self.outputs:  # the model may return its loss beside outputs that the loss was not computed from
             self._through_losses = True
-            self.outputs, self.loss_nodes = self._find_outputs()
+            self.outputs, self.loss_nodes = self._find_outputs(self.roots)
         if self._stated and not self.models:  # the statement is about a model that is not accepted
             self.outputs = {}
         for (node, _), mark in list(self.outputs.items()) if self._stated else ():
@@ -56,16 +59,36 @@ class Scalar:
                 self.outputs[source] = (
                     self.outputs[source] if source[0] in self._stated else mark._replace(index=source[1])
                 )
+        self._returned = self.outputs
+        self._include_heads()
 
-    def _find_outputs(self) -> tuple[dict[Edge, Output], dict[Node, None]]:
+    def _include_heads(self) -> None:
+        """See `heads`. Their samples follow from those of the outputs below them."""
+        if chunks := returned_chunks(self.outputs):
+            below = [self._find_outputs([rows])[0] for rows in chunks.values()]
+            if all(below):
+                self._heads = {edge: self.outputs[edge] for edge in chunks}
+                self._returned = {edge: mark for edge, mark in self.outputs.items() if edge not in chunks}
+                self._returned.update(item for each in below for item in each.items())
+        elif heads := heads_in(self.loss_nodes, self.outputs):
+            outputs, above = self._find_outputs(self.roots, heads)
+            if not any(head.product in above for head in filter(None, map(head_under, heads))):  # on no other way
+                self.outputs = {edge: self._returned.get(edge, mark) for edge, mark in outputs.items()}
+                self._heads, self.loss_nodes = heads, above
+
+    def _find_outputs(
+        self, roots: Sequence[Edge], heads: Mapping[Edge, Output] | None = None
+    ) -> tuple[dict[Edge, Output], dict[Node, None]]:
         found: dict[Edge, Output] = {}
         above: dict[Node, None] = {}
-        edges: list[Edge] = list(self.roots)
+        edges: list[Edge] = list(roots)
         penalized: list[Edge] = []
         for queue in edges, penalized:  # outputs that only a marked penalty reads hold none of the samples
             for node, index in queue:
                 is_penalty = PENALTY in node.metadata
-                if not is_penalty and (marks := [mark for mark in self._marks(node) if mark.index == index]):
+                if heads and queue is edges and (node, index) in heads:
+                    found[node, index] = heads[node, index]
+                elif not is_penalty and (marks := [mark for mark in self._marks(node) if mark.index == index]):
                     if queue is edges:
                         found[node, index] = marks[-1]
                 elif node not in above:
@@ -94,7 +117,7 @@ class Scalar:
     @functools.cached_property
     def calls(self) -> list[Call]:
         """The calls of extended modules, and of `per_sample`, that made the graph, the earliest first."""
-        calls = [mark.call.top for mark in self.outputs.values()]
+        calls = [mark.call.top for mark in (self.outputs | self._returned).values()]
         if self._stated:  # the graph of an input gradient may hold none but the marks of inner layers
             tops = (mark.call.top for node in self.nodes for mark in marks_on(node))
             calls += filter(self._is_accepted, tops)

@@ -10,15 +10,26 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from backjac._torch import Edge
 from backjac.blocks import Block
-from backjac.engine.backward.likelihood import Likelihood, check_likelihood, exact_fisher, own_fisher, sampled_fisher
+from backjac.engine import ops
+from backjac.engine.backward.likelihood import (
+    Likelihood,
+    check_likelihood,
+    exact_fisher,
+    own_fisher,
+    roots_of_scores,
+    sampled_fisher,
+)
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root, samples_with_entries
 from backjac.engine.backward.roots import loss_roots
 from backjac.engine.marks import keep_outputs_for
 from backjac.engine.samples.coordinates import layout_of
+from backjac.engine.samples.deferred import Deferred, forced
 from backjac.engine.samples.jacobian import SampleJacobian
+from backjac.errors import CoupledSamplesError
 
 
 class Columns(NamedTuple):
@@ -31,10 +42,14 @@ class Columns(NamedTuple):
 
     jacobian: SampleJacobian
     count: int  # type: ignore[assignment]
-    chunk: Callable[[int, int], list[Tensor | None]]
+    chunk: Callable[[int, int], list[Any]]  #: tensors, None for zeros, or `Deferred`
     sign: int = 1
     roots: Sequence[Root] = ()
     ignored: Tensor | None = None
+
+    def whole(self) -> list[Tensor | None]:
+        """All columns, as tensors."""
+        return list(map(forced, self.chunk(0, self.count)))
 
     def chunks(self) -> Iterator[list[Tensor | None]]:
         size = self.jacobian.chunk_size
@@ -59,7 +74,7 @@ def ignored_samples(roots: Sequence[Root], objective: Objective) -> Tensor | Non
     """
     counted = functools.reduce(torch.logical_or, (root.weighted_samples() for root in roots), torch.tensor(False))
     if not counted.all():
-        slopes = objective.gradients(list(objective.owners))
+        slopes = map(forced, _gradients(objective))
         counted = counted | samples_with_entries(slopes, list(objective.owners.values()))
     return None if counted.all() else ~counted
 
@@ -74,7 +89,7 @@ def for_kronecker_factors(parts: list[Columns], objective: Objective, independen
 
     def padded(part: Columns, start: int, stop: int) -> list[Tensor | None]:
         own = {edge: stack for (edge, _), stack in zip(part.jacobian.outputs, part.chunk(start, stop))}
-        return [own[edge] if edge in own else layout_of(edge).zeros(stop - start) for edge in owners]
+        return [own[edge] if edge in own else _stack(edge, layout_of(edge).zeros, stop - start) for edge in owners]
 
     return [
         part._replace(
@@ -82,6 +97,24 @@ def for_kronecker_factors(parts: list[Columns], objective: Objective, independen
         )
         for part in parts
     ]
+
+
+def _stack(edge: Edge, make: Callable[[int], Tensor], columns: int) -> Any:
+    """``make(columns)``, which is put off if it is for the logits of a checkpointed head."""
+    return Deferred(functools.partial(make, columns), columns) if ops.is_recomputed_head(edge[0]) else make(columns)
+
+
+def _gradients(objective: Objective) -> list[Any]:
+    """Of the loss, by each of the `Objective.owners`."""
+    edges = list(objective.owners)
+    if len(edges) < 2 or not any(ops.is_recomputed_head(node) for node, _ in edges):
+        return objective.gradients(edges)
+
+    def gradient(edge: Edge, columns: int) -> Tensor:
+        (found,) = objective.gradients([edge], stop=edges)
+        return layout_of(edge).zeros(columns) if found is None else found
+
+    return [_stack(edge, functools.partial(gradient, edge), 1) for edge in edges]
 
 
 class Seed(Protocol):
@@ -93,7 +126,7 @@ class Gradient:
     """The default seed: the gradient of the loss by the outputs. It gives g_n, sample n's share of ``.grad``."""
 
     def columns(self, objective: Objective, independent: bool) -> list[Columns]:
-        return [Columns(objective.jacobian(independent), 1, lambda *_: objective.gradients(list(objective.owners)))]
+        return [Columns(objective.jacobian(independent), 1, lambda *_: _gradients(objective))]
 
 
 @dataclass(frozen=True)
@@ -164,19 +197,36 @@ class SampledRoot:
             return roots
         if self._is_a_result:
             loss.require_whole_ggn()
-        return loss_roots(objective, independent, loss)
+        try:
+            return loss_roots(objective, independent, loss)
+        except CoupledSamplesError:
+            if independent or not objective.is_for_curvature_alone or not (roots := roots_of_scores(objective, loss)):
+                raise
+            return roots
 
     def _drawn(self, roots: list[Root], objective: Objective, independent: bool) -> Columns:
         owners = {edge: each for root in roots for edge, each in root.owners.items()}
 
         def chunk(start: int, stop: int) -> list[Tensor | None]:
             # Independent draws for several terms can share a column, since their cross terms have mean zero.
-            draws = [_added(root.sample(self.generator) for root in roots) for _ in range(start, stop)]
+            draws = [_added(map(self._draw, roots)) for _ in range(start, stop)]
             if self.mc_samples == 1:
                 return [draws[0][edge] for edge in owners]
-            return [torch.cat([draw[edge] for draw in draws]) / self.mc_samples**0.5 for edge in owners]
+
+            def joined(edge: Edge, _: int) -> Tensor:
+                return torch.cat([forced(draw[edge]) for draw in draws]).div_(self.mc_samples**0.5)
+
+            return [_stack(edge, functools.partial(joined, edge), stop - start) for edge in owners]
 
         return Columns(objective.jacobian(independent, owners), self.mc_samples, chunk, roots[0].sign, roots)
+
+    def _draw(self, root: Root) -> dict[Edge, Any]:
+        """One for a checkpointed head is made from a seed of its own, so that it can be made again."""
+        if not root.is_recomputed:
+            return root.sample(self.generator)
+        device = self.generator.device if self.generator else torch.device("cpu")
+        seed, (edge,) = int(torch.randint(1 << 62, (), generator=self.generator, device=device)), root.owners
+        return {edge: Deferred(lambda: root.sample(torch.Generator().manual_seed(seed))[edge], 1)}
 
 
 class PreconditioningRoot(SampledRoot):

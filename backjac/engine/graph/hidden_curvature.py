@@ -19,7 +19,7 @@ from backjac import _torch
 from backjac._torch.functions import attributes_of, call_backward, function_of
 from backjac._trees import tensors_in
 from backjac.engine.graph.forward_source import FLAT, LIKE, kept_by
-from backjac.engine.ops import StepLike
+from backjac.engine.ops import FUSED_LOSS_REMEDY, StepLike
 from backjac.errors import UnsupportedError
 
 _DETACHED, _OUTSIDE = "<detached>", "<outside>"  # origins, beside the names of what the forward kept
@@ -33,8 +33,8 @@ def require_visible_curvature(step: StepLike) -> None:
         raise UnsupportedError(
             f"This needs the second derivative of {step.describe()}, whose backward {cause}. Autograd takes that for "
             "a constant, and would leave out the curvature. Save the input with ctx.save_for_backward, and compute "
-            "from it in the backward. Keep a mask as a bool tensor, and pass a true constant to apply(). For a fused "
-            "loss, use the plain one where you need curvature."
+            "from it in the backward. Keep a mask as a bool tensor, and pass a true constant to apply(). "
+            + FUSED_LOSS_REMEDY
         )
 
 

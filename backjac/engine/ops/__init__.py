@@ -10,6 +10,15 @@ from collections.abc import Collection
 from backjac.engine.ops.along import Mean, Reduction, Sum, Unique
 from backjac.engine.ops.attention import Attention
 from backjac.engine.ops.entrywise import Add, Copy, Entrywise, Negation, Power, Product, Quotient, SignedSum, is_square
+from backjac.engine.ops.heads import (
+    FUSED_LOSS_REMEDY,
+    NORMALIZERS,
+    FusedHead,
+    down_to_product,
+    is_recomputed_head,
+    through_fused_head,
+    watch_heads,
+)
 from backjac.engine.ops.images import MaxPool
 from backjac.engine.ops.indexing import EmbeddingBag, Indexed, Overwrite, Read, Take, Write
 from backjac.engine.ops.layer import INPUT, Layer, Layered, bind, choose_operation

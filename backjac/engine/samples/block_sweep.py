@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from backjac._torch import checkpoints
-from backjac.blocks import Block, DenseBlock, add_blocks
+from backjac.blocks import Block, DenseBlock, add_blocks, deferred_rows
 from backjac.engine.graph.structure import Source
 from backjac.engine.graph.sweep import Sweep
 from backjac.engine.ops import Layer, Stacks, unbroadcast
+from backjac.engine.samples.deferred import Deferred, DeferringSweep, forced
 from backjac.engine.samples.plan import Plan
+from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.samples.splits import by_entries
 
@@ -33,12 +37,16 @@ class BlockSweep:
         self.program = program = plan.program(beside_autograd)
         self._graph, self._owners, self._samples = plan.graph, plan.routing.owners, plan.samples
         self._operations, self._waiting = plan.operations, program.consumers.copy()
-        self._sweep = Sweep(plan.operations, program.carried, program.stops)
+        arguments, wide = (plan.operations, program.carried, program.stops), plan.chunks_of_heads
+        self._sweep = DeferringSweep(*arguments, wide) if wide else Sweep(*arguments)
+        self._wide = wide
 
-    def run(self, roots: Iterable[tuple[Source, Tensor, SampleIndex]]) -> Reached:
+    def run(self, roots: Iterable[tuple[Source, Any, SampleIndex]]) -> Reached:
         """Sweep from the roots."""
         for source, stack, owners in roots:
-            self._send_stack(source, unbroadcast(stack, self._graph.trace.sizes.layouts[source[0]][source[1]]), owners)
+            if not (isinstance(stack, Deferred) and source[0] in self._wide):
+                stack = unbroadcast(forced(stack), self._graph.trace.sizes.layouts[source[0]][source[1]])
+            self._send_stack(source, stack, owners)
         return self._visit(self._region_by_region() if self._graph.is_checkpointed else self.program.order)
 
     def run_from(self, position: int, stacks: Stacks) -> Reached:
@@ -69,20 +77,42 @@ class BlockSweep:
                 for output, parts in arrived.items():
                     arrived[output] = parts[0] if len(parts) == 1 else add_blocks(parts)
             if position in targets:
-                yield position, arrived[0]
+                yield position, forced(arrived[0])
             if position in instructions:
                 (self._pass_on if is_shared else self._split)(position, arrived)
 
     def _split(self, position: int, stacks: Stacks) -> None:
         """From the stacks of an owned step to the blocks of its shared operands."""
         instruction, operation = self.program.instructions[position], self._operations[position]
+        is_deferred = position in self._wide and list(instruction.splits) == [Split.LAYER] and not instruction.entries
+        if self._wide and not is_deferred:
+            stacks = {output: forced(stack) for output, stack in stacks.items()}
         if instruction.entries:
             for slot, stack in operation.vjp(stacks, list(instruction.entries)).items():
                 self._send_stack(instruction.operands[slot], stack, instruction.entries[slot])
-        for slot, block in instruction.blocks(operation, stacks, self._owners[position]).items():
+        if is_deferred:
+            blocks = {slot: self._deferred(position, stacks[0], slot) for slot in instruction.splits[Split.LAYER]}
+        else:
+            blocks = instruction.blocks(operation, stacks, self._owners[position])
+        for slot, block in blocks.items():
             for view in instruction.crossed.get(slot, ()):
                 block = self._vjp_blocks(view, {0: block}, [0])[0]
             self._send_block(instruction.operands[slot], block)
+
+    def _deferred(self, position: int, stack: Tensor | Deferred, slot: int) -> Block:
+        operations, transposed = self._operations, self.program.instructions[position].transposed
+
+        def by_row() -> Block:
+            layer = operations[position]
+            assert isinstance(layer, Layer)
+            operations.clear()
+            return layer.blocks({0: forced(stack)}, [slot], transposed)[slot]
+
+        layer = operations[position]
+        assert isinstance(layer, Layer)
+        rows = self._owners[position][0].of_rows(layer.binding.rows, layer.outputs[0].shape.numel())
+        assert rows is not None  # the plan chose this split because they exist
+        return deferred_rows(by_row, rows.each([layer.binding.rows], torch.device("cpu")), self._samples)
 
     def _pass_on(self, position: int, blocks: dict[int, Block]) -> None:
         """From the blocks of a shared step to those of its operands."""

@@ -104,7 +104,7 @@ class SampleJacobian:
             if isinstance(block, Block):
                 del missing[self.names_by_position[position]]
                 yield self.names_by_position[position], block
-        columns = next(stack.shape[0] for stack in stacks if stack is not None)
+        columns = next(len(stack) for stack in stacks if stack is not None)
         for name, parameter in missing.items():
             yield name, ZeroBlock(columns, self.samples, parameter)
 

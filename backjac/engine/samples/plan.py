@@ -19,6 +19,7 @@ from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
 from backjac.engine.graph.sweep import Operations
 from backjac.engine.ops import Softmax
+from backjac.engine.samples import deferred
 from backjac.engine.samples.program import Program, Routing
 from backjac.engine.samples.routes import Route, Split, is_weight, measure, route_by_rule, shared_split
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, agreed, compressed
@@ -114,6 +115,11 @@ class Plan:
         """For each shared step, the splits that reach it."""
         steps, origins = self.graph.steps, self.routing.origins
         return {steps[position]: {Origin(how, steps[by]) for how, by in each} for position, each in origins.items()}
+
+    @functools.cached_property
+    def chunks_of_heads(self) -> dict[int, int]:
+        """See `deferred.chunks_of_heads`."""
+        return deferred.chunks_of_heads(self.graph)
 
     def detours(self) -> dict[Step, Step]:
         """The shared steps that lie behind more than views of a parameter, each with such an operation."""

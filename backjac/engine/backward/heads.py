@@ -1,0 +1,140 @@
+"""A head that lies past the model's outputs belongs to the model all the same.
+
+A model that never holds all its logits cannot return them. So where the loss multiplies by a weight and takes a softmax
+of the result, those logits count as the outputs, or the rows' losses if the head is fused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from backjac import _torch
+from backjac._torch import Edge, Node
+from backjac.engine import ops
+from backjac.engine.backward.cut import given_labels
+from backjac.engine.backward.terms import owners_above
+from backjac.engine.graph.linearization import Linearization
+from backjac.engine.graph.trace import walk
+from backjac.engine.marks import Output
+from backjac.engine.samples.coordinates import layout_of
+from backjac.engine.samples.flows import ENTRIES
+from backjac.engine.samples.labelling import Labeller
+from backjac.engine.samples.probe import probe
+from backjac.engine.samples.sample_index import SampleIndex, compressed
+from backjac.errors import CoupledSamplesError
+
+
+class Head(NamedTuple):
+    """The ``product`` is a node with one row of output for each of ``rows``."""
+
+    product: Node
+    rows: Edge
+
+
+def head_under(edge: Edge) -> Head | None:
+    """For logits, or for what a fused head returns."""
+    if issubclass(ops.op_of(edge[0]), ops.FusedHead):
+        return Head(edge[0], edge[0].next_functions[0])
+    chain = ops.down_to_product(edge[0])
+    return Head(chain[-1], chain[-1].next_functions[-2]) if chain else None
+
+
+def heads_in(loss: Collection[Node], outputs: Mapping[Edge, Output]) -> dict[Edge, Output]:
+    """The further outputs among the nodes of a loss, each with the mark of an output that it was computed from.
+
+    A frozen head after the model's call is left in the loss, where the user has put it.
+    """
+    found = {}
+    for node in loss:
+        is_fused = issubclass(op := ops.op_of(node), ops.FusedHead)
+        edge = (node, 0) if is_fused else node.next_functions[0] if op in ops.NORMALIZERS else None
+        if edge is None or not (head := head_under(edge)) or head.product not in loss:
+            continue
+        weights = [] if is_fused else list(walk([head.product.next_functions[-1][0]] * _has_weight(head.product)))
+        is_shared = is_fused or not any(
+            ENTRIES in each.metadata or (each, 0) in outputs for each in (head.product, *weights)
+        )
+        mark = _first_output(head.rows, outputs)
+        if mark and is_shared and (is_fused or weights or mark.call.parent):
+            found[edge] = Output(edge[1], mark.call)
+    return found
+
+
+def returned_chunks(outputs: Mapping[Edge, Output]) -> dict[Edge, Edge]:
+    """The outputs that are logits which one module made in checkpointed chunks, each with the rows that it got."""
+    heads = {
+        edge: head.rows
+        for edge, mark in (outputs.items() if len(outputs) > 1 else ())
+        if mark.call.batch_dim is None and ops.is_recomputed_head(edge[0]) and (head := head_under(edge))
+    }
+    is_one_head = len(heads) > 1 and len({outputs[edge].call.module() for edge in heads}) == 1
+    return heads if is_one_head else {}
+
+
+def _has_weight(product: Node) -> bool:
+    return product.next_functions[-1][0] is not None
+
+
+def _first_output(edge: Edge, outputs: Mapping[Edge, Output]) -> Output | None:
+    edges, seen = [edge], {edge}
+    for each in edges:
+        if each in outputs:
+            return outputs[each]
+        edges += (new := [below for below in (each[0].next_functions if each[0] else ()) if below not in seen])
+        seen.update(new)
+    return None
+
+
+def owners_of_heads(
+    edges: Collection[Edge], known: Mapping[Edge, SampleIndex], labeller: Labeller
+) -> dict[Edge, SampleIndex | None]:
+    """From those of the heads' rows, so that nothing of the size of the logits is measured. None if rows are mixed."""
+    heads = {edge: head for edge in edges if (head := head_under(edge))}
+    samples, found = next(iter(known.values())).samples, dict[Edge, SampleIndex | None].fromkeys(heads)
+    if samples == 1:
+        return {edge: SampleIndex(1, layout_of(edge).shape.numel()) for edge in heads}
+    for (edge, head), owners in zip(heads.items(), _owners_of([head.rows for head in heads.values()], known, labeller)):
+        shape, entries = layout_of(head.rows).shape, _torch.layouts(head.product)[0].shape.numel()
+        if not entries:
+            found[edge] = SampleIndex(samples, 0)
+        elif rows := owners and owners.of_rows(count := shape[:-1].numel(), shape.numel()):
+            product = SampleIndex(samples, rows.inner * (entries // count), rows.ids)
+            found[edge] = owners_above(edge, {(head.product, 0): product}) if _reorders(edge, head) else product
+    return found
+
+
+def mixed_rows() -> CoupledSamplesError:
+    return CoupledSamplesError(
+        "A row that enters the head was computed from several samples, and this quantity needs independent ones. "
+        "Remove the operation across the batch, or make those rows one sample with backjac.per_sample(output, ids)."
+    )
+
+
+def _reorders(edge: Edge, head: Head) -> bool:
+    chain = ops.down_to_product(edge[0]) if edge[0] is not head.product else []
+    sizes = {_torch.layouts(node)[0].shape.numel() for node in chain}
+    return len(sizes) > 1 or not all(op.elementwise or op.reshapes for op in map(ops.op_of, chain[:-1]))
+
+
+def _owners_of(edges: list[Edge], known: Mapping[Edge, SampleIndex], labeller: Labeller) -> list[SampleIndex | None]:
+    """By rules as far as those go, and from there by one measurement for all."""
+    graph = Linearization(edges, list(known), stop=known).graph
+    found, samples = labeller.of_graph(graph, given_labels(graph, known)), next(iter(known.values())).samples
+    labels = [found.labels.get(root) if root else None for root in graph.wiring.roots]
+    if all(label and label.is_proven and label.owners for label in labels):
+        return [label and label.owners for label in labels]
+    nodes, outputs = graph.trace.nodes, graph.wiring.target_outputs
+    proven = {(nodes[at], outputs.get(at, output)): owners for (at, output), owners in found.last_proven.items()}
+    sources = {edge: owners for edge, owners in {**known, **proven}.items() if owners.samples == samples}
+    linear = Linearization(edges, list(sources), stop=sources, plain=True)
+
+    def jvp(stacks: dict[int, Tensor]) -> dict[int, Tensor]:
+        results = zip(edges, linear.jvp(list(stacks.values())))
+        return {at: layout_of(edge).zeros(2) if stack is None else stack for at, (edge, stack) in enumerate(results)}
+
+    given = {at: (owners, layout_of(edge)) for at, (edge, owners) in enumerate(sources.items())}
+    measured = zip(map(layout_of, edges), probe(jvp, given, lambda: "the head").values())
+    return [each and compressed(each.each(layout.shape, layout.device), samples) for layout, each in measured]
