@@ -57,6 +57,7 @@ def interface():
         exported.update({f"backjac{package}.{name}": getattr(module, name) for name in sorted(names)})
     known = [thing for thing in exported.values() if inspect.isclass(thing)]
     callbacks = [f"{m}.ExtractCallback{signature(importlib.import_module(m).ExtractCallback)}" for m in CALLBACKS]
+    callbacks += [f"{m}.make_private{signature(importlib.import_module(m).make_private)}" for m in CALLBACKS]
     return [line for name, thing in exported.items() for line in describe(name, thing, known)] + callbacks
 
 

@@ -66,7 +66,6 @@ __all__ = [
     "SampledRoot",
     "SecondDerivative",
     "Seed",
-    "Split",
     "Summand",
     "WholeLoss",
     "as_edges",

@@ -61,7 +61,7 @@ class StepExtraction:
             if divides and isinstance(extension, ClippedGradSum):
                 raise UnsupportedError(
                     "Under gradient accumulation the trainer divides the loss, so max_norm would not bound a sample's "
-                    "own gradient. Turn accumulation off, or use ClippedGradSum in a loop of your own."
+                    "own gradient. For private training, use make_private, which takes them as micro-batches."
                 )
         self._open = _Step(step, model, self._extensions, self._dtype)
         if hook:

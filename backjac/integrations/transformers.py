@@ -1,4 +1,4 @@
-"""Per-sample quantities and curvature from the steps of Hugging Face's `Trainer`."""
+"""Hugging Face's `Trainer`: per-sample quantities and curvature from its steps, and private training."""
 
 from __future__ import annotations
 
@@ -8,15 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from backjac._optional import require
 from backjac.engine import per_sample
 from backjac.extensions import Extension
+from backjac.integrations._private import Data, PrivateSteps, assign, require_setting
 from backjac.integrations._steps import StepExtraction
+from backjac.privacy._budget import Target
 
-__all__ = ["ExtractCallback"]
+__all__ = ["ExtractCallback", "make_private"]
 
-_Callback: Any = require("transformers", extra="transformers").TrainerCallback
+_transformers = require("transformers", extra="transformers")
+_Callback: Any = _transformers.TrainerCallback
+_BUDGET = "backjac.privacy"  #: its key among the states of callbacks in trainer_state.json
 
 
 class ExtractCallback(_Callback):  # type: ignore[misc]
@@ -72,3 +77,119 @@ def _state_samples(are_pairs: bool, model: Any, args: Any, inputs: dict[str, Any
         is_text = output.label_mask.flip(1).cumsum(1).flip(1) > 0  # the padding at the end has positions of its own
         documents = ((positions[:, :length] == 0) & is_text).flatten().cumsum(0).sub_(1).clamp_(min=0)
         output.log_probs = per_sample(log_probs.flatten(), documents).view(rows, length)
+
+
+def make_private(
+    trainer: Any,
+    *,
+    max_norm: float,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    noise_multiplier: float | None = None,
+    generator: torch.Generator | None = None,
+    non_private_loss: bool = False,
+) -> PrivateSteps:
+    """Change ``trainer`` in place, so that its steps are those of `backjac.privacy.PrivateTraining`.
+
+    Its total batch size becomes the expected one, and the size per device that of a micro-batch. Its own clipping is
+    turned off. Its logs get ``epsilon`` in place of the training loss, and its checkpoints keep the budget spent.
+    The arguments are those of `PrivateTraining`.
+
+    Returns:
+        An object with ``epsilon(delta=None)`` and ``noise_multiplier``.
+    """
+    if not isinstance(trainer, _transformers.Trainer):
+        raise TypeError(f"make_private takes a transformers.Trainer, but got {trainer!r}.")
+    if any(isinstance(each, _Private) for each in trainer.callback_handler.callbacks):
+        raise ValueError("This trainer is private already. For other settings, make a new one.")
+    _check(trainer)
+    private = _Private(trainer, Target(max_norm, epsilon, delta, noise_multiplier), generator, non_private_loss)
+    trainer.get_train_dataloader, trainer.training_step, trainer.log = private.turns, private.turn, private.log
+    trainer.args.max_grad_norm, trainer.args.average_tokens_across_devices = 0.0, False
+    trainer.callback_handler.callbacks.insert(0, private)
+    return private
+
+
+class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
+    """It stands in for three of the trainer's methods."""
+
+    def __init__(self, trainer: Any, target: Target, generator: torch.Generator | None, logs_loss: bool) -> None:
+        super().__init__(target, generator, logs_loss)
+        self._trainer, self._loader, self._log = trainer, trainer.get_train_dataloader, trainer.log
+
+    def turns(self) -> DataLoader[Any]:
+        """As many as the trainer would have had batches."""
+        args = self._trainer.args
+        self._data = Data(self._loader(), args.per_device_train_batch_size)
+        rows: Any = range(len(self._data.dataset))
+        size = args.per_device_train_batch_size * args.world_size
+        return DataLoader(rows, size, collate_fn=lambda _: {}, drop_last=args.dataloader_drop_last)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer, turns = self._trainer, args.gradient_accumulation_steps * args.world_size
+        _check(trainer)
+        optimizer, stored = (
+            getattr(trainer.optimizer, "optimizer", trainer.optimizer),
+            state.stateful_callbacks.get(_BUDGET),
+        )
+        progress = {"turns": turns, "done": state.global_step, "steps": state.max_steps}
+        self._begin(trainer.model, optimizer, self._data, self._loss, **progress, stored=stored)
+
+    def turn(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        trainer = self._trainer
+        if trainer.accelerator.sync_gradients:
+            model.train()
+            if callable(getattr(trainer.optimizer, "train", None)):  # an optimizer without a schedule has modes
+                trainer.optimizer.train()
+            gradients = self._gradients(getattr(trainer.optimizer, "optimizer", trainer.optimizer))
+            trainer.state.stateful_callbacks[_BUDGET] = self._begun().state_dict()
+            assign(gradients, trainer.accelerator.scaler)
+        return torch.zeros((), device=trainer.args.device)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        for name in ("loss", "train_loss"):
+            logs.pop(name, None)
+        logs |= self._logs()
+        self._log(logs, *args, **kwargs)
+
+    def _loss(self, batch: Any) -> Tensor:
+        trainer, count = self._trainer, None
+        inputs = trainer._prepare_inputs(batch)
+        if (
+            trainer.compute_loss_func
+            or getattr(trainer.compute_loss, "__func__", None) is not _transformers.Trainer.compute_loss
+        ):
+            _, count = trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)  # it may divide by that
+        with trainer.compute_loss_context_manager():
+            loss: Tensor = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=count)
+        return loss
+
+
+def _check(trainer: Any) -> None:
+    args, accelerator = trainer.args, trainer.accelerator
+    evaluated = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
+    step = vars(trainer).get("training_step", trainer.training_step)
+    is_plain = getattr(step, "__func__", None) in (_transformers.Trainer.training_step, _Private.turn)
+    is_replicated = str(accelerator.distributed_type.value).startswith(("NO", "MULTI_"))
+    is_whole = is_replicated and not getattr(accelerator, "parallelism_config", None)
+    steps_in_backward = any(word in str(args.optim).lower() for word in ("lomo", "layerwise"))
+    for condition, setting, remedy in [
+        (is_plain, "The trainer has a training_step of its own", "Move what it does into compute_loss"),
+        (is_whole, "The trainer shards the model", "Use DDP, or backjac.privacy.PrivateTraining with FSDP2"),
+        (args.n_gpu <= 1, "The trainer would use nn.DataParallel", "Start it with torchrun, or show it one GPU"),
+        (not args.auto_find_batch_size, "auto_find_batch_size lets the data decide the batch size", "Turn it off"),
+        (not steps_in_backward, f"optim={args.optim} steps during the backward pass", "Use another, such as AdamW"),
+        (args.include_num_input_tokens_seen in ("no", False), "The trainer counts the tokens", "Turn that off"),
+        (not args.debug, "debug= prints values of the data", "Turn it off"),
+        (
+            trainer.train_dataset is None or all(each is not trainer.train_dataset for each in evaluated.values()),
+            "The trainer evaluates on the training data",
+            "Evaluate on other data",
+        ),
+        (
+            not any(isinstance(each, ExtractCallback) for each in trainer.callback_handler.callbacks),
+            "ExtractCallback reads gradients without noise",
+            "Remove it",
+        ),
+    ]:
+        require_setting(condition, setting, remedy)

@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,7 +54,17 @@ class Budget:
     def __init__(self, target: Target, rate: float, steps: int) -> None:
         self.target, self.rate, self.steps = target, rate, steps
         self._runs: tuple[Run, ...] = ()
+        self.noise_multiplier = 0.0
         self.noise_multiplier = self._noise_after(())
+
+    @classmethod
+    def after(cls, states: Sequence[Mapping[str, Any]], target: Target, rate: float, more_steps: int) -> Budget:
+        """For so many steps after the furthest of these states."""
+        taken = max((_length(_runs_in(state)) for state in states), default=0)
+        budget = cls(target, rate, taken + more_steps)
+        for state in states:
+            budget.load_state_dict(state)
+        return budget
 
     @property
     def taken(self) -> int:
@@ -86,9 +96,7 @@ class Budget:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """What has been spent is never given back, so an older state of this run changes nothing."""
-        if not isinstance(state, Mapping) or state.get("format") != _FORMAT or "runs" not in state:
-            raise ValueError("This is no state of private training. Pass what its state_dict() returned.")
-        runs = tuple(Run(float(rate), float(noise), int(steps)) for rate, noise, steps in state["runs"])
+        runs = _runs_in(state)
         if _begins_with(self._runs, runs):
             return
         if not _begins_with(runs, self._runs):
@@ -107,6 +115,12 @@ class Budget:
                 f"{left} more. Raise epsilon: it counts the steps of all runs, as the number of steps does."
             )
         return _noise_for(runs, self.rate, left, epsilon, delta) if left else self.noise_multiplier
+
+
+def _runs_in(state: Any) -> tuple[Run, ...]:
+    if not isinstance(state, Mapping) or state.get("format") != _FORMAT or "runs" not in state:
+        raise ValueError("This is no state of private training. Pass what its state_dict() returned.")
+    return tuple(Run(float(rate), float(noise), int(steps)) for rate, noise, steps in state["runs"])
 
 
 def _length(runs: tuple[Run, ...]) -> int:
@@ -132,17 +146,27 @@ def _epsilon(runs: tuple[Run, ...], delta: float) -> float:
     if not runs or not all(run.noise_multiplier for run in runs):
         return math.inf if runs else 0.0
     prv, counts = require("prv_accountant", extra="privacy"), [run.steps for run in runs]
-    mechanisms = [prv.PoissonSubsampledGaussianMechanism(run.rate, run.noise_multiplier) for run in runs]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, of logarithms of zero in branches not taken
-        renyi = float(prv.other_accountants.RDP(mechanisms).compute_epsilon(delta, counts)[2])
+        for whole_orders in True, False:
+            mechanisms = [_mechanism(prv, run, whole_orders) for run in runs]
+            if (renyi := float(prv.other_accountants.RDP(mechanisms).compute_epsilon(delta, counts)[2])) < 30:
+                break
         if renyi > _BEYOND_MEANING:
             return renyi
         try:
-            accountant = prv.PRVAccountant(mechanisms, max(0.01, renyi / 400), delta / 1000, counts)
+            accountant = prv.PRVAccountant(mechanisms, max(0.01, renyi / 800), delta / 1000, counts)
             return max(0.0, min(renyi, float(accountant.compute_epsilon(delta, counts)[2])))
         except (RuntimeError, ValueError):  # its grid cannot resolve this δ or this noise, and the looser bound holds
             return max(0.0, renyi)
+
+
+def _mechanism(prv: Any, run: Run, whole_orders: bool) -> Any:
+    """Rényi's bound sizes the grid. Its fractional orders take a hundred times as long, and help only at a large ε."""
+    mechanism = prv.PoissonSubsampledGaussianMechanism(run.rate, run.noise_multiplier)
+    rdp = functools.cache(mechanism.rdp)
+    mechanism.rdp = lambda order: math.inf if whole_orders and order % 1 else rdp(order)
+    return mechanism
 
 
 @functools.lru_cache(64)

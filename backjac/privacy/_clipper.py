@@ -16,7 +16,7 @@ from backjac._tf32 import without_tf32
 from backjac._torch.rehearsals import Rehearsal
 from backjac._trees import instances_in
 from backjac.engine import recording, without_listeners
-from backjac.errors import CoupledSamplesError, SlowPathWarning
+from backjac.errors import BackjacError, CoupledSamplesError, SlowPathWarning
 from backjac.privacy._chance import drawn_outside_torch, seeded
 from backjac.privacy._layout import Layout
 from backjac.privacy._passes import NotBatched, OddSamples, Passes, Sum, UnknownFactors, Untested
@@ -174,11 +174,19 @@ class Clipper:
             block.enter_context(self._state_of(module).undone())
 
         with self._state.undone(), contextlib.ExitStack() as block, self._passes.noticing(spare):
-            run(probes[:1])
+            run(probes[: self._size])
         self._state = self._state_of(*self._passes.whole.children())
         batches = [probes[: self._size], *([each] for each in probes[:3])]
         runs = [functools.partial(run, items) for items in batches]
-        self._free = self._state.free_of_data(runs, 100 * min(self._passes.rounding, 1e-4))
+        try:
+            self._free = self._state.free_of_data(runs, 100 * min(self._passes.rounding, 1e-4))
+        except BackjacError:
+            raise
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise CoupledSamplesError(
+                f"The loss runs on a batch, but fails on one item alone: {error}. A sample's gradient is that of its "
+                "own loss. Replace BatchNorm by GroupNorm or call .eval() on it, and give squeeze() its axis."
+            ) from error
 
     # ---- independence ----
 
