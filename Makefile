@@ -18,7 +18,7 @@ UV       := $(ENVS)/uv/bin/uv
 OTHER    := $(ENVS)/torch-$(TORCH)-$(LIBRARIES)
 EXAMPLES := $(filter-out examples/_%,$(wildcard examples/*.py)) $(wildcard test/released/examples/*.py)
 
-.PHONY: help demo test test-on test-wheel coverage lint docs dist examples bench bench-attribution bench-large bench-optim parity peers
+.PHONY: help demo test test-on test-wheel coverage lint docs dist examples bench bench-attribution bench-large bench-optim bench-private parity peers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-18s %s\n", $$1, $$2}' Makefile
@@ -68,6 +68,9 @@ bench-large: $(PEERS) ## Measure six large models: time in Python and estimated 
 
 bench-optim: $(READY) ## Measure the optimizers
 	$(BIN)/python -m benchmarks.optim $(ARGS)
+
+bench-private: $(PEERS) ## Measure private training beside Opacus: time, memory and the held-out loss
+	$(BIN)/python -m benchmarks.private $(ARGS)
 
 parity: $(PEERS) ## Compare results with other libraries
 	$(BIN)/python -m benchmarks.parity $(ARGS)
