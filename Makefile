@@ -60,7 +60,7 @@ bench: $(PEERS) ## Measure speed and memory against other libraries
 	$(BIN)/python -m benchmarks.convolution $(ARGS)
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
-bench-attribution: $(PEERS) ## Measure influence scores: their speed beside kronfluence, and their quality
+bench-attribution: $(PEERS) ## Measure influence scores and their index beside kronfluence and bergson: speed and quality
 	$(BIN)/python -m benchmarks.attribution $(ARGS)
 
 bench-large: $(PEERS) ## Measure six large models: time in Python and estimated work, or all of it with DEVICE=cuda

@@ -1,4 +1,4 @@
-"""Influence scores: their speed beside kronfluence, and their linear datamodeling score on digits."""
+"""Influence scores and their index, beside kronfluence and bergson: speed, and linear datamodeling scores."""
 
 import argparse
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from benchmarks import report
-from benchmarks.attribution import quality, speed
+from benchmarks.attribution import index, language, quality, speed
 
-SECTIONS = {"speed": speed.measure, "quality": quality.measure}
+SECTIONS = {"speed": speed.measure, "index": index.measure, "quality": quality.measure, "language": language.measure}
 
 
 def main():
@@ -16,6 +16,7 @@ def main():
     parser.add_argument("--section", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--workload", nargs="+", choices=speed.WORKLOADS, default=list(speed.WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3, help="timed rounds")
+    parser.add_argument("--solved", type=int, default=16, help="queries that get a solve with the language model's GGN")
     parser.add_argument("--cpu-time", action="store_true", help="count the process's CPU time: for a busy machine")
     parser.add_argument("--out", type=Path, default="out")
     args = parser.parse_args()
