@@ -91,10 +91,12 @@ def solve(
     # A recurrence drifts away from the true residual, so it starts again from there for as long as that helps.
     while left > rtol * size:
         best = torch.zeros_like(b), left
-        for _, found in zip(budget, _iterates(multiply, residual, precondition)):
+        for step, found in zip(budget, _iterates(multiply, residual, precondition)):
             best = found if found[1] < best[1] else best
             if found[1] <= rtol * size / 2:
                 break
+            if precondition and step == max_iter - 1:  # Its error falls in every step, while the residual may grow.
+                return x + found[0], norm(b - multiply(x + found[0])) / size
         trial = x + best[0]
         residual, before = b - multiply(trial), left
         if norm(residual) < left:
