@@ -12,6 +12,7 @@ nav:
   - Models and backward passes: models.md
   - Jacobians and kernels: jacobians.md
   - Attribution: attribution.md
+  - An index of gradients: gradient-index.md
   - Curvature: curvature.md
   - Operators: operators.md
   - Error bars: error-bars.md

@@ -1,7 +1,8 @@
 """Which passages of a corpus most influence a sentence, for a pretrained language model, and through which tokens?
 
-A passage's score estimates how much training on it would lower the model's loss on the sentence. As in Grosse et al.
-(2023), "Studying Large Language Model Generalization with Influence Functions", the curvature is EKFAC over the MLPs.
+A passage's score estimates how much training on it would lower the model's loss on the sentence. The corpus is indexed
+once, over all the parameters and with the defaults. Each sentence is then a search, and so it is in a later run: the
+index stays in the folder --out. The best hits are scored again without projection, and split by token.
 
 The model is distilgpt2. The corpus is the Python Language Reference, which comes with Python as pydoc_data (copyright
 Python Software Foundation, under the PSF License), or a text file of yours. --quick trains a tiny model instead.
@@ -10,18 +11,21 @@ Python Software Foundation, under the PSF License), or a text file of yours. --q
 import argparse
 import random
 import re
+import tempfile
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
+from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import backjac
-from backjac.operators import Kronecker
 
+SENTENCES = "The keys of a dictionary must be hashable.", "If the file does not exist, the program raises an exception."
 SHOWN, COLUMNS = 6, 100  # passages in the picture, and characters in one of its lines
 
 
@@ -38,39 +42,34 @@ def pretrained():
 
     def encode(text):
         ids = tokenizer.encode(text)
-        return torch.tensor([tokenizer.bos_token_id, *ids]), [tokenizer.decode(index) for index in ids]
+        return [tokenizer.bos_token_id, *ids], [tokenizer.decode(index) for index in ids]
 
     return GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", use_cache=False).eval(), encode
 
 
-def tiny(corpus, sentence):
+def tiny(corpus, sentences):
     """The same for a model of whole words, trained here on the corpus."""
     split = re.compile(r" ?\w+| ?\S").findall
-    words = sorted({word.strip().lower() for text in (*corpus, sentence) for word in split(text)})
+    words = sorted({word.strip().lower() for text in (*corpus, *sentences) for word in split(text)})
     vocabulary = {word: index for index, word in enumerate(words, 1)}
 
     def encode(text):
-        return torch.tensor([0, *(vocabulary[word.strip().lower()] for word in split(text))]), split(text)
+        return [0, *(vocabulary[word.strip().lower()] for word in split(text))], split(text)
 
     sizes = {"vocab_size": len(words) + 1, "n_embd": 32, "n_layer": 1, "n_head": 2}
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False))
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-    for x, y in 6 * batches(corpus, encode):
+    tokens = pad_sequence([torch.tensor(encode(text)[0]) for text in corpus], True, -100)
+    for batch in 6 * tokens.split(8):
         optimizer.zero_grad()
-        loss(model(x), y).backward()
+        loss(model(batch.clamp(min=0)), batch).backward()
         optimizer.step()
     return model.eval(), encode
 
 
-def batches(texts, encode, size=8):
-    """Position t predicts token t of the text. Padding comes last, so a causal model needs no mask for it."""
-    ids = [encode(text)[0] for text in texts]
-    padded = (pad_sequence(ids[start : start + size], True, -100) for start in range(0, len(ids), size))
-    return [(batch[:, :-1].clamp(min=0), batch[:, 1:]) for batch in padded]
-
-
 def loss(output, labels):
-    return F.cross_entropy(output.logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    """Position t predicts token t + 1."""
+    return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
 
 
 def draw(path, sentence, passages, by_token):
@@ -96,36 +95,40 @@ def draw(path, sentence, passages, by_token):
     print(f"Wrote {path}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sentence", default="If the file does not exist, the program raises an exception.")
-    parser.add_argument("--corpus", type=Path, help="a text file")
-    parser.add_argument("--passages", type=int, default=256, help="how many of the corpus's sentences to score")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--quick", action="store_true", help="train a tiny model, and download nothing")
-    parser.add_argument("--out", type=Path, default=Path("out"), help="where the picture goes")
-    args = parser.parse_args()
-    corpus = sentences_in(args.corpus.read_text("utf-8") if args.corpus else " ".join(topics.values()))[: args.passages]
-    if not corpus:
-        parser.error("The corpus has no sentence of 60 to 150 characters.")
+def attribute(path, args):
+    text = args.corpus.read_text("utf-8") if args.corpus else " ".join(topics.values())
+    if not (corpus := sentences_in(text)[: args.passages]):
+        raise SystemExit("The corpus has no sentence of 60 to 150 characters.")
     torch.manual_seed(0)
     model, encode = tiny(corpus, args.sentence) if args.quick else pretrained()
     model.to(args.device)
 
-    train, query = batches(corpus, encode), batches([args.sentence], encode)
-    mlps = [name for name, _ in model.named_parameters() if ".mlp." in name]
-    curvature = Kronecker(model, loss, train[:8], mlps, ekfac=True, max_size=1024)  # a sample is enough for this
-    damping = torch.stack([0.1 * block.mean() for block in curvature.unflatten(curvature.diagonal())])
-    options = {"curvature": curvature, "damping": damping}
-    (scores,) = backjac.influence(model, loss, train, query, progress=not args.quick, **options)
+    train = Dataset.from_dict({"input_ids": [encode(text)[0] for text in corpus]})
+    index = backjac.GradientIndex.build(path, model, loss, train)  # or go on with it, or open it
+    for sentence in args.sentence:
+        query, start = {"input_ids": [encode(sentence)[0]]}, time.perf_counter()
+        scores, positions = index.top(model, loss, query, k=SHOWN)
+        print(f"\nOf {len(index)} passages, in {time.perf_counter() - start:.1f} s, these most help: {sentence}")
+        for score, position in zip(scores[0], positions[0]):
+            print(f"{score:10.4g}  {corpus[position]}")
 
-    # The split over tokens costs more, so only the best passages get it.
-    best = [corpus[index] for index in scores.argsort(descending=True)[:SHOWN]]
-    (by_token,) = backjac.influence(model, loss, batches(best, encode), query, per_token=True, **options).cpu()
-    print(f"Of {len(corpus)} passages, these most help to predict: {args.sentence}")
-    for text, terms in zip(best, by_token):
-        print(f"{terms.sum():10.4g}  {text}  [most of all:{encode(text)[1][terms.argmax()]}]")
-    draw(args.out / "influence.png", args.sentence, [encode(text)[1] for text in best], by_token)
+    (by_token,) = index.rescore(model, loss, query, train, positions, per_token=True).cpu()
+    order = by_token.sum(1).argsort(descending=True)
+    passages = [encode(corpus[position])[1] for position in positions[0].cpu()[order]]
+    draw(args.out / "influence.png", sentence, passages, by_token[order])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sentence", nargs="+", default=SENTENCES, help="the last one gets a picture")
+    parser.add_argument("--corpus", type=Path, help="a text file")
+    parser.add_argument("--passages", type=int, default=256, help="how many of the corpus's sentences to index")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--quick", action="store_true", help="train a tiny model, and download nothing")
+    parser.add_argument("--out", type=Path, default=Path("out"), help="where the index and the picture go")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:  # a tiny model has other weights in each run, and so its own index
+        attribute(scratch if args.quick else args.out / "influence-index", args)
 
 
 if __name__ == "__main__":

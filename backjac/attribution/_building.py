@@ -51,6 +51,7 @@ def build(folder: Path, losses: Losses, train: Data, curvature: Curvature, dampi
             if isinstance(curvature, str):
                 sample, batches = _spread(batches, first, samples, losses)
                 curvature = losses.kronecker(sample)
+                curvature._decomposed(is_damped=damping is None)
             _begin(folder, losses, recipe, curvature, damping, share.step)
         with losses.together():
             manifest = _files.read_manifest(folder)

@@ -23,6 +23,7 @@ from backjac.operators.stored import Stored
 _CHUNKS_IN_MEMORY = 3  #: a chunk of queries takes this part of the memory; the rest is for the model and its graph
 _PIECES_IN_A_CHUNK = 8  #: one piece is made ahead, to see whether the chunk is the last
 _LARGEST_CHUNK = 64 << 30  #: bytes, for a device that does not tell its memory
+_RTOL = 0.01  #: each further digit would take tens of passes over the data for each query
 
 
 def inverse_of(
@@ -32,10 +33,9 @@ def inverse_of(
     check_solver_options("solver", options := dict(solver or {}))
     if curvature is None or isinstance(curvature, Stored):
         return BlockInverse(curvature, damping, losses)
-    is_large = isinstance(curvature, GGN) and curvature.shape[0] > AFFORDABLE_COLUMNS
-    if is_large and damping is None and "preconditioner" not in options:  # Undamped, it is all but surely singular.
-        assert isinstance(curvature, GGN)
-        options["preconditioner"] = curvature._ekfac()
+    # Undamped, a large GGN is all but surely singular.
+    if isinstance(curvature, GGN) and curvature.shape[0] > AFFORDABLE_COLUMNS and damping is None:
+        options = {"preconditioner": options.get("preconditioner") or curvature._ekfac(), "rtol": _RTOL} | options
     scale = preconditioner if isinstance(preconditioner := options.get("preconditioner"), Operator) else curvature
     return _IterativeInverse(curvature, scale._dampings(damping), options, losses)
 

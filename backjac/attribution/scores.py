@@ -57,7 +57,8 @@ def influence(
         queries: Q samples, in the same forms.
         curvature: A, any of `backjac.operators`. None is the identity, which gives plain inner products.
         damping: Added to the diagonal of A, as in `Operator.solve`. By default that of A's preconditioner, or else
-            its own, and 0 without A. A `GGN` of more than 4,096 parameters then gets EKFAC as its preconditioner.
+            its own, and 0 without A. A `GGN` of more than 4,096 parameters then gets EKFAC as its preconditioner, and
+            ``rtol=0.01``.
         query_loss: In place of ``lossfunc`` for the queries, such as a negative margin.
         sum_queries: Score one query, whose loss is the sum of all the queries' own losses. Q is then 1.
         cosine: Divide each score by the roots of the two samples' `self_influence`.

@@ -181,17 +181,20 @@ class KroneckerProduct(NamedTuple):
         return stack if self.stacked else stack.reshape(like.shape)
 
 
-def decomposed_together(products: Iterable[KroneckerProduct], bases_only: bool = False) -> Iterator[KroneckerProduct]:
+def decomposed_together(
+    products: Iterable[KroneckerProduct], bases_only: bool = False, is_damped: bool = False
+) -> Iterator[KroneckerProduct]:
     """Each one `decomposed`. Neighbours share the work for an equal factor, as a weight and its bias have.
 
     Small eigenvalues need float64. With ``bases_only``, for a spectrum that will be measured, the work is done in the
-    factors' own dtype: any orthogonal basis gives a right one.
+    factors' own dtype: any orthogonal basis gives a right one. So it is if a damping will hide the small eigenvalues.
     """
     recent: collections.deque[tuple[Factor, tuple[Tensor, Basis | None]]] = collections.deque(maxlen=3)
 
     def eigenpairs(factor: Factor) -> tuple[Tensor, Basis | None]:
         found = next((found for other, found in recent if _equal(other, factor)), None)
-        recent.append((factor, found or _significant_eigenpairs(factor, factor.dtype if bases_only else torch.float64)))
+        dtype = factor.dtype if bases_only or is_damped else torch.float64
+        recent.append((factor, found or _significant_eigenpairs(factor, dtype)))
         return recent[-1][1]
 
     for product in products:

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from backjac.engine import tensors_in
 from backjac.model.calls import Model
 
-_ROWS, _TOKENS = 32, 1024  #: the most that a dataset's batch holds; GPT-2's logits take 200 MB for so many tokens
+_ROWS, _TOKENS = 32, 512  #: the most that a dataset's batch holds; GPT-2's logits take 100 MB for so many tokens
 _IGNORED = -100
 Row = dict[str, Tensor]
 

@@ -127,11 +127,11 @@ class Stored(Operator):
         return values, self._joined(vectors).mT
 
     @without_autocast()
-    def _decomposed(self, bases_only: bool = False) -> list[KroneckerProduct]:
+    def _decomposed(self, bases_only: bool = False, is_damped: bool = False) -> list[KroneckerProduct]:
         """The products with their eigenbases, which are found when first needed."""
         if any(product.spectrum is None for product in self._products):
             shown = progress(self._products, self._progress, "Decomposing the factors")
-            self._products = list(decomposed_together(shown, bases_only))
+            self._products = list(decomposed_together(shown, bases_only, is_damped))
         return self._products
 
     def _inverses(self, dampings: list[float]) -> list[tuple[KroneckerProduct, Tensor]]:

@@ -16,11 +16,13 @@ from benchmarks.attribution import peers, retraining
 from benchmarks.attribution.quality import rank_correlations
 from benchmarks.attribution.retraining import loss
 
+STEPS = 3
 INDEX, REFINED = "backjac: the index", "backjac: `influence`, GGN solved with EKFAC"
+STEPPED = f"{REFINED}, `max_iter={STEPS}`"
 
 
 def methods(study, folder, solved):
-    """Each one's name and scores. Solves are slow, so they take only the first ``solved`` queries."""
+    """Each one's name and scores. Whole solves are slow, so they take only the first ``solved`` queries."""
     model, size = study.model, peers.bergson_bytes(study.model) // 2
     train, queries = ([(batch, batch) for batch in tokens.split(128)] for tokens in (study.train, study.queries))
     for name, scores in peers.bergson_scores(folder, model, study.train, study.queries).items():
@@ -35,8 +37,9 @@ def methods(study, folder, solved):
     ekfac = Kronecker(model, loss, train, ekfac=True)
     yield "backjac: `influence`, EKFAC", backjac.influence(model, loss, train, queries, curvature=ekfac)
     if solved:
-        first, ggn = study.queries[:solved], GGN(model, loss, (study.train, study.train))
-        yield REFINED, backjac.influence(model, loss, train, (first, first), curvature=ggn)
+        ggn, few = GGN(model, loss, (study.train, study.train)), study.queries[:solved]
+        yield STEPPED, backjac.influence(model, loss, train, queries, curvature=ggn, solver={"max_iter": STEPS})
+        yield REFINED, backjac.influence(model, loss, train, (few, few), curvature=ggn)
 
 
 def _summary(values):
@@ -44,7 +47,8 @@ def _summary(values):
 
 
 def measure(args):
-    warnings.filterwarnings("ignore", module="kronfluence|torch")
+    warnings.filterwarnings("ignore", module="bergson|kronfluence|torch")
+    warnings.filterwarnings("ignore", category=backjac.errors.ConvergenceWarning)
     study, found = retraining.study(args.out), {}
     torch.manual_seed(0)
     print(f"\nBoth indexes keep {peers.bergson_bytes(study.model):,} bytes for each sample.")
@@ -54,7 +58,9 @@ def measure(args):
             found[name] = rank_correlations(-scores.T[study.halves].sum(1), study.outcomes[:, : len(scores)])
             report.print_row(name, len(scores), _summary(found[name]))
     report.print_header("Ours", "The peer's best", "Difference on the same queries", "Above")
-    for ours, peer in [(INDEX, "bergson"), (REFINED, "kronfluence")][: 2 if args.solved else 1]:
+    for ours, peer in [(INDEX, "bergson"), (STEPPED, "kronfluence"), (REFINED, "kronfluence")][
+        : 3 if args.solved else 1
+    ]:
         best = max((name for name in found if name.startswith(peer)), key=lambda name: found[name].mean())
         gains = found[ours] - found[best][: len(found[ours])]
         report.print_row(ours, best, _summary(gains), report.verdict(bool(gains.mean() > 0)))

@@ -32,6 +32,7 @@ def bergson_pass(path, model, tokens, batch_size, hessian=False):
     import datasets
     from bergson.hessians.autocorrelation import AutocorrelationCollector
 
+    logging.disable(logging.INFO)
     data = datasets.Dataset.from_dict({"input_ids": tokens.tolist(), "length": [tokens.shape[1]] * len(tokens)})
     config, processor = bergson.IndexConfig(run_path=str(path)), bergson.GradientProcessor(projection_dim=SIDE)
     batches = [rows.tolist() for rows in torch.arange(len(tokens)).split(batch_size)]

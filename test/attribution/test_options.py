@@ -80,9 +80,11 @@ def test_ggn_is_solved_with_ekfac(monkeypatch):
     arguments = model, LOSS, (x, y), (x[:1], y[:1])
     assert_close(backjac.influence(*arguments, curvature=ggn, solver={"preconditioner": ekfac}), expected)
     monkeypatch.setattr(_inverse, "AFFORDABLE_COLUMNS", 52)
-    assert_close(backjac.influence(*arguments, curvature=ggn), expected)
+    assert_close(backjac.influence(*arguments, curvature=ggn), expected, 0.02)
+    first = ekfac.solve(grads[0])  # one step goes along that, even if it leaves a larger residual than none
     with pytest.warns(errors.ConvergenceWarning):
-        backjac.influence(*arguments, curvature=ggn, solver={"max_iter": 2})
+        found = backjac.influence(*arguments, curvature=ggn, solver={"max_iter": 1})
+    assert_close(found[0], grads @ first * (grads[0] @ first) / (first @ (ggn @ first + shifts * first)))
     with pytest.raises(TypeError, match="tolerance"):
         backjac.influence(*arguments, curvature=ggn, solver={"tolerance": 2})
 
