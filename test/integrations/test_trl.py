@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import backjac
+from backjac.engine.backward import roots
 from backjac.engine.ops import heads
 from backjac.extensions import BatchL2Grad, DiagGGNExact
 from backjac.integrations.transformers import ExtractCallback
@@ -86,7 +87,8 @@ def test_a_sample_of_sft_is_a_document(lora, packing, tmp_path):
     assert_close(*((each.sort().values if packing else each) for each in (norms, expected)))
 
 
-def test_the_curvature_of_sft(tmp_path):
+def test_the_curvature_of_sft(tmp_path, monkeypatch):
+    monkeypatch.delattr(roots, "measured_roots")  # with a real vocabulary, only the closed form is affordable
     model = llama()
     plain, expected = copy.deepcopy(model).double(), 0
     for text in TEXTS:

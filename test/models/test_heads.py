@@ -237,6 +237,14 @@ def test_a_backward_of_its_own_is_refused_by_name(head, extension):
         extracted(model, torch.randint(11, (2, 4, 5)), extension)
 
 
+def test_chunks_in_order_need_no_values():
+    model, (ids, labels) = (
+        LanguageModel(by_module, "trainable").to("meta"),
+        torch.zeros(2, 4, 5, dtype=int, device="meta"),
+    )
+    assert [norms.shape for norms in extracted(model, (ids, labels), ext.BatchL2Grad())[0]] == [(4,)] * 5
+
+
 def test_rows_that_mix_samples_are_refused():
     model = LanguageModel(lambda hidden, *rest: labelled_tokens(hidden + hidden.roll(1, 0), *rest), "trainable")
     with pytest.raises(errors.CoupledSamplesError):

@@ -6,9 +6,10 @@ of the result, those logits count as the outputs, or the rows' losses if the hea
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from backjac import _torch
@@ -96,7 +97,7 @@ def owners_of_heads(
     samples, found = next(iter(known.values())).samples, dict[Edge, SampleIndex | None].fromkeys(heads)
     if samples == 1:
         return {edge: SampleIndex(1, layout_of(edge).shape.numel()) for edge in heads}
-    for (edge, head), owners in zip(heads.items(), _owners_of([head.rows for head in heads.values()], known, labeller)):
+    for (edge, head), owners in zip(heads.items(), _of_chunks([head.rows for head in heads.values()], known, labeller)):
         shape, entries = layout_of(head.rows).shape, _torch.layouts(head.product)[0].shape.numel()
         if not entries:
             found[edge] = SampleIndex(samples, 0)
@@ -119,7 +120,22 @@ def _reorders(edge: Edge, head: Head) -> bool:
     return len(sizes) > 1 or not all(op.elementwise or op.reshapes for op in map(ops.op_of, chain[:-1]))
 
 
-def _owners_of(edges: list[Edge], known: Mapping[Edge, SampleIndex], labeller: Labeller) -> list[SampleIndex | None]:
+def _of_chunks(edges: list[Edge], known: Mapping[Edge, SampleIndex], labeller: Labeller) -> list[SampleIndex | None]:
+    """`_owners_of`, but chunks of the rows of one tensor take their owners from that."""
+    node, rank = edges[0][0], len(layout_of(edges[0]).shape)
+    if ops.op_of(node) is not ops.Chunks or _torch.option(node, "dim") % rank or any(e[0] is not node for e in edges):
+        return _owners_of(edges, known, labeller)
+    shape, (owners,) = layout_of(node.next_functions[0]).shape, _owners_of(node.next_functions[:1], known, labeller)
+    if not (rows := owners and shape.numel() and owners.of_rows(shape[0], shape.numel())):
+        return _owners_of(edges, known, labeller)
+    ids = rows.each(shape[:1], torch.device("cpu") if rows.ids is None else rows.ids.device)
+    chunks = torch.split(ids, [layout.shape[0] for layout in _torch.layouts(node)])
+    return [SampleIndex(rows.samples, shape[1:].numel(), chunks[output]) for _, output in edges]
+
+
+def _owners_of(
+    edges: Sequence[Edge], known: Mapping[Edge, SampleIndex], labeller: Labeller
+) -> list[SampleIndex | None]:
     """By rules as far as those go, and from there by one measurement for all."""
     graph = Linearization(edges, list(known), stop=known).graph
     found, samples = labeller.of_graph(graph, given_labels(graph, known)), next(iter(known.values())).samples

@@ -118,8 +118,9 @@ class LossCurvature:
         objective = self._objective
         own = {edge: mark for edge, mark in self._losses.items() if mark.hessian and mark.inputs[0] in cut}
         graph = self._reached([*own, *cut])[0]
-        curved = [step for step in graph.steps if not step.is_linear]
-        if not _have_rules(graph, graph.targets[: len(own)]):
+        steps = _in_use(graph)
+        curved = [step for step in steps if not step.is_linear]
+        if not _have_rules(steps, graph.targets[: len(own)]):
             return None
         nested = any(step.op is ops.Power for step in curved)
         # The weights of a softmax have the size of its logits, so those of checkpointed chunks are taken one by one.
@@ -149,10 +150,20 @@ def _term(step: Step, weight: Tensor) -> Term:
     return Term(step.node.next_functions[0], step.op.hessian(step.node, weight[0]))
 
 
-def _have_rules(graph: Graph, registered: Collection[Step | None]) -> bool:
+def _in_use(graph: Graph) -> list[Step]:
+    """Without the steps behind those outputs of a fused operation that the loss does not read."""
+    read, steps = set(filter(None, graph.roots)), []
+    for step in graph.steps:
+        if outputs := {output for output in step.used if (step, output) in read}:
+            steps.append(step)
+            read.update(value for slot, value in step.operands if slot in outputs or not step.op.identity)
+    return steps
+
+
+def _have_rules(steps: Sequence[Step], registered: Collection[Step | None]) -> bool:
     """Whether each curved step has a closed form, and none lies above another but for the square of a z-loss."""
     below: dict[Step | None, set[type[ops.Op]]] = {step: {ops.Registered} for step in registered if step}
-    for step in reversed(graph.steps):
+    for step in reversed(steps):
         curved = set().union(*(below.get(value.step, ()) for _, value in step.operands))
         if not step.is_linear:
             if not issubclass(step.op, ops.ClosedForm) or [slot for slot, _ in step.operands] != [0]:

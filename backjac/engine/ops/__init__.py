@@ -32,7 +32,7 @@ from backjac.engine.ops.registered import Registered
 from backjac.engine.ops.softmax import LogSoftmax, Logsumexp, Softmax, normalized_by
 from backjac.engine.ops.stacks import Stacks, unbroadcast
 from backjac.engine.ops.stand_ins import Missing, Rebuilt, Refused, Target
-from backjac.engine.ops.views import Cast, Clone, Join, MatrixTranspose, Part, Stack, Unbind
+from backjac.engine.ops.views import Cast, Chunks, Clone, Join, MatrixTranspose, Part, Stack, Unbind
 
 
 def op_of_operator(name: str, arguments: Collection[str], is_pointwise: bool) -> type[Op]:

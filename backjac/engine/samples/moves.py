@@ -59,6 +59,18 @@ def by_indices(step: StepLike, slot: int, owners: SampleIndex) -> Moves | None:
     return _broadcast(indexer.take(ids), _leading(operand.shape, axes), width)
 
 
+def of_chunks_in_order(step: StepLike, outputs: Mapping[int, SampleIndex]) -> SampleIndex | None:
+    """For a tensor that was split into chunks of rows, if together they hold the samples one after another."""
+    shape, samples, cpu = step.input_layouts[0].shape, next(iter(outputs.values())).samples, torch.device("cpu")
+    if option(step.node, "dim") % len(shape) or len(outputs) < len(step.layouts) or shape[0] % samples:
+        return None
+    sizes = [layout.shape for layout in step.layouts]
+    chunks = [outputs[i].of_rows(size[0], size.numel()) if size.numel() else None for i, size in enumerate(sizes)]
+    ids = [rows.each(size[:1], cpu) for rows, size in zip(chunks, sizes) if rows]
+    is_in_order = all(chunks) and torch.cat(ids).equal(SampleIndex(samples, shape[0] // samples).each(shape[:1], cpu))
+    return SampleIndex(samples, shape.numel() // samples) if is_in_order else None
+
+
 def by_node(
     step: StepLike, slots: Sequence[int], outputs: Mapping[int, SampleIndex], exact: bool = True
 ) -> dict[int, Moves | SampleIndex]:

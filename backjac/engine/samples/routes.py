@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 import torch
 
 from backjac.engine.graph.steps import Step, Value
-from backjac.engine.ops import INPUT, Add, Axis, Indexed, NoAxis, StepLike, bind, choose_operation
+from backjac.engine.ops import INPUT, Add, Axis, Chunks, Indexed, NoAxis, StepLike, bind, choose_operation
 from backjac.engine.samples import moves
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import SampleIndex
@@ -69,6 +69,8 @@ def measure(
     samples, found = next(iter(outputs.values())).samples, dict[int, moves.Moves | SampleIndex]()
     if issubclass(step.op, Indexed):
         found = {slot: rows for slot in slots if (rows := moves.by_indices(step, slot, outputs[0]))}
+    elif step.op is Chunks and (in_order := moves.of_chunks_in_order(step, outputs)):
+        found = {0: in_order}
     elif step.op.moves:
         found = moves.by_node(step, slots, outputs, exact)
     owners = {
