@@ -1,4 +1,4 @@
-"""Two real processes, which talk over gloo on loopback."""
+"""Real processes, which talk over gloo on loopback."""
 
 import datetime
 import os
@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 
 
-def join(rank, folder, name="group"):
-    store = dist.FileStore(str(folder / f"{name}.store"), 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=90))
+def join(rank, folder, name="group", size=2):
+    store = dist.FileStore(str(folder / f"{name}.store"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=90))
 
 
-def spawn(work, folder):
-    """Run ``work(rank, folder)`` in both, and wait for them."""
-    torch.multiprocessing.spawn(_run, (work, folder), nprocs=2)
+def spawn(work, folder, size=2):
+    """Run ``work(rank, folder)`` in each, and wait for them."""
+    torch.multiprocessing.spawn(_run, (work, folder), nprocs=size)
 
 
 def _run(rank, work, folder):

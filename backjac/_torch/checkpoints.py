@@ -9,6 +9,7 @@ this thread recomputed last. All of this is PyTorch's private interface.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import threading
 import weakref
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 _PIECE = "the state of a region of torch.utils.checkpoint"
 _C: Any = torch._C
+_map_only = private("torch.utils._pytree.tree_map_only")
 
 
 class Slot(NamedTuple):
@@ -52,10 +54,40 @@ def slot_of(packed: Any) -> Slot | None:
     return None if frame is None else Slot(frame, packed.data, packed.unpack_hook)
 
 
-def is_selective(unpack_hook: Any) -> bool:
-    """A second recomputation is no way to find out: torch 2.11 may hand it the cached result of another operation."""
-    context = _context_of(_frame_of(unpack_hook))
-    return context is not None and isinstance(context, private("torch.utils.checkpoint._CachedTorchDispatchMode"))
+class _Rewinding(contextlib.AbstractContextManager[Any]):
+    """A selective checkpoint's context uses up the results that it kept. This gives it new aliases each time."""
+
+    def __init__(self, context: Any) -> None:
+        self._context, self._kept = context, dict(context.storage)
+
+    def __enter__(self) -> Any:
+        self._context.storage = _map_only(private("torch.utils.checkpoint._VersionWrapper"), _alias, self._kept)
+        return self._context.__enter__()
+
+    def __exit__(self, *exception: Any) -> Any:
+        return self._context.__exit__(*exception)
+
+
+def _alias(kept: Any) -> Any:
+    """Autograd attaches a node to the tensor that it is handed."""
+    kept = copy.copy(kept)
+    kept.val = kept.val.detach() if isinstance(kept.val, Tensor) else kept.val
+    return kept
+
+
+def make_repeatable(unpack_hook: Any) -> None:
+    """Let the hook's region be recomputed any number of times, if it is that of a selective checkpoint."""
+    context = _context_of(frame := _frame_of(unpack_hook))
+    if context is None or not isinstance(context, private("torch.utils.checkpoint._CachedTorchDispatchMode")):
+        return
+    with relying_on(_PIECE):
+        if context.allow_cache_entry_mutation or any(frame.is_recomputed.values()):
+            raise UnsupportedError(
+                "This must recompute a region of selective checkpointing, but the results that it kept may have been "
+                "changed, or an earlier backward pass has used them up. Leave out allow_cache_entry_mutation=True, and "
+                "that pass, or call checkpoint(...) without context_fn."
+            )
+        _cell(frame.recompute_fn, "recompute_context").cell_contents = _Rewinding(context)
 
 
 def _frame_of(unpack_hook: Any) -> Any:
@@ -73,8 +105,12 @@ def _context_of(frame: Any) -> Any:
 
 def _captured(function: Any, name: str) -> Any:
     """A variable in the closure of ``function``, or None."""
+    return cell.cell_contents if (cell := _cell(function, name)) else None
+
+
+def _cell(function: Any, name: str) -> Any:
     names = function.__code__.co_freevars if isinstance(function, FunctionType) else ()
-    return function.__closure__[names.index(name)].cell_contents if name in names else None
+    return function.__closure__[names.index(name)] if name in names else None
 
 
 def forget() -> None:

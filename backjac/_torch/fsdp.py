@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,24 +14,19 @@ from backjac._torch.runtime import DispatchMode
 from backjac._torch.support import private, relying_on
 from backjac.errors import UnsupportedError
 
+_PIECE = "the state of a module under fully_shard"
 _leaves = private("torch.utils._pytree.tree_leaves")
 
 
-@relying_on("the state of a module under fully_shard")
+@relying_on(_PIECE)
 def sharded_parameters(models: Iterable[nn.Module]) -> dict[Tensor, tuple[Tensor, Tensor]]:
     """From each parameter that a module under `fully_shard` holds now to the sharded one and the graph's leaf."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not torch.distributed.is_initialized():
-        return {}
     found = {}
-    for module in (part for model in models for part in model.modules() if isinstance(part, fsdp.FSDPModule)):
-        state = module._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for entry in (entry for group in filter(None, groups) for entry in group.fsdp_params):
-            sharded, leaf = entry.sharded_param, getattr(entry, "_unsharded_param", None)
-            if leaf is None:  # its module has never run
-                leaf = nn.Parameter(torch.zeros((), dtype=sharded.dtype, device=entry.device).expand(sharded.shape))
-            found[getattr(entry._module_info.module, entry._module_info.param_name)] = sharded, leaf
+    for entry in (entry for state in _states(models) for group in _groups(state) for entry in group.fsdp_params):
+        sharded, leaf = entry.sharded_param, getattr(entry, "_unsharded_param", None)
+        if leaf is None:  # its module has never run
+            leaf = nn.Parameter(torch.zeros((), dtype=sharded.dtype, device=entry.device).expand(sharded.shape))
+        found[getattr(entry._module_info.module, entry._module_info.param_name)] = sharded, leaf
     return found
 
 
@@ -53,31 +49,121 @@ def refuse_sharded(model: nn.Module) -> None:
             )
 
 
-class FreedWeights(DispatchMode):
-    """Calls ``refuse`` before an operation reads a weight whose memory FSDP has freed, which would crash the process.
+class Unit:
+    """The parameters that FSDP gathers and frees together."""
 
-    Args:
-        weights: For each name, the sharded parameter and the graph's leaf.
-        refuse: Gets the name, and raises.
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.mesh, self.device = group.fsdp_params[0].sharded_param.device_mesh, group.device
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        """The whole parameters. They keep their identity and shape while their memory is freed."""
+        return [entry._unsharded_param for entry in self._group.fsdp_params]
+
+    @relying_on(_PIECE)
+    def gather(self) -> None:
+        """Give the leaves their values, by FSDP's own all-gather. Every rank must call it."""
+        with self._group.use_training_state(type(self._group._training_state).IDLE):
+            self._group.unshard()
+            self._group.wait_for_unshard()
+
+    @relying_on(_PIECE)
+    def free(self) -> None:
+        """The modules go on holding the leaves."""
+        self._group._to_sharded()
+        self._hold(self.leaves)
+
+    def _hold(self, parameters: Sequence[Tensor]) -> None:
+        for entry, parameter in zip(self._group.fsdp_params, parameters):
+            entry._setattr_on_modules(parameter)
+
+    def _give_back(self) -> None:
+        if self._group.is_unsharded:
+            self._group._to_sharded()
+        name = "sharded_param" if self._group.is_sharded else "_sharded_post_forward_param"
+        self._hold([getattr(entry, name) for entry in self._group.fsdp_params])
+
+
+@relying_on(_PIECE)
+def units_of(models: Iterable[nn.Module]) -> list[Unit]:
+    """In the order of the modules."""
+    return [Unit(group) for state in _states(models) for group in _groups(state)]
+
+
+@relying_on(_PIECE)
+def make_leaves(models: Iterable[nn.Module]) -> None:
+    """Do what FSDP leaves to a module's first call. Every rank must call it."""
+    for state in _states(models):
+        state._lazy_init()
+        for group in _groups(state):
+            if not hasattr(group.fsdp_params[0], "_unsharded_param"):
+                Unit(group).gather()
+                group._to_sharded()
+
+
+@relying_on(_PIECE)
+def suspend(models: Sequence[nn.Module], stack: contextlib.ExitStack) -> list[Unit]:
+    """Until ``stack`` closes, the modules hold their leaves, and FSDP's hooks only cast inputs and outputs.
+
+    That is how they behave when a checkpoint calls them again.
+
+    Returns:
+        The units whose leaves have no values.
     """
 
-    def __init__(self, weights: dict[str, tuple[Tensor, Tensor]], refuse: Callable[[str], None]) -> None:
-        super().__init__()
-        self._refuse = refuse
-        self._sharded = {sharded: name for name, (sharded, _) in weights.items()}
-        self._storages = {leaf.untyped_storage(): name for name, (_, leaf) in weights.items() if leaf.numel()}
+    def change(holder: Any, name: str, value: Any) -> None:
+        stack.callback(setattr, holder, name, getattr(holder, name))
+        setattr(holder, name, value)
 
-    def check(self, tensors: Iterable[Tensor]) -> None:
-        """For tensors that a kernel may read past the dispatcher."""
-        for tensor in tensors:
-            if tensor in self._sharded:  # a recomputation that found it in its module
-                self._refuse(self._sharded[tensor])
-            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
-                storage = tensor.untyped_storage()
-                if not storage.nbytes() and storage in self._storages:
-                    self._refuse(self._storages[storage])
+    freed = []
+    for state in _states(models):
+        recomputing = type(state._training_state).PRE_BACKWARD
+        change(state, "_training_state", recomputing)
+        stack.callback(state._modules_to_run_forward.clear)
+        for group in _groups(state):
+            change(group, "_training_state", recomputing)
+            change(group, "unshard_in_backward", False)
+            if not group.is_unsharded and hasattr(group.fsdp_params[0], "_unsharded_param"):
+                freed.append(unit := Unit(group))
+                stack.callback(unit._give_back)
+                unit._hold(unit.leaves)
+    return freed
+
+
+def _states(models: Iterable[nn.Module]) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not torch.distributed.is_initialized():
+        return []
+    modules = (part for model in models for part in model.modules() if isinstance(part, fsdp.FSDPModule))
+    return list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+
+
+def _groups(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return list(filter(None, groups))
+
+
+class OnDemand(DispatchMode):
+    """Calls ``need`` before an operation reads a leaf whose memory is freed, which would crash the process.
+
+    Args:
+        units: Those that may be freed.
+        need: Gets the places in ``units`` of all that the operation reads, and gathers them.
+    """
+
+    def __init__(self, units: Sequence[Unit], need: Callable[[set[int]], None]) -> None:
+        super().__init__()
+        self._need = need
+        self._places = {
+            leaf.untyped_storage(): i for i, unit in enumerate(units) for leaf in unit.leaves if leaf.numel()
+        }
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func not in (torch.ops.aten.detach.default, torch.ops.aten.view.default):  # as autograd's accessors make
-            self.check(each for each in _leaves((args, kwargs)) if isinstance(each, Tensor))
+        if func is not torch.ops.aten.detach.default:  # as autograd's accessors make
+            tensors = (each for each in _leaves((args, kwargs)) if type(each) in (Tensor, nn.Parameter))
+            storages = [each.untyped_storage() for each in tensors if each.layout == torch.strided]
+            weights = [storage for storage in storages if storage in self._places]
+            if not all(storage.nbytes() for storage in weights):
+                self._need({self._places[storage] for storage in weights})
         return func(*args, **(kwargs or {}))

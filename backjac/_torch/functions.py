@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from backjac._torch.support import private, relying_on
 from backjac.errors import UnsupportedError
@@ -101,6 +101,9 @@ class _Context:
         value = getattr(self._backjac_node, name)
         if name == "saved_tensors":
             value = vars(self)[name] = tuple(map(_copied, value))
+            for each in value:  # FSDP's weights get their values from an operator, and a kernel is none
+                if type(each) is nn.Parameter and each.layout == torch.strided and not each.untyped_storage().nbytes():
+                    each.view_as(each)
         return value
 
     def maybe_clear_saved_tensors(self) -> None:

@@ -16,9 +16,12 @@ from backjac._torch import checkpoints
 from backjac._torch.buffers import before_each_module, spare_buffers
 from backjac._torch.graph import Node, is_custom, kind_of
 from backjac._torch.passes import in_new_task, in_own_task
+from backjac._torch.support import private
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 T = TypeVar("T")
+
+_without_modes = private("torch.utils._python_dispatch._disable_current_modes")
 
 _SPARSE = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
 
@@ -54,11 +57,8 @@ def _has_hook(node: Node, raw: Any) -> bool:
     if raw is None or (type(raw) is not tuple and raw.unpack_hook is None):
         return False
     hooks = [item.unpack_hook for item in (raw if isinstance(raw, tuple) else [raw]) if item and item.unpack_hook]
-    if any(map(checkpoints.is_selective, hooks)):
-        raise UnsupportedError(
-            f"{kind_of(node)} ran under selective checkpointing, which can recompute its region only once, and this "
-            "may need it again. Call checkpoint(..., use_reentrant=False) without context_fn."
-        )
+    for hook in hooks:
+        checkpoints.make_repeatable(hook)
     return bool(hooks)
 
 
@@ -113,7 +113,7 @@ def stored_tensors(node: Node) -> list[Tensor]:
             if type(raw) is tuple:
                 found += () if _has_hook(node, raw) else [each for each in getattr(node, unpacked) if each is not None]
             elif raw is not None and raw.unpack_hook is not None:
-                _has_hook(node, raw)  # which refuses some
+                _has_hook(node, raw)  # which prepares some, and refuses others
             elif (value := getattr(node, unpacked)) is not None:
                 found += value if type(value) is tuple else (value,)
     except RuntimeError:
@@ -135,7 +135,8 @@ def _sparing_buffers() -> Iterator[None]:
 
         def spare(module: nn.Module) -> None:
             if module._buffers:
-                stack.enter_context(spare_buffers([module]))
+                with _without_modes():  # a selective checkpoint counts the operators of its region
+                    stack.enter_context(spare_buffers([module]))
 
         stack.enter_context(before_each_module(spare))
         yield

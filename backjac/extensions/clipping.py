@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -79,6 +80,12 @@ class ClippedGradSum(Summed):
             return self
         (squares,) = compute([_SquaredNorms(self)], objective)
         return _WeightedSum(squares, self._weights(squares))
+
+    def _standing_for(self, parameters: Mapping[Tensor, Tensor]) -> ClippedGradSum:
+        """The same for a graph whose leaves stand for these parameters, as under FSDP."""
+        other = copy.copy(self)
+        other._group_of = {leaf: self._group_of[p] for leaf, p in parameters.items() if p in self._group_of}
+        return other
 
     def _weights(self, squares: PerParameter) -> PerParameter:
         """From the samples' squared norms to their weights."""

@@ -165,7 +165,7 @@ class Extraction(Listener):
             samples = objective.samples
         store = self._storing(backward, objective, shards, samples, earlier, continued)
         if shards:
-            return Request(shards.graph, shards.quantities, store, retain_graph)
+            return shards.request(store, retain_graph)
         if found is None:
             quantities = [each if backward.create_graph else each._for_pass(objective) for each in extensions]
             return Request(objective, quantities, store, retain_graph)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from backjac._shards import on_whole
 from backjac.blocks import Block, KroneckerSums, Sharing
 from backjac.blocks.kronecker import check_sharing
 from backjac.engine import ExactRoot, Likelihood, Objective, SampledRoot
@@ -30,7 +31,8 @@ class KroneckerExtension(Extension):
         return block.kronecker(self.sharing, self.max_size, previous)
 
     def result(self, parameter: Tensor, value: KroneckerSums, samples: int) -> Result:
-        return Result(value.factors(), samples, value)
+        factors = value.factors() if len(value.products) == 1 else on_whole(KroneckerSums.factors, value)
+        return Result(factors, samples, value)
 
     def merge(self, old: Result, new: Result) -> Result:
         sums = old.extra.joined(new.extra)

@@ -1,29 +1,33 @@
 """`extract` on a model under `fully_shard`.
 
-The graph's leaves are FSDP's unsharded copies, which have values only while autograd is inside their module. So all
-work is done in the user's backward pass. Each result in a parameter's shape is summed over the ranks and scattered as
-soon as it exists, and is stored on the sharded parameter.
+The graph's leaves are FSDP's unsharded copies, which have values only while autograd is inside their module.
+First-order quantities are computed there, in the user's pass. Planning and sweeps come before it, in `Gathering.whole`.
+Each result is summed over the ranks and scattered as soon as it exists, and is stored on the sharded parameter.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from backjac import _torch
-from backjac._ranks import Ranks
+from backjac._shards import Gathering, is_shard, scattered
 from backjac._torch import fsdp
-from backjac.blocks import Block
-from backjac.engine import Backward, Objective, Quantity, Results, without_autocast
+from backjac._trees import map_tensors
+from backjac.blocks import Block, KroneckerProduct, KroneckerSums
+from backjac.engine import Backward, Gradient, Objective, Quantity, Request, Results, compute, without_autocast
 from backjac.errors import BatchError, UnsupportedError
 from backjac.extensions.base import Extension, Pool, Result
 from backjac.extensions.clipping import ClippedGradSum
 from backjac.extensions.first_order import BatchDotGrad, BatchL2Grad, SumGradSquared, Variance
+from backjac.extensions.ggn import DiagGGNExact, DiagGGNMC
+from backjac.extensions.hessian import DiagHessian, DiagHessianMC
+from backjac.extensions.kronecker import KFAC, KFLR
 
 
 class Shards:
@@ -57,21 +61,27 @@ class Shards:
             for name, parameter in model.named_parameters()
         }
         for name, (_, leaf) in named.items():
-            if hasattr(leaf, "device_mesh"):
+            if is_shard(leaf):
                 _refuse(f"'{name}' is a DTensor in the forward pass too", "Leave out tensor parallelism")
         trainable = {leaf: (name, sharded) for name, (sharded, leaf) in named.items() if sharded.requires_grad}
         self.sharded = {leaf: sharded for leaf, (_, sharded) in trainable.items()}
         self.graph = objective
         self.graph.parameters = {name: leaf for leaf, (name, _) in trainable.items()}
-        with self._sparing({name: pair for name, pair in named.items() if pair[0] is not pair[1]}):
+        self.gathering, self._extensions = Gathering(objective.models), extensions
+        # A subclass, as of a quantised weight, keeps its values where no operation is seen to read them.
+        self.subclassed = [
+            name for name, (own, leaf) in named.items() if own is not leaf and type(leaf) is not nn.Parameter
+        ]
+        with self.whole():
             samples = 0 if objective.is_empty else objective.samples
-            self.samples = self._count(samples, *next(iter(managed.values())))
-            objective.check()
-            objective.require_samples()
-            objective.jacobian()
+        self.samples = self._count(samples)
+        if not extensions or any(extension.seed == Gradient() for extension in extensions):
+            with self.whole():
+                objective.check()
+                objective.require_samples()
+                objective.jacobian()
         self.stored = copy.copy(objective)
         self.stored.parameters = dict(trainable.values())
-        self.quantities = [_QUANTITIES[type(extension)](extension, self) for extension in extensions]
 
     @classmethod
     def of(cls, objective: Objective, backward: Backward, extensions: Sequence[Extension]) -> Shards | None:
@@ -79,12 +89,33 @@ class Shards:
         managed = fsdp.sharded_parameters(objective.models)
         return cls(objective, managed, backward, extensions) if managed else None
 
-    def _count(self, samples: int, sharded: Any, leaf: Tensor) -> int:
+    def request(self, store: Callable[[Sequence[Results]], None], retain_graph: bool) -> Request:
+        """Make the sweeps now, and leave the rest to the user's pass. ``store`` then gets the results of both."""
+        quantities = [_QUANTITIES[type(extension)](extension, self) for extension in self._extensions]
+        in_pass = [each for each in quantities if each.seed == Gradient()]
+        early: dict[_Local, Results] = {}
+        if swept := [each for each in quantities if each not in in_pass]:
+            if self.subclassed:
+                _refuse(f"curvature cannot gather '{self.subclassed[0]}'", "Shard only plain tensors")
+            with self.whole():
+                early = dict(zip(swept, compute(swept, self.graph)))
+
+        def receive(found: Sequence[Results]) -> None:
+            results = dict(zip(in_pass, found)) | early
+            store([{self.sharded[leaf]: results[each].pop(leaf) for leaf in self.sharded} for each in quantities])
+
+        return Request(self.graph, in_pass, receive, retain_graph)
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """For work outside the user's pass, which may read any weight."""
+        with torch.no_grad(), without_autocast(), self.gathering.whole():
+            yield
+
+    def _count(self, samples: int) -> int:
         """The samples of all ranks, once it is known that they will all send the same messages."""
         names = {each: name for name, each in self.graph.parameters.items()}
-        found = [(samples, {names[each] for each in self.graph.leaves if each in names})]
-        for group in sharded.device_mesh.get_all_groups():
-            found = [each for part in Ranks(group, leaf.device).gather(found) for each in part]
+        found = self.gathering.gather((samples, {names[each] for each in self.graph.leaves if each in names}))
         if not all(samples for samples, _ in found):
             raise BatchError("A rank has an empty batch. Under FSDP, give it one sample whose loss is multiplied by 0.")
         if partial := set.union(*(used for _, used in found)) - set.intersection(*(used for _, used in found)):
@@ -93,40 +124,26 @@ class Shards:
             )
         return sum(samples for samples, _ in found)
 
-    @contextlib.contextmanager
-    def _sparing(self, weights: dict[str, tuple[Tensor, Tensor]]) -> Iterator[None]:
-        """Planning measures operations that have no rule, and writes out fused ones. That may need a weight."""
-
-        def refuse(name: str) -> None:
-            _refuse(
-                f"an operation needs the values of '{name}' before the backward pass has gathered them",
-                "Pass reshard_after_forward=False to fully_shard for its module",
-            )
-
-        freed = fsdp.FreedWeights(weights, refuse)
-        for node in filter(_torch.is_custom, self.graph.nodes):
-            freed.check(_torch.stored_tensors(node))
-        with torch.no_grad(), without_autocast(), freed:
-            yield
-
 
 class _Local(Quantity):
     """An extension whose values belong to this rank's samples."""
 
     def __init__(self, extension: Any, shards: Shards) -> None:
-        self._extension, self._shards, self.moments = extension, shards, extension.moments
+        self._extension, self._shards = extension, shards
+        for name in ("seed", "moments", "independent", "separates_samples", "signed", "sees_all_uses"):
+            setattr(self, name, getattr(extension, name))
 
     def check(self, objective: Objective, columns: int) -> None:
         self._extension.check(self._shards.stored, columns)
 
     def start(self, stacks: Iterable[Tensor | None]) -> None:
-        _refuse("this would need a second backward pass", "Let every output of the model have a row for each sample")
+        if self.seed == Gradient():
+            _refuse(
+                "this would need a second backward pass", "Let every output of the model have a row for each sample"
+            )
 
-    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Any:
+    def reduce(self, parameter: Tensor, block: Block, previous: Any) -> Any:
         return self._extension.reduce(self._shards.sharded[parameter], block, previous)
-
-    def finish(self, partials: Results, objective: Objective) -> Results:
-        return {sharded: partials.pop(leaf) for leaf, sharded in self._shards.sharded.items()}
 
 
 class _Pooled(_Local):
@@ -134,52 +151,109 @@ class _Pooled(_Local):
 
     communicates = True
 
-    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Result:
-        return self._joined(self._shards.sharded[parameter], super().reduce(parameter, block, None), block.samples)
+    def reduce(self, parameter: Tensor, block: Block, previous: Any) -> Any:
+        return self._joined(parameter, super().reduce(parameter, block, None), block.samples)
 
-    def _joined(self, sharded: Tensor, value: Any, samples: int) -> Result:
-        is_ignored = not hasattr(sharded, "device_mesh")
-        pool = Pool(samples) if is_ignored else _Scattering(self._shards.samples, sharded)
+    def _joined(self, leaf: Tensor, value: Any, samples: int) -> Result:
+        sharded = self._shards.sharded[leaf]
+        if isinstance(value, KroneckerSums) and is_shard(sharded):
+            sums = _scattered_factors(value, sharded, self._shards.gathering)
+            return self._extension.result(sharded, sums, self._shards.samples)  # type: ignore[no-any-return]
+        pool = _Scattering(self._shards.samples, sharded) if is_shard(sharded) else Pool(samples)
         return self._extension._join([self._extension.result(sharded, value, samples)], pool)  # type: ignore[no-any-return]
 
 
-class _Clipped(_Pooled):
-    communicates = False  # not before `finish`
+class _Swept(_Pooled):
+    """Curvature. A parameter's value is offered to the other ranks when its last column is in."""
 
-    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Any:
-        return _Local.reduce(self, parameter, block, None)
+    def check(self, objective: Objective, columns: int) -> None:
+        super().check(objective, columns)
+        self._columns, self._seen, self._results = columns, dict[Tensor, int](), dict[Tensor, Any]()
+        self._keys = {leaf: (self._extension.attribute, name) for name, leaf in objective.parameters.items()}
+
+    def reduce(self, parameter: Tensor, block: Block, previous: Any) -> Any:
+        value = _Local.reduce(self, parameter, block, previous)
+        # The columns of a negative part start anew, so that such a value waits for `finish`.
+        self._seen[parameter] = block.columns + (0 if previous is None else self._seen[parameter])
+        return value if self._seen[parameter] < self._columns else self._offer(parameter, value)
 
     def finish(self, partials: Results, objective: Objective) -> Results:
-        blocks = super().finish(partials, objective)
-        weights = self._extension._weights({sharded: block.norms()[0] for sharded, block in blocks.items()})
-        totals = ((p, blocks.pop(p).weighted_total(weights[p])[0]) for p in list(blocks))
-        return {p: self._joined(p, total, objective.samples) for p, total in totals}
+        values = self._extension.finish({p: each for p, each in partials.items() if each is not None}, objective)
+        while values:
+            self._offer(*values.popitem())
+        return self._results  # complete once all ranks have finished
+
+    def _offer(self, leaf: Tensor, value: Any) -> None:
+        def exchange() -> None:
+            self._results[leaf] = self._joined(leaf, value, self._shards.graph.samples)
+
+        self._shards.gathering.offer(self._keys[leaf], exchange)
+
+
+class _Clipped(_Pooled):
+    """Under checkpointing a sweep takes the norms first, as on one process. Otherwise the blocks wait for them."""
+
+    def __init__(self, extension: Any, shards: Shards) -> None:
+        super().__init__(extension, shards)
+        self._by_leaves = extension._standing_for(shards.sharded)
+        self._quantity: Quantity = self._by_leaves
+        with shards.whole():
+            self.check(shards.graph, 1)
+            can_sweep = not shards.subclassed and shards.graph.jacobian().graph.is_checkpointed
+        self.communicates = all(shards.gathering.gather(can_sweep))
+        if self.communicates:
+            with shards.whole():
+                self._quantity = self._by_leaves._for_pass(shards.graph)
+        self.moments = self._quantity.moments
+
+    def reduce(self, parameter: Tensor, block: Block, previous: None) -> Any:
+        value = self._quantity.reduce(parameter, block, None)
+        return (self._joined(parameter, value[0], block.samples), value[1]) if self.communicates else value
+
+    def finish(self, partials: Results, objective: Objective) -> Results:
+        if self.communicates:
+            with self._shards.whole():  # where all ranks raise if one does
+                return self._quantity.finish(partials, objective)
+        weights = self._by_leaves._weights({leaf: block.norms()[0] for leaf, block in partials.items()})
+        totals = ((leaf, partials.pop(leaf).weighted_total(weights[leaf])[0]) for leaf in self._shards.sharded)
+        return {leaf: self._joined(leaf, total, objective.samples) for leaf, total in totals}
 
 
 _QUANTITIES: dict[type[Extension], type[_Local]] = {
-    BatchL2Grad: _Local,
-    BatchDotGrad: _Local,
-    SumGradSquared: _Pooled,
-    Variance: _Pooled,
+    **dict.fromkeys([BatchL2Grad, BatchDotGrad], _Local),
+    **dict.fromkeys([SumGradSquared, Variance], _Pooled),
     ClippedGradSum: _Clipped,
+    **dict.fromkeys([DiagGGNExact, DiagGGNMC, DiagHessian, DiagHessianMC, KFAC, KFLR], _Swept),
 }
 
 
 class _Scattering(Pool):
     """Each rank has one part, and keeps its shard of the whole batch's result."""
 
-    def __init__(self, samples: int, parameter: Any) -> None:
+    def __init__(self, samples: int, parameter: Tensor) -> None:
         super().__init__(samples)
-        self._mesh, self._placements = parameter.device_mesh, parameter.placements
+        self._parameter = parameter
 
     def sum(self, tensor: Tensor) -> Tensor:
-        from torch.distributed.tensor import DTensor, Partial  # a second to import, so only once FSDP has done it
-
-        parts = DTensor.from_local(tensor.contiguous(), self._mesh, [Partial()] * self._mesh.ndim, run_check=False)
-        return parts.redistribute(self._mesh, self._placements)
+        return scattered(tensor, self._parameter)
 
     def whole(self, total: Any) -> Tensor:
         return total.full_tensor()  # type: ignore[no-any-return]
+
+
+def _scattered_factors(own: KroneckerSums, parameter: Tensor, gathering: Gathering) -> KroneckerSums:
+    """This rank's rows of the factors that `KroneckerSums.joined` gives. A rank may lack a use of the parameter."""
+    products = {use: product._replace(rows=float(product.rows)) for use, product in own.products.items()}  # type: ignore[arg-type]
+    outlines = gathering.gather(map_tensors(lambda tensor: tensor.to("meta"), KroneckerSums(products)))
+    device, joined = next(iter(products.values())).like.device, {}
+    for use, outline in functools.reduce(KroneckerSums.joined, outlines).products.items():
+        part = products.get(use) or map_tensors(lambda t: torch.zeros_like(t, device=device), outline)._replace(rows=0)
+        share, axis = part.rows / (outline.rows or 1), outline.input_axis
+        factors = [
+            scattered(f * share if i == axis else f, parameter, True) for i, f in enumerate(part.dense_factors())
+        ]
+        joined[use] = KroneckerProduct(factors, axis, None, outline.rows)
+    return KroneckerSums(joined)
 
 
 def _refuse(cause: str, remedy: str) -> NoReturn:

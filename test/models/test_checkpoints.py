@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import backjac
 from backjac.errors import MemoryLimitError
@@ -19,6 +19,13 @@ from test.zoo import Net
 
 def region(inner, **options):
     return Net(lambda m, x: x + checkpoint(m.inner, x, use_reentrant=False, **options), inner=inner)
+
+
+def selective(inner, kept=(torch.ops.aten.addmm.default, torch.ops.aten.clone.default)):
+    def policy(context, op, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if kept is None or op in kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return region(inner, context_fn=partial(create_selective_checkpoint_contexts, policy))
 
 
 def block(*more):
@@ -52,6 +59,9 @@ def test_a_sweep_recomputes_each_region_once_and_frees_it(extension, device):
 MODELS = {
     "plain": lambda: nn.Sequential(region(block()), region(block())),
     "nested": lambda: region(nn.Sequential(nn.Linear(4, 4), region(block()), nn.Tanh(), region(block()))),
+    "selective": lambda: nn.Sequential(selective(block()), selective(block(nn.BatchNorm1d(8).eval()))),
+    "selective, keeping all": lambda: selective(block(), kept=None),
+    "selective, nested": lambda: region(nn.Sequential(nn.Linear(4, 4), selective(block()), nn.Tanh())),
     "no early stop": lambda: region(block(), early_stop=False),
     "computed weight": lambda: region(nn.Sequential(nn.Tanh(), nn.utils.parametrizations.orthogonal(nn.Linear(4, 4)))),
     "side by side": lambda: Net(lambda m, x: m.a(x) * m.b(x), a=region(block()), b=region(block())),

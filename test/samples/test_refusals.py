@@ -253,19 +253,17 @@ def test_a_loss_without_a_second_derivative(device):
     assert_refused(model, loss, errors.UnsupportedError, "ctc_loss.*first-order", DiagGGNExact())
 
 
-@pytest.mark.parametrize("extension", [BatchGrad(), DiagGGNExact()])
-@pytest.mark.parametrize("layers", [2, 3])
-def test_selective_checkpointing(layers, extension, device):
+@pytest.mark.parametrize("is_mutable", [False, True])
+def test_selective_checkpointing_whose_results_are_spoilt(is_mutable, device):
     def forward(m, x):
-        return checkpoint(m.core, x, use_reentrant=False, context_fn=lambda: selective([torch.ops.aten.addmm.default]))
+        contexts = lambda: selective([torch.ops.aten.addmm.default], is_mutable)  # noqa: E731
+        return checkpoint(m.core, x, use_reentrant=False, context_fn=contexts)
 
-    model, x, y = mlp(device, Net(forward, core=nn.Sequential(nn.Linear(6, 6), nn.GELU(), nn.Linear(6, 6))[:layers]))
-    assert_refused(model, F.cross_entropy(model(x), y), errors.UnsupportedError, "selective.*context_fn", extension)
-    for function in backjac.input_jacobian, backjac.param_jacobian, backjac.ntk:
-        with pytest.raises(errors.UnsupportedError, match=r"selective.*context_fn"):
-            function(model, x)
-    with pytest.raises(errors.UnsupportedError, match=r"selective.*context_fn"):
-        backjac.jacobian(model(x.requires_grad_()), x)
+    model, x, y = mlp(device, Net(forward, core=nn.Sequential(nn.Linear(6, 6), nn.GELU(), nn.Linear(6, 6))))
+    loss = F.cross_entropy(model(x), y)
+    if not is_mutable:
+        torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+    assert_refused(model, loss, errors.UnsupportedError, "selective.*context_fn", DiagGGNExact())
 
 
 def test_a_setting_that_autograd_does_not_record_is_not_guessed():

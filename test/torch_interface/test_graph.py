@@ -137,7 +137,9 @@ def test_a_region_that_can_be_recomputed_only_once_is_left_to_autograd(x):
     close(torch.autograd.grad(result.sum(), x)[0], x.cos())
 
 
-def test_selective_checkpointing_is_recognised(x):
-    result = checkpoint(torch.sin, x, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts([]))
-    with pytest.raises(UnsupportedError, match="selective"):
-        _torch.saved(result.grad_fn, "self")
+def test_a_selective_checkpoint_can_be_recomputed_again(x):
+    contexts = lambda: create_selective_checkpoint_contexts([torch.ops.aten.cos.default])  # noqa: E731
+    result = checkpoint(lambda x: x.cos().cos().sin(), x, use_reentrant=False, context_fn=contexts)
+    close(_torch.saved(result.grad_fn, "self"), x.cos().cos())
+    for _ in range(2):
+        close(torch.autograd.grad(result.sum(), x, retain_graph=True)[0], x.cos().cos().cos() * x.cos().sin() * x.sin())

@@ -202,7 +202,9 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad @ ctx.saved_tensors[0], None
+        (weight,) = ctx.saved_tensors
+        assert weight.untyped_storage().nbytes()  # as a kernel would read it, past the dispatcher
+        return grad @ weight, None
 
 
 def operations_that_need_a_weight(rank):
@@ -220,14 +222,9 @@ def operations_that_need_a_weight(rank):
         model.blocks[1].norm.register_forward_hook(lambda *call: model.blocks[1].rnn(call[2])[0])
         return model.float()  # which oneDNN fuses
 
-    if torch.backends.mkldnn.is_available():
-        with pytest.raises(UnsupportedError, match="blocks.1.rnn"):
-            backward(backjac.extend(shard(recurrent())), ROWS[rank], *asked())
-    with pytest.raises(UnsupportedError, match="blocks.0.down.weight.*reshard_after_forward=False"):
-        backward(backjac.extend(shard(custom())), ROWS[rank], *asked())
-    for make, reshards in ((custom, False), (normalised, True)):
-        backward(model := backjac.extend(shard(make(), reshard_after_forward=reshards)), ROWS[rank], *asked())
-        compare(model, rank, shares(make()))
+    for make, tolerance in ((custom, 1e-9), (normalised, 1e-9), (recurrent, 1e-4)):
+        backward(model := backjac.extend(shard(make())), ROWS[rank], *asked())
+        compare(model, rank, shares(make().double()), tolerance)
 
 
 def tokens_folded_time_first(rank):
@@ -250,7 +247,7 @@ def tokens_folded_time_first(rank):
 
 def refusals(rank):
     model = backjac.extend(shard(Model()))
-    for extension in (E.BatchGrad(), E.DiagGGNMC(), E.KFAC()):
+    for extension in (E.BatchGrad(), E.BatchDiagGGNMC(), E.KFRA()):
         with pytest.raises(UnsupportedError, match=f"{type(extension).__name__} is not available"):
             backward(model, ROWS[rank], extension)
     with pytest.raises(UnsupportedError, match="create_graph"), backjac.extract(E.Variance()):

@@ -1,9 +1,10 @@
-"""Two gloo processes with uneven shards, against one process on the joined batch.
+"""Gloo processes with uneven shards, against one process on the joined batch.
 
-Each function ``on_ranks`` runs in both processes. They are started once for all of them.
+Each function ``on_ranks`` runs in two processes. They are started once for all of them.
 """
 
 import copy
+import functools
 import traceback
 from dataclasses import replace
 
@@ -20,10 +21,10 @@ from backjac.errors import BatchError, NondeterminismError, UnsupportedError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
 from test import processes, reference
 from test.operators import dense
-from test.training import fsdp
+from test.training import fsdp, fsdp_curvature
 from test.zoo import CASES, Net
 
-CHECKS = {f"fsdp_{check.__name__}": check for check in fsdp.CHECKS}
+CHECKS = {f"fsdp_{check.__name__}": check for check in (*fsdp.CHECKS, *fsdp_curvature.ON_TWO)}
 
 
 def on_ranks(check):
@@ -203,9 +204,12 @@ def sharded_parameters_are_refused(rank):
             use()
 
 
-def run_checks(rank, folder):
-    for name, check in CHECKS.items():
-        processes.join(rank, folder, name)  # a group for each, so that one failure leaves the others in step
+ON_RANKS = {2: CHECKS, 3: {check.__name__: check for check in fsdp_curvature.ON_THREE}}
+
+
+def run_checks(size, rank, folder):
+    for name, check in ON_RANKS[size].items():
+        processes.join(rank, folder, name, size)  # a group for each, so that one failure leaves the others in step
         torch.manual_seed(0)
         try:
             check(rank)
@@ -218,10 +222,11 @@ def run_checks(rank, folder):
 
 
 @pytest.mark.skipif(not dist.is_available(), reason="this build of PyTorch has no torch.distributed")
-def test_two_processes(tmp_path):
-    processes.spawn(run_checks, tmp_path)
-    outcomes = {file.name: file.read_text() for file in tmp_path.glob("*.[01]")}
-    assert len(outcomes) == 2 * len(CHECKS)
+@pytest.mark.parametrize("size", ON_RANKS)
+def test_processes(size, tmp_path):
+    processes.spawn(functools.partial(run_checks, size), tmp_path, size)
+    outcomes = {file.name: file.read_text() for file in tmp_path.glob("*.[0-9]")}
+    assert len(outcomes) == size * len(ON_RANKS[size])
     failures = "\n".join(f"{name}: {outcome}" for name, outcome in sorted(outcomes.items()) if outcome != "passed")
     assert not failures, failures
 

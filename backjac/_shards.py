@@ -1,0 +1,128 @@
+"""A model under `fully_shard` as an ordinary one, whose weights are gathered when an operation reads them.
+
+An all-gather needs every rank. But ranks do not run the same operations: their batches give them other numbers of
+columns and of sweeps, and one may have a plan in its cache that another must measure. So they meet in *rounds*. A rank
+that needs a weight, has a result to share or has finished calls a round, and waits there. All say what they want, and
+all then do the same. Ranks that do the same work meet once for each message.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+
+from backjac._ranks import Ranks
+from backjac._torch import fsdp
+from backjac._trees import map_tensors, tensors_in
+from backjac.errors import BackjacError
+
+T = TypeVar("T")
+
+
+class _Wish(NamedTuple):
+    units: list[int]
+    offers: list[Hashable]
+    has_finished: bool
+    error: Exception | None
+
+
+class Gathering:
+    """The ranks that share some sharded ``models``."""
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        self._models = models
+        widest = max(fsdp.units_of(models), key=lambda unit: unit.mesh.size())
+        self._axes = [Ranks(group, widest.device) for group in widest.mesh.get_all_groups()]
+        self._units: list[fsdp.Unit] = []
+        self._gathered: list[int] = []  # the same on every rank, the latest first
+        self._offers: dict[Hashable, Callable[[], None]] = {}
+        self._error: Exception | None = None  # one that all ranks know of
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's small Python value. Not for use inside `whole`."""
+        found = [value]
+        for ranks in self._axes:
+            found = [each for part in ranks.gather(found) for each in part]
+        return found
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """In the block, the modules hold plain parameters. Beside what FSDP has left gathered, two units have values.
+
+        Every rank must enter it, and may communicate there only by `offer`. If one raises, all do.
+        """
+        with contextlib.ExitStack() as stack:
+            self._units, self._gathered, self._offers, self._error = fsdp.suspend(self._models, stack), [], {}, None
+            try:
+                with fsdp.OnDemand(self._units, self._need) if self._units else contextlib.nullcontext():
+                    yield
+            except Exception as error:
+                if self._error is None:
+                    self.gather(_Wish([], [], True, _portable(error)))
+                raise
+            while not self._round(has_finished=True):
+                pass
+
+    def offer(self, key: Hashable, exchange: Callable[[], None]) -> None:
+        """Have ``exchange`` called on all ranks together, once each has offered this key."""
+        self._offers[key] = exchange
+        self._round()
+
+    def _need(self, units: Collection[int]) -> None:
+        while not set(units).issubset(self._gathered):
+            self._round(units)
+
+    def _round(self, units: Collection[int] = (), has_finished: bool = False) -> bool:
+        """Returns whether all ranks have finished."""
+        if self._error:  # it was caught on this rank, and the others have left
+            raise self._error
+        wishes = self.gather(_Wish(sorted(units), list(self._offers), has_finished, None))
+        if errors := [wish.error for wish in wishes if wish.error]:
+            self._error = errors[0]
+            raise self._error
+        if wanted := max(wish.units for wish in wishes):  # in a backward sweep, that lets the hindmost rank catch up
+            kept = list(dict.fromkeys([*wanted, *self._gathered]))[: max(2, len(wanted))]
+            for place in set(self._gathered).difference(kept):
+                self._units[place].free()
+            for place in wanted:
+                self._units[place].gather()
+            self._gathered = kept
+        else:
+            for key in wishes[0].offers:
+                if all(key in wish.offers for wish in wishes):
+                    self._offers.pop(key)()
+        return all(wish.has_finished for wish in wishes)
+
+
+def _portable(error: Exception) -> Exception:
+    """For the other ranks, which may be unable to unpickle a class of the user's."""
+    is_plain = isinstance(error, BackjacError) or type(error).__module__ == "builtins"
+    return (type(error) if is_plain else RuntimeError)(f"On another rank: {error}")
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """Whether it is a `DTensor`. That class takes a second to import."""
+    return hasattr(tensor, "device_mesh")
+
+
+def scattered(value: Tensor, parameter: Any, by_rows: bool = False) -> Tensor:
+    """This rank's shard of the sum of all ranks' values: cut as the sharded ``parameter`` is, or else ``by_rows``."""
+    from torch.distributed.tensor import DTensor, Partial, Shard
+
+    mesh, placements = parameter.device_mesh, parameter.placements
+    parts = DTensor.from_local(value.contiguous(), mesh, [Partial()] * mesh.ndim, run_check=False)
+    return parts.redistribute(mesh, [Shard(0) if by_rows and each.is_shard() else each for each in placements])
+
+
+def on_whole(function: Callable[[T], list[Tensor]], value: T) -> list[Tensor]:
+    """``function(value)``. If ``value`` holds shards, it gets them whole, and its results are cut alike."""
+    like: Any = next(filter(is_shard, tensors_in(value)), None)
+    if like is None:
+        return function(value)
+    from torch.distributed.tensor import distribute_tensor
+
+    results = function(map_tensors(lambda each: each.full_tensor(), value))  # type: ignore[attr-defined]
+    return [distribute_tensor(each, like.device_mesh, like.placements, src_data_rank=None).clone() for each in results]
