@@ -78,7 +78,7 @@ class KroneckerProduct(NamedTuple):
         def mean_factor(old: Factor, new: Factor) -> Factor:
             if isinstance(old, Tensor) and isinstance(new, Tensor):
                 return mean(old, new)
-            weight = float(other.rows / (rows + (rows == 0))) if share is None else share
+            weight = float(other.rows) / (float(rows) or 1) if share is None else share
             return old * (1 - weight) + new * weight if weight else old
 
         pairs = enumerate(zip(self.factors, other.factors))
