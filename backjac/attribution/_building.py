@@ -20,8 +20,8 @@ from backjac.attribution._batches import Losses
 from backjac.attribution._files import CURVATURE, MANIFEST, SKETCH, Manifest, Shard, as_hex, hashed
 from backjac.attribution._inverse import BlockInverse
 from backjac.attribution._order import Share, in_fixed_order, peeked
-from backjac.attribution._sketch import Sketch
-from backjac.engine import tensors_in
+from backjac.attribution._sketch import Sketch, default_damping
+from backjac.engine import tensors_in, without_autocast
 from backjac.errors import BatchError, NonFiniteError
 from backjac.model import Data, collated
 from backjac.operators._arguments import Damping, dampings_of
@@ -29,7 +29,7 @@ from backjac.operators.stored import Stored
 
 Curvature = Stored | Literal["auto"] | None
 
-_SHARD_BYTES = 32 << 20
+_SHARD_BYTES = 8 << 20
 _GROWTH = 8  #: a shard is written once it has this part of the samples before it, so a killed build loses little
 _FITTED_SAMPLES, _FITTED_TOKENS = 512, 8192  #: the default curvature is measured on about so many, whichever is less
 _PATIENCE = 10  #: seconds to wait for the lock, which the workers of a killed build's loader hold until they notice
@@ -177,6 +177,8 @@ def _begin(
     folder: Path, losses: Losses, recipe: dict[str, Any], curvature: Stored | None, damping: Damping | None, step: int
 ) -> None:
     """The manifest comes last: until it is there, the other two files may be written again."""
+    if curvature is not None and damping is None:
+        damping = default_damping(curvature, recipe["size"])
     inverse = BlockInverse(curvature, damping, losses)
     with losses.together():
         if losses.ranks.rank == 0:
@@ -244,7 +246,8 @@ class _Writer:
         data = hashed(taken())  # in one pass, so that no batch is kept
         if self._listed and self._listed.get(path.name, {}).get("data") != as_hex(data):
             raise _another(self._folder, "other data")
-        return Shard.written(path, self._manifest, *map(torch.cat, zip(*parts)), torch.tensor(len(parts)), data)
+        with without_autocast():
+            return Shard.written(path, self._manifest, *map(torch.cat, zip(*parts)), torch.tensor(len(parts)), data)
 
     def _vectors(self, data: Any, start: int) -> Tensor:
         with self._losses.on(data) as batch:

@@ -19,8 +19,10 @@ from backjac.attribution._inverse import BlockInverse
 from backjac.blocks import Block, linear_maps
 from backjac.blocks.low_rank import Basis
 from backjac.engine import without_autocast
+from backjac.operators.stored import Stored
 
 _LEAST_SHARE = 64  #: of the numbers in a vector: a small parameter may hold much of a gradient
+_DIRECTIONS_IN_A_PLACE = 4
 _BALANCING_ROUNDS = 5
 
 
@@ -67,6 +69,20 @@ class Sketch:
 
         batch.each(add)
         return batch.scaled(total, 0)
+
+
+def default_damping(curvature: Stored, size: int) -> Tensor:
+    """The curvature's own, raised until the whitened gradients spread over a few times ``size`` directions.
+
+    The noise of a projection grows with their number, ``Σ λ / (λ + damping)``. Whitening all the millions that a large
+    model has would drown the inner products.
+    """
+    damping, spectra = curvature.relative_damping(), [product.eigenvalues() for product in curvature._decomposed()]
+    while True:
+        directions = sum(float((spectrum / (spectrum + d)).sum()) for spectrum, d in zip(spectra, damping.tolist()))
+        if not directions > _DIRECTIONS_IN_A_PLACE * size:
+            return damping
+        damping = damping * 1.1 * directions / (_DIRECTIONS_IN_A_PLACE * size)
 
 
 def _drawn(inverse: BlockInverse, parameter: Tensor, share: float, generator: torch.Generator) -> Map:

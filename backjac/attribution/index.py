@@ -31,7 +31,7 @@ from backjac.operators.stored import Stored
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_WIDENED_AT_ONCE = 1 << 17  #: numbers of a shard, for each query: for one, they stay in a core's cache
+_WIDENED_AT_ONCE = 1 << 18  #: numbers of a shard, for each query: for one, they stay in a core's cache
 
 
 class GradientIndex:
@@ -80,7 +80,7 @@ class GradientIndex:
             train: As for `influence`.
             curvature: A `Kronecker` or a `Diagonal`, or None for plain inner products. "auto" measures
                 ``Kronecker(kind="empirical")`` on about 512 samples or 8,192 tokens of ``train``, whichever is less.
-            damping: As for `influence`.
+            damping: As for `influence`. By default that of the curvature, raised as far as the projection needs.
             size: How many numbers to keep for each sample, in two bytes each. If the parameters have no more entries
                 than that, the gradients are kept whole, and the scores are those of `influence`.
             params: As for `influence`.
@@ -147,7 +147,7 @@ class GradientIndex:
             queries: Q samples.
             train: All the data of `build`, in any batches.
             positions: ``[Q, k]``, as from `top`.
-            **options: Those of `scores`, and ``per_token``.
+            **options: Those of `scores`, ``per_token``, and another ``damping``. None is the default of `influence`.
 
         Returns:
             ``[Q, k]``, in the order of ``positions``. With ``per_token``, ``[Q, k, T]``.
@@ -166,7 +166,7 @@ class GradientIndex:
                 "The samples at these positions do not have the gradients that the index holds. Pass the loss and all "
                 "the data that it was built with, in their order, with the samples on the first axis of each batch."
             )
-        options |= {"params": losses.parameters, "damping": self._manifest["dampings"], "top": None}
+        options = {"damping": self._manifest["dampings"]} | options | {"params": losses.parameters, "top": None}
         scores = influence(losses.model.function, loss, hits, queries, curvature=self._curvature(losses), **options)
         if len(scores) != len(places):
             raise ValueError(f"There are {len(scores)} queries, but positions has {len(places)} rows.")

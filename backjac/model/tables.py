@@ -99,16 +99,23 @@ class Table:
 
 def collated(batch: Any, model: Model) -> Any:
     """A batch whose ``input_ids`` are lists, as a tokenizer or a slice of a dataset gives it, padded. Others stay."""
+    if isinstance(batch, list) and batch and all(map(_is_text, batch)):
+        batch = {name: [row[name] for row in batch] for name in batch[0]}
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    if not (isinstance(ids, list) and ids and (collator := Collator(model)).pads):
+    if not (isinstance(ids, list) and (collator := Collator(model)).pads):
         return batch
-    if isinstance(ids[0], Tensor) and len(ids) > 1 and len({each.shape for each in ids}) == 1:
+    if len(ids) > 1 and isinstance(ids[0], Tensor) and len({each.shape for each in ids}) == 1:
         raise TypeError(
             "input_ids is a list of tensors of one length, which may be samples or positions: a DataLoader's default "
             "collation transposes lists. Pass the dataset itself, give the loader a collator, or stack the samples."
         )
-    is_one_row = isinstance(ids[0], int)
-    return collator.batch(collator.rows({name: [value] for name, value in batch.items()} if is_one_row else batch))
+    return collator.batch(collator.rows({name: [value] for name, value in batch.items()} if _is_text(batch) else batch))
+
+
+def _is_text(row: Any) -> bool:
+    """Whether it is one row of a tokenized dataset."""
+    ids = row.get("input_ids") if isinstance(row, Mapping) else None
+    return isinstance(ids, list) and all(isinstance(each, int) for each in ids)
 
 
 def _is_numeric(value: Any) -> bool:
@@ -118,4 +125,5 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _padded(values: list[Tensor], fill: int) -> Tensor:
-    return pad_sequence(values, batch_first=True, padding_value=fill) if values[0].dim() else torch.stack(values)
+    padded = pad_sequence(values, batch_first=True, padding_value=fill) if values[0].dim() else torch.stack(values)
+    return padded if padded.numel() else padded.new_full((len(values), 2), fill)  # texts that are all empty

@@ -1,6 +1,7 @@
 """What an index costs: building it for distilgpt2 beside bergson, searching it, and ten times the samples."""
 
 import multiprocessing
+import os
 import resource
 import shutil
 import statistics
@@ -63,6 +64,14 @@ def building(folder, clock, repeats):
     return medians
 
 
+def _from_the_disk(paths, work):
+    """Seconds on the wall, once these files have left the page cache. That takes Linux."""
+    for path in paths if hasattr(os, "posix_fadvise") else ():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return _seconds(time.perf_counter, work)
+
+
 def _at_scale(folder, samples, clock):
     """In a process of its own, for its peak memory. The model is small, but its vectors have the default size."""
     torch.manual_seed(0)
@@ -81,23 +90,26 @@ def _at_scale(folder, samples, clock):
     works = {"gradient": lambda: index.project(*query), "search": lambda: index.top(*query), "read": read}
     rounds = [{name: _seconds(clock, work) for name, work in works.items()} for _ in range(5)]
     found = {name: statistics.median(each[name] for each in rounds) for name in works}
+    for name in "search", "read":
+        found[f"cold {name}"] = statistics.median(_from_the_disk(shards, works[name]) for _ in range(3))
     found |= {"build": build, "disk": sum(path.stat().st_size for path in folder.iterdir()) / 1e6}
     shutil.rmtree(folder)
     return found | {"memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3}
 
 
 def scaling(folder, clock):
-    titles = "Building, s", "Disk, MB", "Peak memory, MB", "One query beside its gradient, s", "Reading the shards, s"
-    report.print_header("Samples", *titles)
+    titles = "One query beside its gradient / reading the shards, s", "The same from the disk"
+    report.print_header("Samples", "Building, s", "Disk, MB", "Peak memory, MB", *titles)
     results = {}
     for samples in SAMPLES // 10, SAMPLES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             results[samples] = found = process.submit(_at_scale, folder / "scale", samples, clock).result()
-        search = found["search"] - found["gradient"]
+        times = [(found[f"{kind}search"] - found["gradient"], found[f"{kind}read"]) for kind in ("", "cold ")]
         sizes = (report.figure(found[key]) for key in ("build", "disk", "memory"))
-        report.print_row(f"{samples:,}", *sizes, f"{search:.3f}", f"{found['read']:.3f}")
-    print(f"\nUnder a second: {report.verdict(search < 1)}.", end=" ")
-    print(f"Within 1.5 times the reading, from the page cache: {report.verdict(search <= 1.5 * found['read'])}")
+        report.print_row(f"{samples:,}", *sizes, *(f"{search:.3f} / {read:.3f}" for search, read in times))
+    for source, (search, read) in zip(("page cache", "disk"), times):
+        verdicts = report.verdict(search < 1), report.verdict(search <= 1.5 * read)
+        print("\nFrom the {}, under a second: {}. Within 1.5 times the reading: {}".format(source, *verdicts))
     return results
 
 

@@ -33,7 +33,8 @@ def gpt2(kind):
 def test_forms_of_a_corpus(tmp_path):
     model, table = gpt2(GPT2LMHeadModel), datasets.Dataset.from_dict({"text": list("abcde"), "input_ids": TEXTS})
     expected, tensors = gram(model, next_token_loss, TEXTS), table.with_format("torch")
-    for train in table, tensors, table.with_format("numpy"), table.to_iterable_dataset(), table.iter(2), tensors[:]:
+    batches = table.iter(2), tensors[:], DataLoader(table, 2, collate_fn=list)
+    for train in table, tensors, table.with_format("numpy"), table.to_iterable_dataset(), *batches:
         assert_close(backjac.influence(model, next_token_loss, train, table[0]), expected[:1])
     found = backjac.influence(model, lambda output, _: output.loss, table, table[:2], reduction="mean")
     assert_close(found, expected[:2], 1e-6)  # that loss is taken in float32
@@ -44,6 +45,13 @@ def test_forms_of_a_corpus(tmp_path):
     assert_close(best, expected[:2].topk(2).values)
     for train in table, table.iter(2):
         assert_close(index.rescore(model, next_token_loss, table[:2], train, positions), best)
+
+
+def test_texts_with_nothing_to_predict_score_zero(tmp_path):
+    model, train = gpt2(GPT2LMHeadModel), [{"input_ids": ids} for ids in ([[], []], [[3]], [[], *TEXTS])]
+    index = backjac.GradientIndex.build(tmp_path, model, next_token_loss, train, damping=1e9)
+    expected = F.pad(gram(model, next_token_loss, TEXTS), (4, 0))
+    assert_close(1e9 * index.scores(model, next_token_loss, {"input_ids": TEXTS}), expected, 1e-5)
 
 
 def test_a_classifier_gets_its_own_padding_token():

@@ -1,6 +1,7 @@
 """What an index's scores are."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,28 @@ def test_a_projection_estimates_the_scores_and_is_searched_exactly(kind, tmp_pat
     assert_close(found, index.project(model, LOSS, (x, y)) @ vectors.T)
     positions = found[:2].topk(3).indices
     assert_close(index.rescore(model, LOSS, (x[:2], y[:2]), (x, y), positions), scores.gather(1, positions))
+
+
+def test_the_default_damping_suits_the_size(tmp_path):
+    model, x, y = wide_classifier()
+    curvature = operators.Kronecker(model, LOSS, (x, y))
+    index = GradientIndex.build(tmp_path, model, LOSS, (x, y), curvature=curvature, size=16)
+    dampings, spectra = json.loads((tmp_path / "manifest.json").read_text())["dampings"], curvature._spectra("")
+    assert 32 < sum((spectrum / (spectrum + d)).sum() for spectrum, d in zip(spectra, dampings)) <= 64
+    grads = gradients(model, LOSS, x[:2], y[:2])
+    for options, damping in ({}, dampings), ({"damping": None}, None):
+        found = index.rescore(model, LOSS, (x[:1], y[:1]), (x, y), [[0, 1]], **options)
+        assert_close(found, grads[:1] @ curvature.solve(grads.T, damping))
+
+
+def test_autocast_changes_only_the_rounding(tmp_path):
+    model, x, y = wide_classifier()
+    model, data = model.float(), (x.float(), y)
+    expected = GradientIndex.build(tmp_path / "a", model, LOSS, data, curvature=None).scores(model, LOSS, data)
+    with torch.autocast("cpu"):
+        index = GradientIndex.build(tmp_path / "b", model, LOSS, data, curvature=None)
+        assert_close(index.scores(model, LOSS, data), expected, 0.02)
+        assert index.rescore(model, LOSS, data, data, torch.zeros(60, 1).long()).dtype == torch.float32
 
 
 def test_hits_are_split_by_token(tmp_path):
