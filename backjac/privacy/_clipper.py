@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from backjac._tf32 import without_tf32
 from backjac._torch.rehearsals import Rehearsal
-from backjac._trees import instances_in
-from backjac.engine import recording, without_listeners
+from backjac.engine import recording, tensors_in, without_listeners
 from backjac.errors import BackjacError, CoupledSamplesError, SlowPathWarning
 from backjac.privacy._chance import drawn_outside_torch, seeded
 from backjac.privacy._layout import Layout
@@ -247,10 +246,12 @@ class Clipper:
 
 def _extent(item: Any) -> int:
     """Tells a short item from a long one."""
+    if type(item) in (int, float):
+        return 1
     if isinstance(item, Tensor) or hasattr(item, "__array_interface__"):
         return math.prod(item.shape)
     if hasattr(item, "values") and hasattr(item, "keys"):
         return sum(map(_extent, item.values()))
     if isinstance(item, tuple | list) and item and not isinstance(item[0], int | float):
         return sum(map(_extent, item))
-    return len(item) if isinstance(item, tuple | list | str) else sum(map(Tensor.numel, instances_in(item, Tensor)))
+    return len(item) if isinstance(item, tuple | list | str) else sum(map(Tensor.numel, tensors_in(item)))

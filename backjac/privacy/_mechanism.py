@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from backjac.errors import UnsupportedError
 from backjac.privacy._budget import Budget
@@ -39,6 +39,9 @@ class Mechanism:
     ) -> None:
         self._dataset, self._length, self.budget, self.loss = dataset, length_of(dataset), budget, torch.nan
         self._layout, self._size = Layout(model, group), micro_batch_size or self._length
+        self._rows = dataset
+        if type(dataset) is TensorDataset and collate_fn in (None, default_collate):  # one lookup for the whole batch
+            self._rows, collate_fn = range(self._length), lambda rows: list(dataset[torch.tensor(rows)])
         self._chance, self._is_checked = Chance(generator), False
         probes = functools.partial(self._items, range(self._length)[:: max(1, self._length // PROBES)][:PROBES])
         bound = float(budget.target.max_norm)
@@ -84,9 +87,9 @@ class Mechanism:
         return sums
 
     def _items(self, indices: Sequence[int]) -> list[Any]:
-        if indices and (at_once := getattr(self._dataset, "__getitems__", None)):
+        if indices and (at_once := getattr(self._rows, "__getitems__", None)):
             return list(at_once(list(indices)))
-        return [self._dataset[index] for index in indices]
+        return [self._rows[index] for index in indices]
 
 
 def length_of(dataset: Any) -> int:

@@ -92,7 +92,7 @@ class Passes:
 
     def forward(self, items: Sequence[Any]) -> Any:
         # Items may be run again, and both the collation and the loss may change them.
-        is_plain = self._collate is torch.utils.data.default_collate
+        is_plain = self._collate is torch.utils.data.default_collate or type(items[0]) is int
         batch = self._collate([each if is_plain else copy.copy(map_tensors(Tensor.clone, each)) for each in items])
         result = self.whole(moved_to(self._layout.devices, batch))
         if not isinstance(result.loss, Tensor):

@@ -16,6 +16,8 @@ from backjac.errors import CoupledSamplesError
 Slot = tuple[nn.Module, str]
 Values = dict[Slot, Any]
 
+_VALUES = int, float, Tensor
+
 
 class State:
     """The parameters, buffers, and attributes that are tensors or numbers, of some modules as they are now.
@@ -100,7 +102,7 @@ class State:
 
     def _read(self) -> Values:
         named = (((module, name), each) for module in self._modules for name, each in vars(module).items())
-        return {slot: each for slot, each in named if isinstance(each, Tensor | int | float)} | self._listed_buffers()
+        return {slot: each for slot, each in named if isinstance(each, _VALUES)} | self._listed_buffers()
 
     def _changes(self) -> Values:
         holds, changes = self._fingerprint.holds(), {}
@@ -135,7 +137,7 @@ def _refuse_statistics(what: str) -> NoReturn:
 
 
 def _same(first: Any, second: Any, tolerance: float = 0) -> bool:
-    if not (isinstance(first, Tensor | int | float) and isinstance(second, Tensor | int | float)):
+    if not (isinstance(first, _VALUES) and isinstance(second, _VALUES)):
         return first is second
     first, second = (x.to_dense() if isinstance(x, Tensor) else _number(x) for x in (first, second))
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
