@@ -14,7 +14,7 @@ from backjac._torch.runtime import DispatchMode
 from backjac._torch.tensors import has_storage
 
 _READING = torch.ops.aten.detach.default, torch.ops.aten._local_scalar_dense.default
-_SWITCHED_OFF = {"dropout_p": 0.0, "dropout": 0.0, "training": False}
+_SWITCHED_OFF = {"dropout_p": 0.0, "dropout": 0.0}
 
 
 class Rehearsal(DispatchMode):
@@ -45,6 +45,8 @@ class Rehearsal(DispatchMode):
             return func(*args, **(kwargs or {}))
         off = {"p": 0.0} if name == "native_dropout" else _SWITCHED_OFF
         given |= {key: value for key, value in off.items() if key in given}
+        if name.startswith("rrelu"):
+            given["lower"] = given["upper"]
         result = func(*map(given.get, names[: len(args)]), **{key: given[key] for key in kwargs or ()})
         constant = _constant(name.rstrip("_").removesuffix("_like"), defaults | given, result)
         return result if constant is None else result.copy_(torch.as_tensor(constant))

@@ -174,7 +174,7 @@ def _check(trainer: Any) -> None:
     is_whole = is_replicated and not getattr(accelerator, "parallelism_config", None)
     steps_in_backward = any(word in str(args.optim).lower() for word in ("lomo", "layerwise"))
     for condition, setting, remedy in [
-        (is_plain, "The trainer has a training_step of its own", "Move what it does into compute_loss"),
+        (is_plain, "The trainer has a training_step of its own", "Use a plain Trainer, or compute_loss"),
         (is_whole, "The trainer shards the model", "Use DDP, or backjac.privacy.PrivateTraining with FSDP2"),
         (args.n_gpu <= 1, "The trainer would use nn.DataParallel", "Start it with torchrun, or show it one GPU"),
         (not args.auto_find_batch_size, "auto_find_batch_size lets the data decide the batch size", "Turn it off"),

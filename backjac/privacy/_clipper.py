@@ -18,7 +18,7 @@ from backjac.engine import recording, tensors_in, without_listeners
 from backjac.errors import BackjacError, CoupledSamplesError, SlowPathWarning
 from backjac.privacy._chance import drawn_outside_torch, seeded
 from backjac.privacy._layout import Layout
-from backjac.privacy._passes import NotBatched, OddSamples, Passes, Sum, UnknownFactors, Untested
+from backjac.privacy._passes import NotBatched, OddSamples, Passes, Sum, UnknownFactors, Untested, cause_of
 from backjac.privacy._state import Slot, State, Values, refuse_weight
 
 PROBES = 8  #: items of the data set that every test begins with
@@ -86,10 +86,10 @@ class Clipper:
         except CoupledSamplesError as error:
             if not self._steps:
                 raise CoupledSamplesError(
-                    f"{error} Private training needs samples that do not affect each other. With micro_batch_size=1 "
-                    "each runs alone."
+                    f"{cause_of(error)}. Private training needs samples that do not affect each other. Remove the "
+                    "statistic of the batch, or call .eval() on its layer. With micro_batch_size=1, each runs alone."
                 ) from None
-            self._slow_down(f"they have begun to affect each other ({str(error).partition('. ')[0]})")
+            self._slow_down(f"they have begun to affect each other ({cause_of(error)})")
         except NotBatched as reason:
             self._slow_down(str(reason))
         return self._alone(items, self._bound)
@@ -229,8 +229,8 @@ class Clipper:
         finally:
             self._passes.guard = plain
         raise CoupledSamplesError(
-            "A sample's gradient in a batch is not the one that it has alone. Look for a statistic of the batch or a "
-            "mask that other samples decide, in the model, the loss and collate_fn, and for padding that is not masked."
+            "A sample's gradient in a batch is not the one that it has alone: the model, the loss or collate_fn "
+            "lets other samples decide something, or reads the padding."
         )
 
     def _agree(self, first: Sum, second: Sum, bound: float, with_norms: bool) -> bool:

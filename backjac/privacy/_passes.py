@@ -28,6 +28,7 @@ from backjac.engine import (
     rounding_inside,
     run,
     summands,
+    tensors_in,
     walk,
     without_autocast,
 )
@@ -65,7 +66,7 @@ class NotBatched(RuntimeError):
 
 
 class OddSamples(NotBatched):
-    """For the sake of some of them, which are not finite or have nothing to count. Other batches may run."""
+    """For the sake of some of them, such as one that is not finite. Other batches may run."""
 
 
 class UnknownFactors(NotBatched):
@@ -89,11 +90,14 @@ class Passes:
         self._layout, self._loss, self._collate = layout, loss, collate
         self.whole, self.denominators, self.rounding = WholeLoss(loss, [layout.model]), Denominators(), 0.0
         self.guard: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        self._rows, self._are_rows = 0, True  # of the last batch's first tensor, and whether those were always items
 
     def forward(self, items: Sequence[Any]) -> Any:
         # Items may be run again, and both the collation and the loss may change them.
         is_plain = self._collate is torch.utils.data.default_collate or type(items[0]) is int
         batch = self._collate([each if is_plain else copy.copy(map_tensors(Tensor.clone, each)) for each in items])
+        self._rows = next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 0)
+        self._are_rows &= self._rows == len(items)
         result = self.whole(moved_to(self._layout.devices, batch))
         if not isinstance(result.loss, Tensor):
             raise TypeError(
@@ -184,7 +188,8 @@ class Passes:
                 result = self.forward(items)
                 loss, scale = _readable(result.loss), self._scale(_HALF_SCALES[0])
                 terms = summands(result.loss) if result.loss.requires_grad else []
-                if not all(math.isfinite(each.factor) for each in terms):
+                is_ambiguous = self._rows == len(items) and not self._are_rows  # as many time steps as items
+                if is_ambiguous or not all(math.isfinite(each.factor) for each in terms):
                     raise OddSamples()
                 of_data = [each.reads_data for each in terms]
                 values = [edge for each, reads in zip(terms, of_data) if reads for edge in each.values]
@@ -226,7 +231,7 @@ class Passes:
             Shards.of(objective, Backward([], [], False, False, (), True, print), ())
         else:
             objective.parameters = {self._layout.names[parameter]: parameter for parameter in leaves}
-        if samples in (result.rows, objective.samples):  # other rows, such as time steps, may well meet
+        if self._are_rows or objective.samples == samples:  # other rows, such as time steps, may well meet
             objective.require_own_losses()
         if objective.samples != samples or not objective.is_followed or objective.owners.keys() != {*objective.roots}:
             raise NotBatched("the items are not the rows of the batch's tensors, from there to the loss")
@@ -315,7 +320,12 @@ def _or_not_batched() -> Iterator[None]:
     except CoupledSamplesError:
         raise
     except BackjacError as error:
-        raise NotBatched(f"one pass cannot give their gradients ({str(error).partition('. ')[0]})") from error
+        raise NotBatched(f"one pass cannot give their gradients ({cause_of(error)})") from error
+
+
+def cause_of(error: Exception) -> str:
+    """Without the engine's remedy, which is meant for users of `extract`."""
+    return str(error).partition(". ")[0].rstrip(".").replace(f"the model ({WholeLoss.__name__})", "the loss")
 
 
 def _readable(tensor: Tensor) -> Tensor:

@@ -93,7 +93,10 @@ class State:
             if is_statistic and not _same(value, after_others.get(slot), tolerance):
                 _refuse_statistics(f"Attribute '{self.name(slot)}'")
         if not _same(loss, again, tolerance):
-            _refuse_statistics("A sample has another loss after others have run, so something")
+            raise CoupledSamplesError(
+                "A sample has another loss after others have run, so the model, the loss or collate_fn remembers "
+                "something. Keep no statistics of the data, and draw random numbers from PyTorch."
+            )
         return free
 
     def _listed_buffers(self) -> Values:

@@ -1,7 +1,5 @@
 """A sample's gradient is that of the loss on its item alone, however the loss and the batch are written."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -12,12 +10,14 @@ from torch.utils.data import TensorDataset
 
 from backjac import extend
 from backjac.errors import SlowPathWarning, UnsupportedError
+from backjac.privacy import PrivateTraining
 from test.privacy.definition import (
     Net,
     assert_right,
     classify,
     flat,
     llama,
+    mean_clipped_gradient,
     mlp,
     own_loss,
     pad,
@@ -107,13 +107,14 @@ def test_losses_of_padded_texts(name):
 
 
 def test_a_step_is_one_pass_for_each_micro_batch():
+    def loss(model, batch):
+        sizes.append(len(batch["labels"]))
+        return model(**batch).loss
+
     sizes = []
-    steps = iter(private(llama(), lambda m, b: sizes.append(len(b["labels"])) or m(**b).loss, texts(), **SETTINGS))
-    next(steps), sizes.clear(), next(steps)
-    assert sizes == [3, 3]
-
-
-SETTINGS = {"collate_fn": pad, "micro_batch_size": 3, "steps": 2}
+    for step in private(llama(), loss, texts(), collate_fn=pad, micro_batch_size=3, steps=2):
+        assert step.number == 1 or sizes == [3, 3]
+        sizes.clear()
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -140,19 +141,14 @@ def test_flattened_tokens():
 
 
 def test_a_weight_that_follows_a_schedule():
-    model, data, weight = mlp(), points(), [0.0]
-    training = private(model, lambda m, b: classify(m, b) + weight[0] * m(b[0]).square().mean(), data, steps=3)
-    for _ in training:
-        twin = mlp()
-        twin.load_state_dict(model.state_dict())
-        weight[0] += 0.5
-        if len(training):
-            next(iter(private(twin, lambda m, b: classify(m, b) + weight[0] * m(b[0]).square().mean(), data, **ALONE)))
-            next(iter(training))
-            torch.testing.assert_close(flat(model.parameters()), flat(twin.parameters()))
+    def loss(model, batch):
+        return classify(model, batch) + weight * model(batch[0]).square().mean()
 
-
-ALONE = {"micro_batch_size": 1}
+    model, data, weight = mlp(), points(), 0.0
+    for _ in private(model, loss, data, lr=0.0, steps=3):
+        found = flat(p.grad for p in model.parameters())
+        torch.testing.assert_close(found, mean_clipped_gradient(model, loss, data, 1.0))
+        weight += 0.5
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -205,14 +201,35 @@ def test_packed_sequences_that_the_collation_sorts():
     assert_right(nn.GRU(2, 3).double(), lambda gru, batch: gru(batch)[1].square().mean(), data, 0.2, collate)
 
 
+@pytest.mark.parametrize("lengths", [(4, 3, 4, 2), (5, 3, 2, 6, 1, 2), (7, 2, 3)])
+@pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
+def test_time_steps_are_no_samples_even_if_they_are_as_many(lengths):
+    def loss(model, ids):
+        return CE(model(ids).flatten(0, 1), ids.flatten(), ignore_index=0)
+
+    assert_right(tagger(), loss, texts(lengths), 0.1, lambda rows: pad(rows)["input_ids"].T.contiguous())
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        nn.AlphaDropout(0.2),
+        nn.RReLU(),
+        lambda x: x + torch.randn_like(x),
+        F.gumbel_softmax,
+        lambda x: x * torch.rand(5),
+    ],
+)
+def test_chance_is_not_taken_for_mixing(noisy):
+    assert len(list(private(mlp(Net(lambda _, x: noisy(x))), classify, points()))) == 1
+
+
 def test_modules_beside_the_model():
     model, head, teacher, data = mlp(), nn.Linear(3, 3).double(), mlp().requires_grad_(False), points()
     both = nn.Sequential(model, head)
     twin = nn.Sequential(mlp(), nn.Linear(3, 3).double())
     twin.load_state_dict(both.state_dict())
     assert_right(twin, lambda net, batch: F.mse_loss(net(batch[0]), teacher(batch[0])), data)
-    from backjac.privacy import PrivateTraining
-
     settings = {"batch_size": 12, "steps": 1, "max_norm": 1.0, "noise_multiplier": 0}
     loss = lambda batch: F.mse_loss(head(model(batch[0])), teacher(batch[0]))  # noqa: E731
     list(PrivateTraining(model, torch.optim.SGD(both.parameters(), 1.0), data, loss, **settings))
@@ -252,6 +269,6 @@ def test_state_that_needs_no_data_moves_on_once_in_a_step():
 
 def test_reentrant_checkpoints_are_refused():
     model = Net(lambda s, x: checkpoint(s.b, s.a(x), use_reentrant=True), a=mlp(), b=nn.Linear(3, 3).double())
-    for size, _ in itertools.product((1, 4), [0]):
+    for size in 1, 4:
         with pytest.raises(UnsupportedError, match="use_reentrant=False"):
             list(private(model, classify, points(), micro_batch_size=size))

@@ -156,11 +156,6 @@ class _Result:
         escapes, self._call.escapes = self._call.escapes, ()
         return bool(escapes)
 
-    @property
-    def rows(self) -> int:
-        """Of the batch's first tensor."""
-        return self._call.arguments[0].source.first_rows if self._call and self._call.arguments else 0
-
     def objective(self, values: list[Edge]) -> Objective:
         """With these as the outputs, and nothing above them. Set its ``grads`` before a backward pass."""
         assert self._call
