@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler, Subset, SubsetRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, SubsetRandomSampler
 
 from backjac.errors import UnsupportedError
 from backjac.privacy._budget import Budget, Target
 from backjac.privacy._chance import Chance
-from backjac.privacy._mechanism import Mechanism, length_of, trained_by
+from backjac.privacy._items import Items
+from backjac.privacy._mechanism import Mechanism, trained_by
 
 
 class PrivateSteps:
@@ -56,7 +57,7 @@ class PrivateSteps:
     ) -> None:
         """Before a run that goes from step ``done`` to ``steps``, each of so many micro-batches over all ranks."""
         trained_by(optimizer)
-        rate = min(1.0, turns * data.micro_batch_size / length_of(data.dataset))
+        rate = min(1.0, turns * data.micro_batch_size / len(data.items))
         states = [state for state in (self._budget and self._budget.state_dict(), stored) if state]
         budget = Budget.after(states, self._target, rate, max(0, steps - done))
         if budget.taken < done:
@@ -64,9 +65,7 @@ class PrivateSteps:
                 f"The trainer resumes after {done} steps, but only {budget.taken} private ones are on record. If the "
                 "others used only public data, load their weights into the model, and start from step 0."
             )
-        self._mechanism = Mechanism(
-            model, data.dataset, loss, budget, data.collate_fn, data.micro_batch_size, self._generator
-        )
+        self._mechanism = Mechanism(model, data.items, loss, budget, data.micro_batch_size, self._generator)
         self._budget = budget
 
     def _gradients(self, optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
@@ -87,19 +86,23 @@ class Data:
     """What the trainer's ``loader`` would have drawn its batches from. Its order and its weights are dropped."""
 
     def __init__(self, loader: Any, batch_size: int | None = None) -> None:
-        require_setting(
-            isinstance(loader, DataLoader), f"The training data are a {type(loader).__name__}", "Pass one DataLoader"
-        )
-        self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
-        length, sampler = length_of(self.dataset), getattr(loader.batch_sampler, "sampler", None)
-        size = batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        kind = type(loader).__name__
+        require_setting(isinstance(loader, DataLoader), f"The training data are a {kind}", "Pass one DataLoader")
+        require_indexed(dataset := loader.dataset)
+        batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # inside Accelerate's wrapper
+        sampler, size = getattr(batches, "sampler", None), batch_size or getattr(batches, "batch_size", 0)
         require_setting(size, "The loader has no batch size", "Give it batch_size=, and a data set of single samples")
-        self.micro_batch_size = int(size or 0)
         if isinstance(sampler, SubsetRandomSampler):
-            self.dataset = Subset(self.dataset, list(dict.fromkeys(map(int, sampler.indices))))
+            dataset = Subset(dataset, list(dict.fromkeys(map(int, sampler.indices))))
         elif sampler is not None and not isinstance(sampler, DistributedSampler):
-            is_whole = hasattr(sampler, "__len__") and len(sampler) == length
+            is_whole = hasattr(sampler, "__len__") and len(sampler) == len(dataset)
             require_setting(is_whole, "The sampler may leave out a part of the data set", "Give the loader a Subset")
+        self.items, self.micro_batch_size = Items(dataset, loader.collate_fn), int(size or 0)
+
+
+def require_indexed(dataset: Any) -> None:
+    is_indexed = not isinstance(dataset, IterableDataset)
+    require_setting(is_indexed, "The data are a stream, with no Poisson sampling", "Use a data set with a length")
 
 
 def require_setting(condition: object, setting: str, remedy: str) -> None:

@@ -146,7 +146,7 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
         self.teardown(trainer, pl_module, None)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        steps, dataset = trainer.estimated_stepping_batches, self._data.dataset
+        steps, dataset = trainer.estimated_stepping_batches, self._data.items.dataset
         require_setting(0 <= steps < math.inf, "The number of steps is open", "Set max_steps or max_epochs")
         validated = _loaders_in(trainer.val_dataloaders) if trainer.enable_validation else []
         is_apart = all(getattr(each, "dataset", None) is not dataset for each in validated)
@@ -175,7 +175,7 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
 
     def _turns(self, trainer: Any, loader: Callable[[], Any]) -> _Turns:
         self._data = Data(own := loader())
-        count = len(self._data.dataset) / (self._data.micro_batch_size * trainer.world_size)
+        count = len(self._data.items) / (self._data.micro_batch_size * trainer.world_size)
         return _Turns(math.floor(count) if own.drop_last else math.ceil(count))
 
     def _turn(self, trainer: Any, turn: _Turn, *arguments: Any) -> Tensor:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from backjac._optional import require
 from backjac.engine import per_sample
 from backjac.extensions import Extension
-from backjac.integrations._private import Data, PrivateSteps, assign, require_setting
+from backjac.integrations._private import Data, PrivateSteps, assign, require_indexed, require_setting
 from backjac.integrations._steps import StepExtraction
 from backjac.privacy._budget import Target
 
@@ -121,7 +121,7 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
         """As many as the trainer would have had batches."""
         args = self._trainer.args
         self._data = Data(self._loader(), args.per_device_train_batch_size)
-        rows: Any = range(len(self._data.dataset))
+        rows: Any = range(len(self._data.items))
         size = args.per_device_train_batch_size * args.world_size
         return DataLoader(rows, size, collate_fn=lambda _: {}, drop_last=args.dataloader_drop_last)
 
@@ -167,6 +167,7 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
 
 def _check(trainer: Any) -> None:
     args, accelerator = trainer.args, trainer.accelerator
+    require_indexed(trainer.train_dataset)
     evaluated = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
     step = vars(trainer).get("training_step", trainer.training_step)
     is_plain = getattr(step, "__func__", None) in (_transformers.Trainer.training_step, _Private.turn)

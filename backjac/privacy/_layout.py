@@ -29,8 +29,8 @@ class Layout:
         names: Of the parameters, for messages.
     """
 
-    def __init__(self, model: nn.Module, group: dist.ProcessGroup | None) -> None:
-        self.wrapper, self._ranks = model, ranks_of(model, group)
+    def __init__(self, model: nn.Module, group: dist.ProcessGroup | None, micro_batch_size: int) -> None:
+        self.wrapper, self._ranks, self.micro_batch_size = model, ranks_of(model, group), micro_batch_size
         self.model: nn.Module = model.module if isinstance(model, DistributedDataParallel) else model
         self.is_sharded = bool(fsdp.sharded_parameters([self.model]))
         if not self.is_sharded:
@@ -44,6 +44,15 @@ class Layout:
     @property
     def ranks(self) -> Ranks:
         return self._ranks.on(self.devices[0])
+
+    @property
+    def has_values(self) -> bool:
+        return self.devices[0].type != "meta"
+
+    def micro_batches(self, indices: list[int]) -> list[list[int]]:
+        """This rank's share. All ranks get as many, of which the last may be empty."""
+        rank, size, width = self._ranks.rank, self._ranks.size, self.micro_batch_size * self._ranks.size
+        return [indices[start : start + width][rank::size] for start in range(0, len(indices), width)]
 
     @contextlib.contextmanager
     def step(self, parameters: Sequence[Tensor]) -> Iterator[None]:
@@ -64,7 +73,7 @@ class Layout:
     def require_alike(self, settings: object) -> None:
         """Ranks that train different models, or by different settings, must not pool their gradients."""
         whole = [p for p in self.parameters if not (_is_shard(p) or p.is_meta)] if self.ranks.size > 1 else []
-        first, *others = self.ranks.gather((settings, checksums(whole)))
+        first, *others = self.ranks.gather((settings, self.micro_batch_size, checksums(whole)))
         if any(each != first for each in others):
             raise ValueError(
                 "The ranks differ in their parameters, their settings, the steps taken or the length of the data set. "
@@ -109,6 +118,10 @@ class Layout:
         mesh = parameter.device_mesh
         parts = DTensor.from_local(value.contiguous(), mesh, [Partial()] * mesh.ndim, run_check=False)
         return parts.redistribute(mesh, parameter.placements)
+
+    def whole(self, value: Any) -> Tensor:
+        """Of what was computed from `scattered` values."""
+        return value.full_tensor() if _is_shard(value) else value  # type: ignore[no-any-return]
 
     def stored(self, values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """`scattered` for all parameters. A value that is missing is zero."""

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from backjac.errors import UnsupportedError
 from backjac.privacy._budget import Budget
 from backjac.privacy._chance import Chance, seeded
-from backjac.privacy._clipper import PROBES, Clipper
+from backjac.privacy._clipper import Clipper
+from backjac.privacy._items import Items
 from backjac.privacy._layout import Layout, zeros_for
+from backjac.privacy._passes import Passes
 
 
 class Mechanism:
@@ -29,23 +29,17 @@ class Mechanism:
     def __init__(
         self,
         model: nn.Module,
-        dataset: Any,
+        items: Items,
         loss: Callable[[Any], Any],
         budget: Budget,
-        collate_fn: Callable[[list[Any]], Any] | None,
         micro_batch_size: int | None,
         generator: torch.Generator | None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self._dataset, self._length, self.budget, self.loss = dataset, length_of(dataset), budget, torch.nan
-        self._layout, self._size = Layout(model, group), micro_batch_size or self._length
-        self._rows = dataset
-        if type(dataset) is TensorDataset and collate_fn in (None, default_collate):  # one lookup for the whole batch
-            self._rows, collate_fn = range(self._length), lambda rows: list(dataset[torch.tensor(rows)])
+        self._items, self.budget, self.loss = items, budget, torch.nan
+        self._layout = Layout(model, group, micro_batch_size or len(items))
+        self._clipper = Clipper(Passes(self._layout, items, loss), float(budget.target.max_norm))
         self._chance, self._is_checked = Chance(generator), False
-        probes = functools.partial(self._items, range(self._length)[:: max(1, self._length // PROBES)][:PROBES])
-        bound = float(budget.target.max_norm)
-        self._clipper = Clipper(self._layout, loss, collate_fn or default_collate, bound, probes, self._size)
         if budget.taken:
             self._chance.forget()
 
@@ -56,27 +50,21 @@ class Mechanism:
 
     def gradients(self, optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
         """For the optimizer's trainable parameters, each in its dtype. This spends one step of the budget."""
-        layout, budget = self._layout, self.budget
-        if length_of(self._dataset) != self._length:
-            raise ValueError("The data set has changed its length, on which the budget rests. Keep it as it is.")
+        layout, budget, length = self._layout, self.budget, len(self._items)
         with layout.step(trained_by(optimizer)):
             ranks = layout.ranks
             if not self._is_checked:
-                layout.require_alike((self._length, self._size, budget.target, budget.rate, budget.state_dict()))
+                layout.require_alike((length, budget.target, budget.rate, budget.steps, budget.state_dict()))
                 self._is_checked = True
-            drawn = None if ranks.rank else (self._chance.poisson_batch(self._length, budget.rate), self._chance.seed())
-            indices, seed = ranks.gather(drawn)[0] or ([], 0)
-            width = self._size * ranks.size
-            shares = (
-                indices[start : start + width][ranks.rank :: ranks.size] for start in range(0, len(indices), width)
-            )
+            drawn = ([], 0) if ranks.rank else (self._chance.poisson_batch(length, budget.rate), self._chance.seed())
+            indices, seed = ranks.gather(drawn)[0]
             with layout.together(), seeded(seed + ranks.rank, layout.devices):
-                total = self._clipper.step(map(self._items, shares))
+                total = self._clipper.step(map(self._items.at, layout.micro_batches(indices)))
             self.loss = sum(ranks.gather(float(total.loss))) / len(indices) if indices else torch.nan
             budget.spend()
             noisy = layout.pooled(self._with_noise(total.gradients))
         torch.clear_autocast_cache()  # around the whole loop, autocast would go on using the weights of this step
-        return {p: noisy.pop(p).div_(budget.rate * self._length).to(p.dtype) for p in layout.parameters}
+        return {p: noisy.pop(p).div_(budget.rate * length).to(p.dtype) for p in layout.parameters}
 
     def _with_noise(self, sums: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """The first rank adds all of it."""
@@ -85,25 +73,6 @@ class Mechanism:
             noise = zeros_for(parameter) if layout.ranks.rank else self._chance.normal(parameter)
             sums[parameter].add_(layout.scattered(parameter, noise), alpha=deviation)
         return sums
-
-    def _items(self, indices: Sequence[int]) -> list[Any]:
-        if indices and (at_once := getattr(self._rows, "__getitems__", None)):
-            return list(at_once(list(indices)))
-        return [self._rows[index] for index in indices]
-
-
-def length_of(dataset: Any) -> int:
-    """Of a data set from which any item can be drawn."""
-    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not is_indexed or isinstance(dataset, DataLoader | IterableDataset | Mapping | str):
-        raise TypeError(
-            f"Poisson sampling draws items by their index, so it needs a data set with a length, but got a "
-            f"{type(dataset).__name__}. Pass a list of items, a TensorDataset or another Dataset; of a DataLoader, its "
-            ".dataset and its .collate_fn."
-        )
-    if not len(dataset):
-        raise ValueError("The data set is empty.")
-    return len(dataset)
 
 
 def trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:

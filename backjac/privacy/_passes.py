@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +23,6 @@ from backjac.engine import (
     Results,
     Summand,
     WholeLoss,
-    map_tensors,
     rounding_inside,
     run,
     summands,
@@ -37,8 +35,13 @@ from backjac.extensions import ClippedGradSum
 from backjac.extensions.sharding import Shards
 from backjac.model import moved_to
 from backjac.privacy._denominators import Denominators, scale_by_sample
+from backjac.privacy._items import Items
 from backjac.privacy._layout import Layout
+from backjac.privacy._state import Slot, State
 
+Block = Callable[[], contextlib.AbstractContextManager[Any]]
+
+PROBES = 8  #: items of the data set that the first trial takes
 _HALF_SCALES = 2.0**10, 2.0**4, 2.0**-2  #: of a loss in float16. A sample takes the first that does not overflow.
 _COMPARING = {"Max", "Min", "Amax", "Amin", "Median", "Var", "Std", "Logsumexp"}
 
@@ -73,32 +76,69 @@ class UnknownFactors(NotBatched):
     """Until more passes on single samples have shown what the loss divides by."""
 
 
-class Untested(NotBatched):
-    """Until a batch of this kind has been compared with its samples. The argument is the kind."""
+class Untried(NotBatched):
+    """Until a batch of this kind has been compared with its samples. The argument is the size of its graph."""
 
 
 class Passes:
-    """Runs the user's ``loss`` on items of the data set.
+    """Runs the user's ``loss`` on items of the data set. What a pass changes in the modules is undone.
 
     Attributes:
         whole: The loss as a module, which holds the model and the other modules that the loss is known to call.
+        state: Of those modules, as the step found it.
+        free: The parts of it that change without regard to the data.
         rounding: The machine epsilon of the least precise tensor in a pass.
-        guard: Each pass runs in this block, from the collation to the end of its backward pass.
     """
 
-    def __init__(self, layout: Layout, loss: Callable[[Any], Any], collate: Callable[[list[Any]], Any]) -> None:
-        self._layout, self._loss, self._collate = layout, loss, collate
-        self.whole, self.denominators, self.rounding = WholeLoss(loss, [layout.model]), Denominators(), 0.0
-        self.guard: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    state: State
+
+    def __init__(self, layout: Layout, items: Items, loss: Callable[[Any], Any]) -> None:
+        self.layout, self._items, self.whole = layout, items, WholeLoss(loss, [layout.model])
+        self.free, self.rounding = set[Slot](), 0.0
+        self._denominators, self._changes = Denominators(), dict[Slot, Any]()
+        self._block: Block = contextlib.nullcontext
         self._rows, self._are_rows = 0, True  # of the last batch's first tensor, and whether those were always items
 
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Afterwards, the `free` state is that after one pass, however many there were."""
+        self._denominators.next_step()
+        self.note_state()
+        yield
+        for slot in self.free.intersection(self._changes):
+            setattr(*slot, self._changes[slot])
+        del self.state
+        self._changes = {}
+
+    def note_state(self) -> None:
+        self.state = State(list(self.whole.children()), self.layout.is_sharded)
+
+    @contextlib.contextmanager
+    def each_within(self, block: Block) -> Iterator[None]:
+        """Each pass runs in such a block, from the collation to the end of its backward pass."""
+        self._block = block
+        try:
+            yield
+        finally:
+            self._block = contextlib.nullcontext
+
+    @contextlib.contextmanager
+    def _pass(self) -> Iterator[None]:
+        with self.state.undone() as changes, self._block():
+            yield
+        self.state.require_no_statistics(changes, self.free)
+        self._changes = changes
+
+    def probes(self) -> list[Any]:
+        """Some items, from all over the data set."""
+        return self._items.at(range(0, len(self._items), max(1, len(self._items) // PROBES))[:PROBES])
+
     def forward(self, items: Sequence[Any]) -> Any:
-        # Items may be run again, and both the collation and the loss may change them.
-        is_plain = self._collate is torch.utils.data.default_collate or type(items[0]) is int
-        batch = self._collate([each if is_plain else copy.copy(map_tensors(Tensor.clone, each)) for each in items])
+        """The result of `whole`, whose ``loss`` is one number."""
+        batch = self._items.collated(items)
         self._rows = next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 0)
         self._are_rows &= self._rows == len(items)
-        result = self.whole(moved_to(self._layout.devices, batch))
+        result = self.whole(moved_to(self.layout.devices, batch))
         if not isinstance(result.loss, Tensor):
             raise TypeError(
                 f"loss(batch) must return a tensor, but returned a {type(result.loss).__name__}. For a Hugging Face "
@@ -110,7 +150,7 @@ class Passes:
     @contextlib.contextmanager
     def noticing(self, notice: Callable[[nn.Module], None]) -> Iterator[None]:
         """Add to `whole` each further module that is called in the block, and give it to ``notice`` before it runs."""
-        known, wrappers = set(self.whole.modules()), {self.whole, self._layout.wrapper}
+        known, wrappers = set(self.whole.modules()), {self.whole, self.layout.wrapper}
 
         def add(module: nn.Module) -> None:
             if module in known or module in wrappers:
@@ -127,23 +167,23 @@ class Passes:
 
     # ---- by the definition ----
 
-    def alone(self, items: Sequence[Any], bound: float, filler: Callable[[], Any]) -> Sum:
-        """One pass for each item. Under FSDP, a rank with fewer items keeps the others company with a ``filler``."""
+    def alone(self, items: Sequence[Any], bound: float) -> Sum:
+        """One pass for each item. Under FSDP, a rank with fewer items keeps the others company."""
         total = Sum.of_nothing()
-        for position in range(max(self._layout.in_step(len(items)))):
-            own = self._one(items[position] if position < len(items) else filler(), bound)
+        for position in range(max(self.layout.in_step(len(items)))):
+            own = self._one(items[position] if position < len(items) else self.probes()[0], bound)
             total = total.plus(own) if position < len(items) else total
-        return total._replace(gradients=self._layout.stored(total.gradients))
+        return total._replace(gradients=self.layout.stored(total.gradients))
 
     def _one(self, item: Any, bound: float) -> Sum:
         for scale in _HALF_SCALES:
-            with self.guard():
+            with self._pass():
                 loss = self.forward([item]).loss
                 gradients = self._gradients(loss, scale) if loss.requires_grad else {}
             # In float64, so that a huge gradient is clipped, and does not count as infinite.
             squares = (torch.linalg.vector_norm(each, dtype=torch.float64).square() for each in gradients.values())
             norm = 1.0 if loss.is_meta else math.sqrt(sum(map(float, squares))) / self._scale(scale)
-            if self._scale(scale) == 1 or all(self._layout.in_step(math.isfinite(norm))):
+            if self._scale(scale) == 1 or all(self.layout.in_step(math.isfinite(norm))):
                 break
         if not math.isfinite(norm):
             gradients, norm = {}, 0.0
@@ -154,8 +194,8 @@ class Passes:
     def _gradients(self, loss: Tensor, scale: float) -> dict[Tensor, Tensor]:
         self.inspect(loss)
         if not loss.is_meta:
-            self.denominators.learn(summands(loss))
-        leaves = self._layout.leaves()
+            self._denominators.learn(summands(loss))
+        leaves = self.layout.leaves()
         with without_autocast():
             seed = torch.full_like(loss, self._scale(scale))
             found = torch.autograd.grad(loss, list(leaves), seed, allow_unused=True)
@@ -177,14 +217,14 @@ class Passes:
 
     # ---- in one pass ----
 
-    def batched(self, items: Sequence[Any], bound: float, is_tested: Callable[[int], bool] | None = None) -> Sum:
+    def batched(self, items: Sequence[Any], bound: float, is_tried: Callable[[int], bool] | None = None) -> Sum:
         """Raises `NotBatched`, and under FSDP does so on all ranks.
 
         Args:
-            is_tested: From the size of the graph to whether the result may be used. None for the test itself.
+            is_tried: From the size of the graph to whether the result may be used. None for the trial itself.
         """
-        with self.guard():
-            with self._layout.agreeing():
+        with self._pass():
+            with self.layout.agreeing():
                 result = self.forward(items)
                 loss, scale = _readable(result.loss), self._scale(_HALF_SCALES[0])
                 terms = summands(result.loss) if result.loss.requires_grad else []
@@ -194,17 +234,17 @@ class Passes:
                 of_data = [each.reads_data for each in terms]
                 values = [edge for each, reads in zip(terms, of_data) if reads for edge in each.values]
                 self._require_rows(values, len(items), all(of_data))
-            with self._layout.agreeing(), _or_not_batched():
+            with self.layout.agreeing(), _or_not_batched():
                 reads_values = result.excuse_reads()
                 objective, sharded = self._objective(result, list(dict.fromkeys(values)), len(items))
-                if is_tested and not is_tested(len(objective.nodes)):
-                    raise Untested(len(objective.nodes))
-                if is_tested and reads_values:  # no test can show that they are never used
+                if is_tried and not is_tried(len(objective.nodes)):
+                    raise Untried(len(objective.nodes))
+                if is_tried and reads_values:  # no trial can show that they are never used
                     raise NotBatched("the batch is read into Python, as by .item(), before the loss is complete")
                 penalty = self._seed(objective, terms, of_data, scale)
             del result, terms  # and with them what the loss has saved
-            with self._layout.agreeing(), _or_not_batched():
-                clipping = _Clipping(bound * scale, penalty, sharded, self._layout)
+            with self.layout.agreeing(), _or_not_batched():
+                clipping = _Clipping(bound * scale, penalty, sharded, self.layout)
                 gradients = clipping.run(objective)
                 if not (clipping.norms.is_meta or clipping.norms.isfinite().all()):
                     raise OddSamples()
@@ -219,18 +259,18 @@ class Passes:
                 if (kind := _torch.kind_of(node)) in _COMPARING:
                     raise CoupledSamplesError(f"The loss takes the {kind.lower()} over all samples of the batch.")
                 raise NotBatched(f"the loss is no sum or mean over the samples, but ends in {kind}")
-        if self._layout.is_sharded and not has_no_penalty:
+        if self.layout.is_sharded and not has_no_penalty:
             raise NotBatched("the loss has a penalty, and the model is sharded")
 
     def _objective(
         self, result: Any, values: list[_torch.Edge], samples: int
     ) -> tuple[Objective, dict[Tensor, Tensor]]:
         """Checked to have the items as its samples, each with a loss of its own. And the parameter of each leaf."""
-        objective, leaves = result.objective(values), self._layout.leaves()
-        if self._layout.is_sharded:
+        objective, leaves = result.objective(values), self.layout.leaves()
+        if self.layout.is_sharded:
             Shards.of(objective, Backward([], [], False, False, (), True, print), ())
         else:
-            objective.parameters = {self._layout.names[parameter]: parameter for parameter in leaves}
+            objective.parameters = {self.layout.names[parameter]: parameter for parameter in leaves}
         if self._are_rows or objective.samples == samples:  # other rows, such as time steps, may well meet
             objective.require_own_losses()
         if objective.samples != samples or not objective.is_followed or objective.owners.keys() != {*objective.roots}:
@@ -242,8 +282,8 @@ class Passes:
     ) -> dict[Tensor, Tensor]:
         """Give the objective the gradients of the samples' own losses. Returns the penalty's, which each one has."""
         factors = torch.ones(len(terms), objective.samples)
-        if self._layout.devices[0].type != "meta":
-            found = self.denominators.own_factors(terms, objective.owners, objective.samples)
+        if self.layout.has_values:
+            found = self._denominators.own_factors(terms, objective.owners, objective.samples)
             if found is None or any((row != row[0]).any() for row, reads in zip(found, of_data) if not reads):
                 raise UnknownFactors("the loss is divided by a number that is no count of samples, labels or a mask")
             factors = found * scale
@@ -260,7 +300,7 @@ class Passes:
             objective.grads = [seeds[edge] for edge in objective.roots]
             if not penalties:
                 return {}
-            (roots, grads), parameters = zip(*penalties), self._layout.parameters
+            (roots, grads), parameters = zip(*penalties), self.layout.parameters
             shared = torch.autograd.grad(roots, parameters, grads, retain_graph=True, allow_unused=True)
         return {p: widened(each.to_dense()) for p, each in zip(parameters, shared) if each is not None}
 

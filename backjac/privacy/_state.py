@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -17,18 +18,19 @@ Slot = tuple[nn.Module, str]
 Values = dict[Slot, Any]
 
 _VALUES = int, float, Tensor
+_REGISTRIES = {dict, OrderedDict, set}  # most attributes of a module, and quick to tell
 
 
 class State:
     """The parameters, buffers, and attributes that are tensors or numbers, of some modules as they are now.
 
     Args:
-        modules: Each with its name.
+        models: They and their submodules.
         is_sharded: FSDP exchanges the parameters in every pass, so they are then left out.
     """
 
-    def __init__(self, modules: dict[nn.Module, str], is_sharded: bool) -> None:
-        self._modules = modules
+    def __init__(self, models: Sequence[nn.Module], is_sharded: bool) -> None:
+        self._modules = modules = {module: name for model in models[::-1] for name, module in model.named_modules()}
         self._attributes = {module: dict(vars(module)) for module in modules}
         self._buffers, self._values = set(self._listed_buffers()), self._read()
         tensors = [value for value in self._values.values() if isinstance(value, Tensor)]
@@ -104,8 +106,13 @@ class State:
         return dict(named)
 
     def _read(self) -> Values:
-        named = (((module, name), each) for module in self._modules for name, each in vars(module).items())
-        return {slot: each for slot, each in named if isinstance(each, _VALUES)} | self._listed_buffers()
+        attributes = {
+            (module, name): each
+            for module in self._modules
+            for name, each in vars(module).items()
+            if type(each) not in _REGISTRIES and isinstance(each, _VALUES)
+        }
+        return attributes | self._listed_buffers()
 
     def _changes(self) -> Values:
         holds, changes = self._fingerprint.holds(), {}

@@ -15,7 +15,8 @@ from backjac._progress import progress
 from backjac._ranks import ranks_of
 from backjac.privacy._budget import Budget, Target
 from backjac.privacy._chance import Chance
-from backjac.privacy._mechanism import Mechanism, length_of, trained_by
+from backjac.privacy._items import Items
+from backjac.privacy._mechanism import Mechanism, trained_by
 
 
 class Step(NamedTuple):
@@ -88,10 +89,11 @@ class PrivateTraining:
         Chance.check(generator)
         batch_size, steps = _count("batch_size", batch_size), _count("steps", steps)
         micro_batch_size = None if micro_batch_size is None else _count("micro_batch_size", micro_batch_size)
-        if batch_size > length_of(dataset):
+        items = Items(dataset, collate_fn)
+        if batch_size > len(items):
             raise ValueError(f"batch_size is {batch_size}, but the data set has only {len(dataset)} items.")
         budget = Budget(Target(max_norm, epsilon, delta, noise_multiplier), batch_size / len(dataset), steps)
-        self._mechanism = Mechanism(model, dataset, loss, budget, collate_fn, micro_batch_size, generator, group)
+        self._mechanism = Mechanism(model, items, loss, budget, micro_batch_size, generator, group)
         self._optimizer, self._budget, self._yields_loss = optimizer, budget, non_private_loss
         self._progress, self._shown = False if ranks_of(model, group).rank else progress, ("", 0.0)
 

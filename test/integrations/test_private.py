@@ -17,18 +17,8 @@ from transformers import Trainer, TrainingArguments
 from backjac.errors import CoupledSamplesError, UnsupportedError
 from backjac.integrations import lightning as for_lightning
 from backjac.integrations import transformers as for_trainer
-from test.privacy.definition import (
-    classify,
-    flat,
-    llama,
-    mean_clipped_gradient,
-    mlp,
-    own_loss,
-    pad,
-    points,
-    texts,
-    trainable,
-)
+from test.privacy.common import classify, llama, mlp, own_loss, pad, points, texts
+from test.reference.private import flat, mean_clipped_gradient, trainable
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "error::backjac.errors.SlowPathWarning")
 NOISELESS = {"max_norm": 0.5, "noise_multiplier": 0}

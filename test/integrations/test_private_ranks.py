@@ -11,7 +11,8 @@ from backjac.integrations import lightning as for_lightning
 from backjac.integrations import transformers as for_trainer
 from test import processes
 from test.integrations.test_private import NOISELESS, Module, assert_step, fitter, trainer
-from test.privacy.definition import classify, llama, mean_clipped_gradient, mlp, own_loss, pad, points, texts
+from test.privacy.common import classify, llama, mlp, own_loss, pad, points, texts
+from test.reference.private import mean_clipped_gradient
 
 
 def work(rank, folder):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 
 from backjac.errors import CoupledSamplesError, SlowPathWarning
-from test.privacy.definition import Net, assert_right, classify, mlp, pad, points, private, texts
+from test.privacy.common import Net, assert_right, classify, mlp, pad, points, private, texts
 
 CE = F.cross_entropy
 

@@ -18,7 +18,8 @@ import backjac
 from backjac.errors import UnsupportedError
 from backjac.extensions import ClippedGradSum
 from backjac.privacy import PrivateTraining, Step
-from test.privacy.definition import classify, flat, mlp, points, private
+from test.privacy.common import classify, mlp, points, private
+from test.reference.private import flat
 
 
 def total(model, x):

@@ -1,5 +1,7 @@
 """A sample's gradient is that of the loss on its item alone, however the loss and the batch are written."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -11,20 +13,8 @@ from torch.utils.data import TensorDataset
 from backjac import extend
 from backjac.errors import SlowPathWarning, UnsupportedError
 from backjac.privacy import PrivateTraining
-from test.privacy.definition import (
-    Net,
-    assert_right,
-    classify,
-    flat,
-    llama,
-    mean_clipped_gradient,
-    mlp,
-    own_loss,
-    pad,
-    points,
-    private,
-    texts,
-)
+from test.privacy.common import Net, assert_right, classify, llama, mlp, own_loss, pad, points, private, texts
+from test.reference.private import flat, mean_clipped_gradient
 
 pytestmark = pytest.mark.filterwarnings("error::backjac.errors.SlowPathWarning")
 CE, CLASSES = F.cross_entropy, torch.tensor([0.2, 1.0, 3.0], dtype=torch.float64)
@@ -202,11 +192,11 @@ def test_packed_sequences_that_the_collation_sorts():
 
 
 @pytest.mark.parametrize("lengths", [(4, 3, 4, 2), (5, 3, 2, 6, 1, 2), (7, 2, 3)])
-@pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
 def test_time_steps_are_no_samples_even_if_they_are_as_many(lengths):
     def loss(model, ids):
         return CE(model(ids).flatten(0, 1), ids.flatten(), ignore_index=0)
 
+    warnings.simplefilter("ignore", SlowPathWarning)
     assert_right(tagger(), loss, texts(lengths), 0.1, lambda rows: pad(rows)["input_ids"].T.contiguous())
 
 

@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from backjac.errors import CoupledSamplesError, SlowPathWarning
 from test import processes
-from test.privacy.definition import Net, classify, flat, mean_clipped_gradient, mlp, points, private
+from test.privacy.common import Net, classify, mlp, points, private
+from test.reference.private import flat, mean_clipped_gradient
 
 
 def replicated(model):

@@ -1,6 +1,4 @@
-"""A noiseless private step by its definition, in plain autograd, and the models and data that the tests share."""
-
-import copy
+"""The models, the data and the check of a step that the tests of private training share."""
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +6,7 @@ from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 
 from backjac.privacy import PrivateTraining
+from test.reference.private import flat, mean_clipped_gradient, trainable
 
 
 class Net(nn.Module):
@@ -59,25 +58,6 @@ def llama(**options):
 
 def own_loss(model, batch):
     return model(**batch).loss
-
-
-def trainable(model):
-    return [p for p in model.parameters() if p.requires_grad]
-
-
-def flat(tensors):
-    return torch.cat([each.detach().flatten().double() for each in tensors])
-
-
-def mean_clipped_gradient(model, loss, dataset, bound, collate_fn=default_collate):
-    rows = []
-    for index in range(len(dataset)):
-        plain = copy.deepcopy(model)
-        own = loss(plain, collate_fn([dataset[index]])).sum()
-        rows.append(flat(g.to_dense() for g in torch.autograd.grad(own, trainable(plain), materialize_grads=True)))
-    rows = torch.stack(rows)
-    rows = rows[rows.isfinite().all(1)]
-    return (rows * (bound / rows.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0) / len(dataset)
 
 
 def private(model, loss, dataset, lr=1.0, **options):
