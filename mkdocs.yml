@@ -9,6 +9,7 @@ nav:
   - Start: index.md
   - Per-sample gradients and norms: quantities.md
   - Private training: private-training.md
+  - Clipping: clipping.md
   - Models and backward passes: models.md
   - Jacobians and kernels: jacobians.md
   - Attribution: attribution.md
