@@ -17,6 +17,7 @@ from backjac.blocks.base import Block
 
 _HALF_LIMIT = 256  # Of k². Tensor cores add with an error of about 3e-5, and a weighted operand is rounded to 2e-3.
 _WAITING_CHUNKS = 4
+_WAITING_ON_CPU = 2**19  # bytes. For small layers, reading each check by itself costs as much as making it.
 
 
 def cancellation(norms: Tensor, terms: Tensor, dtype: torch.dtype) -> Tensor:
@@ -58,7 +59,8 @@ class CancellationChecks:
             self.finish()
         self._waiting.append((check, action))
         self._bytes += n_bytes
-        if cost.on_cpu(check.device) or self._bytes > _WAITING_CHUNKS * working_bytes(check.device):
+        device = check.device
+        if self._bytes > (_WAITING_ON_CPU if cost.on_cpu(device) else _WAITING_CHUNKS * working_bytes(device)):
             self.finish()
 
     def finish(self) -> None:

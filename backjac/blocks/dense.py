@@ -26,6 +26,9 @@ class _Unfactored(Block):
     def weighted_total(self, weights: Tensor) -> Tensor:
         return weighted_sum(weights, self._values()).view(self.columns, *self.shape)
 
+    def write_to(self, target: Tensor) -> None:
+        target.copy_(self._values())
+
     @abstractmethod
     def _values(self) -> Tensor:
         """`_flat`, in any dtype, and a view of the operand if possible."""
@@ -92,9 +95,6 @@ class BiasBlock(_Unfactored):
         check_sharing(sharing)
         factor = gradient_factor(self.terms, 0, sharing, self.shape.numel() > max_size, low_rank)
         return KroneckerSums.after(previous, {"single": KroneckerProduct([factor])})
-
-    def write_to(self, target: Tensor) -> None:
-        target.copy_(self._values())
 
     def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
         if left is None and right is not None and sizes[0] == self.positions == self.terms.groups == 1:

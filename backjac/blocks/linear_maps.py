@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from backjac._memory import empty
 from backjac.blocks import cost
@@ -48,6 +49,8 @@ def dots(block: Block, vectors: Tensor) -> Tensor:
         return result
     flat = vectors.reshape(count, block.shape.numel()).to(block.dtype)
     for rows, values in _panels(block, count):
+        if rows == slice(0, block.samples):
+            return values @ flat.mT
         result[:, rows] = values @ flat.mT
     return result
 
@@ -90,7 +93,8 @@ def projected(block: Block, size: int, seed: int) -> Tensor:
         _signs((seed, axis), length, width, block._mapping_dtype, block.device) if width < length else None
         for axis, (length, width) in enumerate(zip(shape, widths))
     )
-    return _folded(mapped_values(block, left, right), size, seed) * scale
+    folded = _folded(mapped_values(block, left, right), size, seed)
+    return folded if scale == 1 else folded * scale
 
 
 def _widths(rows: int, columns: int, size: int) -> tuple[int, int]:
@@ -114,6 +118,7 @@ def _folded(values: Tensor, size: int, seed: int) -> Tensor:
     return torch.unflatten(padded, -1, (-1, size)).sum(-2)
 
 
+@wrap_torch_function(lambda key, *_: (key,))  # a replay then repeats the lookup
 @functools.lru_cache(maxsize=64)
 def _signs(key: tuple[int, int], length: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """``[length, width]``: ±1, drawn on the CPU so that every device has the same."""

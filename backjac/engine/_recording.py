@@ -1,7 +1,7 @@
 """Recording the tensor calls of some Python code, so that they can be repeated on other tensors without that code.
 
-A recording holds without grad mode, for inputs on the same device and with the same `signature`. Code that reads a
-tensor's values cannot be recorded.
+A recording holds without grad mode, for inputs with the same `signature`. Code may branch on the truth of a tensor,
+which is then tested again in each run. Code that reads any other value cannot be recorded.
 """
 
 from __future__ import annotations
@@ -18,21 +18,26 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from backjac._torch import is_alias, version
+from backjac._trees import tensors_in
 
 MOST_CALLS = 256  #: longer code loops over large tensors, so its time in Python does not matter
 
 #: The calls that may return something other than tensors, since they read no values. ``__get__`` is any property.
 _METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
+#: The calls that may take or return integers and booleans. In any other, their values could decide a shape.
+_COUNTING = {"__bool__", "__eq__", "__invert__", "__or__", "add", "all", "any", "clamp_min", "div", "flatten", "gt"}
+_COUNTING |= {"sum", "view", "where"}
 _CONSTANTS = type(None) | type(...) | int | float | str | range | enum.Enum
 _CONSTANTS |= torch.dtype | torch.device | torch.memory_format
 
 
 def signature(inputs: Iterable[Any]) -> tuple[Hashable, ...]:
-    """The inputs, with each tensor's class, dtype, shape and strides in its place."""
+    """The inputs, with each tensor's class, dtype, device, shape and strides in its place."""
     found: list[Hashable] = []
     for each in inputs:
         if isinstance(each, Tensor):
-            found.append((type(each), each.dtype, each.shape, each.layout is torch.strided and each.stride()))
+            strides = each.layout is torch.strided and each.stride()
+            found.append((type(each), each.dtype, each.device, each.shape, strides))
         else:
             found.append(signature(each) if type(each) is tuple else each)
     return tuple(found)
@@ -52,11 +57,15 @@ class Recording:
         self._calls.reverse()
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
+        """None if the code would take another branch for these inputs."""
         registers = [*self._registers, *reversed(inputs)]
-        for function, arguments, target, last_uses in self._calls:
-            registers[target] = function(*arguments(registers))
-            for register in last_uses:
-                registers[register] = None
+        try:
+            for function, arguments, target, last_uses in self._calls:
+                registers[target] = function(*arguments(registers))
+                for register in last_uses:
+                    registers[register] = None
+        except _OtherBranch:
+            return None
         return registers[self._result]
 
 
@@ -73,11 +82,20 @@ class _Known(NamedTuple):
     tensor: weakref.ref[Tensor]
     register: int
     base: int  #: the register of the tensor that it is a view of, from the same start; negative for an input
-    base_entries: int | None  #: None unless the base is contiguous
+    base_shape: torch.Size | None  #: None unless the base is contiguous
 
 
 class _Unrecordable(Exception):
     pass
+
+
+class _OtherBranch(Exception):
+    pass
+
+
+def _expect(truth: bool, tensor: Tensor) -> None:
+    if bool(tensor) != truth:
+        raise _OtherBranch
 
 
 class Recorder(TorchFunctionMode):
@@ -101,7 +119,9 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if self._calls is not None and (isinstance(result, Tensor) or func.__name__ not in _METADATA):
             try:
-                if first is None or before is None or version(first) != before or not self._record_view(first, result):
+                is_fixed = _is_constant((*args[1:], *(kwargs or {}).values()))  # or values could decide on the view
+                is_intact = first is not None and before is not None and version(first) == before
+                if not (is_fixed and is_intact and self._record_view(args[0], result)):
                     self._record(func, args, kwargs or {}, result)
             except _Unrecordable:
                 self._calls = None
@@ -121,6 +141,8 @@ class Recorder(TorchFunctionMode):
     def _record_view(self, source: Tensor, view: Any) -> bool:
         """Any chain of views becomes one call, where that is right whichever layout a kernel gives its result."""
         known = self._look_up(source)
+        if view is source:  # as from a cast to its own dtype
+            return True
         if not (isinstance(view, Tensor) and is_alias(view, source) and view.dtype == source.dtype):
             return False
         if view.storage_offset() != source.storage_offset():
@@ -128,14 +150,23 @@ class Recorder(TorchFunctionMode):
         size, stride = tuple(view.shape), view.stride()
         if known.base < 0:  # an input, whose strides are in the signature
             register = self._call(Tensor.as_strided, [known.base, self._register(size), self._register(stride)])
-        elif view.is_contiguous() and view.numel() == known.base_entries and view is not source:
-            register = self._call(Tensor.reshape, [known.base, self._register(size)])
-        else:
+        elif known.base_shape is None or view.numel() != known.base_shape.numel() or not view.is_contiguous():
             return False
-        self._known[id(view)] = known if view is source else known._replace(tensor=weakref.ref(view), register=register)
+        elif size == known.base_shape:
+            register = known.base
+        else:
+            register = self._call(Tensor.reshape, [known.base, self._register(size)])
+        self._known[id(view)] = known._replace(tensor=weakref.ref(view), register=register)
         return True
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        if func.__name__ not in _COUNTING:
+            is_slicing = func is Tensor.__getitem__ and _is_constant(args[1])
+            if not (is_slicing or all(each.is_floating_point() for each in tensors_in((args, kwargs, result)))):
+                raise _Unrecordable
+        if func is Tensor.__bool__:
+            self._call(_expect, [self._register(result), self._register(args[0])], mutates=True)
+            return
         mutates = result is None or any(result is each for each in (*args, *kwargs.values()))
         if _is_constant(tuple(kwargs.values())):
             function = functools.partial(func, **kwargs) if kwargs else func
@@ -151,13 +182,12 @@ class Recorder(TorchFunctionMode):
             self._remember(result, register)
 
     def _remember(self, tensor: Any, register: int) -> _Known:
-        # Integers and booleans could select entries, and so let values decide shapes.
-        if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_floating_point():
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_complex():
             raise _Unrecordable
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
             raise _Unrecordable
-        entries = tensor.numel() if tensor.is_contiguous() else None
-        self._known[id(tensor)] = known = _Known(weakref.ref(tensor), register, register, entries)
+        shape = tensor.shape if tensor.is_contiguous() else None
+        self._known[id(tensor)] = known = _Known(weakref.ref(tensor), register, register, shape)
         return known
 
     def _look_up(self, tensor: Tensor) -> _Known:
@@ -175,8 +205,9 @@ class Recorder(TorchFunctionMode):
         if _is_constant(value):
             self._registers.append(value)
             return len(self._registers) - 1
-        if type(value) in (tuple, list):
-            return self._call(_tuple if type(value) is tuple else _list, list(map(self._register, value)))
+        if type(value) is list or isinstance(value, tuple):
+            pack = type(value) if hasattr(value, "_fields") else _list if type(value) is list else _tuple
+            return self._call(pack, list(map(self._register, value)))
         is_instance = isinstance(value, self._classes)
         entries = vars(value) if is_instance else value
         if type(entries) is not dict or not _is_constant(tuple(entries)):
@@ -221,5 +252,5 @@ def _filled(cls: type | None, fixed: dict[Any, Any], keys: Sequence[Any], *value
     if cls is None:
         return entries
     instance: Any = object.__new__(cls)
-    instance.__dict__ = entries
+    vars(instance).update(entries)
     return instance

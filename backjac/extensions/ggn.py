@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backjac.blocks import Block, Moment
-from backjac.engine import ExactRoot, Likelihood, Objective, Results, SampledRoot
+from backjac.engine import ExactRoot, Likelihood, Objective, Results, SampledRoot, pure
 from backjac.extensions.base import PerSample, Result, Sampled, Summed, plus, require_copies, warn_of_passes
 from backjac.extensions.subsampling import Subsampled
 
@@ -35,6 +35,7 @@ class _SampledSubset(Sampled, Subsampled):
 class _Diagonal(Subsampled, Summed):
     moments = Moment.SQUARES
 
+    @pure
     def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
         return plus(previous, self._kept(block).squares())
 

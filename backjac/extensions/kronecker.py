@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor, nn
 
 from backjac._shards import on_whole
 from backjac.blocks import Block, KroneckerSums, Sharing
 from backjac.blocks.kronecker import check_sharing
-from backjac.engine import ExactRoot, Likelihood, Objective, SampledRoot
+from backjac.engine import ExactRoot, Likelihood, Objective, SampledRoot, pure
 from backjac.extensions.base import Extension, Result, Sampled, warn_of_passes
 
 MAX_FACTOR_SIZE = 4096
@@ -26,6 +28,11 @@ class KroneckerExtension(Extension):
             raise ValueError(f"max_size must be a positive integer, but got {max_size!r}.")
         self.sharing, self.max_size = sharing, max_size
 
+    @property
+    def _pure_settings(self) -> Hashable:
+        return self.sharing, self.max_size
+
+    @pure
     def reduce(self, parameter: Tensor, block: Block, previous: KroneckerSums | None) -> KroneckerSums:
         block = block.as_in_backpack() if self.sharing == "backpack" else block
         return block.kronecker(self.sharing, self.max_size, previous)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from backjac.blocks import Block, linear_maps
-from backjac.engine import Objective
+from backjac.engine import Objective, pure
 from backjac.extensions.base import PerSample
 
 
@@ -52,6 +52,15 @@ class GradDot(PerSample):
                 "parameters(), not copies or those of another model."
             )
 
+    @property
+    def _pure_settings(self) -> Hashable:
+        return self._count
+
+    @property
+    def _pure_operands(self) -> Mapping[Tensor, Tensor]:
+        return self.vectors
+
+    @pure
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
         if parameter not in self.vectors:
             return torch.zeros(block.samples, self._count, dtype=block.dtype, device=block.device)
@@ -78,5 +87,10 @@ class ProjectedGrad(PerSample):
             raise TypeError(f"seed must be an integer, but got {seed!r}.")
         self.size, self._projection_seed = int(size), int(seed)  # `seed` is what the sweep starts from
 
+    @property
+    def _pure_settings(self) -> Hashable:
+        return self.size, self._projection_seed
+
+    @pure
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
         return linear_maps.projected(block, self.size, self._projection_seed)[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -35,6 +35,10 @@ class Subsampled(Extension):
             raise SubsamplingError("subsampling is empty: it selects no sample. Pass None for all samples.")
         self.separates_samples = True
         self.moments = Moment.NONE  # they would be those of all samples
+
+    @property
+    def _pure_settings(self) -> Hashable:
+        return tuple(self.subsampling or ())
 
     def get_subsampling(self) -> list[int] | None:
         """``subsampling``, under BackPACK's name."""

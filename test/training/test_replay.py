@@ -18,7 +18,8 @@ from backjac.engine._recording import MOST_CALLS, Recorder, Recording
 from backjac.engine.backward import gradient_hooks, replay
 from backjac.engine.graph.cache import GraphCache
 from test import reference
-from test.checks import mlp, stored
+from test.blocks.test_linear_maps import projection_matrix
+from test.checks import assert_same, extracted, mlp, randn, stored
 from test.gradients.test_zoo import ALL, FIRST_ORDER, REFUSED, assert_matches, loss_of
 from test.reference import loop
 from test.zoo import Net
@@ -83,6 +84,52 @@ def test_every_ordinary_layer_is_replayed(quantity, spares, route, replays, devi
     for _ in range(2):
         assert_right(model.eval(), torch.randn(3, 2, 11, 11).to(device, torch.float64), quantities=[quantity])
     assert len(replays) == 7
+
+
+def repeated_layers(device):
+    layers = [layer for _ in range(3) for layer in (nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh())]
+    return double(nn.Sequential(*layers), device)
+
+
+def test_alike_layers_meet_their_own_vectors_and_projections(replays, device):
+    model = repeated_layers(device)
+    for count, size, seed in (2, 3, 0), (2, 3, 1), (1, 2, 1), (2, 3, 0):
+        x, named = randn(device, 3, 5, 4), reference.trainable(model)
+        vectors = {p: randn(device, count, *p.shape) for p in list(model.parameters())[:-1]}
+        shares = model(x).sin().sum((1, 2))
+        grads = loop(shares, model)
+        with backjac.extract(ext.GradDot(vectors), ext.ProjectedGrad(size, seed)):
+            shares.sum().backward()
+        for name, p in named.items():
+            stack, rows = vectors.get(p, p.new_zeros(count, *p.shape)), grads[name].flatten(1)
+            assert_same(p.grad_dot, rows @ stack.flatten(1).T)
+            assert_same(p.projected_grad, rows @ projection_matrix(p.shape, size, seed, device))
+    assert len(replays) == 3 * 2 + 6
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_diagonals_of_other_samples(columns, replays, device):
+    model = repeated_layers(device)
+    for samples in None, [0, 2], [1, 2], None:
+        x = randn(device, 3, 4)
+        output = Net(lambda m, x: m.inner(x)[:, :columns], inner=model)
+        jacobians = reference.jacobian(output(x)[samples or slice(None)], list(model.parameters()))
+        found = extracted(output, lambda: output(x).square().sum(), ext.DiagGGNExact(samples))  # noqa: B023
+        assert_same(reference.flat(found.values()), 2 * jacobians.square().sum(0))
+    assert len(replays) == 3 + 6  # picking samples takes indices, and is not recorded
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_kronecker_factors_as_padding_comes_and_goes(as_on_a_gpu, replays, device, request):
+    if as_on_a_gpu:
+        request.getfixturevalue("tensor_cores")
+    model = repeated_layers(device)
+    for lengths in [5, 5, 5], [5, 2, 3], [5, 5, 5], [1, 4, 5]:
+        x, mask = randn(device, 3, 5, 4), (torch.arange(5) < torch.tensor(lengths)[:, None]).to(device)
+        units = torch.eye(60).to(x).view(60, 3, 5, 4) * mask[..., None]
+        expected = reference.kronecker_factors(model, model(x), 2**0.5 * units)
+        assert_same(extracted(model, lambda: (model(x) * mask[..., None]).square().sum(), ext.KFLR()), expected)  # noqa: B023
+    assert len(replays) == 3 + 3 * 6
 
 
 def test_a_recording_is_made_only_where_it_is_repaid(replays, device, monkeypatch):
@@ -277,7 +324,8 @@ OUTSIDE = torch.ones(3)
     [
         lambda x, y: x * y.sum().item(),
         lambda x, y: x * y.tolist()[0],
-        lambda x, y: x if y.sum() > 0 else y,
+        lambda x, y: x[: (y > 0).sum()],
+        lambda x, y: x[y.sum() > 0],
         lambda x, y: x[y > 0].sum(),
         lambda x, y: x * len(y.nonzero()),
         lambda x, y: x * (y.data_ptr() > 0),
@@ -288,6 +336,16 @@ OUTSIDE = torch.ones(3)
 )
 def test_code_that_cannot_be_repeated_gives_no_recording(code):
     assert record(code, *torch.randn(2, 3)) is None
+
+
+def test_a_recording_declines_inputs_that_take_another_branch():
+    def code(x, y):
+        return x / (y > 0).sum() if y.any() else y
+
+    x, y = torch.randn(2, 3), torch.tensor([[1.0, 0, 0], [1, 2, 0], [0, 0, 0]])
+    recording = record(code, x[0], y[0])
+    torch.testing.assert_close(recording([x[1], y[1]]), x[1] / 2)
+    assert recording([x[1], y[2]]) is None
 
 
 def test_inputs_that_are_one_tensor_give_no_recording():

@@ -52,14 +52,13 @@ class GradientHooks:
         self.reduction, self._jacobian = reduction, reduction.columns[0].jacobian
         self._plan = self._jacobian.plan
         self._trace, self._sweep = self._plan.graph.trace, BlockSweep(self._plan, beside_autograd=True)
-        parameters = reduction.objective.parameters
-        self._missing = {position: parameters[name] for position, name in self._jacobian.names_by_position.items()}
-        self._unused = [parameters[name] for name in self._jacobian.unused]
+        self._replay = Replay(reduction, self._jacobian, beside_autograd=True)
+        self._missing = self._replay.missing
+        self._unused = [self._jacobian.parameters[name] for name in self._jacobian.unused]
         if (program := self._sweep.program).large_weights is None:
             program.large_weights = self._large_weights()
         self._weights = {at: slot for at, slot in program.large_weights.items() if self._is_replaceable(at)}
         self._known: dict[int, KnownGradient] = {}
-        self._replay = Replay(self._plan, self._sweep.program, reduction, self._missing)
         self._lock = threading.Lock()  # autograd has one thread per device
 
     @property
@@ -103,13 +102,12 @@ class GradientHooks:
         return result
 
     def _visit(self, position: int, grads: Sequence[Tensor | None]) -> None:
-        weight = self._weights.get(position)
+        grad, weight, replay = grads[0], self._weights.get(position), self._replay
         with self._lock:
-            is_done, total = self._replay.visit(position, grads[0], weight)
-            if not is_done:
-                total = self._sweep_from(position, grads, weight)
-            if total is not None and grads[0] is not None:
-                self._known[position] = KnownGradient(grads[0], self._as_operand(position, total))
+            replayed = grad is not None and position in replay.steps and replay.visit(position, grad, weight)
+            total = replayed[1] if replayed else self._sweep_from(position, grads, weight)
+            if total is not None and grad is not None:
+                self._known[position] = KnownGradient(grad, self._as_operand(position, total))
                 self._known[position].push()
 
     def _sweep_from(self, position: int, grads: Sequence[Tensor | None], weight: int | None) -> Tensor | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor
 from backjac.blocks import Block, CancellationChecks, Moment
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.seeds import Columns, Gradient, Seed, for_kronecker_factors
+from backjac.engine.samples.block_sweep import Shortcut
 from backjac.engine.samples.deferred import forced
+from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.errors import IndefiniteLossError
 
 Results = dict[Tensor, Any]  #: by parameter
@@ -23,7 +25,10 @@ _PURE: set[Callable[..., Any]] = set()
 
 
 def pure(reduce: Reduce) -> Reduce:
-    """Declares that a `Quantity.reduce` reads nothing but its block, and keeps no state. It may be replayed."""
+    """Declares that a `Quantity.reduce` keeps no state, so that it may be replayed.
+
+    Beside its block, it reads nothing but ``_pure_settings``, and its parameter's entry in ``_pure_operands``.
+    """
     _PURE.add(reduce)
     return reduce
 
@@ -52,6 +57,14 @@ class Quantity:
     sees_all_uses = False
     communicates = False
     may_refuse = False
+
+    @property
+    def _pure_settings(self) -> Hashable:
+        return None  # see `pure`
+
+    @property
+    def _pure_operands(self) -> Mapping[Tensor, Tensor] | None:
+        return None
 
     def check(self, objective: Objective, columns: int) -> None:
         """Raise now, before anything is computed or written, if the quantity cannot be had."""
@@ -97,18 +110,20 @@ class Reduction:
 
     @property
     def pure_functions(self) -> Hashable:
-        """Each quantity's ``reduce`` if all are `pure`, and otherwise None."""
+        """Each quantity's ``reduce`` and settings if all are `pure`, and otherwise None."""
         functions = tuple(getattr(quantity.reduce, "__func__", None) for quantity in self.quantities)
-        return functions if _PURE.issuperset(functions) and not self._communicates else None
+        is_pure = _PURE.issuperset(functions) and not (self._communicates or self.is_differentiable)
+        return (*functions, *(quantity._pure_settings for quantity in self.quantities)) if is_pure else None
 
-    def swept(self) -> dict[int, Results]:
-        """`finish`, after sweeps of its own."""
+    def swept(self, shortcut: Callable[[Reduction, SampleJacobian], Shortcut]) -> dict[int, Results]:
+        """`finish`, after sweeps of its own. If there is just one, ``shortcut`` may reduce steps in its place."""
         with torch.set_grad_enabled(self.is_differentiable):
             for columns in self.columns:
+                is_whole = len(self.columns) == 1 and columns.sign > 0 and columns.count <= columns.jacobian.chunk_size
                 for stacks in columns.chunks():
                     for quantity in self.quantities:
                         quantity.start(map(forced, stacks))
-                    for name, block in columns.blocks(stacks):
+                    for name, block in columns.blocks(stacks, shortcut(self, columns.jacobian) if is_whole else None):
                         self.add(self.objective.parameters[name], block, sign=columns.sign)
                     self._checks.finish()
             return self.finish()

@@ -14,14 +14,15 @@ from typing import Any
 from torch import Tensor
 
 from backjac._torch.node_view import NodeView
-from backjac.blocks import Block, Moment
+from backjac.blocks import Block, KroneckerSums, Moment
 from backjac.blocks.operands import OuterOperand
 from backjac.derivatives.convolution import forced_method
 from backjac.engine._recording import Recorder, Recording, signature
 from backjac.engine.backward.quantity import Reduction
 from backjac.engine.graph.cache import GraphCache
 from backjac.engine.graph.steps import Step
-from backjac.engine.ops import Add, Product
+from backjac.engine.ops import Add, Layer, Op, Product, Stacks
+from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.program import Program
 from backjac.engine.samples.routes import Split
@@ -29,10 +30,10 @@ from backjac.engine.samples.routes import Split
 WORTH_RECORDING = 6  #: the number of visits to alike steps that repays a recording
 MOST_VARIANTS = 8  #: of alike steps, which may differ in their strides and settings
 
-_OWN_INPUTS = "grad", "spared"  # the arguments of `Replay.visit`, which come before the attributes of the node
+_GRAD, _SPARED = range(2)  # the first inputs of a recording, which are the arguments of `Replay.visit`
 
-#: Of one step: the `Reduction.free_total`, and `Reduction.unchecked` for each operand.
-_Reduced = tuple[Tensor | None, Sequence[tuple[Sequence[Any], Tensor | None]]]
+#: Of one step: what it carries, the `Reduction.free_total`, and `Reduction.unchecked` for each parameter.
+_Reduced = tuple[Stacks, Tensor | None, Sequence[tuple[Sequence[Any], Tensor | None]]]
 
 
 class _Alike:
@@ -56,105 +57,123 @@ class _ViewedStep(Step):
 
 
 class Replay:
-    """Serves the hooked steps whose blocks go straight to parameters that have no other use.
+    """A `Shortcut` for the steps whose blocks go straight to parameters that have no other use.
 
     Args:
-        plan: The graph and its routes.
-        program: Its instructions, for a sweep beside autograd.
         reduction: Takes the results.
-        missing: The parameters that have none yet, by position. Those that get one are removed.
+        jacobian: That of its only columns.
+        beside_autograd: As for the `BlockSweep`.
     """
 
-    def __init__(self, plan: Plan, program: Program, reduction: Reduction, missing: dict[int, Tensor]) -> None:
-        self._plan, self._program, self._reduction, self._missing = plan, program, reduction, missing
-        self._trace, self._steps = plan.graph.trace, dict[int, _Alike]()
+    def __init__(self, reduction: Reduction, jacobian: SampleJacobian, beside_autograd: bool = False) -> None:
+        self._plan, self._reduction, self.missing = (plan := jacobian.plan), reduction, jacobian.by_position()
+        self._trace, self._program = plan.graph.trace, (program := plan.program(beside_autograd))
+        self.steps: dict[int, tuple[_Alike, dict[int, int]]] = {}  # each with its parameters' positions, by slot
+        self._operands = [each._pure_operands for each in reduction.quantities if each._pure_operands is not None]
         functions = reduction.pure_functions
         # Room for all values has to be asked for in every pass, and a checkpoint lends a tensor only for a moment.
         if not functions or Moment.DENSE in reduction.moments or plan.graph.is_checkpointed:
             return
         if program.alike_steps is None:
-            program.alike_steps = _alike_steps(plan, program)
-        sizes = self._trace.sizes.token
-        for instruction, positions in program.alike_steps.items():
-            alike = ALIKE.get((sizes, instruction, functions, reduction.moments, forced_method()), 0, _Alike)
-            alike.visits += len(positions)
+            program.alike_steps = _alike_steps(plan, program, beside_autograd)
+        common = self._trace.sizes.token, functions, reduction.moments, forced_method()
+        for instruction, steps in program.alike_steps.items():
+            alike = ALIKE.get((instruction, *common), 0, _Alike)
+            alike.visits += len(steps)
             if alike.visits >= WORTH_RECORDING:
-                self._steps.update(dict.fromkeys(positions, alike))
+                self.steps |= {position: (alike, parameters) for position, parameters in steps.items()}
 
-    def visit(self, position: int, grad: Tensor | None, spared: int | None) -> tuple[bool, Tensor | None]:
-        """Whether it has reduced the step's blocks, and the `Reduction.free_total` of that in the slot ``spared``."""
-        if grad is None or (alike := self._steps.get(position)) is None:
-            return False, None
-        names, variants = alike.variants
-        inputs = [grad, spared, *map(getattr, itertools.repeat(self._trace.nodes[position]), names)]
+    def visit(self, position: int, grad: Tensor, spared: int | None = None) -> tuple[Stacks, Tensor | None] | None:
+        """For one of the `steps`: what it carries, and the `Reduction.free_total` of the slot ``spared``."""
+        alike, parameters = self.steps[position]
+        (names, variants), inputs = alike.variants, [grad, spared]
+        for operands in self._operands:
+            inputs += [operands.get(self.missing[at]) for at in parameters.values()]
+        inputs += map(getattr, itertools.repeat(self._trace.nodes[position]), names)
         if recording := variants.get(key := signature(inputs)):
-            return True, self._deliver(position, recording(inputs), names, inputs)
+            reduced = recording(inputs)
+            return reduced and self._deliver(position, reduced, names, inputs)
         if key in variants or len(variants) >= MOST_VARIANTS:
-            return False, None
-        return True, self._record(position, alike, _named(names, inputs))
+            return None
+        return self._record(position, alike, _named(names, inputs))
 
-    def _record(self, position: int, alike: _Alike, values: dict[str, Any]) -> Tensor | None:
-        with Recorder(values, classes=(Block, OuterOperand)) as recorder:
+    def _record(self, position: int, alike: _Alike, values: dict[Any, Any]) -> tuple[Stacks, Tensor | None]:
+        with Recorder(values, classes=(Block, OuterOperand, KroneckerSums)) as recorder:
             reduced = self._reduce(position, values)  # which adds to the values whatever else it reads of the node
-        names, inputs, (known, variants) = [*values][len(_OWN_INPUTS) :], [*values.values()], alike.variants
+        names, inputs = [name for name in values if isinstance(name, str)], [*values.values()]
+        known, variants = alike.variants
         alike.variants = names, (variants if names == known else {}) | {signature(inputs): recorder.finish(reduced)}
         return self._deliver(position, reduced, names, inputs)
 
-    def _reduce(self, position: int, values: dict[str, Any]) -> _Reduced:
+    def _reduce(self, position: int, values: dict[Any, Any]) -> _Reduced:
         """The code that is recorded."""
-        blocks, reduction = self._blocks(position, values), self._reduction
-        total = None if values["spared"] is None else reduction.free_total(blocks[values["spared"]])
-        operands = self._program.instructions[position].operands.items()
-        return total, tuple(reduction.unchecked(self._missing[at], blocks[slot]) for slot, (at, _) in operands)
+        (operation, stacks), reduction = self._bound(position, values), self._reduction
+        slots = list(self._program.carried[position])
+        carried = operation.vjp(stacks, slots) if slots else {}
+        carried = carried if stacks[0] is values[_GRAD] else {slot: stack[0] for slot, stack in carried.items()}
+        blocks, parameters = self._blocks(position, operation, stacks), self.steps[position][1]
+        total = None if values[_SPARED] is None else reduction.free_total(blocks[values[_SPARED]])
+        return carried, total, [reduction.unchecked(self.missing[at], blocks[slot]) for slot, at in parameters.items()]
 
-    def _deliver(self, position: int, reduced: _Reduced, names: Sequence[str], inputs: list[Any]) -> Tensor | None:
-        (total, by_operand), operands = reduced, self._program.instructions[position].operands.items()
-        for (slot, (at, _)), (results, check) in zip(operands, by_operand):
+    def _deliver(
+        self, position: int, reduced: _Reduced, names: Sequence[str], inputs: list[Any]
+    ) -> tuple[Stacks, Tensor | None]:
+        carried, total, by_parameter = reduced
+        for (slot, at), (results, check) in zip(self.steps[position][1].items(), by_parameter):
             if check is None:
-                self._reduction.take(self._missing.pop(at), results)
+                self._reduction.take(self.missing.pop(at), results)
             else:
-                n_bytes = sum(each.nbytes for each in inputs if isinstance(each, Tensor))
-                block = functools.partial(self._block, position, _named(names, inputs), slot)
-                self._reduction.take_checked(self._missing.pop(at), results, check, n_bytes, block)
-        return total
+                n_bytes = sum([each.nbytes for each in inputs if isinstance(each, Tensor)])
+                again = functools.partial(self._block, position, names, inputs, slot)
+                self._reduction.take_checked(self.missing.pop(at), results, check, n_bytes, again)
+        return carried, total
 
-    def _block(self, position: int, values: dict[str, Any], slot: int) -> Block:
-        return self._blocks(position, values)[slot]
+    def _block(self, position: int, names: Sequence[str], inputs: list[Any], slot: int) -> Block:
+        return self._blocks(position, *self._bound(position, _named(names, inputs)))[slot]
 
-    def _blocks(self, position: int, values: dict[str, Any]) -> dict[int, Block]:
-        step = _ViewedStep(self._trace, position)
+    def _blocks(self, position: int, operation: Op, stacks: Stacks) -> dict[int, Block]:
+        return self._program.instructions[position].blocks(operation, stacks, self._plan.routing.owners[position])
+
+    def _bound(self, position: int, values: dict[Any, Any]) -> tuple[Op, Stacks]:
+        """The step's operation, which reads its node through ``values``, and its stacks."""
+        step, grad = _ViewedStep(self._trace, position), values[_GRAD]
         step.node = NodeView(self._trace.nodes[position], values)
-        operation = self._plan.operations.maker(position)(step)
-        stacks, owners = {0: values["grad"].unsqueeze(0)}, self._plan.routing.owners[position]
-        return self._program.instructions[position].blocks(operation, stacks, owners)
+        is_stack = grad.dim() > len(step.layouts[0].shape)
+        return self._plan.operations.maker(position)(step), {0: grad if is_stack else grad.unsqueeze(0)}
 
 
-def _named(names: Sequence[str], inputs: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip((*_OWN_INPUTS, *names), inputs))
+def _named(names: Sequence[str], inputs: Sequence[Any]) -> dict[Any, Any]:
+    """The attributes of the node come last, and go by their names. The other inputs go by their indices."""
+    return dict(zip((*range(len(inputs) - len(names)), *names), inputs))
 
 
-def _alike_steps(plan: Plan, program: Program) -> dict[Hashable, list[int]]:
-    """The steps that can be replayed, by all that the code depends on beside its inputs."""
+def _alike_steps(plan: Plan, program: Program, beside_autograd: bool) -> dict[Hashable, dict[int, dict[int, int]]]:
+    """The steps that can be replayed, by all that the code depends on beside its inputs. See `Replay.steps`."""
     trace, owners = plan.graph.trace, plan.routing.owners
-    parameters = program.targets - owners.keys() - program.instructions.keys()
-    found: dict[Hashable, list[int]] = {}
-    for position in program.hooked:
-        instruction, rows = program.instructions[position], owners[position].get(0)
+    leaves = program.targets - owners.keys() - program.instructions.keys()
+    found: dict[Hashable, dict[int, dict[int, int]]] = {}
+    for position in program.hooked if beside_autograd else sorted(program.stops & program.instructions.keys()):
+        instruction, carried = program.instructions[position], tuple(program.carried[position])
+        parameters = {slot: at for slot, (at, _) in instruction.operands.items() if slot not in carried}
         if (
             trace.wiring.types[position].is_built_in
-            and (rows and rows.ids is None and len(owners[position]) == 1)
-            and not (program.carried[position] or instruction.entries or instruction.crossed)
-            and all(at in parameters and program.consumers[at] == 1 for at, _ in instruction.operands.values())
-            and all(_is_written_out(plan, Step(trace, position), how) for how in instruction.splits)
+            and (instruction.splits and position not in program.targets)
+            and ((rows := owners[position].get(0)) and rows.ids is None and len(owners[position]) == 1)
+            and not ((carried and beside_autograd) or instruction.entries or instruction.crossed)
+            and all(at in leaves and program.consumers[at] == 1 for at in parameters.values())
+            and all(_is_written_out(plan, Step(trace, position), how, carried) for how in instruction.splits)
         ):
             splits = tuple((how, *slots) for how, slots in instruction.splits.items())
-            key = trace.sizes.likeness[position], rows.samples, rows.inner, splits, instruction.transposed
-            found.setdefault(key, []).append(position)
+            key = trace.sizes.likeness[position], rows.samples, rows.inner, splits, carried, instruction.transposed
+            found.setdefault(key, {})[position] = parameters
     return found
 
 
-def _is_written_out(plan: Plan, step: Step, how: Split) -> bool:
-    """Whether this split of the step reads no values and does not call the node."""
+def _is_written_out(plan: Plan, step: Step, how: Split, carried: Sequence[int]) -> bool:
+    """Whether this split of the step, and carrying its stack to these slots, do not call the node."""
+    maker = plan.operations.maker(step.position)
     if how in (Split.BIAS, Split.BROADCAST):
-        return step.op.repeats or plan.operations.maker(step.position) in (Add, Product)
-    return how is Split.LAYER
+        return (step.op.repeats and not carried) or maker in (Add, Product)
+    if how is not Split.LAYER or not carried:
+        return how is Split.LAYER
+    return isinstance(layer := maker(step), Layer) and all(map(layer.serves, carried))

@@ -16,6 +16,7 @@ from backjac.engine.backward.gradient_hooks import Backward, hooks_for
 from backjac.engine.backward.guards import guarded, without_autocast
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.quantity import Quantity, Results, reductions_of
+from backjac.engine.backward.replay import Replay
 from backjac.errors import UnsupportedError
 
 
@@ -40,7 +41,7 @@ def run(backward: Backward, requests: Sequence[Request]) -> Any:
         reductions = [reduction for plan in plans for reduction in plan.values()]
         # Run and reduce. The gradient is taken from the user's own pass, and each other seed needs a sweep before it.
         hooks = hooks_for(reductions)
-        results = {each: each.swept() for each in reductions if not hooks or each is not hooks.reduction}
+        results = {each: each.swept(Replay) for each in reductions if not hooks or each is not hooks.reduction}
         with guarded([each.objective for each in requests], hooks):
             returned = hooks.run(backward) if hooks else backward.run()
             if hooks:
@@ -54,5 +55,5 @@ def run(backward: Backward, requests: Sequence[Request]) -> Any:
 def compute(quantities: Sequence[Quantity], objective: Objective) -> list[Results]:
     """The same way without the user's pass. It leaves the graph and every ``.grad`` as they were."""
     with torch.no_grad(), without_autocast():
-        results = {seed: each.swept() for seed, each in reductions_of(quantities, objective, False).items()}
+        results = {seed: each.swept(Replay) for seed, each in reductions_of(quantities, objective, False).items()}
     return [results[quantity.seed][id(quantity)] for quantity in quantities]

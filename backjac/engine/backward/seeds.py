@@ -26,6 +26,7 @@ from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root, samples_with_entries
 from backjac.engine.backward.roots import loss_roots
 from backjac.engine.marks import keep_outputs_for
+from backjac.engine.samples.block_sweep import Shortcut
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.deferred import Deferred, forced
 from backjac.engine.samples.jacobian import SampleJacobian
@@ -55,10 +56,10 @@ class Columns(NamedTuple):
         size = self.jacobian.chunk_size
         return (self.chunk(start, min(start + size, self.count)) for start in range(0, self.count, size))
 
-    def blocks(self, stacks: Sequence[Tensor | None]) -> Iterator[tuple[str, Block]]:
-        """Each parameter's block for one chunk."""
+    def blocks(self, stacks: Sequence[Tensor | None], shortcut: Shortcut | None = None) -> Iterator[tuple[str, Block]]:
+        """Each parameter's block for one chunk, but for those that the ``shortcut`` has dealt with."""
         if self.ignored is None:
-            yield from self.jacobian.blocks(stacks)
+            yield from self.jacobian.blocks(stacks, shortcut)
             return
         ignored, kept = self.ignored.nonzero()[:, 0], torch.arange(len(self.ignored)).masked_fill(self.ignored, -1)
         for name, block in self.jacobian.blocks(stacks):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Sequence
 
-import torch
 from torch import Tensor
 
 from backjac import _torch
@@ -14,7 +13,7 @@ from backjac._torch import Edge
 from backjac.engine.graph import transposed
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
-from backjac.engine.graph.sweep import Operations, Sweep
+from backjac.engine.graph.sweep import Operations, Sweep, may_call_nodes, served_by_node
 from backjac.engine.ops import Stacks, unbroadcast
 
 
@@ -60,9 +59,7 @@ class Linearization:
     def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Jᵀ u: from ``[V, *output.shape]`` per output to ``[V, *input.shape]`` per input. None stands for zeros."""
         wiring, trace = self.graph.wiring, self.graph.trace
-        is_single = all(stack is None or stack.shape[0] == 1 for stack in stacks) and not (
-            torch.is_grad_enabled() or _torch.in_backward() or self.graph.is_checkpointed
-        )
+        is_single = all(stack is None or stack.shape[0] == 1 for stack in stacks) and may_call_nodes(self.graph)
         by_node = self._served_by_node if is_single else ()
         sweep = Sweep(self.operations, wiring.operands, wiring.target_positions, by_node)
         for root, stack in zip(wiring.roots, stacks, strict=True):
@@ -75,13 +72,7 @@ class Linearization:
 
     @functools.cached_property
     def _served_by_node(self) -> list[bool]:
-        """For each step, whether it is a node of PyTorch's that computes no gradient in vain."""
-        wiring = self.graph.wiring
-        return [
-            each.is_built_in
-            and sum(0 not in x.shape for x in inputs.values()) == sum(c is not None for c, _ in node.next_functions)
-            for each, inputs, node in zip(wiring.types, self.graph.trace.sizes.input_layouts, self.graph.trace.nodes)
-        ]
+        return served_by_node(self.graph.trace, self.graph.wiring.operands)
 
     def jvp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """J v: from ``[V, *input.shape]`` per input to ``[V, *output.shape]`` per output. None stands for zeros."""

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from backjac import _torch
-from backjac.engine.graph.steps import Step
+from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
 from backjac.engine.graph.trace import Trace
 from backjac.engine.ops import Op, Stacks, StepLike, choose_operation, unbroadcast
@@ -35,6 +36,20 @@ class Operations(dict[int, Op]):
         if (key := (sizes.likeness[position], self._rules, samples)) not in sizes.makers:
             sizes.makers[key] = choose_operation(Step(self.trace, position), self._rules, samples)
         return sizes.makers[key]
+
+
+def may_call_nodes(graph: Graph) -> bool:
+    """Whether a `Sweep` with a single column may now go ``by_node``."""
+    return not (torch.is_grad_enabled() or _torch.in_backward() or graph.is_checkpointed)
+
+
+def served_by_node(trace: Trace, routes: Sequence[Mapping[int, Source]]) -> list[bool]:
+    """For each step, whether it is a node of PyTorch's that computes no gradient in vain."""
+    return [
+        each.is_built_in
+        and sum(0 not in inputs[slot].shape for slot in slots) == sum(c is not None for c, _ in node.next_functions)
+        for each, inputs, node, slots in zip(trace.wiring.types, trace.sizes.input_layouts, trace.nodes, routes)
+    ]
 
 
 class Sweep:

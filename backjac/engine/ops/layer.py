@@ -128,14 +128,19 @@ class Layer(Op):
     def derivatives(self) -> Derivatives:
         return self.binding.build(self.step)
 
+    def serves(self, slot: int) -> bool:
+        """Whether `vjp` for this slot is the class's."""
+        role = self.binding.roles.get(slot)
+        return role is not None and not (role == INPUT and self.binding.input_by_node)
+
     def vjp(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
         binding, results, by_node = self.binding, {}, []
         for slot in slots:
-            role = binding.roles.get(slot) if 0 in stacks else None
-            if role is None or (role == INPUT and binding.input_by_node):
+            if not (0 in stacks and self.serves(slot)):
                 by_node.append(slot)
                 continue
             layer, mat, layout = self.derivatives, shaped(stacks[0], binding.shape), self.inputs[slot]
+            role = binding.roles[slot]
             stack = layer.jac_t_mat_prod(mat) if role == INPUT else layer.param_jac_t_mat_prod(role, mat)
             results[slot] = unbroadcast(shaped(stack.mT if slot == binding.transposed else stack, layout.shape), layout)
         return super().vjp(stacks, by_node) | results if by_node else results

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from backjac._torch import checkpoints
 from backjac.blocks import Block, DenseBlock, add_blocks, deferred_rows
 from backjac.engine.graph.structure import Source
-from backjac.engine.graph.sweep import Sweep
+from backjac.engine.graph.sweep import Sweep, may_call_nodes, served_by_node
 from backjac.engine.ops import Layer, Stacks, unbroadcast
 from backjac.engine.samples.deferred import Deferred, DeferringSweep, forced
 from backjac.engine.samples.plan import Plan
@@ -23,6 +23,16 @@ from backjac.engine.samples.splits import by_entries
 Reached = Iterator[tuple[int, Block | Tensor]]  #: the targets, as a sweep gets there: a block if shared, else a stack
 
 
+class Shortcut(Protocol):
+    """Deals with some steps, and with the blocks of their parameters, in the place of a sweep."""
+
+    steps: dict[int, Any]  #: by position
+    missing: dict[int, Tensor]  #: the parameters that neither has dealt with yet, by position
+
+    def visit(self, position: int, grad: Tensor) -> tuple[Stacks, Any] | None:
+        """First what the step carries, by slot, with an axis of columns if ``grad`` has one. None if it declines."""
+
+
 class BlockSweep:
     """One run of a `Program`. Its `Sweep` carries the stacks between owned steps, and stops where blocks are involved.
 
@@ -31,23 +41,29 @@ class BlockSweep:
     Args:
         plan: The graph and its routes.
         beside_autograd: The caller brings the stacks of the program's hooked steps to `run_from`.
+        is_single: Whether `run` will get a single column.
     """
 
-    def __init__(self, plan: Plan, beside_autograd: bool = False) -> None:
+    def __init__(self, plan: Plan, beside_autograd: bool = False, is_single: bool = False) -> None:
         self.program = program = plan.program(beside_autograd)
         self._graph, self._owners, self._samples = plan.graph, plan.routing.owners, plan.samples
         self._operations, self._waiting = plan.operations, program.consumers.copy()
         arguments, wide = (plan.operations, program.carried, program.stops), plan.chunks_of_heads
-        self._sweep = DeferringSweep(*arguments, wide) if wide else Sweep(*arguments)
+        if is_single and program.by_node is None:
+            program.by_node = served_by_node(plan.graph.trace, program.carried)
+        self._by_node = program.by_node if is_single and not wide and may_call_nodes(plan.graph) else None
+        self._sweep = DeferringSweep(*arguments, wide) if wide else Sweep(*arguments, self._by_node or ())
         self._wide = wide
 
-    def run(self, roots: Iterable[tuple[Source, Any, SampleIndex]]) -> Reached:
+    def run(self, roots: Iterable[tuple[Source, Any, SampleIndex]], shortcut: Shortcut | None = None) -> Reached:
         """Sweep from the roots."""
         for source, stack, owners in roots:
             if not (isinstance(stack, Deferred) and source[0] in self._wide):
                 stack = unbroadcast(forced(stack), self._graph.trace.sizes.layouts[source[0]][source[1]])
             self._send_stack(source, stack, owners)
-        return self._visit(self._region_by_region() if self._graph.is_checkpointed else self.program.order)
+        if self._graph.is_checkpointed:
+            return self._visit(self._region_by_region())
+        return self._visit(self._left_by(shortcut) if shortcut and shortcut.steps else self.program.order)
 
     def run_from(self, position: int, stacks: Stacks) -> Reached:
         """Visit a hooked step, and each step below it that then waits for no other."""
@@ -60,6 +76,18 @@ class BlockSweep:
             yield position
             self._operations.clear()
         checkpoints.forget()
+
+    def _left_by(self, shortcut: Shortcut) -> Iterator[int]:
+        """The program's order, without the steps that the shortcut takes."""
+        pending, carried = self._sweep.pending, self.program.carried
+        for position in self.program.order:
+            is_offered = position in shortcut.steps and position in pending
+            if is_offered and (passed := shortcut.visit(position, pending[position][0])):
+                del pending[position]
+                for slot, stack in passed[0].items():
+                    self._sweep.add(carried[position][slot], stack)
+            else:
+                yield position
 
     def _completed_by(self, position: int) -> Iterator[int]:
         ready, waiting, instructions = [position], self._waiting, self.program.instructions
@@ -76,6 +104,8 @@ class BlockSweep:
             if is_shared := position not in self._owners:
                 for output, parts in arrived.items():
                     arrived[output] = parts[0] if len(parts) == 1 else add_blocks(parts)
+            elif self._by_node:
+                arrived = {output: grad[None] for output, grad in arrived.items()}
             if position in targets:
                 yield position, forced(arrived[0])
             if position in instructions:
@@ -138,7 +168,7 @@ class BlockSweep:
         if position not in self._owners:
             self._send_block(source, by_entries(stack, owners))
         elif output in self._owners[position]:
-            self._sweep.add(source, stack)
+            self._sweep.add(source, stack[0] if self._by_node else stack)
 
     def _send_block(self, source: Source, block: Block) -> None:
         position, output = source

@@ -15,7 +15,7 @@ from backjac.blocks import Block, ZeroBlock
 from backjac.engine.graph.linearization import as_edges, columns_per_chunk
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source
-from backjac.engine.samples.block_sweep import BlockSweep
+from backjac.engine.samples.block_sweep import BlockSweep, Shortcut
 from backjac.engine.samples.flows import Reading
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.plan import Data, plan_for
@@ -93,20 +93,25 @@ class SampleJacobian:
         sizes = [sum([layout.shape.numel() * layout.dtype.itemsize for layout in each]) for each in (stacks, dense)]
         return max(1, sizes[0] // self.samples + sizes[1])
 
-    def blocks(self, stacks: Sequence[Tensor | None]) -> Iterator[tuple[str, Block]]:
+    def blocks(self, stacks: Sequence[Tensor | None], shortcut: Shortcut | None = None) -> Iterator[tuple[str, Block]]:
         """Each parameter's block of J_nᵀ u, for a stack ``[V, *output.shape]`` (or None, for zeros) per output.
 
-        Blocks come one at a time while the sweep runs; unused parameters come last, as zeros.
+        Blocks come one at a time while the sweep runs; unused parameters come last, as zeros. Those that a
+        ``shortcut`` has dealt with do not come.
         """
         self.warn_of_last_resort()
-        missing = dict(self.parameters)
-        for position, block in BlockSweep(self.plan).run(self._roots(stacks)):
-            if isinstance(block, Block):
-                del missing[self.names_by_position[position]]
-                yield self.names_by_position[position], block
+        missing = shortcut.missing if shortcut else self.by_position()
         columns = next(len(stack) for stack in stacks if stack is not None)
-        for name, parameter in missing.items():
-            yield name, ZeroBlock(columns, self.samples, parameter)
+        for position, block in BlockSweep(self.plan, is_single=columns == 1).run(self._roots(stacks), shortcut):
+            if isinstance(block, Block):
+                del missing[position]
+                yield self.names_by_position[position], block
+        for name in [*map(self.names_by_position.__getitem__, missing), *self.unused]:
+            yield name, ZeroBlock(columns, self.samples, self.parameters[name])
+
+    def by_position(self) -> dict[int, Tensor]:
+        """The parameters that the outputs depend on."""
+        return {position: self.parameters[name] for position, name in self.names_by_position.items()}
 
     def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """J_nᵀ u for the inputs: ``[V, *input.shape]`` each, or None for zeros."""

@@ -86,11 +86,12 @@ class Program:
         order: The steps to visit, unless autograd decides that.
         consumers: For each step, how many instructions send to it.
         hooked: The steps that autograd runs, and whose gradients the sweep needs.
-        large_weights, alike_steps: Of those, what `GradientHooks` and `Replay` have found out in an earlier pass.
+        large_weights, alike_steps, by_node: What `GradientHooks`, `Replay` and `BlockSweep` have found out before.
     """
 
     large_weights: dict[int, int] | None = None
-    alike_steps: dict[Hashable, list[int]] | None = None
+    alike_steps: dict[Hashable, dict[int, dict[int, int]]] | None = None
+    by_node: list[bool] | None = None
 
     def __init__(self, routing: Routing, operations: Operations, beside_autograd: bool) -> None:
         wiring, layouts = operations.trace.wiring, operations.trace.sizes.input_layouts
