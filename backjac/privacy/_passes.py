@@ -324,7 +324,8 @@ class _Clipping(ClippedGradSum):
         found: list[Results] = []
         quantity = self if self._penalty or self._layout.is_sharded else self._for_pass(objective)
         roots = [GradientEdge(*edge) for edge in objective.roots]
-        backward = Backward(roots, objective.grads, False, False, (), False, differentiate)
+        is_wanted = self._layout.is_sharded  # FSDP's hooks wait for the parameters' gradients
+        backward = Backward(roots, objective.grads, False, False, (), False, differentiate, is_wanted)
         run(backward, [Request(objective, [quantity], found.extend)])
         return found[0]
 

@@ -205,7 +205,7 @@ def test_wrong_arguments(options, error, message):
         list(PrivateTraining(model, optimizer, **settings))
 
 
-def test_a_step_costs_what_the_clipped_sum_does():
+def test_a_step_costs_what_the_clipped_sum_does_without_the_plain_gradient():
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 8))
         x, twin = torch.randn(32, 20, 64), backjac.extend(copy.deepcopy(model))
@@ -219,4 +219,5 @@ def test_a_step_costs_what_the_clipped_sum_does():
     with backjac.extract(ClippedGradSum(1.0)):
         clipped = flops(lambda: twin(x).square().sum().backward())
     step = flops(lambda: list(private(model, lambda model, x: model(x).square().mean(), x, noise_multiplier=1.0)))
-    assert gradient < step <= clipped + 0.1 * gradient
+    of_weights = 2 * 32 * 20 * (64 * 256 + 256 * 8)
+    assert step <= clipped - of_weights + 0.1 * gradient

@@ -31,6 +31,7 @@ class Backward(NamedTuple):
 
     Attributes:
         call: Makes that call, given the roots, their gradients and ``retain_graph``. It has all other arguments.
+        is_wanted: False if the pass is made for the quantities alone, so that it need not reach the parameters.
     """
 
     roots: Sequence[Tensor | GradientEdge]
@@ -40,6 +41,7 @@ class Backward(NamedTuple):
     inputs: Sequence[Tensor | GradientEdge]
     accumulate_grad: bool
     call: Callable[..., Any]
+    is_wanted: bool = True
 
     def run(self) -> Any:
         return self.call(self.roots, self.grads, self.retain_graph)
@@ -89,8 +91,12 @@ class GradientHooks:
 
     def run(self, backward: Backward) -> Any:
         self._jacobian.warn_of_last_resort()
-        nodes, visit = self._trace.nodes, self._visit
-        handles = [nodes[at].register_prehook(functools.partial(visit, at)) for at in self._sweep.program.hooked]
+        nodes, visit, hooked = self._trace.nodes, self._visit, self._sweep.program.hooked
+        if hooked and not backward.is_wanted:  # a node computes no gradient that leads to none of the pass's inputs
+            ends = [GradientEdge(nodes[at], 0) for at in hooked]
+            backward = backward._replace(call=functools.partial(torch.autograd.backward, inputs=ends))
+            self._weights.clear()
+        handles = [nodes[at].register_prehook(functools.partial(visit, at)) for at in hooked]
         handles += [nodes[at].register_hook(functools.partial(self._leave, at)) for at in self._weights]
         try:
             result = backward.run()
