@@ -94,11 +94,17 @@ class KroneckerProduct(NamedTuple):
     def with_bias(self, size: int) -> KroneckerProduct:
         """With a bias of ``size`` entries folded in as the weight of a last input that is 1. Itself if it cannot be."""
         axis, factors = self.input_axis, self.dense_factors()
-        if axis is None or self.input_mean is None or factors[axis].dim() != 2 or len(factors[1 - axis]) != size:
+        if axis is None or self.input_mean is None or not self.takes_bias(size):
             return self
-        factors[axis] = folded = F.pad(factors[axis], (0, 1, 0, 1), value=1.0)
-        folded[-1, :-1] = folded[:-1, -1] = self.input_mean
+        factors[axis] = bordered(factors[axis], self.input_mean)
         return KroneckerProduct(factors, axis, None, self.rows)
+
+    def takes_bias(self, size: int) -> bool:
+        """Whether a bias of ``size`` entries can be folded in."""
+        axis, factors = self.input_axis, self.factors
+        if axis is None or self.input_mean is None:
+            return False
+        return factors[axis].dim() == 2 and len(factors[1 - axis]) == size
 
     # Algebra.
 
@@ -208,6 +214,13 @@ def decomposed_together(
 def _equal(first: Factor, second: Factor) -> bool:
     kinds = {(each.device, each.dtype, getattr(each, "scale", None)) for each in (first, second)}
     return len(kinds) == 1 and torch.equal(entries_of(first), entries_of(second))
+
+
+def bordered(factor: Tensor, mean: Tensor) -> Tensor:
+    """``[[factor, mean], [meanᵀ, 1]]``: the second moment of inputs with a 1 appended."""
+    folded = F.pad(factor, (0, 1, 0, 1), value=1.0)
+    folded[-1, :-1] = folded[:-1, -1] = mean
+    return folded
 
 
 def diagonal_of(factor: Factor) -> Tensor:

@@ -43,7 +43,12 @@ def average_in(state: State, name: str, values: list[Tensor], decay: float) -> N
     state[name] = list(foreach.lerp(state.get(name, values), values, weight))
 
 
-def is_due(step: int, period: int | None) -> bool:
-    """Whether periodic work falls on this step. The period starts at 1, and grows by 1 every 10 steps."""
+def is_due(step: int, period: int | None, is_trained: bool = False) -> bool:
+    """Whether periodic work falls on this step. The period starts at 1, and grows by 1 every 10 steps.
+
+    The curvature of a trained model changes slowly, so by default its early steps are spared.
+    """
+    if is_trained and period is None:
+        return step in (1, 3, 8) or step % (20 if step < 1000 else 50) == 0
     period = period or (10 if step < 400 else 20 if step < 1000 else 50)
     return step % min(period, 1 + step // 10) == 0

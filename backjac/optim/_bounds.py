@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from backjac._torch import foreach
+from backjac.blocks.algebra import widened
 from backjac.optim._base import Groups, Skip, State, Vectors
 from backjac.optim._factors import Layer
 from backjac.optim._kronecker import Natural
 from backjac.optim._tensors import dot, joined
+from backjac.optim._trained import is_matrix, is_trained, is_trained_model
 
 # K-FAC's bounds. Each is a root mean square.
 MATRIX = 1.3  # on a weight matrix, as a multiple of its initial size
@@ -21,6 +23,13 @@ EMBEDDING = 0.7  # on an embedding table, whose rows are not summed over inputs
 OTHER = 0.1  # on any other parameter, such as a normalisation's scale
 LAYER_OUTPUT = 0.2  # on what one layer changes the outputs by
 OUTPUT = 0.5  # on what all layers change them by
+
+# In a model that has been trained before. These shrink as 1 / sqrt(1 + step / SETTLING), or noise would pile up.
+TRAINED = 0.08  # on a trained parameter, as a multiple of its size. It never widens
+TRAINED_OUTPUT = 0.4  # on what all trained layers change the outputs by, in equal shares
+NEW_OUTPUT = 0.25  # the same for all new layers, such as a head or adapters
+NEW_ROOM = 3.0  # times the usual bound on their weights, over the fourth root of their number
+SETTLING = 50
 
 FULL_RATE = 0.2  # a higher lr does not lengthen a step that a bound holds
 OVERSHOOT = 0.8  # steps shrink while more than this fraction of the slope comes back reversed
@@ -51,7 +60,7 @@ class LayerBounds:
     """
 
     def __init__(self, model: nn.Module, states: Mapping[Tensor, State], shared: State) -> None:
-        self._states, self._shared = states, shared
+        self._model, self._states, self._shared = model, states, shared
         tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         self._embeddings = {parameter for table in tables for parameter in table.parameters(recurse=False)}
 
@@ -68,11 +77,15 @@ class LayerBounds:
         limit, widening, unit = shared["norm_constraint"], shared["widening"], shared["loss_unit"] ** 0.5
         most, multipliers = 1.0, [1.0] * len(layers)
         if limit == "auto":
-            widened = [widening * FULL_RATE / max(rate, FULL_RATE) for rate in rates]
-            most, limit, widening = min(widening, MOST), OUTPUT, min(widened)
+            # A scheduler's starting rate counts, so that its decay shortens the steps however high that was.
+            peaks = [max(rate, groups.get(layer.weight, {}).get("initial_lr", 0)) for layer, rate in zip(layers, rates)]
+            widenings = [widening * FULL_RATE / max(peak, FULL_RATE) for peak in peaks]
+            most, limit, widening = min(widening, MOST), OUTPUT, min(widenings)
+            self._size_up(layers)
+            limits = self._limits(layers)
             multipliers = [
-                min(most, wider * min(self._room(layer, norm), _ratio(LAYER_OUTPUT * unit, square**0.5)))
-                for layer, square, norm, wider in zip(layers, squares, norms, widened)
+                min(most, wider * min(_ratio(on_weights, norm), _ratio(on_outputs * unit, square**0.5)))
+                for (on_weights, on_outputs), square, norm, wider in zip(limits, squares, norms, widenings)
             ]
         total = sum([each**2 * square for each, square in zip(multipliers, squares)])
         clip = 1.0 if limit is None else min(1.0, _ratio(limit * widening * unit, total**0.5))
@@ -101,15 +114,45 @@ class LayerBounds:
         if automatic:  # a slope well below zero shows that the step overshot
             shared["caution"] = min(max(shared["caution"] * 1.5 ** min(max(left + OVERSHOOT, -1.0), 0.25), 0.01), 1.0)
 
-    def _room(self, layer: Layer, norm: float) -> float:
-        """How many times a direction of this norm fits into the bound on the change of the layer's weights."""
-        state, reach = self._states[layer.weight], OTHER
+    def _size_up(self, layers: Sequence[Layer]) -> None:
+        """Note what each weight is like before its first step."""
+        shared = self._shared
+        if not shared["steps"]:
+            shared["is_trained"] = is_trained_model(self._model)
+        for weight in (layer.weight for layer in layers if "initial_size" not in self._states[layer.weight]):
+            self._states[weight].update(
+                initial_size=float(widened(weight).square().mean().sqrt()),
+                is_trained=is_trained(weight) if is_matrix(weight) else shared.get("is_trained", False),
+            )
+
+    def _limits(self, layers: Sequence[Layer]) -> list[tuple[float, float]]:
+        """For each layer, the bounds on the norm of its direction and on its change of the outputs."""
+        shared, limits = self._shared, []
+        trained = [self._states[layer.weight].get("is_trained", False) for layer in layers]
+        settled, count = (1 + shared["steps"] / SETTLING) ** -0.5, sum(trained)
+        for layer, was_trained in zip(layers, trained):
+            state = self._states[layer.weight]
+            if was_trained:
+                size = state["initial_size"] if "input_axis" in state else max(state["initial_size"], OTHER)
+                scale, weights, outputs = settled / shared["widening"], TRAINED * size, TRAINED_OUTPUT / count**0.5
+            elif shared.get("is_trained"):
+                new = len(layers) - count
+                scale, weights, outputs = settled, NEW_ROOM / new**0.25 * self._reach(layer), NEW_OUTPUT / new**0.5
+            else:
+                scale, weights, outputs = 1.0, self._reach(layer), LAYER_OUTPUT
+            entries = layer.weight.numel() + (0 if layer.bias is None else layer.bias.numel())
+            limits.append((scale * weights * entries**0.5, scale * outputs))
+        return limits
+
+    def _reach(self, layer: Layer) -> float:
+        """The bound on the weights of a layer that starts from random ones."""
+        state = self._states[layer.weight]
         if layer.weight in self._embeddings:
-            reach = EMBEDDING
-        elif "input_axis" in state:  # initial weights count as a fifth to all of the size that PyTorch would draw
-            default = (3 * len(state["factors"][state["input_axis"]])) ** -0.5
-            reach = MATRIX * min(max(state["initial_size"], default / 5), default)
-        return _ratio(reach, norm / math.sqrt(layer.weight.numel() + (0 if layer.bias is None else layer.bias.numel())))
+            return EMBEDDING
+        if "input_axis" not in state:
+            return OTHER
+        default = (3 * state["factors"][state["input_axis"]].shape[-1]) ** -0.5  # the size that PyTorch would draw
+        return MATRIX * min(max(state["initial_size"], default / 5), default)  # type: ignore[no-any-return]
 
 
 def _ratio(limit: float, value: float) -> float:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from backjac.optim._base import State
+from backjac.optim._sketches import is_sketch
 from backjac.optim._tensors import joined
 
 
@@ -24,7 +25,9 @@ def multiples(state: State, damping: float | None = None) -> list[float]:
             damping of Martens and Grosse (2015). A lone factor counts as a product with the number 1.
     """
     if damping is None:
-        return state.get("dampings") or [0.1 if factor.dim() == 2 else 1.0 for factor in state["factors"]]
+        return state.get("dampings") or [
+            0.3 if is_sketch(factor) else 0.1 if factor.dim() == 2 else 1.0 for factor in state["factors"]
+        ]
     root = math.sqrt(damping)
     return [root, root] if len(state["factors"]) == 2 else [root + root**2]
 
@@ -48,7 +51,7 @@ def cross_validate(states: Sequence[State], batches: Sequence[Sequence[Tensor]],
             continue
         rows = counts.max()
         for axis, (inverse, old, new) in enumerate(zip(state["inverses"], state["factors"], batch)):
-            if inverse.dim() == 2:
+            if inverse.dim() == 2 and not is_sketch(inverse):
                 places.append((state, axis))
                 terms += [rows, new.trace(), old.trace(), *(inverse.flatten() @ each.flatten() for each in (new, old))]
     for (state, axis), figures in zip(places, joined(terms).view(-1, 5).tolist() if terms else []):

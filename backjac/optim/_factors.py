@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from backjac.blocks import Block, KroneckerSums, ZeroBlock
 from backjac.blocks.algebra import widened
+from backjac.blocks.kronecker_product import bordered
 from backjac.engine import ExactRoot, Quantity, SampledRoot
 from backjac.optim._averages import average_in
 from backjac.optim._base import State
+from backjac.optim._sketches import WIDE, is_sketch, sketch
 
 
 class Layer(NamedTuple):
@@ -69,11 +71,12 @@ class Factors(Quantity):
         states: Mapping[Tensor, State],
         biases: Mapping[Tensor, Tensor],
         max_size: int,
+        may_sketch: bool,
     ) -> None:
         """Measure the parameters that are keys of ``states``."""
         self.seed = seed
         self.loss_trace: list[Tensor] = []
-        self._states, self._biases, self._max_size = states, biases, max_size
+        self._states, self._biases, self._max_size, self._may_sketch = states, biases, max_size, may_sketch
 
     def start(self, stacks: Iterable[Tensor | None]) -> None:
         self.loss_trace.extend(widened(stack).square().sum()[None] for stack in stacks if stack is not None)
@@ -82,7 +85,8 @@ class Factors(Quantity):
         state = self._states.get(parameter)
         if state is None or isinstance(block, ZeroBlock) or not parameter.numel():
             return previous
-        sums = block.kronecker("expand", self._max_size, previous.sums if previous else None)
+        is_thin = any(self._is_sketched(state, size) for size in (*parameter.shape[:1], parameter.shape[1:].numel()))
+        sums = block.kronecker("expand", self._max_size, previous.sums if previous else None, is_thin)
         squares = None
         if "bases" in state and _shapes(self._folded(parameter, sums)) == _shapes(state["factors"]):
             squares = block.eigenbasis_squares(state["bases"], bias="bias_axis" in state)
@@ -107,7 +111,20 @@ class Factors(Quantity):
     def _folded(self, parameter: Tensor, sums: KroneckerSums) -> list[Tensor]:
         """The factors, with a constant 1 among the inputs if the parameter's bias acts as its weight."""
         product, bias = sums.product(), self._biases.get(parameter)
-        return (product if bias is None else product.with_bias(bias.numel())).dense_factors()
+        folds = bias is not None and product.takes_bias(bias.numel())
+        factors = []
+        for axis, factor in enumerate(product.factors):
+            border = product.input_mean if folds and axis == product.input_axis else None
+            if factor.dim() == 2 and self._is_sketched(self._states[parameter], len(factor) + (border is not None)):
+                factors.append(sketch(factor, border))
+            else:
+                factors.append(factor.to_dense() if border is None else bordered(factor.to_dense(), border))
+        return factors
+
+    def _is_sketched(self, state: State, size: int) -> bool:
+        """A wide factor is, until a step has had so many rows that a dense one adds little to its cost."""
+        is_dense = any(factor.shape == (size, size) for factor in state.get("factors", ()))
+        return self._may_sketch and size > max(WIDE, state.get("rows", 0) / 2) and not is_dense
 
 
 def absorb(state: State, parameter: Tensor, summands: list[Tensor], excess: float, decay: float) -> bool:
@@ -120,11 +137,12 @@ def absorb(state: State, parameter: Tensor, summands: list[Tensor], excess: floa
     afresh = _shapes(factors) != _shapes(state.get("factors", []))
     if afresh:
         drop_curvature(state)
-        if math.prod(map(len, factors)) > parameter.numel():
+        if math.prod(factor.shape[-1] for factor in factors) > parameter.numel():
             state["bias_axis"] = int(counts.argmax())
         if len(factors) == 2:
             state["input_axis"] = int(counts.argmax())
-            state.setdefault("initial_size", float(widened(parameter).square().mean().sqrt()))
+    if any(map(is_sketch, factors)):
+        state["rows"] = float(counts.max())
     state["is_bfloat16"] = parameter.dtype == torch.bfloat16
     average_in(state, "factors", factors, decay)
     if len(rest) > len(counts):
@@ -134,7 +152,7 @@ def absorb(state: State, parameter: Tensor, summands: list[Tensor], excess: floa
 
 def drop_curvature(state: State) -> None:
     """Keep only the momentum of a parameter's state."""
-    for key in set(state) - {"mean", "mass", "direction", "update", "initial_size"}:
+    for key in set(state) - {"mean", "mass", "direction", "update", "initial_size", "is_trained"}:
         del state[key]
 
 

@@ -19,7 +19,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backjac.blocks.kronecker_product import KroneckerProduct, decompose, diagonal_of, inverse_roots
+from backjac.blocks.kronecker_product import KroneckerProduct, decompose, inverse_roots
+from backjac.optim import _sketches
 from backjac.optim._base import Skip, State
 from backjac.optim._damping import multiples
 from backjac.optim._ranks import Ranks
@@ -38,9 +39,11 @@ def refresh(states: Sequence[State], damping: float | None, eigen: bool, ranks: 
     Returns:
         That mean eigenvalue. If it is 0, no state has changed.
     """
-    flat = iter(joined([diagonal_of(factor).mean() for state in states for factor in state["factors"]]).tolist())
+    flat = iter(
+        joined([_sketches.diagonal_in(factor).mean() for state in states for factor in state["factors"]]).tolist()
+    )
     means = [[next(flat) for _ in state["factors"]] for state in states]
-    sizes = [math.prod(map(len, state["factors"])) for state in states]
+    sizes = [math.prod(factor.shape[-1] for factor in state["factors"]) for state in states]
     overall: float = sum(math.prod(mean) * size for mean, size in zip(means, sizes)) / sum(sizes)
     if not overall > 0:
         return 0.0
@@ -61,17 +64,21 @@ def refresh(states: Sequence[State], damping: float | None, eigen: bool, ranks: 
         if is_rotated:
             _change_basis(state, own, [scale * shift for scale, shift in zip(mean, shifts)])
             continue
-        state["inverses"] = [root.mT @ root if root.dim() == 2 else root.square() for root in own]
+        state["inverses"] = [_squared(root) for root in own]
         state.pop("roots", None)
         # A rounded inverse would be indefinite. Rounded roots err about as much as such weights' gradients do.
-        if damping is None and state.get("is_bfloat16"):
+        if damping is None and state.get("is_bfloat16") and not any(map(_sketches.is_sketch, own)):
             state["roots"] = [root.bfloat16() for root in own]
     return overall
 
 
+def _squared(root: Tensor) -> Tensor:
+    return root if _sketches.is_sketch(root) else root.mT @ root if root.dim() == 2 else root.square()
+
+
 def _decompose_all(jobs: Sequence[Job], ranks: Ranks) -> list[Tensor]:
     """Each job is done on one rank, together with the others of its kind."""
-    mine = ranks.share_out([len(factor) ** 3 if factor.dim() == 2 else 0 for factor, _, _ in jobs])
+    mine = ranks.share_out([len(factor) * factor.numel() if factor.dim() == 2 else 0 for factor, _, _ in jobs])
     kinds = defaultdict(list)
     solved: dict[int, Tensor] = {}
     for index, ((factor, _, shift), own) in enumerate(zip(jobs, mine)):
@@ -96,6 +103,8 @@ def _decompose(jobs: Sequence[Job]) -> Sequence[Tensor]:
     factors, means, shifts = zip(*jobs)
     if shifts[0] is None:  # a batch would not be faster
         return [factor if factor.dim() == 1 else decompose(factor / mean)[1] for factor, mean in zip(factors, means)]
+    if _sketches.is_sketch(factors[0]):
+        return [_sketches.inverse(*job) for job in zip(factors, means, shifts)]
     return inverse_roots(stacked(factors), means, shifts).unbind()
 
 

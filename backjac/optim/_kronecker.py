@@ -45,14 +45,15 @@ class Kronecker:
         self._stacks: tuple[list[int], list[Stack]] | None = None  # for these parameters, until the curvature changes
 
     def is_due(self) -> bool:
-        return not self._shared["measured"] or is_due(self._shared["steps"], self._shared["factor_period"])
+        return self._is_due("factor_period")
 
     def quantity(self, generator: torch.Generator, likelihood: Likelihood | None) -> Factors:
         shared = self._shared
         is_exact = shared["fisher"] == "exact"
         seed = ExactRoot(likelihood) if is_exact else SampledRoot(shared["mc_samples"], generator, likelihood)
         states = {layer.weight: self._states[layer.weight] for layer in self._layers()}
-        return Factors(seed, states, self._biases, shared["max_factor_size"])
+        may_sketch = shared["damping"] is None and not shared["ekfac"]
+        return Factors(seed, states, self._biases, shared["max_factor_size"], may_sketch)
 
     def summands(self, quantity: Factors, results: Results) -> Sums:
         sums: Sums = {p: quantity.summands(p, measured) for p, measured in results.items() if measured}
@@ -103,7 +104,11 @@ class Kronecker:
         shared = self._shared
         wanted, used = shared["damping"], shared["inverted_damping"]
         fits = wanted == used or (wanted and used and used / 2 < wanted < 2 * used)
-        return not (fits and shared["measured"]) or is_due(shared["steps"], shared["inverse_period"])
+        return not fits or self._is_due("inverse_period")
+
+    def _is_due(self, period: str) -> bool:
+        shared = self._shared
+        return not shared["measured"] or is_due(shared["steps"], shared[period], shared.get("is_trained", False))
 
     def _decompose(self, ranks: Ranks) -> None:
         shared, layers, self._stacks = self._shared, self._layers(), None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from backjac.blocks import KroneckerProduct
 from backjac.blocks.algebra import widened
+from backjac.optim import _sketches
 from backjac.optim._base import State
 from backjac.optim._factors import Layer
 from backjac.optim._tensors import stacked
@@ -24,11 +25,13 @@ class Stack:
     def __init__(self, layers: Sequence[Layer], states: Sequence[State], kind: str | None) -> None:
         self.layers, self._kind = layers, kind
         self._weights, self._biases, (self._axis, *_) = zip(*layers)
-        self._rows = len(states[0]["factors"][0]) if "factors" in states[0] else 1
+        self._rows = states[0]["factors"][0].shape[-1] if "factors" in states[0] else 1
         if kind == "bases":
             bases, (moments,) = _share(states, "bases"), _share(states, "moments")
             self._product = KroneckerProduct([], bases=bases, spectrum=moments, corrected=True, stacked=True)
             self._shifts = stacked([state["shifts"] for state in states])
+        elif kind == "inverses":
+            self._inverses = _share(states, kind)
         elif kind:
             self._product = KroneckerProduct(_share(states, kind), stacked=True)
 
@@ -57,8 +60,19 @@ class Stack:
             whitened = self._product.multiply(matrices.bfloat16())
             return self._product.transposed().multiply(whitened).to(matrices.dtype)
         if self._kind == "inverses":
-            return self._product.multiply(matrices)
+            for axis, inverses in enumerate(self._inverses):
+                matrices = _multiply(inverses, matrices, axis)
+            return matrices
         return self._product.solve(matrices, self._shifts) if self._kind else matrices / mean_eigenvalue
+
+
+def _multiply(inverses: Tensor, matrices: Tensor, axis: int) -> Tensor:
+    """A stack of inverses in any form times ``[L, rows, columns]``, along the rows (0) or the columns (1)."""
+    if inverses.dim() == 2:
+        return matrices * inverses.unsqueeze(2 - axis)
+    if _sketches.is_sketch(inverses[0]):
+        return _sketches.multiply(inverses, matrices, axis)
+    return matrices @ inverses.mT if axis else inverses @ matrices
 
 
 def stacks_of(layers: Sequence[Layer], states: Mapping[Tensor, State]) -> list[Stack]:

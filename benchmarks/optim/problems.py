@@ -127,7 +127,7 @@ def transformer(length: int = 16) -> Problem:
     alphabet = 'abcdefghijklmnopqrstuvwxyz .,"()'
     ids = torch.tensor([alphabet.index(character) for character in text if character in alphabet])
     model = lambda: LanguageModel(len(alphabet), length)  # noqa: E731
-    return Problem(model, _token_loss, *_windows(ids, length, 512), 64, 600, probe=512)
+    return Problem(model, token_loss, *windows(ids, length, 512), 64, 600, probe=512)
 
 
 def language(length: int = 32) -> Problem:
@@ -144,10 +144,10 @@ def language(length: int = 32) -> Problem:
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     text = b" ".join(b" ".join(file.read_bytes() for file in files).split())
     ids = torch.frombuffer(bytearray(text), dtype=torch.uint8).long().clamp_max(127)
-    return Problem(model, _token_loss, *_windows(ids, length, 512), 32, 900, 3e-3, 32, 1 / 3, by_test=True)
+    return Problem(model, token_loss, *windows(ids, length, 512), 32, 900, 3e-3, 32, 1 / 3, by_test=True)
 
 
-def _windows(ids: Tensor, length: int, held_out: int) -> tuple[Data, Data]:
+def windows(ids: Tensor, length: int, held_out: int) -> tuple[Data, Data]:
     """Windows that do not overlap, each with its next tokens, split at random."""
     windows = ids.unfold(0, length + 1, length + 1)
     windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
@@ -155,7 +155,7 @@ def _windows(ids: Tensor, length: int, held_out: int) -> tuple[Data, Data]:
     return train, test
 
 
-def _token_loss(logits: Tensor, targets: Tensor) -> Tensor:
+def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
