@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import einops
 import torch
 from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
-from backjac.blocks import KroneckerProduct
+from backjac.blocks import KroneckerProduct, linear_maps
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.blocks.quadratic import add_quadratic_forms
 from backjac.engine import SampleJacobian, map_tensors
@@ -24,7 +25,10 @@ _FEWEST_COLUMNS = 8  # of a panel: their activations take about as much as the g
 
 
 class Prediction(NamedTuple):
-    """A forward pass whose ``output`` has the samples first, and the zeros ``[N, C, C]`` or ``[N, C]`` to add to."""
+    """A forward pass whose ``output`` has the samples first, and the zeros to add to.
+
+    Those are ``[N, C]``, ``[N, C, C]`` or, between samples too, ``[N, C, N, C]``.
+    """
 
     output: Tensor
     jacobian: SampleJacobian
@@ -45,11 +49,14 @@ def predicted(
     x: Any,
     params: Params,
     shapes: Mapping[str, torch.Size],
-    diagonal: bool,
+    axes: int,
     like: Tensor,
     checks: bool,
 ) -> Iterator[Prediction]:
-    """Run the model, and leave it as it was. Its Jacobian is by ``params``, or by those named in ``shapes``."""
+    """Run the model, and leave it as it was. Its Jacobian is by ``params``, or by those named in ``shapes``.
+
+    The variance has this number of ``axes``.
+    """
     model = Model(function)
     if params is None and model.module is None:  # the call shows which modules the function uses
         with RandomState([like.device]).borrowed(), model.untouched(), torch.no_grad():
@@ -65,7 +72,8 @@ def predicted(
     with call.by_parameters(dict(zip(shapes, parameters.values())), sweeps) as (output, jacobian):
         if checks:
             require_repeatable(output, call.output, devices)
-        shape = [len(output), *[output.shape[1:].numel()] * (1 if diagonal else 2)]
+        rows, columns = len(output), output.shape[1:].numel()
+        shape = [rows, columns, rows, columns] if axes == 4 else [rows, columns, columns][:axes]
         remedy = "Pass diagonal=True, or fewer samples at a time."
         require_room(torch.Size(shape).numel() * like.element_size(), like.device, f"A variance of {shape}", remedy)
         warn_of_passes("predictive_variance", shape[1], "pass a function that picks the outputs you need")
@@ -95,6 +103,13 @@ def from_factors(prediction: Prediction, products: Mapping[str, tuple[KroneckerP
         return target
 
     columns = prediction.columns()
+    if variance.dim() == 4:
+        for name, block in jacobian.blocks([prediction.units(columns)]):
+            product, inverses = products[name]
+            _require_jacobian(variance, block.shape.numel(), f"The Jacobian by '{name}'")
+            rows = linear_maps.in_eigenbasis(block, product).mul_(inverses.sqrt()).flatten(1)
+            variance += _by_sample(rows @ rows.mT, len(variance)).to(variance)
+        return
     if variance.dim() == 2:  # Wider than the cache suggests, since each sweep rotates the layers' inputs again.
         for chunk in slices(len(columns), jacobian.chunk_size * PANEL_CHUNKS // 2 or 1):
             add(variance[:, chunk], columns[chunk])
@@ -116,6 +131,9 @@ def from_solves(prediction: Prediction, solve: Callable[[Tensor], Tensor], sizes
     remedy = "Use Kronecker or Diagonal, or choose fewer parameters."
     require_room(3 * count * total * variance.element_size(), variance.device, "One sample's Jacobian", remedy)
     height = PANEL_CHUNKS * working_bytes(variance.device) // max(1, count * total * variance.element_size())
+    if variance.dim() == 4:
+        _require_jacobian(variance, total, "The Jacobian")
+        height = samples
     for rows in slices(samples, max(1, height)):
         dense = variance.new_empty(count, rows.stop - rows.start, total)
         parts = dict(zip(jacobian.parameters, dense.split_with_sizes(list(sizes), 2)))
@@ -125,6 +143,20 @@ def from_solves(prediction: Prediction, solve: Callable[[Tensor], Tensor], sizes
         solved = solve(dense.flatten(0, 1)).view(dense.shape)
         if variance.dim() == 2:
             variance[rows] = torch.linalg.vecdot(dense, solved).mT
+        elif variance.dim() == 4:
+            forms = dense.flatten(0, 1) @ solved.flatten(0, 1).mT
+            variance.copy_(_by_sample((forms + forms.mT) / 2, samples))
         else:
             forms = torch.einsum("vnp,wnp->nvw", dense, solved)
             variance[rows] = (forms + forms.mT) / 2
+
+
+def _require_jacobian(variance: Tensor, entries: int, what: str) -> None:
+    """Room for all samples' rows, between which a joint covariance is taken."""
+    size = 2 * variance.shape[:2].numel() * entries * variance.element_size()
+    require_room(size, variance.device, what, "Pass fewer samples at a time, or choose fewer parameters.")
+
+
+def _by_sample(matrix: Tensor, samples: int) -> Tensor:
+    """``[C * N, C * N] -> [N, C, N, C]``."""
+    return einops.rearrange(matrix, "(c n) (d m) -> n c m d", n=samples, m=samples)

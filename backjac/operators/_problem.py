@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backjac import model as models
 from backjac.blocks.algebra import widened
 from backjac.engine import Objective, Quantity, compute, rounding_inside, tensors_in
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
@@ -17,6 +18,12 @@ from backjac.model import Data, Forward, Loss, Params, RandomState, Snapshot
 
 Visit = Callable[[Objective, torch.Generator], None]
 """Gets one batch's share of the loss, and random numbers that are the same for that batch in every pass."""
+
+
+class Options(models.Options, total=False):
+    """The keywords that operators take; see `backjac.operators.GGN`."""
+
+    summed: bool
 
 
 class Problem(Loss):
@@ -27,6 +34,7 @@ class Problem(Loss):
             gradients are reduced as the loss is.
         generator: The source of the seed of all random numbers.
         ordered: Whether every pass must have the batches in the same order.
+        summed: Undo a mean, so that each batch has its denominator as its weight.
 
     Attributes:
         is_single: Whether this rank has one batch, whose graph is worth keeping.
@@ -43,13 +51,15 @@ class Problem(Loss):
         generator: torch.Generator | None = None,
         ordered: bool = False,
         /,
+        summed: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(model, lossfunc, params, **options)
         self._batches, self._squared, self._ordered = self.batches(data), squared, ordered
         self._seed = _seed_from(generator) + (self.ranks.rank << 22)
         self.is_single = isinstance(self._batches, list) and len(self._batches) == 1
-        self._needs_weights = not self.is_single or self.ranks.size > 1 or squared
+        self._needs_weights = not self.is_single or self.ranks.size > 1 or squared or summed
+        self._summed = summed
         self.epoch = 0
         self._state: Snapshot | None = None
         self._watched: list[Tensor] = []
@@ -115,7 +125,8 @@ class Problem(Loss):
         found = self.ranks.gather((sum(counts), self.reduction.is_mean))
         if not any(count for count, _ in found):
             raise BatchError("The data hold no sample that counts in the loss. Pass at least one.")
-        self._total = sum(count for count, _ in found) if any(is_mean for _, is_mean in found) else 1.0
+        is_mean = any(is_mean for _, is_mean in found) and not self._summed
+        self._total = sum(count for count, _ in found) if is_mean else 1.0
 
     def _examine(self, batch: Forward) -> None:
         """Note what the forward pass reads and how precise it is, and refuse one that is random."""

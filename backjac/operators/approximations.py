@@ -15,9 +15,9 @@ from backjac.blocks.low_rank import LowRank
 from backjac.engine import ExactRoot, Likelihood, Objective, Quantity, without_autocast
 from backjac.extensions.base import plus
 from backjac.extensions.kronecker import MAX_FACTOR_SIZE
-from backjac.model import Data, Options, Params
+from backjac.model import Data, Params
 from backjac.operators._arguments import Draws, warn_of_passes
-from backjac.operators._problem import Problem, Totals
+from backjac.operators._problem import Options, Problem, Totals
 from backjac.operators.stored import Stored
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ class Kronecker(Stored):
             with without_autocast():
                 products[parameter] = functools.reduce(KroneckerSums.joined, shards).scaled(scale).product()
         self._store({name: p.shape for name, p in parameters.items()}, list(products.values()))
+        self._note_weights(parameters.values())
         if ekfac:
             products, moments = dict(zip(products, self._decomposed(bases_only=True))), Totals(problem)
             problem.visit(moments.of(draws.seeding(_Moments(products))), "Correcting the eigenvalues")
@@ -139,3 +140,4 @@ class Diagonal(Stored):
         scale = problem.first_visit((totals := Totals(problem)).of(draws.diagonal), "Summing the diagonal")
         shapes = {name: p.shape for name, p in problem.parameters.items()}
         self._store(shapes, [KroneckerProduct([scale * total.flatten()]) for total in totals.over_ranks()])
+        self._note_weights(problem.parameters.values())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from numbers import Real
@@ -52,6 +54,7 @@ class Operator(ABC):
     __array_ufunc__ = None  # NumPy leaves `number * operator` to this class
     _parameters: Sequence[Tensor] = ()  # of an operator that follows a model
     _progress: bool | None = None
+    _squared_norms: list[float] | None = None  # of the parameters, when a stored operator was built
 
     def _describe(self, shapes: Mapping[str, Sequence[int]], tensors: Sequence[Tensor]) -> None:
         """Set the attributes, given a tensor on each parameter's device and in its dtype."""
@@ -220,18 +223,36 @@ class Operator(ABC):
         return torch.stack([term.to(self.device, self.dtype) for term in terms]).sum()
 
     @torch.no_grad()
+    def likeliest_prior(self) -> Tensor:
+        """For each parameter tensor, the prior's precision δ that maximises the marginal likelihood (MacKay, 1992).
+
+        It solves ``δ ‖w‖² = Σ λ / (λ + δ)``, with the tensor's values w when the operator was built and the eigenvalues
+        λ of its block. Where either are all zero, it takes the median of the others. For `Kronecker` and `Diagonal`.
+        """
+        if self._squared_norms is None:
+            raise ValueError(
+                f"This {type(self).__name__} does not know the weights and eigenvalues that a prior is chosen by. Pass "
+                "damping=, such as the likeliest_prior() of a Kronecker that this release has computed."
+            )
+        priors = list(map(_likeliest_prior, self._spectra("likeliest_prior"), self._squared_norms))
+        if not any(priors):
+            raise ValueError("No prior is likeliest if the weights or the curvature are zero. Pass damping=.")
+        usual = statistics.median(filter(None, priors))
+        return torch.tensor([prior or usual for prior in priors], dtype=self.dtype, device=self.device)
+
+    @torch.no_grad()
     @without_autocast()
     def sample(self, n: int, damping: Damping | None = None, generator: torch.Generator | None = None) -> Tensor:
         """``[n, P]``: draws from N(0, (A + damping I)⁻¹). Added to the weights, they sample a Laplace posterior.
 
         Args:
             n: How many. For a matrix-free operator, each costs about a `solve`.
-            damping: As for `solve`: the precision of the prior.
+            damping: As for `solve`: the precision of the prior. By default the `likeliest_prior`.
             generator: Their source; by default the global one.
         """
         check_count("n", n)
         check_generator(generator)
-        dampings, size = self._dampings(damping), self.shape[0]
+        dampings, size = self._dampings(self.likeliest_prior() if damping is None else damping), self.shape[0]
         require_room(2 * n * size * self.dtype.itemsize, self.device, f"{n} draws", "Ask for fewer at a time.")
         noise = torch.randn(n, size, dtype=self.dtype, device=self.device, generator=self._generator(generator))
         self._refresh()
@@ -244,6 +265,7 @@ class Operator(ABC):
         damping: Damping | None = None,
         *,
         diagonal: bool = False,
+        joint: bool = False,
         params: Params = None,
         check_deterministic: bool = True,
         **options: Any,
@@ -256,19 +278,24 @@ class Operator(ABC):
         Args:
             model: Returns a tensor, or a structure with ``logits``. The parameters are found in it by their names.
             x: One batch of inputs. A tuple holds positional arguments, and a dict keyword arguments.
-            damping: As for `solve`: the precision of the prior.
+            damping: As for `solve`: the precision of the prior. By default the `likeliest_prior`.
             diagonal: Give the variances alone.
+            joint: Give the covariances between the samples too.
             params: The parameters in the order of `shapes`, if they cannot be found by name.
             check_deterministic: False accepts dropout, and gives the variance under one random draw.
             **options: Those of `solve`.
 
         Returns:
-            ``[N, C, C]``, or ``[N, C]`` with ``diagonal``.
+            ``[N, C, C]``; ``[N, C]`` with ``diagonal``, or ``[N, C, N, C]`` with ``joint``.
         """
         check_solver_options("predictive_variance", options)
+        if diagonal and joint:
+            raise ValueError("A joint covariance has more than its diagonal. Pass diagonal=True or joint=True.")
+        axes = 2 if diagonal else 4 if joint else 3
+        damping = self.likeliest_prior() if damping is None else damping
         dampings, like = self._dampings(damping), torch.empty(0, dtype=self.dtype, device=self.device)
         self._refresh()  # before the model gets copies of its buffers
-        with predicted(model, x, params, self.shapes, diagonal, like, check_deterministic) as prediction:
+        with predicted(model, x, params, self.shapes, axes, like, check_deterministic) as prediction:
             self._fill_variance(prediction, dampings, **options)
         return prediction.variance
 
@@ -435,6 +462,18 @@ class Operator(ABC):
         if all(stack.dtype == self.dtype and stack.device == device for stack, device in zip(stacks, self._devices)):
             return stacks
         return [_real(stack).to(device, self.dtype) for stack, device in zip(stacks, self._devices)]
+
+
+def _likeliest_prior(spectrum: Tensor, squared_norm: float) -> float | None:
+    """By bisection of its logarithm. The sum is below the number of its terms, and falls as δ rises."""
+    if not (squared_norm > 0 and len(values := spectrum[spectrum > 0])):
+        return None
+    high = math.log(len(values) / squared_norm)
+    low = high - 64
+    for _ in range(24):
+        prior = math.exp(middle := (low + high) / 2)
+        low, high = (middle, high) if prior * squared_norm < (values / (values + prior)).sum() else (low, middle)
+    return prior
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ from backjac import extensions
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import Curvature, Likelihood, Linearization, Objective, Quantity, without_autocast
 from backjac.errors import IndefiniteLossError
-from backjac.model import Data, Options, Params
+from backjac.model import Data, Params
 from backjac.operators._arguments import Draws, ExactDiagonal
-from backjac.operators._problem import Problem
+from backjac.operators._problem import Options, Problem
 from backjac.operators.approximations import Kronecker
 from backjac.operators.base import Stacks
 from backjac.operators.matrix_free import MatrixFree, Product
@@ -46,7 +46,7 @@ class GGN(MatrixFree):
         **options: ``reduction`` is "sum", "mean" or a function ``(x, y) -> denominator``, for a loss that cannot be
             found out. ``check_deterministic=False`` accepts dropout and augmentation. ``progress`` says whether to
             show how far the work has come; by default long work does so on a terminal. ``group`` is a process
-            group to sum over.
+            group to sum over. ``summed=True`` gives the matrix of the loss's sum even if it is a mean.
     """
 
     def __init__(

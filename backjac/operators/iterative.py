@@ -100,7 +100,8 @@ class Iterative(Operator):
             return torch.cholesky_solve(rows.mT.double(), root).mT.to(rows)
 
         from_solves(prediction, solve, self._sizes)
-        if ((variance if variance.dim() == 2 else variance.diagonal(0, 1, 2)) < 0).any():
+        own = variance.diagonal(0, 0, 2).movedim(2, 0) if variance.dim() == 4 else variance
+        if ((own if own.dim() == 2 else own.diagonal(0, 1, 2)) < 0).any():
             raise self._not_positive()
 
     def _cholesky_if_cheaper(self, solves: int, dampings: list[float]) -> Tensor | None:

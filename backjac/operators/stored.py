@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from backjac._progress import progress
 from backjac._tf32 import without_tf32
+from backjac.blocks.algebra import widened
 from backjac.blocks.kronecker_product import KroneckerProduct, decomposed_together, diagonal_of, entries_of
 from backjac.blocks.low_rank import LowRank, Reflections
 from backjac.engine import map_tensors, tensors_in, without_autocast
@@ -22,7 +23,7 @@ from backjac.operators.base import Operator, Stacks
 from backjac.operators.iterative import AFFORDABLE_COLUMNS
 from backjac.operators.sums import Sum
 
-_VERSION = 2  # Version 1 is the part of it in which every factor and basis is a tensor.
+_VERSION = 2  # Version 1 is the part of it in which every factor and basis is a tensor, without the norms.
 Self = TypeVar("Self", bound="Stored")
 
 
@@ -43,6 +44,9 @@ class Stored(Operator):
         self._products = list(products)
         self._describe(shapes, [product.like for product in products])
 
+    def _note_weights(self, parameters: Iterable[Tensor]) -> None:
+        self._squared_norms = [float(torch.linalg.vector_norm(widened(p.detach()))) ** 2 for p in parameters]
+
     @without_autocast()
     def diagonal(self) -> Tensor:
         """``[P]``: the diagonal of this approximation."""
@@ -54,24 +58,32 @@ class Stored(Operator):
             "version": _VERSION,
             "operator": type(self).__name__,
             "shapes": {name: list(shape) for name, shape in self.shapes.items()},
+            "squared_norms": self._squared_norms,
             "blocks": [_saved(product) for product in self._products],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the values of a `state_dict` for the same parameters, on this operator's devices and in its dtype."""
         likes = [product.like for product in self._products]
-        self._products = _loaded(type(self), state, self.shapes, likes)._products
+        loaded = _loaded(type(self), state, self.shapes, likes)
+        self._products, self._squared_norms = loaded._products, loaded._squared_norms
         self._loads += 1
 
     @classmethod
     def from_state_dict(cls: type[Self], state: Mapping[str, Any]) -> Self:
         """The operator of a `state_dict`, where its tensors are. It needs no model, and computes nothing."""
         _check_state(state, cls)
-        return cls._of(state["shapes"], [_restored(block) for block in state["blocks"]])
+        return cls._of(state["shapes"], [_restored(block) for block in state["blocks"]], state.get("squared_norms"))
 
     @classmethod
-    def _of(cls: type[Self], shapes: Mapping[str, Sequence[int]], products: Sequence[KroneckerProduct]) -> Self:
+    def _of(
+        cls: type[Self],
+        shapes: Mapping[str, Sequence[int]],
+        products: Sequence[KroneckerProduct],
+        squared_norms: list[float] | None,
+    ) -> Self:
         operator = cls.__new__(cls)
+        operator._squared_norms = squared_norms
         operator._store(shapes, products)
         return operator
 
@@ -94,11 +106,13 @@ class Stored(Operator):
         pairs = list(zip(self._products, other._products))
         if not all(len(p.factors) == p.factors[0].dim() == 1 for pair in pairs for p in pair):
             return StoredSum([self, other])
-        return self._of(self.shapes, [KroneckerProduct([a.diagonal() + b.diagonal()]) for a, b in pairs])
+        return self._of(
+            self.shapes, [KroneckerProduct([a.diagonal() + b.diagonal()]) for a, b in pairs], other._squared_norms
+        )
 
     def _times(self, weight: float) -> Stored:
         products = self._decomposed() if weight < 0 else self._products  # a decomposition takes factors to be positive
-        return self._of(self.shapes, [_scaled(product, weight) for product in products])
+        return self._of(self.shapes, [_scaled(product, weight) for product in products], self._squared_norms)
 
     def _solve(self, stacks: Stacks, dampings: list[float], **options: Any) -> Stacks:
         products = self._decomposed()
@@ -220,7 +234,9 @@ def _loaded(
     _check_state(state, kind)
     if [(name, torch.Size(shape)) for name, shape in state["shapes"].items()] != list(shapes.items()):
         raise ValueError("The state belongs to parameters of other names or shapes. Use from_state_dict.")
-    return kind._of(shapes, [_restored(block, like) for block, like in zip(state["blocks"], likes)])
+    return kind._of(
+        shapes, [_restored(block, like) for block, like in zip(state["blocks"], likes)], state.get("squared_norms")
+    )
 
 
 def _scaled(product: KroneckerProduct, weight: float) -> KroneckerProduct:

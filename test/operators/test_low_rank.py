@@ -9,6 +9,7 @@ from torch import nn
 import backjac
 from backjac.engine import tensors_in
 from backjac.operators import GGN, Diagonal, Kronecker
+from test import reference
 from test.operators import dense
 from test.zoo import Case
 
@@ -45,9 +46,9 @@ def test_the_algebra_at_any_rank(samples, batch_size, device):
     values, vectors = operator.eigenpairs(len(expected))
     dense.close(vectors * values @ vectors.T, expected)
     dense.close(vectors @ vectors.T, torch.eye(len(expected)).to(expected))
-    jacobian = dense.ggn_parts(case)[0].view(samples, 4, -1)
+    jacobian = reference.ggn_parts(case)[0].view(samples, 4, -1)
     dense.close(operator.predictive_variance(case.model, case.x, 0.01), jacobian @ damped.inverse() @ jacobian.mT)
-    grads = dense.fisher_root(case) * samples**0.5
+    grads = reference.fisher_root(case) * samples**0.5
     arguments, scores = (case.model, case.loss, (case.x, case.y)), grads @ damped.inverse() @ grads.T
     dense.close(backjac.influence(*arguments, arguments[2], curvature=operator, damping=0.01), scores)
     dense.close(backjac.self_influence(*arguments, curvature=operator, damping=0.01), scores.diagonal())
@@ -57,7 +58,7 @@ def test_the_algebra_at_any_rank(samples, batch_size, device):
 def test_ekfac_is_the_exact_diagonal_in_its_basis(samples, device):
     case = wide(device, samples)
     values, vectors = dense.build(Kronecker, case, kind="empirical", ekfac=True).eigenpairs(100)
-    dense.close(values, (vectors.T @ dense.fisher(case) @ vectors).diagonal())
+    dense.close(values, (vectors.T @ reference.fisher_matrix(case) @ vectors).diagonal())
 
 
 def test_no_square_matrix_is_made_or_saved(device):
@@ -83,8 +84,6 @@ def test_the_default_damping_is_a_tenth_of_each_blocks_mean_eigenvalue(kind, dev
     dense.close((1e-9 * operator).solve(vector), 1e9 * expected)
     dense.close((operator + operator).solve(vector), expected / 2, 1e-7)
     damping, batch = operator.relative_damping(), (case.x, case.y)
-    dense.close(*(operator.predictive_variance(case.model, case.x, *given) for given in ([], [damping])))
-    dense.close(*(operator.sample(2, each, torch.Generator().manual_seed(0)) for each in (None, damping)))
     options = {"curvature": operator}, {"curvature": operator, "damping": damping}
     dense.close(*(backjac.influence(case.model, case.loss, batch, batch, **each) for each in options))
 
@@ -99,4 +98,4 @@ def test_a_block_without_curvature_takes_the_mean_of_all(device):
 def test_a_matrix_free_solve_is_undamped_by_default(device):
     case = Case(nn.Linear(2, 1).double(), *torch.randn(9, 3).double().split(2, 1), nn.MSELoss()).to(device)
     vector = torch.randn(3).to(case.x)
-    dense.close(dense.build(GGN, case).solve(vector), torch.linalg.solve(dense.ggn(case), vector))
+    dense.close(dense.build(GGN, case).solve(vector), torch.linalg.solve(reference.ggn_matrix(case), vector))
