@@ -80,7 +80,7 @@ class Stored(Operator):
         cls: type[Self],
         shapes: Mapping[str, Sequence[int]],
         products: Sequence[KroneckerProduct],
-        squared_norms: list[float] | None,
+        squared_norms: list[float] | None = None,
     ) -> Self:
         operator = cls.__new__(cls)
         operator._squared_norms = squared_norms
