@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import operator
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -44,12 +43,12 @@ def build(folder: Path, losses: Losses, train: Data, curvature: Curvature, dampi
         raise BatchError("train holds no sample. Pass at least one.")
     share = Share.of(train, losses.ranks)
     if share.step == 1:
-        first, batches = peeked(_own_part(batches, first, losses))
+        batches = _own_part(batches, first, losses)
     recipe = _recipe(losses, curvature, damping, size)
     with _locked(folder, losses):
         if not any(losses.ranks.gather((folder / MANIFEST).exists())):
             if isinstance(curvature, str):
-                sample, batches = _spread(batches, first, samples, losses)
+                sample, batches = _spread(batches, losses)
                 curvature = losses.kronecker(sample)
                 curvature._decomposed(is_damped=damping is None)
             _begin(folder, losses, recipe, curvature, damping, share.step)
@@ -98,15 +97,25 @@ def _own_part(batches: Iterable[Any], first: Any, losses: Losses) -> Iterable[An
     return itertools.islice(batches, count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size)
 
 
-def _spread(batches: Iterable[Any], first: Any, samples: int, losses: Losses) -> tuple[list[Any], Iterable[Any]]:
+def _spread(batches: Iterable[Any], losses: Losses) -> tuple[list[Any], Iterable[Any]]:
     """Batches for the default curvature, from all over the data if its length is known. And all the batches."""
-    tensors = tensors_in(collated(first, losses.model))
-    tokens = max((each.numel() for each in tensors if each.dtype in (torch.int32, torch.int64)), default=1)
-    count = math.ceil(min(_FITTED_SAMPLES / max(1, samples), _FITTED_TOKENS / max(1, tokens)) / losses.ranks.size)
-    if isinstance(batches, Iterator):
-        return (sample := list(itertools.islice(batches, count))), itertools.chain(iter(sample), batches)
-    step = max(1, operator.length_hint(batches) // count)
-    return list(itertools.islice(losses.shown(batches, "Reading the data"), 0, count * step, step)), batches
+
+    def load(batch: Any) -> float:
+        tensors = [tensor for tensor in tensors_in(collated(batch, losses.model)) if tensor.dim()]
+        tokens = max((each.numel() for each in tensors if each.dtype in (torch.int32, torch.int64)), default=0)
+        return max((tensors[0].size(0) if tensors else 1) / _FITTED_SAMPLES, tokens / _FITTED_TOKENS)
+
+    is_stream = isinstance(batches, Iterator) or not operator.length_hint(batches)
+    kept, loads, step = list[Any](), list[float](), 1
+    for number, batch in enumerate(batches if is_stream else losses.shown(batches, "Reading the data")):
+        if number % step == 0:
+            kept, loads = [*kept, batch], [*loads, load(batch)]
+            if sum(loads) * losses.ranks.size > 1.5:
+                if is_stream:
+                    break
+                if len(kept) > 1:
+                    kept, loads, step = kept[::2], loads[::2], 2 * step
+    return kept, itertools.chain(iter(kept), batches) if isinstance(batches, Iterator) else batches
 
 
 def _recipe(losses: Losses, curvature: Curvature, damping: Damping | None, size: int) -> dict[str, Any]:
@@ -132,7 +141,7 @@ def _require_same(folder: Path, manifest: Manifest, recipe: dict[str, Any]) -> N
         "parameters": "other parameters",
         "weights": "other weights",
         "size": f"size={stored['size']}",
-        "curvature": "another curvature (to go on with the one that an unfinished index has stored, pass none)",
+        "curvature": "another curvature (to go on with the one that an unfinished index has stored, leave it out)",
         "damping": "another damping",
         "ranks": f"{stored['ranks']} rank(s)",
         "step": "another sampler",
@@ -197,7 +206,7 @@ class _Writer:
         self._folder, self._manifest, self._losses, self._limit = folder, manifest, losses, share.limit
         self._sketch, self._prefix = _files.read_sketch(folder, manifest), f"{losses.ranks.rank:05}-"
         self._listed = {shard["file"]: shard for shard in manifest["shards"] or ()}
-        self._done = 0
+        self._done, self._knows_the_loss = 0, not losses.checks
 
     def shards(self, source: Iterable[Any]) -> Iterator[dict[str, Any]]:
         """Each one's entry for the manifest. The batches of those that exist are only read, and compared."""
@@ -205,30 +214,26 @@ class _Writer:
         for number in itertools.count():
             path = self._folder / f"{self._prefix}{number:06}.safetensors"
             if (first := next(batches, None)) is None:
-                if path.name in self._listed or any(
-                    other.name >= path.name for other in self._folder.glob(f"{self._prefix}*.safetensors")
-                ):
+                names = *self._listed, *(other.name for other in self._folder.iterdir())
+                if any(name.startswith(self._prefix) and name >= path.name for name in names):
                     raise _another(self._folder, "more data")
                 return
             remaining = itertools.chain([first], batches)
             shard = self._found(path, first, remaining) if path.exists() else self._made(path, remaining)
             self._done += len(shard.norms)
-            yield {
-                "file": path.name,
-                "samples": len(shard.norms),
-                "data": as_hex(shard.data),
-                "seal": as_hex(shard.seal),
-            }
+            hashes = {"data": as_hex(shard.data), "seal": as_hex(shard.seal)}
+            yield {"file": path.name, "samples": len(shard.norms), **hashes}
 
     def _found(self, path: Path, first: Any, batches: Iterator[Any]) -> Shard:
         shard = Shard.read(path, self._manifest, self._listed.get(path.name, {}).get("seal"))
         is_same = torch.equal(hashed(itertools.islice(batches, int(shard.batches))), shard.data)
         if not is_same and (self._losses.checks or self._listed):
             raise _another(self._folder, f"other data, another order or other batches, from sample {self._done} on")
-        if not self._done and self._losses.checks:
-            vectors = self._vectors(first, 0)
+        if not self._knows_the_loss:
+            vectors = self._vectors(first, self._done)
             if not are_alike(vectors, shard.vectors(slice(len(vectors))), self._losses):
                 raise _another(self._folder, "another loss, or a model that computes something else")
+            self._knows_the_loss = bool(vectors.any())
         return shard
 
     def _made(self, path: Path, batches: Iterator[Any]) -> Shard:

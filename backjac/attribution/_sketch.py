@@ -7,6 +7,7 @@ Inner products of two such vectors are unbiased estimates of those of the whiten
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from backjac.attribution._batches import Batch
 from backjac.attribution._inverse import BlockInverse
 from backjac.blocks import Block, linear_maps
 from backjac.blocks.low_rank import Basis
-from backjac.engine import without_autocast
+from backjac.engine import map_tensors, without_autocast
 from backjac.operators.stored import Stored
 
 _LEAST_SHARE = 64  #: of the numbers in a vector: a small parameter may hold much of a gradient
@@ -32,6 +33,9 @@ class Map(NamedTuple):
     left: Tensor | None
     right: Tensor | None
     weights: Tensor
+
+    def to(self, device: torch.device) -> Map:
+        return Map(*map_tensors(lambda tensor: tensor.to(device), tuple(self)))
 
 
 class Sketch:
@@ -56,16 +60,16 @@ class Sketch:
 
     def of(self, batch: Batch, parameters: list[Tensor]) -> Tensor:
         """``[N, size]``, for the samples' own gradients."""
-        total, places, start = parameters[0].new_zeros(batch.samples, self.size, dtype=self.dtype), {}, 0
-        for parameter, each in zip(parameters, self.maps):
-            places[parameter], start = (each, start), (start + len(each.weights)) % self.size
+        total = parameters[0].new_zeros(batch.samples, self.size, dtype=self.dtype)
+        self.maps = [each.to(parameter.device) for each, parameter in zip(self.maps, parameters)]
+        starts = itertools.accumulate((len(each.weights) for each in self.maps), initial=0)
+        places = {parameter: (each, start % self.size) for parameter, each, start in zip(parameters, self.maps, starts)}
 
         def add(parameter: Tensor, block: Block) -> Tensor:
             (left, right, weights), start = places[parameter]
-            sides = (None if side is None else side.to(block.device) for side in (left, right))
-            values = linear_maps.mapped_values(block, *sides)[0].to(total).mul_(weights.to(total.device))
+            values = linear_maps.mapped_values(block, left, right)[0].to(weights).mul_(weights)
             padded = F.pad(values, (start, -(start + len(weights)) % self.size))
-            return total.add_(padded.view(len(total), -1, self.size).sum(1))
+            return total.add_(padded.view(len(total), -1, self.size).sum(1).to(total))
 
         batch.each(add)
         return batch.scaled(total, 0)

@@ -161,7 +161,7 @@ class GradientIndex:
         with torch.random.fork_rng([]):
             hits = list(chosen(train, distinct.tolist(), losses))
         found = self._projected(losses, hits) if hits else torch.empty(0)
-        if not (_building.are_alike(found, self._stored(distinct), losses) or not losses.checks):
+        if losses.checks and not _building.are_alike(found, self._stored(distinct), losses):
             raise ValueError(
                 "The samples at these positions do not have the gradients that the index holds. Pass the loss and all "
                 "the data that it was built with, in their order, with the samples on the first axis of each batch."
@@ -198,9 +198,8 @@ class GradientIndex:
         model = model.module if isinstance(model, DistributedDataParallel) else model  # each rank searches alone
         names, shapes = zip(*self._manifest["recipe"]["parameters"])
         module = module_of(model)
-        if params is None and module is not None and dict(module.named_parameters("", True, False)).keys() >= {*names}:
-            params = names
-        losses = Losses(model, loss, params, None, **options)
+        known = {} if module is None else dict(module.named_parameters(remove_duplicate=False))
+        losses = Losses(model, loss, names if params is None and known.keys() >= {*names} else params, None, **options)
         if [list(parameter.shape) for parameter in losses.tensors] != list(shapes):
             raise ValueError(
                 f"The index was built for other parameters: {len(names)} tensors, of which the first is '{names[0]}' "
@@ -233,9 +232,8 @@ class GradientIndex:
         vectors = F.normalize(vectors.double(), eps=1e-300).to(vectors) if cosine else vectors
         for shard, positions in self._shards(options.get("progress")):
             products = _products(vectors, shard.directions)
-            yield Scores(
-                products if cosine else products * shard.norms.to(products), positions[None].to(vectors.device)
-            )
+            products = products if cosine else products.mul_(shard.norms.to(products))
+            yield Scores(products, positions[None].to(products.device))
 
     def _shards(self, shown: bool | None = False) -> Iterator[tuple[Shard, Tensor]]:
         for entry in progress(self._manifest["shards"], shown, "Searching"):

@@ -121,7 +121,8 @@ def _is_text(row: Any) -> bool:
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
         return all(map(_is_numeric, value))
-    return isinstance(value, Tensor | int | float) or np.asarray(value).dtype.kind in "biuf"
+    is_array = isinstance(value, np.ndarray | np.generic)
+    return value.dtype.kind in "biuf" if is_array else isinstance(value, Tensor | int | float)
 
 
 def _padded(values: list[Tensor], fill: int) -> Tensor:

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from backjac import GradientIndex, errors, operators
+from backjac.attribution import _building
 from test import processes
 from test.attribution.dense import LanguageModel, assert_close, batched, classifier, gradients, inverse, text
 from test.attribution.test_options import margin, token_loss
@@ -62,6 +63,15 @@ def test_the_default_curvature_and_the_options_of_a_search(tmp_path):
     assert_close(best, cosines.sort(descending=True).values)
     assert_close(index.rescore(model, LOSS, loader, loader, positions[:, 2:4], **options), best[:, 2:4])
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_default_curvature_comes_from_all_over_the_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(_building, "_FITTED_SAMPLES", 2)
+    model, x, y = classifier()
+    grads, batches = gradients(model, LOSS, x, y), batched(x, y, 1)
+    for name, train, rows in ("list", batches, slice(0, 7, 4)), ("iterator", iter(batches), slice(4)):
+        found = GradientIndex.build(tmp_path / name, model, LOSS, train).scores(model, LOSS, (x, y))
+        assert_close(found, grads @ default_metric(model, LOSS, (x[rows], y[rows])) @ grads.T)
 
 
 def wide_classifier():
