@@ -15,7 +15,7 @@ from backjac._torch import distributions
 
 T = TypeVar("T")
 Template = Callable[[Iterator[Tensor]], Any]  #: builds a structure around the tensors that it is given
-_ATOMS = {type(None), bool, int, float, str}
+_ATOMS = {type(None), bool, int, float, str, Tensor}
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -28,7 +28,7 @@ def instances_in(tree: Any, kind: type[T] | tuple[type[T], ...]) -> list[T]:
     if isinstance(tree, kind):
         return [tree]
     found: list[T] = []
-    for part in tree if type(tree) is tuple else _parts(tree).values():  # every call of a layer comes here
+    for part in tree if type(tree) in (tuple, list) else _parts(tree).values():  # every call of a layer comes here
         if isinstance(part, kind):
             found.append(part)
         elif type(part) not in _ATOMS:
@@ -37,10 +37,10 @@ def instances_in(tree: Any, kind: type[T] | tuple[type[T], ...]) -> list[T]:
 
 
 def _parts(tree: Any) -> Mapping[Any, Any]:
-    if isinstance(tree, Tensor):
-        return {}
     if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))
+    if isinstance(tree, Tensor):
+        return {}
     if isinstance(tree, (dict, Mapping)):
         return tree
     if _is_probabilistic(tree):

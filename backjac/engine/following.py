@@ -35,6 +35,8 @@ _CHOOSING = _functions("argmax argmin argsort bucketize count_nonzero multinomia
 _LEAVING_THE_GRAPH = _DETACHING | _READING | _COMPARING | _CHOOSING
 #: They may return integers, one for each entry of a tensor that stays in the graph.
 _ENUMERATING = _functions("max min topk sort median kthvalue mode cummax cummin to type long int bool")
+#: They read no values, and are half the calls of many a model's own code.
+_DESCRIBING = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")} | _functions("size dim")
 DIFFERENTIATING = {Tensor.backward, torch.autograd.backward}
 
 
@@ -47,7 +49,7 @@ class Follower(modes.FunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or func in _DESCRIBING:
             return func(*args, **kwargs)
         flows = self.record.flows
         if self.record.arrays:

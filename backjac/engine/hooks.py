@@ -24,7 +24,7 @@ from torch.utils.hooks import RemovableHandle
 from backjac import _torch
 from backjac._torch import runtime
 from backjac._torch.compiler import Eager
-from backjac._trees import tensors_in
+from backjac._trees import instances_in, tensors_in
 from backjac.derivatives.registry import has_own_rule
 from backjac.engine.calls import Running, Stack, apart, current, follow, is_fused
 from backjac.engine.graph.trace import MODULE_LABEL
@@ -178,17 +178,16 @@ class Recorder:
     def _enter(self, stack: Stack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
         follower, kind = stack.follower, None
         assert follower
-        was_watched, quiet_depth = follower.pop(), stack.quiet_depth
+        record, was_watched, quiet_depth = follower.record, follower.pop(), stack.quiet_depth
         if was_watched and torch.is_grad_enabled() and not state.keeps_outputs:
-            kind = module.training, *(bool(follower.record.flow_of(each)) for each in tensors_in((args, kwargs)))
+            given = instances_in((*args, *kwargs.values()), Tensor)
+            kind = module.training, *[id(each) in record.flows and bool(record.flow_of(each)) for each in given]
         if is_quiet := self.quiet.get(kind, False):
             stack.quiet_depth = self.depth
         call = Call(self._reference(module), stack.running[-1].call, self.stated_axis)
         kind = None if is_quiet else kind
-        stack.running.append(
-            Running(call, module, frame, kind, follower.record.count, follower.record.where, quiet_depth, was_watched)
-        )
-        follower.record.where = self.label
+        stack.running.append(Running(call, module, frame, kind, record.count, record.where, quiet_depth, was_watched))
+        record.where = self.label
         if was_watched and not (is_quiet or is_fused(module, args, kwargs)):
             follower.push()
 

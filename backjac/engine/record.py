@@ -210,7 +210,7 @@ def hand_over(tensor: Tensor, label: Label) -> None:
 
 def returned_label(tensor: Tensor) -> Label | None:
     """The label of what a frozen module has returned, also if that was reshaped or detached since."""
-    label: Label | None = _returned.get(_identity(tensor))
+    label: Label | None = _returned.get(_identity(tensor)) if _returned else None
     return label
 
 

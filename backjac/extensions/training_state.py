@@ -24,6 +24,7 @@ from backjac.extensions.precision import read_all
 Tensors = Sequence[Tensor | None]
 
 _ROWS, _COLUMNS = 1024, 13  # of the grid of values that is kept of a large tensor
+_PLAIN = Tensor, nn.Parameter
 
 
 class Grads(enum.Enum):
@@ -148,6 +149,7 @@ class _Imprint:
         return found
 
 
+@torch.no_grad()
 def _norms(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
     """In at least float32, with one kernel for all tensors of a kind."""
     alike: dict[tuple[type, torch.dtype], dict[int, Tensor]] = {}
@@ -155,7 +157,7 @@ def _norms(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
         alike.setdefault((type(tensor), tensor.dtype), {})[index] = tensor
     norms: dict[int, Tensor] = {}
     for (kind, dtype), each in alike.items():
-        if kind is Tensor:
+        if kind in _PLAIN:
             norms.update(zip(each, foreach.norm(list(each.values()), 2, dtype=wide_dtype(dtype))))
         else:  # for a DTensor, torch 2.14 takes that dtype for an axis
             norms.update({i: torch.linalg.vector_norm(x, dtype=wide_dtype(dtype)) for i, x in each.items()})
@@ -164,7 +166,7 @@ def _norms(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
 
 def _probe(tensor: Tensor) -> Tensor:
     """A small tensor whole, and a grid of a large one's entries. It has many rows, since a step may change few."""
-    tensor = _local(tensor)
+    tensor = _local(tensor).detach()
     if tensor.numel() <= _ROWS * _COLUMNS:
         return tensor
     if tensor.dim() == 1:
@@ -173,7 +175,9 @@ def _probe(tensor: Tensor) -> Tensor:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    """The values that this process holds, as a plain tensor."""
+    """The values that this process holds, as a plain tensor or a parameter."""
+    if type(tensor) in _PLAIN and not tensor.is_sparse:
+        return tensor
     return _values(tensor.to_local() if hasattr(tensor, "to_local") else tensor)
 
 

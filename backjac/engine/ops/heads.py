@@ -129,9 +129,14 @@ def watch_heads(watcher: object, watches: bool) -> None:
             return
         is_wrapped = isinstance(function, functools.partial) and function.func is _by_rows
         if _watchers and not is_wrapped:
-            vars(F)["linear_cross_entropy"] = functools.update_wrapper(functools.partial(_by_rows, function), function)
+            vars(F)["linear_cross_entropy"] = _wrapped(function)
         elif is_wrapped and not _watchers:
             vars(F)["linear_cross_entropy"] = function.args[0]
+
+
+@functools.lru_cache(maxsize=1)
+def _wrapped(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return functools.update_wrapper(functools.partial(_by_rows, function), function)
 
 
 def _by_rows(
