@@ -1,7 +1,7 @@
 """Recording the tensor calls of some Python code, so that they can be repeated on other tensors without that code.
 
 A recording holds without grad mode, for inputs with the same `signature`. Code may branch on the truth of a tensor,
-which is then tested again in each run. Code that reads any other value cannot be recorded.
+which each run then tests again. Code that reads any other value cannot be recorded. None may change its inputs.
 """
 
 from __future__ import annotations
@@ -112,6 +112,9 @@ class Recorder(TorchFunctionMode):
         self._registers: list[Any] = []
         self._calls: list[_Call] | None = []
         self._known: dict[int, _Known] = {}
+        self._late: set[int] = (
+            set()
+        )  # the registers of all calls but the tests of the inputs, which waste least if first
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         first = args[0] if args and isinstance(args[0], Tensor) else None
@@ -136,7 +139,7 @@ class Recorder(TorchFunctionMode):
         tensors = [id(each) for each in self._inputs.values() if isinstance(each, Tensor)]
         if self._calls is None or len(set(tensors)) < len(tensors):  # two inputs may be one tensor only this time
             return None
-        return Recording(self._registers, self._calls, register)
+        return Recording(self._registers, sorted(self._calls, key=lambda call: call.target in self._late), register)
 
     def _record_view(self, source: Tensor, view: Any) -> bool:
         """Any chain of views becomes one call, where that is right whichever layout a kernel gives its result."""
@@ -149,7 +152,8 @@ class Recorder(TorchFunctionMode):
             return False
         size, stride = tuple(view.shape), view.stride()
         if known.base < 0:  # an input, whose strides are in the signature
-            register = self._call(Tensor.as_strided, [known.base, self._register(size), self._register(stride)])
+            arguments = [known.base, self._register(size), self._register(stride)]
+            register = self._call(Tensor.as_strided, arguments, is_test=True)
         elif known.base_shape is None or view.numel() != known.base_shape.numel() or not view.is_contiguous():
             return False
         elif size == known.base_shape:
@@ -165,12 +169,13 @@ class Recorder(TorchFunctionMode):
             if not (is_slicing or all(each.is_floating_point() for each in tensors_in((args, kwargs, result)))):
                 raise _Unrecordable
         if func is Tensor.__bool__:
-            self._call(_expect, [self._register(result), self._register(args[0])], mutates=True)
+            self._call(_expect, [self._register(result), self._register(args[0])], mutates=True, is_test=True)
             return
         mutates = result is None or any(result is each for each in (*args, *kwargs.values()))
         if _is_constant(tuple(kwargs.values())):
             function = functools.partial(func, **kwargs) if kwargs else func
-            register = self._call(function, list(map(self._register, args)), mutates)
+            is_test = isinstance(result, Tensor) and result.dtype == torch.bool
+            register = self._call(function, list(map(self._register, args)), mutates, is_test)
         else:
             arguments = [self._register(tuple(args)), self._register(kwargs)]
             register = self._call(lambda args, kwargs: func(*args, **kwargs), arguments, mutates)
@@ -217,9 +222,13 @@ class Recorder(TorchFunctionMode):
         build = functools.partial(_filled, type(value) if is_instance else None, fixed, keys)
         return self._call(build, [self._register(entries[key]) for key in keys])
 
-    def _call(self, function: Callable[..., Any], arguments: Sequence[int], mutates: bool = False) -> int:
+    def _call(
+        self, function: Callable[..., Any], arguments: Sequence[int], mutates: bool = False, is_test: bool = False
+    ) -> int:
         if self._calls is None or len(self._calls) == MOST_CALLS:
             raise _Unrecordable
+        if not (is_test and self._late.isdisjoint(arguments)):
+            self._late.add(len(self._registers))
         self._calls.append(_Call(function, arguments, len(self._registers), mutates))
         self._registers.append(None)
         return len(self._registers) - 1

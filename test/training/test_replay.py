@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import backjac
 from backjac import extensions as ext
@@ -31,10 +32,16 @@ NORMS, SQUARES, VARIANCE, _, CLIPPED = FIRST_ORDER[1:]
 
 @pytest.fixture(autouse=True)
 def replays(monkeypatch):
-    """Records at the first visit. Has one entry for each time that a recording runs."""
+    """Records at the first visit. Has one entry for each time that a recording runs to its end."""
     calls, run = [], Recording.__call__
+
+    def counted(*args):
+        if (result := run(*args)) is not None:
+            calls.append(None)
+        return result
+
     monkeypatch.setattr(replay, "WORTH_RECORDING", 1)
-    monkeypatch.setattr(Recording, "__call__", lambda *args: calls.append(None) or run(*args))
+    monkeypatch.setattr(Recording, "__call__", counted)
     return calls
 
 
@@ -129,7 +136,7 @@ def test_kronecker_factors_as_padding_comes_and_goes(as_on_a_gpu, replays, devic
         units = torch.eye(60).to(x).view(60, 3, 5, 4) * mask[..., None]
         expected = reference.kronecker_factors(model, model(x), 2**0.5 * units)
         assert_same(extracted(model, lambda: (model(x) * mask[..., None]).square().sum(), ext.KFLR()), expected)  # noqa: B023
-    assert len(replays) == 3 + 3 * 6
+    assert len(replays) == 3 + (6 if as_on_a_gpu else 4) + 2 * 6  # a CPU records the padded branch apart
 
 
 def test_a_recording_is_made_only_where_it_is_repaid(replays, device, monkeypatch):
@@ -346,6 +353,13 @@ def test_a_recording_declines_inputs_that_take_another_branch():
     recording = record(code, x[0], y[0])
     torch.testing.assert_close(recording([x[1], y[1]]), x[1] / 2)
     assert recording([x[1], y[2]]) is None
+
+
+def test_a_recording_declines_before_it_computes():
+    recording = record(lambda x, y: (x @ x, bool(y[:, 0].all())), *torch.ones(2, 4, 4))
+    with FlopCounterMode(display=False) as counter:
+        assert recording([torch.ones(4, 4), torch.zeros(4, 4)]) is None
+    assert counter.get_total_flops() == 0
 
 
 def test_inputs_that_are_one_tensor_give_no_recording():

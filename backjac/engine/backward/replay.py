@@ -28,12 +28,13 @@ from backjac.engine.samples.program import Program
 from backjac.engine.samples.routes import Split
 
 WORTH_RECORDING = 6  #: the number of visits to alike steps that repays a recording
-MOST_VARIANTS = 8  #: of alike steps, which may differ in their strides and settings
+MOST_VARIANTS = 8  #: of alike steps, which may differ in their strides, settings and branches
 
 _GRAD, _SPARED = range(2)  # the first inputs of a recording, which are the arguments of `Replay.visit`
 
 #: Of one step: what it carries, the `Reduction.free_total`, and `Reduction.unchecked` for each parameter.
 _Reduced = tuple[Stacks, Tensor | None, Sequence[tuple[Sequence[Any], Tensor | None]]]
+_Passed = tuple[Stacks, Tensor | None]  #: the first two of those
 
 
 class _Alike:
@@ -41,7 +42,8 @@ class _Alike:
 
     Attributes:
         visits: How many visits the passes so far have planned.
-        variants: The attributes that the steps read of their nodes and, by `signature`, a recording or else None.
+        variants: The attributes that the steps read of their nodes and a recording or else None, by `signature` and by
+            the number of the branch that their values take.
     """
 
     def __init__(self) -> None:
@@ -83,26 +85,29 @@ class Replay:
             if alike.visits >= WORTH_RECORDING:
                 self.steps |= {position: (alike, parameters) for position, parameters in steps.items()}
 
-    def visit(self, position: int, grad: Tensor, spared: int | None = None) -> tuple[Stacks, Tensor | None] | None:
+    def visit(self, position: int, grad: Tensor, spared: int | None = None) -> _Passed | None:
         """For one of the `steps`: what it carries, and the `Reduction.free_total` of the slot ``spared``."""
         alike, parameters = self.steps[position]
         (names, variants), inputs = alike.variants, [grad, spared]
         for operands in self._operands:
             inputs += [operands.get(self.missing[at]) for at in parameters.values()]
         inputs += map(getattr, itertools.repeat(self._trace.nodes[position]), names)
-        if recording := variants.get(key := signature(inputs)):
-            reduced = recording(inputs)
-            return reduced and self._deliver(position, reduced, names, inputs)
-        if key in variants or len(variants) >= MOST_VARIANTS:
+        layouts, branch = signature(inputs), 0
+        while recording := variants.get((layouts, branch)):
+            if reduced := recording(inputs):
+                return self._deliver(position, reduced, names, inputs)
+            branch += 1
+        if (layouts, branch) in variants or len(variants) >= MOST_VARIANTS:
             return None
-        return self._record(position, alike, _named(names, inputs))
+        return self._record(position, alike, _named(names, inputs), branch)
 
-    def _record(self, position: int, alike: _Alike, values: dict[Any, Any]) -> tuple[Stacks, Tensor | None]:
+    def _record(self, position: int, alike: _Alike, values: dict[Any, Any], branch: int) -> _Passed:
         with Recorder(values, classes=(Block, OuterOperand, KroneckerSums)) as recorder:
             reduced = self._reduce(position, values)  # which adds to the values whatever else it reads of the node
         names, inputs = [name for name in values if isinstance(name, str)], [*values.values()]
         known, variants = alike.variants
-        alike.variants = names, (variants if names == known else {}) | {signature(inputs): recorder.finish(reduced)}
+        variants, branch = (variants, branch) if names == known else ({}, 0)
+        alike.variants = names, variants | {(signature(inputs), branch): recorder.finish(reduced)}
         return self._deliver(position, reduced, names, inputs)
 
     def _reduce(self, position: int, values: dict[Any, Any]) -> _Reduced:
@@ -115,9 +120,7 @@ class Replay:
         total = None if values[_SPARED] is None else reduction.free_total(blocks[values[_SPARED]])
         return carried, total, [reduction.unchecked(self.missing[at], blocks[slot]) for slot, at in parameters.items()]
 
-    def _deliver(
-        self, position: int, reduced: _Reduced, names: Sequence[str], inputs: list[Any]
-    ) -> tuple[Stacks, Tensor | None]:
+    def _deliver(self, position: int, reduced: _Reduced, names: Sequence[str], inputs: list[Any]) -> _Passed:
         carried, total, by_parameter = reduced
         for (slot, at), (results, check) in zip(self.steps[position][1].items(), by_parameter):
             if check is None:
