@@ -12,12 +12,14 @@ import contextlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from backjac._ranks import Ranks
 from backjac._torch import fsdp
 from backjac._trees import map_tensors, tensors_in
-from backjac.errors import BackjacError
+from backjac.errors import BackjacError, UnsupportedError
 
 T = TypeVar("T")
 
@@ -35,11 +37,29 @@ class Gathering:
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._models = models
         widest = max(fsdp.units_of(models), key=lambda unit: unit.mesh.size())
-        self._axes = [Ranks(group, widest.device) for group in widest.mesh.get_all_groups()]
+        self._mesh, self._device = widest.mesh, widest.device
+        self._axes = [Ranks(group, self._device) for group in self._mesh.get_all_groups()]
         self._units: list[fsdp.Unit] = []
         self._gathered: list[int] = []  # the same on every rank, the latest first
         self._offers: dict[Hashable, Callable[[], None]] = {}
         self._error: Exception | None = None  # one that all ranks know of
+
+    @classmethod
+    def of(cls, models: Sequence[nn.Module]) -> Gathering | None:
+        """For models that may not have run yet, so every rank must call it. None if nothing is sharded."""
+        if not fsdp.units_of(models):
+            return None
+        fsdp.make_leaves(models)
+        return cls(models)
+
+    def ranks(self, group: dist.ProcessGroup | None) -> Ranks:
+        """The same ranks as one group, whose messages may also be sent inside `whole`."""
+        group = group or (self._mesh.get_group() if self._mesh.ndim == 1 else dist.group.WORLD)
+        if sorted(dist.get_process_group_ranks(group)) != sorted(self._mesh.mesh.flatten().tolist()):
+            raise UnsupportedError(
+                "The model is sharded by FSDP, so this sums over all ranks of its mesh. Pass a group= of just those."
+            )
+        return _Settling(group, self._device)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's small Python value. Not for use inside `whole`."""
@@ -52,9 +72,15 @@ class Gathering:
     def whole(self) -> Iterator[None]:
         """In the block, the modules hold plain parameters. Beside what FSDP has left gathered, two units have values.
 
-        Every rank must enter it, and may communicate there only by `offer`. If one raises, all do.
+        Every rank must enter it, and may communicate there only by `offer` or by `ranks`. If one raises, all do.
         """
+        if _open and set(self._models) <= set(_open[-1]._models):
+            yield
+            return
+        _settle()
         with contextlib.ExitStack() as stack:
+            _open.append(self)
+            stack.callback(_open.pop)
             self._units, self._gathered, self._offers, self._error = fsdp.suspend(self._models, stack), [], {}, None
             try:
                 with fsdp.OnDemand(self._units, self._need) if self._units else contextlib.nullcontext():
@@ -63,8 +89,7 @@ class Gathering:
                 if self._error is None:
                     self.gather(_Wish([], [], True, _portable(error)))
                 raise
-            while not self._round(has_finished=True):
-                pass
+            _settle()
 
     def offer(self, key: Hashable, exchange: Callable[[], None]) -> None:
         """Have ``exchange`` called on all ranks together, once each has offered this key."""
@@ -97,6 +122,33 @@ class Gathering:
         return all(wish.has_finished for wish in wishes)
 
 
+_open: list[Gathering] = []  # those inside `whole`, the innermost last
+
+
+def _settle() -> None:
+    """Serve the other ranks until they have all come this far."""
+    while _open and not _open[-1]._round(has_finished=True):
+        pass
+
+
+class _Settling(Ranks):
+    """Before a message of its own, a rank waits in rounds, since another may still need weights."""
+
+    def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        _settle()
+        return super().sum(tensors)
+
+    def gather(self, value: T) -> list[T]:
+        _settle()
+        return super().gather(value)
+
+    def each(self, value: T, device: torch.device) -> Iterator[T]:
+        values = super().each(value, device)
+        for _ in range(self.size):
+            _settle()
+            yield next(values)
+
+
 def _portable(error: Exception) -> Exception:
     """For the other ranks, which may be unable to unpickle a class of the user's."""
     is_plain = isinstance(error, BackjacError) or type(error).__module__ == "builtins"
@@ -106,6 +158,12 @@ def _portable(error: Exception) -> Exception:
 def is_shard(tensor: Tensor) -> bool:
     """Whether it is a `DTensor`. That class takes a second to import."""
     return hasattr(tensor, "device_mesh")
+
+
+@torch.no_grad()
+def own_shards(tensors: Sequence[Any]) -> list[Tensor]:
+    """What this rank holds of each: the same tensor in every call."""
+    return [tensor.to_local() if is_shard(tensor) else tensor for tensor in tensors]
 
 
 def scattered(value: Tensor, parameter: Any, by_rows: bool = False) -> Tensor:

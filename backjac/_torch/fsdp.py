@@ -37,15 +37,16 @@ def is_sharded(part: nn.Module | Tensor) -> bool:
     return is_flattened or any(cls.__module__.startswith(packages) for cls in type(part).__mro__)
 
 
-def refuse_sharded(model: nn.Module) -> None:
-    """Raise if any part of the model `is_sharded`."""
+def refuse_sharded(model: nn.Module, allow_fsdp2: bool = False) -> None:
+    """Raise if any part of the model `is_sharded`. ``allow_fsdp2`` is for a model whose FSDP is `suspend`ed."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
     for name, part in [*model.named_modules(), *model.named_parameters()]:
-        if is_sharded(part):
+        if is_sharded(part) and not (allow_fsdp2 and hasattr(part, "_get_fsdp_state")):
             raise UnsupportedError(
                 f"'{name or type(model).__name__}' is sharded, and this needs whole parameters. Use "
-                "DistributedDataParallel. Some extensions also work on a whole model under fully_shard."
+                "DistributedDataParallel. Extensions, operators and influence scores work under fully_shard, if they "
+                "are given the whole model as a module."
             )
 
 
@@ -71,14 +72,21 @@ class Unit:
     @relying_on(_PIECE)
     def free(self) -> None:
         """The modules go on holding the leaves."""
-        self._group._to_sharded()
+        type(self._group)._to_sharded(self._group)
         self._hold(self.leaves)
 
     def _hold(self, parameters: Sequence[Tensor]) -> None:
         for entry, parameter in zip(self._group.fsdp_params, parameters):
             entry._setattr_on_modules(parameter)
 
+    def _borrow(self) -> None:
+        self._group._to_sharded = lambda: None  # which state_dict calls
+        for entry in self._group.fsdp_params:
+            entry._unsharded_param.requires_grad_(entry.sharded_param.requires_grad)
+        self._hold(self.leaves)
+
     def _give_back(self) -> None:
+        del self._group._to_sharded
         if self._group.is_unsharded:
             self._group._to_sharded()
         name = "sharded_param" if self._group.is_sharded else "_sharded_post_forward_param"
@@ -126,8 +134,8 @@ def suspend(models: Sequence[nn.Module], stack: contextlib.ExitStack) -> list[Un
             change(group, "unshard_in_backward", False)
             if not group.is_unsharded and hasattr(group.fsdp_params[0], "_unsharded_param"):
                 freed.append(unit := Unit(group))
+                unit._borrow()
                 stack.callback(unit._give_back)
-                unit._hold(unit.leaves)
     return freed
 
 

@@ -95,7 +95,7 @@ class GradientIndex:
         if not (options.get("group") or isinstance(model, DistributedDataParallel)) and _is_distributed():
             options["group"] = dist.group.WORLD
         losses = Losses(model, loss, params, curvature if isinstance(curvature, Stored) else None, **options)
-        with torch.random.fork_rng([]):  # a DataLoader draws a seed
+        with losses.whole(), torch.random.fork_rng([]):  # a DataLoader draws a seed
             _building.build(Path(path).expanduser(), losses, train, curvature, damping, size)
         return cls(path)
 
@@ -158,9 +158,11 @@ class GradientIndex:
             raise ValueError(f"positions must be integers [Q, k] from 0 to {len(self) - 1}, as top returns them.")
         common = {key: options[key] for key in ("params", *Options.__annotations__) if key in options}
         losses, (distinct, places) = self._losses(model, loss, **common), positions.cpu().unique(return_inverse=True)
-        with torch.random.fork_rng([]):
+        if any(each != positions.tolist() for each in losses.ranks.gather(positions.tolist())):
+            raise ValueError("The ranks rescore together, but passed different positions. Give all the same.")
+        with losses.whole(), torch.random.fork_rng([]):
             hits = list(chosen(train, distinct.tolist(), losses))
-        found = self._projected(losses, hits) if hits else torch.empty(0)
+            found = self._projected(losses, hits) if hits else torch.empty(0)
         if losses.checks and not _building.are_alike(found, self._stored(distinct), losses):
             raise ValueError(
                 "The samples at these positions do not have the gradients that the index holds. Pass the loss and all "
@@ -184,7 +186,7 @@ class GradientIndex:
     ) -> Tensor:
         """``[Q, size]``: the queries' vectors, for a search of your own among the `vectors`. See `scores`."""
         losses = self._losses(model, loss, **options).of_queries(query_loss)
-        with torch.random.fork_rng([]):
+        with losses.whole(), torch.random.fork_rng([]):
             batches = in_fixed_order(queries, "queries", losses)
             return self._projected(losses, losses.summed(batches) if sum_queries else losses.shown(batches, "Queries"))
 

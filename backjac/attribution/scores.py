@@ -49,8 +49,8 @@ def influence(
 
     Args:
         model: A module, or a function together with ``params``. It needs no `extend`, and stays as it is. Under
-            `DistributedDataParallel`, each rank passes its shard of ``train`` and the same ``queries``, and gets all
-            the scores.
+            `DistributedDataParallel` or FSDP2, each rank passes its shard of ``train`` and the same ``queries``, and
+            gets all the scores.
         lossfunc: From the model's output and y to one number: a sum or a mean over the samples.
         train: M samples: one batch ``(x, y)``, a `DataLoader` or other iterable of them that does not shuffle, or a
             Hugging Face dataset. It is read once for each chunk of queries, which takes at most a third of the memory.
@@ -76,7 +76,7 @@ def influence(
         check_count("top", top)
     losses, rows = Losses(model, lossfunc, params, curvature, **options), []
     asking = losses.of_queries(query_loss)
-    with torch.random.fork_rng([]):  # a DataLoader draws a seed
+    with losses.whole(), torch.random.fork_rng([]):  # a DataLoader draws a seed
         with losses.together():
             batches, asked = in_fixed_order(train, "train", losses), in_fixed_order(queries, "queries", losses)
         asked, share = _shared(asked, losses), Share.of(train, losses.ranks)
@@ -121,7 +121,7 @@ def self_influence(
         ``[M]``, in at least float32. With ``per_token``, ``[M, T]``, padded with zeros to the longest sequence.
     """
     losses = Losses(model, lossfunc, params, curvature, **options)
-    with torch.random.fork_rng([]):
+    with losses.whole(), torch.random.fork_rng([]):
         with losses.together():
             batches = in_fixed_order(train, "train", losses)
         share, inverse = Share.of(train, losses.ranks), inverse_of(curvature, damping, solver, losses)

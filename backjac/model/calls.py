@@ -67,11 +67,14 @@ class Model:
                 pending += runtime.children(module)
         return list(found)
 
-    def parameters(self, params: Params) -> dict[str, Tensor]:
-        """``params`` by name, to differentiate by; by default the module's trainable ones."""
+    def parameters(self, params: Params, leaves: Mapping[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
+        """``params`` by name, to differentiate by; by default the module's trainable ones.
+
+        Inside `Gathering.whole`, pass the ``leaves`` that stand for the sharded parameters.
+        """
         for module in self.roots:
-            refuse_sharded(module)
-        return named_parameters(self.function, params)
+            refuse_sharded(module, allow_fsdp2=bool(leaves))
+        return named_parameters(self.function, params, leaves)
 
     def devices(self, parameters: Iterable[Tensor] = ()) -> list[torch.device]:
         """Those of these parameters and of the module's."""
@@ -129,6 +132,7 @@ class Model:
 
         def notice(module: nn.Module) -> None:
             if module is not self._hooked and module not in known():
+                refuse_sharded(module)
                 self._called[module], new = None, [part for part in module.modules() if part not in known()]
                 known().update(new)
                 for block in self._blocks:

@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from backjac import _progress
 from backjac._ranks import Ranks
+from backjac._shards import Gathering, own_shards
+from backjac._torch import fsdp
 from backjac._torch.runtime import own_tensors
 from backjac.engine import Objective, map_tensors
 from backjac.errors import BackjacError, BatchError, ModifiedValueError
@@ -39,7 +41,8 @@ class Loss:
     """``lossfunc(model(x), y)`` as a function of ``parameters``, which are kept by name. It takes the `Options`.
 
     Attributes:
-        ranks: Those of ``group``, or of a model under `DistributedDataParallel`.
+        parameters: Under FSDP these are the graph's leaves. Reading their values outside `whole` crashes the process.
+        ranks: Those of ``group``, or of a model under `DistributedDataParallel` or FSDP.
     """
 
     def __init__(
@@ -62,19 +65,28 @@ class Loss:
         if isinstance(model, DistributedDataParallel):
             group, model = group or model.process_group, model.module
         self.model, self.checks, self.progress = Model(model, lossfunc), check_deterministic, progress
-        self.parameters = self.model.parameters(params)
-        own = set(self.model.module.parameters()) if self.model.module is not None else set()
+        self._gathering = Gathering.of(self.model.roots)
+        leaves = dict(fsdp.sharded_parameters(self.model.roots).values())
+        self._sharded = {leaf: sharded for sharded, leaf in leaves.items()}
+        with self.whole():
+            self.parameters = self.model.parameters(params, leaves)
+            own = set(self.model.module.parameters()) if self.model.module is not None else set()
+            self.devices = self.model.devices(self.parameters.values())
         for name, parameter in self.parameters.items():
             if own and parameter not in own:
                 raise ValueError(f"Item {name} of params is no parameter of the model. Pass those of its parameters().")
             if not (parameter.requires_grad and parameter.is_leaf and parameter.is_floating_point()):
                 raise ValueError(f"Parameter '{name}' is no real leaf that requires grad. Leave it out of params.")
-        self.devices = self.model.devices(self.parameters.values())
-        self.device, self.ranks = self.devices[0], Ranks(group, self.devices[0])
+        self.device = self.devices[0]
+        self.ranks = self._gathering.ranks(group) if self._gathering else Ranks(group, self.device)
         self._stated, self._registered = reduction, set[int]()
         self.reduction = Reduction(self.model, reduction)
         kind = self.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def whole(self) -> contextlib.AbstractContextManager[None]:
+        """Under FSDP, the model runs and ``parameters`` have values only in this block, which all ranks must enter."""
+        return self._gathering.whole() if self._gathering else contextlib.nullcontext()
 
     def precision(self) -> torch.autocast:
         """Autocast as it was at first. Its cache would keep casts of parameters that have changed since."""
@@ -85,7 +97,7 @@ class Loss:
         return Table(data, self.model) if is_table(data) else batches_of(data)
 
     def forward(self, batch: Any) -> Forward:
-        """Call it within `Model.untouched` and `precision`."""
+        """Call it within `whole`, `Model.untouched` and `precision`."""
         x, y = split(moved_to(self.devices, collated(batch, self.model)))
         with self.model.recording():
             inputs, targets = map_tensors(Tensor.clone, (x, y))  # the first layer, or the loss, may work in place
@@ -126,13 +138,16 @@ class Loss:
 
     def parts(self, others: Sequence[Tensor] = ()) -> Parts:
         """For a `Snapshot` of the modules, their tensors, the settings of the loss and some ``others``."""
-        modules, chosen = self.model.modules(), self.parameters.values()
+        modules, chosen = self.model.modules(), list(self.parameters.values())
         tensors = own_tensors(modules)
+        if self._sharded:
+            chosen, tensors, others = ([self._sharded.get(t, t) for t in each] for each in (chosen, tensors, others))
         held = set(map(id, tensors))
         if not self._registered <= held or not all(p.requires_grad for p in chosen):
             raise ModifiedValueError("A parameter of this operator was replaced or frozen. Build a new operator.")
         self._registered = held.intersection(map(id, chosen))
-        return Parts(modules, [*tensors, *(p for p in chosen if id(p) not in held), *others], self.model.lossfunc)
+        tensors = [*tensors, *(p for p in chosen if id(p) not in held), *others]
+        return Parts(modules, own_shards(tensors) if self._sharded else tensors, self.model.lossfunc)
 
     def shown(self, items: Iterable[Any], description: str | None) -> Iterable[Any]:
         """With a line of progress on the first rank, if there is a description."""

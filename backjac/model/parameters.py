@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from backjac._torch import runtime
 from backjac._torch.fsdp import is_sharded
+from backjac._trees import map_tensors
 from backjac.errors import UnsupportedError
 
 Params = str | Tensor | Iterable[str | Tensor | tuple[str, Tensor]] | Mapping[str, Tensor] | None
@@ -22,8 +23,13 @@ def module_of(model: Callable[..., Any] | None) -> nn.Module | None:
     return next((each for each in (model, getattr(model, "__self__", None)) if isinstance(each, nn.Module)), None)
 
 
-def named_parameters(model: Callable[..., Any] | None, params: Params) -> dict[str, Tensor]:
-    """``params`` by name; by default the trainable ones. A tensor that has no name is named by its position."""
+def named_parameters(
+    model: Callable[..., Any] | None, params: Params, leaves: Mapping[Tensor, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """``params`` by name; by default the trainable ones. A tensor that has no name is named by its position.
+
+    One that is a key of ``leaves`` is replaced by its value there.
+    """
     module = module_of(model)
     if params is None:
         own = runtime.named_parameters(module) if module is not None else {}
@@ -33,7 +39,8 @@ def named_parameters(model: Callable[..., Any] | None, params: Params) -> dict[s
     items = [params] if isinstance(params, str | Tensor) else params.items() if isinstance(params, Mapping) else params
     chosen: dict[str, Tensor] = {}
     first: dict[int, str] = {}
-    for position, item in enumerate(items):
+    for position, given in enumerate(items):
+        item = map_tensors(lambda tensor: leaves.get(tensor, tensor), given) if leaves else given
         if isinstance(item, str):
             if item not in known:
                 raise ValueError(f"The model has no parameter '{item}'. Use the names of its named_parameters().")

@@ -167,7 +167,7 @@ class Problem(Loss):
     def _pass(self, seed: int) -> Iterator[None]:
         """A loader's own generator is put back too, so that it shuffles in the same way each time."""
         generator = getattr(self._batches, "generator", None)
-        with self.model.untouched(), self.precision(), contextlib.ExitStack() as stack:
+        with self.whole(), self.model.untouched(), self.precision(), contextlib.ExitStack() as stack:
             stack.enter_context(RandomState(self.devices, seed).borrowed())
             if isinstance(generator, torch.Generator):
                 stack.callback(generator.set_state, generator.get_state())

@@ -70,7 +70,7 @@ class Kronecker(Stored):
             with without_autocast():
                 products[parameter] = functools.reduce(KroneckerSums.joined, shards).scaled(scale).product()
         self._store({name: p.shape for name, p in parameters.items()}, list(products.values()))
-        self._note_weights(parameters.values())
+        self._note_weights(problem)
         if ekfac:
             products, moments = dict(zip(products, self._decomposed(bases_only=True))), Totals(problem)
             problem.visit(moments.of(draws.seeding(_Moments(products))), "Correcting the eigenvalues")
@@ -140,4 +140,4 @@ class Diagonal(Stored):
         scale = problem.first_visit((totals := Totals(problem)).of(draws.diagonal), "Summing the diagonal")
         shapes = {name: p.shape for name, p in problem.parameters.items()}
         self._store(shapes, [KroneckerProduct([scale * total.flatten()]) for total in totals.over_ranks()])
-        self._note_weights(problem.parameters.values())
+        self._note_weights(problem)

@@ -37,8 +37,8 @@ class GGN(MatrixFree):
     is linearised once, and again only after it or the model has changed; several take a forward pass in each product.
 
     Args:
-        model: A module, or a function together with ``params``. Under `DistributedDataParallel`, the operator sums
-            over the ranks' data.
+        model: A module, or a function together with ``params``. Under `DistributedDataParallel` or FSDP2, the
+            operator sums over the ranks' data.
         lossfunc: A module or a function, from the model's output and y to one number.
         data: One batch ``(x, y)``, or a `DataLoader` or list of them. A tuple x holds the model's positional
             arguments, and a dict its keyword arguments. A batch may also be that dict alone; y is then its "labels".

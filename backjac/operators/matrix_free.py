@@ -121,7 +121,7 @@ class MatrixFree(Iterative):
                 self._kept = {problem.epoch: batch}
 
         if all(problem.ranks.gather(problem.epoch in self._kept)):
-            with precision():
+            with problem.whole(), precision():
                 totals.add(zip(self._parameters, self._kept[problem.epoch].again(stacks, problem)))
         else:
             self._kept = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from backjac.blocks.kronecker_product import KroneckerProduct, decomposed_togeth
 from backjac.blocks.low_rank import LowRank, Reflections
 from backjac.engine import map_tensors, tensors_in, without_autocast
 from backjac.errors import NonFiniteError
+from backjac.model import Loss
 from backjac.operators._arguments import Damping
 from backjac.operators._predictive import Prediction, from_factors
 from backjac.operators.base import Operator, Stacks
@@ -44,8 +45,10 @@ class Stored(Operator):
         self._products = list(products)
         self._describe(shapes, [product.like for product in products])
 
-    def _note_weights(self, parameters: Iterable[Tensor]) -> None:
-        self._squared_norms = [float(torch.linalg.vector_norm(widened(p.detach()))) ** 2 for p in parameters]
+    def _note_weights(self, loss: Loss) -> None:
+        with loss.whole():
+            norms = [torch.linalg.vector_norm(widened(p.detach())) for p in loss.parameters.values()]
+        self._squared_norms = [float(norm) ** 2 for norm in norms]
 
     @without_autocast()
     def diagonal(self) -> Tensor:

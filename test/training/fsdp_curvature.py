@@ -6,6 +6,7 @@ so some ranks hold none of it.
 
 import contextlib
 import functools
+import tempfile
 from unittest import mock
 
 import pytest
@@ -18,9 +19,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import backjac
 from backjac import extensions as E
+from backjac import operators as O
 from backjac._torch.fsdp import Unit
 from backjac.engine.samples.jacobian import SampleJacobian
-from backjac.errors import SubsamplingError
+from backjac.errors import NonFiniteError, SubsamplingError, UnsupportedError
 from test import reference
 from test.reference.kronecker import kronecker_factors
 
@@ -219,13 +221,102 @@ def clipping_keeps_what_checkpoints_save(rank):
     assert len(alive) >= 10 and max(alive) <= 1
 
 
+def flat_shares(model):
+    return torch.cat([g.flatten(1) for g in reference.loop(map(summed, model(X).split(1), Y), model).values()], 1)
+
+
+def own_batches(rank):
+    """Several on the last rank, and none on the first of three."""
+    rows = own_rows(rank) if dist.get_world_size() == 2 else torch.arange(7).tensor_split([0, 2])[rank]
+    return [(X[part], Y[part]) for part in rows.split(3) if len(part)]
+
+
+def averaged(output, y=Y):
+    return F.cross_entropy(output.flatten(0, 1), y.flatten())
+
+
+def operators(rank):
+    plain, model, data = Model(depth=2), shard(Model(around={}, depth=2), reshard_after_forward=True), own_batches(rank)
+    ggn, shares = reference.ggn(plain(X), averaged, plain), flat_shares(plain)
+    vectors = torch.randn(len(ggn), 2, dtype=torch.float64)
+    for kind, matrix in (
+        (O.GGN, ggn),
+        (O.Hessian, reference.hessian(averaged(plain(X)), plain)),
+        (O.Fisher, shares.T @ shares / 14),
+    ):
+        same(kind(model, averaged, data) @ vectors, matrix @ vectors)
+    same(O.Diagonal(model, averaged, data).diagonal(), ggn.diagonal())
+    options = {"kind": "empirical", "ekfac": True}
+    same(O.Kronecker(model, averaged, data, **options).trace(), shares.square().sum() / 14)
+    assert all(hasattr(p, "device_mesh") and p.grad is None for p in model.parameters())
+
+
+def an_operator_follows_training(rank):
+    """It keeps the graph of a single batch, while FSDP's own passes come and go."""
+    plain, model, rows = Model(), shard(Model()), own_rows(rank)
+    chosen = lambda model: [model.blocks[0].up.weight, model.blocks[2].gate.weight]  # noqa: E731
+    operator, vector = O.GGN(model, summed, (X[rows], Y[rows]), chosen(model)), torch.randn(24, dtype=torch.float64)
+    assert list(operator.shapes) == ["blocks.0.up.weight", "blocks.2.gate.weight"]
+    for _ in range(2):
+        matrix = reference.ggn(plain(X), summed, chosen(plain))
+        same(operator @ vector, matrix @ vector)
+        loss = summed(model(X[rows]), Y[rows])
+        for _ in range(2):
+            same(operator @ vector, matrix @ vector)
+        for each, total in (model, loss * dist.get_world_size()), (plain, summed(plain(X))):
+            total.backward()
+            (optimizer := torch.optim.SGD(each.parameters(), 0.01)).step()
+            optimizer.zero_grad()
+
+
+def influence_and_the_index(rank):
+    plain, model, data, queries = Model(depth=2), shard(Model(depth=2)), own_batches(rank), (X[:2], Y[:2])
+    shares = flat_shares(plain)
+    expected = shares @ (shares / (shares.square().sum(0) + 0.5)).T
+    options = {"curvature": O.Diagonal(model, summed, data, kind="empirical"), "damping": 0.5}
+    same(backjac.influence(model, summed, data, queries, **options), expected[:2])
+    same(backjac.self_influence(model, summed, data, **options), expected.diagonal())
+
+    names, last = ["blocks.1.gate.bias"], shares[:, -1:]
+    scores = backjac.influence(
+        model, summed, data, queries, curvature=O.Fisher(model, summed, data, names), damping=1.0
+    )
+    same(scores, last[:2] @ last.T / (last.square().sum() + 1))
+
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folder := [own])
+        index = backjac.GradientIndex.build(folder[0], model, summed, data, **options)
+        for each in model, plain:  # the ranks may ask for different things, and so may one process alone
+            same(index.scores(each, summed, (X[rank:], Y[rank:])), expected[rank:])
+        positions = torch.tensor([[6, 1], [0, 1]])
+        same(index.rescore(model, summed, queries, (X, Y), positions), expected[:2].gather(1, positions))
+        dist.barrier()
+
+
+def what_operators_refuse(rank):
+    model, data = shard(Model()), own_batches(rank)
+    with pytest.raises(NonFiniteError):  # on the last rank alone
+        O.GGN(model, lambda f, y: summed(f, y) / (rank + 1 < dist.get_world_size()), data, reduction="sum")
+    with pytest.raises(UnsupportedError, match="group="):
+        O.GGN(model, summed, data, group=dist.new_subgroups(1)[0])
+    prompt = torch.ones(5, dtype=torch.float64, requires_grad=True)
+    with pytest.raises(UnsupportedError, match="as a module"):
+        O.GGN(lambda x: model(x) * prompt, summed, (X, Y), [prompt])
+    with pytest.raises(UnsupportedError, match="is sharded"):
+        O.Diagonal(model, summed, data, kind="empirical").predictive_variance(model, X, 1.0)
+
+
 ON_TWO = [
+    an_operator_follows_training,
+    what_operators_refuse,
     exact_curvature,
     sampled_curvature,
     a_sweep_gathers_each_block_once_and_frees_it,
     clipping_keeps_what_checkpoints_save,
 ]
 ON_THREE = [
+    operators,
+    influence_and_the_index,
     exact_curvature,
     checkpoints_and_micro_batches,
     a_loss_that_is_concave_on_some_ranks,

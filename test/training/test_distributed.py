@@ -194,7 +194,6 @@ def sharded_parameters_are_refused(rank):
     case = dense.small("cpu")
     fully_shard(backjac.extend(case.model), mesh=init_device_mesh("cpu", (2,)))
     for use in (
-        lambda: dense.build(GGN, case),
         lambda: backjac.param_jacobian(case.model, case.x),
         lambda: backjac.ntk(lambda x: case.model(x), case.x, params=case.model.parameters()),
         lambda: all_reduce(case.model, reduction="mean"),
