@@ -8,7 +8,7 @@ the `Tiled` values of g. Subclasses override those for which their factors offer
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import torch
@@ -111,10 +111,8 @@ class Block(Tiled["Block"]):
 
         After `norms`, it sums what those measured, up to a rounding that no cancellation magnifies.
         """
-        total = self._like.new_zeros(self.columns, self.shape.numel())
-        for columns, rows, tile in self._tiles(by_column=True):
-            total[columns].add_(weighted_sum(weights[rows], tile._flat()))
-        return self._unflatten(total).contiguous()
+        tiles = self._tiles(by_column=True)
+        return self._added_up((columns, weighted_sum(weights[rows], tile._flat())) for columns, rows, tile in tiles)
 
     def sample_squares(self) -> Tensor:
         """``[N, *shape]``: the sum of g² over columns."""
@@ -290,6 +288,15 @@ class Block(Tiled["Block"]):
         return result
 
     # Shared machinery.
+
+    def _added_up(self, terms: Iterable[tuple[slice, Tensor]]) -> Tensor:
+        """``[V, *shape]``, from the fresh sums ``[v, P]`` of tiles with these columns. It fills nothing with zeros."""
+        totals: dict[int, Tensor] = {}
+        for columns, term in terms:
+            totals[columns.start] = totals[columns.start].add_(term) if columns.start in totals else term
+        if not totals:
+            return self._like.new_zeros(self.columns, *self.shape)
+        return self._unflatten(torch.cat(list(totals.values())) if len(totals) > 1 else totals[0]).contiguous()
 
     def _moment(self, moment: Moment) -> Tensor:
         if moment not in self._moments:

@@ -317,15 +317,14 @@ class OuterBlock(Block):
 
     def _total(self, weights: Tensor | None) -> Tensor:
         """The weighted sum over samples, as one matrix product over samples and positions."""
-        totals: dict[int, Tensor] = {}
-        for columns, rows, tile in self._operand_tiles():
+
+        def term(rows: slice, tile: OuterBlock) -> Tensor:
             left, right = tile.left.vectors, tile.right.vectors
             if weights is not None:
                 left, right = weighted(left, right, weights[rows, None, None, None])
-            term = wide_product(pooled(left).mT, pooled(right))
-            totals[columns.start] = totals[columns.start].add_(term) if rows.start else term
-        total = torch.cat(list(totals.values())) if len(totals) > 1 else totals[0]
-        return self._unflatten(total.flatten(1)).contiguous()
+            return wide_product(pooled(left).mT, pooled(right)).flatten(1)
+
+        return self._added_up((columns, term(rows, tile)) for columns, rows, tile in self._operand_tiles())
 
     def pairs_with(self, other: Block, same_column: bool, same_sample: bool) -> bool:
         """Whether inner products with ``other`` come cheaper from pairs of positions than from the values."""

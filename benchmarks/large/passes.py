@@ -7,8 +7,10 @@ from torch import nn
 
 import backjac
 from backjac import extensions
+from backjac.privacy import PrivateTraining
 from benchmarks.contestants.common import MAX_NORM
 
+PRIVATE = "PrivateTraining"  # only estimated here: benchmarks.private times it
 QUANTITIES = {
     "BatchL2Grad": lambda _: extensions.BatchL2Grad(),
     "ClippedGradSum": lambda _: extensions.ClippedGradSum(MAX_NORM),
@@ -38,6 +40,27 @@ def quantity(name, workload):
             loss.backward()
 
     return run
+
+
+class _Idle(torch.optim.SGD):
+    def step(self):
+        """A plain gradient has no update either."""
+
+
+def private_step(workload):
+    """One step of `PrivateTraining` on all samples, with its noise."""
+    model, x, y, _ = workload
+    training = PrivateTraining(
+        model,
+        _Idle([p for p in model.parameters() if p.requires_grad]),
+        torch.utils.data.TensorDataset(x, y),
+        lambda batch: workload._replace(x=batch[0], y=batch[1]).loss(),
+        batch_size=len(x),
+        steps=1,
+        max_norm=MAX_NORM,
+        noise_multiplier=1.0,
+    )
+    return lambda: list(training)
 
 
 def norm_error(workload):

@@ -75,7 +75,8 @@ def count(setup, workload):
 
 def measure(name, args):
     """Yields ``{table: {row: figure}}`` for one model."""
-    if not (rows := [row for row in args.row if row in passes.QUANTITIES]):
+    setups = {row: passes.PASSES[row] for row in passes.QUANTITIES} | {passes.PRIVATE: passes.private_step}
+    if not (rows := [row for row in args.row if row in setups]):
         return
     workload = MODELS[name]("meta")
     workload.model.bfloat16()
@@ -87,7 +88,7 @@ def measure(name, args):
         "kernels": {"One plain gradient": plain.kernels},
     }
     for row in rows:
-        ours = count(passes.PASSES[row], workload)
+        ours = count(setups[row], workload)
         if args.profile:
             extra = (ours.seconds - plain.seconds).most_common(args.profile)
             print(f"{name}, {row}, ms beyond a gradient:", ", ".join(f"{op} {1000 * s:.1f}" for op, s in extra))

@@ -16,7 +16,7 @@ from benchmarks.large import passes
 from benchmarks.large.models import MODELS
 
 GRADIENT, NEW_SIZES, GGN_PRODUCT = "gradient", "new-sizes", "GGN-product"
-ROWS = [*passes.PASSES, NEW_SIZES, GGN_PRODUCT]
+ROWS = [*passes.PASSES, NEW_SIZES, GGN_PRODUCT, passes.PRIVATE]
 GGN_MODELS = "bert", "vit", "resnet50"
 
 
