@@ -128,7 +128,7 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
         takes_batches = "dataloader_iter" not in inspect.signature(pl_module.training_step).parameters
         require_setting(takes_batches, "training_step draws its own batches", "Let it take one")
         is_known = self._budget or "epsilon" not in trainer.callback_metrics
-        require_setting(is_known or trainer.ckpt_path, "Other processes have spent a budget", "Resume their checkpoint")
+        require_setting(is_known, "Spawned processes have spent a budget", "Resume their checkpoint in a new trainer")
         source, strategy = trainer.fit_loop._data_source, trainer.strategy
         source.dataloader = functools.partial(self._turns, trainer, source.dataloader)
         strategy.training_step = functools.partial(self._turn, trainer)

@@ -241,6 +241,8 @@ class Passes:
                     raise Untried(len(objective.nodes))
                 if is_tried and reads_values:  # no trial can show that they are never used
                     raise NotBatched("the batch is read into Python, as by .item(), before the loss is complete")
+                if is_tried and self._are_rows and any(each.has_mixed_targets for each in terms):
+                    raise NotBatched("the targets, or the classes' weights, are computed from the whole batch")
                 penalty = self._seed(objective, terms, of_data, scale)
             del result, terms  # and with them what the loss has saved
             with self.layout.agreeing(), _or_not_batched():

@@ -159,6 +159,7 @@ def test_a_gradient_whose_square_overflows_is_clipped():
     [
         (lambda m, x, y: F.mse_loss(m(x), target(y)).sqrt(), "ends in Sqrt"),
         (lambda m, x, y: each(m, x, y).sum() / (y + 1).sum(), "no count"),
+        (lambda m, x, y: F.mse_loss(m(x), x[:, :3] / x.max().clamp(min=1e3)), "targets"),
         (lambda m, x, y: CE(m(x / max(1e9, x.max().item()) * 1e9), y), "read into Python"),
         (lambda m, x, y: CE(m(torch.tensor(x.tolist(), dtype=x.dtype)), y), "eager operations|as tensors"),
     ],

@@ -18,6 +18,7 @@ from backjac.engine.graph.trace import walk
 from backjac.engine.marks import OUTPUTS, Call, Output, marks_on
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.flows import ENTRIES
+from backjac.engine.samples.labelling import Labeller
 
 _KEEPING_THE_SUM = {"Sum", "Stack", "View", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias"}
 
@@ -41,6 +42,13 @@ class Summand(NamedTuple):
     def reads_data(self) -> bool:
         """False for a penalty on the weights."""
         return any(ENTRIES in node.metadata or marks_on(node) for node in walk([self.edge[0]]))
+
+    @property
+    def has_mixed_targets(self) -> bool:
+        """Whether a loss function got data in which rows have met. The `values` do not show that."""
+        entered = self.edge[0].metadata.get(ENTRIES, {}).values() if self.reduces else ()
+        labels = (Labeller().of_flow(flow) for entry in entered for flow in entry.step.flows())
+        return any(label and label.mixer for label in labels)
 
     def gradients(self) -> list[Tensor]:
         """Of that sum, without the factor, by the `values`. The caller may change them."""
