@@ -30,6 +30,7 @@ def _functions(names: str) -> set[Any]:
 _DETACHING = {*_functions("detach"), Tensor.data.__get__}  # type: ignore[attr-defined]
 _ASSIGNING = Tensor.data.__set__  # type: ignore[attr-defined]
 _READING = _functions("item tolist numpy __array__ __float__")  #: they hand the values to Python
+_COUNTING = _functions("item __bool__ __int__ __index__")
 _COMPARING = _functions("eq ne gt ge lt le __eq__ __ne__")
 _CHOOSING = _functions("argmax argmin argsort bucketize count_nonzero multinomial nonzero")
 _LEAVING_THE_GRAPH = _DETACHING | _READING | _COMPARING | _CHOOSING
@@ -89,6 +90,8 @@ class Follower(modes.FunctionMode):
             self.record.note(args[0], flows[1])
         if not (any(flows) or leaving) or func in DIFFERENTIATING or modes.is_higher_order(func):
             return func(*args, **kwargs)
+        if func in _COUNTING and flows[0] and not (func in _READING and tensors[0].is_floating_point()):
+            return self.record.note_number(func(*args, **kwargs))
         if func in _READING:  # whole numbers are taken for sizes, and truth values for checks
             if tensors[0].is_floating_point() and (flow := recorder.operand(tensors[0]).flow):
                 self.record.note_escape(flow)

@@ -56,6 +56,7 @@ class Record:
         self._given: dict[Edge, Flow] = {}  # the data that were in the graph from the start
         self._later: dict[int, Edge] = {}  # see `note_like`
         self._escapes: list[tuple[Escape, int]] = []  # each with the `creation_order` of the next node
+        self._numbers: list[tuple[int, int]] = []  # and so are these
         self.arrays: Sequence[tuple[Tensor, Source]] = ()
         for tensor, source in arguments:
             self.note(tensor, Flow(source))
@@ -72,6 +73,17 @@ class Record:
         self.note(tensor, None)
         self._later[id(tensor)] = _torch.edge_of(activation)
         self.count += 1
+
+    def note_number(self, value: int) -> int:
+        """A whole number or a truth value of the data, which Python has got."""
+        self._numbers.append((value, modes.next_creation_order()))
+        self.count += 1
+        return value
+
+    @property
+    def numbers(self) -> list[int]:
+        """Those after which the call went on to compute in the graph."""
+        return [value for value, order in self._numbers if order < modes.next_creation_order()]
 
     def note_escape(self, flow: Flow) -> None:
         """Its values go to Python or NumPy, where they cannot be followed."""

@@ -11,7 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, SubsetRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from backjac.errors import UnsupportedError
 from backjac.privacy._budget import Budget, Target
@@ -57,9 +64,8 @@ class PrivateSteps:
     ) -> None:
         """Before a run that goes from step ``done`` to ``steps``, each of so many micro-batches over all ranks."""
         trained_by(optimizer)
-        rate = min(1.0, turns * data.micro_batch_size / len(data.items))
         states = [state for state in (self._budget and self._budget.state_dict(), stored) if state]
-        budget = Budget.after(states, self._target, rate, max(0, steps - done))
+        budget = Budget.after(states, self._target, self._rate(data, turns), max(0, steps - done))
         if budget.taken < done:
             raise UnsupportedError(
                 f"The trainer resumes after {done} steps, but only {budget.taken} private ones are on record. If the "
@@ -67,6 +73,10 @@ class PrivateSteps:
             )
         self._mechanism = Mechanism(model, data.items, loss, budget, data.micro_batch_size, self._generator)
         self._budget = budget
+
+    @staticmethod
+    def _rate(data: Data, turns: int) -> float:
+        return min(1.0, turns * data.micro_batch_size / len(data.items))
 
     def _gradients(self, optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
         assert self._mechanism
@@ -94,6 +104,8 @@ class Data:
         require_setting(size, "The loader has no batch size", "Give it batch_size=, and a data set of single samples")
         if isinstance(sampler, SubsetRandomSampler):
             dataset = Subset(dataset, list(dict.fromkeys(map(int, sampler.indices))))
+        elif isinstance(sampler, WeightedRandomSampler) and not sampler.weights.all():
+            dataset = Subset(dataset, sampler.weights.nonzero()[:, 0].tolist())
         elif sampler is not None and not isinstance(sampler, DistributedSampler):
             is_whole = hasattr(sampler, "__len__") and len(sampler) == len(dataset)
             require_setting(is_whole, "The sampler may leave out a part of the data set", "Give the loader a Subset")

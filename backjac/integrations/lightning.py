@@ -99,12 +99,15 @@ def make_private(
 class _Turn:
     """Stands for a batch, in the hooks of callbacks too."""
 
+    def __getitem__(self, key: Any) -> Any:
+        raise UnsupportedError("Under make_private, only training_step and the transfer hooks get a training batch.")
+
 
 class _Turns:
     """As many as the loader would have had batches."""
 
-    def __init__(self, count: int) -> None:
-        self._count = count
+    def __init__(self, count: int, loader: Any) -> None:
+        self._count, self.dataset, self.batch_size = count, loader.dataset, loader.batch_size
 
     def __len__(self) -> int:
         return self._count
@@ -135,6 +138,8 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
         for name in _TRANSFERS:
             setattr(pl_module, name, functools.partial(_unless_turn, pl_module, name))
         self._replaced = (source, "dataloader"), (strategy, "training_step"), *((pl_module, n) for n in _TRANSFERS)
+        pl_module.configure_gradient_clipping = _nothing
+        self._replaced += ((pl_module, "configure_gradient_clipping"),)
         self._pending: dict[Tensor, Tensor] = {}
 
     def teardown(self, trainer: Any, pl_module: Any, stage: Any) -> None:
@@ -152,6 +157,12 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
         is_apart = all(getattr(each, "dataset", None) is not dataset for each in validated)
         require_setting(is_apart, "The trainer validates on the training data", "Validate on other data")
         progress = {"turns": trainer.accumulate_grad_batches * trainer.world_size, "done": trainer.global_step}
+        rate = self._rate(self._data, progress["turns"])
+        earlier = (self._stored or self.state_dict()).get("runs", ())
+        if trainer.max_epochs > 0 and any(run[0] != rate for run in earlier):  # the earlier epochs had other lengths
+            per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            at_most = trainer.global_step + (trainer.max_epochs - trainer.current_epoch) * per_epoch
+            steps = min(at_most, trainer.max_steps) if trainer.max_steps > 0 else at_most
         loss = functools.partial(self._loss, trainer, pl_module)
         self._begin(pl_module, trainer.optimizers[0], self._data, loss, **progress, steps=steps, stored=self._stored)
 
@@ -176,7 +187,7 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
     def _turns(self, trainer: Any, loader: Callable[[], Any]) -> _Turns:
         self._data = Data(own := loader())
         count = len(self._data.items) / (self._data.micro_batch_size * trainer.world_size)
-        return _Turns(math.floor(count) if own.drop_last else math.ceil(count))
+        return _Turns(math.floor(count) if own.drop_last else math.ceil(count), own)
 
     def _turn(self, trainer: Any, turn: _Turn, *arguments: Any) -> Tensor:
         if not trainer.fit_loop._should_accumulate():
@@ -187,17 +198,23 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
     def _loss(self, trainer: Any, module: Any, batch: Any) -> Any:
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.strategy.batch_to_device(module._on_before_batch_transfer(batch))
-        log, module.log = vars(module).get("log"), lambda *_, **__: None  # nothing of that is private
+        log, module.log = vars(module).get("log"), _nothing  # nothing of that is private
         try:
             with trainer.precision_plugin.train_step_context():
                 result = module.training_step(batch, *self._arguments)
         finally:
             del module.log
             vars(module).update({"log": log} if log else {})
+        if result is None:  # Lightning's way to skip a batch
+            return torch.zeros(())
         return result.get("loss") if isinstance(result, Mapping) else result
 
 
 _TRANSFERS = "_on_before_batch_transfer", "_apply_batch_transfer_handler"  #: they call the user's hooks on a batch
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    """A function by name, so that the module can still be pickled."""
 
 
 def _unless_turn(module: Any, name: str, batch: Any, *args: Any, **kwargs: Any) -> Any:

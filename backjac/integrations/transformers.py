@@ -113,6 +113,8 @@ def make_private(
 class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
     """It stands in for three of the trainer's methods."""
 
+    _is_in_loss = False
+
     def __init__(self, trainer: Any, target: Target, generator: torch.Generator | None, logs_loss: bool) -> None:
         super().__init__(target, generator, logs_loss)
         self._trainer, self._loader, self._log = trainer, trainer.get_train_dataloader, trainer.log
@@ -147,6 +149,8 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
         return torch.zeros((), device=trainer.args.device)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._is_in_loss:
+            return
         for name in ("loss", "train_loss"):
             logs.pop(name, None)
         logs |= self._logs()
@@ -160,8 +164,12 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
             or getattr(trainer.compute_loss, "__func__", None) is not _transformers.Trainer.compute_loss
         ):
             _, count = trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)  # it may divide by that
-        with trainer.compute_loss_context_manager():
-            loss: Tensor = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=count)
+        self._is_in_loss = True  # nothing that it logs is private
+        try:
+            with trainer.compute_loss_context_manager():
+                loss: Tensor = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=count)
+        finally:
+            self._is_in_loss = False
         return loss
 
 
@@ -176,6 +184,7 @@ def _check(trainer: Any) -> None:
     steps_in_backward = any(word in str(args.optim).lower() for word in ("lomo", "layerwise"))
     for condition, setting, remedy in [
         (is_plain, "The trainer has a training_step of its own", "Use a plain Trainer, or compute_loss"),
+        (type(trainer).log is _transformers.Trainer.log, "The trainer has a log of its own", "Log from a callback"),
         (is_whole, "The trainer shards the model", "Use DDP, or backjac.privacy.PrivateTraining with FSDP2"),
         (args.n_gpu <= 1, "The trainer would use nn.DataParallel", "Start it with torchrun, or show it one GPU"),
         (not args.auto_find_batch_size, "auto_find_batch_size lets the data decide the batch size", "Turn it off"),

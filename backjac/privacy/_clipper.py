@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +18,12 @@ _RETRIAL = 100  #: steps after which everything is tried again
 
 
 class _Kind(NamedTuple):
-    """Of a batch. A trial also stands for the simpler batches whose graphs have the same size."""
+    """Of a batch. A trial also stands for the simpler batches whose passes take the same course."""
 
     has_few: bool
     has_many: bool
     is_ragged: bool
+    is_very_ragged: bool
 
 
 class Clipper:
@@ -31,7 +32,7 @@ class Clipper:
     def __init__(self, passes: Passes, bound: float) -> None:
         self._passes, self._layout, self._bound = passes, passes.layout, bound
         self._steps, self._has_warned, self._is_slow = 0, False, False
-        self._tried: set[tuple[int, _Kind]] = set()
+        self._tried: dict[Hashable, list[_Kind]] = {}
 
     def step(self, micro_batches: Iterable[Sequence[Any]]) -> Sum:
         """The `Layout.stored` sum of this rank's samples."""
@@ -42,13 +43,13 @@ class Clipper:
                 passes.free = try_state(passes, probes := passes.probes())
             with recording(passes.whole):
                 if is_due:  # since the first batch may be too small to show anything
-                    self._is_slow, self._tried = False, set()
+                    self._is_slow, self._tried = False, {}
                     self._clipped(probes[: self._layout.micro_batch_size], is_wanted=False)
+                if passes.free:  # or an empty batch would show in a counter
+                    passes.alone(passes.probes()[:1], self._bound)
                 total = passes.alone([], self._bound)
                 for items in micro_batches:
                     total = total.plus(self._clipped(items))
-                if passes.free and not any(self._layout.in_step(len(total.norms))):
-                    passes.alone(passes.probes()[:1], self._bound)  # or an empty batch would show in a counter
         self._steps += 1
         return total
 
@@ -72,20 +73,22 @@ class Clipper:
 
     def _batched(self, items: Sequence[Any], is_wanted: bool) -> Sum:
         passes, bound, untried = self._passes, self._bound, None
-        kind = _Kind(len(items) >= FEW, len(items) > PROBES, len(set(map(extent, items))) > 1)
+        least, *_, most = sorted(map(extent, items))
+        kind = _Kind(len(items) >= FEW, len(items) > PROBES, most > least, most > 1.5 * least)
 
-        def is_tried(size: int) -> bool:
-            alike = (other for nodes, other in self._tried if nodes == size)
+        def is_tried(course: Hashable) -> bool:
+            alike = self._tried.get(course, ())
             return not self._layout.has_values or any(all(a >= b for a, b in zip(other, kind)) for other in alike)
 
         with contextlib.suppress(UnknownFactors):
             try:
                 return passes.batched(items, bound, is_tried)
             except Untried as error:
-                (untried,) = error.args
+                untried = error.args
         if untried is not None:
             try_independence(passes, items, bound)
-            self._tried.add((untried, kind))
+            for course in untried:
+                self._tried.setdefault(course, []).append(kind)
             with contextlib.suppress(UnknownFactors, Untried):  # with chance in it, the graph may be another by now
                 return passes.batched(items, bound, is_tried) if is_wanted else Sum.of_nothing()
         # Two passes alone show this step's constants, or tell counts apart that have been equal so far.

@@ -47,16 +47,20 @@ class Denominators:
         """``[summands, N]``. None unless, for each summand, some counts fit this batch and all of those agree."""
         ones = torch.ones(size, dtype=torch.float64)
         counts = [ones, ones, *(_by_sample(w, edge, owners.get(edge)) for edge, w in _weights(summands))]
-        rows = []
-        for summand, known in zip(summands, self._fitting.get(_form(summands, len(counts)), ())):
-            found = [
-                (constant / count).where(count != 0, math.nan)
+        rows, form = [], _form(summands, len(counts))
+        for summand, known in zip(summands, self._fitting.get(form, ())):
+            fitting = {
+                index: (constant / count).where(count != 0, math.nan)
                 for index, constant in known.items()
                 if (count := counts[index]) is not None
                 and math.isclose(
                     summand.factor * (index == _CONSTANT or count.sum()), constant, rel_tol=_slack(summand)
                 )
-            ]
+            }
+            if fitting and form in self._current:  # or a later constant could make a sum pass for a mean
+                for index in known.keys() - fitting.keys():
+                    del known[index]
+            found = list(fitting.values())
             if not found or not all(each.allclose(found[0], 10 * _slack(summand), 0, True) for each in found):
                 return None
             rows.append(found[0])

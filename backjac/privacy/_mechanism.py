@@ -86,6 +86,8 @@ def trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
             f"{type(optimizer).__name__} reads the loss or the curvature of the batch, which are not private. Use an "
             "optimizer that needs only .grad, such as SGD or AdamW."
         )
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise UnsupportedError("The noise reaches every row, so a private gradient is not sparse. Use Adam.")
     parameters = list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"] if p.requires_grad))
     if not parameters:
         raise ValueError("The optimizer has no parameter that requires grad.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ from backjac.model import moved_to
 from backjac.privacy._denominators import Denominators, scale_by_sample
 from backjac.privacy._items import Items
 from backjac.privacy._layout import Layout
-from backjac.privacy._state import Slot, State
+from backjac.privacy._state import Slot, State, Values
 
 Block = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -77,7 +77,10 @@ class UnknownFactors(NotBatched):
 
 
 class Untried(NotBatched):
-    """Until a batch of this kind has been compared with its samples. The argument is the size of its graph."""
+    """Until a batch of this kind has been compared with its samples. Its argument is the course of the pass:
+
+    the size of the graph, and the whole numbers and truth values that were read from the batch into Python.
+    """
 
 
 class Passes:
@@ -87,28 +90,31 @@ class Passes:
         whole: The loss as a module, which holds the model and the other modules that the loss is known to call.
         state: Of those modules, as the step found it.
         free: The parts of it that change without regard to the data.
+        collation_repeats: False if it draws from a generator that cannot be held still.
         rounding: The machine epsilon of the least precise tensor in a pass.
     """
 
     state: State
 
     def __init__(self, layout: Layout, items: Items, loss: Callable[[Any], Any]) -> None:
-        self.layout, self._items, self.whole = layout, items, WholeLoss(loss, [layout.model])
-        self.free, self.rounding = set[Slot](), 0.0
-        self._denominators, self._changes = Denominators(), dict[Slot, Any]()
+        self.layout, self.items, self.whole = layout, items, WholeLoss(loss, [layout.model])
+        self.free, self.rounding, self.collation_repeats = set[Slot](), 0.0, True
+        self._denominators = Denominators()
+        self._changes: Values | None = None  # by the step's first pass
         self._block: Block = contextlib.nullcontext
         self._rows, self._are_rows = 0, True  # of the last batch's first tensor, and whether those were always items
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Afterwards, the `free` state is that after one pass, however many there were."""
+        """Afterwards, the `free` state is that after one pass. All passes must have left the same."""
         self._denominators.next_step()
         self.note_state()
+        self._changes = None
         yield
-        for slot in self.free.intersection(self._changes):
-            setattr(*slot, self._changes[slot])
+        for slot, value in (self._changes or {}).items():
+            if slot in self.free:
+                setattr(*slot, value)
         del self.state
-        self._changes = {}
 
     def note_state(self) -> None:
         self.state = State(list(self.whole.children()), self.layout.is_sharded)
@@ -126,18 +132,21 @@ class Passes:
     def _pass(self) -> Iterator[None]:
         with self.state.undone() as changes, self._block():
             yield
+        self._changes = changes if self._changes is None else self._changes
+        self.free = self.state.alike(self._changes, changes, self.free)
         self.state.require_no_statistics(changes, self.free)
-        self._changes = changes
 
     def probes(self) -> list[Any]:
         """Some items, from all over the data set."""
-        return self._items.at(range(0, len(self._items), max(1, len(self._items) // PROBES))[:PROBES])
+        return self.items.at(range(0, len(self.items), max(1, len(self.items) // PROBES))[:PROBES])
 
-    def forward(self, items: Sequence[Any]) -> Any:
+    def forward(self, items: Sequence[Any], keeps_apart: bool = False) -> Any:
         """The result of `whole`, whose ``loss`` is one number."""
-        batch = self._items.collated(items)
+        batch = self.items.collated(items)
         self._rows = next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 0)
         self._are_rows &= self._rows == len(items)
+        if keeps_apart and self._are_rows and (batch := self.items.kept_apart(items, batch)) is None:
+            raise NotBatched("the rows that collate_fn makes are not, in their order, those of the items alone")
         result = self.whole(moved_to(self.layout.devices, batch))
         if not isinstance(result.loss, Tensor):
             raise TypeError(
@@ -150,15 +159,15 @@ class Passes:
     @contextlib.contextmanager
     def noticing(self, notice: Callable[[nn.Module], None]) -> Iterator[None]:
         """Add to `whole` each further module that is called in the block, and give it to ``notice`` before it runs."""
-        known, wrappers = set(self.whole.modules()), {self.whole, self.layout.wrapper}
+        known = {id(each) for each in (*self.whole.modules(), self.layout.wrapper)}
 
         def add(module: nn.Module) -> None:
-            if module in known or module in wrappers:
+            if id(module) in known:
                 return
             if isinstance(module, DistributedDataParallel):
                 raise ValueError("The loss calls a DistributedDataParallel that is not the model. Pass that as model.")
             if module.state_dict() or next(module.buffers(), None) is not None:
-                known.update(module.modules())
+                known.update(map(id, module.modules()))
                 self.whole.include(module)
                 notice(module)
 
@@ -217,15 +226,15 @@ class Passes:
 
     # ---- in one pass ----
 
-    def batched(self, items: Sequence[Any], bound: float, is_tried: Callable[[int], bool] | None = None) -> Sum:
+    def batched(self, items: Sequence[Any], bound: float, is_tried: Callable[[Hashable], bool] | None = None) -> Sum:
         """Raises `NotBatched`, and under FSDP does so on all ranks.
 
         Args:
-            is_tried: From the size of the graph to whether the result may be used. None for the trial itself.
+            is_tried: From the course of the pass to whether the result may be used. None for the trial itself.
         """
         with self._pass():
             with self.layout.agreeing():
-                result = self.forward(items)
+                result = self.forward(items, keeps_apart=is_tried is not None)
                 loss, scale = _readable(result.loss), self._scale(_HALF_SCALES[0])
                 terms = summands(result.loss) if result.loss.requires_grad else []
                 is_ambiguous = self._rows == len(items) and not self._are_rows  # as many time steps as items
@@ -237,13 +246,14 @@ class Passes:
             with self.layout.agreeing(), _or_not_batched():
                 reads_values = result.excuse_reads()
                 objective, sharded = self._objective(result, list(dict.fromkeys(values)), len(items))
-                if is_tried and not is_tried(len(objective.nodes)):
-                    raise Untried(len(objective.nodes))
+                course = len(objective.nodes), *result.numbers
+                if is_tried and not is_tried(course):
+                    raise Untried(course)
                 if is_tried and reads_values:  # no trial can show that they are never used
                     raise NotBatched("the batch is read into Python, as by .item(), before the loss is complete")
                 if is_tried and self._are_rows and any(each.has_mixed_targets for each in terms):
                     raise NotBatched("the targets, or the classes' weights, are computed from the whole batch")
-                penalty = self._seed(objective, terms, of_data, scale)
+                penalty, share = self._seed(objective, terms, of_data, scale)
             del result, terms  # and with them what the loss has saved
             with self.layout.agreeing(), _or_not_batched():
                 clipping = _Clipping(bound * scale, penalty, sharded, self.layout)
@@ -251,7 +261,7 @@ class Passes:
                 if not (clipping.norms.is_meta or clipping.norms.isfinite().all()):
                     raise OddSamples()
         gradients = gradients if scale == 1 else {parameter: each / scale for parameter, each in gradients.items()}
-        return Sum(gradients, _readable(clipping.norms) / scale, loss * len(items))
+        return Sum(gradients, _readable(clipping.norms) / scale, loss * share)
 
     def _require_rows(self, values: Sequence[_torch.Edge], samples: int, has_no_penalty: bool) -> None:
         if not values:
@@ -281,14 +291,19 @@ class Passes:
 
     def _seed(
         self, objective: Objective, terms: Sequence[Summand], of_data: Sequence[bool], scale: float
-    ) -> dict[Tensor, Tensor]:
-        """Give the objective the gradients of the samples' own losses. Returns the penalty's, which each one has."""
+    ) -> tuple[dict[Tensor, Tensor], float]:
+        """Give the objective the gradients of the samples' own losses.
+
+        Returns the penalty's gradient, which each of them has, and how many samples the batch's loss is a mean of.
+        """
         factors = torch.ones(len(terms), objective.samples)
         if self.layout.has_values:
             found = self._denominators.own_factors(terms, objective.owners, objective.samples)
             if found is None or any((row != row[0]).any() for row, reads in zip(found, of_data) if not reads):
                 raise UnknownFactors("the loss is divided by a number that is no count of samples, labels or a mask")
             factors = found * scale
+        first = of_data.index(True)
+        share = 1.0 if (factors[first] == terms[first].factor * scale).all() else float(objective.samples)
         seeds: dict[_torch.Edge, Tensor] = {}
         penalties: list[tuple[GradientEdge, Tensor]] = []
         with torch.no_grad(), without_autocast():
@@ -301,10 +316,10 @@ class Passes:
                         penalties.append((GradientEdge(*edge), gradient * float(row[0])))
             objective.grads = [seeds[edge] for edge in objective.roots]
             if not penalties:
-                return {}
+                return {}, share
             (roots, grads), parameters = zip(*penalties), self.layout.parameters
             shared = torch.autograd.grad(roots, parameters, grads, retain_graph=True, allow_unused=True)
-        return {p: widened(each.to_dense()) for p, each in zip(parameters, shared) if each is not None}
+        return {p: widened(each.to_dense()) for p, each in zip(parameters, shared) if each is not None}, share
 
 
 class _Clipping(ClippedGradSum):

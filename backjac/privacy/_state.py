@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from backjac._fingerprint import Fingerprint
 from backjac._torch import version
+from backjac._trees import tensors_in
 from backjac.errors import CoupledSamplesError
 
-Slot = tuple[nn.Module, str]
+
+class Slot(NamedTuple):
+    """A name in a module. It goes by the module's identity, since the hash of a metric changes with its state."""
+
+    module: nn.Module
+    name: str
+
+    def __hash__(self) -> int:
+        return hash((id(self.module), self.name))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Slot) and self.module is other.module and self.name == other.name
+
+
 Values = dict[Slot, Any]
 
 _VALUES = int, float, Tensor
-_REGISTRIES = {dict, OrderedDict, set}  # most attributes of a module, and quick to tell
+_PYTORCHS = set(vars(nn.Module())) - {"training"}
 
 
 class State:
@@ -30,20 +44,22 @@ class State:
     """
 
     def __init__(self, models: Sequence[nn.Module], is_sharded: bool) -> None:
-        self._modules = modules = {module: name for model in models[::-1] for name, module in model.named_modules()}
-        self._attributes = {module: dict(vars(module)) for module in modules}
-        self._buffers, self._values = set(self._listed_buffers()), self._read()
+        named = {id(module): (module, name) for model in models[::-1] for name, module in model.named_modules()}
+        self._modules, self._names = [module for module, _ in named.values()], named
+        self._attributes = self._listed_attributes()
+        self._containers = {slot: copy.copy(each) for slot, each in self._attributes.items() if _is_container(each)}
+        self._buffers, self._values = set(self._listed_buffers()), self._read(self._attributes)
         tensors = [value for value in self._values.values() if isinstance(value, Tensor)]
         self._copies, self._fingerprint = {each: each.detach().clone() for each in tensors}, Fingerprint(tensors)
-        named = (((module, name), p) for module in modules for name, p in module.named_parameters(recurse=False))
-        self._weights = {} if is_sharded else {slot: (p, p.data, version(p)) for slot, p in named}
+        own = ((Slot(module, name), p) for module in self._modules for name, p in module.named_parameters("", False))
+        self._weights = {} if is_sharded else {slot: (p, p.data, version(p)) for slot, p in own}
 
     @property
     def weights(self) -> dict[str, Tensor]:
         return {self.name(slot): parameter for slot, (parameter, _, _) in self._weights.items()}
 
     def name(self, slot: Slot) -> str:
-        return f"{self._modules[slot[0]]}.{slot[1]}".lstrip(".")
+        return f"{self._names[id(slot.module)][1]}.{slot.name}".lstrip(".")
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[Values]:
@@ -55,15 +71,17 @@ class State:
             changes |= self._changes()
             for slot in changes:
                 self.put_back(slot)
-            replaced = self._put_back_weights()
+            replaced, filled = self._put_back_weights(), self._put_back_containers()
+        if filled:
+            _refuse_statistics(f"Attribute '{filled[0]}'")
         if replaced:
             refuse_weight(replaced[0])
 
     def put_back(self, slot: Slot) -> None:
         module, name = slot
-        if slot not in self._values and name in vars(module) and name not in self._attributes[module]:
+        if slot not in self._values and name in vars(module) and slot not in self._attributes:
             return delattr(module, name)
-        value = self._values.get(slot, self._attributes[module].get(name))
+        value = self._values.get(slot, self._attributes.get(slot))
         if isinstance(value, Tensor) and not _same(value, self._copies[value]):
             value.data = self._copies[value].clone()
         return setattr(module, name, value)
@@ -74,8 +92,16 @@ class State:
             if changes[slot].shape == self._values[slot].shape:
                 _refuse_statistics(f"Buffer '{self.name(slot)}'")
 
-    def free_of_data(self, runs: Sequence[Callable[[], Tensor]], tolerance: float) -> set[Slot]:
-        """The slots that passes on different data all change alike, as they do a counter. Refuses statistics."""
+    def alike(self, first: Values, second: Values, slots: set[Slot]) -> set[Slot]:
+        """Those of the slots that two passes have changed in the same way, up to rounding."""
+        return {slot for slot in slots if _same(first.get(slot), second.get(slot), 1e-5)}
+
+    def free_of_data(self, runs: Sequence[Callable[[], Tensor]], tolerance: float, repeats: bool) -> set[Slot]:
+        """The slots that passes on different data all change alike, as they do a counter. Refuses statistics.
+
+        Args:
+            repeats: Whether a run meets the same batch each time, so that any memory shows in its loss.
+        """
         found = []
         for run in runs:
             with self.undone() as changes:
@@ -84,6 +110,8 @@ class State:
         free = {slot for slot, value in found[0].items() if all(_same(value, each.get(slot)) for each in found)}
         for changes in found:
             self.require_no_statistics(changes, free)
+        if not repeats:
+            return free
         with self.undone() as after_others:
             for run in runs:
                 for slot in free:
@@ -96,27 +124,46 @@ class State:
                 _refuse_statistics(f"Attribute '{self.name(slot)}'")
         if not _same(loss, again, tolerance):
             raise CoupledSamplesError(
-                "A sample has another loss after others have run, so the model, the loss or collate_fn remembers "
-                "something. Keep no statistics of the data, and draw random numbers from PyTorch."
+                "A sample has another loss after others have run, so the model or the loss remembers "
+                "something. Keep no statistics, count steps outside the loss, and draw random numbers from PyTorch."
             )
         return free
 
     def _listed_buffers(self) -> Values:
-        named = (((module, name), each) for module in self._modules for name, each in module.named_buffers("", False))
-        return dict(named)
+        return {Slot(module, name): each for module in self._modules for name, each in module.named_buffers("", False)}
 
-    def _read(self) -> Values:
-        attributes = {
-            (module, name): each
-            for module in self._modules
-            for name, each in vars(module).items()
-            if type(each) not in _REGISTRIES and isinstance(each, _VALUES)
-        }
-        return attributes | self._listed_buffers()
+    def _listed_attributes(self) -> Values:
+        return {Slot(each, name): vars(each)[name] for each in self._modules for name in vars(each).keys() - _PYTORCHS}
+
+    def _read(self, attributes: Values) -> Values:
+        return {slot: each for slot, each in attributes.items() if isinstance(each, _VALUES)} | self._listed_buffers()
+
+    def _put_back_containers(self) -> list[str]:
+        """Returns those that gather real numbers. A dictionary's new entries are taken for a cache."""
+        names = []
+        for slot, before in self._containers.items():
+            original, now = self._attributes[slot], vars(slot.module).get(slot.name)
+            if isinstance(before, list):
+                if not (isinstance(now, list) and any(map(_is_real, now[len(before) :]))):
+                    continue
+                gathers, original[:] = True, before
+            elif isinstance(before, dict):
+                if not (isinstance(now, dict) and any(_is_real(v) and v is not before.get(k) for k, v in now.items())):
+                    continue
+                gathers = any(_is_real(now.get(key)) and now[key] is not old for key, old in before.items())
+                original.clear()
+                original.update(before)
+            elif gathers := _is_array(now) and now.tobytes() != before.tobytes():  # type: ignore[union-attr]
+                original[...] = before
+            else:
+                continue
+            setattr(*slot, original)
+            names += [self.name(slot)] if gathers and not _is_metric(slot.module) else []
+        return names
 
     def _changes(self) -> Values:
         holds, changes = self._fingerprint.holds(), {}
-        for slot, value in self._read().items():
+        for slot, value in self._read(self._listed_attributes()).items():
             is_kept = self._values.get(slot, self) is value
             if not is_kept or not (holds or _same(value, self._copies.get(value, value))):
                 changes[slot] = value.detach().clone() if isinstance(value, Tensor) else value
@@ -142,7 +189,7 @@ def refuse_weight(name: str) -> NoReturn:
 def _refuse_statistics(what: str) -> NoReturn:
     raise CoupledSamplesError(
         f"{what} keeps statistics of the data, which are neither clipped nor noised. Call .eval() on such a layer, "
-        "pass track_running_stats=False, or use GroupNorm or LayerNorm. Compute other statistics on public data."
+        "pass track_running_stats=False, or use GroupNorm or LayerNorm. Gather other statistics on public data."
     )
 
 
@@ -157,6 +204,20 @@ def _same(first: Any, second: Any, tolerance: float = 0) -> bool:
 
 def _number(value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64)
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, list | dict) or (_is_array(value) and value.flags.writeable)
+
+
+def _is_array(value: Any) -> bool:
+    return type(value).__name__ == "ndarray"
+
+
+def _is_real(value: Any) -> bool:
+    """Not a size or an index."""
+    is_float = any(each.is_floating_point() and not isinstance(each, nn.Parameter) for each in tensors_in(value))
+    return is_float or isinstance(value, float) or _is_array(value)
 
 
 def _is_metric(module: nn.Module) -> bool:

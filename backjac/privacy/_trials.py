@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from backjac._tf32 import without_tf32
@@ -28,9 +29,8 @@ def try_state(passes: Passes, items: Sequence[Any]) -> set[Slot]:
     def run(items: Sequence[Any]) -> Tensor:
         with _rehearsed(passes):
             loss: Tensor = passes.forward(items).loss
-        if not loss.requires_grad:
-            raise ValueError("loss(batch) has no gradient. It must call the model, and not detach the result.")
-        passes.inspect(loss)
+        if loss.requires_grad:
+            passes.inspect(loss)
         return loss.detach()
 
     def spare(module: nn.Module) -> None:
@@ -40,9 +40,16 @@ def try_state(passes: Passes, items: Sequence[Any]) -> set[Slot]:
     with passes.state.undone(), contextlib.ExitStack() as block, passes.noticing(spare):
         run(batch)
     passes.note_state()
+    if not passes.rounding:
+        with passes.state.undone():
+            for item in items:  # the loss may skip some
+                run([item])
+    if not passes.rounding:
+        raise ValueError("loss(batch) has no gradient. It must call the model, and not detach the result.")
+    passes.collation_repeats = _collation_repeats(passes, items)
     runs = [functools.partial(run, each) for each in (batch, *([item] for item in items[:3]))]
     try:
-        return passes.state.free_of_data(runs, tolerance=100 * min(passes.rounding, 1e-4))
+        return passes.state.free_of_data(runs, 100 * min(passes.rounding, 1e-4), passes.collation_repeats)
     except BackjacError:
         raise
     except (ValueError, RuntimeError, IndexError) as error:
@@ -56,7 +63,7 @@ def try_independence(passes: Passes, items: Sequence[Any], bound: float) -> None
     """Raise unless a few items have the same gradients alone and together, and all of them as a whole and in parts."""
     layout, items = passes.layout, sorted(items, key=extent)  # padding shows in the shortest
     few, others = [*items[:-1][: FEW - 1], items[-1]], items[FEW - 1 : -1]
-    drawn = []
+    drawn = [not passes.collation_repeats]
 
     @contextlib.contextmanager
     def rehearsed() -> Iterator[None]:
@@ -85,7 +92,7 @@ def try_independence(passes: Passes, items: Sequence[Any], bound: float) -> None
         if agree(bound, with_norms=True):
             return
         if any(layout.in_step(any(drawn))):
-            raise NotBatched("the loss draws from Python's or NumPy's generator, so a batch cannot be tested")
+            raise NotBatched("the loss or collate_fn draws from Python or NumPy, so a batch cannot be tested")
         if agree(_ALL_CLIPPED, with_norms=False):
             raise NotBatched("in a batch, each sample's loss has a weight that the others decide")
     raise CoupledSamplesError(
@@ -112,6 +119,16 @@ def _rehearsed(passes: Passes) -> Iterator[None]:
     """A sample meets the same numbers in each such block."""
     with seeded(0, passes.layout.devices), Rehearsal(passes.state.weights, refuse_weight), without_tf32(True):
         yield
+
+
+def _collation_repeats(passes: Passes, items: Sequence[Any]) -> bool:
+    def values() -> list[Tensor]:
+        with _rehearsed(passes):
+            return [
+                each.to_dense().nan_to_num() for item in items for each in tensors_in(passes.items.collated([item]))
+            ]
+
+    return all(map(torch.equal, values(), values()))
 
 
 def _are_close(passes: Passes, first: Sum, second: Sum, bound: float, with_norms: bool) -> bool:

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 from lightning.pytorch.plugins import MixedPrecision
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader, SubsetRandomSampler
+from torchmetrics import MeanMetric
 from transformers import Trainer, TrainingArguments
 
 from backjac.errors import CoupledSamplesError, UnsupportedError
@@ -130,13 +131,14 @@ def test_trainer_must_not_evaluate_on_its_training_data(tmp_path):
 class Module(lightning.LightningModule):
     def __init__(self, net, lr=1.0):
         super().__init__()
-        self.net, self.lr = net, lr
+        self.net, self.lr, self.mean = net, lr, MeanMetric()
 
     def on_after_batch_transfer(self, batch, index):
         return batch[0].to(self.net[0].weight.dtype), batch[1]
 
     def training_step(self, batch, index):
         self.log("train_loss", loss := classify(self.net, batch))
+        self.mean(loss)
         return {"loss": loss}
 
     def configure_optimizers(self):
@@ -162,6 +164,7 @@ def test_a_step_of_lightning(tmp_path, setup):
     tolerance = {"bfloat16": 0.05, "scaler": 0.01}.get(setup, 1e-5)
     assert_step(net, lambda: made.fit(module, DataLoader(data, 4)), expected, tolerance)
     assert made.callback_metrics == {"epsilon": torch.inf}
+    assert module.mean.weight == 0
     assert not any(callable(value) for value in vars(copy.copy(module)).values())
 
 

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 from backjac.errors import CoupledSamplesError, SlowPathWarning
 from test.privacy.common import Net, assert_right, classify, mlp, pad, points, private, texts
+from test.reference.private import flat, mean_clipped_gradient
 
 CE = F.cross_entropy
 
@@ -73,6 +74,30 @@ def test_a_collation_that_mixes():
     assert_refused(mlp(), classify, points(), "collate_fn", collate_fn=collate)
 
 
+@pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning")
+@pytest.mark.parametrize("where", ["loss", "collate_fn"])
+def test_mixing_that_only_a_rare_item_sets_off(where):
+    """No trial of the first step meets that item, so the step must be right without one."""
+
+    def rescaled(batch):
+        return batch[0] / 10 if (batch[0].abs() > 8).any() else batch[0], batch[1]
+
+    loss = (lambda model, batch: classify(model, rescaled(batch))) if where == "loss" else classify
+    collate = (lambda items: rescaled(default_collate(items))) if where == "collate_fn" else default_collate
+    model, data = mlp(), points()
+    outlier, data.tensors[0][-1] = data.tensors[0][-1].clone(), 0
+    for _ in private(model, loss, data, 0.0, steps=2, collate_fn=collate):
+        found = flat(p.grad for p in model.parameters())
+        torch.testing.assert_close(found, mean_clipped_gradient(model, loss, data, 1.0, collate))
+        data.tensors[0][-1] = outlier
+
+
+def test_a_buffer_that_the_first_items_all_change_alike():
+    model = Net(lambda s, x: (s.most.copy_(s.most.maximum(x.abs().max().clamp(min=8))), s.a(x))[1], a=mlp())
+    model.register_buffer("most", torch.zeros(()))
+    assert_refused(model, classify, points(), "Buffer 'most'")
+
+
 def test_padding_that_is_not_masked():
     model = nn.Sequential(nn.Embedding(23, 4), nn.Linear(4, 1))
     assert_refused(model, lambda model, batch: model(batch["input_ids"]).mean(1).sin().sum(), texts(), collate_fn=pad)
@@ -125,6 +150,9 @@ KEEPING = {
     "a frozen parameter": lambda s, x: s.frozen.data.lerp_(x.mean(0), 0.1),
     "a parameter's new data": lambda s, x: setattr(s.frozen, "data", x.mean(0)),
     "a plain tensor": lambda s, x: s.plain.lerp_(x.mean(0), 0.1),
+    "a list": lambda s, x: s.kept.append(x.mean()),
+    "a dictionary": lambda s, x: s.stats.update(mean=x.mean()),
+    "an array": lambda s, x: s.array.__iadd__(x.mean().item()),
     "a number": lambda s, x: setattr(s, "number", 0.9 * s.number + x.mean().item()),
 }
 
@@ -135,8 +163,9 @@ def test_a_model_that_keeps_the_data(name):
     parts = {"a": mlp(), "frozen": nn.Parameter(zeros.clone(), False), "plain": zeros.clone(), "number": 0.0}
     model = Net(lambda s, x: (KEEPING[name](s, x), s.a(x))[1], **parts)
     model.register_buffer("buffer", zeros.clone())
+    model.kept, model.stats, model.array = [], {"mean": 0.0}, zeros.clone().numpy()
     assert_refused(model, classify, points())
-    assert model.number == 0 and not model.plain.any()
+    assert model.number == 0 and not (model.plain.any() or model.kept or model.stats["mean"] or model.array.any())
 
 
 def test_an_embedding_that_renormalises_the_rows_it_meets():

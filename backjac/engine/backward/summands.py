@@ -148,15 +148,15 @@ class WholeLoss(nn.Module):
         self.add_module(f"{name}#{len(list(self.children()))}" if hasattr(self, name) else name, module)
 
     def forward(self, batch: Any) -> _Result:
-        running = current.stack.running
-        return _Result(self._function[0](batch), running[-1].call if running else None)
+        loss, running, follower = self._function[0](batch), current.stack.running, current.stack.follower
+        return _Result(loss, running[-1].call if running else None, follower.record.numbers if follower else [])
 
 
 class _Result:
     """No container that the hooks look into, so that they mark nothing."""
 
-    def __init__(self, loss: Any, call: Call | None) -> None:
-        self.loss, self._call = loss, call
+    def __init__(self, loss: Any, call: Call | None, numbers: list[int]) -> None:
+        self.loss, self._call, self.numbers = loss, call, numbers
 
     def excuse_reads(self) -> bool:
         """Whether data were read into Python before the loss was complete. `objective` then does not refuse that."""
