@@ -41,6 +41,8 @@ class AtenRecorder(DispatchMode):
                 self.pop()
         old_layout = layout_of_tensor(args[0]) if modes.is_view_in_place(func) and not args[0].is_nested else None
         result = func(*args, **(kwargs or {}))
+        if type(result) in (int, bool) and args and isinstance(args[0], Tensor) and self._record.noted(args[0]):
+            self._record.note_number(result)  # as `arange` and `narrow` read a tensor
         if (outputs := tensors_of(result)) and (op := _op_of(func)) and id(outputs[0]) not in self._leaving:
             _, names, defaults = modes.signature(func)
             arguments = defaults | dict(zip(names, args)) | (kwargs or {})

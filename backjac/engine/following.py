@@ -55,6 +55,8 @@ class Follower(modes.FunctionMode):
         flows = self.record.flows
         if self.record.arrays:
             self.record.recognise(each for value in (*args, *kwargs.values()) for each in tensors_of(value))
+        if func is Tensor.__getitem__:
+            self._note_bounds(args[1] if type(args[1]) is tuple else args[1:])
         for argument in (*args, *kwargs.values()):  # every call comes here, so this is kept short
             is_list = type(argument) is list or type(argument) is tuple
             if id(argument) in flows or (is_list and not flows.keys().isdisjoint(map(id, argument))):
@@ -67,6 +69,12 @@ class Follower(modes.FunctionMode):
             if isinstance(integers, Tensor) and not integers.requires_grad and is_activation(values):
                 self.record.note_like(integers, values)
         return result
+
+    def _note_bounds(self, index: Sequence[Any]) -> None:
+        """A slice reads a tensor as a number, as in ``x[:, :lengths.max()]``."""
+        for bound in (bound for part in index if type(part) is slice for bound in (part.start, part.stop)):
+            if isinstance(bound, Tensor) and self.record.noted(bound):
+                self.record.note_number(int(bound))
 
     def _follow(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # A mask says nothing of whose the attention's result is, and most layers are given no other data.

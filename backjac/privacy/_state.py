@@ -108,6 +108,7 @@ class State:
                 loss = run()
             found.append(changes)
         free = {slot for slot, value in found[0].items() if all(_same(value, each.get(slot)) for each in found)}
+        free = {slot for slot in free if not _is_metric(slot.module)}
         for changes in found:
             self.require_no_statistics(changes, free)
         if not repeats:
@@ -189,7 +190,7 @@ def refuse_weight(name: str) -> NoReturn:
 def _refuse_statistics(what: str) -> NoReturn:
     raise CoupledSamplesError(
         f"{what} keeps statistics of the data, which are neither clipped nor noised. Call .eval() on such a layer, "
-        "pass track_running_stats=False, or use GroupNorm or LayerNorm. Gather other statistics on public data."
+        "pass track_running_stats=False, or use GroupNorm or LayerNorm. Gather no losses or outputs in the model."
     )
 
 

@@ -92,6 +92,19 @@ def test_mixing_that_only_a_rare_item_sets_off(where):
         data.tensors[0][-1] = outlier
 
 
+def test_trimming_to_a_rare_long_text():
+    def loss(model, batch):
+        return model(batch[0][:, : (batch[0] > 0).sum(1).max()]).mean(1).sin().sum()
+
+    model, ids = nn.Embedding(5, 2).double(), F.pad(torch.randint(1, 5, (12, 2)), (0, 6))
+    steps = iter(private(model, loss, data := TensorDataset(ids), 0.0, steps=2))
+    next(steps)
+    ids[5] = 1
+    with pytest.warns(SlowPathWarning, match="begun to affect"):
+        next(steps)
+    torch.testing.assert_close(model.weight.grad.flatten(), mean_clipped_gradient(model, loss, data, 1.0))
+
+
 def test_a_buffer_that_the_first_items_all_change_alike():
     model = Net(lambda s, x: (s.most.copy_(s.most.maximum(x.abs().max().clamp(min=8))), s.a(x))[1], a=mlp())
     model.register_buffer("most", torch.zeros(()))
