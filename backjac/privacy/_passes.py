@@ -111,10 +111,13 @@ class Passes:
         self.note_state()
         self._changes = None
         yield
+        self._move_on()
+        del self.state
+
+    def _move_on(self) -> None:
         for slot, value in (self._changes or {}).items():
             if slot in self.free:
-                setattr(*slot, value)
-        del self.state
+                setattr(slot.module, slot.name, value)
 
     def note_state(self) -> None:
         self.state = State(list(self.whole.children()), self.layout.is_sharded)
