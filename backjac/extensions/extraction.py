@@ -148,7 +148,8 @@ class Extraction(Listener):
         if not objective.parameters:
             return None
         if self._options.debug:
-            print(tabulate((shards.graph if shards else objective).jacobian(independent=False)))
+            with shards.whole() if shards else contextlib.nullcontext():
+                print(tabulate((shards.graph if shards else objective).jacobian(independent=False)))
         return self._request(backward, objective, shards)
 
     def _request(self, backward: Backward, objective: Objective, shards: Shards | None) -> Request:

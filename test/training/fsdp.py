@@ -223,7 +223,7 @@ def operations_that_need_a_weight(rank):
         return model.float()  # which oneDNN fuses
 
     for make, tolerance in ((custom, 1e-9), (normalised, 1e-9), (recurrent, 1e-4)):
-        backward(model := backjac.extend(shard(make())), ROWS[rank], *asked())
+        backward(model := backjac.extend(shard(make())), ROWS[rank], *asked(), debug=True)
         compare(model, rank, shares(make().double()), tolerance)
 
 

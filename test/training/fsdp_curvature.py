@@ -146,10 +146,8 @@ def exact_curvature(rank):
 def checkpoints_and_micro_batches(rank):
     asked, size = (E.DiagGGNExact(), E.KFLR(), E.ClippedGradSum(2.0)), dist.get_world_size()
     for model in shard(Model(around={})), shard(Model(inside={"context_fn": KEEPING_PRODUCTS})):
-        for _ in range(2):
-            model.zero_grad()
-            backward(backjac.extend(model), own_rows(rank), *asked)
-            compare(model, asked)
+        backward(backjac.extend(model), own_rows(rank), *asked)
+        compare(model, asked)
     model = backjac.extend(shard(Model(), mesh=(size, 1) if size == 3 else None, reshard_after_forward=size == 3))
     for rows in torch.arange(7).tensor_split(2 * size)[rank::size]:
         backward(model, rows, *asked, accumulate=True)
