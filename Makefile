@@ -18,7 +18,7 @@ UV       := $(ENVS)/uv/bin/uv
 OTHER    := $(ENVS)/torch-$(TORCH)-$(LIBRARIES)
 EXAMPLES := $(filter-out examples/_%,$(wildcard examples/*.py)) $(wildcard test/released/examples/*.py)
 
-.PHONY: help demo test test-on test-wheel coverage lint docs dist examples bench bench-attribution bench-large bench-optim bench-private parity peers
+.PHONY: help demo test test-on test-wheel coverage lint docs dist examples bench bench-attribution bench-large bench-optim bench-private bench-scale parity peers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-18s %s\n", $$1, $$2}' Makefile
@@ -59,6 +59,10 @@ bench: $(PEERS) ## Measure speed and memory against other libraries
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.convolution $(ARGS)
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-scale: $(PEERS) ## Measure how time and memory grow with each size and with the steps, and each rank's memory under FSDP2
+	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.sharded
 
 bench-attribution: $(PEERS) ## Measure influence scores and their index beside kronfluence and bergson: speed and quality
 	$(BIN)/python -m benchmarks.attribution $(ARGS)

@@ -64,13 +64,13 @@ def checkpointed(batch=32):
     return model.eval(), torch.randint(64, (batch, 128)), torch.randint(64, (batch, 128)), nn.CrossEntropyLoss()
 
 
-def _entry(task, name, workload, batch, device):
+def entry_for(task, name, workload, batch, device):
     task = TASKS[task]
     contestant = ({OURS: task.ours, GRADIENT: plain.gradient} | task.peers)[name]
     return Entry(contestant, task.problem(workload, device, batch))
 
 
-def _resident(field):
+def resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -79,16 +79,16 @@ def _peak(task, name, workload, batch, device, absolute):
     if not absolute:
         if device.type == "cpu":
             ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 << 10)
-        _entry(task, name, workload, 2, device).seconds()
-    entry = _entry(task, name, workload, batch, device)
+        entry_for(task, name, workload, 2, device).seconds()
+    entry = entry_for(task, name, workload, batch, device)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
     else:
         Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
-        before = _resident("VmRSS")
+        before = resident("VmRSS")
     entry.seconds()
-    highest = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _resident("VmHWM")
+    highest = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else resident("VmHWM")
     return highest if absolute else highest - before
 
 
@@ -170,7 +170,7 @@ def growth(args):
     costs = {}
     for size, (batch, depth) in sizes.items():
         setting = partial(tower, depth=depth), batch, args.device
-        entries = {label: _entry(*contestant, *setting) for label, contestant in contestants.items()}
+        entries = {label: entry_for(*contestant, *setting) for label, contestant in contestants.items()}
         race(entries, 1)
         costs["time", size] = race(entries, args.repeats)
         costs["memory", size] = {label: peak(*contestant, *setting) for label, contestant in contestants.items()}
