@@ -17,7 +17,7 @@ from benchmarks.contest import Entry, Outcome, compare, race, reason, silence_pe
 from benchmarks.contestants import plain
 from benchmarks.report import figure, verdict
 from benchmarks.targets import CELLS
-from benchmarks.tasks import GRADIENT, OURS, TASKS, WORKLOADS
+from benchmarks.tasks import GRADIENT, OURS, TASKS, WITHOUT_GRAD, WORKLOADS
 
 
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
@@ -37,7 +37,7 @@ def check(task, problem, rivals):
             outcomes[name] = Outcome(failure=reason(exception))
     if not task.judge:
         differing = [name for name, outcome in outcomes.items() if (outcome.failure or "").startswith("wrong")]
-        if differing or all(outcomes[name].failure for name in rivals):
+        if differing or all(outcomes[name].failure for name in rivals if name != WITHOUT_GRAD):
             outcomes[OURS].failure = f"unconfirmed: it differs from {differing}" if differing else "unconfirmed"
     return {name: entry for name, entry in entries.items() if not outcomes[name].failure}, outcomes
 

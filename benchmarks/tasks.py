@@ -11,7 +11,7 @@ from benchmarks.contest import Problem
 from benchmarks.contestants import func, ours, peers, plain
 from benchmarks.contestants.common import MAX_NORM, kronecker_summary, traces
 
-OURS, GRADIENT = "backjac", "plain gradient"
+OURS, GRADIENT, WITHOUT_GRAD = "backjac", "plain gradient", "backjac without .grad"
 
 
 def untied_gpt(batch=16):
@@ -84,6 +84,7 @@ TASKS = {
         ours.extension("DiagGGNMC", summary=traces),
         _backpack("DiagGGNMC", summary=traces) | _chunked("vmap(vjp)", func.diag_ggn_mc, 4, 8, 16),
         judge=plain.diag_ggn_mc,
+        baselines={WITHOUT_GRAD: ours.without_grad("DiagGGNMC", traces)},
     ),
     "KFAC": Task(
         ours.extension("KFAC", summary=kronecker_summary),
@@ -92,6 +93,7 @@ TASKS = {
             "BackPACK converter": partial(peers.backpack_kfac, converter=True),
             "curvlinops": peers.curvlinops_kfac,
         },
+        baselines={WITHOUT_GRAD: ours.without_grad("KFAC", kronecker_summary)},
     ),
     "GGN-product": Task(
         ours.ggn_product,

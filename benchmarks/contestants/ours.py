@@ -1,6 +1,9 @@
 """backjac, called as users call it: default settings, every safety check on."""
 
+import torch
+
 import backjac
+from backjac.engine import Objective, compute
 from benchmarks.contest import Job
 from benchmarks.contestants import plain
 from benchmarks.contestants.common import direction, stored
@@ -17,6 +20,22 @@ def extension(name, *arguments, summary=dict):
                 loss.backward()
 
         return Job(run, lambda _: summary(stored(model, kind.attribute)))
+
+    return contestant
+
+
+def without_grad(name, summary):
+    """The extension alone, as the operators take it from the engine: the job of the peers that fill no ``.grad``."""
+
+    def contestant(model, x, y, lossfunc):
+        model, lossfunc, quantity = backjac.extend(model), backjac.extend(lossfunc), getattr(backjac.extensions, name)()
+
+        def run():
+            loss = lossfunc(model(x), y)
+            (found,) = compute([quantity], Objective([loss], [torch.ones_like(loss)]))
+            return {key: quantity.result(p, found[p], len(x)).value for key, p in model.named_parameters()}
+
+        return Job(run, summary)
 
     return contestant
 
