@@ -15,20 +15,21 @@ from backjac.optim._base import Groups, Skip, State, Vectors
 from backjac.optim._factors import Layer
 from backjac.optim._kronecker import Natural
 from backjac.optim._tensors import dot, joined
-from backjac.optim._trained import is_matrix, is_trained, is_trained_model
+from backjac.optim._trained import is_matrix, is_trained
 
-# K-FAC's bounds. Each is a root mean square.
+# K-FAC's bounds, for training from scratch. Each is a root mean square.
 MATRIX = 1.3  # on a weight matrix, as a multiple of its initial size
 EMBEDDING = 0.7  # on an embedding table, whose rows are not summed over inputs
 OTHER = 0.1  # on any other parameter, such as a normalisation's scale
 LAYER_OUTPUT = 0.2  # on what one layer changes the outputs by
 OUTPUT = 0.5  # on what all layers change them by
 
-# In a model that has been trained before. These shrink as 1 / sqrt(1 + step / SETTLING), or noise would pile up.
-TRAINED = 0.08  # on a trained parameter, as a multiple of its size. It never widens
+# For fine-tuning. These shrink as 1 / sqrt(1 + step / SETTLING), or noise would pile up.
+TRAINED = 0.08  # on a trained parameter, as a multiple of its size
 TRAINED_OUTPUT = 0.4  # on what all trained layers change the outputs by, in equal shares
-NEW_OUTPUT = 0.25  # the same for all new layers, such as a head or adapters
-NEW_ROOM = 3.0  # times the usual bound on their weights, over the fourth root of their number
+FIRST_TRUST = 0.35  # the fraction of these two that holds at first. The next batches move it, between 0.05 and 1
+NEW = 3.0  # on new weights, as of a head or adapters: times the usual bound, over the fourth root of their number
+NEW_OUTPUT = 0.25  # on what all new layers change the outputs by, in equal shares
 SETTLING = 50
 
 FULL_RATE = 0.2  # a higher lr does not lengthen a step that a bound holds
@@ -56,23 +57,32 @@ class LayerBounds:
 
     On a mini-batch the natural gradient is mostly noise, and the noise is largest where the curvature is least. A bound
     on the change of the outputs does not see it, so the weights grow until attention and activations saturate. Hence
-    each layer also has a bound on the change of its weights.
+    each layer also has a bound on the change of its weights. Weights that have been trained get a far tighter one.
     """
 
     def __init__(self, model: nn.Module, states: Mapping[Tensor, State], shared: State) -> None:
-        self._model, self._states, self._shared = model, states, shared
+        self._states, self._shared = states, shared
         tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         self._embeddings = {parameter for table in tables for parameter in table.parameters(recurse=False)}
 
     def __call__(self, natural: Natural, groups: Groups, gradients: Vectors) -> tuple[Sequence[Tensor], float]:
         shared, layers, states = self._shared, natural.layers, [self._states[parameter] for parameter in groups]
-        earlier = [(own["direction"], value) for own, value in zip(states, gradients.values()) if "direction" in own]
-        *figures, slope = torch.cat([natural.norms, dot(earlier, natural.norms)[None]]).tolist()
-        if not math.isfinite(sum(figures) + slope):
+        self._size_up(layers)
+        trained = {p for layer in layers if self._states[layer.weight].get("is_trained") for p in layer[:2]}
+        earlier: tuple[list[tuple[Tensor, Tensor]], ...] = [], []
+        for (parameter, gradient), state in zip(gradients.items(), states):
+            if "direction" in state:
+                earlier[parameter in trained].append((state["direction"], gradient))
+        slopes = [dot(pairs, natural.norms)[None] for pairs in earlier]
+        *figures, new_slope, trained_slope = torch.cat([natural.norms, *slopes]).tolist()
+        if not math.isfinite(sum(figures) + new_slope + trained_slope):
             raise Skip("the natural gradient is not finite. Raise the damping.")
         squares, norms = [max(square, 0.0) for square in figures[: len(layers)]], figures[len(layers) :]
         rates = [max([groups[p]["lr"] for p in layer[:2] if p in groups]) for layer in layers]
-        self._adapt(slope, max(rates))
+        self._adapt(new_slope + trained_slope, max(rates))
+        # Would the new batch have liked the trained layers' step longer, or shorter?
+        vote = (trained_slope > 0) - (trained_slope < 0)
+        shared["trust"] = min(max(shared.get("trust", FIRST_TRUST) * 1.4**vote, 0.05), 1.0)
 
         limit, widening, unit = shared["norm_constraint"], shared["widening"], shared["loss_unit"] ** 0.5
         most, multipliers = 1.0, [1.0] * len(layers)
@@ -81,7 +91,6 @@ class LayerBounds:
             peaks = [max(rate, groups.get(layer.weight, {}).get("initial_lr", 0)) for layer, rate in zip(layers, rates)]
             widenings = [widening * FULL_RATE / max(peak, FULL_RATE) for peak in peaks]
             most, limit, widening = min(widening, MOST), OUTPUT, min(widenings)
-            self._size_up(layers)
             limits = self._limits(layers)
             multipliers = [
                 min(most, wider * min(_ratio(on_weights, norm), _ratio(on_outputs * unit, square**0.5)))
@@ -116,28 +125,24 @@ class LayerBounds:
 
     def _size_up(self, layers: Sequence[Layer]) -> None:
         """Note what each weight is like before its first step."""
-        shared = self._shared
-        if not shared["steps"]:
-            shared["is_trained"] = is_trained_model(self._model)
         for weight in (layer.weight for layer in layers if "initial_size" not in self._states[layer.weight]):
             self._states[weight].update(
                 initial_size=float(widened(weight).square().mean().sqrt()),
-                is_trained=is_trained(weight) if is_matrix(weight) else shared.get("is_trained", False),
+                is_trained=is_trained(weight) if is_matrix(weight) else self._shared.get("is_trained", False),
             )
 
     def _limits(self, layers: Sequence[Layer]) -> list[tuple[float, float]]:
         """For each layer, the bounds on the norm of its direction and on its change of the outputs."""
-        shared, limits = self._shared, []
-        trained = [self._states[layer.weight].get("is_trained", False) for layer in layers]
-        settled, count = (1 + shared["steps"] / SETTLING) ** -0.5, sum(trained)
-        for layer, was_trained in zip(layers, trained):
-            state = self._states[layer.weight]
-            if was_trained:
-                size = state["initial_size"] if "input_axis" in state else max(state["initial_size"], OTHER)
-                scale, weights, outputs = settled / shared["widening"], TRAINED * size, TRAINED_OUTPUT / count**0.5
+        shared, states, limits = self._shared, [self._states[layer.weight] for layer in layers], []
+        trained = sum(state.get("is_trained", False) for state in states)
+        new, settled = len(layers) - trained, (1 + shared["steps"] / SETTLING) ** -0.5
+        for layer, state in zip(layers, states):
+            if state.get("is_trained"):
+                scale = settled * shared["trust"] / shared["widening"]  # distant targets must not widen these
+                size = state["initial_size"] if is_matrix(layer.weight) else max(state["initial_size"], OTHER)
+                weights, outputs = TRAINED * size, TRAINED_OUTPUT / trained**0.5
             elif shared.get("is_trained"):
-                new = len(layers) - count
-                scale, weights, outputs = settled, NEW_ROOM / new**0.25 * self._reach(layer), NEW_OUTPUT / new**0.5
+                scale, weights, outputs = settled, NEW / new**0.25 * self._reach(layer), NEW_OUTPUT / new**0.5
             else:
                 scale, weights, outputs = 1.0, self._reach(layer), LAYER_OUTPUT
             entries = layer.weight.numel() + (0 if layer.bias is None else layer.bias.numel())
@@ -152,7 +157,7 @@ class LayerBounds:
         if "input_axis" not in state:
             return OTHER
         default = (3 * state["factors"][state["input_axis"]].shape[-1]) ** -0.5  # the size that PyTorch would draw
-        return MATRIX * min(max(state["initial_size"], default / 5), default)  # type: ignore[no-any-return]
+        return MATRIX * min(max(state["initial_size"], default / 2), default)  # type: ignore[no-any-return]
 
 
 def _ratio(limit: float, value: float) -> float:

@@ -4,7 +4,7 @@
 |---|---|---|
 | Measure, in the user's backward passes | Kronecker factors | The diagonal |
 | Average | Those, and the gradient as Nesterov does | That, and the gradient |
-| Precondition | By each layer's damped inverse | By the damped diagonal |
+| Precondition | By each layer's damped inverse, evened out | By the damped diagonal |
 | Bound | Each layer's step, and the whole | Each entry |
 | Apply | `apply` | `apply` |
 

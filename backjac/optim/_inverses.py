@@ -2,8 +2,8 @@
 
 | Key | Value |
 |---|---|
-| factors | The running factors. A 1-D factor is a diagonal |
-| inverses | K-FAC: the inverse of each damped factor |
+| factors | The running factors. A 1-D factor is a diagonal, and one that is not square a sketch |
+| inverses | K-FAC: the inverse of each damped factor, in the same form |
 | roots | K-FAC on bfloat16 weights: in bfloat16, a matrix R for each inverse ``RᵀR`` |
 | bases | EKFAC: each factor's eigenvectors, or None for a diagonal |
 | moments | EKFAC: the running second moments in that basis |

@@ -17,7 +17,9 @@ from backjac.optim._factors import Factors, Layer, absorb, drop_curvature, find_
 from backjac.optim._inverses import refresh
 from backjac.optim._observing import Measurement
 from backjac.optim._ranks import Ranks, Sums
+from backjac.optim._spectra import SMALLEST, evened
 from backjac.optim._stacks import Stack, stacks_of
+from backjac.optim._trained import is_trained_model
 
 
 class Natural(NamedTuple):
@@ -40,7 +42,7 @@ class Kronecker:
     def __init__(
         self, model: nn.Module, groups: Sequence[State], states: Mapping[Tensor, State], shared: State
     ) -> None:
-        self._groups, self._states, self._shared = groups, states, shared
+        self._model, self._groups, self._states, self._shared = model, groups, states, shared
         self._biases = find_biases(model, self._parameters())
         self._stacks: tuple[list[int], list[Stack]] | None = None  # for these parameters, until the curvature changes
 
@@ -62,6 +64,8 @@ class Kronecker:
     def average(self, measurement: Measurement) -> None:
         """Update the factors, and decompose them if it is time."""
         shared, (sums, loss, excess, ranks) = self._shared, measurement
+        if not shared["steps"]:  # a state from before this entry goes on as from scratch
+            shared["is_trained"] = is_trained_model(self._model)
         if loss:
             average_in(shared, "loss_trace", [loss[0] / excess], shared["factor_decay"])
             # The trace shrinks as a classifier grows confident, so the unit follows it down only from afar.
@@ -82,9 +86,12 @@ class Kronecker:
             self._stacks = key, stacks_of(layers, self._states)
         layers, directions, squared_norms, norms = [], {}, [], []
         device = next(iter(vectors)).device
+        evens = self._shared["damping"] is None and not self._shared.get("is_trained")  # whose factors last
         for stack in self._stacks[1]:
             matrices = stack.join(vectors)
             solved = stack.solve(matrices, self._shared["mean_eigenvalue"])
+            if evens and stack.has_two_factors and min(solved.shape[1:]) >= SMALLEST:
+                solved = evened(solved, matrices)
             directions.update(stack.split(solved))
             layers += stack.layers
             squared_norms.append((solved * matrices).sum((1, 2)).to(device))
@@ -108,7 +115,8 @@ class Kronecker:
 
     def _is_due(self, period: str) -> bool:
         shared = self._shared
-        return not shared["measured"] or is_due(shared["steps"], shared[period], shared.get("is_trained", False))
+        lasts = shared.get("is_trained", False) and shared["damping"] is None  # under bounds that keep steps short
+        return not shared["measured"] or is_due(shared["steps"], shared[period], lasts)
 
     def _decompose(self, ranks: Ranks) -> None:
         shared, layers, self._stacks = self._shared, self._layers(), None

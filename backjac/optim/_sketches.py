@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from backjac.blocks.kronecker_product import decompose
 from backjac.blocks.low_rank import Factor
 
 RANK = 64
@@ -43,12 +44,16 @@ def inverse(factor: Tensor, scale: float, shift: float) -> Tensor:
     """``[d, *V]`` with ``diag(d) - VᵀV = (factor + shift * scale)⁻¹``, by Woodbury's identity. NaN where that fails."""
     diagonal, rows = factor[0].double() / scale, factor[1:].double() / scale
     core = rows @ _probes(len(diagonal), rows).mT
-    core.diagonal().add_(1e-5 * core.trace())  # above the rounding, as the factor's rank may be lower than the sketch's
-    leading = _whitened(rows, core)
+    values, vectors = decompose((core + core.mT) / 2)
+    # The factor's rank may be lower than the sketch's. What rounding leaves there shows in the core's asymmetry.
+    noise = 1e-5 * values.sum() + torch.linalg.matrix_norm(core - core.mT)
+    leading = (vectors / (values + noise).sqrt()).mT @ rows
     rest = (diagonal - leading.square().sum(0)).clamp_min(0) + shift
     core = leading / rest @ leading.mT
     core.diagonal().add_(1)
-    return torch.cat([1 / (rest * scale)[None], _whitened(leading / rest, core) / scale**0.5]).to(factor.dtype)
+    root, failed = torch.linalg.cholesky_ex(core)
+    taken = torch.linalg.solve_triangular(root.masked_fill(failed != 0, math.nan), leading / rest, upper=False)
+    return torch.cat([1 / (rest * scale)[None], taken / scale**0.5]).to(factor.dtype)
 
 
 def multiply(inverses: Tensor, matrices: Tensor, axis: int) -> Tensor:
@@ -57,11 +62,6 @@ def multiply(inverses: Tensor, matrices: Tensor, axis: int) -> Tensor:
     if axis:
         return (matrices * diagonals).baddbmm_(matrices @ rows.mT, rows, alpha=-1)
     return (matrices * diagonals.mT).baddbmm_(rows.mT, rows @ matrices, alpha=-1)
-
-
-def _whitened(rows: Tensor, core: Tensor) -> Tensor:
-    root, failed = torch.linalg.cholesky_ex(core)
-    return torch.linalg.solve_triangular(root.masked_fill(failed != 0, math.nan), rows, upper=False)  # type: ignore[no-any-return]
 
 
 def _probes(size: int, like: Tensor) -> Tensor:

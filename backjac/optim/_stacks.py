@@ -26,6 +26,7 @@ class Stack:
         self.layers, self._kind = layers, kind
         self._weights, self._biases, (self._axis, *_) = zip(*layers)
         self._rows = states[0]["factors"][0].shape[-1] if "factors" in states[0] else 1
+        self.has_two_factors = [inverse.dim() for inverse in states[0].get("inverses", ())] == [2, 2]  # no diagonal
         if kind == "bases":
             bases, (moments,) = _share(states, "bases"), _share(states, "moments")
             self._product = KroneckerProduct([], bases=bases, spectrum=moments, corrected=True, stacked=True)

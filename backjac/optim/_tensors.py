@@ -44,8 +44,11 @@ def cast(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tenso
 def dot(pairs: Iterable[tuple[Tensor, Tensor]], like: Tensor) -> Tensor:
     """The sum of the pairs' inner products, with the dtype and device of ``like``."""
     kinds, total = defaultdict(list), like.new_zeros(())
-    for pair in pairs:
-        kinds[pair[0].device, pair[0].dtype].append(pair)
+    for left, right in pairs:
+        if left.is_cpu and left.numel() > 2**16:  # there, memory for the products costs more than a call
+            total = total + (left.flatten() @ right.flatten()).to(like)
+        else:
+            kinds[left.device, left.dtype].append((left, right))
     for alike in kinds.values():
         products = foreach.mul(*zip(*alike))
         total = total + torch.cat([product.flatten() for product in products]).sum().to(like)

@@ -28,7 +28,8 @@ class KFAC(ChainedOptimizer):
     """K-FAC (Martens and Grosse, 2015), for the ordinary loop of ``zero_grad``, ``backward`` and ``step``.
 
     A step is ``-lr * clip(F⁻¹ m)``, where m is the gradient with Nesterov momentum, and F has one damped Kronecker
-    product for each layer. Multiplying the loss by a constant changes nothing.
+    product for each layer. Multiplying the loss by a constant changes nothing. Weights that have been trained before
+    are told by their values, and get far tighter bounds: the same defaults serve for fine-tuning.
 
     Args:
         model: The model, which may be extended or wrapped in `DistributedDataParallel`.
@@ -39,13 +40,14 @@ class KFAC(ChainedOptimizer):
         damping: A multiple of the mean eigenvalue of F. With ``"auto"``, each factor finds its own from how well it
             predicts the next batch; that needs ``norm_constraint="auto"`` and no closure, and is 0.01 otherwise.
             The attribute is then the median over the layers, each relative to its own mean eigenvalue.
+            Only then are wide factors of small batches sketched, and is the step of a new model evened out.
         norm_constraint: ``"auto"`` bounds how far each layer moves its weights and the outputs. A number clips the
             whole natural gradient d to ``dᵀFd <= norm_constraint² tr(H)``, with H the Hessian of the loss in the
             outputs: so it bounds the root mean square change of the outputs. Bounds widen for as long as steps fall
             short, and with ``"auto"`` steps shrink while they overshoot. None turns all that off.
         factor_decay: The decay of the factors' running averages.
         factor_period: Steps between two measurements of the factors, which are more frequent at first. By default
-            10, then 20 from step 400 and 50 from step 1,000.
+            10, then 20 from step 400 and 50 from step 1,000. For a trained model it is 20 almost at once.
         inverse_period: Steps between two decompositions, likewise.
         ekfac: Correct the eigenvalues of each product (George et al., 2018).
         fisher: ``"sampled"``, or ``"exact"`` for about one more backward pass for each output.

@@ -8,16 +8,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.optim import problems, race, report
+from benchmarks.optim import pretrained, problems, race, report
 
 NETWORKS = [*problems.HELD_OUT, "fashion", *problems.TUNING]
+FINE_TUNING = {**pretrained.HELD_OUT, **pretrained.TUNING}  # only if asked for, as each takes minutes
 MODULES = ["nist", "poisson", "roofline"]
 RIVALS = [*race.OURS, *race.PEERS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=NETWORKS + MODULES, help="may be given several times")
+    parser.add_argument("--only", action="append", choices=[*NETWORKS, *FINE_TUNING, *MODULES], help="one or more")
     parser.add_argument("--optimizer", action="append", choices=RIVALS, help="race only these against AdamW")
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help="Fashion-MNIST")
     parser.add_argument("--nist", type=Path, help="the folder of NIST's nonlinear regression problems")
@@ -35,8 +36,8 @@ def main() -> None:
     print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads\n")
 
     results, clock = {}, time.process_time if args.cpu_time else time.perf_counter
-    makers = {**problems.HELD_OUT, **problems.TUNING, "fashion": partial(problems.fashion, args.data)}
-    for name in (name for name in NETWORKS if name in chosen):
+    makers = {**problems.HELD_OUT, **problems.TUNING, **FINE_TUNING, "fashion": partial(problems.fashion, args.data)}
+    for name in (name for name in (*NETWORKS, *FINE_TUNING) if name in chosen):
         if name == "fashion" and not (args.data / "train-images-idx3-ubyte.gz").exists():
             print(f"No Fashion-MNIST in {args.data}. Install Debian's dataset-fashion-mnist, or pass --data.\n")
             continue

@@ -25,7 +25,7 @@ GPT, MINILM, DISTILBERT = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "distilbert/distilbert-base-uncased",
 )
-STEPS = 50
+Job = partial(Problem, steps=50, by_test=True, measurements=1, other_share=1.0)
 
 
 class Logits(nn.Module):
@@ -49,7 +49,7 @@ def _tokens(name: str, text: str) -> Tensor:
 
 def _classes(model: Callable[[], nn.Module], x: Tensor, y: Tensor, batch: int, rate: float) -> Problem:
     test, train = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).tensor_split([256])
-    return Problem(model, F.cross_entropy, (x[train], y[train]), (x[test], y[test]), batch, STEPS, rate, by_test=True)
+    return Job(model, F.cross_entropy, (x[train], y[train]), (x[test], y[test]), batch, rate=rate)
 
 
 def decoder(code: bool, lora: bool = True) -> Problem:
@@ -62,7 +62,7 @@ def decoder(code: bool, lora: bool = True) -> Problem:
 
     text = _source("asyncio/*.py") if code else " ".join(" ".join(topics[name] for name in sorted(topics)).split())
     data = windows(_tokens(GPT, text), 32, 48)
-    return Problem(model, token_loss, *data, 8, STEPS, 4e-3 if lora else 2e-4, by_test=True)
+    return Job(model, token_loss, *data, 8, rate=4e-3 if lora else 2e-4)
 
 
 def classifier(name: str, packages: str) -> Problem:
@@ -72,7 +72,7 @@ def classifier(name: str, packages: str) -> Problem:
     x = F.pad(F.pad(torch.cat(parts), (1, 0), value=101), (0, 1), value=102)  # [CLS] and [SEP]
     y = torch.cat([torch.full((len(part),), label) for label, part in enumerate(parts)])
     model = lambda: Logits(AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(parts)))  # noqa: E731
-    return _classes(model, x, y, 16, 2e-4)
+    return _classes(model, x, y, 16, 4e-4 if name == MINILM else 1e-4)
 
 
 class Residual(nn.Module):
@@ -108,7 +108,7 @@ class ResNet18(nn.Module):
 
 def _images(x: Tensor, y: Tensor) -> Problem:
     x = F.interpolate((x - x.mean()) / x.std(), 64, mode="bilinear").expand(-1, 3, -1, -1)
-    return _classes(partial(ResNet18, int(y.max()) + 1), x, y, 32, 2e-3)
+    return _classes(partial(ResNet18, int(y.max()) + 1), x, y, 32, 4e-3)
 
 
 def digits() -> Problem:

@@ -33,6 +33,8 @@ class Problem:
     probe: int = 2048  # the training loss is measured on this many training samples
     share: float = 1 / 2  # of AdamW's steps, for its rivals
     by_test: bool = False  # whether the held-out loss decides, and not the training loss
+    measurements: int = 10  # of the deciding loss
+    other_share: float | None = None  # of AdamW's steps, for KFAC at other rates than its default
 
     def batches(self, seed: int, device: str) -> Iterator[Data]:
         """Shuffled full batches, without end."""
@@ -144,7 +146,9 @@ def language(length: int = 32) -> Problem:
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     text = b" ".join(b" ".join(file.read_bytes() for file in files).split())
     ids = torch.frombuffer(bytearray(text), dtype=torch.uint8).long().clamp_max(127)
-    return Problem(model, token_loss, *windows(ids, length, 512), 32, 900, 3e-3, 32, 1 / 3, by_test=True)
+    return Problem(
+        model, token_loss, *windows(ids, length, 512), 32, 900, 3e-3, 32, 1 / 3, by_test=True, other_share=1 / 2
+    )
 
 
 def windows(ids: Tensor, length: int, held_out: int) -> tuple[Data, Data]:

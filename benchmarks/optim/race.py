@@ -27,8 +27,6 @@ from backjac import optim
 from benchmarks.optim.problems import Data, Problem
 from benchmarks.optim.soap import SOAP
 
-MEASUREMENTS = 10
-
 
 class Run(NamedTuple):
     """Rows of (step, seconds, the deciding loss), and the final loss on the test data."""
@@ -120,6 +118,8 @@ class Race:
 
     def _run(self, name: str, seed: int, rate: float | None = None) -> Run:
         share = 1 if name == "AdamW" else 1 / 20 if name in FULL_BATCH else self.problem.share
+        if "-lr" in name:
+            share = self.problem.other_share or share
         steps = max(2, round(share * self.problem.steps))
         key = f"{self.name} {name} {rate} {steps} {seed}".replace("/", "_")
         file = self.cache and self.cache / f"{key}.json"
@@ -139,16 +139,17 @@ class Race:
         schedule = lambda step: min((step + 1) / warm, (steps - step) / (steps - warm))  # noqa: E731
         schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, schedule) for optimizer in optimizers]
         probe = problem.test if problem.by_test else tuple(tensor[: problem.probe] for tensor in problem.train)
-        curve, seconds = [(0, 0.0, self._loss(model, probe, training=True))], 0.0
+        in_training = not problem.by_test  # held-out data meet neither dropout nor their own statistics
+        curve, seconds = [(0, 0.0, self._loss(model, probe, in_training))], 0.0
         for step, batch in zip(range(1, steps + 1), problem.batches(seed, self.device)):
             start = self._now()
             self._step(model, optimizers, *batch)
             for scheduler in schedulers:
                 scheduler.step()
             seconds += self._now() - start
-            if step % math.ceil(steps / MEASUREMENTS) == 0 or step == steps:
-                curve.append((step, seconds, self._loss(model, probe, training=True)))
-        return Run(curve, self._loss(model, problem.test, training=False))
+            if step % math.ceil(steps / problem.measurements) == 0 or step == steps:
+                curve.append((step, seconds, self._loss(model, probe, in_training)))
+        return Run(curve, curve[-1][2] if problem.by_test else self._loss(model, problem.test, training=False))
 
     def _step(self, model: nn.Module, optimizers: list[Optimizer], x: torch.Tensor, y: torch.Tensor) -> None:
         if isinstance(optimizers[0], optim.LevenbergMarquardt):

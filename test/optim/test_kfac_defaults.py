@@ -38,13 +38,30 @@ def test_each_layer_is_damped_and_bounded_by_itself(weights, ekfac, device):
         block = torch.kron(*(damped(factor, 0.1).contiguous() for factor in factors))
         direction = torch.linalg.solve(block, gradient.flatten()).view_as(gradient)
         default = (3 * inputs.shape[1]) ** -0.5
-        reach = 1.3 * layer.weight.detach().square().mean().sqrt().clamp(default / 5, default)
+        reach = 1.3 * layer.weight.detach().square().mean().sqrt().clamp(default / 2, default)
         output_change = ((direction * gradient).sum() / loss_trace).sqrt()
         direction = direction * min(1, reach / direction.square().mean().sqrt(), 0.2 / output_change)
         parts += [direction[:, :-1].flatten(), direction[:, -1]]
     expected, optimizer = flat(model) - 0.15 * torch.cat(parts), KFAC(model, fisher="exact", ekfac=ekfac)
     torch.testing.assert_close(train(model, optimizer, [0]), expected)
     assert optimizer.clip_factor < 1
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(20, 16), (16, 20)])
+def test_the_large_singular_values_of_the_whitened_gradient_are_cut(inputs, outputs, device):
+    model = nn.Linear(inputs, outputs, bias=False).to(device, torch.float64)
+    x, y = (torch.randn(40, size).to(model.weight) for size in (inputs, outputs))
+    optimizer, start = KFAC(model, fisher="exact"), flat(model)
+    F.mse_loss(model(x), y + 5 * x[:, :1]).backward()
+    optimizer.step()
+    root = torch.linalg.cholesky(damped(x.T @ x, 0.1).inverse())  # the other factor is a multiple of the identity
+    left, values, right = torch.linalg.svd(model.weight.grad @ root, full_matrices=False)
+    cut = values / values.norm()
+    for _ in range(2):
+        cut = 3.4445 * cut - 4.775 * cut**3 + 2.0315 * cut**5
+    expected = F.normalize((left * cut @ right @ root.T).flatten(), dim=0)
+    torch.testing.assert_close(F.normalize(start - flat(model), dim=0), expected)
+    assert values[0] > 5 * values[1] and cut[0] < 2 * cut[1]
 
 
 def test_a_higher_lr_does_not_lengthen_a_bounded_step(device):

@@ -100,6 +100,22 @@ def test_a_sketch_gives_the_natural_gradient_of_a_factor_of_low_rank(bias, devic
     assert all(len(factor) < 100 for factor in optimizer.state[model.weight]["factors"])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("rows", [4, 512])
+def test_wide_layers_are_trained_in_bfloat16(rows, autocast):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    model = nn.Sequential(nn.Linear(16, 400), nn.ReLU(), nn.LayerNorm(400), nn.Linear(400, 3)).to(dtype)
+    optimizer, (x, y), losses = KFAC(model), task(rows, slice(3)), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            losses.append(F.cross_entropy(model(x.to(dtype)), y))
+            losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.95 * losses[0]
+
+
 @pytest.mark.parametrize(("rows", "is_dense"), [(32, False), (900, True)])
 def test_a_wide_factor_is_dense_for_large_batches_and_resumes_either_way(rows, is_dense):
     model, data = nn.Linear(400, 3), (torch.randn(rows, 400), torch.randint(3, (rows,)))
