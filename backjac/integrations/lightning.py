@@ -130,8 +130,6 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
         require_setting(pl_module.automatic_optimization, "The module optimizes manually", "Return the loss")
         takes_batches = "dataloader_iter" not in inspect.signature(pl_module.training_step).parameters
         require_setting(takes_batches, "training_step draws its own batches", "Let it take one")
-        is_known = self._budget or "epsilon" not in trainer.callback_metrics
-        require_setting(is_known, "Spawned processes have spent a budget", "Resume their checkpoint in a new trainer")
         source, strategy = trainer.fit_loop._data_source, trainer.strategy
         source.dataloader = functools.partial(self._turns, trainer, source.dataloader)
         strategy.training_step = functools.partial(self._turn, trainer)
