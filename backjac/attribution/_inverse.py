@@ -23,7 +23,7 @@ from backjac.operators.stored import Stored
 _CHUNKS_IN_MEMORY = 3  #: a chunk of queries takes this part of the memory; the rest is for the model and its graph
 _PIECES_IN_A_CHUNK = 8  #: one piece is made ahead, to see whether the chunk is the last
 _LARGEST_CHUNK = 64 << 30  #: bytes, for a device that does not tell its memory
-_RTOL = 0.01  #: each further digit would take tens of passes over the data for each query
+_RTOL = 0.01  #: even that may take hundreds of passes over the data for each query
 
 
 def inverse_of(

@@ -16,7 +16,7 @@ def main():
     parser.add_argument("--section", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--workload", nargs="+", choices=speed.WORKLOADS, default=list(speed.WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3, help="timed rounds")
-    parser.add_argument("--solved", type=int, default=12, help="queries that get a solve with the language model's GGN")
+    parser.add_argument("--solved", type=int, default=0, help="queries that get a whole GGN solve, of minutes each")
     parser.add_argument("--cpu-time", action="store_true", help="count the process's CPU time: for a busy machine")
     parser.add_argument("--out", type=Path, default="out")
     args = parser.parse_args()

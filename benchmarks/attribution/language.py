@@ -36,9 +36,9 @@ def methods(study, folder, solved):
         yield f"kronfluence: {name}", scores
     ekfac = Kronecker(model, loss, train, ekfac=True)
     yield "backjac: `influence`, EKFAC", backjac.influence(model, loss, train, queries, curvature=ekfac)
+    ggn, few = GGN(model, loss, (study.train, study.train)), study.queries[:solved]
+    yield STEPPED, backjac.influence(model, loss, train, queries, curvature=ggn, solver={"max_iter": STEPS})
     if solved:
-        ggn, few = GGN(model, loss, (study.train, study.train)), study.queries[:solved]
-        yield STEPPED, backjac.influence(model, loss, train, queries, curvature=ggn, solver={"max_iter": STEPS})
         yield REFINED, backjac.influence(model, loss, train, (few, few), curvature=ggn)
 
 
@@ -58,9 +58,9 @@ def measure(args):
             found[name] = rank_correlations(-scores.T[study.halves].sum(1), study.outcomes[:, : len(scores)])
             report.print_row(name, len(scores), _summary(found[name]))
     report.print_header("Ours", "The peer's best", "Difference on the same queries", "Above")
-    for ours, peer in [(INDEX, "bergson"), (STEPPED, "kronfluence"), (REFINED, "kronfluence")][
-        : 3 if args.solved else 1
-    ]:
+    for ours, peer in (INDEX, "bergson"), (STEPPED, "kronfluence"), (REFINED, "kronfluence"):
+        if ours not in found:
+            continue
         best = max((name for name in found if name.startswith(peer)), key=lambda name: found[name].mean())
         gains = found[ours] - found[best][: len(found[ours])]
         report.print_row(ours, best, _summary(gains), report.verdict(bool(gains.mean() > 0)))
