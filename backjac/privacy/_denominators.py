@@ -24,6 +24,7 @@ class Denominators:
     def __init__(self) -> None:
         self._fitting: dict[Hashable, list[dict[int, float]]] = {}
         self._current: set[Hashable] = set()
+        self._least: dict[Hashable, list[float]] = {}  # of each count, among the samples that have run alone
 
     def next_step(self) -> None:
         """From here on the constants may be others, as when a term's weight follows a schedule."""
@@ -35,6 +36,7 @@ class Denominators:
         if not all(totals) or not all(math.isfinite(each.factor) for each in summands):
             return
         form = _form(summands, len(totals))
+        self._least[form] = list(map(min, totals, self._least.get(form, totals)))
         fitting = self._fitting.setdefault(form, [dict.fromkeys(range(len(totals)), 0.0) for _ in summands])
         for summand, known in zip(summands, fitting):
             for count, earlier in list(known.items()):
@@ -43,8 +45,13 @@ class Denominators:
                     del known[count]
         self._current.add(form)
 
-    def own_factors(self, summands: Sequence[Summand], owners: dict[Edge, SampleIndex], size: int) -> Tensor | None:
-        """``[summands, N]``. None unless, for each summand, some counts fit this batch and all of those agree."""
+    def own_factors(
+        self, summands: Sequence[Summand], owners: dict[Edge, SampleIndex], size: int, is_trial: bool
+    ) -> Tensor | None:
+        """``[summands, N]``. None unless, for each summand, some counts fit this batch and all of those agree.
+
+        Outside a trial, also None if a sample has a smaller count than any that has run alone.
+        """
         ones = torch.ones(size, dtype=torch.float64)
         counts = [ones, ones, *(_by_sample(w, edge, owners.get(edge)) for edge, w in _weights(summands))]
         rows, form = [], _form(summands, len(counts))
@@ -60,6 +67,8 @@ class Denominators:
             if fitting and form in self._current:  # or a later constant could make a sum pass for a mean
                 for index in known.keys() - fitting.keys():
                     del known[index]
+            if not is_trial and any(_is_below(counts[index], self._least[form][index]) for index in fitting):
+                return None
             found = list(fitting.values())
             if not found or not all(each.allclose(found[0], 10 * _slack(summand), 0, True) for each in found):
                 return None
@@ -101,6 +110,11 @@ def _by_sample(weights: Tensor, edge: Edge, owners: SampleIndex | None) -> Tenso
         return None
     runs = weights.reshape(-1, owners.period, owners.inner).sum((0, 2), dtype=torch.float64).cpu()
     return runs if owners.ids is None else runs.new_zeros(owners.samples).index_add_(0, owners.ids.cpu(), runs)
+
+
+def _is_below(counts: Tensor | None, least: float) -> bool:
+    """A divisor may have a floor, as ``mask.sum().clamp(min=4)`` has. Only a small count that runs alone shows that."""
+    return counts is not None and bool(((counts > 0) & (counts < 0.999 * least)).any())
 
 
 def _form(summands: Sequence[Summand], counts: int) -> Hashable:

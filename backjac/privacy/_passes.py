@@ -256,7 +256,7 @@ class Passes:
                     raise NotBatched("the batch is read into Python, as by .item(), before the loss is complete")
                 if is_tried and self._are_rows and any(each.has_mixed_targets for each in terms):
                     raise NotBatched("the targets, or the classes' weights, are computed from the whole batch")
-                penalty, share = self._seed(objective, terms, of_data, scale)
+                penalty, share = self._seed(objective, terms, of_data, scale, is_trial=is_tried is None)
             del result, terms  # and with them what the loss has saved
             with self.layout.agreeing(), _or_not_batched():
                 clipping = _Clipping(bound * scale, penalty, sharded, self.layout)
@@ -293,7 +293,7 @@ class Passes:
         return objective, leaves
 
     def _seed(
-        self, objective: Objective, terms: Sequence[Summand], of_data: Sequence[bool], scale: float
+        self, objective: Objective, terms: Sequence[Summand], of_data: Sequence[bool], scale: float, is_trial: bool
     ) -> tuple[dict[Tensor, Tensor], float]:
         """Give the objective the gradients of the samples' own losses.
 
@@ -301,7 +301,7 @@ class Passes:
         """
         factors = torch.ones(len(terms), objective.samples)
         if self.layout.has_values:
-            found = self._denominators.own_factors(terms, objective.owners, objective.samples)
+            found = self._denominators.own_factors(terms, objective.owners, objective.samples, is_trial)
             if found is None or any((row != row[0]).any() for row, reads in zip(found, of_data) if not reads):
                 raise UnknownFactors("the loss is divided by a number that is no count of samples, labels or a mask")
             factors = found * scale

@@ -96,6 +96,16 @@ def test_losses_of_padded_texts(name):
     assert_right(tagger(), loss, texts(), 1.5, pad, steps=2)
 
 
+def test_a_divisor_with_a_floor_that_few_items_reach():
+    def loss(model, batch):
+        mask = batch[0] > 0
+        return (tokens(model(batch[0]), batch[0]) * mask).sum() / mask.sum().clamp(min=4)
+
+    lengths = torch.tensor([5, 6, 7, 8, 9] * 3 + [2] + [6, 7] * 4)
+    ids = torch.randint(1, 23, (len(lengths), 9)) * (torch.arange(9) < lengths[:, None])
+    assert_right(tagger(), loss, torch.utils.data.TensorDataset(ids), 100.0, micro_batch_size=4, steps=2)
+
+
 def test_a_step_is_one_pass_for_each_micro_batch():
     def loss(model, batch):
         sizes.append(len(batch["labels"]))
