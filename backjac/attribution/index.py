@@ -19,7 +19,7 @@ from backjac.attribution import _building, _files
 from backjac.attribution._batches import Losses
 from backjac.attribution._files import Shard
 from backjac.attribution._order import Scores, chosen, in_fixed_order, merged
-from backjac.attribution.scores import influence
+from backjac.attribution.scores import influence, self_influence
 from backjac.blocks.cost import slices
 from backjac.engine import without_autocast
 from backjac.errors import BatchError, NonFiniteError
@@ -174,6 +174,21 @@ class GradientIndex:
             raise ValueError(f"There are {len(scores)} queries, but positions has {len(places)} rows.")
         return scores[torch.arange(len(places))[:, None], places]  # type: ignore[no-any-return]
 
+    def token_norms(
+        self, model: Callable[..., Any], loss: Callable[..., Tensor], samples: Data, **options: Any
+    ) -> Tensor:
+        """``[N, T]``: the norm of the gradient of each sample's loss at each position, ``√(gᵀ (A + damping I)⁻¹ g)``.
+
+        The curvature, the damping and the parameters are those of this index. See `self_influence` for ``options``.
+        """
+        common = {key: options[key] for key in ("params", *Options.__annotations__) if key in options}
+        losses = self._losses(model, loss, **common)
+        options = {"damping": self._manifest["dampings"]} | options | {"params": losses.parameters, "per_token": True}
+        squares = self_influence(losses.model.function, loss, samples, curvature=self._curvature(losses), **options)
+        with losses.whole():
+            self._require_same_weights(losses)
+        return squares.sqrt()
+
     def project(
         self,
         model: Callable[..., Any],
@@ -213,14 +228,17 @@ class GradientIndex:
         parts = list(losses.each(batches, lambda batch: self._sketch.of(batch, losses.tensors)))
         if not parts:
             raise BatchError("queries holds no sample. Pass at least one.")
+        self._require_same_weights(losses)
+        if not (vectors := torch.cat(parts)).isfinite().all():
+            raise NonFiniteError("The gradient of some query is NaN or infinite. Check the queries and their loss.")
+        return vectors
+
+    def _require_same_weights(self, losses: Losses) -> None:
         if _building.weights_of(losses) != self._manifest["recipe"]["weights"]:
             raise ValueError(
                 "The model has other weights or buffers than those that the index was built with, so its gradients "
                 "cannot be compared with the stored ones. Load that checkpoint in the same precision, or build anew."
             )
-        if not (vectors := torch.cat(parts)).isfinite().all():
-            raise NonFiniteError("The gradient of some query is NaN or infinite. Check the queries and their loss.")
-        return vectors
 
     def _search(
         self,

@@ -126,11 +126,25 @@ def test_hits_are_split_by_token(tmp_path):
     first = labels.masked_fill(torch.arange(5) > 0, -100)
     terms = gradients(model, token_loss, ids, first) / (labels >= 0).sum(1, keepdim=True)
     assert_close(found[:, :, 0], gradients(model, token_loss, *query) @ terms[[4, 1]].T)
+    assert_close(index.token_norms(model, token_loss, train)[:, 0], terms.norm(dim=1))
     for other in train[::-1], train[:1]:
         with pytest.raises(ValueError, match="do not have the gradients"):
             index.rescore(model, token_loss, query, other, positions)
     with pytest.raises(ValueError, match="from 0 to 4"):
         index.rescore(model, token_loss, query, train, positions + 1)
+
+
+def test_the_norms_of_tokens_are_under_the_curvature_and_need_the_same_weights(tmp_path):
+    model, (ids, labels) = LanguageModel(), text()
+    curvature = operators.Diagonal(model, token_loss, (ids, labels))
+    index = GradientIndex.build(tmp_path, model, token_loss, (ids, labels), curvature=curvature, damping=0.5)
+    first = labels.masked_fill(torch.arange(5) > 0, -100)
+    terms = gradients(model, token_loss, ids, first) / (labels >= 0).sum(1, keepdim=True)
+    expected = (terms * curvature.solve(terms.T, 0.5).T).sum(1).sqrt()
+    assert_close(index.token_norms(model, token_loss, (ids, labels))[:, 0], expected)
+    next(model.parameters()).data.add_(1)
+    with pytest.raises(ValueError, match="other weights"):
+        index.token_norms(model, token_loss, (ids, labels))
 
 
 CHANGES = {
