@@ -39,6 +39,10 @@ def _values(tensor, tolist=torch.Tensor.tolist):
     return tolist(torch.ones(tensor.shape) if tensor.is_meta else tensor)
 
 
+# Values on meta say nothing. These models are trained from scratch, on batches large enough for dense factors.
+@mock.patch("backjac.optim._kronecker.is_trained_model", lambda _: False)
+@mock.patch("backjac.optim._bounds.is_trained", lambda _: False)
+@mock.patch("backjac.optim._factors.WIDE", 2**31)
 def count_step(workload, optimizer):
     """The counts of the forward and backward pass, and of ``step``."""
     backward = roofline.count(lambda _: lambda: workload.loss().backward(), workload)
