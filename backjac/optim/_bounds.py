@@ -68,7 +68,8 @@ class LayerBounds:
     def __call__(self, natural: Natural, groups: Groups, gradients: Vectors) -> tuple[Sequence[Tensor], float]:
         shared, layers, states = self._shared, natural.layers, [self._states[parameter] for parameter in groups]
         self._size_up(layers)
-        trained = {p for layer in layers if self._states[layer.weight].get("is_trained") for p in layer[:2]}
+        apart = [shared["norm_constraint"] == "auto" and self._states[w].get("is_trained") for w, _, _ in layers]
+        trained = {p for layer, is_apart in zip(layers, apart) if is_apart for p in layer[:2]}  # these have the trust
         earlier: tuple[list[tuple[Tensor, Tensor]], ...] = [], []
         for (parameter, gradient), state in zip(gradients.items(), states):
             if "direction" in state:
@@ -79,7 +80,7 @@ class LayerBounds:
             raise Skip("the natural gradient is not finite. Raise the damping.")
         squares, norms = [max(square, 0.0) for square in figures[: len(layers)]], figures[len(layers) :]
         rates = [max([groups[p]["lr"] for p in layer[:2] if p in groups]) for layer in layers]
-        self._adapt(new_slope + trained_slope, max(rates))
+        self._adapt(new_slope, max(rates))
         # Would the new batch have liked the trained layers' step longer, or shorter?
         vote = (trained_slope > 0) - (trained_slope < 0)
         shared["trust"] = min(max(shared.get("trust", FIRST_TRUST) * 1.4**vote, 0.05), 1.0)
@@ -98,8 +99,9 @@ class LayerBounds:
             ]
         total = sum([each**2 * square for each, square in zip(multipliers, squares)])
         clip = 1.0 if limit is None else min(1.0, _ratio(limit * widening * unit, total**0.5))
-        kept = sum([each * square for each, square in zip(multipliers, squares)])
-        shared.update(squared_norm=kept, clip_factor=clip * min(1.0, _ratio(kept, most * sum(squares))))
+        kept = [each * square for each, square in zip(multipliers, squares)]
+        shared["squared_norm"] = sum([each for each, is_apart in zip(kept, apart) if not is_apart], 0.0)
+        shared["clip_factor"] = clip * min(1.0, _ratio(sum(kept), most * sum(squares)))
 
         by_parameter = {p: multiplier for layer, multiplier in zip(layers, multipliers) for p in layer[:2]}
         directions = list(natural.directions.values())

@@ -17,7 +17,6 @@ from backjac.optim._factors import Factors, Layer, absorb, drop_curvature, find_
 from backjac.optim._inverses import refresh
 from backjac.optim._observing import Measurement
 from backjac.optim._ranks import Ranks, Sums
-from backjac.optim._spectra import SMALLEST, evened
 from backjac.optim._stacks import Stack, stacks_of
 from backjac.optim._trained import is_trained_model
 
@@ -89,9 +88,7 @@ class Kronecker:
         evens = self._shared["damping"] is None and not self._shared.get("is_trained")  # whose factors last
         for stack in self._stacks[1]:
             matrices = stack.join(vectors)
-            solved = stack.solve(matrices, self._shared["mean_eigenvalue"])
-            if evens and stack.has_two_factors and min(solved.shape[1:]) >= SMALLEST:
-                solved = evened(solved, matrices)
+            solved = stack.solve(matrices, self._shared["mean_eigenvalue"], evens)
             directions.update(stack.split(solved))
             layers += stack.layers
             squared_norms.append((solved * matrices).sum((1, 2)).to(device))

@@ -14,6 +14,7 @@ from backjac.blocks.algebra import widened
 from backjac.optim import _sketches
 from backjac.optim._base import State
 from backjac.optim._factors import Layer
+from backjac.optim._spectra import SMALLEST, evened
 from backjac.optim._tensors import stacked
 
 _SOLVES_WITH = ("roots", "inverses", "bases")  # the first of these that a layer's state has
@@ -26,7 +27,7 @@ class Stack:
         self.layers, self._kind = layers, kind
         self._weights, self._biases, (self._axis, *_) = zip(*layers)
         self._rows = states[0]["factors"][0].shape[-1] if "factors" in states[0] else 1
-        self.has_two_factors = [inverse.dim() for inverse in states[0].get("inverses", ())] == [2, 2]  # no diagonal
+        self._has_two_factors = [inverse.dim() for inverse in states[0].get("inverses", ())] == [2, 2]  # no diagonal
         if kind == "bases":
             bases, (moments,) = _share(states, "bases"), _share(states, "moments")
             self._product = KroneckerProduct([], bases=bases, spectrum=moments, corrected=True, stacked=True)
@@ -55,15 +56,18 @@ class Stack:
             values.update(zip(parameters, part.reshape(-1, *parameters[0].shape).contiguous().unbind()))
         return values
 
-    def solve(self, matrices: Tensor, mean_eigenvalue: float) -> Tensor:
-        """``F⁻¹ matrices``. Until a layer has curvature, the model's mean eigenvalue stands in."""
+    def solve(self, matrices: Tensor, mean_eigenvalue: float, evens: bool) -> Tensor:
+        """``F⁻¹ matrices``, `evened` if asked. Until a layer has curvature, the model's mean eigenvalue stands in."""
+        evens = evens and self._has_two_factors and min(matrices.shape[1:]) >= SMALLEST
         if self._kind == "roots":  # for tensor cores
             whitened = self._product.multiply(matrices.bfloat16())
+            whitened = evened(whitened, whitened) if evens else whitened
             return self._product.transposed().multiply(whitened).to(matrices.dtype)
         if self._kind == "inverses":
+            solved = matrices
             for axis, inverses in enumerate(self._inverses):
-                matrices = _multiply(inverses, matrices, axis)
-            return matrices
+                solved = _multiply(inverses, solved, axis)
+            return evened(solved, matrices) if evens else solved
         return self._product.solve(matrices, self._shifts) if self._kind else matrices / mean_eigenvalue
 
 

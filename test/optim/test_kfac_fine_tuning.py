@@ -102,10 +102,10 @@ def test_a_sketch_gives_the_natural_gradient_of_a_factor_of_low_rank(bias, devic
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("rows", [4, 512])
-def test_wide_layers_are_trained_in_bfloat16(rows, autocast):
+@pytest.mark.parametrize(("rows", "width"), [(4, 400), (512, 400), (64, 32)])
+def test_sketched_and_evened_layers_are_trained_in_bfloat16(rows, width, autocast):
     dtype = torch.float32 if autocast else torch.bfloat16
-    model = nn.Sequential(nn.Linear(16, 400), nn.ReLU(), nn.LayerNorm(400), nn.Linear(400, 3)).to(dtype)
+    model = nn.Sequential(nn.Linear(16, width), nn.ReLU(), nn.LayerNorm(width), nn.Linear(width, 3)).to(dtype)
     optimizer, (x, y), losses = KFAC(model), task(rows, slice(3)), []
     for _ in range(8):
         optimizer.zero_grad()
