@@ -25,7 +25,7 @@ LAYER_OUTPUT = 0.2  # on what one layer changes the outputs by
 OUTPUT = 0.5  # on what all layers change them by
 
 # For fine-tuning. These shrink as 1 / sqrt(1 + step / SETTLING), or noise would pile up.
-TRAINED = 0.08  # on a trained parameter, as a multiple of its size
+TRAINED = 0.16  # on a trained parameter, as a multiple of its size
 TRAINED_OUTPUT = 0.4  # on what all trained layers change the outputs by, in equal shares
 FIRST_TRUST = 0.35  # the fraction of these two that holds at first. The next batches move it, between 0.05 and 1
 NEW = 3.0  # on new weights, as of a head or adapters: times the usual bound, over the fourth root of their number

@@ -1,4 +1,4 @@
-"""The networks that the optimizers are compared on. No default was tuned on `HELD_OUT`, but one, on heat and adding."""
+"""The networks that the optimizers are compared on. Of `HELD_OUT`, one default was tuned on heat and adding."""
 
 from __future__ import annotations
 
@@ -246,9 +246,8 @@ def heat() -> Problem:
     return Problem(HeatResidual, F.mse_loss, points(0), points(1), 490, 400)
 
 
-TUNING = {"autoencoder": autoencoder, "cnn": cnn, "transformer": transformer}
+TUNING = {"language": language, "autoencoder": autoencoder, "cnn": cnn, "transformer": transformer}
 HELD_OUT = {
-    "language": language,
     "vit": vit,
     "adding": adding,
     "heat": heat,
