@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import cost
+from backjac.blocks.algebra import wide_dtype
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.low_rank import Factor, LowRank
 from backjac.blocks.operands import OuterOperand
+
+_ROUNDINGS = 16  #: a position's gradient is zero below so many roundings of the largest in its sequence
 
 
 def two_factors(
@@ -49,12 +52,12 @@ def _reached_positions(inputs: OuterOperand, gradients: OuterOperand, before: Te
     source = gradients.source.detach()
     if not (inputs.is_sequence and gradients.is_sequence and inputs.positions > 1 and source.numel()):
         return None
-    on_cpu = cost.on_cpu(source.device)  # where reading a value costs no wait
-    if on_cpu and source[0, ..., 0].all():
-        return None
-    reached = source.any((0, source.dim() - 1)).flatten(1)
+    dtype = wide_dtype(source.dtype)
+    sizes = torch.linalg.vector_norm(source, dim=-1, dtype=dtype).amax(0).flatten(1)
+    # What is zero but for rounding, as the gradient of the first query under a causal mask is, does not count.
+    reached = sizes > _ROUNDINGS * torch.finfo(dtype).eps * sizes.amax(1, keepdim=True)
     reached = reached | before if before is not None and before.shape == reached.shape else reached
-    return None if on_cpu and reached.all() else reached
+    return None if cost.on_cpu(source.device) and reached.all() else reached  # there, reading a value costs no wait
 
 
 def _without_padding(inputs: OuterOperand, counts: Tensor | None, reached: Tensor) -> tuple[OuterOperand, Tensor]:

@@ -136,3 +136,12 @@ def test_an_ignored_sample_counts_where_it_acts_on_the_others(device):
     factors = extracted(model, lambda: F.cross_entropy(model(x), y.masked_fill(~keep, -100)), KFAC())
     hidden = model[:2](x)[keep]
     assert_same([factors["0.weight"][1], factors["2.weight"][1]], [x.T @ x / 7, hidden.T @ hidden / 4])
+
+
+def test_a_gradient_that_is_only_rounding_does_not_count(device):
+    model, x = backjac.extend(nn.Linear(3, 2).to(device)), torch.randn(4, 5, 3, device=device)
+    weights = torch.tensor([1e-7, 1, 1, 1, 1e-3], device=device)[:, None]
+    with backjac.extract(KFLR()):
+        (model(x) * weights).square().sum().backward()
+    rows = x[:, 1:].flatten(0, 1)
+    torch.testing.assert_close(model.weight.kflr[1], rows.T @ rows / len(rows))
