@@ -28,7 +28,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from backjac.privacy import PrivateTraining
 from benchmarks import report
 from benchmarks.contest import reason
-from benchmarks.memory import M_MMAP_THRESHOLD, _resident
+from benchmarks.memory import M_MMAP_THRESHOLD, resident
 
 OURS, MODES, MAX_NORM, DELTA = "backjac", ("hooks", "ghost", "functorch", "ew"), 1.0, 1e-5
 
@@ -154,11 +154,11 @@ def peak(name, title):
     task = TASKS[title]
     next(start(name, task._replace(model=cnn), TensorDataset(*(t[:8] for t in digits())), 8, 1)[1])  # loads the code
     steps = timed_steps(name, task)
-    before = _resident("RssAnon")  # weights that are mapped from a file are read in only by the first step
+    before = resident("RssAnon")  # weights that are mapped from a file are read in only by the first step
     next(steps)
     Path("/proc/self/clear_refs").write_text("5")
     next(steps)
-    return (_resident("VmHWM") - _resident("RssFile") - before) / 1e6
+    return (resident("VmHWM") - resident("RssFile") - before) / 1e6
 
 
 def cost(tasks):
