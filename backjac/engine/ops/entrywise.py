@@ -155,7 +155,8 @@ class Product(Entrywise, names="Mul"):
         if slot not in self._others:
             node = self.step.node
             other = saved(node, ("other", "self")[slot]) if len(node.next_functions) > 1 else option(node, "other")
-            self._others[slot] = other.to_dense() if isinstance(other, Tensor) else other
+            is_sparse = isinstance(other, Tensor) and other.layout != torch.strided  # to_dense may fail on a number
+            self._others[slot] = other.to_dense() if is_sparse else other
         return self._others[slot]
 
 
