@@ -156,8 +156,8 @@ class GradientIndex:
         is_integer = positions.dtype in (torch.int32, torch.int64) and positions.dim() == 2 and positions.numel()
         if not (is_integer and positions.min() >= 0 and positions.max() < len(self)):
             raise ValueError(f"positions must be integers [Q, k] from 0 to {len(self) - 1}, as top returns them.")
-        common = {key: options[key] for key in ("params", *Options.__annotations__) if key in options}
-        losses, (distinct, places) = self._losses(model, loss, **common), positions.cpu().unique(return_inverse=True)
+        losses = self._losses(model, loss, **_for_the_model(options))
+        distinct, places = positions.cpu().unique(return_inverse=True)
         if any(each != positions.tolist() for each in losses.ranks.gather(positions.tolist())):
             raise ValueError("The ranks rescore together, but passed different positions. Give all the same.")
         with losses.whole(), torch.random.fork_rng([]):
@@ -181,8 +181,7 @@ class GradientIndex:
 
         The curvature, the damping and the parameters are those of this index. See `self_influence` for ``options``.
         """
-        common = {key: options[key] for key in ("params", *Options.__annotations__) if key in options}
-        losses = self._losses(model, loss, **common)
+        losses = self._losses(model, loss, **_for_the_model(options))
         options = {"damping": self._manifest["dampings"]} | options | {"params": losses.parameters, "per_token": True}
         squares = self_influence(losses.model.function, loss, samples, curvature=self._curvature(losses), **options)
         with losses.whole():
@@ -283,6 +282,11 @@ def _products(queries: Tensor, directions: Tensor) -> Tensor:
     for rows in slices(len(directions), max(1, height)):
         torch.mm(widened[: rows.stop - rows.start].copy_(directions[rows]), queries.mT, out=products[rows])
     return products.mT
+
+
+def _for_the_model(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that say how it is run, and not how its samples are scored."""
+    return {key: options[key] for key in ("params", *Options.__annotations__) if key in options}
 
 
 def _is_distributed() -> bool:

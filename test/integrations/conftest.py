@@ -1,6 +1,7 @@
 import gc
 
 import pytest
+from accelerate.state import AcceleratorState
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -11,3 +12,11 @@ def _quick_collections():
     yield
     gc.unfreeze()
     gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)

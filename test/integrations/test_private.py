@@ -7,7 +7,6 @@ import lightning
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate.state import AcceleratorState
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from peft import LoraConfig, get_peft_model
@@ -23,14 +22,6 @@ from test.reference.private import flat, mean_clipped_gradient, trainable
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "error::backjac.errors.SlowPathWarning")
 NOISELESS = {"max_norm": 0.5, "noise_multiplier": 0}
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    AcceleratorState._reset_state(reset_partial_state=True)
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def assert_step(model, train, expected, tolerance):

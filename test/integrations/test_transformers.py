@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from transformers import Trainer, TrainingArguments
 
 from backjac.engine.backward.listeners import listeners
@@ -25,14 +24,6 @@ SETUPS = {
     "float16": ({"scaler": True, "half": True}, 0.1),
     "bfloat16": ({"bf16": True}, 0.2),
 }
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    AcceleratorState._reset_state(reset_partial_state=True)
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def add_scaler(accelerator, model, half):
