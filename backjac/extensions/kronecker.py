@@ -38,15 +38,17 @@ class KroneckerExtension(Extension):
         return block.kronecker(self.sharing, self.max_size, previous)
 
     def result(self, parameter: Tensor, value: KroneckerSums, samples: int) -> Result:
-        factors = value.factors() if len(value.products) == 1 else on_whole(KroneckerSums.factors, value)
-        return Result(factors, samples, value)
+        return self._result_of(value, samples)
 
     def merge(self, old: Result, new: Result) -> Result:
-        sums = old.extra.joined(new.extra)
-        return self.result(new.value[0], sums, old.samples + new.samples)
+        return self._result_of(old.extra.joined(new.extra), old.samples + new.samples)
 
     def _scaled(self, result: Result, factor: float) -> Result:
-        return self.result(result.value[0], result.extra.scaled(factor), result.samples)
+        return self._result_of(result.extra.scaled(factor), result.samples)
+
+    def _result_of(self, sums: KroneckerSums, samples: int) -> Result:
+        factors = sums.factors() if len(sums.products) == 1 else on_whole(KroneckerSums.factors, sums)
+        return Result(factors, samples, sums)
 
 
 class KFAC(Sampled, KroneckerExtension):

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from backjac import extensions
-from backjac.engine import MANY_PASSES, ExactRoot, Gradient, Likelihood, Objective, Quantity, SampledRoot, Seed
+from backjac.engine import MANY_PASSES, ExactRoot, Gradient, Likelihood, Objective, SampledRoot, Seed
 from backjac.errors import SlowPathWarning
+from backjac.extensions.base import Extension
 
 Damping = float | Tensor | Sequence[float | Tensor]
 
@@ -111,16 +112,16 @@ class Draws:
             return SampledRoot(self.mc_samples, generator, self._root.likelihood)
         return Gradient() if self.kind == "empirical" else ExactRoot(self._root.likelihood)
 
-    def seeding(self, quantity: Quantity) -> Callable[[torch.Generator], Quantity]:
-        """Gives this quantity, with one batch's `seed`."""
+    def seeding(self, extension: Extension) -> Callable[[torch.Generator], Extension]:
+        """Gives this extension, with one batch's `seed`."""
 
-        def seeded(generator: torch.Generator) -> Quantity:
-            quantity.seed = self.seed(generator)
-            return quantity
+        def seeded(generator: torch.Generator) -> Extension:
+            extension.seed = self.seed(generator)
+            return extension
 
         return seeded
 
-    def diagonal(self, generator: torch.Generator) -> Quantity:
+    def diagonal(self, generator: torch.Generator) -> Extension:
         """One batch's diagonal of this kind."""
         if self.kind == "hessian":
             return extensions.DiagHessian()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from backjac import model as models
 from backjac.blocks.algebra import widened
-from backjac.engine import Objective, Quantity, compute, rounding_inside, tensors_in
+from backjac.engine import Objective, compute, rounding_inside, tensors_in, without_autocast
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
+from backjac.extensions.base import Extension, Result
 from backjac.model import Data, Forward, Loss, Params, RandomState, Snapshot
 
 Visit = Callable[[Objective, torch.Generator], None]
@@ -104,6 +105,13 @@ class Problem(Loss):
         self._survey(visit, description)
         return 1 / self._total
 
+    def over_ranks(
+        self, sums: Mapping[Tensor, Tensor], shape_of: Callable[[Tensor], Sequence[int]] = Tensor.size
+    ) -> list[Tensor]:
+        """From this rank's sum for each parameter to that of all. A rank without data adds zeros of these shapes."""
+        own = [sums[p] if sums else p.new_zeros(shape_of(p)) for p in self.parameters.values()]
+        return self.ranks.sum([widened(each) for each in own])
+
     def _hand_over(self, visit: Visit, index: int, batch: Forward, weight: float) -> None:
         batch.objective.grads = [torch.full_like(batch.loss, weight)]
         visit(batch.objective, torch.Generator(self.device).manual_seed(self._seed + 2 + index))
@@ -175,27 +183,28 @@ class Problem(Loss):
 
 
 class Totals:
-    """Each parameter's value, joined over the batches. By default that is a sum, in at least float32."""
+    """Each parameter's result for all batches, by the extension's own ``merge``.
 
-    def __init__(self, problem: Problem, join: Callable[[Any, Any], Any] | None = None) -> None:
-        self._problem, self._join = problem, join
-        self.values: dict[Tensor, Any] = {}
+    Args:
+        extension: Gives the extension for a batch, from that batch's random numbers.
+    """
 
-    def add(self, values: Iterable[tuple[Tensor, Any]]) -> None:
-        for parameter, value in values:
-            value, total = value if self._join else widened(value), self.values.get(parameter)
-            self.values[parameter] = value if total is None else (self._join or torch.add)(total, value)
+    def __init__(self, extension: Callable[[torch.Generator], Extension]) -> None:
+        self._extension = extension
+        self.results: dict[Tensor, Result] = {}
 
-    def of(self, quantity: Callable[[torch.Generator], Quantity]) -> Visit:
-        """The visit that adds a batch's value of this quantity."""
-        return lambda objective, generator: self.add(compute([quantity(generator)], objective)[0].items())
+    def add(self, objective: Objective, generator: torch.Generator) -> None:
+        """The `Visit` that adds a batch."""
+        extension = self._extension(generator)
+        found = compute([extension], objective)[0]
+        with without_autocast():
+            for parameter, value in found.items():
+                new, old = extension.result(parameter, value, objective.samples), self.results.get(parameter)
+                self.results[parameter] = new if old is None else extension.merge(old, new)
 
-    def over_ranks(self, shape_of: Callable[[Tensor], Sequence[int]] = Tensor.size) -> list[Tensor]:
-        """The sums for all parameters. A rank without data adds zeros of these shapes."""
-        parameters = self._problem.parameters.values()
-        if not self.values:
-            self.add((parameter, parameter.new_zeros(shape_of(parameter))) for parameter in parameters)
-        return self._problem.ranks.sum([self.values[parameter] for parameter in parameters])
+    @property
+    def values(self) -> dict[Tensor, Any]:
+        return {parameter: result.value for parameter, result in self.results.items()}
 
 
 def _seed_from(generator: torch.Generator | None) -> int:

@@ -12,8 +12,8 @@ from torch import Tensor
 from backjac import extensions
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
 from backjac.blocks.low_rank import LowRank
-from backjac.engine import ExactRoot, Likelihood, Objective, Quantity, without_autocast
-from backjac.extensions.base import plus
+from backjac.engine import ExactRoot, Likelihood, Objective, without_autocast
+from backjac.extensions.base import Result, Summed, plus
 from backjac.extensions.kronecker import MAX_FACTOR_SIZE
 from backjac.model import Data, Params
 from backjac.operators._arguments import Draws, warn_of_passes
@@ -61,20 +61,22 @@ class Kronecker(Stored):
         factors = _Factors(sharing, max_size)
         factors.independent = ekfac or kind != "sampled" or sharing != "expand"
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
-        sums, parameters = Totals(problem, without_autocast()(KroneckerSums.joined)), problem.parameters
-        factors.earlier, self._progress = sums.values, not problem.ranks.rank and problem.progress
-        scale = problem.first_visit(sums.of(draws.seeding(factors)), "Summing the factors", another_follows=ekfac)
+        totals, parameters = Totals(draws.seeding(factors)), problem.parameters
+        factors.earlier, self._progress = totals.results, not problem.ranks.rank and problem.progress
+        scale = problem.first_visit(totals.add, "Summing the factors", another_follows=ekfac)
         products = {}
         for parameter in parameters.values():
-            shards = filter(None, problem.ranks.each(sums.values.pop(parameter, None), parameter.device))
+            own = totals.results.pop(parameter).value if parameter in totals.results else None
+            shards = filter(None, problem.ranks.each(own, parameter.device))
             with without_autocast():
                 products[parameter] = functools.reduce(KroneckerSums.joined, shards).scaled(scale).product()
         self._store({name: p.shape for name, p in parameters.items()}, list(products.values()))
         self._note_weights(problem)
         if ekfac:
-            products, moments = dict(zip(products, self._decomposed(bases_only=True))), Totals(problem)
-            problem.visit(moments.of(draws.seeding(_Moments(products))), "Correcting the eigenvalues")
-            pairs = zip(self._products, moments.over_ranks(lambda parameter: products[parameter].sizes))
+            products = dict(zip(products, self._decomposed(bases_only=True)))
+            moments = Totals(draws.seeding(_Moments(products)))
+            problem.visit(moments.add, "Correcting the eigenvalues")
+            pairs = zip(self._products, problem.over_ranks(moments.values, lambda parameter: products[parameter].sizes))
             self._products = [product._replace(spectrum=spectrum, corrected=True) for product, spectrum in pairs]
 
     @property
@@ -87,20 +89,25 @@ class Kronecker(Stored):
 class _Factors(extensions.KFLR):
     """Always in the order of the parameter's own axes, which products with vectors need."""
 
-    earlier: Mapping[Tensor, KroneckerSums]  #: the sums over the batches so far
+    earlier: Mapping[Tensor, Result]  #: of the batches so far
 
     def check(self, objective: Objective, columns: int) -> None:
         if isinstance(self.seed, ExactRoot):
             warn_of_passes('Kronecker(kind="ggn")', columns, 'kind="sampled" estimates it from one')
 
     def reduce(self, parameter: Tensor, block: Block, previous: KroneckerSums | None) -> KroneckerSums:
-        total = self.earlier.get(parameter) or previous  # Rows are no use to factors that have become dense.
+        # Rows are no use to factors that have become dense.
+        total = self.earlier[parameter].value if parameter in self.earlier else previous
         factors = [factor for product in total.products.values() for factor in product.factors] if total else []
         low_rank = not factors or any(isinstance(factor, LowRank) for factor in factors)
         return block.kronecker(self.sharing, self.max_size, previous, low_rank)
 
+    def _result_of(self, sums: KroneckerSums, samples: int) -> Result:
+        """The factors are formed once, after the last batch."""
+        return Result(sums, samples, sums)
 
-class _Moments(Quantity):
+
+class _Moments(Summed):
     """The sum of g² in the eigenbasis of each parameter's product."""
 
     def __init__(self, products: Mapping[Tensor, KroneckerProduct]) -> None:
@@ -137,7 +144,8 @@ class Diagonal(Stored):
         kinds = "ggn", "sampled", "empirical", "hessian", "hutchinson"
         draws = Draws(kind, kinds, mc_samples, generator, likelihood)
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
-        scale = problem.first_visit((totals := Totals(problem)).of(draws.diagonal), "Summing the diagonal")
+        totals = Totals(draws.diagonal)
+        scale = problem.first_visit(totals.add, "Summing the diagonal")
         shapes = {name: p.shape for name, p in problem.parameters.items()}
-        self._store(shapes, [KroneckerProduct([scale * total.flatten()]) for total in totals.over_ranks()])
+        self._store(shapes, [KroneckerProduct([scale * each.flatten()]) for each in problem.over_ranks(totals.values)])
         self._note_weights(problem)

@@ -7,19 +7,17 @@ import itertools
 import math
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from numbers import Real
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from backjac._memory import empty, require_room, working_bytes
+from backjac._memory import require_room
 from backjac._optional import require
-from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.engine import tensors_in, without_autocast
 from backjac.linalg import quadrature
-from backjac.losses.hessians import random_signs
 from backjac.model import Params
 from backjac.operators._arguments import (
     Damping,
@@ -32,12 +30,10 @@ from backjac.operators._arguments import (
 )
 from backjac.operators._linear import Symmetric
 from backjac.operators._predictive import Prediction, predicted
-
-Vector = Tensor | Sequence[Tensor]
-Stacks = list[Tensor]  #: ``[V, *p.shape]`` for each parameter
+from backjac.operators._vectors import Stacks, Vector, VectorSpace
 
 
-class Operator(ABC):
+class Operator(VectorSpace, ABC):
     """A symmetric ``[P, P]`` matrix over parameters, which are flattened row by row and put one after another.
 
     A vector is a flat tensor ``[P]``, a matrix ``[P, K]`` of K columns, or a list with a tensor in the shape of each
@@ -55,13 +51,6 @@ class Operator(ABC):
     _parameters: Sequence[Tensor] = ()  # of an operator that follows a model
     _progress: bool | None = None
     _squared_norms: list[float] | None = None  # of the parameters, when a stored operator was built
-
-    def _describe(self, shapes: Mapping[str, Sequence[int]], tensors: Sequence[Tensor]) -> None:
-        """Set the attributes, given a tensor on each parameter's device and in its dtype."""
-        self.shapes = {name: torch.Size(shape) for name, shape in shapes.items()}
-        self._sizes, self._devices = [shape.numel() for shape in self.shapes.values()], [t.device for t in tensors]
-        self.shape, self.device = (sum(self._sizes), sum(self._sizes)), tensors[0].device
-        self.dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, device={self.device})"
@@ -368,33 +357,10 @@ class Operator(ABC):
         """``[K, P] -> [K, P]``, for an iteration."""
         return lambda rows: self._joined(self._apply(self._split(rows)))
 
-    # Random vectors.
-
-    def _generator(self, source: torch.Generator | None) -> torch.Generator:
-        """One on this operator's device, wherever the source is."""
-        seed = torch.randint(1 << 62, (), generator=source, device=source.device if source else "cpu")
-        return torch.Generator(self.device).manual_seed(int(seed))
-
-    def _probes(self, count: int, source: torch.Generator | None) -> Iterator[Tensor]:
-        """``count`` vectors of random signs, as many at a time as an iteration can hold."""
-        generator, like = self._generator(source), torch.empty(0, dtype=self.dtype, device=self.device)
-        for rows in slices(count, max(1, self._rows_per_panel() // 4)):
-            yield random_signs((rows.stop - rows.start, self.shape[0]), like, generator)
-
-    def _rows_per_panel(self) -> int:
-        return PANEL_CHUNKS * working_bytes(self.device) // max(1, self.shape[0] * self.dtype.itemsize)
-
     # Arguments and results.
 
     def _dampings(self, damping: Damping | None) -> list[float]:
         return dampings_of(self._default_damping() if damping is None else damping, len(self.shapes))
-
-    def _shifts(self, dampings: Tensor) -> Tensor:
-        """``[P]``: what is added to the diagonal, from one damping or one for each parameter."""
-        dampings = dampings.to(self.device, self.dtype)
-        if len(dampings) == 1:
-            return dampings.expand(self.shape[0])
-        return dampings.repeat_interleave(torch.tensor(self._sizes, device=self.device))
 
     def _require_same_parameters(self, other: Operator) -> None:
         """By names and shapes, so a copy of the model will do. Where the names are mere positions, by identity."""
@@ -416,25 +382,6 @@ class Operator(ABC):
             if not holds:
                 raise ValueError(f"The block of '{name}' is {otherwise} at damping={damping}. Pass a larger damping.")
 
-    def _rows(self, vector: Tensor) -> Tensor:
-        """``[V, P]``, from a vector or from columns."""
-        if vector.dim() not in (1, 2) or len(vector) != self.shape[0] or not vector.numel():
-            size = self.shape[0]
-            raise ValueError(f"Expected a vector [{size}] or a matrix [{size}, K], but got {list(vector.shape)}.")
-        return _real(vector[None] if vector.dim() == 1 else vector.mT).to(self.device, self.dtype)
-
-    def _stacks(self, vector: Vector) -> Stacks:
-        if isinstance(vector, Tensor):
-            return self._split(self._rows(vector).contiguous())
-        if not isinstance(vector, Sequence) or not all(isinstance(part, Tensor) for part in vector):
-            raise TypeError("Expected a tensor, or a list with a tensor for each parameter. For NumPy use to_scipy().")
-        if len(vector) != len(self.shapes):
-            raise ValueError(f"Expected a tensor for each of {len(self.shapes)} parameters, but got {len(vector)}.")
-        for part, (name, shape) in zip(vector, self.shapes.items()):
-            if part.shape != shape:
-                raise ValueError(f"Parameter '{name}' has shape {list(shape)}, but its tensor has {list(part.shape)}.")
-        return self._placed([part.unsqueeze(0) for part in vector])
-
     def _mapped(
         self, vector: Vector, linear: Callable[[Stacks], Stacks], shift: Tensor | None = None
     ) -> Tensor | list[Tensor]:
@@ -445,23 +392,6 @@ class Operator(ABC):
         of_rows = Symmetric(lambda rows: [self._joined(linear(self._split(rows[0].contiguous())))], self._refresh)
         (rows,) = of_rows([self._rows(vector)], shift)
         return rows[0] if vector.dim() == 1 else rows.mT
-
-    def _split(self, rows: Tensor) -> Stacks:
-        """From ``[V, P]``."""
-        count, parts = len(rows), zip(rows.split_with_sizes(self._sizes, 1), self.shapes.values())
-        return self._placed([part.reshape(count, *shape) for part, shape in parts])
-
-    def _joined(self, stacks: Stacks) -> Tensor:
-        """``[V, P]``."""
-        rows = empty((len(stacks[0]), self.shape[0]), stacks[0].new_empty(0, dtype=self.dtype, device=self.device))
-        for part, stack in zip(rows.split_with_sizes(self._sizes, 1), stacks):
-            part.view(stack.shape).copy_(stack)
-        return rows
-
-    def _placed(self, stacks: Stacks) -> Stacks:
-        if all(stack.dtype == self.dtype and stack.device == device for stack, device in zip(stacks, self._devices)):
-            return stacks
-        return [_real(stack).to(device, self.dtype) for stack, device in zip(stacks, self._devices)]
 
 
 def _likeliest_prior(spectrum: Tensor, squared_norm: float) -> float | None:
@@ -474,9 +404,3 @@ def _likeliest_prior(spectrum: Tensor, squared_norm: float) -> float | None:
         prior = math.exp(middle := (low + high) / 2)
         low, high = (middle, high) if prior * squared_norm < (values / (values + prior)).sum() else (low, middle)
     return prior
-
-
-def _real(tensor: Tensor) -> Tensor:
-    if tensor.is_complex():
-        raise TypeError("The vector is complex, and the operator real. Pass its real and imaginary parts in turn.")
-    return tensor

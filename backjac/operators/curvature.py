@@ -10,13 +10,14 @@ from torch import Tensor
 
 from backjac import extensions
 from backjac.blocks.algebra import wide_dtype
-from backjac.engine import Curvature, Likelihood, Linearization, Objective, Quantity, without_autocast
+from backjac.engine import Curvature, Likelihood, Linearization, Objective, without_autocast
 from backjac.errors import IndefiniteLossError
+from backjac.extensions.base import Extension
 from backjac.model import Data, Params
 from backjac.operators._arguments import Draws, ExactDiagonal
 from backjac.operators._problem import Options, Problem
+from backjac.operators._vectors import Stacks
 from backjac.operators.approximations import Kronecker
-from backjac.operators.base import Stacks
 from backjac.operators.matrix_free import MatrixFree, Product
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class GGN(MatrixFree):
     def _product(self, objective: Objective, generator: torch.Generator) -> Product:
         return Curvature(objective, self._parameters).ggn
 
-    def _diagonal(self, generator: torch.Generator) -> Quantity:
+    def _diagonal(self, generator: torch.Generator) -> Extension:
         return ExactDiagonal()
 
 
@@ -89,7 +90,7 @@ class Hessian(MatrixFree):
     def _product(self, objective: Objective, generator: torch.Generator) -> Product:
         return Curvature(objective, self._parameters).hessian
 
-    def _diagonal(self, generator: torch.Generator) -> Quantity:
+    def _diagonal(self, generator: torch.Generator) -> Extension:
         return extensions.DiagHessian()
 
 
@@ -150,7 +151,7 @@ class Fisher(MatrixFree):
 
         return product
 
-    def _diagonal(self, generator: torch.Generator) -> Quantity:
+    def _diagonal(self, generator: torch.Generator) -> Extension:
         return self._draws.diagonal(generator)
 
 

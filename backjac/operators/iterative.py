@@ -22,7 +22,8 @@ from backjac.errors import ConvergenceWarning, NonFiniteError, UnsupportedError
 from backjac.linalg.spectra import basis_size
 from backjac.operators._arguments import warn_of_passes
 from backjac.operators._predictive import Prediction, from_solves
-from backjac.operators.base import Operator, Stacks
+from backjac.operators._vectors import Stacks
+from backjac.operators.base import Operator
 
 AFFORDABLE_COLUMNS = 4096
 _FEW_COLUMNS = 64  # an iteration needs about as many products

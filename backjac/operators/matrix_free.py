@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 from backjac._tf32 import without_tf32
-from backjac.engine import Linearization, Objective, Quantity, columns_per_chunk
+from backjac.blocks.algebra import widened
+from backjac.engine import Linearization, Objective, columns_per_chunk
 from backjac.errors import CoupledSamplesError
+from backjac.extensions.base import Extension, plus
 from backjac.model import Snapshot
 from backjac.operators import iterative
 from backjac.operators._problem import Problem, Totals
-from backjac.operators.base import Operator, Stacks
+from backjac.operators._vectors import Stacks
+from backjac.operators.base import Operator
 from backjac.operators.iterative import Iterative
 from backjac.operators.sums import Sum
 
@@ -68,7 +71,7 @@ class MatrixFree(Iterative):
         """One batch's part of the matrix."""
 
     @abstractmethod
-    def _diagonal(self, generator: torch.Generator) -> Quantity:
+    def _diagonal(self, generator: torch.Generator) -> Extension:
         """The diagonal of that part."""
 
     @torch.no_grad()
@@ -76,8 +79,9 @@ class MatrixFree(Iterative):
         """``[P]``: the exact diagonal. If samples are coupled it takes P products, and is refused beyond 4096."""
         self._refresh()
         try:
-            self._problem.visit((totals := Totals(self._problem)).of(self._diagonal), "Summing the diagonal")
-            return self.flatten(totals.over_ranks())
+            totals = Totals(self._diagonal)
+            self._problem.visit(totals.add, "Summing the diagonal")
+            return self.flatten(self._problem.over_ranks(totals.values))
         except CoupledSamplesError as error:
             if self.shape[0] > iterative.AFFORDABLE_COLUMNS:
                 raise CoupledSamplesError(
@@ -110,20 +114,24 @@ class MatrixFree(Iterative):
 
     def _apply(self, stacks: Stacks, description: str | None = None, for_inverse: bool = False) -> Stacks:
         """An inverse magnifies the rounding of TF32. Forward passes keep the user's setting, and so their values."""
-        problem, totals = self._problem, Totals(self._problem)
+        problem, totals = self._problem, dict[Tensor, Tensor]()
         precision: Callable[[], Any] = self._precision if for_inverse else contextlib.nullcontext
+
+        def add(products: Stacks) -> None:
+            for parameter, product in zip(self._parameters, products):
+                totals[parameter] = plus(totals.get(parameter), widened(product))
 
         def visit(objective: Objective, generator: torch.Generator) -> None:
             batch = _Batch(self._product(objective, generator), objective)
             with precision():
-                totals.add(zip(self._parameters, batch(stacks)))
+                add(batch(stacks))
             if problem.is_single:
                 self._kept = {problem.epoch: batch}
 
         if all(problem.ranks.gather(problem.epoch in self._kept)):
             with problem.whole(), precision():
-                totals.add(zip(self._parameters, self._kept[problem.epoch].again(stacks, problem)))
+                add(self._kept[problem.epoch].again(stacks, problem))
         else:
             self._kept = {}
             problem.visit(visit, description)
-        return totals.over_ranks(lambda parameter: (len(stacks[0]), *parameter.shape))
+        return problem.over_ranks(totals, lambda parameter: (len(stacks[0]), *parameter.shape))

@@ -20,7 +20,8 @@ from backjac.errors import NonFiniteError
 from backjac.model import Loss
 from backjac.operators._arguments import Damping
 from backjac.operators._predictive import Prediction, from_factors
-from backjac.operators.base import Operator, Stacks
+from backjac.operators._vectors import Stacks
+from backjac.operators.base import Operator
 from backjac.operators.iterative import AFFORDABLE_COLUMNS
 from backjac.operators.sums import Sum
 

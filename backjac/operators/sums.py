@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from backjac.operators.base import Operator, Stacks
+from backjac.operators._vectors import Stacks
+from backjac.operators.base import Operator
 from backjac.operators.iterative import Iterative
 
 
