@@ -32,15 +32,20 @@ def own_scales(model: Model, reduction: Reduction, batch: Forward) -> Tensor | N
     agree = bool(shown) and all(torch.allclose(shown[0], other) for other in shown[1:])
     if agree and len(shown) == len(shares):
         return shown[0]
-    if (measured := _measured(model, batch)) is not None:
-        return measured
-    if agree and len(shown) == sum(each.is_mean for each in divisors(batch.objective)):  # and constant divisors
-        return shown[0]
+    found = divisors(batch.objective)
+    failure = None
+    try:
+        if (measured := _measured(model, batch)) is not None:
+            return measured
+    except (RuntimeError, ValueError, IndexError) as error:  # it reads the model's loss, or targets cannot be cut
+        failure = error
+    if agree and len(shown) == sum(each.is_mean for each in found) and not any(each.is_tensor for each in found):
+        return shown[0]  # the other divisors are numbers, such as the steps of gradient accumulation
     raise ValueError(
         "Cannot tell each sample's own loss from this mean: its graph does not show how much each sample counts, "
         "and lossfunc does not work on one sample's slice of the output and of y. Write the loss as a sum of the "
         "samples' own losses."
-    )
+    ) from failure
 
 
 def _measured(model: Model, batch: Forward) -> Tensor | None:
@@ -67,8 +72,5 @@ def _measured(model: Model, batch: Forward) -> Tensor | None:
         scale = (size / share_size).where(share_size != 0, 0)  # Alone, an empty mask gives the loss 0 / 0.
         return torch.stack([scale, size, (own - scale * share).abs().sum()])
 
-    try:
-        scales, sizes, errors = torch.stack([compare(sample) for sample in range(objective.samples)], 1)
-    except (RuntimeError, ValueError, IndexError):  # it reads a loss from the model, or its targets cannot be cut
-        return None
+    scales, sizes, errors = torch.stack([compare(sample) for sample in range(objective.samples)], 1)
     return scales if errors.nansum() <= _CUT_SLACK * sizes.nansum() else None

@@ -40,7 +40,7 @@ class Reduction:
         self._model, self._stated = model, stated
         self.is_mean = None if stated is None else stated != "sum"
         self._denominators: dict[int, float] = {}  # by position among the divisors, for the batch that showed them
-        self._divisors = 0
+        self._first: list[float] = []  # all the divisors of that batch
 
     def denominator(self, batch: Forward) -> float:
         """What the loss divides by on this batch: 1 for a sum, and 0 for a mean over nothing."""
@@ -62,11 +62,14 @@ class Reduction:
             self._find_out(batch, values)
         if not self.is_mean:
             return 1.0
-        if len(values) != self._divisors:
+        if len(values) != len(self._first):
             raise _unknown("it runs other operations on some batches")
         ratios = [values[index] / first for index, first in self._denominators.items()]
         if not all(math.isclose(ratio, ratios[0], rel_tol=_slack(batch.loss)) for ratio in ratios):
             raise _unknown("its terms are means with unrelated denominators")
+        others = (index for index, each in enumerate(found) if each.is_tensor and index not in self._denominators)
+        if any(values[index] != self._first[index] for index in others):
+            raise _unknown("it also divides by a tensor that differs between batches, such as mask.mean()")
         index = min(self._denominators)
         if (
             values[index] == 1
@@ -88,7 +91,7 @@ class Reduction:
         factor = 1 if doubled else 2
         if not all(math.isclose(new, factor * old, rel_tol=slack) for old, new in [values, (once, again)]):
             raise _unknown("on a repeated batch it behaves as neither")
-        self.is_mean, self._denominators, self._divisors = bool(doubled), doubled, len(numbers)
+        self.is_mean, self._denominators, self._first = bool(doubled), doubled, numbers
         if not doubled and not once:
             raise _unknown("its gradient is zero")
         has_ids = any(owners.ids is not None for owners in batch.objective.owners.values())
@@ -127,7 +130,7 @@ class Reduction:
         with torch.no_grad():
             size = _size(Linearization([loss], leaves, rules=False).vjp([torch.ones_like(loss)[None]]))
         found = divisors(objective)
-        if self._denominators and len(found) == self._divisors:
+        if self._denominators and len(found) == len(self._first):
             return size * found[min(self._denominators)].value
         return size
 

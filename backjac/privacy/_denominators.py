@@ -101,15 +101,10 @@ def _weights(summands: Sequence[Summand]) -> Iterator[tuple[Edge, Tensor]]:
 
 def _by_sample(weights: Tensor, edge: Edge, owners: SampleIndex | None) -> Tensor | None:
     """``[N]``, on the CPU: the sum of each sample's weights, which belong to the entries or the rows of a value."""
-    shape = layouts(edge[0])[edge[1]].shape
-    if owners and weights.numel() != shape.numel():
-        is_time_major = weights.dim() > 1 and not shape[2:].numel() % (owners.inner * owners.period)
-        weights = weights if is_time_major else weights.reshape(len(weights), -1).sum(1, dtype=torch.float64)
-        owners = owners if is_time_major else owners.of_rows(len(weights), shape.numel())
-    if not owners:
-        return None
-    runs = weights.reshape(-1, owners.period, owners.inner).sum((0, 2), dtype=torch.float64).cpu()
-    return runs if owners.ids is None else runs.new_zeros(owners.samples).index_add_(0, owners.ids.cpu(), runs)
+    # Masks add up exactly as integers.
+    weights = weights.to("cpu", torch.float64) if weights.is_floating_point() else weights
+    totals = owners.totals(weights, layouts(edge[0])[edge[1]].shape) if owners else None
+    return None if totals is None else totals.cpu().double()
 
 
 def _is_below(counts: Tensor | None, least: float) -> bool:

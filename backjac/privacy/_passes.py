@@ -14,26 +14,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 from backjac import _torch
 from backjac._torch.buffers import before_each_module
-from backjac.blocks import DenseBlock
 from backjac.blocks.algebra import widened
 from backjac.engine import (
     Backward,
     Objective,
-    Request,
-    Results,
     Summand,
     WholeLoss,
     rounding_inside,
-    run,
     summands,
     tensors_in,
     walk,
     without_autocast,
 )
 from backjac.errors import BackjacError, CoupledSamplesError, UnsupportedError
-from backjac.extensions import ClippedGradSum
 from backjac.extensions.sharding import Shards
 from backjac.model import moved_to
+from backjac.privacy._clipped_pass import Clipping
 from backjac.privacy._denominators import Denominators, scale_by_sample
 from backjac.privacy._items import Items
 from backjac.privacy._layout import Layout
@@ -259,7 +255,7 @@ class Passes:
                 penalty, share = self._seed(objective, terms, of_data, scale, is_trial=is_tried is None)
             del result, terms  # and with them what the loss has saved
             with self.layout.agreeing(), _or_not_batched():
-                clipping = _Clipping(bound * scale, penalty, sharded, self.layout)
+                clipping = Clipping(bound * scale, penalty, sharded, self.layout)
                 gradients = clipping.run(objective)
                 if not (clipping.norms.is_meta or clipping.norms.isfinite().all()):
                     raise OddSamples()
@@ -323,54 +319,6 @@ class Passes:
             (roots, grads), parameters = zip(*penalties), self.layout.parameters
             shared = torch.autograd.grad(roots, parameters, grads, retain_graph=True, allow_unused=True)
         return {p: widened(each.to_dense()) for p, each in zip(parameters, shared) if each is not None}, share
-
-
-class _Clipping(ClippedGradSum):
-    """Of each sample's gradient plus the ``penalty``'s. It serves one pass, and keeps that pass's ``norms``."""
-
-    def __init__(
-        self, bound: float, penalty: dict[Tensor, Tensor], leaves: dict[Tensor, Tensor], layout: Layout
-    ) -> None:
-        super().__init__(bound)
-        self._penalty, self._leaves, self._layout, self.norms = penalty, leaves, layout, torch.zeros(0)
-
-    def run(self, objective: Objective) -> dict[Tensor, Tensor]:
-        def differentiate(roots: Any, grads: Any, retain_graph: bool) -> None:
-            if self._layout.is_sharded:  # FSDP then frees each whole gradient as it goes
-                torch.autograd.backward(roots, grads, retain_graph)
-            else:
-                torch.autograd.grad(roots, list(self._leaves), grads, retain_graph, allow_unused=True)
-
-        found: list[Results] = []
-        quantity = self if self._penalty or self._layout.is_sharded else self._for_pass(objective)
-        roots = [GradientEdge(*edge) for edge in objective.roots]
-        is_wanted = self._layout.is_sharded  # FSDP's hooks wait for the parameters' gradients
-        backward = Backward(roots, objective.grads, False, False, (), False, differentiate, is_wanted)
-        run(backward, [Request(objective, [quantity], found.extend)])
-        return found[0]
-
-    def check(self, objective: Objective, columns: int) -> None:
-        """That was done before the objective got its weights."""
-
-    def finish(self, partials: Results, objective: Objective) -> Results:
-        squares = {leaf: partials[leaf].norms()[0] for leaf in self._leaves}
-        for leaf, shared in self._penalty.items():
-            apart = squares[leaf] + shared.square().sum()
-            products = partials[leaf].column_gram(DenseBlock(shared[None, None]))[0, :, 0]
-            # The two may cancel, and the norm must not come out too small.
-            squares[leaf] = (apart + 2 * products).clamp(min=0) + 8 * torch.finfo(apart.dtype).eps * apart
-        weights, sums = self._weights(squares), {}
-        for leaf, parameter in self._leaves.items():
-            total = partials.pop(leaf).weighted_total(weights[leaf])[0]
-            if leaf in self._penalty:
-                total = total + weights[leaf].sum() * self._penalty[leaf]
-            sums[parameter] = self._layout.scattered(parameter, total)
-        return sums
-
-    def _weights(self, squares: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        device = self._layout.devices[0]
-        self.norms = torch.stack([each.to(device) for each in squares.values()]).sum(0).sqrt()
-        return super()._weights(squares)
 
 
 @contextlib.contextmanager

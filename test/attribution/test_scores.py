@@ -147,6 +147,13 @@ def test_a_mean_that_cannot_be_taken_apart_is_refused():
     with pytest.raises(ValueError, match="own loss"):
         backjac.self_influence(model, lambda z, y: masked_mean(z, y.view(5, 5)), (x, y.flatten()), reduction="mean")
 
+    def over_the_masks_mean(z, y):
+        mask = y.view(5, 5) >= 0
+        return (z[..., 0].square() * mask).mean() / mask.double().mean()
+
+    with pytest.raises(ValueError, match="own loss"):
+        backjac.self_influence(model, over_the_masks_mean, (x, y.flatten()), reduction="mean")
+
 
 def test_damping_without_a_curvature_and_for_each_parameter():
     (model, x, y), loss = classifier(), nn.CrossEntropyLoss()

@@ -140,6 +140,7 @@ UNCLEAR = {
     "gradient is zero": lambda f, y: (f - f.detach()).square().sum(),
     "root of a mean": lambda f, y: F.cross_entropy(f, y).sqrt(),
     "depends on the others": lambda f, y: F.cross_entropy(f - f.mean(0), y),
+    "differs between batches": lambda f, y: (f.square() * (y > 0)[:, None]).mean() / (y > 0).double().mean(),
     "other operations": lambda f, y: F.cross_entropy(f, y) if y[0] else F.cross_entropy(f / 2, y),
 }
 

@@ -16,6 +16,7 @@ from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import owners_at
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.trace import walk
+from backjac.engine.ops import sums
 from backjac.engine.samples.coordinates import layout_of
 
 
@@ -25,11 +26,13 @@ class Divisor(NamedTuple):
     Attributes:
         is_mean: Whether the operation counted it itself. If not, it is a division.
         counts_labels: Whether it is the weight of the labels in a cross-entropy.
+        is_tensor: Whether it is a division by a tensor, and not by a Python number.
     """
 
     value: float
     is_mean: bool
     counts_labels: bool = False
+    is_tensor: bool = False
 
 
 def divisors(objective: Objective) -> list[Divisor]:
@@ -45,8 +48,8 @@ def shares_of_means(objective: Objective) -> list[Tensor | None]:
     outputs = list(objective.owners)
     steps = Linearization(objective.roots, outputs, stop=outputs).graph.steps
     scalars = [step.node for step in steps if step.operands and step.layouts[0].shape.numel() == 1]
-    nodes = [node for node in scalars if ops.is_mean(node) or ops.op_of(node) is ops.Quotient]
-    return [_shares(node, objective) if ops.is_mean(node) else None for node in nodes]
+    nodes = [node for node in scalars if sums.is_mean(node) or ops.op_of(node) is ops.Quotient]
+    return [_shares(node, objective) if sums.is_mean(node) else None for node in nodes]
 
 
 def class_axes(edge: Edge, objective: Objective, dims: int) -> set[int]:
@@ -78,27 +81,18 @@ def rounding_inside(tensors: Sequence[Tensor]) -> float:
 
 def _divisor(node: Node) -> Divisor | None:
     op = ops.op_of(node)
-    if ops.is_mean(node):
-        return Divisor(float(ops.mean_count(node)), True, op is ops.NllLoss)
-    if op is not ops.Quotient or any(source for source, _ in node.next_functions[1:]):
+    if sums.is_mean(node):
+        return Divisor(float(sums.mean_count(node)), True, counts_labels=op is ops.NllLoss)
+    divisor = sums.constant_of(node) if op is ops.Quotient else None
+    if divisor is None or (isinstance(divisor, Tensor) and divisor.numel() != 1):
         return None
-    other = _torch.option(node, "other")
-    return Divisor(float(other), False) if not isinstance(other, Tensor) or other.numel() == 1 else None
+    return Divisor(float(divisor), False, is_tensor=not sums.is_number(divisor))
 
 
 def _shares(mean: Node, objective: Objective) -> Tensor | None:
-    edge = next(edge for edge in mean.next_functions if edge[0] is not None)
+    edge = sums.operands_of(mean)[0]
     owners, (shape, dtype, device) = owners_at(edge, objective, True), layout_of(edge)
-    counts = torch.zeros(objective.samples, dtype=wide_dtype(dtype), device=device)
-    if ops.op_of(mean) is ops.NllLoss:
-        weights = ops.label_weights(mean).to(counts.dtype)
-        weights = weights.reshape(weights.shape[:1].numel(), -1).sum(1)
-    elif owners.ids is None:
-        return counts + objective.samples
-    else:
-        weights = counts.new_ones(shape.numel())
-    rows = owners.of_rows(len(weights), shape.numel())
-    if rows is None or ((owner := rows.each([len(weights)], device)) < 0)[weights != 0].any():
-        return None
-    counts.index_add_(0, owner.clamp_min(0), weights)
-    return (counts.sum() / counts).where(counts != 0, 0)
+    has_labels = ops.op_of(mean) is ops.NllLoss
+    weights = torch.atleast_1d(sums.label_weights(mean)) if has_labels else torch.ones((), device=device).expand(shape)
+    counts = owners.totals(weights.to(wide_dtype(dtype)), shape)
+    return None if counts is None else (counts.sum() / counts).where(counts != 0, 0)

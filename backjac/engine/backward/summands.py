@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,17 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from backjac import _torch
-from backjac._torch import Edge, Node
-from backjac.engine import ops
+from backjac._torch import Edge
 from backjac.engine.backward.objective import Objective
 from backjac.engine.calls import current
 from backjac.engine.graph.trace import walk
 from backjac.engine.marks import OUTPUTS, Call, Output, marks_on
+from backjac.engine.ops import sums
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.flows import ENTRIES
 from backjac.engine.samples.labelling import Labeller
-
-_KEEPING_THE_SUM = {"Sum", "Stack", "View", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias"}
 
 
 class Summand(NamedTuple):
@@ -36,7 +33,7 @@ class Summand(NamedTuple):
     @property
     def values(self) -> list[Edge]:
         """The last tensors in which the samples are still apart."""
-        return _operands(self.edge[0]) if self.reduces else [self.edge]
+        return sums.operands_of(self.edge[0]) if self.reduces else [self.edge]
 
     @property
     def reads_data(self) -> bool:
@@ -55,7 +52,7 @@ class Summand(NamedTuple):
         node, (shape, dtype, device) = self.edge[0], layout_of(self.edge)
         if not self.reduces:
             return [torch.ones(shape, dtype=dtype, device=device)]
-        count = _number(ops.mean_count(node)) if ops.is_mean(node) else 1.0
+        count = sums.as_float(sums.mean_count(node)) if sums.is_mean(node) else 1.0
         seed = min(count, torch.finfo(dtype).max / 2)  # so that no small quotient is rounded on the way
         grads = _torch.call(node, [torch.full(shape, seed, dtype=dtype, device=device)])
         rest = count / torch.tensor(seed, dtype=dtype).item()
@@ -66,17 +63,7 @@ class Summand(NamedTuple):
 
     def weights(self) -> list[Tensor]:
         """What a mean may have counted: labels, their classes' weights, or a mask. By rows or entries of `values`."""
-        node, shape = self.edge[0], layout_of(self.values[0]).shape
-        kind = _torch.kind_of(node)
-        if ops.op_of(node) is ops.NllLoss:
-            is_label = _torch.saved(node, "target") != _torch.option(node, "ignore_index")
-            return [torch.atleast_1d(each) for each in (is_label, ops.label_weights(node))]
-        if kind in ("Where", "MaskedFill"):
-            mask = _torch.saved(node, "condition" if kind == "Where" else "mask")
-            return [(mask if kind == "Where" and node.next_functions[0][0] else ~mask).expand(shape)]
-        if kind == "Mul" and isinstance(mask := _constant(node), Tensor):
-            return [mask.expand(shape)]
-        return []
+        return sums.masks(self.edge[0])
 
 
 def summands(loss: Tensor) -> list[Summand]:
@@ -85,53 +72,11 @@ def summands(loss: Tensor) -> list[Summand]:
 
 
 def _summands(edge: Edge, factor: float) -> Iterator[Summand]:
-    if (factors := _linear(edge)) is None:
-        yield Summand(edge, factor * _inverse(_count(edge[0])) if ops.is_mean(edge[0]) else factor)
+    if (factors := sums.coefficients(edge)) is None:
+        yield Summand(edge, factor * sums.mean_factor(edge[0]) if sums.is_mean(edge[0]) else factor)
     for source, own in zip(edge[0].next_functions, factors or ()):
         if source[0] is not None:
             yield from _summands(source, factor * own)
-
-
-def _linear(edge: Edge) -> list[float] | None:
-    """If the sum of this value is a weighted sum of its operands' sums, those weights."""
-    node, shape = edge[0], layout_of(edge).shape
-    kind, shapes = _torch.kind_of(node), [layout_of(each).shape for each in _operands(node)]
-    if kind in _KEEPING_THE_SUM or kind == "Neg":
-        return [-1.0 if kind == "Neg" else 1.0] * len(node.next_functions)
-    if kind == "Mean":
-        return [_inverse(_count(node))]
-    if kind in ("Add", "Sub", "Rsub") and all(each == shape for each in shapes):
-        alpha = float(_torch.option(node, "alpha", 1))
-        return {"Add": [1.0, alpha], "Sub": [1.0, -alpha], "Rsub": [-alpha, 1.0]}[kind]
-    is_scaled = kind == "Mul" or (kind == "Div" and node.next_functions[0][0] is not None)
-    if is_scaled and (constant := _constant(node)) is not None and not getattr(constant, "ndim", 0):
-        return [_number(constant) if kind == "Mul" else _inverse(_number(constant))] * 2
-    return None
-
-
-def _operands(node: Node) -> list[Edge]:
-    return [edge for edge in node.next_functions if edge[0] is not None]
-
-
-def _constant(node: Node) -> Any:
-    """The operand without a gradient of a product or a quotient; None if both have one."""
-    return _torch.option(node, "other" if node.next_functions[0][0] else "self") if len(_operands(node)) == 1 else None
-
-
-def _count(mean: Node) -> float:
-    """Without the rounding of half precision, which the node's own count of labels has."""
-    is_labels = ops.op_of(mean) is ops.NllLoss
-    return _number(ops.label_weights(mean).sum(dtype=torch.float64) if is_labels else ops.mean_count(mean))
-
-
-def _number(value: Any) -> float:
-    if not isinstance(value, Tensor):
-        return float(value)
-    return 1.0 if value.is_meta else float(value.item())
-
-
-def _inverse(number: float) -> float:
-    return 1 / number if number else math.inf
 
 
 class WholeLoss(nn.Module):

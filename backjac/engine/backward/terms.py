@@ -7,7 +7,7 @@ import functools
 import math
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from backjac.engine import ops
 from backjac.engine.backward.cut import given_labels, only_added
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph, Step, Value
+from backjac.engine.ops import sums
+from backjac.engine.ops.sums import Number
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.labels import Label, Mixer, through
@@ -25,8 +27,6 @@ from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError, UnsupportedError
-
-Number = Any  # a Python number, or a tensor with one entry, which need not be read back from its device
 
 #: For each model, the batch size and the weights of the terms of the last loss that counted as a plain sum.
 _accepted: weakref.WeakKeyDictionary[object, tuple[int, list[float]]] = weakref.WeakKeyDictionary()
@@ -106,10 +106,10 @@ class Terms:
         if any(grad.numel() > 1 and not grad.is_meta and _is_one_over(float(_largest(grad))) for grad in self._grads):
             return "is backpropagated with weights of one over what may be a count"
         for step in self._graph.steps:
-            if ops.is_mean(step.node) and not self._has_owners(step):
+            if sums.is_mean(step.node) and not self._has_owners(step):
                 return "is a mean over the batch"
         for step, constant in self._constants.items():
-            if not _is_number(constant):
+            if not sums.is_number(constant):
                 return "is scaled by a tensor, such as a count of tokens or the scale of a GradScaler"
             if step.op is ops.Quotient and abs(float(constant)) > 2:
                 return f"is divided by {float(constant):g}, which may be a count of samples or tokens"
@@ -123,9 +123,8 @@ class Terms:
     @functools.cached_property
     def _scalings(self) -> list[Step]:
         """The products and quotients with a constant, on the way from the samples' losses to the total."""
-        sums = only_added(self._graph)
-        steps = (step for step in self._graph.steps if step in sums and step.op in (ops.Product, ops.Quotient))
-        return [step for step in steps if sum(bool(node) for node, _ in step.node.next_functions) == 1]
+        added = only_added(self._graph)
+        return [step for step in self._graph.steps if step in added and sums.constant_of(step.node) is not None]
 
     @functools.cached_property
     def _constants(self) -> dict[Step, Number]:
@@ -133,14 +132,14 @@ class Terms:
         found = {}
         for step in self._scalings:
             if (constant := _scalar_constant(step)) is not None:
-                is_row = isinstance(value := _constant(step), Tensor) and value.dim()
+                is_row = isinstance(value := sums.constant_of(step.node), Tensor) and value.dim()
                 if not (is_row and (owners := self._owners_of(Value(step, 0))) and owners.period == 1):
                     found[step] = constant
         return found
 
     def _shares_out_one(self, step: Step) -> bool:
         """Whether its factors are like ``mask / mask.sum()``, and those of several samples are needed to make one."""
-        weights, shape = _constant(step), step.layouts[0].shape
+        weights, shape = sums.constant_of(step.node), step.layouts[0].shape
         if step.op is not ops.Product or not isinstance(weights, Tensor) or weights.is_meta or self._samples < 2:
             return False
         if weights.dim() != len(shape) or weights.numel() < 2 or not weights.is_floating_point():
@@ -155,9 +154,9 @@ class Terms:
     @functools.cached_property
     def _weights(self) -> list[float]:
         """Of the terms: the product of the numbers above each. Empty if the loss has none."""
-        sums, weights = only_added(self._graph), {root.step: 1.0 for root in self._graph.roots if root}
+        added, weights = only_added(self._graph), {root.step: 1.0 for root in self._graph.roots if root}
         for step in self._graph.steps:
-            if step in sums and step.operands:
+            if step in added and step.operands:
                 number = abs(float(self._constants.get(step, 1)))
                 weight = weights.pop(step) * (1 / number if number and step.op is ops.Quotient else number)
                 weights |= {value.step: max(weight, weights.get(value.step, 0)) for _, value in step.operands}
@@ -220,8 +219,8 @@ def _below(path: _Path) -> list[_Path]:
     operands = [value for _, value in step.operands]
     shape = step.layouts[output].shape
     is_scalar = not shape or (whole and shape.numel() == 1)
-    if operands and ops.is_mean(step.node):
-        count = ops.mean_count(step.node)
+    if operands and sums.is_mean(step.node):
+        count = sums.mean_count(step.node)
         factor = factor / (count if isinstance(count, Tensor) else max(1, count))
     if not operands:
         pass
@@ -249,27 +248,14 @@ def _is_one_over(number: float) -> bool:
     return 1e-5 < number < 0.5 and math.isclose(1 / number, round(1 / number), rel_tol=2e-7)
 
 
-def _constant(step: Step) -> Number:
-    """The factor or the divisor of a linear step."""
-    return option(step.node, "other" if step.inputs[0] else "self")
-
-
 def _scalar_constant(step: Step) -> Number | None:
-    """That, if it is one number."""
-    value = _constant(step)
+    """The factor or the divisor of a linear step, if it is one number."""
+    value = sums.constant_of(step.node)
     if not isinstance(value, Tensor):
         return value
     if value.numel() != 1 and any(value.stride()):
         return None
     return value.detach()[(0,) * value.dim()] if value.dim() and value.numel() else value
-
-
-def _is_number(value: Number) -> bool:
-    """Autograd keeps a Python number as a tensor, which gives way to any other's dtype."""
-    narrowest = torch.empty((), dtype=torch.float16, device="cpu")
-    is_integer = isinstance(value, Tensor) and not value.is_floating_point()
-    other = narrowest.to(torch.int8) if is_integer else narrowest
-    return not isinstance(value, Tensor) or (value.dtype != other.dtype == torch.result_type(value, other))
 
 
 def _is_fused_loss(step: Step) -> bool:

@@ -7,6 +7,7 @@ No code outside this package knows an operation by its name. It asks the class, 
 
 from collections.abc import Collection
 
+from backjac.engine.ops import sums
 from backjac.engine.ops.along import Mean, Reduction, Sum, Unique
 from backjac.engine.ops.attention import Attention
 from backjac.engine.ops.entrywise import Add, Copy, Entrywise, Negation, Power, Product, Quotient, SignedSum, is_square
@@ -23,7 +24,6 @@ from backjac.engine.ops.images import MaxPool
 from backjac.engine.ops.indexing import EmbeddingBag, Indexed, Overwrite, Read, Take, Write
 from backjac.engine.ops.layer import INPUT, Layer, Layered, bind, choose_operation
 from backjac.engine.ops.losses import ClosedForm, EntrywiseLoss, FusedCtcLoss, NllLoss
-from backjac.engine.ops.means import is_mean, label_weights, mean_count
 from backjac.engine.ops.normalization import BatchNorm
 from backjac.engine.ops.op import OPS, Axis, ByRows, Fused, NoAxis, Op, StepLike, is_complex, op_of
 from backjac.engine.ops.products import Distances, MatrixProduct

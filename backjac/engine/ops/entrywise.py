@@ -56,7 +56,7 @@ Entrywise.also(
     LeakyReluBackward HardtanhBackward NativeDropoutBackward"""
 )
 Entrywise.also("Celu Logit", vmap=False)
-Entrywise.also("MaskedFill Where NativeDropout Tril Triu", linear=LINEAR)
+Entrywise.also("NativeDropout Tril Triu", linear=LINEAR)
 Entrywise.also("conj neg_view fill bernoulli rrelu_with_noise log_sigmoid_forward", linear=LINEAR)
 Entrywise.also("Addcmul", linear=({0, 1}, {0, 2}))
 Entrywise.also("Abs Clamp ClampMax ClampMin Maximum Minimum Threshold", linear=LINEAR, kinked=True)
@@ -104,20 +104,53 @@ class Copy(Entrywise, names="CopyBackwards copy"):
         return block if is_plain else None
 
 
+class Masking(Entrywise, names="MaskedFill"):
+    """Takes some entries from its operand, and the others from elsewhere."""
+
+    linear = LINEAR
+
+    @staticmethod
+    def kept(node: Node) -> Tensor:
+        """Where the first operand that has a gradient comes through."""
+        mask: Tensor = saved(node, "mask")
+        return ~mask
+
+
+class Where(Masking, names="Where"):
+    @staticmethod
+    def kept(node: Node) -> Tensor:
+        condition: Tensor = saved(node, "condition")
+        return condition if node.next_functions[0][0] else ~condition
+
+
 class Negation(Entrywise, names="Neg"):
     linear = LINEAR
 
 
-class SignedSum(Entrywise, names="Sub Rsub"):
+class SignedSum(Entrywise, names="Sub"):
     """Adds up its operands, each with a sign or a factor ``alpha``."""
 
     linear = LINEAR
+
+    @staticmethod
+    def coefficients(alpha: float) -> list[float]:
+        return [1.0, -alpha]
+
+
+class ReversedDifference(SignedSum, names="Rsub"):
+    @staticmethod
+    def coefficients(alpha: float) -> list[float]:
+        return [-alpha, 1.0]
 
 
 class Add(SignedSum, names="Add"):
     """``a + b``, as in a residual connection. Passing the stack on keeps its memory layout."""
 
     settings = ("alpha",)
+
+    @staticmethod
+    def coefficients(alpha: float) -> list[float]:
+        return [1.0, alpha]
 
     @classmethod
     def serving(cls, step: StepLike) -> type[Op]:

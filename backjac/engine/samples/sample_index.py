@@ -64,6 +64,24 @@ class SampleIndex:
         inner, remainder = divmod(self.inner, entries // rows)
         return None if remainder else SampleIndex(self.samples, inner, self.ids)
 
+    def totals(self, weights: Tensor, shape: torch.Size) -> Tensor | None:
+        """``[N]``: the sum of each sample's weights, for a tensor of this shape. None if some have no single owner.
+
+        The weights belong to its entries or, as the labels of a cross-entropy do, to all entries along its axis 1.
+        """
+        owners: SampleIndex | None = self
+        is_time_major = weights.dim() > 1 and not shape[2:].numel() % (self.inner * self.period)
+        if weights.numel() != shape.numel() and not is_time_major:
+            weights = weights.reshape(len(weights), -1).sum(1)
+            owners = self.of_rows(len(weights), shape.numel())
+        if owners is None:
+            return None
+        runs = weights.reshape(-1, owners.period, owners.inner).sum((0, 2))
+        if owners.ids is None:
+            return runs
+        ids = owners.ids.to(runs.device)
+        return None if runs[ids == NOBODY].any() else runs.new_zeros(self.samples).index_add_(0, ids.clamp_min(0), runs)
+
     def each(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """The owner of every entry."""
         ids = torch.arange(self.samples, device=device) if self.ids is None else self.ids.to(device)
