@@ -16,7 +16,7 @@ PIP      := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST   := pytest -n 2 --device $(DEVICE)
 UV       := $(ENVS)/uv/bin/uv
 OTHER    := $(ENVS)/torch-$(TORCH)-$(LIBRARIES)
-EXAMPLES := $(filter-out examples/_%,$(wildcard examples/*.py)) $(wildcard test/released/examples/*.py)
+EXAMPLES := $(filter-out examples/_%,$(wildcard examples/*.py)) $(wildcard test/released/*/examples/*.py)
 
 .PHONY: help demo test test-on test-wheel coverage lint docs dist examples bench bench-attribution bench-large bench-optim bench-private bench-scale parity peers
 
@@ -52,7 +52,7 @@ dist: $(READY) ## Build a wheel and an sdist into dist/
 	rm -rf dist
 	$(BIN)/python -m build $(ARGS)
 
-examples: $(PEERS) ## Run the quick form of every example, and of those of the last release
+examples: $(PEERS) ## Run the quick form of every example, and of those of earlier releases
 	@set -e; for example in $(EXAMPLES); do echo "== $$example"; $(BIN)/python $$example --quick $(ARGS); done
 
 bench: $(PEERS) ## Measure speed and memory against other libraries

@@ -1,6 +1,6 @@
 """What earlier releases stored still opens, whole.
 
-When a format changes, keep the files in ``stored/`` and add one: ``python -m test.test_stored test/stored/4.pt``.
+When a format changes, keep the files in ``stored/`` and add one: ``python -m test.test_stored test/stored/5.pt``.
 """
 
 import copy
@@ -82,8 +82,11 @@ def test_an_optimizer(name, stored):
     optimizer.load_state_dict(state)
     loaded = tensors_in(optimizer.state_dict())
     assert all(any(torch.equal(old, new) for new in loaded if new.dtype == old.dtype) for old in tensors_in(state))
-    step(optimizer, model, *stored["data"])
-    assert optimizer.steps == 3 and not torch.equal(model[0].weight, weights["0.weight"])
+    x, y = stored["data"]
+    before = F.cross_entropy(model(x), y)
+    for _ in range(3):
+        step(optimizer, model, x, y)
+    assert optimizer.steps == 5 and F.cross_entropy(model(x), y) < before
 
 
 @pytest.mark.parametrize("name", OPERATORS)
