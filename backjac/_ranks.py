@@ -53,18 +53,30 @@ class Ranks:
                 dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def broadcast(self, value: T, rank: int, device: torch.device) -> T:
+        """The value of that rank, whose tensors arrive on ``device``."""
+        if self.size == 1:
+            return value
+        packed = io.BytesIO()
+        if rank == self.rank:
+            torch.save(value, packed)
+        message = [packed.getvalue()]
+        with _current(device):
+            dist.broadcast_object_list(message, group=self._group, group_src=rank)
+        return value if rank == self.rank else torch.load(io.BytesIO(message[0]), device, weights_only=False)
+
     def each(self, value: T, device: torch.device) -> Iterator[T]:
-        """Every rank's value, whose tensors arrive on ``device``. One at a time, since they may be large."""
-        for rank in range(self.size):
-            packed = io.BytesIO()
-            if self.size > 1:
-                if rank == self.rank:
-                    torch.save(value, packed)
-                message = [packed.getvalue()]
-                with _current(device):
-                    dist.broadcast_object_list(message, group=self._group, group_src=rank)
-                packed = io.BytesIO(message[0])
-            yield value if rank == self.rank else torch.load(packed, device, weights_only=False)
+        """Every rank's value. One at a time, since they may be large."""
+        return (self.broadcast(value, rank, device) for rank in range(self.size))
+
+
+def deal(costs: Sequence[float], loads: list[float]) -> list[int]:
+    """The rank for each job. The dearest goes first, each to the rank with the least of ``loads``, which it adds to."""
+    ranks = [0] * len(costs)
+    for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
+        ranks[job] = loads.index(min(loads))
+        loads[ranks[job]] += costs[job]
+    return ranks
 
 
 def ranks_of(model: nn.Module, group: dist.ProcessGroup | None) -> Ranks:

@@ -52,14 +52,19 @@ class Gathering:
         fsdp.make_leaves(models)
         return cls(models)
 
-    def ranks(self, group: dist.ProcessGroup | None) -> Ranks:
-        """The same ranks as one group, whose messages may also be sent inside `whole`."""
+    def group(self, group: dist.ProcessGroup | None = None) -> dist.ProcessGroup:
+        """The same ranks as one group: the one that is given, if any."""
         group = group or (self._mesh.get_group() if self._mesh.ndim == 1 else dist.group.WORLD)
         if sorted(dist.get_process_group_ranks(group)) != sorted(self._mesh.mesh.flatten().tolist()):
             raise UnsupportedError(
-                "The model is sharded by FSDP, so this sums over all ranks of its mesh. Pass a group= of just those."
+                "The model is sharded by FSDP, so this sums over all ranks of its mesh. Pass an operator a group= of "
+                "just those. An optimizer needs a mesh with one axis, or one of all processes."
             )
-        return _Settling(group, self._device)
+        return group  # type: ignore[return-value]
+
+    def ranks(self, group: dist.ProcessGroup | None) -> Ranks:
+        """Those of `group`, whose messages may also be sent inside `whole`."""
+        return _Settling(self.group(group), self._device)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's small Python value. Not for use inside `whole`."""
@@ -142,11 +147,9 @@ class _Settling(Ranks):
         _settle()
         return super().gather(value)
 
-    def each(self, value: T, device: torch.device) -> Iterator[T]:
-        values = super().each(value, device)
-        for _ in range(self.size):
-            _settle()
-            yield next(values)
+    def broadcast(self, value: T, rank: int, device: torch.device) -> T:
+        _settle()
+        return super().broadcast(value, rank, device)
 
 
 def _portable(error: Exception) -> Exception:
@@ -158,6 +161,11 @@ def _portable(error: Exception) -> Exception:
 def is_shard(tensor: Tensor) -> bool:
     """Whether it is a `DTensor`. That class takes a second to import."""
     return hasattr(tensor, "device_mesh")
+
+
+def whole_tensor(tensor: Any) -> Tensor:
+    """A plain tensor with all of its values. For a shard, every rank must call it."""
+    return tensor.full_tensor() if is_shard(tensor) else tensor  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
@@ -182,5 +190,5 @@ def on_whole(function: Callable[[T], list[Tensor]], value: T) -> list[Tensor]:
         return function(value)
     from torch.distributed.tensor import distribute_tensor
 
-    results = function(map_tensors(lambda each: each.full_tensor(), value))  # type: ignore[attr-defined]
+    results = function(map_tensors(whole_tensor, value))
     return [distribute_tensor(each, like.device_mesh, like.placements, src_data_rank=None).clone() for each in results]

@@ -45,8 +45,8 @@ def refuse_sharded(model: nn.Module, allow_fsdp2: bool = False) -> None:
         if is_sharded(part) and not (allow_fsdp2 and hasattr(part, "_get_fsdp_state")):
             raise UnsupportedError(
                 f"'{name or type(model).__name__}' is sharded, and this needs whole parameters. Use "
-                "DistributedDataParallel. Extensions, operators and influence scores work under fully_shard, if they "
-                "are given the whole model as a module."
+                "DistributedDataParallel. Extensions, operators, influence scores and KFAC work under fully_shard, if "
+                "they are given the whole model as a module, once it is sharded."
             )
 
 
@@ -61,6 +61,18 @@ class Unit:
     def leaves(self) -> list[Tensor]:
         """The whole parameters. They keep their identity and shape while their memory is freed."""
         return [entry._unsharded_param for entry in self._group.fsdp_params]
+
+    @property
+    @relying_on(_PIECE)
+    def divisor(self) -> float:
+        """What the sum of the ranks' gradients is divided by."""
+        return float(self._group.gradient_divide_factor or self.mesh.size())
+
+    @property
+    @relying_on(_PIECE)
+    def synchronises(self) -> bool:
+        """Whether a backward pass writes the sharded parameters' ``.grad``."""
+        return bool(self._group.reduce_grads and self._group.all_reduce_grads)
 
     @relying_on(_PIECE)
     def gather(self) -> None:
@@ -97,6 +109,12 @@ class Unit:
 def units_of(models: Iterable[nn.Module]) -> list[Unit]:
     """In the order of the modules."""
     return [Unit(group) for state in _states(models) for group in _groups(state)]
+
+
+def reshard(model: nn.Module) -> None:
+    """Have the modules hold their sharded parameters, as some do not after a forward pass."""
+    for module in _modules([model]):
+        module.reshard()
 
 
 @relying_on(_PIECE)
@@ -139,12 +157,15 @@ def suspend(models: Sequence[nn.Module], stack: contextlib.ExitStack) -> list[Un
     return freed
 
 
-def _states(models: Iterable[nn.Module]) -> list[Any]:
+def _modules(models: Iterable[nn.Module]) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is None or not torch.distributed.is_initialized():
         return []
-    modules = (part for model in models for part in model.modules() if isinstance(part, fsdp.FSDPModule))
-    return list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+    return [part for model in models for part in model.modules() if isinstance(part, fsdp.FSDPModule)]
+
+
+def _states(models: Iterable[nn.Module]) -> list[Any]:
+    return list(dict.fromkeys(module._get_fsdp_state() for module in _modules(models)))
 
 
 def _groups(state: Any) -> list[Any]:

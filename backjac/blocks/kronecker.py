@@ -33,6 +33,12 @@ def check_sharing(sharing: str) -> None:
         raise ValueError(f"sharing must be one of {get_args(Sharing)}, but got {sharing!r}.")
 
 
+def factor_entries(shape: torch.Size, max_size: int) -> int:
+    """About how many the dense factors of a parameter have. Of one larger than ``max_size``, the diagonal counts."""
+    sizes = [shape[0], shape[1:].numel()] if len(shape) > 1 else [shape.numel()]
+    return sum(size**2 if size <= max_size else size for size in sizes)
+
+
 @dataclass(frozen=True)
 class KroneckerSums:
     """The factors so far: one product for each way in which the parameter is used.

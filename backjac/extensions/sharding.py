@@ -22,7 +22,7 @@ from backjac._trees import map_tensors
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums
 from backjac.engine import Backward, Gradient, Objective, Quantity, Request, Results, compute, without_autocast
 from backjac.errors import BatchError, UnsupportedError
-from backjac.extensions.base import Extension, Pool, Result
+from backjac.extensions.base import Pool, Result
 from backjac.extensions.clipping import ClippedGradSum
 from backjac.extensions.first_order import BatchDotGrad, BatchL2Grad, SumGradSquared, Variance
 from backjac.extensions.ggn import DiagGGNExact, DiagGGNMC
@@ -45,14 +45,8 @@ class Shards:
         objective: Objective,
         managed: dict[Tensor, tuple[Tensor, Tensor]],
         backward: Backward,
-        extensions: Sequence[Extension],
+        extensions: Sequence[Quantity],
     ) -> None:
-        for extension in extensions:
-            if type(extension) not in _QUANTITIES:
-                raise UnsupportedError(
-                    f"{type(extension).__name__} is not available on a model that is sharded by FSDP. Ask for "
-                    f"{', '.join(kind.__name__ for kind in _QUANTITIES)}, or use DistributedDataParallel."
-                )
         if backward.create_graph or backward.inputs:
             _refuse("create_graph=True, inputs= and autograd.grad are not supported", "Call loss.backward()")
         named = {
@@ -84,27 +78,42 @@ class Shards:
         self.stored.parameters = dict(trainable.values())
 
     @classmethod
-    def of(cls, objective: Objective, backward: Backward, extensions: Sequence[Extension]) -> Shards | None:
+    def of(cls, objective: Objective, backward: Backward, extensions: Sequence[Quantity]) -> Shards | None:
         """None if no parameter is sharded."""
         managed = fsdp.sharded_parameters(objective.models)
         return cls(objective, managed, backward, extensions) if managed else None
 
     def request(self, store: Callable[[Sequence[Results]], None], retain_graph: bool) -> Request:
         """Make the sweeps now, and leave the rest to the user's pass. ``store`` then gets the results of both."""
+        for extension in self._extensions:
+            if type(extension) not in _QUANTITIES:
+                raise UnsupportedError(
+                    f"{type(extension).__name__} is not available on a model that is sharded by FSDP. Ask for "
+                    f"{', '.join(kind.__name__ for kind in _QUANTITIES)}, or use DistributedDataParallel."
+                )
         quantities = [_QUANTITIES[type(extension)](extension, self) for extension in self._extensions]
         in_pass = [each for each in quantities if each.seed == Gradient()]
-        early: dict[_Local, Results] = {}
-        if swept := [each for each in quantities if each not in in_pass]:
-            if self.subclassed:
-                _refuse(f"curvature cannot gather '{self.subclassed[0]}'", "Shard only plain tensors")
-            with self.whole():
-                early = dict(zip(swept, compute(swept, self.graph)))
+        swept = [each for each in quantities if each not in in_pass]
+        early = dict(zip(swept, self._compute(swept))) if swept else {}
 
         def receive(found: Sequence[Results]) -> None:
             results = dict(zip(in_pass, found)) | early
             store([{self.sharded[leaf]: results[each].pop(leaf) for leaf in self.sharded} for each in quantities])
 
         return Request(self.graph, in_pass, receive, retain_graph)
+
+    def sweep(self, join: Callable[[Tensor, Any], Any]) -> None:
+        """In place of `request`, for one quantity that is no extension.
+
+        All ranks call ``join`` together, with a sharded parameter and their own values, as soon as those are complete.
+        """
+        self._compute([_Swept(self._extensions[0], self, join)])
+
+    def _compute(self, quantities: Sequence[Quantity]) -> list[Results]:
+        if self.subclassed:
+            _refuse(f"curvature cannot gather '{self.subclassed[0]}'", "Shard only plain tensors")
+        with self.whole():
+            return compute(quantities, self.graph)
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
@@ -141,6 +150,7 @@ class _Local(Quantity):
             _refuse(
                 "this would need a second backward pass", "Let every output of the model have a row for each sample"
             )
+        self._extension.start(stacks)
 
     def reduce(self, parameter: Tensor, block: Block, previous: Any) -> Any:
         return self._extension.reduce(self._shards.sharded[parameter], block, previous)
@@ -166,10 +176,15 @@ class _Pooled(_Local):
 class _Swept(_Pooled):
     """Curvature. A parameter's value is offered to the other ranks when its last column is in."""
 
+    def __init__(self, extension: Any, shards: Shards, join: Callable[[Tensor, Any], Any] | None = None) -> None:
+        super().__init__(extension, shards)
+        self._join = join
+
     def check(self, objective: Objective, columns: int) -> None:
         super().check(objective, columns)
         self._columns, self._seen, self._results = columns, dict[Tensor, int](), dict[Tensor, Any]()
-        self._keys = {leaf: (self._extension.attribute, name) for name, leaf in objective.parameters.items()}
+        kind = type(self._extension).__name__
+        self._keys = {leaf: (kind, name) for name, leaf in objective.parameters.items()}  # of those not yet offered
 
     def reduce(self, parameter: Tensor, block: Block, previous: Any) -> Any:
         value = _Local.reduce(self, parameter, block, previous)
@@ -178,16 +193,17 @@ class _Swept(_Pooled):
         return value if self._seen[parameter] < self._columns else self._offer(parameter, value)
 
     def finish(self, partials: Results, objective: Objective) -> Results:
-        values = self._extension.finish({p: each for p, each in partials.items() if each is not None}, objective)
+        values = self._extension.finish({p: each for p, each in partials.items() if p in self._keys}, objective)
         while values:
             self._offer(*values.popitem())
         return self._results  # complete once all ranks have finished
 
     def _offer(self, leaf: Tensor, value: Any) -> None:
         def exchange() -> None:
-            self._results[leaf] = self._joined(leaf, value, self._shards.graph.samples)
+            sharded, samples = self._shards.sharded[leaf], self._shards.graph.samples
+            self._results[leaf] = self._join(sharded, value) if self._join else self._joined(leaf, value, samples)
 
-        self._shards.gathering.offer(self._keys[leaf], exchange)
+        self._shards.gathering.offer(self._keys.pop(leaf), exchange)
 
 
 class _Clipped(_Pooled):
@@ -219,7 +235,7 @@ class _Clipped(_Pooled):
         return {leaf: self._joined(leaf, total, objective.samples) for leaf, total in totals}
 
 
-_QUANTITIES: dict[type[Extension], type[_Local]] = {
+_QUANTITIES: dict[type[Quantity], type[_Local]] = {
     **dict.fromkeys([BatchL2Grad, BatchDotGrad], _Local),
     **dict.fromkeys([SumGradSquared, Variance], _Pooled),
     ClippedGradSum: _Clipped,

@@ -88,7 +88,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         if is_sharded(parameter):
             raise UnsupportedError(
                 f"{type(self).__name__} needs parameters that are whole on each rank, but got a sharded one. "
-                "Use DistributedDataParallel."
+                "Use DistributedDataParallel. KFAC and DiagonalNewton take the whole model after fully_shard."
             )
 
     def _parameters(self) -> list[Tensor]:
@@ -113,10 +113,10 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
 
         def complete(_: object, saved: dict[str, Any]) -> Any:
             defaults = {key: value for key, value in self.defaults.items() if key != "differentiable"}  # PyTorch's own
-            saved = {**saved, "format": self._FORMAT, "version": VERSION}
-            saved.update(shared=self._shared, defaults=defaults, shapes=self._shapes())
-            # A distributed checkpoint would load each tensor onto the device of the rank that wrote it.
-            return pack(copied(saved, lambda tensor: tensor if tensor.is_meta else tensor.to("cpu", copy=True)))
+            own = {"format": self._FORMAT, "version": VERSION, "shared": self._shared, "defaults": defaults}
+            keys = (key for group in saved["param_groups"] for key in group["params"])
+            state = {key: _on_cpu(self._whole_state(p)) for key, p in zip(keys, self._parameters())}
+            return pack(_on_cpu({**saved, **own, "shapes": self._shapes(), "state": {}}) | {"state": state})
 
         with self.register_state_dict_post_hook(complete, prepend=True):  # so that the user's hooks see all of it
             return super().state_dict()
@@ -151,6 +151,14 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
     def _assemble(self) -> None:
         """Build what refers to the parameters or the state, whenever either is new."""
 
+    def _whole_state(self, parameter: Tensor) -> State:
+        """A parameter's state, for a checkpoint."""
+        return self.state.get(parameter, {})  # type: ignore[no-any-return]
+
+    def _own_state(self, parameter: Tensor, state: State) -> State:
+        """What this rank keeps of that."""
+        return state
+
     def _state_dtype(self, parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which a tensor that was saved in ``dtype`` is kept for this parameter."""
         return dtype
@@ -178,7 +186,9 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
             return lambda tensor: tensor.to(parameter.device, self._state_dtype(parameter, tensor.dtype), copy=True)
 
         owners = dict(zip(keys, parameters))
-        state = {key: copied(saved["state"].get(key, {}), following(parameter)) for key, parameter in owners.items()}
+        state = {
+            key: self._own_state(p, copied(saved["state"].get(key, {}), following(p))) for key, p in owners.items()
+        }
         shared = copied(saved["shared"], following(parameters[0]))
         bounded = {name: value for name, value in shared.items() if name not in _UNBOUNDED}
         if place := first_non_finite({**saved, "state": state, "shared": bounded}):
@@ -193,6 +203,11 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{name: getattr(self, name) for name in self._PICKLED}}
+
+
+def _on_cpu(value: Any) -> Any:
+    """A copy. A distributed checkpoint would load each tensor onto the device of the rank that wrote it."""
+    return copied(value, lambda tensor: tensor if tensor.is_meta else tensor.to("cpu", copy=True))
 
 
 def _require(entries: Collection[str], names: Iterable[str]) -> None:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from backjac._owners import Owners
+from backjac._shards import whole_tensor
 from backjac._torch import foreach
 from backjac.blocks.algebra import widened
 from backjac.optim._base import Groups, Skip, State, Vectors
@@ -42,13 +44,14 @@ class EntryBound:
     """The `Bound` of `DiagonalNewton`: ``clamp(d / rho, -1, 1)``."""
 
     shared: State
+    owners: Owners
 
     def __call__(self, directions: list[Tensor], groups: Groups, _: object) -> tuple[Sequence[Tensor], float]:
         foreach.div_(directions, [group["rho"] for group in groups.values()])
         foreach.clamp_min_(directions, -1.0)
         foreach.clamp_max_(directions, 1.0)
         counts = foreach.norm(foreach.trunc(directions), 1)
-        self.shared["clipped"] = joined(counts).sum() / sum(map(Tensor.numel, directions))
+        self.shared["clipped"] = self.owners.sum(joined(counts).sum()) / sum(p.numel() for p in groups)
         return directions, 1.0
 
 
@@ -60,8 +63,8 @@ class LayerBounds:
     each layer also has a bound on the change of its weights. Weights that have been trained get a far tighter one.
     """
 
-    def __init__(self, model: nn.Module, states: Mapping[Tensor, State], shared: State) -> None:
-        self._states, self._shared = states, shared
+    def __init__(self, model: nn.Module, states: Mapping[Tensor, State], shared: State, owners: Owners) -> None:
+        self._states, self._shared, self._owners = states, shared, owners
         tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         self._embeddings = {parameter for table in tables for parameter in table.parameters(recurse=False)}
 
@@ -74,7 +77,7 @@ class LayerBounds:
         for (parameter, gradient), state in zip(gradients.items(), states):
             if "direction" in state:
                 earlier[parameter in trained].append((state["direction"], gradient))
-        slopes = [dot(pairs, natural.norms)[None] for pairs in earlier]
+        slopes = self._owners.ranks.sum([dot(pairs, natural.norms)[None] for pairs in earlier])
         *figures, new_slope, trained_slope = torch.cat([natural.norms, *slopes]).tolist()
         if not math.isfinite(sum(figures) + new_slope + trained_slope):
             raise Skip("the natural gradient is not finite. Raise the damping.")
@@ -129,7 +132,7 @@ class LayerBounds:
         """Note what each weight is like before its first step."""
         for weight in (layer.weight for layer in layers if "initial_size" not in self._states[layer.weight]):
             self._states[weight].update(
-                initial_size=float(widened(weight).square().mean().sqrt()),
+                initial_size=float(widened(whole_tensor(weight)).square().mean().sqrt()),
                 is_trained=is_trained(weight) if is_matrix(weight) else self._shared.get("is_trained", False),
             )
 

@@ -9,7 +9,8 @@
 | Apply | `apply` | `apply` |
 
 Parts keep what they learn in the optimizer's state, so that it is in every checkpoint. One that cannot go on raises
-`Skip`.
+`Skip`. Under FSDP each layer's vectors and curvature are on one rank, so whatever is summed or decided over all layers
+goes through the `StateOwners`.
 """
 
 from __future__ import annotations
@@ -17,12 +18,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from backjac._torch import foreach
+from backjac._shards import own_shards
+from backjac._torch import foreach, fsdp
+from backjac.blocks.kronecker import factor_entries
 from backjac.optim._averages import Momentum
-from backjac.optim._base import Groups, Vectors
+from backjac.optim._base import Groups, State, Vectors
 from backjac.optim._observing import Measure, Measurement, ObservingOptimizer
+from backjac.optim._ranks import StateOwners, outline
 from backjac.optim._tensors import cast
 
 
@@ -47,6 +51,23 @@ class ChainedOptimizer(ObservingOptimizer):
     _curvature: Preconditioner
     _bound: Bound
 
+    def __init__(self, model: nn.Module, *arguments: Any) -> None:
+        self._owners = StateOwners(model if isinstance(model, nn.Module) else None)
+        super().__init__(model, *arguments)
+
+    def _assemble(self) -> None:
+        fsdp.reshard(self._model)
+        max_size = self._shared.get("max_factor_size", 0)
+        self._owners.add(self._parameters(), lambda p: p.numel() + factor_entries(p.shape, max_size))
+
+    def _whole_state(self, parameter: Tensor) -> State:
+        return self._owners.ranks.broadcast(
+            super()._whole_state(parameter), self._owners.of(parameter), parameter.device
+        )
+
+    def _own_state(self, parameter: Tensor, state: State) -> State:
+        return state if self._owners.owns(parameter) else outline(state)
+
     def _descend(self) -> None:
         with self._stepping():
             groups, gradients = self._gradients()
@@ -54,6 +75,7 @@ class ChainedOptimizer(ObservingOptimizer):
             momentum = Momentum(self.state, groups, gradients, self._NESTEROV)
             directions = self._curvature.precondition(momentum.vectors)
             directions, factor = self._bound(directions, groups, gradients)
+            directions = self._owners.scattered(groups, directions)
             apply(groups, directions, [-factor * group["lr"] for group in groups.values()])
             momentum.keep()
             self._shared.update(steps=self.steps + 1, accepted=True)
@@ -61,9 +83,9 @@ class ChainedOptimizer(ObservingOptimizer):
 
 def apply(groups: Groups, directions: Sequence[Tensor], sizes: Sequence[float]) -> None:
     """Decay each parameter, and add its direction times its size."""
-    parameters = [parameter.detach() for parameter in groups]
+    parameters = own_shards([parameter.detach() for parameter in groups])
     kept = [1 - group["lr"] * group["weight_decay"] for group in groups.values()]
     if set(kept) - {1}:
         foreach.mul_(parameters, kept)
-    steps = foreach.mul(list(directions), list(sizes))
+    steps = foreach.mul(own_shards(directions), list(sizes))
     foreach.add_(parameters, cast(steps, [parameter.dtype for parameter in parameters]))

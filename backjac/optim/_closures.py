@@ -100,7 +100,7 @@ class Closures:
 
     def _clear_spent(self) -> bool:
         """Clear the gradients, unless some are newer than the latest step. Says whether they stay."""
-        if self._gradients() - self._spent:
+        if self._gradients() - self._spent or self._passes.is_held_back:
             return True
         self._clear()
         return False

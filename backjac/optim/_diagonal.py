@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from backjac._owners import Owners
 from backjac._torch import foreach
 from backjac.blocks import Block
 from backjac.engine import Likelihood, PreconditioningRoot, Quantity, Results, SampledRoot
@@ -56,6 +57,7 @@ class Diagonal(FreshDiagonal):
     """The `Preconditioner` of `DiagonalNewton`: a running average h, whose negative entries count as 0."""
 
     states: Mapping[Tensor, State]
+    owners: Owners
 
     def is_due(self) -> bool:
         return not self.shared["measured"] or is_due(self.shared["steps"], self.shared["period"])
@@ -69,18 +71,22 @@ class Diagonal(FreshDiagonal):
         for parameter, (total,) in measurement.sums.items():
             diagonal = total.view(parameter.shape) / measurement.excess
             average_in(self.states[parameter], "diagonal", [diagonal], self.shared["curvature_decay"])
-        if measurement.sums:
-            diagonals = [state["diagonal"][0] for state in self.states.values() if "diagonal" in state]
-            magnitude = float(joined([diagonal.abs().sum() for diagonal in diagonals]).sum())
-            self.shared.update(mean_curvature=magnitude / sum(map(Tensor.numel, diagonals)), measured=True)
+        if not measurement.is_empty:
+            diagonals = [known[0] for known in map(self._known, self.states) if known]
+            magnitude = float(joined([diagonal.abs().sum() for diagonal in diagonals]).sum()) if diagonals else 0.0
+            mean = self.owners.total(magnitude) / self.owners.total(sum(map(Tensor.numel, diagonals)))
+            self.shared.update(mean_curvature=mean, measured=True)
         if not self.shared["measured"]:
             raise Skip
 
     def precondition(self, vectors: Vectors) -> list[Tensor]:
         """``vectors / (h + damping)``. Until a parameter has been measured, the model's mean curvature stands in."""
         mean, values = self.shared["mean_curvature"], list(vectors.values())
-        known = [self.states[parameter].get("diagonal") for parameter in vectors]
+        known = map(self._known, vectors)
         diagonals = [own[0] if own else torch.full_like(value, mean) for own, value in zip(known, values)]
         damped, damping = foreach.clamp_min(diagonals, 0.0), self.shared["damping"] * mean
         foreach.add_(damped, [max(damping, torch.finfo(value.dtype).tiny) for value in values])  # never 0 / 0
         return list(foreach.div(values, damped))
+
+    def _known(self, parameter: Tensor) -> list[Tensor] | None:
+        return self.states[parameter].get("diagonal") if self.owners.owns(parameter) else None

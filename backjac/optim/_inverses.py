@@ -19,6 +19,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from backjac._owners import Owners
 from backjac.blocks.kronecker_product import KroneckerProduct, decompose, inverse_roots
 from backjac.optim import _sketches
 from backjac.optim._base import Skip, State
@@ -33,18 +34,20 @@ _RETRY_SHIFTS = (0.0, 1e-6, 1e-4, 1e-2)
 """What is added to a normalised factor, in float64, after its decomposition has failed."""
 
 
-def refresh(states: Sequence[State], damping: float | None, eigen: bool, ranks: Ranks) -> float:
+def refresh(states: Sequence[State], damping: float | None, eigen: bool, ranks: Ranks, owners: Owners) -> float:
     """Decompose all factors, with ``damping`` times the mean eigenvalue of the whole matrix, or else with their own.
+
+    The replicas in ``ranks`` share the work for these states. The other ``owners`` have those of the other layers.
 
     Returns:
         That mean eigenvalue. If it is 0, no state has changed.
     """
-    flat = iter(
-        joined([_sketches.diagonal_in(factor).mean() for state in states for factor in state["factors"]]).tolist()
-    )
+    scalars = [_sketches.diagonal_in(factor).mean() for state in states for factor in state["factors"]]
+    flat = iter(joined(scalars).tolist() if scalars else ())
     means = [[next(flat) for _ in state["factors"]] for state in states]
     sizes = [math.prod(factor.shape[-1] for factor in state["factors"]) for state in states]
-    overall: float = sum(math.prod(mean) * size for mean, size in zip(means, sizes)) / sum(sizes)
+    trace = owners.total(sum(math.prod(mean) * size for mean, size in zip(means, sizes)))
+    overall = trace / (owners.total(sum(sizes)) or 1)
     if not overall > 0:
         return 0.0
     # A layer without curvature, as behind a weight that starts at zero, gets no decomposition: see `Stack.solve`.
@@ -58,7 +61,10 @@ def refresh(states: Sequence[State], damping: float | None, eigen: bool, ranks: 
         for state, mean, shifts, is_rotated in live
         for factor, scale, shift in zip(state["factors"], mean, shifts)
     ]
-    results = iter(_decompose_all(jobs, ranks))
+    decomposed = _decompose_all(jobs, ranks)
+    if owners.any(not all_finite(decomposed)):
+        raise Skip("a factor could not be decomposed, even in float64 with more damping. Check the model's values.")
+    results = iter(decomposed)
     for state, mean, shifts, is_rotated in live:
         own = [next(results) for _ in mean]
         if is_rotated:
@@ -93,9 +99,7 @@ def _decompose_all(jobs: Sequence[Job], ranks: Ranks) -> list[Tensor]:
         for index, (factor, scale, shift) in enumerate(jobs):
             if not all_finite([results[index]]):
                 results[index] = _decompose([(factor.double(), scale, shift and shift + extra)])[0].to(factor.dtype)
-    if not all_finite(results := ranks.sum(results)):  # a failure travels as NaN, so all ranks agree on it
-        raise Skip("a factor could not be decomposed, even in float64 with more damping. Check the model's values.")
-    return results
+    return ranks.sum(results)  # a failure travels as NaN, so all ranks agree on it
 
 
 def _decompose(jobs: Sequence[Job]) -> Sequence[Tensor]:

@@ -16,7 +16,8 @@ from backjac.optim._damping import cross_validate
 from backjac.optim._factors import Factors, Layer, absorb, drop_curvature, find_biases
 from backjac.optim._inverses import refresh
 from backjac.optim._observing import Measurement
-from backjac.optim._ranks import Ranks, Sums
+from backjac.optim._passes import has_gradient
+from backjac.optim._ranks import Ranks, StateOwners, Sums
 from backjac.optim._stacks import Stack, stacks_of
 from backjac.optim._trained import is_trained_model
 
@@ -39,8 +40,14 @@ class Kronecker:
     """The `Preconditioner` of `KFAC`."""
 
     def __init__(
-        self, model: nn.Module, groups: Sequence[State], states: Mapping[Tensor, State], shared: State
+        self,
+        model: nn.Module,
+        groups: Sequence[State],
+        states: Mapping[Tensor, State],
+        shared: State,
+        owners: StateOwners,
     ) -> None:
+        self._owners = owners
         self._model, self._groups, self._states, self._shared = model, groups, states, shared
         self._biases = find_biases(model, self._parameters())
         self._stacks: tuple[list[int], list[Stack]] | None = None  # for these parameters, until the curvature changes
@@ -62,7 +69,7 @@ class Kronecker:
 
     def average(self, measurement: Measurement) -> None:
         """Update the factors, and decompose them if it is time."""
-        shared, (sums, loss, excess, ranks) = self._shared, measurement
+        shared, (sums, loss, excess, ranks, is_empty) = self._shared, measurement
         if not shared["steps"]:  # a state from before this entry goes on as from scratch
             shared["is_trained"] = is_trained_model(self._model)
         if loss:
@@ -75,13 +82,18 @@ class Kronecker:
         afresh = [absorb(self._states[p], p, summands, excess, shared["factor_decay"]) for p, summands in sums.items()]
         if sums and shared["ekfac"]:
             self._stacks = None
-        if any(afresh) or self._is_stale():
-            self._decompose(ranks)
+        decomposes = self._is_stale() or (not is_empty and self._owners.any(any(afresh)))
+        try:
+            if decomposes:
+                self._decompose(ranks)
+        finally:  # also if the step is skipped
+            if decomposes or not is_empty:
+                self._owners.publish(self._states)
 
     def precondition(self, vectors: Vectors) -> Natural:
         key = list(map(id, vectors))
         if self._stacks is None or self._stacks[0] != key:
-            layers = [layer for layer in self._layers() if layer.weight in vectors or layer.bias in vectors]
+            layers = [layer for layer in self._own_layers() if layer.weight in vectors or layer.bias in vectors]
             self._stacks = key, stacks_of(layers, self._states)
         layers, directions, squared_norms, norms = [], {}, [], []
         device = next(iter(vectors)).device
@@ -93,7 +105,20 @@ class Kronecker:
             layers += stack.layers
             squared_norms.append((solved * matrices).sum((1, 2)).to(device))
             norms.append(torch.linalg.vector_norm(solved, dim=(1, 2)).to(device))
-        return Natural({p: directions[p] for p in vectors}, layers, torch.cat([*squared_norms, *norms]))
+        like = next(iter(vectors.values())).new_empty(0)
+        directions = {p: directions[p] if self._owners.owns(p) else vector.clone() for p, vector in vectors.items()}
+        return self._of_all_ranks(Natural(directions, layers, torch.cat([like, *squared_norms, *norms])))
+
+    def _of_all_ranks(self, own: Natural) -> Natural:
+        """With the layers of the other ranks, and their figures."""
+        if not self._owners.is_sharded:
+            return own
+        layers = self._layers()
+        places = {layer.weight: place for place, layer in enumerate(layers)}
+        parts = self._owners.ranks.gather(([places[layer.weight] for layer in own.layers], own.norms.cpu()))
+        norms = torch.cat([figures.view(-1, len(held)) for held, figures in parts if held], 1).flatten()
+        layers = [layers[place] for held, _ in parts for place in held]
+        return own._replace(layers=layers, norms=norms.to(own.norms.device))
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self._groups for parameter in group["params"]]
@@ -103,6 +128,9 @@ class Kronecker:
         folded = {weight: bias for weight, bias in self._biases.items() if axes[weight] is not None}
         biases = set(folded.values())
         return [Layer(p, folded.get(p), axis or 0) for p, axis in axes.items() if p not in biases]
+
+    def _own_layers(self) -> list[Layer]:
+        return [layer for layer in self._layers() if self._owners.owns(layer.weight)]
 
     def _is_stale(self) -> bool:
         shared = self._shared
@@ -116,15 +144,15 @@ class Kronecker:
         return not shared["measured"] or is_due(shared["steps"], shared[period], lasts)
 
     def _decompose(self, ranks: Ranks) -> None:
-        shared, layers, self._stacks = self._shared, self._layers(), None
+        shared, layers, self._stacks = self._shared, self._own_layers(), None
         for layer in layers:
             if layer.bias is not None:  # it had a factor of its own until its weight was first measured
                 drop_curvature(self._states[layer.bias])
         states = [state for layer in layers if "factors" in (state := self._states[layer.weight])]
-        if states and (mean := refresh(states, shared["damping"], shared["ekfac"], ranks)):
+        if mean := refresh(states, shared["damping"], shared["ekfac"], ranks, self._owners):
             shared.update(mean_eigenvalue=mean, inverted_damping=shared["damping"], measured=True)
         elif not shared["measured"]:  # or else the earlier inverses serve
-            if not (states and any(p.grad is not None and p.grad.to_dense().any() for p in self._parameters())):
+            if not (self._owners.any(bool(states)) and has_gradient(self._parameters(), self._owners)):
                 raise Skip  # as for a batch whose labels are all ignored
             raise UnsupportedError(
                 "KFAC cannot step: the loss has a slope, but has shown no curvature. L1 and hinge losses have none, "

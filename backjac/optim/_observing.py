@@ -20,7 +20,7 @@ from backjac.optim._checkpoints import migrated
 from backjac.optim._checks import check_count, check_range
 from backjac.optim._closures import Closures
 from backjac.optim._passes import Passes
-from backjac.optim._ranks import Ranks, RankSearch, Sums
+from backjac.optim._ranks import Ranks, RankSearch, StateOwners, Sums
 from backjac.optim._scaler import leave_scaler, refuse_scaler, scale_of_step
 from backjac.optim._tensors import all_finite, cast
 
@@ -48,16 +48,18 @@ class Measurement(NamedTuple):
     """The total of the summands for one step.
 
     Attributes:
-        sums: By parameter.
+        sums: By parameter, for those that this rank owns.
         loss: Those of the loss itself.
         excess: The number by which the curvature in them is too large: the loss's scale, times the ranks.
-        ranks: Those that it is the total of.
+        ranks: The replicas of DDP, which all have it.
+        is_empty: Whether nothing was measured for any rank.
     """
 
     sums: dict[Tensor, list[Tensor]]
     loss: list[Tensor]
     excess: float
     ranks: Ranks
+    is_empty: bool
 
 
 class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
@@ -65,6 +67,7 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
 
     _PICKLED = (*SecondOrderOptimizer._PICKLED, "_model", "grad_scaler", "_root")
     _curvature: Measure
+    _owners = StateOwners()
 
     def __init__(
         self,
@@ -133,23 +136,25 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
         this = weakref.proxy(self)
         parameters = lambda: this._parameters()  # noqa: E731
         is_due = lambda: this._curvature.is_due()  # noqa: E731
-        self._passes = Passes(self._model, parameters, is_due, lambda n: this._choose(n), lambda *a: this._summands(*a))
+        choose, summands = lambda count: this._choose(count), lambda *found: this._summands(*found)
+        self._passes = Passes(self._model, parameters, is_due, choose, summands, self._owners)
         self._closures = Closures(self._model, parameters, self._passes)
         self._search = RankSearch(self._model, parameters)
 
     def _choose(self, count: int) -> Quantity:
         # A seed for each pass makes a checkpoint valid on any device and rank, with no generator state in it.
-        seed = hash((self._shared["seed"], self.steps, count, self._search.ranks.rank)) % 2**63
+        rank = max(self._search.ranks.rank, self._owners.ranks.rank)
+        seed = hash((self._shared["seed"], self.steps, count, rank)) % 2**63
         generator = torch.Generator(self._parameters()[0].device).manual_seed(seed)
         return self._curvature.quantity(generator, self._root.likelihood)
 
     def _summands(self, quantity: Quantity, results: Results) -> Sums:
-        owners = self._owners()
+        likes = self._likes()
         sums = self._curvature.summands(quantity, {p: results[p] for p in self._parameters() if p in results})
-        places = {key: (owners[key].device, wide_dtype(owners[key].dtype)) for key in sums}
+        places = {key: (likes[key].device, wide_dtype(likes[key].dtype)) for key in sums}
         return {key: [tensor.detach().to(*places[key]) for tensor in tensors] for key, tensors in sums.items()}
 
-    def _owners(self) -> dict[Tensor | None, Tensor]:
+    def _likes(self) -> dict[Tensor | None, Tensor]:
         """For each key of `Sums`, the parameter whose device and precision they have."""
         parameters = self._parameters()
         return dict(zip([*parameters, None], [*parameters, parameters[0]]))
@@ -163,7 +168,13 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
         super()._check_group(group)
 
     def _check_parameter(self, parameter: Tensor) -> None:
-        super()._check_parameter(parameter)
+        if not self._owners.is_sharded:
+            super()._check_parameter(parameter)
+        elif parameter.requires_grad and not self._owners.can_own(parameter):
+            raise UnsupportedError(
+                f"{type(self).__name__} got a parameter of shape {list(parameter.shape)} that FSDP has not sharded "
+                "over all ranks of the model. Call fully_shard on the whole model, or leave that one out of params=."
+            )
         if parameter.is_complex():
             raise UnsupportedError(f"{type(self).__name__} needs real parameters. Store complex ones as real.")
 
@@ -177,7 +188,8 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
         """Arithmetic in the state's own precision, which a `Skip` ends. Afterwards the measurements are spent."""
         self._ranks = self._search.settled(type(self).__name__)
         if not self.steps:  # ranks are often seeded apart, yet the checkpoint of one must serve all
-            self._shared["seed"] = self._ranks.on(self._parameters()[0].device).gather(self._shared["seed"])[0]
+            for ranks in self._ranks.on(self._parameters()[0].device), self._owners.ranks:
+                self._shared["seed"] = ranks.gather(self._shared["seed"])[0]
         self._shared["accepted"], self._scale = False, scale_of_step(self, self.grad_scaler, self._passes.scales)
         try:
             with torch.no_grad(), without_autocast():
@@ -197,13 +209,13 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
         """For the parameters that have a gradient, their groups and those gradients, unscaled."""
         groups = {p: group for group in self.param_groups for p in group["params"] if p.grad is not None and p.numel()}
         # After unscale_ and clipping, an overflow may show in found_inf alone.
-        if getattr(self, "found_inf", False) or not groups:
+        if self._owners.any(bool(getattr(self, "found_inf", False))) or not groups:
             raise Skip
-        values = [parameter.grad.to_dense() for parameter in groups]
+        values = [each.to_dense() for each in self._owners.gathered(groups, [parameter.grad for parameter in groups])]
         values = cast(values, [wide_dtype(value.dtype) for value in values])
         if getattr(self, "grad_scale", None) is not None:
             values = list(foreach.div(values, self._scale))
-        if all_finite(values):
+        if not self._owners.any(not all_finite(values)):
             return groups, dict(zip(groups, values))
         if hasattr(self, "found_inf"):  # under a GradScaler, overflows are routine
             raise Skip
@@ -213,13 +225,14 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
         """What all ranks measured for this step."""
         pooled: dict[Any, list[Tensor]] = {}
         if self._curvature.is_due():
-            pooled = self._ranks.pool(self._passes.sums, self._owners())
+            pooled = self._ranks.pool(self._passes.sums, self._likes())
             if not pooled and not self._shared["measured"]:
                 raise NotExtendedError(f"{type(self).__name__} cannot step: {_UNSEEN}")
             if not pooled and not self._passes.count:
                 self._warn(_UNSEEN, "a measurement of curvature")
-            if not all_finite(tensor for tensors in pooled.values() for tensor in tensors):
+            if self._owners.any(not all_finite(tensor for tensors in pooled.values() for tensor in tensors)):
                 self._warn("it is not finite. Check the batch and the loss.", "a measurement of curvature")
                 pooled = {}
         loss = pooled.pop(None, [])
-        return Measurement(pooled, loss, self._scale * self._ranks.size, self._ranks)
+        excess, own = self._scale * self._ranks.size * self._owners.divisor, {p: s for p, s in pooled.items() if s}
+        return Measurement(own, loss, excess, self._ranks, not pooled)

@@ -1,9 +1,10 @@
-"""The communication of the optimizers under `DistributedDataParallel`."""
+"""The communication of the optimizers: among the replicas of DDP, or among the owners of an FSDP model's layers."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,8 +13,13 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from backjac import _ranks
+from backjac._owners import Owners
+from backjac._shards import Gathering, is_shard, own_shards
+from backjac._torch import fsdp
 from backjac.blocks.algebra import wide_dtype
 from backjac.errors import UnsupportedError
+from backjac.optim._base import State
+from backjac.optim._checkpoints import copied
 
 Sums = dict[Tensor | None, list[Tensor]]
 """Measurements that add up over batches and ranks, by parameter. None stands for the loss itself."""
@@ -41,7 +47,7 @@ class Ranks(_ranks.Ranks):
         for index, key in enumerate(likes):
             if tensors := sums.get(key):
                 mine[self.rank, index, : len(tensors)] = mine.new_tensor([[*each.shape, 0][:2] for each in tensors])
-        tables = self.sum([mine.to(likes[None].device)])[0].transpose(0, 1).tolist()
+        tables = self.sum([mine.to(next(iter(likes.values())).device)])[0].transpose(0, 1).tolist()
         pooled = {}
         for (key, like), table in zip(likes.items(), tables):
             layout = max(table)
@@ -53,13 +59,63 @@ class Ranks(_ranks.Ranks):
         return {key: [next(totals) for _ in tensors] for key, tensors in pooled.items()}
 
     def share_out(self, costs: Sequence[float]) -> list[bool]:
-        """Which of these jobs are this rank's. The dearest goes first, each to the rank with the least work."""
-        loads, mine = [0.0] * self.size, [False] * len(costs)
-        for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
-            rank = loads.index(min(loads))
-            loads[rank] += costs[job]
-            mine[job] = rank == self.rank
-        return mine
+        """Which of these jobs are this rank's."""
+        return [rank == self.rank for rank in _ranks.deal(costs, [0.0] * self.size)]
+
+
+class StateOwners(Owners):
+    """Under FSDP, a layer's owner holds its state, gets its whole gradient and computes its step.
+
+    Every rank runs the whole chain. For another's layer it has vectors with no entries, and the `outline` of the state.
+    """
+
+    ranks: Ranks
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self.units = fsdp.units_of([model] if model is not None else [])
+        if model is not None and self.units:
+            fsdp.reshard(model)
+            super().__init__(Ranks(Gathering([model]).group(), self.units[0].device), model.modules())
+        else:
+            super().__init__()
+
+    def can_own(self, parameter: Any) -> bool:
+        """Whether FSDP has sharded it over all the ranks."""
+        return is_shard(parameter) and parameter in self._layers and parameter.device_mesh.size() == self.ranks.size
+
+    @property
+    def divisor(self) -> float:
+        """What FSDP divides the sum of the ranks' gradients by."""
+        divisor, *others = {unit.divisor for unit in self.units} or {1.0}
+        if others:
+            raise UnsupportedError("The modules differ in their set_gradient_divide_factor. Give all the same one.")
+        return divisor
+
+    def pool(self, parameter: Tensor, summands: list[Tensor]) -> list[Tensor] | None:
+        """The total of all ranks on the owner, and an empty list elsewhere. None if no rank has any."""
+        total = self.ranks.pool({parameter: summands}, {parameter: own_shards([parameter])[0]}).get(parameter)
+        return total if total is None or self.owns(parameter) else []
+
+    def publish(self, states: Mapping[Tensor, State]) -> None:
+        """Bring the outlines up to date."""
+        if not self.is_sharded:
+            return
+        parameters = list(self._owners)
+        own = {index: outline(states[p]) for index, p in enumerate(parameters) if p in states and self.owns(p)}
+        for outlines in self.ranks.each(own, parameters[0].device):
+            for index, state in outlines.items() if outlines is not own else ():
+                states[parameters[index]].clear()
+                states[parameters[index]].update(state)
+
+
+def outline(state: State) -> State:
+    """A layer's state with no entries in its vectors, and only the shapes of its curvature, which is kept in lists.
+
+    EKFAC's bases stay, since each rank measures its own samples in them.
+    """
+    outlined = {name: copied(value, lambda tensor: tensor.to("meta")) for name, value in state.items()}
+    outlined.update({name: value.new_empty(0) for name, value in state.items() if isinstance(value, Tensor)})
+    return outlined | {name: value for name, value in state.items() if name == "bases"}
 
 
 class RankSearch:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from backjac._shards import whole_tensor
+
 _SAMPLE = 384  # rows and columns that are looked at
 _SIGNIFICANT = 6.0  # standard deviations
 
@@ -27,7 +29,7 @@ def is_trained(weight: Tensor) -> bool:
     deviation of at most ``2 / sqrt(m n)``. The mean fourth power of its entries is 3, with one of ``sqrt(24 / (m n))``.
     Uniform, truncated and orthogonal draws have less of both.
     """
-    matrix = torch.atleast_2d(weight.detach().squeeze()).flatten(1)
+    matrix = torch.atleast_2d(whole_tensor(weight.detach()).squeeze()).flatten(1)
     matrix = matrix[:: -(-len(matrix) // _SAMPLE), :_SAMPLE].double()
     matrix, (m, n) = matrix / matrix.square().mean().sqrt(), matrix.shape  # NaN for zeros, which then show nothing
     spectrum = ((matrix @ matrix.mT).square().sum() / (m * n * (m + n + 1)) - 1) / 2

@@ -23,7 +23,7 @@ class DiagonalNewton(ChainedOptimizer):
     constant changes nothing.
 
     Args:
-        model: The model, which may be extended or wrapped in `DistributedDataParallel`.
+        model: The model, which may be extended, wrapped in `DistributedDataParallel` or sharded by `fully_shard`.
         lr: The most that an entry moves in one step.
         params: Parameters, or groups with their own ``lr``, ``momentum``, ``rho`` and ``weight_decay``. Default: all.
         momentum: The decay of the gradient's running mean.
@@ -74,8 +74,9 @@ class DiagonalNewton(ChainedOptimizer):
         super().__init__(model, params, defaults, options, initial, seed, grad_scaler, likelihood)
 
     def _assemble(self) -> None:
-        self._curvature = Diagonal(self._shared, self.state)
-        self._bound = EntryBound(self._shared)
+        super()._assemble()
+        self._curvature = Diagonal(self._shared, self.state, self._owners)
+        self._bound = EntryBound(self._shared, self._owners)
 
     @property
     def clipped_fraction(self) -> float:

@@ -131,7 +131,7 @@ class HessianFree(ObservingOptimizer):
     # The linear system.
 
     def _preconditioner(self, parameters: Sequence[Tensor], damping: float, like: Tensor) -> Multiply | None:
-        sums, _, excess, _ = self._measure()
+        sums, _, excess, *_ = self._measure()
         if not sums:
             return None
         diagonal = flatten([sums[p][0] / excess if p in sums else torch.zeros_like(p) for p in parameters], like)

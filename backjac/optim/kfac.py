@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac.engine import Likelihood
+from backjac.errors import UnsupportedError
 from backjac.optim._base import Groups, Vectors
 from backjac.optim._bounds import LayerBounds
 from backjac.optim._chain import ChainedOptimizer, apply
@@ -32,7 +33,7 @@ class KFAC(ChainedOptimizer):
     are told by their values, and get far tighter bounds: the same defaults serve for fine-tuning.
 
     Args:
-        model: The model, which may be extended or wrapped in `DistributedDataParallel`.
+        model: The model, which may be extended, wrapped in `DistributedDataParallel` or sharded by `fully_shard`.
         lr: The step, as a fraction of the natural gradient.
         params: Parameters, or groups with their own ``lr``, ``momentum`` and ``weight_decay``. By default, all.
         momentum: The decay of the gradient's running mean.
@@ -117,8 +118,9 @@ class KFAC(ChainedOptimizer):
         super().__init__(model, params, defaults, options, initial, seed, grad_scaler, likelihood)
 
     def _assemble(self) -> None:
-        self._curvature = Kronecker(self._model, self.param_groups, self.state, self._shared)
-        self._bound = LayerBounds(self._model, self.state, self._shared)
+        super()._assemble()
+        self._curvature = Kronecker(self._model, self.param_groups, self.state, self._shared, self._owners)
+        self._bound = LayerBounds(self._model, self.state, self._shared, self._owners)
 
     def _damping(self) -> float:
         own = [math.prod(multiples(state)) for state in self.state.values() if "input_axis" in state]
@@ -159,6 +161,11 @@ class KFAC(ChainedOptimizer):
 
     def _descend_by_trials(self, closure: Callable[[], Tensor], loss: Tensor, trial: Trial) -> None:
         """The same chain, where the batch's quadratic model takes the place of momentum, and trials that of bounds."""
+        if self._owners.is_sharded:
+            raise UnsupportedError(
+                "A closure that returns its loss with the graph asks for trial steps, which need whole parameters. "
+                "Under FSDP, call backward and then step() with no closure, or return the loss detached."
+            )
         self.damping, step = self._shared["damping"] or _DAMPING, None  # one for all layers, which the trials adapt
         with self._stepping():
             groups, gradients = self._gradients()

@@ -109,7 +109,6 @@ def worker(rank, folder):
     results["least squares"] = least_squares(DistributedDataParallel(mlp()))
     results["least squares on shards"] = refusal(least_squares, DistributedDataParallel(mlp()), rank)
     sharded = fully_shard(mlp(), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
-    results["sharded"] = refusal(KFAC, sharded)
     results["sharded least squares"] = refusal(least_squares, sharded)
     torch.save(results, folder / f"{rank}.pt")
 
@@ -129,7 +128,6 @@ def test_two_ranks(ranks):
         if name in JOINABLE:
             torch.testing.assert_close(first[name], run(**options), msg=lambda text, name=name: f"{name}: {text}")
     assert (first["decomposed"], second["decomposed"]) == ([7] * 4, [3] * 4 + [5] * 4 + [6] * 4)
-    assert "sharded" in first["sharded"]
     for results in ranks:
         assert results["resumed"] == [True, True]
         assert "before init_process_group" in results["built early"]

@@ -21,10 +21,11 @@ from backjac.errors import BatchError, NondeterminismError, UnsupportedError
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
 from test import processes, reference
 from test.operators import dense
+from test.optim import fsdp as optimizers
 from test.training import fsdp, fsdp_curvature
 from test.zoo import CASES, Net
 
-CHECKS = {f"fsdp_{check.__name__}": check for check in (*fsdp.CHECKS, *fsdp_curvature.ON_TWO)}
+CHECKS = {f"fsdp_{check.__name__}": check for check in (*fsdp.CHECKS, *fsdp_curvature.ON_TWO, *optimizers.ON_TWO)}
 
 
 def on_ranks(check):
@@ -203,7 +204,7 @@ def sharded_parameters_are_refused(rank):
             use()
 
 
-ON_RANKS = {2: CHECKS, 3: {check.__name__: check for check in fsdp_curvature.ON_THREE}}
+ON_RANKS = {2: CHECKS, 3: {check.__name__: check for check in (*fsdp_curvature.ON_THREE, *optimizers.ON_THREE)}}
 
 
 def run_checks(size, rank, folder):

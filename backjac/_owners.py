@@ -1,0 +1,71 @@
+"""Under FSDP, what is computed from a whole layer, such as its Kronecker factors, is held by one rank alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from backjac._ranks import Ranks, deal
+from backjac._shards import scattered, whole_tensor
+
+T = TypeVar("T")
+
+
+class Owners:
+    """The rank that owns each parameter. By default there is this one alone, which owns all, and nothing is sent.
+
+    Args:
+        ranks: Those that a model is sharded over. All of them make the same calls.
+        modules: That model's. The parameters of one module have one owner.
+    """
+
+    def __init__(self, ranks: Ranks | None = None, modules: Iterable[nn.Module] = ()) -> None:
+        self.ranks, self.is_sharded = ranks or Ranks(), ranks is not None
+        self._owners: dict[Tensor, int] = {}
+        self._loads = {is_trained: [0.0] * self.ranks.size for is_trained in (False, True)}
+        self._layers: dict[Tensor, list[Tensor]] = {}
+        for module in modules:
+            layer = list({tied: None for p in module.parameters(recurse=False) for tied in self._layers.get(p, [p])})
+            self._layers.update(dict.fromkeys(layer, layer))
+
+    def add(self, parameters: Iterable[Tensor], size_of: Callable[[Tensor], int]) -> None:
+        """Deal out the layers that have no owner yet. Frozen ones count apart, as they may never take any room."""
+        new = {id(layer): layer for p in parameters if p not in self._owners and (layer := self._layers.get(p))}
+        for is_trained, loads in self._loads.items():
+            layers = [layer for layer in new.values() if any(p.requires_grad for p in layer) == is_trained]
+            for layer, rank in zip(layers, deal([sum(map(size_of, layer)) for layer in layers], loads)):
+                self._owners.update(dict.fromkeys(layer, rank))
+
+    def of(self, parameter: Tensor) -> int:
+        """Its owner's rank."""
+        return self._owners.get(parameter, 0)
+
+    def owns(self, parameter: Tensor) -> bool:
+        """Whether that is this rank."""
+        return self.of(parameter) == self.ranks.rank
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """From a sum over this rank's layers to that over all."""
+        return self.ranks.sum([tensor])[0]
+
+    def total(self, number: float) -> float:
+        """The same for a number."""
+        return sum(self.ranks.gather(number))
+
+    def any(self, holds: bool) -> bool:
+        """Whether it holds on any rank."""
+        return any(self.ranks.gather(holds))
+
+    def gathered(self, parameters: Iterable[Tensor], shards: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each value whole on its parameter's owner, and with no entries elsewhere."""
+        if not self.is_sharded:
+            return shards
+        return [each if self.owns(p) else each.new_empty(0) for p, each in zip(parameters, map(whole_tensor, shards))]
+
+    def scattered(self, parameters: Iterable[Tensor], values: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Undo `gathered`."""
+        if not self.is_sharded:
+            return values
+        return [scattered(each if self.owns(p) else each.new_zeros(p.shape), p) for p, each in zip(parameters, values)]
