@@ -88,7 +88,7 @@ class Passes(Observer):
         if request is not None and request.quantities:
             self.scales.append(only_scale(request.objective))
         if request is not None and self._owners.is_sharded:
-            request = self._swept_first(request, backward)
+            request = self._swept_first(request, backward) if request.quantities else None
         if self._terms is not None and self._accumulates:
             for root, grad in zip(backward.roots, backward.grads):
                 value = root.detach() * grad.detach() if isinstance(root, Tensor) else torch.tensor(torch.nan)
@@ -107,9 +107,8 @@ class Passes(Observer):
                 sums[parameter] = total
             of_loss.update(own)
 
-        if request.quantities:
-            shards.sweep(send)
-            sums |= self._owners.ranks.pool(of_loss, {None: own_shards(self._parameters())[0]})
+        shards.sweep(send)
+        sums |= self._owners.ranks.pool(of_loss, {None: own_shards(self._parameters())[0]})
         return Request(shards.graph, (), lambda _: self._add(sums))
 
     def _wanted(self) -> Sequence[Quantity]:
