@@ -10,25 +10,23 @@ nav:
   - Per-sample gradients and norms: quantities.md
   - Private training: private-training.md
   - Clipping: clipping.md
-  - Models and backward passes: models.md
-  - Jacobians and kernels: jacobians.md
-  - Attribution: attribution.md
-  - An index of gradients: gradient-index.md
-  - Curvature: curvature.md
-  - Operators: operators.md
+  - Wrong labels and influence: attribution.md
+  - Searching a corpus: gradient-index.md
   - Error bars: error-bars.md
-  - Spectra: spectra.md
   - Optimizers: optimizers.md
   - Least squares and Hessian-free: least-squares.md
-  - Trainer, Lightning, torch.compile and FSDP: stacks.md
-  - Language models: language-models.md
+  - Jacobians and kernels: jacobians.md
+  - Curvature of a batch: curvature.md
+  - Operators and spectra: operators.md
+  - Models and samples: models.md
+  - Trainer, Lightning and torch.compile: stacks.md
   - Several processes: distributed.md
-  - Layers: layers.md
   - What is refused: refusals.md
-  - Extending: extending.md
   - Coming from other libraries: migration.md
-  - Architecture: architecture.md
+  - Jacobians of one layer: layers.md
+  - Extending: extending.md
   - Performance: performance.md
+  - Architecture: architecture.md
   - API: api.md
 markdown_extensions:
   - tables

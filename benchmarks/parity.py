@@ -1,7 +1,7 @@
 """Run the same scripts under BackPACK and backjac, and compare each deterministic extension that both have.
 
 Prints the largest relative difference for each pair of a script and an extension, and fails if one is more than
-rounding. A dash means that BackPACK does not support the pair. What differs on purpose is in docs/curvature.md.
+rounding. A dash means that BackPACK does not support the pair. What differs on purpose is in docs/migration.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The Python blocks of each page run, top to bottom."""
+"""The Python blocks of each page run, top to bottom. Those that download a model run in pretrained_pages.py."""
 
 import re
 from pathlib import Path
@@ -14,6 +14,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
 ]
+PRETRAINED = [page for page in PAGES if "from_pretrained" in page.read_text("utf-8")]
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def _registries():
 
 
 @pytest.mark.usefixtures("_registries")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in PRETRAINED], ids=lambda page: page.name)
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text("utf-8"), {"__name__": "page"}
@@ -35,8 +36,10 @@ def test_page_runs(page, tmp_path, monkeypatch):
 
 
 def test_every_extension_and_error_is_in_its_table():
-    quantities, refusals = ((ROOT / "docs" / name).read_text("utf-8") for name in ("quantities.md", "refusals.md"))
+    quantities, curvature, refusals = (
+        (ROOT / "docs" / f"{name}.md").read_text("utf-8") for name in ("quantities", "curvature", "refusals")
+    )
     for name in extensions.__all__:
         if attribute := getattr(getattr(extensions, name), "attribute", None):
-            assert re.search(rf"`{name}(\(C\))?`, `{attribute}`", quantities), name
+            assert re.search(rf"`{name}(\(C\))?`, `{attribute}`", quantities + curvature), name
     assert [name for name in vars(errors) if name.endswith("Error") and f"`{name}`" not in refusals] == []
