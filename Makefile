@@ -52,8 +52,9 @@ dist: $(READY) ## Build a wheel and an sdist into dist/
 	rm -rf dist
 	$(BIN)/python -m build $(ARGS)
 
-examples: $(PEERS) ## Run the quick form of every example, and of those of earlier releases
+examples: $(PEERS) ## Run every example quickly, those of earlier releases too, and the manual's pages that download a model
 	@set -e; for example in $(EXAMPLES); do echo "== $$example"; $(BIN)/python $$example --quick $(ARGS); done
+	$(BIN)/python -m pytest test/pretrained_pages.py
 
 bench: $(PEERS) ## Measure speed and memory against other libraries
 	$(BIN)/python -m benchmarks.speed $(ARGS)
