@@ -2,13 +2,16 @@
 
 A recording holds without grad mode, for inputs with the same `signature`. Code may branch on the truth of a tensor,
 which each run then tests again. Code that reads any other value cannot be recorded. None may change its inputs.
+
+It is a Python function without loops, in which ``x`` are the inputs, ``k`` the constants, and ``t0, t1, ...`` the
+results of calls. Its text holds no value, so code that differs only in its sizes is compiled once.
 """
 
 from __future__ import annotations
 
 import enum
 import functools
-import operator
+import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,11 +27,13 @@ MOST_CALLS = 256  #: longer code loops over large tensors, so its time in Python
 
 #: The calls that may return something other than tensors, since they read no values. ``__get__`` is any property.
 _METADATA = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
+_METADATA |= {"promote_types"}
 #: The calls that may take or return integers and booleans. In any other, their values could decide a shape.
 _COUNTING = {"__bool__", "__eq__", "__invert__", "__or__", "add", "all", "any", "clamp_min", "div", "flatten", "gt"}
 _COUNTING |= {"sum", "view", "where"}
 _CONSTANTS = type(None) | type(...) | int | float | str | range | enum.Enum
 _CONSTANTS |= torch.dtype | torch.device | torch.memory_format
+_RESULT = re.compile(r"\bt\d+\b")
 
 
 def signature(inputs: Iterable[Any]) -> tuple[Hashable, ...]:
@@ -43,59 +48,62 @@ def signature(inputs: Iterable[Any]) -> tuple[Hashable, ...]:
     return tuple(found)
 
 
-class Recording:
-    """Straight-line code on numbered registers, of which the last are its inputs. It holds no tensor."""
+class Recording(NamedTuple):
+    """It holds no tensor."""
 
-    def __init__(self, registers: list[Any], calls: Sequence[_Call], result: int) -> None:
-        self._registers, self._result, self._calls = registers, result, []
-        needed = {result}
-        for function, arguments, target, mutates in reversed(calls):
-            if mutates or target in needed:
-                last_uses = [each for each in {target, *arguments} - needed if each >= 0 and registers[each] is None]
-                needed.update(arguments)
-                self._calls.append((function, _getter(arguments), target, last_uses))
-        self._calls.reverse()
+    function: Callable[[Sequence[Any], Sequence[Any]], Any]
+    constants: Sequence[Any]
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         """None if the code would take another branch for these inputs."""
-        registers = [*self._registers, *reversed(inputs)]
-        try:
-            for function, arguments, target, last_uses in self._calls:
-                registers[target] = function(*arguments(registers))
-                for register in last_uses:
-                    registers[register] = None
-        except _OtherBranch:
-            return None
-        return registers[self._result]
+        return self.function(self.constants, inputs)
 
 
-class _Call(NamedTuple):
-    function: Callable[..., Any]
-    arguments: Sequence[int]
-    target: int
-    mutates: bool
+class _Line(NamedTuple):
+    """Of a recording.
+
+    Attributes:
+        target: The name that it assigns. Without one, it runs for its effect.
+        is_test: Whether it may be a part of a test of the inputs, which wastes least if it comes first.
+    """
+
+    target: str | None
+    code: str
+    is_test: bool = False
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(lines: tuple[_Line, ...]) -> Any:
+    """Without the calls whose results are not needed, and with each result dropped after its last use."""
+    tests: list[_Line] = []
+    others: list[_Line] = []
+    for line in lines:
+        is_early = line.is_test and {each.target for each in tests}.issuperset(_RESULT.findall(line.code))
+        (tests if is_early else others).append(line)
+    needed: set[str] = set()
+    text: list[str] = []
+    for target, code, _ in reversed(tests + others):
+        if target is None or target in needed:
+            last_uses = set(_RESULT.findall(code)) - needed
+            needed |= last_uses
+            text += [f"del {name}" for name in last_uses]
+            text.append(f"{target} = {code}" if target else code)
+    namespace: dict[str, Any] = {}
+    exec(compile("\n    ".join(["def replay(k, x):", *reversed(text)]), "<recording>", "exec"), namespace)
+    return namespace["replay"]
 
 
 class _Known(NamedTuple):
     """A tensor that the recorder has seen."""
 
     tensor: weakref.ref[Tensor]
-    register: int
-    base: int  #: the register of the tensor that it is a view of, from the same start; negative for an input
+    name: str
+    base: str  #: the name of the tensor that it is a view of, from the same start
     base_shape: torch.Size | None  #: None unless the base is contiguous
 
 
 class _Unrecordable(Exception):
     pass
-
-
-class _OtherBranch(Exception):
-    pass
-
-
-def _expect(truth: bool, tensor: Tensor) -> None:
-    if bool(tensor) != truth:
-        raise _OtherBranch
 
 
 class Recorder(TorchFunctionMode):
@@ -109,58 +117,64 @@ class Recorder(TorchFunctionMode):
     def __init__(self, inputs: Mapping[str, Any], classes: tuple[type, ...] = ()) -> None:
         super().__init__()
         self._inputs, self._classes = inputs, classes
-        self._registers: list[Any] = []
-        self._calls: list[_Call] | None = []
+        self._constants: list[Any] = []
+        self._lines: list[_Line] = []
         self._known: dict[int, _Known] = {}
-        self._late: set[int] = (
-            set()
-        )  # the registers of all calls but the tests of the inputs, which waste least if first
+        self._views: dict[Hashable, str] = {}  # the names, by base, shape and strides
+        self._has_failed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        first = args[0] if args and isinstance(args[0], Tensor) else None
-        before = None if first is None or first.is_inference() else version(first)
-        result = func(*args, **(kwargs or {}))
-        if self._calls is not None and (isinstance(result, Tensor) or func.__name__ not in _METADATA):
-            try:
-                is_fixed = _is_constant((*args[1:], *(kwargs or {}).values()))  # or values could decide on the view
-                is_intact = first is not None and before is not None and version(first) == before
-                if not (is_fixed and is_intact and self._record_view(args[0], result)):
-                    self._record(func, args, kwargs or {}, result)
-            except _Unrecordable:
-                self._calls = None
+        kwargs = kwargs or {}
+        if self._has_failed:
+            return func(*args, **kwargs)
+        if func.__name__ in _METADATA:  # most calls
+            if not isinstance(result := func(*args, **kwargs), Tensor):
+                return result
+            may_be_view = True
+        else:
+            has_version = bool(args) and isinstance(args[0], Tensor) and not args[0].is_inference()
+            before = has_version and version(args[0])
+            result = func(*args, **kwargs)
+            may_be_view = has_version and version(args[0]) == before
+        try:
+            may_be_view = may_be_view and isinstance(result, Tensor) and is_alias(result, args[0])
+            # If an argument is no constant, values could decide on the view.
+            if not (may_be_view and _is_constant((*args[1:], *kwargs.values())) and self._record_view(args[0], result)):
+                self._record(func, args, kwargs, result)
+        except _Unrecordable:
+            self._has_failed = True
         return result
 
     def finish(self, result: Any) -> Recording | None:
         """After the block: what makes ``result`` from a list like the values of ``inputs``."""
         try:
-            register = self._register(result)
+            self._add(_Line(None, f"return {self._code(result)}"))
         except _Unrecordable:
             return None
         tensors = [id(each) for each in self._inputs.values() if isinstance(each, Tensor)]
-        if self._calls is None or len(set(tensors)) < len(tensors):  # two inputs may be one tensor only this time
+        if self._has_failed or len(set(tensors)) < len(tensors):  # two inputs may be one tensor only this time
             return None
-        return Recording(self._registers, sorted(self._calls, key=lambda call: call.target in self._late), register)
+        return Recording(_compiled(tuple(self._lines)), self._constants)
 
-    def _record_view(self, source: Tensor, view: Any) -> bool:
+    def _record_view(self, source: Tensor, view: Tensor) -> bool:
         """Any chain of views becomes one call, where that is right whichever layout a kernel gives its result."""
-        known = self._look_up(source)
+        _, _, base, base_shape = self._look_up(source)
         if view is source:  # as from a cast to its own dtype
             return True
-        if not (isinstance(view, Tensor) and is_alias(view, source) and view.dtype == source.dtype):
+        if view.dtype != source.dtype or view.storage_offset() != source.storage_offset():
             return False
-        if view.storage_offset() != source.storage_offset():
+        size, is_input = tuple(view.shape), base.startswith("x")  # the strides of an input are in the signature
+        if not (is_input or (base_shape is not None and view.numel() == base_shape.numel() and view.is_contiguous())):
             return False
-        size, stride = tuple(view.shape), view.stride()
-        if known.base < 0:  # an input, whose strides are in the signature
-            arguments = [known.base, self._register(size), self._register(stride)]
-            register = self._call(Tensor.as_strided, arguments, is_test=True)
-        elif known.base_shape is None or view.numel() != known.base_shape.numel() or not view.is_contiguous():
-            return False
-        elif size == known.base_shape:
-            register = known.base
-        else:
-            register = self._call(Tensor.reshape, [known.base, self._register(size)])
-        self._known[id(view)] = known._replace(tensor=weakref.ref(view), register=register)
+        if (key := (base, size, is_input and view.stride())) not in self._views:
+            if is_input:
+                arguments = f"as_strided({self._constant(size)}, {self._constant(view.stride())})"
+            else:
+                arguments = f"reshape({'*' if size else ''}{self._constant(size)})"  # single numbers are parsed sooner
+            self._views[key] = (
+                base if size == base_shape and not is_input else self._assign(f"{base}.{arguments}", True)
+            )
+        self._known[id(view)] = _Known(weakref.ref(view), self._views[key], base, base_shape)
         return True
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
@@ -169,30 +183,27 @@ class Recorder(TorchFunctionMode):
             if not (is_slicing or all(each.is_floating_point() for each in tensors_in((args, kwargs, result)))):
                 raise _Unrecordable
         if func is Tensor.__bool__:
-            self._call(_expect, [self._register(result), self._register(args[0])], mutates=True, is_test=True)
+            self._add(_Line(None, f"if bool({self._code(args[0])}) != {result}: return None", is_test=True))
             return
-        mutates = result is None or any(result is each for each in (*args, *kwargs.values()))
-        if _is_constant(tuple(kwargs.values())):
-            function = functools.partial(func, **kwargs) if kwargs else func
-            is_test = isinstance(result, Tensor) and result.dtype == torch.bool
-            register = self._call(function, list(map(self._register, args)), mutates, is_test)
-        else:
-            arguments = [self._register(tuple(args)), self._register(kwargs)]
-            register = self._call(lambda args, kwargs: func(*args, **kwargs), arguments, mutates)
-        if isinstance(result, tuple | list):
+        arguments = [*map(self._code, args), *(f"{name}={self._code(each)}" for name, each in kwargs.items())]
+        call = f"{self._constant(func)}({', '.join(arguments)})"
+        if result is None or any(result is each for each in (*args, *kwargs.values())):
+            self._add(_Line(None, call))
+        elif isinstance(result, tuple | list):
+            name = self._assign(call)
             for index, each in enumerate(result):
                 if each is not None:
-                    self._remember(each, self._call(operator.itemgetter(index), [register]))
-        elif not mutates:
-            self._remember(result, register)
+                    self._remember(each, self._assign(f"{name}[{index}]"))
+        else:
+            self._remember(result, self._assign(call, isinstance(result, Tensor) and result.dtype == torch.bool))
 
-    def _remember(self, tensor: Any, register: int) -> _Known:
+    def _remember(self, tensor: Any, name: str) -> _Known:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_complex():
             raise _Unrecordable
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
             raise _Unrecordable
         shape = tensor.shape if tensor.is_contiguous() else None
-        self._known[id(tensor)] = known = _Known(weakref.ref(tensor), register, register, shape)
+        self._known[id(tensor)] = known = _Known(weakref.ref(tensor), name, name, shape)
         return known
 
     def _look_up(self, tensor: Tensor) -> _Known:
@@ -200,38 +211,41 @@ class Recorder(TorchFunctionMode):
             return known
         for index, each in enumerate(self._inputs.values()):
             if each is tensor:
-                return self._remember(tensor, -1 - index)
+                return self._remember(tensor, f"x[{index}]")
         raise _Unrecordable
 
-    def _register(self, value: Any) -> int:
-        """The register that will hold ``value``, or what stands in its place in a later run."""
+    def _code(self, value: Any) -> str:
+        """An expression for ``value``, or for what stands in its place in a later run."""
         if isinstance(value, Tensor):
-            return self._look_up(value).register
+            return self._look_up(value).name
         if _is_constant(value):
-            self._registers.append(value)
-            return len(self._registers) - 1
+            return self._constant(value)
         if type(value) is list or isinstance(value, tuple):
-            pack = type(value) if hasattr(value, "_fields") else _list if type(value) is list else _tuple
-            return self._call(pack, list(map(self._register, value)))
+            items = "".join([f"{self._code(each)}, " for each in value])
+            if type(value) is list:
+                return f"[{items}]"
+            return f"{self._constant(type(value)) if hasattr(value, '_fields') else ''}({items})"
         is_instance = isinstance(value, self._classes)
         entries = vars(value) if is_instance else value
         if type(entries) is not dict or not _is_constant(tuple(entries)):
             raise _Unrecordable
         fixed = {key: each for key, each in entries.items() if _is_constant(each)}
-        keys = [key for key in entries if key not in fixed]
-        build = functools.partial(_filled, type(value) if is_instance else None, fixed, keys)
-        return self._call(build, [self._register(entries[key]) for key in keys])
+        items = ", ".join([f"{self._constant(key)}: {self._code(entries[key])}" for key in entries if key not in fixed])
+        code = f"{{**{self._constant(fixed)}, {items}}}"
+        return f"{self._constant(functools.partial(_instance, type(value)))}({code})" if is_instance else code
 
-    def _call(
-        self, function: Callable[..., Any], arguments: Sequence[int], mutates: bool = False, is_test: bool = False
-    ) -> int:
-        if self._calls is None or len(self._calls) == MOST_CALLS:
+    def _constant(self, value: Any) -> str:
+        self._constants.append(value)
+        return f"k[{len(self._constants) - 1}]"
+
+    def _assign(self, code: str, is_test: bool = False) -> str:
+        self._add(_Line(name := f"t{len(self._lines)}", code, is_test))
+        return name
+
+    def _add(self, line: _Line) -> None:
+        if len(self._lines) == MOST_CALLS:
             raise _Unrecordable
-        if not (is_test and self._late.isdisjoint(arguments)):
-            self._late.add(len(self._registers))
-        self._calls.append(_Call(function, arguments, len(self._registers), mutates))
-        self._registers.append(None)
-        return len(self._registers) - 1
+        self._lines.append(line)
 
 
 def _is_constant(value: Any) -> bool:
@@ -240,26 +254,7 @@ def _is_constant(value: Any) -> bool:
     return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, _CONSTANTS)
 
 
-def _getter(registers: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    """`itemgetter`, but with a sequence for its result however many registers there are."""
-    if len(registers) > 1:
-        return operator.itemgetter(*registers)
-    return operator.itemgetter(slice(registers[0], registers[0] + 1 or None) if registers else slice(0))
-
-
-def _tuple(*items: Any) -> tuple[Any, ...]:
-    return items
-
-
-def _list(*items: Any) -> list[Any]:
-    return list(items)
-
-
-def _filled(cls: type | None, fixed: dict[Any, Any], keys: Sequence[Any], *values: Any) -> Any:
-    """A dict, or an instance of ``cls`` with these attributes."""
-    entries = fixed | dict(zip(keys, values))
-    if cls is None:
-        return entries
+def _instance(cls: type, attributes: dict[str, Any]) -> Any:
     instance: Any = object.__new__(cls)
-    vars(instance).update(entries)
+    object.__setattr__(instance, "__dict__", attributes)  # it may be frozen
     return instance
