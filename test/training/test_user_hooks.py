@@ -177,7 +177,7 @@ class Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten.convolution_backward.default or func is torch.ops.aten.mm.default:
-            self.count += func is torch.ops.aten.mm.default or args[-1][1]
+            self.count += func is torch.ops.aten.mm.default or any(args[-1][1:])  # a bias brings the weight along
         return func(*args, **(kwargs or {}))
 
 

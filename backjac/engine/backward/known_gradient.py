@@ -38,8 +38,9 @@ class KnownGradient(DispatchMode):
             return self._known.T.contiguous()
         if func is _aten.convolution_backward.default and args[0] is self._grad and args[-1][1]:
             of_input, _, of_bias = args[-1]
-            others = func(*args[:-1], [of_input, False, of_bias]) if of_input or of_bias else (None, None, None)
-            return others[0], self._known, others[2]
+            inputs = func(*args[:-1], [True, False, False])[0] if of_input else None
+            # Asked for the bias, a CPU's kernel would compute the weight's gradient with it.
+            return inputs, self._known, self._grad.sum((0, *range(2, self._grad.dim()))) if of_bias else None
         result = func(*args, **(kwargs or {}))
         if func is _aten.t.default and args[0] is self._grad:
             self._transposed = result
