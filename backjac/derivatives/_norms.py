@@ -78,7 +78,7 @@ class Normalization(BroadcastParameters):
         return DenseBlock(weight)
 
     def _tangent(self, mats: Mapping[str, Tensor]) -> Tensor:
-        if len(mats) < 3 or any(mat.dtype != self.input.dtype for mat in mats.values()):
+        if self._call is None or len(mats) < 3 or any(mat.dtype != self.input.dtype for mat in mats.values()):
             return super()._tangent(mats)
         mat = mats["input"]
         shape = len(mat), *[1] * self._batched, *self._aligned_shape(self.weight.numel())

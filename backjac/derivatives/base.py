@@ -150,7 +150,10 @@ class Derivatives:
         return DenseBlock(self.param_jac_t_mat_prod(name, mat, sum_batch=False))
 
     def _tangent(self, mats: Mapping[str, Tensor]) -> Tensor:
-        """The sum of J v over "input" and parameters, each with its stack. A class may add them up in fewer passes."""
+        """The sum of J v over "input" and parameters, each with its stack.
+
+        A class may add them up in fewer passes, if it is bound to a node. Otherwise a subclass may have other products.
+        """
         terms = [
             self.jac_mat_prod(mat) if name == "input" else self.param_jac_mat_prod(name, mat)
             for name, mat in mats.items()

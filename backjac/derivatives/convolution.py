@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, get_args
 
@@ -78,13 +78,22 @@ class _SlidingDerivatives(AffineDerivatives):
         self._chosen = _checked_method(method)
 
     def bias_jac_mat_prod(self, mat: Tensor) -> Tensor:
-        shaped = mat.reshape(len(mat), *[1] * self._batched, mat.shape[1], *[1] * self._dims)
-        return shaped.expand(len(mat), *self.output.shape).clone(memory_format=torch.contiguous_format)
+        return self._over_space(mat).expand(len(mat), *self.output.shape).clone(memory_format=torch.contiguous_format)
 
     def bias_block(self, mat: Tensor) -> Block:
         """``g[v, n] = sum of mat[v, n] over space``."""
         self.parameter("bias")
         return BiasBlock(self._pixels(mat, True, accumulator(mat).dtype))
+
+    def _tangent(self, mats: Mapping[str, Tensor]) -> Tensor:
+        if self._call is None or "bias" not in mats or len(mats) == 1:
+            return super()._tangent(mats)
+        total, bias = promoted(super()._tangent({name: mats[name] for name in mats if name != "bias"}), mats["bias"])
+        return total.add_(self._over_space(bias))
+
+    def _over_space(self, biases: Tensor) -> Tensor:
+        """A stack of biases, ready to broadcast against one of outputs."""
+        return biases.reshape(len(biases), *[1] * self._batched, biases.shape[1], *[1] * self._dims)
 
     def _method(self, reuse: int, like: Tensor) -> Method:
         sizes = self.weight.shape, self.groups, math.prod(self._stops), math.prod(self._size)

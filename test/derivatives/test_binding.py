@@ -4,10 +4,19 @@ import pytest
 import torch
 from torch import nn
 
-from backjac.derivatives import Derivatives, ReLUDerivatives, derivatives_of, register
+from backjac.derivatives import (
+    ConvDerivatives,
+    Derivatives,
+    LayerNormDerivatives,
+    ReLUDerivatives,
+    derivatives_of,
+    register,
+)
 from backjac.derivatives.registry import RULES
 from backjac.errors import ModifiedValueError, UnsupportedError
+from backjac.operators import GGN
 from test.derivatives.checks import randn
+from test.reference.derivatives import jacobian as reference_jacobian
 
 
 def test_an_in_place_layer_leaves_the_input_alone_and_survives_its_later_call():
@@ -50,6 +59,28 @@ def test_a_subclass_inherits_the_rule_only_with_the_forward():
     for layer in Doubled(), patched, nn.Sequential(), nn.Module():
         with pytest.raises(UnsupportedError, match=rf"register\({type(layer).__name__}\)"):
             derivatives_of(layer, randn(2))
+
+
+@pytest.mark.parametrize(
+    ("base", "rule", "sizes"), [(nn.LayerNorm, LayerNormDerivatives, (4,)), (nn.Conv1d, ConvDerivatives, (3, 2, 2))]
+)
+def test_a_product_that_a_subclass_overrides_is_used_beside_the_others(base, rule, sizes, monkeypatch):
+    class Biased(base):
+        def forward(self, x):
+            return super().forward(x) + (self.bias if base is nn.LayerNorm else self.bias[:, None])
+
+    class BiasedDerivatives(rule):
+        def bias_jac_mat_prod(self, mat):
+            return 2 * super().bias_jac_mat_prod(mat)
+
+        def bias_jac_t_mat_prod(self, mat, sum_batch=True):
+            return 2 * super().bias_jac_t_mat_prod(mat, sum_batch)
+
+    monkeypatch.setitem(RULES, Biased, BiasedDerivatives)
+    model, x = nn.Sequential(nn.Linear(4, 4), Biased(*sizes)).double(), randn(2, 3, 4)
+    ggn = GGN(model, lambda f, _: f.square().sum() / 2, (x, x))
+    jacobian = reference_jacobian(model(x), model)
+    torch.testing.assert_close(ggn @ jacobian[0], jacobian.T @ (jacobian @ jacobian[0]))
 
 
 def test_bad_arguments_are_refused(monkeypatch):
