@@ -130,6 +130,16 @@ class EmbeddingBlock(OuterBlock):
     def _operands_per_tile(self, extra: int) -> int:
         return super()._operands_per_tile(extra) if extra else self._fitting(0)  # Each tile would fill a whole table.
 
+    @property
+    def _matrix(self) -> tuple[int, int] | None:
+        return None if self.left.stacked else self.layout[1:]
+
+    def _band(self, rows: slice) -> Block:
+        shifted, size = self.lookups.source - rows.start, rows.stop - rows.start
+        inside = (shifted > 0) & (shifted <= size)
+        lookups = OneHot(shifted * inside, size, self.lookups.dtype)
+        return EmbeddingBlock(lookups, self.gradients.masked(inside[0]), (size, self.gradients.features), None, False)
+
     def _flat(self) -> Tensor:
         flat = self._like.new_zeros(self.columns, self.samples, self.shape.numel())
         return self._scatter(flat, self.lookups.rows, self._terms())

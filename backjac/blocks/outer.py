@@ -285,28 +285,13 @@ class OuterBlock(Block):
             results[Moment.NORMS] = (squared_norms(left) * squared_norms(right)).sum(1)
         return results
 
-    def _reduce_values(self, moments: Moment) -> dict[Moment, Tensor]:
-        """`_reduce` by forming the values: in bands of rows, if even one value is larger than a chunk."""
-        if not self._explicit or (height := self._fitting(self.right.features)) >= self.left.features:
-            return super()._reduce_values(moments)
-        if Moment.DENSE in moments or (Moment.KEPT in moments and self._is_worth_keeping):
-            return super()._reduce_values(moments)
-        self._formed, moments = self._formed or Moment.NORMS in moments, moments & ~Moment.KEPT
-        bands = cost.slices(self.left.features, height)
-        parts = []
-        for band in bands:
-            left = self.left.on(self.left.source[..., band])
-            parts.append(
-                Block._reduce_values(OuterBlock(left, self.right, (left.features, self.right.features)), moments)
-            )
-        results: dict[Moment, Tensor] = {}
-        for moment in parts[0]:
-            pieces = [part[moment] for part in parts]
-            if moment == Moment.NORMS:
-                results[moment] = torch.stack(pieces).sum(0)
-            else:
-                results[moment] = self._unflatten(torch.cat(pieces, -2).flatten(-2))
-        return results
+    @property
+    def _matrix(self) -> tuple[int, int] | None:
+        return self.layout[1:] if self._explicit else None
+
+    def _band(self, rows: slice) -> Block:
+        left = self.left.on(self.left.source[..., rows])
+        return OuterBlock(left, self.right, (left.features, self.right.features))
 
     def _prefers_gram(self, with_total: bool) -> bool:
         """Whether the norms come cheaper without forming the values."""

@@ -127,6 +127,15 @@ class SumBlock(Block):
     def _n_bytes(self) -> int:
         return sum(part._n_bytes for part in self.parts)
 
+    @property
+    def _matrix(self) -> tuple[int, int] | None:
+        first, *others = {part._matrix for part in self.parts}
+        return None if others else first
+
+    def _band(self, rows: slice) -> Block:
+        parts = [part._band(rows) for part in self.parts]
+        return SumBlock(parts, parts[0].shape)
+
     def _fitting(self, elements: int) -> int:
         return self.parts[0]._fitting(elements)
 

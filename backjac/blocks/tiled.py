@@ -61,6 +61,15 @@ class Tiled(ABC, Generic[Tile]):
         """Whether the values, once formed, are small enough to be kept in place of the operands."""
         return False
 
+    @property
+    def _matrix(self) -> tuple[int, int] | None:
+        """The rows and columns of a value, if `_band` can cut it."""
+        return None
+
+    def _band(self, rows: slice) -> Tile:
+        """The block of these rows of each value."""
+        raise NotImplementedError
+
     def _fitting(self, elements: int) -> int:
         """How many items of that many elements a tile holds."""
         return cost.items_per_chunk(elements, self._like)
@@ -119,15 +128,28 @@ class Tiled(ABC, Generic[Tile]):
     # Moments from the values.
 
     def _reduce_values(self, moments: Moment) -> dict[Moment, Tensor]:
-        """`_reduce` by forming the values: all at once, or else a tile at a time."""
+        """`_reduce` by forming the values: all at once, a tile at a time, or in bands if even one fills a tile."""
         self._formed = self._formed or Moment.NORMS in moments
         if Moment.DENSE in moments:
             return self._reduce_tiles(moments, keeps=False)
         keeps = Moment.KEPT in moments and self._is_worth_keeping
+        if not keeps and (matrix := self._matrix) and self._fitting(matrix[1]) < matrix[0]:
+            return self._reduce_bands(moments & ~Moment.KEPT, *matrix)
         if not 0 < self.columns * self.samples <= self._fitting(self._footprint + self._shared_footprint):
             return self._reduce_tiles(moments, keeps)
         flat = self._flat()
         return self._reduce_flat(flat, moments) | {Moment.KEPT: flat} if keeps else self._reduce_flat(flat, moments)
+
+    def _reduce_bands(self, moments: Moment, height: int, width: int) -> dict[Moment, Tensor]:
+        shapes = {Moment.TOTAL: (self.columns, *self.shape), Moment.SQUARES: self.shape}
+        results = {moment: empty(shape, self._like) for moment, shape in shapes.items() if moment in moments}
+        for rows in cost.slices(height, self._fitting(width)):
+            for moment, part in self._band(rows)._reduce_tiles(moments, keeps=False).items():
+                if moment is Moment.NORMS:
+                    results[moment] = results[moment] + part if moment in results else part
+                else:
+                    results[moment].view(*part.shape[:-2], height, width)[..., rows, :] = part
+        return results
 
     def _reduce_tiles(self, moments: Moment, keeps: bool) -> dict[Moment, Tensor]:
         sizes = self.columns, self.samples, self.shape.numel()
