@@ -132,9 +132,10 @@ def mixed_gram_cost(positions: tuple[int, int], columns: tuple[int, int], gradie
 
 def triangle_slices(size: int, depth: int, device: torch.device) -> list[slice]:
     """Row strips for a symmetric product with ``depth`` terms per entry. One strip is the full product."""
-    if depth < DEPTH or not (on_cpu(device) or min(size, depth // 2) >= 2 * DEPTH):
+    if depth < STRIP if on_cpu(device) else min(size, depth // 2) < 2 * DEPTH:
         return slices(size, max(size, 1))  # Mirroring the triangle would cost more than it saves.
-    return slices(size, max(STRIP, size // 8) if on_cpu(device) else STRIP * -(-size // (4 * STRIP)))
+    least = STRIP if depth >= DEPTH else 2 * STRIP  # Shallow strips must be higher to repay their calls.
+    return slices(size, max(least, size // 8) if on_cpu(device) else STRIP * -(-size // (4 * STRIP)))
 
 
 def planar_patches(channels: int, kernel_width: int, output_width: int) -> bool:

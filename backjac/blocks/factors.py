@@ -86,7 +86,9 @@ def gradient_factor(side: OuterOperand, axis: int, sharing: Sharing, diagonal: b
     """The factor of the output gradients, which run along this axis of the parameter."""
     is_summed = sharing != "expand"
     if low_rank and not diagonal and _has_few_rows(side, 1 if is_summed else side.positions):
-        return _as_rows(side.position_sums() if is_summed else side)
+        return LowRank(
+            side.once(("rows", is_summed), lambda: _as_rows(side.position_sums() if is_summed else side).rows)
+        )
     return _over_groups(side.gradient_factor(is_summed, diagonal), axis)
 
 

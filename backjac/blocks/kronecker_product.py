@@ -6,8 +6,8 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from backjac.blocks.algebra import widened
 from backjac.blocks.low_rank import Basis, Factor, LowRank, Reflections
+
+T = TypeVar("T")
 
 
 class KroneckerProduct(NamedTuple):
@@ -195,20 +197,34 @@ def decomposed_together(
     Small eigenvalues need float64. With ``bases_only``, for a spectrum that will be measured, the work is done in the
     factors' own dtype: any orthogonal basis gives a right one. So it is if a damping will hide the small eigenvalues.
     """
-    recent: collections.deque[tuple[Factor, tuple[Tensor, Basis | None]]] = collections.deque(maxlen=3)
-
-    def eigenpairs(factor: Factor) -> tuple[Tensor, Basis | None]:
-        found = next((found for other, found in recent if _equal(other, factor)), None)
-        dtype = factor.dtype if bases_only or is_damped else torch.float64
-        recent.append((factor, found or _significant_eigenpairs(factor, dtype)))
-        return recent[-1][1]
-
+    is_rough = bases_only or is_damped
+    eigenpairs = _remembering(
+        lambda factor: _significant_eigenpairs(factor, factor.dtype if is_rough else torch.float64)
+    )
     for product in products:
         if product.spectrum is not None:
             yield product
             continue
         values, bases = zip(*map(eigenpairs, product.factors))
         yield product._replace(bases=bases, spectrum=None if bases_only else functools.reduce(torch.outer, values))
+
+
+def dense_together(products: Iterable[KroneckerProduct]) -> list[list[Tensor]]:
+    """Each one's `dense_factors`. Neighbours share the work for an equal `LowRank`, but not the memory."""
+    dense = _remembering(LowRank.to_dense, Tensor.clone)
+    return [[dense(each) if isinstance(each, LowRank) else each for each in product.factors] for product in products]
+
+
+def _remembering(compute: Callable[[Any], T], again: Callable[[T], T] = lambda found: found) -> Callable[[Any], T]:
+    """``compute`` for a factor, or ``again`` for its result if one of the last three was equal."""
+    recent: collections.deque[tuple[Factor, T]] = collections.deque(maxlen=3)
+
+    def remembering(factor: Factor) -> T:
+        found = next((found for other, found in recent if _equal(other, factor)), None)
+        recent.append((factor, compute(factor) if found is None else again(found)))
+        return recent[-1][1]
+
+    return remembering
 
 
 def _equal(first: Factor, second: Factor) -> bool:

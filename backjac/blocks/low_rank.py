@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from backjac.blocks.algebra import SymmetricSum
+
 Self = TypeVar("Self", bound="_Thin")
 
 
@@ -80,7 +82,9 @@ class LowRank(_Thin):
         return self.rows.square().sum(0) * self.scale
 
     def to_dense(self) -> Tensor:
-        return (self.rows.mT @ self.rows).mul_(self.scale)
+        squares = SymmetricSum(1, len(self), len(self.rows), self.rows, self.scale)
+        squares.add(self.rows[None])
+        return squares.result()[0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

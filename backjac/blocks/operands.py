@@ -7,7 +7,7 @@ gradients, or a layer's input, which all columns share: then its column axis has
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -175,13 +175,19 @@ class OuterOperand:
 
     def inner(self, other: OuterOperand, same_column: bool, same_sample: bool) -> Tensor:
         """``[V, N, W, M, G, T, S]``: inner products with the vectors of ``other``, as in `pair`."""
-        if other is not self or self.spare is None or self.positions != 1 or same_sample:
+        if other is not self or self.positions != 1 or same_sample:
             return other._inner_from(self, same_column, same_sample)
-        key = "inner", self._history, same_column, self.dtype
-        if key in self.spare:
+        return self.once(("inner", same_column), lambda: self._inner_from(self, same_column, same_sample))
+
+    def once(self, name: Hashable, compute: Callable[[], Tensor], copy: bool = False) -> Tensor:
+        """``compute()``, which the first of a weight and its bias leaves to the second: itself, or a ``copy``."""
+        if self.spare is None:
+            return compute()
+        if (key := (name, self._history, self.dtype)) in self.spare:
             return self.spare.pop(key)
-        self.spare[key] = self._inner_from(self, same_column, same_sample)
-        return self.spare[key]
+        result = compute()
+        self.spare[key] = result.clone() if copy else result
+        return result
 
     def _inner_from(self, other: OuterOperand, same_column: bool, same_sample: bool) -> Tensor:
         """``other.inner(self)``, so that either side can bring a shortcut."""
@@ -221,13 +227,11 @@ class OuterOperand:
 
     def gradient_factor(self, summed: bool, diagonal: bool) -> Tensor:
         """`second_moment` of the vectors or of their `position_sums`, computed once for a weight and its bias."""
-        key = self._history, summed, diagonal, self.dtype
-        if self.spare is not None and key in self.spare:
-            return self.spare.pop(key)
-        factor = (self.position_sums() if summed and self.positions != 1 else self).second_moment(diagonal)
-        if self.spare is not None:
-            self.spare[key] = factor.clone()
-        return factor
+
+        def factor() -> Tensor:
+            return (self.position_sums() if summed and self.positions != 1 else self).second_moment(diagonal)
+
+        return self.once(("factor", summed, diagonal), factor, copy=True)
 
     def _tiles(self, footprint: int | None = None) -> Iterator[tuple[slice, slice, OuterOperand]]:
         n_columns, n_samples = self.source.shape[:2]

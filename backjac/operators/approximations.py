@@ -11,6 +11,7 @@ from torch import Tensor
 
 from backjac import extensions
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
+from backjac.blocks.kronecker_product import dense_together
 from backjac.blocks.low_rank import LowRank
 from backjac.engine import ExactRoot, Likelihood, Objective, without_autocast
 from backjac.extensions.base import Result, Summed, plus
@@ -83,7 +84,7 @@ class Kronecker(Stored):
     @without_autocast()
     def factors(self) -> dict[str, list[Tensor]]:
         """Each parameter's factors, by its name. A 1-D factor is a diagonal."""
-        return {name: product.dense_factors() for name, product in zip(self.shapes, self._products)}
+        return dict(zip(self.shapes, dense_together(self._products)))
 
 
 class _Factors(extensions.KFLR):
