@@ -2,22 +2,24 @@
 
 The contestants of a cell take turns in one process, each on its own copy of the model. Times are medians, include the
 forward pass (a repeated GGN product aside), and count only once the result has passed its check. Costs are in plain
-gradients, which are timed in the same turns. A cell has two goals: a speed-up over the fastest peer, and a budget in
-plain gradients (see targets.py).
+gradients, which are timed in the same turns. A cell's speed-up is the least over its peers. Under DiagGGNMC and KFAC,
+filling ``.grad`` takes a backward pass of its own, so the peers that skip it race backjac's operator, which does too.
+The tables are those of docs/performance.md, and speed.json has every contestant.
 """
 
 import argparse
+import math
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from benchmarks import report
+from benchmarks.cells import BACKPACK, CELLS
 from benchmarks.contest import Entry, Outcome, compare, race, reason, silence_peers
 from benchmarks.contestants import plain
-from benchmarks.report import figure, verdict
-from benchmarks.targets import CELLS
-from benchmarks.tasks import GRADIENT, OURS, TASKS, WITHOUT_GRAD, WORKLOADS
+from benchmarks.report import figure
+from benchmarks.tasks import GRADIENT, OPERATOR, OURS, TASKS, WORKLOADS
 
 
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
@@ -37,7 +39,7 @@ def check(task, problem, rivals):
             outcomes[name] = Outcome(failure=reason(exception))
     if not task.judge:
         differing = [name for name, outcome in outcomes.items() if (outcome.failure or "").startswith("wrong")]
-        if differing or all(outcomes[name].failure for name in rivals if name != WITHOUT_GRAD):
+        if differing or all(outcomes[name].failure for name in rivals if name != OPERATOR):
             outcomes[OURS].failure = f"unconfirmed: it differs from {differing}" if differing else "unconfirmed"
     return {name: entry for name, entry in entries.items() if not outcomes[name].failure}, outcomes
 
@@ -47,10 +49,11 @@ def measure(cell, args):
     problem = task.problem(WORKLOADS[cell.workload], args.device)
     peers = task.peers if args.all_modes else {name: task.peers[name] for name in cell.peers}
     rivals = peers | task.baselines
+    operator = {OPERATOR: task.operator} if OPERATOR in map(task.opponent, peers) else {}
     if args.no_peers:
         entries, outcomes = {OURS: Entry(task.ours, problem)}, {OURS: Outcome()}
     else:
-        entries, outcomes = check(task, problem, rivals)
+        entries, outcomes = check(task, problem, rivals | operator)
     entries[GRADIENT], outcomes[GRADIENT] = Entry(plain.gradient, problem), Outcome()
     for entry in entries.values() if args.no_peers or args.device.type != "cpu" else [entries[GRADIENT]]:
         entry.seconds()  # the check has warmed up the others, but on a GPU with other kernels
@@ -58,41 +61,58 @@ def measure(cell, args):
         outcomes[name].seconds = seconds
 
     costs = {name: outcomes[name].seconds / outcomes[GRADIENT].seconds for name in entries}
-    cost, peer = costs.get(OURS), min(costs.keys() & peers.keys(), key=costs.get, default=None)
-    speedup = costs[peer] / cost if peer and cost else None
+    opponents = {name: task.opponent(name) for name in peers}
+    speedups = {name: costs[name] / costs[ours] for name, ours in opponents.items() if {name, ours} <= costs.keys()}
+    peer = min(speedups, key=speedups.get, default=None)
     return {
         "task": cell.task,
         "workload": cell.workload,
-        "cost": cost,
+        "ours": opponents.get(peer, OURS),
+        "cost": costs.get(opponents.get(peer, OURS)),
         "peer": peer,
         "peer_cost": costs.get(peer),
-        "speedup": speedup,
-        "target": cell.speedup,
-        "met": speedup >= cell.speedup if speedup and cell.speedup else None,
-        "budget": cell.budget,
-        "within_budget": cost <= cell.budget if cost and cell.budget else None,
+        "speedup": speedups.get(peer),
         "note": cell.note,
         "contestants": {name: asdict(outcome) | {"cost": costs.get(name)} for name, outcome in outcomes.items()},
     }
 
 
+def backpack_of(row):
+    """The outcome of BackPACK's fastest mode, if the cell has one."""
+    outcomes = [outcome for name, outcome in row["contestants"].items() if name.startswith(BACKPACK)]
+    return min(outcomes, key=lambda outcome: outcome["cost"] or math.inf, default=None)
+
+
 def print_result(row):
-    peer = f"{row['peer']} ({figure(row['peer_cost'])})" if row["peer"] else "-"
-    cost = row["contestants"][OURS]["failure"] or figure(row["cost"])
-    gradient = figure(1000 * row["contestants"][GRADIENT]["seconds"])
-    budget = figure(row["budget"]), verdict(row["within_budget"])
-    target = figure(row["speedup"]), figure(row["target"]), verdict(row["met"])
-    report.print_row(row["task"], row["workload"], gradient, cost, *budget, peer, *target)
+    ours, backpack = row["contestants"][OURS], backpack_of(row)
+    costs = ours["failure"] or figure(ours["cost"]), "-" if not backpack else shown(backpack)
+    peer = f"{figure(row['peer_cost'])}, {row['peer']}" if row["peer"] else "-"
+    if row["ours"] == OPERATOR:
+        peer += f", against the operator's {figure(row['cost'])}"
+    report.print_row(row["task"], row["workload"], *costs, peer, figure(row["speedup"]))
 
 
-def print_others(rows):
-    report.print_header("Task", "Workload", "Peer or baseline", "Cost, gradients", "backjac's speed-up")
+def shown(outcome):
+    return "cannot" if outcome["failure"] else figure(outcome["cost"])
+
+
+def print_summary(rows):
+    speedups = [row["speedup"] for row in rows]
+    pairs = [(row["contestants"][OURS]["cost"], (backpack_of(row) or {}).get("cost")) for row in rows]
+    wins = [ours < backpack for ours, backpack in pairs if ours and backpack]
+    print(f"\nAhead of every peer in {sum(speedup > 1 for speedup in speedups)} of {len(speedups)} cells,", end=" ")
+    print(f"at 0.95 or more in {sum(speedup >= 0.95 for speedup in speedups)},", end=" ")
+    print(f"and ahead of BackPACK in {sum(wins)} of the {len(wins)} that it runs.\n")
     for row in rows:
-        for name, outcome in row["contestants"].items():
-            if name not in (OURS, GRADIENT):
-                speedup = outcome["cost"] / row["cost"] if outcome["cost"] and row["cost"] else None
-                cost = outcome["failure"] or figure(outcome["cost"])
-                report.print_row(row["task"], row["workload"], name, cost, figure(speedup))
+        if row["note"]:
+            print(f"- {row['task']}, {row['workload']}: {row['note']}")
+
+
+def print_baselines(rows):
+    report.print_header("Task", "Model", "By hand", "Cost")
+    for row in rows:
+        for name in TASKS[row["task"]].baselines:
+            report.print_row(row["task"], row["workload"], name, shown(row["contestants"][name]))
 
 
 def main():
@@ -108,24 +128,22 @@ def main():
     args = parser.parse_args()
     cells = [cell for cell in CELLS if cell.task in args.task and cell.workload in args.workload]
     if not cells:
-        parser.error("None of these tasks is measured on these workloads; benchmarks/targets.py lists the pairs.")
+        parser.error("None of these tasks is measured on these workloads; benchmarks/cells.py lists the pairs.")
     silence_peers()
 
     hardware, rows = report.hardware(args.device), []
     print(hardware)
-    ours = "Gradient, ms", "backjac, gradients", "Budget", "Within"
-    report.print_header("Task", "Workload", *ours, "Fastest peer (gradients)", "Speed-up", "Target", "Met")
+    report.print_header("Task", "Model", "backjac", "BackPACK", "Closest peer", "Speed-up")
     for cell in cells:
         rows.append(measure(cell, args))
         print_result(rows[-1])
-    if not args.no_peers:
-        print("", *(f"- {cell.task}, {cell.workload}: {cell.note}" for cell in cells if cell.note), sep="\n")
-        print_others(rows)
     name = "speed" if cells == CELLS and not args.no_peers else "speed-partial"
     report.save(args.out / f"{name}.json", {"hardware": hardware, "rows": rows})
     if contested := [row for row in rows if row["speedup"]]:
+        print_summary(contested)
+        print_baselines(contested)
         report.draw_chart(args.out / f"{name}.png", contested, hardware)
-    if any(row["cost"] is None for row in rows):
+    if any(row["contestants"].get(name, {}).get("failure") for row in rows for name in (OURS, OPERATOR)):
         raise SystemExit("A result of backjac's failed its check.")
 
 

@@ -11,7 +11,7 @@ from benchmarks.contest import Problem
 from benchmarks.contestants import func, ours, peers, plain
 from benchmarks.contestants.common import MAX_NORM, kronecker_summary, traces
 
-OURS, GRADIENT, WITHOUT_GRAD = "backjac", "plain gradient", "backjac without .grad"
+OURS, OPERATOR, GRADIENT = "backjac", "backjac's operator", "plain gradient"
 
 
 def untied_gpt(batch=16):
@@ -30,6 +30,7 @@ class Task:
     peers: dict[str, Callable]
     judge: Callable | None = None  #: plain autograd, where it is quick; without it, backjac and the peers must agree
     baselines: dict[str, Callable] = field(default_factory=dict)
+    operator: Callable | None = None  #: backjac's contestant against the peers that skip the pass which fills .grad
     batch: int | None = None
     reduction: str = "mean"
 
@@ -37,6 +38,10 @@ class Task:
         problem = Problem.of(workload, device, batch or self.batch)
         problem.lossfunc.reduction = self.reduction
         return problem
+
+    def opponent(self, peer):
+        """Which of backjac's contestants does the same job as this peer. BackPACK always fills ``.grad``."""
+        return OPERATOR if self.operator and not peer.startswith("BackPACK") else OURS
 
 
 def _chunked(name, contestant, *sizes):
@@ -84,7 +89,7 @@ TASKS = {
         ours.extension("DiagGGNMC", summary=traces),
         _backpack("DiagGGNMC", summary=traces) | _chunked("vmap(vjp)", func.diag_ggn_mc, 4, 8, 16),
         judge=plain.diag_ggn_mc,
-        baselines={WITHOUT_GRAD: ours.without_grad("DiagGGNMC", traces)},
+        operator=ours.sampled_diagonal,
     ),
     "KFAC": Task(
         ours.extension("KFAC", summary=kronecker_summary),
@@ -93,7 +98,7 @@ TASKS = {
             "BackPACK converter": partial(peers.backpack_kfac, converter=True),
             "curvlinops": peers.curvlinops_kfac,
         },
-        baselines={WITHOUT_GRAD: ours.without_grad("KFAC", kronecker_summary)},
+        operator=ours.kronecker_factors,
     ),
     "GGN-product": Task(
         ours.ggn_product,

@@ -30,6 +30,13 @@ def kronecker_summary(factors):
     return summary
 
 
+def plain_layer_parameters(model):
+    """Those of the Linear and Conv2d layers, unless they are tied to an embedding."""
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    return [parameter for layer in layers if layer.weight not in tables for parameter in layer.parameters()]
+
+
 def direction(model):
     """The same random vector for every copy of a model."""
     generator = torch.Generator().manual_seed(0)

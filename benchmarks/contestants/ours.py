@@ -1,12 +1,9 @@
-"""backjac, called as users call it: default settings, every safety check on."""
-
-import torch
+"""backjac, through its public interface, and with default settings unless a contestant says otherwise."""
 
 import backjac
-from backjac.engine import Objective, compute
 from benchmarks.contest import Job
 from benchmarks.contestants import plain
-from benchmarks.contestants.common import direction, stored
+from benchmarks.contestants.common import direction, kronecker_summary, plain_layer_parameters, stored, traces
 
 
 def extension(name, *arguments, summary=dict):
@@ -24,20 +21,24 @@ def extension(name, *arguments, summary=dict):
     return contestant
 
 
-def without_grad(name, summary):
-    """The extension alone, as the operators take it from the engine: the job of the peers that fill no ``.grad``."""
+def sampled_diagonal(model, x, y, lossfunc):
+    """The job of torch.func: no ``.grad``, and no further forward passes to see that the model is deterministic."""
 
-    def contestant(model, x, y, lossfunc):
-        model, lossfunc, quantity = backjac.extend(model), backjac.extend(lossfunc), getattr(backjac.extensions, name)()
+    def run():
+        diagonal = backjac.operators.Diagonal(model, lossfunc, (x, y), kind="sampled", check_deterministic=False)
+        return dict(zip(diagonal.shapes, diagonal.unflatten(diagonal.diagonal())))
 
-        def run():
-            loss = lossfunc(model(x), y)
-            (found,) = compute([quantity], Objective([loss], [torch.ones_like(loss)]))
-            return {key: quantity.result(p, found[p], len(x)).value for key, p in model.named_parameters()}
+    return Job(run, traces)
 
-        return Job(run, summary)
 
-    return contestant
+def kronecker_factors(model, x, y, lossfunc):
+    """The job of curvlinops: no ``.grad``, the same layers and the same setting. All factors are made dense."""
+    parameters = plain_layer_parameters(model)
+
+    def run():
+        return backjac.operators.Kronecker(model, lossfunc, (x, y), parameters, check_deterministic=False).factors
+
+    return Job(run, kronecker_summary)
 
 
 def extended_gradient(model, x, y, lossfunc):

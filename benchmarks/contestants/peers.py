@@ -9,6 +9,7 @@ from benchmarks.contestants.common import (
     direction,
     freeze_norms,
     kronecker_summary,
+    plain_layer_parameters,
     rewrite_for_hooks,
     stored,
 )
@@ -75,9 +76,7 @@ def curvlinops_kfac(model, x, y, lossfunc):
     """Does less than the others: no gradient of the loss, and factors only for untied Linear and Conv2d layers."""
     from curvlinops import KFACLinearOperator
 
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    parameters = [parameter for layer in layers if layer.weight not in tables for parameter in layer.parameters()]
+    parameters = plain_layer_parameters(model)
     sizes = {"num_data": len(x), "num_per_example_loss_terms": y[0].numel()}
 
     def run():
