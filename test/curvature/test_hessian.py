@@ -16,6 +16,7 @@ from test import reference
 from test.checks import assert_same, extracted, plain_mlp, randn, relative_error, stored
 from test.reference import diagonals, hessian_blocks
 from test.zoo import Net
+from test.zoo.graphs import OpaqueCube
 
 L = nn.Linear
 
@@ -280,22 +281,10 @@ def test_hutchinson_checks_its_arguments():
         DiagHessianMC(generator=3)
 
 
-class OnceDifferentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx, grad):
-        return 3 * ctx.saved_tensors[0] ** 2 * grad
-
-
 @pytest.mark.parametrize("extension", [DiagHessian, BatchDiagHessian, DiagHessianMC])
 @pytest.mark.parametrize("where", ["model", "loss"])
 def test_a_backward_with_no_derivative_is_refused(where, extension, data):
-    inner, outer = (OnceDifferentiable.apply, torch.clone)[:: 1 if where == "model" else -1]
+    inner, outer = (OpaqueCube.apply, torch.clone)[:: 1 if where == "model" else -1]
     model = Net(lambda m, x: inner(m.a(x)), a=L(3, 4)).to(data[0])
     with pytest.raises(UnsupportedError, match="once_differentiable"):
         extracted(model, lambda: outer(model(data[0])).sum(), extension())

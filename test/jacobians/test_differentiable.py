@@ -4,13 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.autograd.function import once_differentiable
 
 import backjac
 from backjac.errors import UnsupportedError
 from test import reference
 from test.jacobians.checks import assert_close
 from test.zoo import Net
+from test.zoo.graphs import Cube, OpaqueCube
 
 
 def attention(x):
@@ -82,21 +82,6 @@ def test_a_result_differentiates_through_the_history_of_x(model, randn):
         found = backjac.input_jacobian(model, x, create_graph=True)
     expected = reference.batch_jacobian(model(x), x, create_graph=True)
     assert_close(backjac.jacobian(found, z), reference.shaped_jacobian(expected, z))
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 3 * ctx.saved_tensors[0] ** 2 * grad
-
-
-class OpaqueCube(Cube):
-    backward = staticmethod(once_differentiable(Cube.backward))
 
 
 def test_a_differentiable_custom_function(x):

@@ -18,6 +18,7 @@ from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
 from test import reference
 from test.operators import dense
 from test.zoo import Net
+from test.zoo.graphs import OpaqueCube
 
 KINDS = [GGN, Hessian, Fisher, Kronecker, Diagonal]
 
@@ -240,18 +241,8 @@ def test_a_stored_operator_lets_go_of_the_model(kind, case):
 
 
 def test_a_hidden_second_derivative_is_refused(case):
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x * x
 
-        @staticmethod
-        @torch.autograd.function.once_differentiable
-        def backward(ctx, grad):
-            return 2 * ctx.saved_tensors[0] * grad
-
-    case.model = Net(lambda m, x: Square.apply(m.net(x)), net=case.model)
+    case.model = Net(lambda m, x: OpaqueCube.apply(m.net(x)), net=case.model)
     for kind in (GGN, Hessian):
         with pytest.raises(UnsupportedError):
             dense.matrix(dense.build(kind, case))

@@ -14,18 +14,7 @@ from backjac.optim import _damped, _residual_jacobian
 from backjac.optim._damped import ParameterSpace, SampleSpace
 from backjac.optim._residual_jacobian import ResidualJacobian
 from test import reference
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx, grad):
-        return 3 * ctx.saved_tensors[0] ** 2 * grad
+from test.zoo.graphs import OpaqueCube
 
 
 def derivative(y, x):
@@ -43,7 +32,7 @@ RESIDUALS = {
     "pde": lambda net, x: torch.cat([derivative(derivative(net(x), x)[:, 0], x)[:, 0], net(x[:3] + 1)[:, 1]]),
     "penalty": lambda net, x: torch.cat([net(x).flatten(), net[0].weight.flatten()]),
     "unused layer": lambda net, x: net[0](x)[:, :2],
-    "no forward derivative": lambda net, x: Cube.apply(net(x) - net(x).mean(0)),
+    "no forward derivative": lambda net, x: OpaqueCube.apply(net(x) - net(x).mean(0)),
     "distances": lambda net, x: torch.cdist(net(x), net[0].weight)[:, :2],
     "no rule": lambda net, x: F.prelu(net[0](x), net[0].bias)[:, :3],
 }

@@ -75,6 +75,12 @@ class Cube(torch.autograd.Function):
         return 3 * ctx.saved_tensors[0] ** 2 * grad
 
 
+class OpaqueCube(Cube):
+    """Its backward has no derivative."""
+
+    backward = staticmethod(torch.autograd.function.once_differentiable(Cube.backward))
+
+
 dense("graph/checkpoint", lambda: Checkpointed(Seq(L(6, 5), nn.Tanh(), L(5, 3)), False))
 dense("graph/checkpoint_reentrant", lambda: Checkpointed(Seq(L(6, 5), nn.Tanh(), L(5, 3)), True))
 dense("graph/custom_function", lambda: Net(lambda m, x: Cube.apply(x)))
