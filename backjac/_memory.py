@@ -8,7 +8,7 @@ import math
 import mmap
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -71,6 +71,15 @@ def require_room(n_bytes: int, device: torch.device, what: str, remedy: str) -> 
         source = "this machine's memory" if device.type == "cpu" else f"the free memory of {device}"
         source = source if _limit is None else "the limit given to backjac.set_memory_limit"
         raise MemoryLimitError(f"{what} would take {_readable(n_bytes)}, but {source} is {_readable(limit)}. {remedy}")
+
+
+def require_entries(entries: Mapping[Tensor, float], what: str, remedy: str) -> None:
+    """`require_room` for so many entries beside each parameter: on its device, and in at least float32."""
+    sizes: dict[torch.device, float] = {}
+    for parameter, count in entries.items():
+        sizes[parameter.device] = sizes.get(parameter.device, 0) + count * max(4, parameter.element_size())
+    for device, size in sizes.items():
+        require_room(math.ceil(size), device, what, remedy)
 
 
 def room(device: torch.device) -> float:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import data
 
+from backjac._memory import require_room
 from backjac._ranks import Ranks
 from backjac._torch import runtime
 from backjac.engine import tensors_in
@@ -90,6 +91,11 @@ def merged(parts: Iterable[Scores], top: int | None) -> Scores:
     return Scores(values if (positions.diff() > 0).all() else values[:, positions[0].argsort()], positions.sort()[0])
 
 
+def require_scores(n_bytes: int, device: torch.device) -> None:
+    """Refuse a matrix of scores that cannot fit."""
+    require_room(n_bytes, device, "The scores", "Ask for the top ones alone, or pass fewer queries at a time.")
+
+
 def _best(parts: list[Scores], count: int) -> Scores:
     values = concatenated([part.values for part in parts], 1)
     positions = torch.cat([part.positions.expand(len(values), -1) for part in parts], 1)
@@ -97,8 +103,11 @@ def _best(parts: list[Scores], count: int) -> Scores:
     return Scores(values[torch.arange(len(values), device=best.device)[:, None], best], positions.gather(1, best))
 
 
-def gathered(parts: Iterable[Tensor], share: Share, loss: Loss, top: int | None = None) -> Scores:
-    """`merged`, from every rank's scores ``[K, N, ...]`` for one batch after another."""
+def gathered(parts: Iterable[Tensor], share: Share, loss: Loss, top: int | None = None, copies: int = 1) -> Scores:
+    """`merged`, from every rank's scores ``[K, N, ...]`` for one batch after another.
+
+    Unless only the ``top`` are kept, there must be room for so many ``copies`` of each rank's first scores.
+    """
     count = 0
 
     def numbered(part: Tensor) -> Scores:
@@ -109,6 +118,8 @@ def gathered(parts: Iterable[Tensor], share: Share, loss: Loss, top: int | None 
 
     with loss.together():
         first, parts = peeked(parts)
+        if first is not None and top is None:
+            require_scores(copies * share.ranks.size * first.nbytes, first.device)
         own = None if first is None else merged(map(numbered, parts), top)
     shards = zip(share.starts(count), share.ranks.each(own, loss.device))
     return merged((Scores(shard.values, start + shard.positions) for start, shard in shards if shard), top)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from backjac._fingerprint import checksums
 from backjac.attribution._batches import Batch, Losses
 from backjac.attribution._inverse import Inverse, inverse_of
-from backjac.attribution._order import Share, concatenated, gathered, in_fixed_order
+from backjac.attribution._order import Scores, Share, concatenated, gathered, in_fixed_order
 from backjac.attribution._positions import dots_by_position
 from backjac.blocks import linear_maps
 from backjac.engine import tensors_in
@@ -74,7 +75,7 @@ def influence(
     """
     if top is not None:
         check_count("top", top)
-    losses, rows = Losses(model, lossfunc, params, curvature, **options), []
+    losses, rows = Losses(model, lossfunc, params, curvature, **options), list[Scores]()
     asking = losses.of_queries(query_loss)
     with losses.whole(), torch.random.fork_rng([]):  # a DataLoader draws a seed
         with losses.together():
@@ -89,7 +90,8 @@ def influence(
                 batches = list(batches)
             score = functools.partial(_by_position if per_token else _dots, vectors)
             parts = losses.each(losses.shown(batches, "Scoring"), score)
-            rows.append(gathered(_divided(parts, lengths) if cosine else parts, share, losses, top))
+            copies = (len(rows) + 1) * operator.length_hint(batches, 1)
+            rows.append(gathered(_divided(parts, lengths) if cosine else parts, share, losses, top, copies))
             vectors.clear()
         if len({row.values.shape[1] for row in rows}) > 1:
             raise BatchError("train held another number of samples when it was read again. Pass list(train).")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -33,10 +33,18 @@ def check_sharing(sharing: str) -> None:
         raise ValueError(f"sharing must be one of {get_args(Sharing)}, but got {sharing!r}.")
 
 
-def factor_entries(shape: torch.Size, max_size: int) -> int:
-    """About how many the dense factors of a parameter have. Of one larger than ``max_size``, the diagonal counts."""
-    sizes = [shape[0], shape[1:].numel()] if len(shape) > 1 else [shape.numel()]
-    return sum(size**2 if size <= max_size else size for size in sizes)
+def factor_entries(shape: torch.Size, max_size: int, rows: Callable[[int], int] = int, is_table: bool = False) -> int:
+    """About how many the factors of a parameter have.
+
+    Args:
+        shape: The parameter's.
+        max_size: A larger factor is a diagonal.
+        rows: From the size of any other to how many rows it is held in. By default it is square.
+        is_table: Whether the parameter's rows are looked up, so that their factor is a diagonal too.
+    """
+    first, *second = [shape[0], shape[1:].numel()] if len(shape) > 1 else [shape.numel()]
+    diagonal, others = (first, second) if is_table else (0, [first, *second])
+    return diagonal + sum(size * rows(size) if size <= max_size else size for size in others)
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from backjac._shards import on_whole
+from backjac._memory import require_entries
+from backjac._shards import is_shard, on_whole
+from backjac._torch import fsdp
 from backjac.blocks import Block, KroneckerSums, Sharing
-from backjac.blocks.kronecker import check_sharing
+from backjac.blocks.kronecker import check_sharing, factor_entries
 from backjac.engine import ExactRoot, Likelihood, Objective, SampledRoot, pure
 from backjac.extensions.base import Extension, Result, Sampled, warn_of_passes
 
 MAX_FACTOR_SIZE = 4096
+
+
+def require_factors(
+    what: str,
+    objective: Objective,
+    rows: Mapping[Tensor, Callable[[int], int]],
+    max_size: int,
+    option: str = "max_size",
+) -> None:
+    """Refuse the factors of the keys of ``rows``, if they cannot fit together. See `factor_entries`."""
+    is_table, sharded = dict[Tensor, bool](), fsdp.sharded_parameters(objective.models)
+    for module in (module for model in objective.models for module in model.modules()):
+        for p in (same for held in module.parameters(recurse=False) for same in sharded.get(held, [held])):
+            is_table[p] = is_table.get(p, True) and isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    entries = {p: factor_entries(p.shape, max_size, own, is_table.get(p, False)) for p, own in rows.items()}
+    require_entries(entries, what, f"Lower {option} from {max_size}, or choose fewer parameters.")
 
 
 class KroneckerExtension(Extension):
@@ -31,6 +52,10 @@ class KroneckerExtension(Extension):
     @property
     def _pure_settings(self) -> Hashable:
         return self.sharing, self.max_size
+
+    def check(self, objective: Objective, columns: int) -> None:
+        rows = {p: functools.partial(_own_rows, p) for p in objective.parameters.values()}
+        require_factors(f"The factors of {type(self).__name__}", objective, rows, self.max_size)
 
     @pure
     def reduce(self, parameter: Tensor, block: Block, previous: KroneckerSums | None) -> KroneckerSums:
@@ -95,4 +120,10 @@ class KFLR(KroneckerExtension):
     seed = ExactRoot()
 
     def check(self, objective: Objective, columns: int) -> None:
+        super().check(objective, columns)
         warn_of_passes(self, columns, "KFAC")
+
+
+def _own_rows(parameter: Any, size: int) -> int:
+    """Under FSDP, a rank keeps its share of each factor's rows."""
+    return math.ceil(size / parameter.device_mesh.size(-1)) if is_shard(parameter) else size

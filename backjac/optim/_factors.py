@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,13 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from backjac._owners import Owners
 from backjac.blocks import Block, KroneckerSums, ZeroBlock
 from backjac.blocks.algebra import widened
 from backjac.blocks.kronecker_product import bordered
-from backjac.engine import ExactRoot, Quantity, SampledRoot
+from backjac.engine import ExactRoot, Objective, Quantity, SampledRoot
+from backjac.extensions.kronecker import require_factors
 from backjac.optim._averages import average_in
 from backjac.optim._base import State
-from backjac.optim._sketches import WIDE, is_sketch, sketch
+from backjac.optim._sketches import RANK, WIDE, is_sketch, sketch
 
 
 class Layer(NamedTuple):
@@ -72,11 +75,23 @@ class Factors(Quantity):
         biases: Mapping[Tensor, Tensor],
         max_size: int,
         may_sketch: bool,
+        owners: Owners,
     ) -> None:
         """Measure the parameters that are keys of ``states``."""
         self.seed = seed
         self.loss_trace: list[Tensor] = []
         self._states, self._biases, self._max_size, self._may_sketch = states, biases, max_size, may_sketch
+        self._owners = owners
+
+    def check(self, objective: Objective, columns: int) -> None:
+        def rows(state: State, size: int) -> int:
+            """A measurement needs room and, unless they exist in that form, its average and the inverse of that."""
+            height = RANK + 1 if self._is_sketched(state, size) else size
+            return height * (1 if any(len(factor) - height in (0, 1) for factor in state.get("factors", ())) else 3)
+
+        own = {p: functools.partial(rows, self._states[p]) for p in self._states if self._owners.owns(p)}
+        trained = {p: each for p, each in own.items() if p.requires_grad and not nn.parameter.is_lazy(p)}
+        require_factors("KFAC's factors and their inverses", objective, trained, self._max_size, "max_factor_size")
 
     def start(self, stacks: Iterable[Tensor | None]) -> None:
         self.loss_trace.extend(widened(stack).square().sum()[None] for stack in stacks if stack is not None)

@@ -61,7 +61,7 @@ class Kronecker:
         seed = ExactRoot(likelihood) if is_exact else SampledRoot(shared["mc_samples"], generator, likelihood)
         states = {layer.weight: self._states[layer.weight] for layer in self._layers()}
         may_sketch = shared["damping"] is None and not shared["ekfac"]
-        return Factors(seed, states, self._biases, shared["max_factor_size"], may_sketch)
+        return Factors(seed, states, self._biases, shared["max_factor_size"], may_sketch, self._owners)
 
     def summands(self, quantity: Factors, results: Results) -> Sums:
         sums: Sums = {p: quantity.summands(p, measured) for p, measured in results.items() if measured}

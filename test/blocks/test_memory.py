@@ -3,10 +3,13 @@ import io
 
 import pytest
 import torch
+from torch import nn
 
-from backjac import _memory
+import backjac
+from backjac import _memory, extensions
 from backjac.blocks import ZeroBlock
 from backjac.errors import MemoryLimitError
+from test.checks import assert_refused
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +83,49 @@ def test_a_set_limit_holds_until_it_is_lifted():
         block.dense()
     _memory.set_memory_limit(None)
     assert block.dense().shape == (2, 10, 20)
+
+
+def wide():
+    """Its dense factors take 4.3 MB, of which those of the biases are 1.4 MB."""
+    return nn.Sequential(nn.Linear(2, 300), *(nn.Linear(300, 300) for _ in range(3)), nn.Linear(300, 2))
+
+
+@pytest.mark.parametrize("kind", [extensions.KFAC, extensions.KFLR, extensions.KFRA])
+def test_kronecker_factors_are_refused_together(kind):
+    model, x = backjac.extend(wide()), torch.randn(3, 2)
+    _memory.set_memory_limit(4_000_000)
+    assert_refused(model, model(x).square().sum(), MemoryLimitError, r"4\.3 MB.*max_size", kind())
+    with backjac.extract(kind(max_size=299)):
+        model(x).square().sum().backward()
+
+
+def test_the_rows_of_a_table_have_a_diagonal_factor_unless_a_head_shares_them():
+    model, ids = backjac.extend(nn.Sequential(nn.Embedding(1000, 2), nn.Linear(2, 1000, False))), torch.arange(3)
+    _memory.set_memory_limit(1_000_000)
+    with backjac.extract(extensions.KFAC()):
+        backjac.extend(table := nn.Embedding(1000, 2))(ids).square().sum().backward()
+    assert table.weight.kfac[0].shape == (1000,)
+    model[1].weight = model[0].weight
+    assert_refused(model, model(ids).square().sum(), MemoryLimitError, r"4\.0 MB", extensions.KFAC())
+
+
+def test_the_optimizer_needs_room_for_its_inverses():
+    optimizer, x = backjac.optim.KFAC(model := wide()), torch.randn(3, 2)
+    _memory.set_memory_limit(10_000_000)
+    with pytest.raises(MemoryLimitError, match=r"13\.0 MB.*max_factor_size"):
+        model(x).square().sum().backward()
+    assert all(parameter.grad is None for parameter in model.parameters())
+    optimizer.close()
+
+
+def test_scores_are_refused_at_the_first_batch():
+    model, batch, calls = nn.Linear(1, 1), (torch.randn(50, 1), torch.randn(50, 1)), []
+    model.register_forward_hook(lambda *_: calls.append(None))
+    _memory.set_memory_limit(500_000)
+    with pytest.raises(MemoryLimitError, match=r"1\.0 MB.*top"):
+        backjac.influence(model, nn.MSELoss(), [batch] * 100, batch)
+    assert len(calls) < 20
+    assert backjac.influence(model, nn.MSELoss(), [batch] * 2, batch, top=3)[0].shape == (50, 3)
 
 
 @pytest.mark.parametrize("limit", [0, -1, "1 GB", True, float("nan")])
