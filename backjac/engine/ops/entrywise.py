@@ -74,7 +74,8 @@ class Log(Entrywise, names="Log"):
 class Power(Entrywise, ClosedForm, names="Pow"):
     @staticmethod
     def has_hessian(node: Node) -> bool:
-        return len(node.next_functions) == 1 and bool(option(node, "exponent") == 2)
+        is_number = not can_save(node, "exponent")  # in ``2 ** x``, the exponent is the operand
+        return is_number and bool(option(node, "exponent") == 2)
 
     @staticmethod
     def hessian(node: Node, weight: Tensor) -> LossHessian:
