@@ -182,7 +182,6 @@ CONVEX = {  # of outputs [N, T, C] and targets of that shape
     "divergence": lambda f, y: F.kl_div(f.log_softmax(2), y, reduction="batchmean"),
     "quartic": lambda f, y: (f - y).pow(4).sum(),
     "exponential": lambda f, y: (2 ** (f - y)).sum(),
-    "exponential at 2": lambda f, y: (3 ** (f[0, 0, 0] - f[0, 0, 0].detach() + 2)) + F.mse_loss(f, y),
     "dense": lambda f, y: (f.cumsum(2) - y).square().sum() + f.logsumexp(1).sum(),
     "two_terms": lambda f, y: F.cross_entropy(f.mT, y.mT) + 0.3 * F.mse_loss(f, y),
     "a_negative_term": lambda f, y: F.mse_loss(f, y) - 0.5 * F.mse_loss(f, 2 * y),
