@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backjac._messages import shown
 from backjac._tf32 import without_tf32
 from backjac.engine import (
     Explanation,
@@ -182,7 +183,7 @@ def _first_agrees(before: Tensor, after: Tensor, objective: Objective) -> bool:
 def _undisturbed(module: nn.Module, lossfunc: Callable[[Any, Any], Tensor] | None = None) -> Iterator[Model]:
     """The model for a recorded forward pass, which updates copies of the buffers and of the random state."""
     if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected an instance of nn.Module, but got {module!r}.")
+        raise TypeError(f"Expected an instance of nn.Module, but got {shown(module)}.")
     model = Model(module, lossfunc)
     with RandomState(model.devices()).borrowed(), model.untouched(), model.recording():
         yield model

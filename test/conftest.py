@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import math
 import os
 
 import pytest
@@ -35,6 +36,22 @@ def pytest_configure(config):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch.jit, "script", lambda function: function, raising=False)
             importlib.import_module("linear_operator")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _short_errors():
+    """`pytest.raises` fails if backjac has raised an error of more than four lines of 120 characters."""
+    fill = pytest.ExceptionInfo.fill_unfilled
+
+    def checked(info, caught):
+        fill(info, caught)
+        if info.traceback[-1].frame.f_globals["__name__"].startswith("backjac."):
+            lines = sum(math.ceil(len(line) / 120) for line in str(info.value).splitlines())
+            assert lines <= 4, f"This error takes {lines} lines: {info.value}"
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pytest.ExceptionInfo, "fill_unfilled", checked)
+        yield
 
 
 def pytest_collection_finish():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from backjac._messages import differing, shown
 from backjac.blocks import Block, DenseBlock, Moment
 from backjac.engine import Gradient, Objective, Quantity, Seed, compute, without_autocast
 from backjac.errors import CoupledSamplesError, NonFiniteError
@@ -81,7 +82,9 @@ class Losses(Loss):
         **options: Any,
     ) -> None:
         if not isinstance(curvature, Operator | None):
-            raise TypeError(f"curvature must be an instance from backjac.operators, or None, but got {curvature!r}.")
+            raise TypeError(
+                f"curvature must be an instance from backjac.operators, or None, but got {shown(curvature)}."
+            )
         module = module_of(model.module if isinstance(model, DistributedDataParallel) else model)
         if params is None and curvature is not None and module is not None:
             known = dict(module.named_parameters(remove_duplicate=False))
@@ -110,8 +113,9 @@ class Losses(Loss):
         if forward.objective.samples > self._largest_checked and forward.objective.terms.are_coupled:
             raise CoupledSamplesError(
                 "The loss compares the samples of a batch with each other, as a contrastive loss does, so none has a "
-                "loss of its own. Detach the other samples in each one's term, and state the terms, or groups of rows "
-                "that are your samples, with backjac.per_sample. The manual's page on attribution shows how."
+                "loss of its own. Detach the other samples in each one's term, return backjac.per_sample(terms).sum(), "
+                'and pass reduction="sum". Make rows that belong together one sample, with backjac.per_sample(output, '
+                "ids)."
             )
         self._largest_checked = max(self._largest_checked, forward.objective.samples)
         if self.reduction.is_mean is None and not forward.loss.isfinite() and not forward.is_empty_mean:
@@ -184,8 +188,8 @@ def _in_order_of(curvature: Operator, parameters: dict[str, Tensor]) -> dict[str
         )
     if (shapes := [p.shape for p in parameters.values()]) != list(curvature.shapes.values()):
         raise ValueError(
-            f"The curvature is over parameters of the shapes {[list(shape) for shape in curvature.shapes.values()]}, "
-            f"but the chosen ones have {[list(shape) for shape in shapes]}. Pass both the same params=."
+            f"The curvature is over other parameters than the chosen ones: {differing(curvature.shapes, shapes)}. Pass "
+            "both the same params=."
         )
     if curvature._devices != [p.device for p in parameters.values()]:
         raise ValueError(

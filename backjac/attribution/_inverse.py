@@ -128,7 +128,9 @@ class _IterativeInverse(Inverse):
 
     def squares(self, losses: Losses, batches: Iterable[Any], per_token: bool = False) -> Iterable[Tensor]:
         if per_token:
-            raise UnsupportedError("per_token would take a solve for each token. Pass a Kronecker, a Diagonal or None.")
+            raise UnsupportedError(
+                "per_token would take a solve for each token. As curvature, pass a Kronecker, a Diagonal or None."
+            )
         gradients, parts = self._gradients(losses, losses.shown(batches, "Scoring")), list[Tensor]()
         while True:  # The ranks take turns.
             with losses.together():

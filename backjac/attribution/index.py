@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from backjac._messages import shown
 from backjac._progress import progress
 from backjac._tf32 import without_tf32
 from backjac.attribution import _building, _files
@@ -89,8 +90,8 @@ class GradientIndex:
         check_count("size", size)
         if not (isinstance(curvature, Stored | None) or (isinstance(curvature, str) and curvature == "auto")):
             raise TypeError(
-                f'curvature must be "auto", a Kronecker, a Diagonal or None, but got {curvature!r}. To use another '
-                "operator, score the index's best hits with backjac.influence."
+                f'curvature must be "auto", a Kronecker, a Diagonal or None, but got {shown(curvature)}. To use '
+                "another operator, score the index's best hits with backjac.influence."
             )
         if not (options.get("group") or isinstance(model, DistributedDataParallel)) and _is_distributed():
             options["group"] = dist.group.WORLD
@@ -254,8 +255,8 @@ class GradientIndex:
             products = products if cosine else products.mul_(shard.norms.to(products))
             yield Scores(products, positions[None].to(products.device))
 
-    def _shards(self, shown: bool | None = False) -> Iterator[tuple[Shard, Tensor]]:
-        for entry in progress(self._manifest["shards"], shown, "Searching"):
+    def _shards(self, is_shown: bool | None = False) -> Iterator[tuple[Shard, Tensor]]:
+        for entry in progress(self._manifest["shards"], is_shown, "Searching"):
             positions = entry["start"] + self._manifest["step"] * torch.arange(entry["samples"], device="cpu")
             yield Shard.read(self.path / entry["file"], self._manifest, entry["seal"]), positions
 

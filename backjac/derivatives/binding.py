@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from backjac._fingerprint import Fingerprint
+from backjac._messages import shown
 from backjac._torch.buffers import spare_buffers
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import rule_for
@@ -35,7 +36,7 @@ def derivatives_of(
         ModifiedValueError: The call that gave ``output`` overwrote an input that the rules need.
     """
     if not isinstance(module, nn.Module) or not isinstance(x, Tensor):
-        raise TypeError(f"derivatives_of takes a layer and a tensor, but got {module!r} and {type(x).__name__}.")
+        raise TypeError(f"derivatives_of takes a layer and a tensor, but got {shown(module)} and {type(x).__name__}.")
     layer, rule = type(module).__name__, rule_for(module)
     if rule is None:
         raise UnsupportedError(

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from backjac._messages import shown
 from backjac.derivatives.base import Derivatives
 
 Class = TypeVar("Class", bound=type[Derivatives])
@@ -19,7 +20,9 @@ def register(*layers: type[nn.Module]) -> Callable[[Class], Class]:
     """Class decorator: make a `Derivatives` subclass the rule for these layer types."""
     for layer in layers:
         if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
-            raise TypeError(f"register takes subclasses of nn.Module, but got {layer!r}. Write @register(MyLayer).")
+            raise TypeError(
+                f"register takes subclasses of nn.Module, but got {shown(layer)}. Write @register(MyLayer)."
+            )
 
     def decorate(rule: Class) -> Class:
         if not (isinstance(rule, type) and issubclass(rule, Derivatives)):

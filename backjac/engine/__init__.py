@@ -25,7 +25,7 @@ from backjac.engine.graph.linearization import Linearization, as_edges, columns_
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph
 from backjac.engine.graph.trace import walk
-from backjac.engine.hooks import attach, batch_dim_of, disable, extend, recorded_models, recording, unextend
+from backjac.engine.hooks import attach, batch_dim_of, disable, extend, name_of, recorded_models, recording, unextend
 from backjac.engine.marks import penalty, per_sample
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size, complex_dtype
 from backjac.engine.samples.probe import probe
@@ -89,6 +89,7 @@ __all__ = [
     "map_tensors",
     "objective_of",
     "nodes_by_layer",
+    "name_of",
     "penalty",
     "per_sample",
     "probe",

@@ -22,6 +22,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
 from backjac import _torch
+from backjac._messages import shown
 from backjac._torch import runtime
 from backjac._torch.compiler import Eager
 from backjac._trees import instances_in, tensors_in
@@ -245,6 +246,13 @@ def recorded_models() -> list[nn.Module]:
     return [module for module in found if module is not None]
 
 
+def name_of(parameter: Tensor) -> str:
+    """For messages: with its name in a recorded model, if it has one."""
+    names = (name for model in recorded_models() for name, each in model.named_parameters() if each is parameter)
+    name = next(names, None)
+    return ("a parameter" if name is None else f"parameter '{name}'") + f" of shape {list(parameter.shape)}"
+
+
 def _mark_loss(results: list[Tensor], call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
     given = [tensor for tensor in tensors_in((args, kwargs)) if tensor.grad_fn is not None]
     inputs, hessian = [_torch.edge_of(tensor) for tensor in given], None
@@ -268,7 +276,7 @@ def extend(module: Module, debug: bool = False, use_converter: bool = False, *, 
     """
     _require_module(module, "extend")
     if not isinstance(batch_dim, int | None):
-        raise TypeError(f"batch_dim must be the number of an axis, but got {batch_dim!r}.")
+        raise TypeError(f"batch_dim must be the number of an axis, but got {shown(batch_dim)}.")
     unextend(module)
     for part, name in _hookable(module).items():
         if watched := _recorders(part):
@@ -374,6 +382,6 @@ def _hookable(*modules: Any) -> dict[nn.Module, str]:
 def _require_module(module: Any, function: str) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(
-            f"{function} takes an instance of nn.Module, but got {module!r}. If that is a class, call it first. "
+            f"{function} takes an instance of nn.Module, but got {shown(module)}. If that is a class, call it first. "
             "A loss written as a function needs no extend."
         )

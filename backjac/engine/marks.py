@@ -18,9 +18,11 @@ from torch.distributions import Categorical, Distribution
 from torch.nn.utils.rnn import PackedSequence
 
 from backjac import _torch
+from backjac._messages import shown
 from backjac._torch import Edge, Node, runtime
 from backjac._trees import Template, broadcast_parts, instances_in, template_of, tensors_in
 from backjac.engine import ops
+from backjac.engine.graph.trace import NESTED
 from backjac.engine.samples.flows import Escape, Source
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.losses import LossHessian
@@ -224,7 +226,7 @@ def _stated_rows(tensor: Tensor, ids: Tensor | Sequence[int]) -> SampleIndex:
     try:
         index = torch.as_tensor(ids)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"ids must be a tensor or a list of integers, but got {ids!r}.") from error
+        raise ValueError(f"ids must be a tensor or a list of integers, but got {shown(ids)}.") from error
     if index.shape != tensor.shape[:1]:
         raise ValueError(
             f"ids must name the sample of each of the tensor's {len(tensor)} rows, but has shape {list(index.shape)}."
@@ -259,7 +261,7 @@ def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
         }
     for position, tensor in enumerate(tensors):
         if tensor.grad_fn is not None and tensor.dim():
-            own = "The model returns a nested tensor" if tensor.is_nested else owners.get(id(tensor))
+            own = f"The model {NESTED}" if tensor.is_nested else owners.get(id(tensor))
             _mark(tensor, Output(tensor.output_nr, call, position, own, id(tensor) in normalized), outermost)
             _torch.edge_of(tensor)[0].metadata.setdefault(*label)
     if outermost:
@@ -291,7 +293,7 @@ def _mark(tensor: Tensor, mark: Output, with_sources: bool = True) -> None:
         if owners or is_followed:
             _add(_torch.edge_of(base), mark._replace(position=None, owners=owners))
         elif is_stated:
-            reason = "A view of a larger tensor was changed in place after per_sample (change a clone)"
+            reason = "A view of a larger tensor was changed in place after per_sample. Change a clone of it."
             _add(_torch.edge_of(base), mark._replace(position=None, owners=reason))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room
+from backjac._messages import warn
 from backjac.blocks import ZeroBlock
 from backjac.blocks.algebra import widened
 from backjac.engine import MANY_PASSES, Objective, Quantity, Results, SampledRoot
@@ -90,8 +90,7 @@ class Extension(Quantity):
         """BackPACK's way to support a layer, which backjac does not need. Raises, and says what to do."""
         raise UnsupportedError(
             f"backjac has no extensions for single modules, and {getattr(module, '__name__', module)} works without "
-            "one: remove this call. To give a layer a faster path for all quantities at once, use backjac.register; "
-            "see the manual's page on extending, docs/extending.md."
+            "one: remove this call. To give a layer a faster path for all quantities at once, use backjac.register."
         )
 
     def _join(self, parts: Sequence[Result], pool: Pool) -> Result:
@@ -152,11 +151,10 @@ class Sampled(Extension):
 def warn_of_passes(extension: Extension, columns: int, cheaper: str) -> None:
     """Warn if an exact root of the loss Hessian has absurdly many columns."""
     if columns > MANY_PASSES:
-        warnings.warn(
+        warn(
             f"{type(extension).__name__} takes {columns:,} backward passes here, about one for each output of a "
             f"sample. That is right but slow. {cheaper} estimates it from one.",
             SlowPathWarning,
-            stacklevel=2,
         )
 
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from backjac import _torch
+from backjac._messages import shown
 from backjac.blocks import Block, Moment
-from backjac.engine import Objective, Quantity, Results, applied_by_rows, compute, pure, without_autocast
+from backjac.engine import Objective, Quantity, Results, applied_by_rows, compute, name_of, pure, without_autocast
 from backjac.errors import CoupledSamplesError, UnsupportedError
 from backjac.extensions.base import Summed
 from backjac.extensions.precision import read_all
@@ -51,7 +52,9 @@ class ClippedGradSum(Summed):
         self._group_of = {parameter: index for index, group in enumerate(self.groups or ()) for parameter in group}
         self.max_norm = _checked_bounds(max_norm, self.groups)
         if factor is not None and not callable(factor):
-            raise TypeError(f"factor must be a function from the norms [N] to the weights [N], but got {factor!r}.")
+            raise TypeError(
+                f"factor must be a function from the norms [N] to the weights [N], but got {shown(factor)}."
+            )
         self.factor, self.may_refuse = factor, factor is not None
 
     def check(self, objective: Objective, columns: int) -> None:
@@ -197,8 +200,8 @@ def _checked_groups(groups: Any) -> list[list[Tensor]]:
                 raise wrong(parameter)
             if seen.setdefault(parameter, index) != index:
                 raise ValueError(
-                    f"A parameter of shape {list(parameter.shape)} is in groups {seen[parameter]} and {index}. Put it "
-                    "in one of them only, also if it is a weight that two layers share."
+                    f"Both groups {seen[parameter]} and {index} hold {name_of(parameter)}. Put it in one of them only, "
+                    "also if it is a weight that two layers share."
                 )
     if not seen:
         raise ValueError("groups holds no parameter. Pass None to clip all parameters by one norm.")
@@ -219,7 +222,7 @@ def _checked_bounds(max_norm: Any, groups: Sequence[object] | None) -> float | l
 
 
 def _checked_bound(bound: Any) -> float:
-    message = f"max_norm must be a positive number, but got {bound!r}."
+    message = f"max_norm must be a positive number, but got {shown(bound)}."
     if not hasattr(bound, "__float__"):
         raise TypeError(message)
     if not 0 < bound <= math.inf:

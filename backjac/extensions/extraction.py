@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from backjac._messages import shown
 from backjac._torch.compiler import Eager
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import (
@@ -69,16 +70,16 @@ class extract:
                 name = extension.__name__
                 raise _NotAnExtension(f"extract got the class {name} in place of an instance. Write {name}().")
             if not isinstance(extension, Extension):
-                raise _NotAnExtension(f"extract takes instances from backjac.extensions, but got {extension!r}.")
+                raise _NotAnExtension(f"extract takes instances from backjac.extensions, but got {shown(extension)}.")
             if accumulate:
                 extension.check_accumulation()
         attributes = [extension.attribute for extension in extensions]
         if repeated := {name for name in attributes if attributes.count(name) > 1}:
             raise ValueError(f"Several extensions would write the attribute '{repeated.pop()}'. Ask for it once.")
         if extension_hook is not None and not callable(extension_hook):
-            raise TypeError(f"extension_hook must be a function of a module, but got {extension_hook!r}.")
+            raise TypeError(f"extension_hook must be a function of a module, but got {shown(extension_hook)}.")
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise TypeError(f"dtype must be a floating-point dtype such as torch.float32, but got {dtype!r}.")
+            raise TypeError(f"dtype must be a floating-point dtype such as torch.float32, but got {shown(dtype)}.")
         self._options = _Options(extensions, extension_hook, debug, retain_graph, accumulate, dtype)
         self._open: dict[int, list[Extraction]] = {}  # by thread, since threads may share this object
 
@@ -245,8 +246,9 @@ class Extraction(Listener):
         is_stated = calls != set(objective.calls)
         if not (objective.is_followed or is_stated):
             raise BatchError(
-                "This head's rows are not those of the trunk's input, so they may be the samples of the earlier "
-                "pass or others. Name the sample of each head's rows with backjac.per_sample(output, ids)."
+                "This backward pass shares layers of its forward pass with an earlier one, but its rows are not those "
+                "of their input, so it may have the same samples or others. Name the sample of each output's rows with "
+                "backjac.per_sample(output, ids)."
             )
         return True
 

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac._torch import foreach, version
 from backjac.blocks.algebra import wide_dtype
+from backjac.engine import name_of
 from backjac.errors import UnsupportedError
 
 _SMALL = 2**16  #: up to this many entries, a kernel's launch costs more than its work
@@ -49,7 +50,7 @@ def check_range(results: Sequence[tuple[str, Tensor, Any]], dtype: torch.dtype |
         limits = torch.finfo(target)
         if limits.max < peak < math.inf or 0 < peak < 64 * limits.tiny * limits.eps:
             raise UnsupportedError(
-                f"'{attribute}' of a parameter of shape {list(parameter.shape)} has entries up to {peak:.3g}, which "
+                f"'{attribute}' of {name_of(parameter)} has entries up to {peak:.3g}, which "
                 f"{'overflow' if peak > 1 else 'underflow'} in {target}. Store the results wider, with "
                 f"extract(..., dtype={tensor.dtype})."
             )

@@ -8,8 +8,9 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from backjac._messages import shown
 from backjac.blocks import Block, linear_maps
-from backjac.engine import Objective, pure
+from backjac.engine import Objective, name_of, pure
 from backjac.extensions.base import PerSample
 
 
@@ -31,13 +32,12 @@ class GradDot(PerSample):
             raise TypeError(f"{form}, but got a {type(vectors).__name__}. Pass dict(zip(model.parameters(), vectors)).")
         for parameter, stack in vectors.items():
             if not isinstance(parameter, Tensor):
-                raise TypeError(f"{form}, but has the key {parameter!r}. Use the parameter itself, not its name.")
+                raise TypeError(f"{form}, but has the key {shown(parameter)}. Use the parameter itself, not its name.")
             if not isinstance(stack, Tensor) or stack.is_complex():
                 raise TypeError(f"{form}, but one value is no real tensor.")
             if not stack.dim() or stack.shape[1:] != parameter.shape:
                 raise ValueError(
-                    f"{form}, but a parameter of shape {list(parameter.shape)} has {list(stack.shape)}. "
-                    "For one vector v, pass v[None]."
+                    f"{form}, but {name_of(parameter)} got {list(stack.shape)}. For one vector v, pass v[None]."
                 )
         if len(counts := sorted({len(stack) for stack in vectors.values()})) != 1:
             raise ValueError(
@@ -82,9 +82,9 @@ class ProjectedGrad(PerSample):
 
     def __init__(self, size: int, seed: int = 0) -> None:
         if isinstance(size, bool) or not isinstance(size, int | Integral) or size < 1:
-            raise ValueError(f"size must be a positive integer, but got {size!r}.")
+            raise ValueError(f"size must be a positive integer, but got {shown(size)}.")
         if not isinstance(seed, int | Integral):
-            raise TypeError(f"seed must be an integer, but got {seed!r}.")
+            raise TypeError(f"seed must be an integer, but got {shown(seed)}.")
         self.size, self._projection_seed = int(size), int(seed)  # `seed` is what the sweep starts from
 
     @property

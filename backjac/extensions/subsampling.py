@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from backjac._messages import shown
 from backjac.blocks import Block, Moment
 from backjac.engine import Objective
 from backjac.errors import SubsamplingError, UnsupportedError
@@ -30,7 +31,9 @@ class Subsampled(Extension):
         elif all(hasattr(each, "__index__") and not isinstance(each, bool) for each in entries):
             self.subsampling = [operator.index(each) for each in entries]
         else:
-            raise TypeError(f"subsampling must be a list of indices or a mask of booleans, but got {subsampling!r}.")
+            raise TypeError(
+                f"subsampling must be a list of indices or a mask of booleans, but got {shown(subsampling)}."
+            )
         if not self.subsampling:
             raise SubsamplingError("subsampling is empty: it selects no sample. Pass None for all samples.")
         self.separates_samples = True

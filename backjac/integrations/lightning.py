@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backjac._messages import shown
 from backjac._optional import require
 from backjac.errors import UnsupportedError
 from backjac.extensions import Extension
@@ -86,7 +87,7 @@ def make_private(
         An object with ``epsilon(delta=None)`` and ``noise_multiplier``.
     """
     if not isinstance(trainer, _lightning.Trainer):
-        raise TypeError(f"make_private takes a lightning.Trainer, but got {trainer!r}.")
+        raise TypeError(f"make_private takes a lightning.Trainer, but got {shown(trainer)}.")
     if any(isinstance(each, _Private) for each in trainer.callbacks):
         raise ValueError("This trainer is private already. For other settings, make a new one.")
     _check(trainer)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from backjac._messages import shown
 from backjac._optional import require
 from backjac.engine import per_sample
 from backjac.extensions import Extension
@@ -99,7 +100,7 @@ def make_private(
         An object with ``epsilon(delta=None)`` and ``noise_multiplier``.
     """
     if not isinstance(trainer, _transformers.Trainer):
-        raise TypeError(f"make_private takes a transformers.Trainer, but got {trainer!r}.")
+        raise TypeError(f"make_private takes a transformers.Trainer, but got {shown(trainer)}.")
     if any(isinstance(each, _Private) for each in trainer.callback_handler.callbacks):
         raise ValueError("This trainer is private already. For other settings, make a new one.")
     _check(trainer)

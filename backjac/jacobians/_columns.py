@@ -12,6 +12,7 @@ from torch import Tensor
 
 from backjac import _progress
 from backjac._memory import empty, require_room
+from backjac._messages import shown
 from backjac.blocks.cost import slices
 from backjac.engine import Graph, require_differentiable, without_autocast
 
@@ -70,7 +71,7 @@ def _indices(chosen: int | slice | Sequence[int] | Tensor, size: int) -> Tensor:
     if indices.dim() > 1 or (indices.numel() and not is_integer):
         raise TypeError(
             "outputs= takes indices into the flattened output: an integer, a slice, or a list or 1-D tensor of "
-            f"integers, but got {chosen!r}."
+            f"integers, but got {shown(chosen)}."
         )
     indices = indices.long()
     outside = indices[(indices < -size) | (indices >= size)]
@@ -128,4 +129,4 @@ def allocate(shapes: Sequence[Sequence[int]], likes: Sequence[Tensor], what: str
 
 def require_count(value: int | None, name: str, least: int) -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < least):
-        raise ValueError(f"{name} must be an integer of at least {least}, or None, but got {value!r}.")
+        raise ValueError(f"{name} must be an integer of at least {least}, or None, but got {shown(value)}.")

@@ -153,7 +153,8 @@ def _only_tensor(result: Any) -> Tensor:
     if len(tensors) != 1:
         raise TypeError(
             f"The model returned a {type(result).__name__} with {len(tensors)} tensors, none of them named logits. "
-            "Pass a function that picks one, such as lambda x: model(x)[0]."
+            "Pass a function that picks one, such as lambda x: model(x)[0]. For derivatives by the parameters, also "
+            "pass params=dict(model.named_parameters())."
         )
     return tensors[0]
 

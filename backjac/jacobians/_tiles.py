@@ -124,10 +124,10 @@ class Tiles:
         if _differs(first, outputs[0]) or any(_differs(found, outputs[-1]) for found in places):
             raise CoupledSamplesError(
                 "A sample's output changes with the other samples in its tile, with its place there, or from run to "
-                "run, so the tiles would not add up to one kernel. If the samples are not on axis 0, say so with "
-                "batch_dim=. Else pass whatever belongs to the samples as an argument, bind what they share with "
-                "functools.partial, and remove operations across the batch and random numbers that are not from "
-                f"PyTorch's default generator; or run all samples at once, with tile_size={self.samples}."
+                "run, so the tiles would not add up to one kernel. Run all samples at once, with "
+                f"tile_size={self.samples}. To keep tiles, remove operations across the batch, name the samples' axis "
+                "with batch_dim=, pass what belongs to the samples as an argument, bind what they share with "
+                "functools.partial, and draw from PyTorch's default generator."
             )
 
     def _check_shape(self, output: Tensor, count: int) -> None:
@@ -174,8 +174,8 @@ class Tiles:
                 if not is_cut or type(error) not in (RuntimeError, IndexError):
                     raise
                 raise BatchError(
-                    f"The model fails on a tile, for which each argument with {self.samples} rows was cut: {error}\n"
-                    "If all samples share one of those, bind it to the model with functools.partial."
+                    f"The model fails on a part of the batch, for which each argument with {self.samples} rows was "
+                    f"cut: {error}. If all samples share one of those, bind it to the model with functools.partial."
                 ) from error
             self._is_random |= not first.is_current()
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch import nn
 
+from backjac._messages import shown
 from backjac.losses.hessians import LossHessian
 
 HessianRule = Callable[..., LossHessian]
@@ -19,7 +20,9 @@ def register_loss(loss: type[nn.Module]) -> Callable[[HessianRule], HessianRule]
     Any twice-differentiable loss works without a rule. One spares autograd the work of finding the structure.
     """
     if not (isinstance(loss, type) and issubclass(loss, nn.Module)):
-        raise TypeError(f"register_loss takes a subclass of nn.Module, but got {loss!r}. Write @register_loss(MyLoss).")
+        raise TypeError(
+            f"register_loss takes a subclass of nn.Module, but got {shown(loss)}. Write @register_loss(MyLoss)."
+        )
 
     def decorate(rule: HessianRule) -> HessianRule:
         HESSIANS[loss] = rule

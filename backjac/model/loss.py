@@ -76,7 +76,10 @@ class Loss:
             if own and parameter not in own:
                 raise ValueError(f"Item {name} of params is no parameter of the model. Pass those of its parameters().")
             if not (parameter.requires_grad and parameter.is_leaf and parameter.is_floating_point()):
-                raise ValueError(f"Parameter '{name}' is no real leaf that requires grad. Leave it out of params.")
+                raise ValueError(
+                    f"Parameter '{name}' is frozen, complex or computed from others. Unfreeze it with "
+                    "requires_grad_(), or leave it out of params."
+                )
         self.device = self.devices[0]
         self.ranks = self._gathering.ranks(group) if self._gathering else Ranks(group, self.device)
         self._stated, self._registered = reduction, set[int]()

@@ -66,7 +66,7 @@ def named_parameters(
 def _some(chosen: dict[str, Tensor]) -> dict[str, Tensor]:
     if not chosen:
         raise ValueError(
-            "There are no parameters to differentiate by. If the model has no trainable ones, or is a function, "
-            "pass them: params=dict(model.named_parameters())."
+            "There are no parameters to differentiate by. If the model is a function, pass "
+            "params=dict(module.named_parameters()). If it is frozen, call requires_grad_() on those that you want."
         )
     return chosen

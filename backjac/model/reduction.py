@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from backjac._messages import shown
 from backjac.engine import Linearization, Objective, divisors, map_tensors, tensors_in
 from backjac.model.calls import Model
 from backjac.model.forward import Forward
@@ -33,7 +34,7 @@ class Reduction:
 
     def __init__(self, model: Model, stated: Stated) -> None:
         if not (stated in ("sum", "mean", None) or callable(stated)):
-            raise ValueError(f'reduction must be "sum", "mean", a function of (x, y) or None, but got {stated!r}.')
+            raise ValueError(f'reduction must be "sum", "mean", a function of (x, y) or None, but got {shown(stated)}.')
         is_pytorchs = type(model.lossfunc).__module__ == "torch.nn.modules.loss"
         if stated is None and is_pytorchs and vars(model.lossfunc)["reduction"] == "sum":
             stated = "sum"  # even where a perfect fit leaves nothing to double

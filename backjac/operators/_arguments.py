@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from backjac import extensions
+from backjac._messages import shown, warn
 from backjac.engine import MANY_PASSES, ExactRoot, Gradient, Likelihood, Objective, SampledRoot, Seed
 from backjac.errors import SlowPathWarning
 from backjac.extensions.base import Extension
@@ -31,13 +31,13 @@ def dampings_of(damping: Damping, count: int) -> list[float]:
     try:
         numbers = [damping] if isinstance(damping, float | int) else as_tensor(damping).tolist()
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"damping must be a number or a tensor, but got {damping!r}.") from error
+        raise TypeError(f"damping must be a number or a tensor, but got {shown(damping)}.") from error
     if len(numbers) not in (1, count):
         raise ValueError(
             f"damping must have one entry, or one for each of the {count} parameter tensors, but has {len(numbers)}."
         )
     if not all(not isinstance(number, complex) and 0 <= number < math.inf for number in numbers):
-        raise ValueError(f"damping must be finite and not negative, but got {damping!r}.")
+        raise ValueError(f"damping must be finite and not negative, but got {shown(damping)}.")
     return [float(number) for number in numbers] * (count // len(numbers))
 
 
@@ -48,7 +48,7 @@ def as_weight(number: float | Tensor) -> float:
     if not (isinstance(number, Real) or (isinstance(number, Tensor) and number.numel() == 1)):
         raise TypeError(f"An operator is scaled by one number, but got {type(number).__name__}. For products use @.")
     if not math.isfinite(number):
-        raise ValueError(f"An operator must be scaled by a finite number, but got {number!r}.")
+        raise ValueError(f"An operator must be scaled by a finite number, but got {shown(number)}.")
     return float(number)
 
 
@@ -61,18 +61,18 @@ def check_solver_options(method: str, options: Mapping[str, Any]) -> None:
 
 def check_count(name: str, count: int) -> None:
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
-        raise ValueError(f"{name} must be a positive integer, but got {count!r}.")
+        raise ValueError(f"{name} must be a positive integer, but got {shown(count)}.")
 
 
 def check_generator(generator: torch.Generator | None) -> None:
     if not isinstance(generator, torch.Generator | None):
-        raise TypeError(f"generator must be a torch.Generator or None, but got {generator!r}.")
+        raise TypeError(f"generator must be a torch.Generator or None, but got {shown(generator)}.")
 
 
 def warn_of_passes(what: str, passes: int, remedy: str) -> None:
     if passes > MANY_PASSES:
         message = f"{what} takes about {passes:,} backward passes here. That is right but slow; {remedy}."
-        warnings.warn(message, SlowPathWarning, stacklevel=2)
+        warn(message, SlowPathWarning)
 
 
 class ExactDiagonal(extensions.DiagGGNExact):
@@ -95,7 +95,7 @@ class Draws:
         likelihood: Likelihood | None,
     ) -> None:
         if kind not in kinds:
-            raise ValueError(f"kind must be one of {tuple(kinds)}, but got {kind!r}.")
+            raise ValueError(f"kind must be one of {tuple(kinds)}, but got {shown(kind)}.")
         self.kind, self.mc_samples, self._root = kind, mc_samples, SampledRoot(mc_samples, generator, likelihood)
         if kind not in ("sampled", "hutchinson") and (mc_samples != 1 or generator is not None):
             raise ValueError(

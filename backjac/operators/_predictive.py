@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
+from backjac._messages import differing
 from backjac.blocks import KroneckerProduct, linear_maps
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.blocks.quadratic import add_quadratic_forms
@@ -64,8 +65,8 @@ def predicted(
     parameters = chosen_parameters(model, _by_name(model, list(shapes)) if params is None else params)
     if (found := [p.shape for p in parameters.values()]) != list(shapes.values()):
         raise ValueError(
-            f"The operator is over parameters of the shapes {[list(shape) for shape in shapes.values()]}, but those "
-            f"of the model, or of params, have {[list(shape) for shape in found]}."
+            f"The operator is over other parameters than this model's: {differing(shapes, found)}. Pass the model, or "
+            "the params=, that it was built from."
         )
     devices = model.devices(parameters.values())
     call, sweeps = ModelCall(model, moved_to(devices, x)), Sweeps("predictive_variance", None, False, False)

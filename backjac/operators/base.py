@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room
+from backjac._messages import shown
 from backjac._optional import require
 from backjac.engine import tensors_in, without_autocast
 from backjac.linalg import quadrature
@@ -161,7 +162,7 @@ class Operator(VectorSpace, ABC):
         Largest means most positive. With ``largest=False`` they are the smallest, smallest first.
         """
         if not isinstance(k, int) or not 1 <= k <= self.shape[0]:
-            raise ValueError(f"k must be an integer from 1 to {self.shape[0]}, but got {k!r}.")
+            raise ValueError(f"k must be an integer from 1 to {self.shape[0]}, but got {shown(k)}.")
         self._refresh()
         return self._eigenpairs(k, largest)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor
 from backjac import linalg
 from backjac._fingerprint import checksums
 from backjac._memory import require_room, working_bytes
+from backjac._messages import shown, warn
 from backjac._progress import progress
 from backjac._ranks import Ranks
 from backjac.engine import without_autocast
@@ -53,11 +53,11 @@ class Iterative(Operator):
     ) -> Tensor:
         rtol = self._rtol if rtol is None else rtol
         if not (isinstance(rtol, Real | Tensor) and rtol > 0):
-            raise ValueError(f"rtol must be a positive number, but got {rtol!r}.")
+            raise ValueError(f"rtol must be a positive number, but got {shown(rtol)}.")
         if not (max_iter is None or (isinstance(max_iter, Integral) and max_iter > 0)):
-            raise ValueError(f"max_iter must be a positive integer, but got {max_iter!r}.")
+            raise ValueError(f"max_iter must be a positive integer, but got {shown(max_iter)}.")
         if preconditioner is not None and not isinstance(preconditioner, Operator):
-            raise TypeError(f"preconditioner must be a Kronecker or a Diagonal, but got {preconditioner!r}.")
+            raise TypeError(f"preconditioner must be a Kronecker or a Diagonal, but got {shown(preconditioner)}.")
         if not rows.isfinite().all():
             raise NonFiniteError("The right-hand side holds a NaN or an infinity, so there is no solution.")
         damping = dampings if len(set(dampings)) > 1 else dampings[0]
@@ -67,7 +67,7 @@ class Iterative(Operator):
         with self._inverting():
             solutions, errors = zip(*(linalg.solve(multiply, row, rtol, limit, precondition) for row in rows))
         remedy = "Raise the damping or max_iter, pass a preconditioner, or use float64."
-        self._judge("solve", max(errors), rtol, remedy, stacklevel=11, is_cut_short=max_iter is not None)
+        self._judge("solve", max(errors), rtol, remedy, is_cut_short=max_iter is not None)
         return torch.stack(solutions)
 
     def _inverting(self) -> contextlib.AbstractContextManager[None]:
@@ -83,7 +83,7 @@ class Iterative(Operator):
                 raise self._not_positive()
             row.copy_(found[0])
             errors.append(found[1])
-        self._judge("sample", max(errors), self._rtol, "Raise the damping, or use Kronecker.", stacklevel=6)
+        self._judge("sample", max(errors), self._rtol, "Raise the damping, or use Kronecker.")
         return rows
 
     def _fill_variance(self, prediction: Prediction, dampings: list[float], **options: Any) -> None:
@@ -132,7 +132,7 @@ class Iterative(Operator):
             rtol = torch.finfo(self.dtype).eps ** 0.7
             values, vectors, residual = linalg.top_eigenpairs(lambda v: multiply(v).mul_(sign), k, like, rtol)
             remedy = "The wanted eigenvalues lie too close together. Use spectral_density to see them."
-            self._judge("eigenpairs", residual, rtol, remedy, stacklevel=6)
+            self._judge("eigenpairs", residual, rtol, remedy)
             return sign * values, vectors
         values, vectors = torch.linalg.eigh(self._dense())
         values, order = values.topk(k, largest=largest)
@@ -195,13 +195,11 @@ class Iterative(Operator):
                 "the operator from model.module for this rank's data alone."
             )
 
-    def _judge(
-        self, method: str, residual: float, rtol: float, remedy: str, stacklevel: int, is_cut_short: bool = False
-    ) -> None:
+    def _judge(self, method: str, residual: float, rtol: float, remedy: str, is_cut_short: bool = False) -> None:
         """Warn of a result that has fewer digits than were asked for, and refuse one that has hardly any."""
         if residual <= rtol:
             return
         message = f"{method} stopped at a relative residual of {residual:.1e}, above rtol={rtol:.1e}. {remedy}"
         if not (is_cut_short or residual <= self._rtol**0.5):
             raise UnsupportedError(message)
-        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
+        warn(message, ConvergenceWarning)

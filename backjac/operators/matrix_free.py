@@ -87,7 +87,7 @@ class MatrixFree(Iterative):
                 raise CoupledSamplesError(
                     f"The exact diagonal would take {self.shape[0]} products here. Use Hutchinson's estimates, which "
                     'allow coupled samples: trace(samples=100), or Diagonal(..., kind="hutchinson") for the diagonal '
-                    f"of the Hessian. The cause: {error}"
+                    f"of the Hessian. {str(error).partition('. ')[0]}."
                 ) from error
         return torch.cat([rows.diagonal(start).clone() for start, rows in self._strips()])
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from backjac._messages import shown
 from backjac._progress import progress
 from backjac._tf32 import without_tf32
 from backjac.blocks.algebra import widened
@@ -148,8 +149,8 @@ class Stored(Operator):
     def _decomposed(self, bases_only: bool = False, is_damped: bool = False) -> list[KroneckerProduct]:
         """The products with their eigenbases, which are found when first needed."""
         if any(product.spectrum is None for product in self._products):
-            shown = progress(self._products, self._progress, "Decomposing the factors")
-            self._products = list(decomposed_together(shown, bases_only, is_damped))
+            products = progress(self._products, self._progress, "Decomposing the factors")
+            self._products = list(decomposed_together(products, bases_only, is_damped))
         return self._products
 
     def _inverses(self, dampings: list[float]) -> list[tuple[KroneckerProduct, Tensor]]:
@@ -223,7 +224,9 @@ class StoredSum(Sum):
 
 def _check_state(state: Mapping[str, Any], kind: type) -> None:
     if not isinstance(state, Mapping):
-        raise TypeError(f"state must be what state_dict() returned, but got {state!r}. Open a file with torch.load.")
+        raise TypeError(
+            f"state must be what state_dict() returned, but got {shown(state)}. Open a file with torch.load."
+        )
     if (found := (state.get("operator"), state.get("version"))) not in ((kind.__name__, 1), (kind.__name__, _VERSION)):
         raise ValueError(
             f"Expected the state of a {kind.__name__}, version 1 or 2, but got {found[0]}, version {found[1]}. "

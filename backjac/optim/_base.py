@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from backjac._messages import shown, warn
 from backjac._torch.fsdp import is_sharded
 from backjac.errors import UnsupportedError
 from backjac.optim._checkpoints import VERSION, copied, first_non_finite, migrated, pack, unpack
@@ -130,7 +130,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(
-                f"load_state_dict takes the state itself, but got {state_dict!r}. Read a file with torch.load."
+                f"load_state_dict takes the state itself, but got {shown(state_dict)}. Read a file with torch.load."
             )
         checked: dict[str, Any] = {}
 
@@ -199,7 +199,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         return [list(parameter.shape) for parameter in self._parameters()]
 
     def _warn(self, cause: str, what: str = "a step") -> None:
-        warnings.warn(f"{type(self).__name__} skipped {what}: {cause}", SkippedStepWarning, stacklevel=6)
+        warn(f"{type(self).__name__} skipped {what}: {cause}", SkippedStepWarning)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{name: getattr(self, name) for name in self._PICKLED}}

@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+from backjac._messages import shown
+
 
 def check_range(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, closed: str = "left") -> None:
     """Require a number in an interval whose ``"left"``, ``"right"``, ``"both"`` or ``"neither"`` ends belong to it."""
@@ -14,16 +16,16 @@ def check_range(name: str, value: Any, low: float = 0.0, high: float = math.inf,
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and (low < value < high or (left and value == low) or (right and value == high))):
         interval = f"{'[' if left else '('}{low:g}, {high:g}{']' if right else ')'}"
-        raise ValueError(f"{name} must be a number in {interval}, not {value!r}.")
+        raise ValueError(f"{name} must be a number in {interval}, not {shown(value)}.")
 
 
 def check_count(name: str, value: Any, low: int = 1) -> None:
     """Require an integer of at least ``low``."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < low:
-        raise ValueError(f"{name} must be an integer of at least {low}, not {value!r}.")
+        raise ValueError(f"{name} must be an integer of at least {low}, not {shown(value)}.")
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     """Require one of ``choices``."""
     if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {shown(value)}.")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from backjac._messages import warn
 from backjac.engine import recording, without_listeners
 from backjac.errors import CoupledSamplesError, SlowPathWarning
 from backjac.privacy._passes import PROBES, NotBatched, OddSamples, Passes, Sum, UnknownFactors, Untried, cause_of
@@ -65,8 +65,9 @@ class Clipper:
         except CoupledSamplesError as error:
             if not self._steps:
                 raise CoupledSamplesError(
-                    f"{cause_of(error)}. Private training needs samples that do not affect each other. Remove the "
-                    "statistic of the batch, or call .eval() on its layer. With micro_batch_size=1, each runs alone."
+                    f"{self._named(cause_of(error))}. Private training needs samples that do not affect each other. "
+                    "Remove the operation across the batch, or call .eval() on a BatchNorm that tracks running "
+                    "statistics. With micro_batch_size=1, each sample runs alone."
                 ) from None
             self._slow_down(f"they have begun to affect each other ({cause_of(error)})")
         return self._passes.alone(items if is_wanted else [], self._bound)
@@ -99,10 +100,17 @@ class Clipper:
                 return first.plus(passes.batched(others, bound, is_tried))
         return first.plus(passes.alone(others, bound))
 
+    def _named(self, cause: str) -> str:
+        """With the user's names. To the engine, the model is a part of the loss, under the name of its class."""
+        part = f"module '{type(self._layout.model).__name__}"
+        return cause.replace(f"{part}.", "module '").replace(f"{part}'", "the model")
+
     def _slow_down(self, reason: str) -> None:
         """Until the next trial."""
         self._is_slow = True
         if not self._has_warned:
             self._has_warned = True
-            message = f"Private training takes the samples one at a time, which is right but slow: {reason}."
-            warnings.warn(message, SlowPathWarning, stacklevel=2)
+            message = (
+                f"Private training takes the samples one at a time, which is right but slow: {self._named(reason)}."
+            )
+            warn(message, SlowPathWarning)

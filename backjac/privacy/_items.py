@@ -25,7 +25,7 @@ class Items:
                 "its .dataset and its .collate_fn."
             )
         if not len(dataset):
-            raise ValueError("The data set is empty.")
+            raise ValueError("The data set is empty. Pass at least batch_size items.")
         self.dataset, self._length, self._collate = dataset, len(dataset), collate_fn or default_collate
         self._is_table = type(dataset) is TensorDataset and self._collate is default_collate
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from backjac._messages import shown
 from backjac.errors import UnsupportedError
 from backjac.privacy._budget import Budget
 from backjac.privacy._chance import Chance, seeded
@@ -78,7 +79,7 @@ class Mechanism:
 def trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     """The parameters that get a private gradient, if the optimizer needs nothing else."""
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, but got {optimizer!r}.")
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, but got {shown(optimizer)}.")
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     is_ours = any(kind.__module__.startswith("backjac.") for kind in type(optimizer).__mro__)
     if is_ours or (closure and closure.default is closure.empty):
@@ -90,7 +91,7 @@ def trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
         raise UnsupportedError("The noise reaches every row, so a private gradient is not sparse. Use Adam.")
     parameters = list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"] if p.requires_grad))
     if not parameters:
-        raise ValueError("The optimizer has no parameter that requires grad.")
+        raise ValueError("The optimizer has no parameter that requires grad. Unfreeze those that it should train.")
     if any(nn.parameter.is_lazy(p) or p.is_complex() for p in parameters):
         raise UnsupportedError(
             "A parameter is complex, or belongs to a lazy module that has not run. Store the first by "

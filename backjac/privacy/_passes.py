@@ -334,7 +334,8 @@ def _or_not_batched() -> Iterator[None]:
 
 def cause_of(error: Exception) -> str:
     """Without the engine's remedy, which is meant for users of `extract`."""
-    return str(error).partition(". ")[0].rstrip(".").replace(f"the model ({WholeLoss.__name__})", "the loss")
+    cause = str(error).partition(". ")[0].rstrip(".").removesuffix(", and this quantity needs independent samples")
+    return cause.replace(f"the model ({WholeLoss.__name__})", "the loss")
 
 
 def _readable(tensor: Tensor) -> Tensor:

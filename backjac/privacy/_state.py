@@ -189,8 +189,9 @@ def refuse_weight(name: str) -> NoReturn:
 
 def _refuse_statistics(what: str) -> NoReturn:
     raise CoupledSamplesError(
-        f"{what} keeps statistics of the data, which are neither clipped nor noised. Call .eval() on such a layer, "
-        "pass track_running_stats=False, or use GroupNorm or LayerNorm. Gather no losses or outputs in the model."
+        f"{what} keeps statistics of the data, which are neither clipped nor noised. Call .eval() on a BatchNorm, or "
+        "use GroupNorm or LayerNorm. Give an InstanceNorm track_running_stats=False. Gather no losses or outputs in "
+        "the model."
     )
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from backjac._messages import shown
 from backjac._progress import progress
 from backjac._ranks import ranks_of
 from backjac.privacy._budget import Budget, Target
@@ -82,16 +83,16 @@ class PrivateTraining:
         group: dist.ProcessGroup | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an instance of nn.Module, but got {model!r}.")
+            raise TypeError(f"model must be an instance of nn.Module, but got {shown(model)}.")
         if not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss":
-            raise TypeError(f"loss must be a function of one batch, which calls the model, but got {loss!r}.")
+            raise TypeError(f"loss must be a function of one batch, which calls the model, but got {shown(loss)}.")
         trained_by(optimizer)
         Chance.check(generator)
         batch_size, steps = _count("batch_size", batch_size), _count("steps", steps)
         micro_batch_size = None if micro_batch_size is None else _count("micro_batch_size", micro_batch_size)
         items = Items(dataset, collate_fn)
         if batch_size > len(items):
-            raise ValueError(f"batch_size is {batch_size}, but the data set has only {len(dataset)} items.")
+            raise ValueError(f"batch_size is {batch_size}, but the data set has only {len(dataset)} items. Lower it.")
         budget = Budget(Target(max_norm, epsilon, delta, noise_multiplier), batch_size / len(dataset), steps)
         self._mechanism = Mechanism(model, items, loss, budget, micro_batch_size, generator, group)
         self._optimizer, self._budget, self._yields_loss = optimizer, budget, non_private_loss
@@ -139,5 +140,5 @@ class PrivateTraining:
 
 def _count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} must be an integer of at least 1, but got {value!r}.")
+        raise ValueError(f"{name} must be an integer of at least 1, but got {shown(value)}.")
     return operator.index(value)

@@ -177,7 +177,7 @@ def test_params_default_to_those_of_the_curvature_and_are_matched_by_name():
         assert_close(found, grads @ inverse(curvature, 0.1) @ grads.T)
     with pytest.raises(ValueError, match="only one has '0.bias'"):
         score(model, curvature=curvature, params=["1.bias", "1.weight"])
-    with pytest.raises(ValueError, match="shapes"):
+    with pytest.raises(ValueError, match="other parameters than the chosen ones: it"):
         score(lambda x: model(x), curvature=curvature, params=[model[0].weight])
 
 
@@ -231,3 +231,10 @@ def test_refusals():
         backjac.influence(model, loss, [], (x, y))
     with pytest.raises(errors.BatchError, match="queries holds no sample"):
         backjac.influence(model, loss, (x, y), [])
+
+
+def test_a_mean_over_the_entries_of_one_sample(device):
+    model, x, _ = classifier(device)
+    y, lossfunc = torch.randn_like(model(x)), nn.MSELoss()
+    expected = gradients(model, lossfunc, x, y).square().sum(1)
+    assert_close(backjac.self_influence(model, lossfunc, batched(x, y, 1)), expected)

@@ -295,7 +295,7 @@ def test_kfra_refuses_other_graphs(name, device):
 
 def test_kfra_refuses_complex_activations(device):
     model, x = Net(lambda m, x: torch.fft.fft(m.a(x)).abs(), a=L(3, 4)).to(device, torch.float64), randn(device, 6, 3)
-    with pytest.raises(UnsupportedError, match="complex dtype"):
+    with pytest.raises(UnsupportedError, match="are complex. Use KFLR"):
         extracted(model, lambda: squares(model(x)), KFRA())
 
 

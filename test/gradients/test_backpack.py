@@ -71,8 +71,8 @@ def test_number_of_draws(extension):
     assert (extension().get_num_mc_samples(), extension(mc_samples=7).get_num_mc_samples()) == (1, 7)
 
 
-def test_a_module_extension_points_to_the_manual():
-    with pytest.raises(UnsupportedError, match=r"Bilinear works without.*extending\.md"):
+def test_a_module_extension_points_to_register():
+    with pytest.raises(UnsupportedError, match=r"Bilinear works without.*backjac\.register"):
         ext.BatchGrad().set_module_extension(nn.Bilinear, object(), overwrite=True)
 
 

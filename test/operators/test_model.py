@@ -265,8 +265,8 @@ def test_lower_precision(kind, dtype, case):
         (["1.weight"], "no parameter '1.weight'"),
         ([torch.ones(2, requires_grad=True)], "Item 0 of params"),
         (["0.weight", "0.weight"], "twice"),
-        ("2.bias", "requires grad"),
-        ([], "no trainable"),
+        ("2.bias", "is frozen"),
+        ([], "no parameters to differentiate by"),
     ],
 )
 def test_bad_parameters(params, match, case):

@@ -151,7 +151,7 @@ def test_forms_of_model_and_input(kind, device):
     for unclear in lambda x: (model(x, b), frozen(x, b))[0], model.layer:
         with pytest.raises(ValueError, match="'layer.bias'.*params="):
             operator.predictive_variance(unclear, a, 0.1)
-    with pytest.raises(ValueError, match="shapes"):
+    with pytest.raises(ValueError, match="other parameters than this model's: it"):
         operator.predictive_variance(model, (a, b), 0.1, params=chosen[::-1])
 
 

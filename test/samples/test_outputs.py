@@ -187,8 +187,9 @@ def test_the_normaliser_of_a_likelihood_is_no_penalty(shape, samples, device):
         return (model(x).square() * model.t.exp()).sum(1)
 
     loss = squares().sum() - samples * model.t.sum()
-    assert_refused(model, loss, errors.UnattributableError, "'t'.*before the sum.*penalty")
+    assert_refused(model, loss, errors.UnattributableError, "'t'.*the same share.*penalty")
     assert_batch_grad(model, squares() - model.t.sum())
+    assert_batch_grad(model, backjac.per_sample(squares() - model.t.sum()))
     assert_batch_grad(model, shares := squares(), shares.sum() + backjac.penalty(model.t.square().sum()))
 
 

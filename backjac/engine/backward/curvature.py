@@ -53,7 +53,10 @@ class Curvature:
     @functools.cached_property
     def _split(self) -> tuple[LossCurvature, Linearization]:
         if not self.objective.outputs:
-            raise NotExtendedError("The GGN needs to know the model's outputs, and the loss was computed from none.")
+            raise NotExtendedError(
+                "The loss was not computed from the model's outputs, and the GGN is taken through those. Let lossfunc "
+                "read its first argument, or ask for the Hessian."
+            )
         loss = LossCurvature(self.objective)
         return loss, Linearization(loss.edges, self.parameters, plain=True)
 

@@ -35,23 +35,26 @@ class Bypass(NamedTuple):
     step: Step
 
     def unattributable(self) -> UnattributableError:
-        return UnattributableError(
-            f"A term of the loss reads parameter '{self.parameter}' past the model's outputs, and may depend on the "
-            f"data through {self.step.describe()}. Its samples cannot be told. If it has one row for each, pass "
-            "those through backjac.per_sample(rows). If all have the same share, add that to each one's loss before "
-            "the sum. If it belongs to no sample, write backjac.penalty(term)." + self._if_fused()
+        return self._refusal(
+            "so it is not known which samples that term belongs to",
+            "If it has a row for each sample, pass it through backjac.per_sample(rows). If all have the same share, "
+            "write backjac.per_sample(losses + share).sum().",
         )
 
     def without_curvature(self) -> UnattributableError:
-        return UnattributableError(
-            f"The loss reads parameter '{self.parameter}' past the model's outputs, in {self.step.describe()}, so its "
-            "curvature would be left out. Let the model return what the loss needs, expanded to one row for each "
-            "sample, or pass it through backjac.per_sample. A term that belongs to no sample: backjac.penalty(term)."
-            + self._if_fused()
+        return self._refusal(
+            "so its curvature would be left out",
+            "Let the model return what the loss needs, expanded to one row for each sample, or pass that through "
+            "backjac.per_sample.",
         )
 
-    def _if_fused(self) -> str:
-        return f" {FUSED_LOSS_REMEDY}" if is_custom(self.step.node) else ""
+    def _refusal(self, consequence: str, remedy: str) -> UnattributableError:
+        if is_custom(self.step.node):
+            remedy = f"{FUSED_LOSS_REMEDY} Pass other terms through backjac.per_sample."
+        return UnattributableError(
+            f"The loss reads parameter '{self.parameter}' past the model's outputs, in {self.step.describe()}, "
+            f"{consequence}. {remedy} Mark a term of no sample with backjac.penalty(term)."
+        )
 
 
 class Cut:

@@ -19,7 +19,8 @@ def require_followed(batch: Batch, plan: Callable[[], Plan]) -> None:
         if batch.is_followed and not batch.doubt and not all(are_equal(*pair) for pair in pairs):
             raise CoupledSamplesError(
                 "One sample's output is computed from the input rows of others, and this quantity needs independent "
-                f"samples. Remove the operation across the batch. If that is as meant: {STATE_THEM}"
+                "samples. Remove the operation across the batch, unless the input's rows are not your samples. "
+                f"{STATE_THEM}"
             )
     if batch.doubt:
         raise batch.doubt
@@ -46,10 +47,10 @@ def require_seen(labeller: Labeller, escapes: Iterable[Escape]) -> None:
 
 def mixed_outside(mixer: Mixer) -> CoupledSamplesError:
     remedy = (
-        "Call .eval() on the layer, or use GroupNorm or LayerNorm."
+        "Call .eval() on the layer (it must track running statistics), or use GroupNorm or LayerNorm."
         if mixer.mixing is Mixing.OF_STATISTICS
-        else "Remove it. If those rows are no samples, say which are, with extend(model, batch_dim=...) or "
-        "backjac.per_sample. Make an argument that all samples share a buffer of the model."
+        else "Remove that. If those rows are not your samples, say which are, with extend(model, batch_dim=...) or "
+        "backjac.per_sample. If all samples share an argument, make it a buffer of the model."
     )
     return CoupledSamplesError(
         f"Samples depend on each other through {mixer.where}, even where no gradient shows it, and this quantity "

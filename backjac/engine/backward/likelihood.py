@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributions import Categorical, Distribution, kl_divergence
 
 from backjac import _torch
+from backjac._messages import shown
 from backjac._torch import Edge
 from backjac._trees import instances_in
 from backjac.blocks.algebra import widened
@@ -38,7 +39,7 @@ Likelihood = Callable[[Any], Distribution | Sequence[Distribution]]
 def check_likelihood(likelihood: Any) -> None:
     if likelihood is not None and (isinstance(likelihood, (type, Distribution)) or not callable(likelihood)):
         raise TypeError(
-            f"likelihood must be a function from the model's outputs to a distribution, but got {likelihood!r}. "
+            f"likelihood must be a function from the model's outputs to a distribution, but got {shown(likelihood)}. "
             "Write, for instance, likelihood=lambda logits: Categorical(logits=logits)."
         )
 

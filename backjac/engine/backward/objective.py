@@ -232,10 +232,11 @@ class Objective(Scalar):
 
     def require_outputs(self) -> None:
         """Raise unless each output has samples, and all that depends on the data passes through them."""
-        if self._at_outputs.owners.keys() != self.outputs.keys():
+        if shared := [edge for edge in self.outputs if edge not in self._at_outputs.owners]:
             raise BatchError(
-                "An output of the model has no row for each sample, which curvature needs. If all samples share it, "
-                "return it expanded, as in std.expand_as(mean). If not, pass it through backjac.per_sample."
+                f"The model's output of shape {list(layout_of(shared[0]).shape)} has no row for each sample, which "
+                "curvature needs. If all samples share it, return it expanded, as in std.expand_as(mean). If not, pass "
+                "it through backjac.per_sample."
             )
         self._refuse_bypass(self._cut)
 

@@ -41,17 +41,18 @@ def following_a_statement(nodes: Sequence[Node]) -> set[Node]:
 
 def stated_owners(edge: Edge, mark: Output) -> SampleIndex | None:
     """The samples of a marked tensor; None if they are to be followed from the input."""
+    if isinstance(mark.owners, str):
+        raise BatchError(mark.owners)
     owners, shape, axis = mark.owners, layout_of(edge).shape, mark.call.batch_dim
     if owners is None and not all(argument.source.shape.numel() for argument in mark.call.top.arguments[:1]):
         axis = axis or 0  # an input without entries leaves no trace
     if owners is None and axis is not None:
-        has_axis = -len(shape) <= axis < len(shape)
-        owners = SampleIndex.along(shape, axis % len(shape)) if has_axis else "An output has no axis batch_dim"
-    if isinstance(owners, str):
-        raise BatchError(
-            f"{owners}. Pass extend the axis that counts the samples as batch_dim, or state them with "
-            "backjac.per_sample."
-        )
+        if not -len(shape) <= axis < len(shape):
+            raise BatchError(
+                f"An output of shape {list(shape)} has no axis batch_dim={axis}. Pass extend the axis that counts the "
+                "samples, or state them with backjac.per_sample."
+            )
+        return SampleIndex.along(shape, axis % len(shape))
     return owners
 
 

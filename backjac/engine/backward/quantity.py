@@ -102,8 +102,8 @@ class Reduction:
             if not quantity.signed and any(columns.sign < 0 for columns in self.columns):
                 raise IndefiniteLossError(
                     "The loss is not convex in the model's outputs: its Hessian has negative eigenvalues, and so no "
-                    "real square root, which SqrtGGNExact, sampled quantities and Kronecker factors need. If the "
-                    "outputs describe a distribution, pass likelihood=. Otherwise use DiagGGNExact, BatchDiagGGNExact "
+                    "real square root, which this quantity needs. If the outputs describe a distribution, pass "
+                    "likelihood= to a sampled quantity or an optimizer. Otherwise use DiagGGNExact, BatchDiagGGNExact "
                     "or backjac.operators.GGN, or move the part of the loss that is not convex into the model."
                 )
             quantity.check(objective, sum(columns.count for columns in self.columns))

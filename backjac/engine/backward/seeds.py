@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from backjac._messages import shown
 from backjac._torch import Edge
 from backjac.blocks import Block
 from backjac.engine import ops
@@ -179,9 +180,9 @@ class SampledRoot:
 
     def __post_init__(self) -> None:
         if not isinstance(self.mc_samples, int) or self.mc_samples < 1:
-            raise ValueError(f"mc_samples must be a positive integer, but got {self.mc_samples!r}.")
+            raise ValueError(f"mc_samples must be a positive integer, but got {shown(self.mc_samples)}.")
         if not isinstance(self.generator, torch.Generator | None):
-            raise TypeError(f"generator must be a torch.Generator or None, but got {self.generator!r}.")
+            raise TypeError(f"generator must be a torch.Generator or None, but got {shown(self.generator)}.")
         _register(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

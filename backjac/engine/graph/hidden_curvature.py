@@ -30,11 +30,11 @@ _DISCRETE = NoneType, int, str, torch.dtype, torch.device
 def require_visible_curvature(step: StepLike) -> None:
     """Raise unless the backward of this custom Function uses only what is attached to the graph, or constant."""
     if cause := _hidden(step):
+        is_loss = len(step.layouts[0].shape) <= 1
         raise UnsupportedError(
-            f"This needs the second derivative of {step.describe()}, whose backward {cause}. Autograd takes that for "
-            "a constant, and would leave out the curvature. Save the input with ctx.save_for_backward, and compute "
-            "from it in the backward. Keep a mask as a bool tensor, and pass a true constant to apply(). "
-            + FUSED_LOSS_REMEDY
+            f"Autograd would miss the second derivative of {step.describe()}, whose backward {cause}. Save the input "
+            "with ctx.save_for_backward, and compute from it there. "
+            + (FUSED_LOSS_REMEDY if is_loss else "Keep a mask as a bool tensor, and pass a constant to apply().")
         )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from backjac import _torch
 from backjac._torch import Edge, Layout, Node
 from backjac.engine.graph.structure import Source
-from backjac.engine.graph.trace import Trace, describe
+from backjac.engine.graph.trace import MODULE_LABEL, Trace, describe
 from backjac.engine.ops import Op
 from backjac.errors import ModifiedValueError, UnsupportedError
 
@@ -81,7 +81,16 @@ class Step(NamedTuple):
         return self.op.is_linear(self)
 
     def describe(self) -> str:
-        return describe(self.node, self.kind)
+        """For messages. If no module has returned anything below it, it goes by the first that does above it."""
+        if (description := describe(self.node, self.kind)) != self.kind:
+            return description
+        above = {self}
+        for step in (Step(self.trace, position) for position in reversed(range(self.position))):
+            if any(value.step in above for _, value in step.operands):
+                if label := step.node.metadata.get(MODULE_LABEL):
+                    return f"{self.kind} in or before {label}"
+                above.add(step)
+        return self.kind
 
 
 def _value(trace: Trace, source: Source | None) -> Value | None:

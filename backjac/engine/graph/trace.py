@@ -17,6 +17,8 @@ from backjac.errors import ModifiedValueError, UnsupportedError
 
 MODULE_LABEL = "backjac.module"  #: the key in ``node.metadata`` of the name of the module that returned the tensor
 
+NESTED = "returns a nested tensor, which backjac cannot differentiate. Use padded tensors and a mask throughout."
+
 # Apart, so that a new batch size or sequence length finds its wiring. A step takes about a kilobyte in each.
 WIRINGS: GraphCache[Wiring] = GraphCache(capacity=2**15)
 SIZES: GraphCache[Sizes] = GraphCache(capacity=2**15)
@@ -36,9 +38,22 @@ class Trace:
     @functools.cached_property
     def sizes(self) -> Sizes:
         wiring, nodes = self.wiring, self.nodes
-        layouts, ends = _torch.flat_layouts(nodes, wiring.target_outputs)
+        try:
+            layouts, ends = _torch.flat_layouts(nodes, wiring.target_outputs)
+        except RuntimeError:
+            self._refuse_nested()
+            raise
         settings = tuple([read(nodes[position]) for position, read in wiring.settings.items()])
-        return SIZES.get((wiring, layouts, ends, settings), len(nodes), lambda: Sizes(wiring, layouts, ends, settings))
+
+        def sizes() -> Sizes:
+            self._refuse_nested()
+            return Sizes(wiring, layouts, ends, settings)
+
+        return SIZES.get((wiring, layouts, ends, settings), len(nodes), sizes)
+
+    def _refuse_nested(self) -> None:
+        for node in filter(_torch.has_nested_output, reversed(self.nodes)):
+            raise UnsupportedError(f"{describe(node, _torch.kind_of(node))} {NESTED}")
 
 
 class _Walk:

@@ -26,14 +26,15 @@ def require_differentiable(steps: Iterable[StepLike], linearize: Linearize) -> N
                 "first-order quantity, or write that operation in plain ones."
             )
         if _torch.is_custom(step.node) and not (step.op.identity or step.op.reshapes or step.op is ops.Registered):
-            try:
-                Transposed(step, linearize)
-            except UnsupportedError as error:
-                raise UnsupportedError(
-                    f"This needs the backward pass of {step.describe()} to be differentiable, and it is not. Write it "
-                    "in differentiable operations, without once_differentiable."
-                ) from error
+            Transposed(step, linearize)
             require_visible_curvature(step)
+
+
+def _not_differentiable(step: StepLike) -> UnsupportedError:
+    return UnsupportedError(
+        f"This needs the backward pass of {step.describe()} to be differentiable, and it is not. Write it in "
+        'differentiable operations, without once_differentiable. A Jacobian with mode="reverse" does not need that.'
+    )
 
 
 class Transposed:
@@ -51,15 +52,15 @@ class Transposed:
         with torch.enable_grad():
             self.pulled = operation.vjp({i: seed.requires_grad_() for i, seed in seeds.items()}, slots)
         outside = {*step.node.next_functions, *((step.node, output) for output in range(len(step.layouts)))}
-        self.linear = linearize(list(self.pulled.values()), list(seeds.values()), outside)
+        try:
+            self.linear = linearize(list(self.pulled.values()), list(seeds.values()), outside)
+        except UnsupportedError as error:
+            raise _not_differentiable(step) from error
         missing = any(inner.op is ops.Missing for inner in self.linear.graph.steps)
         if missing or not (
             is_trusted or step.layouts[0].device.type == "meta" or self._is_adjoint(seeds, operation.inputs, generator)
         ):
-            raise UnsupportedError(
-                f"A forward sweep needs the backward pass of {step.describe()} to be differentiable, and it is not. "
-                'Write it in differentiable operations, or use a quantity that needs only mode="reverse".'
-            )
+            raise _not_differentiable(step)
 
     def jvp(self, stacks: Stacks) -> Stacks:
         results = self.linear.vjp([stacks[slot][:, None] if slot in stacks else None for slot in self.pulled])

@@ -27,8 +27,8 @@ from backjac.engine.ops.softmax import LogSoftmax, Logsumexp
 NORMALIZERS = LogSoftmax, Logsumexp
 LOGITS_PER_CHUNK = 2**24
 FUSED_LOSS_REMEDY = (
-    "In place of a fused loss with a backward of its own, call F.linear_cross_entropy in the model's forward "
-    "or the extract block and outside any checkpoint, or take the loss in checkpointed chunks."
+    "Replace a fused loss by F.linear_cross_entropy (in the model's forward, and in no checkpoint), or by a plain loss "
+    "in checkpointed chunks."
 )
 
 _OPERANDS, _WRITTEN_OUT = "backjac.operands", "backjac.written_out"  # keys in ``node.metadata``

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from backjac._messages import warn
 from backjac._torch import Edge
 from backjac.blocks import Block, ZeroBlock
 from backjac.engine.graph.linearization import as_edges, columns_per_chunk
@@ -128,7 +128,7 @@ class SampleJacobian:
                     f"Parameter '{name}' is differentiated one sample at a time at {where}, "
                     "which is right but slow. See backjac.explain; backjac.register gives a layer the fast path."
                 )
-                warnings.warn(message, SlowPathWarning, stacklevel=2)
+                warn(message, SlowPathWarning)
 
     def _roots(self, stacks: Sequence[Tensor | None]) -> Iterable[tuple[Source, Tensor, SampleIndex]]:
         roots: dict[Source, tuple[Source, Tensor, SampleIndex]] = {}

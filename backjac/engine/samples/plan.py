@@ -305,8 +305,8 @@ def _refuse_batch_statistics(step: Step, owners: SampleIndex) -> None:
 def _coupled(*suspects: Step) -> CoupledSamplesError:
     step = max(suspects, key=lambda each: each.height)
     return CoupledSamplesError(
-        f"Samples depend on each other through {step.describe()}, and this quantity needs independent samples. "
-        "Remove the operation across the batch, or detach what it computes. If the rows of the model's input are "
-        "not your samples, say which are, with backjac.per_sample(output, ids) or extend(model, batch_dim=...). "
-        "Check batch_first= of attention and recurrent layers, too."
+        f"Samples depend on each other through {step.describe()}, and this quantity needs independent samples. Remove "
+        "the operation across the batch or, unless you clip, detach its result. Check batch_first= of attention and "
+        "recurrent layers. If the input's rows are not your samples, say which are, with backjac.per_sample(output, "
+        "ids) or extend(model, batch_dim=...)."
     )

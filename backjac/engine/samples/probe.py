@@ -58,6 +58,6 @@ def probe(
 
 def non_finite(where: str) -> NonFiniteError:
     return NonFiniteError(
-        f"A NaN or an infinity met {where}, where it cannot be kept from spreading to the other samples. "
-        "Drop or repair the samples that are not finite."
+        f"A NaN or an infinity has reached {where}. There it cannot be kept from spreading to the other samples. Drop "
+        "or repair the samples that are not finite."
     )

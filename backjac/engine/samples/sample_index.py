@@ -69,6 +69,8 @@ class SampleIndex:
 
         The weights belong to its entries or, as the labels of a cross-entropy do, to all entries along its axis 1.
         """
+        if self.samples == 1:  # whose `inner` may be that of another tensor
+            return weights.sum()[None]
         owners: SampleIndex | None = self
         is_time_major = weights.dim() > 1 and not shape[2:].numel() % (self.inner * self.period)
         if weights.numel() != shape.numel() and not is_time_major:

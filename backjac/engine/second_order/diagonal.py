@@ -10,12 +10,12 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from backjac._messages import warn
 from backjac._torch import Edge
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
@@ -96,7 +96,7 @@ class HessianDiagonal:
                 f"'{example}' lie under normalisation, attention or gating, or are used twice. That is right but slow. "
                 "DiagHessianMC estimates it from a few products."
             )
-            warnings.warn(message, SlowPathWarning, stacklevel=2)
+            warn(message, SlowPathWarning)
         passes = sum(root.count for root in self._roots if self._nonlinearities.plain)
         passes += sum(step.layouts[0].shape.numel() // samples for step in self._nonlinearities.smooth)
         if passes > MANY_PASSES and products <= MANY_PRODUCTS:
@@ -104,7 +104,7 @@ class HessianDiagonal:
                 f"The exact Hessian diagonal takes {passes:,} backward passes here, one for each output of a sample "
                 "and each unit of a smooth activation. That is right but slow. DiagHessianMC estimates it from a few."
             )
-            warnings.warn(message, SlowPathWarning, stacklevel=2)
+            warn(message, SlowPathWarning)
         return layers, others
 
     def _add_ggn(self, names: Sequence[str]) -> None:
@@ -162,7 +162,7 @@ class HessianDiagonal:
             diagonal = diagonal_if_alone(hessian := penalty.block(index), parameter)
             if diagonal is None and parameter.numel() > MANY_PRODUCTS:
                 message = f"The penalty on '{name}' is no sum over entries, so each takes a Hessian product of its own."
-                warnings.warn(message, SlowPathWarning, stacklevel=2)
+                warn(message, SlowPathWarning)
             self._add(name, diagonals_in_one_sweep(hessian, [parameter])[0] if diagonal is None else diagonal, 1)
 
     def _hessian(self, inputs: Sequence[Tensor | Edge], samples: Sequence[int] | None = None) -> SecondDerivative:

@@ -17,7 +17,7 @@ from backjac.engine.backward.seeds import ignored_samples
 from backjac.engine.graph.steps import Step, Value
 from backjac.engine.ops import unbroadcast
 from backjac.engine.samples.coordinates import Coordinates
-from backjac.engine.samples.jacobian import SampleJacobian, complex_dtype
+from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.engine.samples.routes import Split, operand_owners
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.second_order.columns import polarised, unit_vectors
@@ -81,7 +81,7 @@ class Chain:
             if self._plan.owners[step][value.output].ids is not None:
                 raise _no_chain(f"the samples are reordered or routed after {step.describe()}")
             if value.layout.dtype.is_complex:
-                raise complex_dtype(f"For KFRA, the result of {step.describe()}")
+                raise UnsupportedError(f"KFRA needs real values, but those of {step.describe()} are complex. Use KFLR.")
             yield value
             left.discard(step)
             owned = {operand for _, operand in step.operands if operand.step in self._plan.owners}
