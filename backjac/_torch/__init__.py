@@ -1,5 +1,6 @@
 """All of PyTorch's private interface that backjac uses. No other package touches it."""
 
+# ruff: noqa: F401
 from backjac._torch import probes
 from backjac._torch.calls import call, call_stacked
 from backjac._torch.graph import (
@@ -35,45 +36,5 @@ from backjac._torch.tensors import (
     unwrapped,
     version,
 )
-
-__all__ = [
-    "AccumulateGrad",
-    "Edge",
-    "Layout",
-    "MEAN",
-    "Node",
-    "aligned_edges",
-    "base_of",
-    "call",
-    "call_stacked",
-    "can_save",
-    "creation_order",
-    "edge_of",
-    "flat_copy",
-    "flat_layouts",
-    "grad_fn_of",
-    "has_custom",
-    "has_hooks",
-    "has_nested_output",
-    "has_saved_tensor_hooks",
-    "has_storage",
-    "in_backward",
-    "keeps_graph",
-    "is_alias",
-    "is_batched",
-    "is_custom",
-    "kind_of",
-    "layouts",
-    "option",
-    "options_reader",
-    "parse_layouts",
-    "read_call",
-    "saved",
-    "saves_tensors",
-    "stored_tensors",
-    "stored_values",
-    "unwrapped",
-    "version",
-]
 
 probes.check()

@@ -1,5 +1,6 @@
 """The one way to call a user's model and loss, to cut a batch, and to leave no trace of it. Internal."""
 
+# ruff: noqa: F401
 from backjac.model.batches import Data, Rows, rows_of, with_rows
 from backjac.model.calls import Model, logits_in, moved_to, require_repeatable
 from backjac.model.forward import Forward
@@ -8,25 +9,3 @@ from backjac.model.parameters import Params, module_of
 from backjac.model.snapshot import Snapshot
 from backjac.model.state import RandomState, Replay, thawed
 from backjac.model.tables import collated, is_table
-
-__all__ = [
-    "Data",
-    "Forward",
-    "Loss",
-    "Model",
-    "Options",
-    "Params",
-    "RandomState",
-    "Replay",
-    "Rows",
-    "Snapshot",
-    "collated",
-    "is_table",
-    "logits_in",
-    "module_of",
-    "moved_to",
-    "require_repeatable",
-    "rows_of",
-    "thawed",
-    "with_rows",
-]
