@@ -18,7 +18,8 @@ from backjac.engine.backward.quantity import Quantity, Results, pure
 from backjac.engine.backward.readings import class_axes, divisors, loss_scale, rounding_inside, shares_of_means
 from backjac.engine.backward.run import Request, compute, run
 from backjac.engine.backward.seeds import Columns, ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
-from backjac.engine.backward.summands import Summand, WholeLoss, summands
+from backjac.engine.backward.summands import Summand, summands
+from backjac.engine.backward.whole_loss import WholeLoss
 from backjac.engine.calls import following_losses
 from backjac.engine.explanation import Explanation, nodes_by_layer, tabulate
 from backjac.engine.following import applied_by_rows

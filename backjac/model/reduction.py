@@ -96,7 +96,7 @@ class Reduction:
         if not doubled and not once:
             raise _unknown("its gradient is zero")
         has_ids = any(owners.ids is not None for owners in batch.objective.owners.values())
-        if not doubled and has_ids and batch.objective.terms.average:
+        if not doubled and has_ids and batch.objective.averaging.how:
             raise _unknown("it divides by a count that stays the same when the rows of each sample are repeated")
         if not doubled and _has_penalty(batch.objective):
             raise _unknown("it adds a weight penalty to a sum")

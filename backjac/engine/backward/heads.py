@@ -10,21 +10,19 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from backjac import _torch
 from backjac._torch import Edge, Node
 from backjac.engine import ops
 from backjac.engine.backward.cut import given_labels
-from backjac.engine.backward.terms import owners_above
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.trace import walk
 from backjac.engine.marks import Output
 from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.flows import ENTRIES
+from backjac.engine.samples.forward import measured_above, owners_above
 from backjac.engine.samples.labelling import Labeller
-from backjac.engine.samples.probe import probe
-from backjac.engine.samples.sample_index import SampleIndex, compressed
+from backjac.engine.samples.sample_index import SampleIndex
 from backjac.errors import CoupledSamplesError
 
 
@@ -142,15 +140,7 @@ def _owners_of(
     labels = [found.labels.get(root) if root else None for root in graph.wiring.roots]
     if all(label and label.is_proven and label.owners for label in labels):
         return [label and label.owners for label in labels]
-    nodes, outputs = graph.trace.nodes, graph.wiring.target_outputs
-    proven = {(nodes[at], outputs.get(at, output)): owners for (at, output), owners in found.last_proven.items()}
+    proven = found.proof_ends(graph)
     sources = {edge: owners for edge, owners in {**known, **proven}.items() if owners.samples == samples}
     linear = Linearization(edges, list(sources), stop=sources, plain=True)
-
-    def jvp(stacks: dict[int, Tensor]) -> dict[int, Tensor]:
-        results = zip(edges, linear.jvp(list(stacks.values())))
-        return {at: layout_of(edge).zeros(2) if stack is None else stack for at, (edge, stack) in enumerate(results)}
-
-    given = {at: (owners, layout_of(edge)) for at, (edge, owners) in enumerate(sources.items())}
-    measured = zip(map(layout_of, edges), probe(jvp, given, lambda: "the head").values())
-    return [each and compressed(each.each(layout.shape, layout.device), samples) for layout, each in measured]
+    return measured_above(linear, edges, sources, "the head")

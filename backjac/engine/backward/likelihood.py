@@ -24,11 +24,12 @@ from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root
 from backjac.engine.backward.roots import loss_roots, measured_roots, owners_at
-from backjac.engine.backward.terms import owners_above
+from backjac.engine.backward.scale import scale_of
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.marks import Call, Statement
+from backjac.engine.samples.forward import owners_above
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.errors import CoupledSamplesError, ModifiedValueError, UnsupportedError
 
@@ -158,7 +159,7 @@ def _at_outputs(read: dict[Edge, tuple[Edge, SampleIndex]], stacks: Sequence[Ten
 
 def sampled_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
     """Roots that can only be sampled. Any distribution with ``sample`` and ``log_prob`` has them."""
-    scale = objective.terms.scale
+    scale = scale_of(objective.terms)
     return [
         _Scores(outputs, distribution, scale)
         for outputs in _each_call(objective)
@@ -179,7 +180,7 @@ def exact_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
                     f"The exact Fisher matrix needs the likelihood's KL divergence. {error}. Ask for the sampled one."
                 ) from error
         read = outputs.read_by([total])
-        divergence = Objective([total], [objective.terms.scale.to(total)])
+        divergence = Objective([total], [scale_of(objective.terms).to(total)])
         divergence.owners = {leaf: each for leaf, (_, each) in read.items()}
         divergence.outputs, divergence.parameters = (
             dict.fromkeys(divergence.owners, next(iter(objective.outputs.values()))._replace(normalized=False)),

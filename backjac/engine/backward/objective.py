@@ -11,11 +11,13 @@ from torch import Tensor
 from backjac import _torch
 from backjac._torch import Edge, Node
 from backjac.engine.backward import outputs as rows
-from backjac.engine.backward.batch import Batch, Search
+from backjac.engine.backward.averaging import Averaging, require_plain_sum
+from backjac.engine.backward.batch import Batch
 from backjac.engine.backward.cut import Cut
 from backjac.engine.backward.heads import mixed_rows, owners_of_heads
 from backjac.engine.backward.independence import mixed_outside, require_followed, require_seen
 from backjac.engine.backward.scalar import Scalar, leaves_among
+from backjac.engine.backward.search import Search
 from backjac.engine.backward.terms import Terms
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph
@@ -225,10 +227,10 @@ class Objective(Scalar):
         if mixer := self._batch.mixer or self.terms.mixer:
             raise mixed_outside(mixer)
         require_seen(self._batch.labeller, [escape for call in self.calls for escape in call.escapes])
-        whole, outputs = self.terms, self._at_outputs
+        whole, outputs = self.averaging, self._at_outputs
         if self._batch is not outputs:  # a count may divide the rows below the cut, where they read a parameter
-            whole = Terms(self._above(outputs.owners).graph, self.grads, outputs.owners, outputs.labeller)
-        self.terms.require_plain_sum(self.models[0], whole)
+            whole = Averaging(Terms(self._above(outputs.owners).graph, self.grads, outputs.owners, outputs.labeller))
+        require_plain_sum(self.models[0], self.averaging, whole)
 
     def require_outputs(self) -> None:
         """Raise unless each output has samples, and all that depends on the data passes through them."""
@@ -266,6 +268,11 @@ class Objective(Scalar):
     def terms(self) -> Terms:
         """How the scalar is added up."""
         return Terms(self._loss.graph, self.grads, self.owners, self._batch.labeller)
+
+    @functools.cached_property
+    def averaging(self) -> Averaging:
+        """Whether it divides by a count of the batch."""
+        return Averaging(self.terms)
 
     def gradients(self, edges: Sequence[Edge], stop: Collection[Edge] = (), total: bool = False) -> list[Tensor | None]:
         """``[1, *shape]`` each: the derivatives of the loss by these tensors. Differentiable in grad mode.

@@ -16,9 +16,9 @@ from backjac.engine.backward.loops import term_roots
 from backjac.engine.backward.loss import LossCurvature, Term
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root, TermRoot, coupled_loss
-from backjac.engine.backward.terms import owners_above
 from backjac.engine.graph.steps import Graph
 from backjac.engine.samples.coordinates import JointCoordinates, layout_of
+from backjac.engine.samples.forward import owners_above
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
 from backjac.losses import DiagonalHessian

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from backjac._torch import Layout, option
+from backjac._torch import Edge, Layout, option
 from backjac.engine import ops
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Source as Place
@@ -29,6 +29,11 @@ class GraphLabels:
     entries: dict[Place, Label] = field(default_factory=dict)
     last_proven: dict[Place, SampleIndex] = field(default_factory=dict)
     shared: int = 0
+
+    def proof_ends(self, graph: Graph) -> dict[Edge, SampleIndex]:
+        """`last_proven`, by the live tensors of this graph."""
+        nodes, outputs = graph.trace.nodes, graph.wiring.target_outputs
+        return {(nodes[at], outputs.get(at, output)): owners for (at, output), owners in self.last_proven.items()}
 
     def data(self, samples: int) -> set[int]:
         """The steps that were computed from a batch of this size."""
