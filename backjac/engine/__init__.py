@@ -28,7 +28,6 @@ from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph
 from backjac.engine.graph.trace import walk
 from backjac.engine.hooks import attach, batch_dim_of, disable, extend, name_of, recorded_models, recording, unextend
-from backjac.engine.marks import penalty, per_sample
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size, complex_dtype
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
@@ -36,3 +35,4 @@ from backjac.engine.second_order.diagonal import MANY_PASSES, HessianDiagonal
 from backjac.engine.second_order.kfra import Chain
 from backjac.engine.second_order.positive import PositiveBlocks
 from backjac.engine.second_order.products import BlockProducts, GGNBlocks, HessianBlocks
+from backjac.engine.statements import penalty, per_sample

@@ -18,7 +18,6 @@ from torch.distributions import Categorical, Distribution
 from torch.nn.utils.rnn import PackedSequence
 
 from backjac import _torch
-from backjac._messages import shown
 from backjac._torch import Edge, Node, runtime
 from backjac._trees import Template, broadcast_parts, instances_in, template_of, tensors_in
 from backjac.engine import ops
@@ -170,77 +169,6 @@ def is_recording(also_without_grad: bool = False) -> bool:
     return (also_without_grad or torch.is_grad_enabled()) and not state.disabled and not runtime.is_transformed()
 
 
-def per_sample(tensor: Tensor, ids: Tensor | Sequence[int] | None = None) -> Tensor:
-    """State that ``tensor`` is the output: row n on axis 0 belongs to sample n, and what follows is the loss.
-
-    Use the result in place of ``tensor``. It overrides the outputs of the extended modules below it, and several
-    stated tensors add up sample by sample. Stated samples that depend on each other raise `CoupledSamplesError` in
-    the backward pass.
-
-    Args:
-        tensor: ``[N, ...]`` or, with ``ids``, ``[rows, ...]``.
-        ids: ``[rows]`` integers: row i belongs to sample ``ids[i]``, and N is ``ids.max() + 1``.
-
-    Returns:
-        A view with the same values.
-    """
-    if torch.compiler.is_compiling():  # a compiled graph has no place for a mark, so it has to end here
-        return torch.compiler.disable(per_sample)(tensor, ids)  # type: ignore[no-any-return]
-    if not isinstance(tensor, Tensor):
-        raise TypeError(
-            f"per_sample takes one tensor, but got a {type(tensor).__name__}. For a list with one tensor per sample, "
-            "write per_sample(torch.cat(tensors), ids) with the sample of each row, or stack the samples' losses."
-        )
-    if not tensor.dim() or tensor.layout != torch.strided or tensor.is_nested:
-        got = "a scalar" if not tensor.dim() else "a sparse or nested tensor"
-        raise ValueError(f"per_sample takes a dense tensor with its rows on axis 0, but got {got}.")
-    owners = SampleIndex.along(tensor.shape, 0) if ids is None else _stated_rows(tensor, ids)
-    if not (tensor.requires_grad and is_recording()):
-        return tensor
-    view, call = tensor.view_as(tensor), Statement(tensor)
-    _mark(view, Output(0, call, 0, owners))
-    _keep(call, view, [view])
-    return view
-
-
-def penalty(term: Tensor) -> Tensor:
-    """State that ``term`` belongs to no sample. It reaches ``.grad``, and is left out of all per-sample results.
-
-    A term that reads only parameters needs no mark. One that also reads a tensor without a gradient does, such as
-    ``(fisher * (p - anchor) ** 2).sum()``, since that tensor could be data.
-
-    Returns:
-        ``term`` itself or, for a parameter, a view of it. Add it to the loss.
-    """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(penalty)(term)  # type: ignore[no-any-return]
-    if not isinstance(term, Tensor):
-        raise TypeError(f"penalty takes one tensor, but got a {type(term).__name__}. Add up the terms first.")
-    if term.requires_grad and is_recording():
-        term = term if term.grad_fn is not None else term.view_as(term)  # the node of a leaf outlives the graph
-        _torch.edge_of(term)[0].metadata[PENALTY] = True
-    return term
-
-
-def _stated_rows(tensor: Tensor, ids: Tensor | Sequence[int]) -> SampleIndex:
-    try:
-        index = torch.as_tensor(ids)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"ids must be a tensor or a list of integers, but got {shown(ids)}.") from error
-    if index.shape != tensor.shape[:1]:
-        raise ValueError(
-            f"ids must name the sample of each of the tensor's {len(tensor)} rows, but has shape {list(index.shape)}."
-        )
-    if len(index) and (index.is_floating_point() or index.is_complex() or index.dtype == torch.bool):
-        raise ValueError(f"ids must be integers, but has dtype {index.dtype}. For a mask, pass mask.nonzero()[:, 0].")
-    lowest, highest = torch.stack(index.long().aminmax()).tolist() if len(index) else (0, -1)
-    if lowest < 0:
-        raise ValueError(f"ids must not be negative, but holds {lowest}. Leave out the rows that belong to no sample.")
-    if highest >= 2**31:
-        raise ValueError(f"ids holds {highest}, which means as many samples. Pass ids.unique(return_inverse=True)[1].")
-    return SampleIndex(highest + 1, math.prod(tensor.shape[1:]), index.to(tensor.device, torch.int64, copy=True))
-
-
 def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
     """Mark every tensor of a module's ``result`` that is no scalar. ``label`` is a key and a value for its node."""
     outermost = call.parent is None
@@ -262,10 +190,10 @@ def mark_outputs(call: Call, result: Any, label: tuple[str, str]) -> None:
     for position, tensor in enumerate(tensors):
         if tensor.grad_fn is not None and tensor.dim():
             own = f"The model {NESTED}" if tensor.is_nested else owners.get(id(tensor))
-            _mark(tensor, Output(tensor.output_nr, call, position, own, id(tensor) in normalized), outermost)
+            mark_tensor(tensor, Output(tensor.output_nr, call, position, own, id(tensor) in normalized), outermost)
             _torch.edge_of(tensor)[0].metadata.setdefault(*label)
     if outermost:
-        _keep(call, result, tensors, any(isinstance(each, Distribution) for each in structures))
+        keep_outputs(call, result, tensors, any(isinstance(each, Distribution) for each in structures))
 
 
 def packed_rows(packed: PackedSequence) -> SampleIndex:
@@ -276,7 +204,8 @@ def packed_rows(packed: PackedSequence) -> SampleIndex:
     return SampleIndex(int(sizes[0]), math.prod(data.shape[1:]), ids)
 
 
-def _mark(tensor: Tensor, mark: Output, with_sources: bool = True) -> None:
+def mark_tensor(tensor: Tensor, mark: Output, with_sources: bool = True) -> None:
+    """``with_sources`` also marks what the loss may read in the tensor's place."""
     node = tensor.grad_fn
     _add((node, mark.index), mark)
     if not with_sources:
@@ -315,7 +244,7 @@ def _rows_of_base(view: Tensor, base: Tensor, mark: Output) -> SampleIndex | Non
     return SampleIndex(mark.owners.samples, stride, mark.owners.ids) if mark.owners else SampleIndex(rows, stride)
 
 
-def _keep(call: Call, result: Any, tensors: list[Tensor], has_distribution: bool = False) -> None:
+def keep_outputs(call: Call, result: Any, tensors: list[Tensor], has_distribution: bool = False) -> None:
     """Autograd frees most outputs before the backward pass begins, and a likelihood needs their values then."""
     if not (has_distribution or state.keeps_outputs or len(_keepers)):
         size = max(4096, sum(tensor.numel() * tensor.element_size() for tensor in tensors))
