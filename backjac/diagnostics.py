@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac._messages import shown
+from backjac._random import RandomState
 from backjac._tf32 import without_tf32
 from backjac.engine import (
     Explanation,
@@ -26,7 +27,7 @@ from backjac.engine import (
 )
 from backjac.errors import CoupledSamplesError, NotExtendedError
 from backjac.extensions import BatchGrad, BatchL2Grad, SumGradSquared
-from backjac.model import Model, RandomState, logits_in, rows_of, with_rows
+from backjac.model import Model, logits_in, rows_of, with_rows
 
 
 @torch.inference_mode(False)

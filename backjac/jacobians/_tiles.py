@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from backjac._memory import working_bytes
+from backjac._random import RandomState
 from backjac.blocks import Block
 from backjac.engine import SampleJacobian, tensors_in
 from backjac.errors import BatchError, CoupledSamplesError
 from backjac.jacobians._checks import require_batch
 from backjac.jacobians._columns import Entries, Outputs, Sweeps
 from backjac.jacobians._forward import ModelCall
-from backjac.model import RandomState, Rows, with_rows
+from backjac.model import Rows, with_rows
 
 _SMALL_BATCH = 64  #: up to this many small samples run at once even before their needs are known
 

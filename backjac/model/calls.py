@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from backjac._random import RandomState
 from backjac._torch import runtime
 from backjac._torch.buffers import before_each_module, spare_buffers
 from backjac._torch.compiler import Eager
@@ -20,7 +21,6 @@ from backjac._torch.fsdp import refuse_sharded
 from backjac.engine import batch_dim_of, extend, map_tensors, recording, rounding_inside, tensors_in
 from backjac.errors import NondeterminismError
 from backjac.model.parameters import Params, module_of, named_parameters
-from backjac.model.state import RandomState
 
 
 class _Function(nn.Module):

@@ -8,40 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from backjac._random import RandomState
 from backjac._torch.buffers import before_each_module, spare_buffers
-
-_CPU = torch.device("cpu")
-
-
-class RandomState:
-    """That of the default generators of the CPU and of these devices: as it is now, or as a ``seed`` gives it."""
-
-    def __init__(self, devices: Iterable[torch.device], seed: int | None = None) -> None:
-        self.devices = [device for device in dict.fromkeys(devices) if device.type not in ("cpu", "meta")]
-        if seed is None:
-            self._states = [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in self.devices)]
-        else:
-            self._states = [torch.Generator(device).manual_seed(seed).get_state() for device in (_CPU, *self.devices)]
-
-    def restore(self) -> None:
-        """Only this makes cuDNN seed the dropout of an RNN anew, so call it before a first run too."""
-        torch.set_rng_state(self._states[0])
-        for device, state in zip(self.devices, self._states[1:]):
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    def is_current(self) -> bool:
-        """Whether the generators are in this state, as they are if nothing was drawn since."""
-        return all(map(torch.equal, self._states, RandomState(self.devices)._states))
-
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """The block draws from this state, and the generators then go on as if it had not run."""
-        before = RandomState(self.devices)
-        self.restore()
-        try:
-            yield
-        finally:
-            before.restore()
 
 
 @contextlib.contextmanager

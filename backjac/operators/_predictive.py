@@ -13,13 +13,14 @@ from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
 from backjac._messages import differing
+from backjac._random import RandomState
 from backjac.blocks import KroneckerProduct, linear_maps
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.blocks.quadratic import add_quadratic_forms
 from backjac.engine import SampleJacobian, map_tensors
 from backjac.jacobians._columns import Sweeps
 from backjac.jacobians._forward import ModelCall, chosen_parameters
-from backjac.model import Model, Params, RandomState, moved_to, require_repeatable
+from backjac.model import Model, Params, moved_to, require_repeatable
 from backjac.operators._arguments import warn_of_passes
 
 _FEWEST_COLUMNS = 8  # of a panel: their activations take about as much as the graph of a deep model holds anyway

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from backjac import model as models
+from backjac._random import RandomState, seed_from
 from backjac.blocks.algebra import widened
 from backjac.engine import Objective, compute, rounding_inside, tensors_in, without_autocast
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
 from backjac.extensions.base import Extension, Result
-from backjac.model import Data, Forward, Loss, Params, RandomState, Snapshot
+from backjac.model import Data, Forward, Loss, Params, Snapshot
 
 Visit = Callable[[Objective, torch.Generator], None]
 """Gets one batch's share of the loss, and random numbers that are the same for that batch in every pass."""
@@ -57,7 +58,8 @@ class Problem(Loss):
     ) -> None:
         super().__init__(model, lossfunc, params, **options)
         self._batches, self._squared, self._ordered = self.batches(data), squared, ordered
-        self._seed = _seed_from(generator) + (self.ranks.rank << 22)
+        generator = generator or torch.Generator().set_state(torch.get_rng_state())  # the global one does not advance
+        self._seed = seed_from(generator) + (self.ranks.rank << 22)
         self.is_single = isinstance(self._batches, list) and len(self._batches) == 1
         self._needs_weights = not self.is_single or self.ranks.size > 1 or squared or summed
         self._summed = summed
@@ -205,10 +207,3 @@ class Totals:
     @property
     def values(self) -> dict[Tensor, Any]:
         return {parameter: result.value for parameter, result in self.results.items()}
-
-
-def _seed_from(generator: torch.Generator | None) -> int:
-    """The global generator is only looked at."""
-    if generator is None:
-        generator = torch.Generator().set_state(torch.get_rng_state())
-    return int(torch.randint(1 << 62, (), generator=generator, device=generator.device))

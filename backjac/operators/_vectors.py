@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from backjac._memory import empty, working_bytes
+from backjac._random import seed_from
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.losses.hessians import random_signs
 
@@ -72,8 +73,7 @@ class VectorSpace:
 
     def _generator(self, source: torch.Generator | None) -> torch.Generator:
         """One on this operator's device, wherever the source is."""
-        seed = torch.randint(1 << 62, (), generator=source, device=source.device if source else "cpu")
-        return torch.Generator(self.device).manual_seed(int(seed))
+        return torch.Generator(self.device).manual_seed(seed_from(source))
 
     def _probes(self, count: int, source: torch.Generator | None) -> Iterator[Tensor]:
         """``count`` vectors of random signs, as many at a time as an iteration can hold."""

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from backjac._optional import require
+from backjac._random import RandomState
 from backjac.blocks.algebra import wide_dtype
-from backjac.model import RandomState
 
 
 class Chance:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.distributions import Categorical, Distribution, kl_divergence
 
 from backjac import _torch
 from backjac._messages import shown
+from backjac._random import RandomState, seed_from
 from backjac._torch import Edge
 from backjac._trees import instances_in
 from backjac.blocks.algebra import widened
@@ -295,15 +296,6 @@ def _example(distribution: Distribution) -> Tensor:
         return _log_prob_of_a_draw(distribution)
 
 
-@contextlib.contextmanager
-def _drawing_from(generator: torch.Generator | None, device: torch.device) -> Iterator[None]:
+def _drawing_from(generator: torch.Generator | None, device: torch.device) -> contextlib.AbstractContextManager[None]:
     """Distributions take no generator. So it seeds the global ones, which are put back afterwards."""
-    if generator is None:
-        yield
-        return
-    seed = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
-    cuda = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(cuda):
-        for own in (torch.default_generator, *(torch.cuda.default_generators[index] for index in cuda)):
-            own.manual_seed(seed)
-        yield
+    return RandomState([device], seed_from(generator)).borrowed() if generator else contextlib.nullcontext()

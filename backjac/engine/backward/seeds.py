@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from backjac._messages import shown
+from backjac._random import seed_from
 from backjac._torch import Edge
 from backjac.blocks import Block
 from backjac.engine import ops
@@ -226,8 +227,7 @@ class SampledRoot:
         """One for a checkpointed head is made from a seed of its own, so that it can be made again."""
         if not root.is_recomputed:
             return root.sample(self.generator)
-        device = self.generator.device if self.generator else torch.device("cpu")
-        seed, (edge,) = int(torch.randint(1 << 62, (), generator=self.generator, device=device)), root.owners
+        seed, (edge,) = seed_from(self.generator), root.owners
         return {edge: Deferred(lambda: root.sample(torch.Generator().manual_seed(seed))[edge], 1)}
 
 
