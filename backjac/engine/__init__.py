@@ -22,12 +22,13 @@ from backjac.engine.backward.summands import Summand, summands
 from backjac.engine.backward.whole_loss import WholeLoss
 from backjac.engine.calls import following_losses
 from backjac.engine.explanation import Explanation, nodes_by_layer, tabulate
+from backjac.engine.extending import attach, batch_dim_of, disable, extend, recording, unextend
 from backjac.engine.following import applied_by_rows
 from backjac.engine.graph.linearization import Linearization, as_edges, columns_per_chunk, require_differentiable
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph
 from backjac.engine.graph.trace import walk
-from backjac.engine.hooks import attach, batch_dim_of, disable, extend, name_of, recorded_models, recording, unextend
+from backjac.engine.hooks import name_of, recorded_models
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size, complex_dtype
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex

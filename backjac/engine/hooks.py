@@ -5,29 +5,25 @@ Pickled models refer to `Recorder` and its hooks by name, so those names and its
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
 from backjac import _torch
-from backjac._messages import shown
 from backjac._torch import runtime
-from backjac._torch.compiler import Eager
 from backjac._trees import instances_in, tensors_in
 from backjac.derivatives.registry import has_own_rule
-from backjac.engine.calls import Running, Stack, apart, current, follow, is_fused
+from backjac.engine.calls import Running, Stack, current, follow, is_fused
 from backjac.engine.graph.trace import MODULE_LABEL
 from backjac.engine.loss_following import may_mix_without_grad
 from backjac.engine.marks import INNER, LOSS, Call, Loss, is_recording, mark_outputs, state
@@ -35,9 +31,7 @@ from backjac.engine.ops import watch_heads
 from backjac.engine.ops.registered import record_registered_call
 from backjac.losses.registry import HESSIANS
 
-Module = TypeVar("Module", bound=nn.Module)
-
-_ATTRIBUTE = "_backjac_recorder"
+ATTRIBUTE = "_backjac_recorder"  #: under which an extended module holds its `Recorder`
 _ENCODER_FORWARD = nn.TransformerEncoder.forward
 
 
@@ -61,7 +55,7 @@ class Recorder:
 
     def install(self, module: nn.Module, name: str, batch_dim: int | None) -> None:
         self.uninstall()
-        self.label = _label(module, name)
+        self.label = label_of(module, name)
         self.stated_axis, self.depth, self.quiet = batch_dim, _depth_of(self.label), dict[Hashable, bool]()
         self.belong_to(module, not name)
         self._hook(module)
@@ -89,7 +83,7 @@ class Recorder:
         """End one watch. The hooks stay while the module is extended, or watched by another."""
         self.watchers -= 1
         module = self._module() if self._module else None
-        if not self.watchers and (module is None or vars(module).get(_ATTRIBUTE) is not self):
+        if not self.watchers and (module is None or vars(module).get(ATTRIBUTE) is not self):
             self.uninstall()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -233,7 +227,7 @@ def _depth_of(label: str) -> int:
 
 def rank_of(module: nn.Module) -> int:
     """`Recorder.rank`, or 0 for a module that has not run."""
-    return max((recorder.rank for recorder in _recorders(module)), default=0)
+    return max((recorder.rank for recorder in recorders_of(module)), default=0)
 
 
 _ranks = itertools.count(1)
@@ -263,125 +257,12 @@ def _mark_loss(results: list[Tensor], call: Call, module: nn.Module, args: Any, 
         node.metadata[LOSS] = Loss(call, inputs, hessian)
 
 
-def extend(module: Module, debug: bool = False, use_converter: bool = False, *, batch_dim: int | None = None) -> Module:
-    """Make a model or a loss known to `extract`. It stays the same object, and behaves as before.
-
-    A sample is a row of the model's input, and is followed from there to the loss.
-
-    Args:
-        module: Extended in place, with all its submodules.
-        debug: Accepted for BackPACK's sake; see `explain`.
-        use_converter: Accepted for BackPACK's sake. No model needs converting.
-        batch_dim: States that the samples are the indices on this axis of the module's outputs.
-    """
-    _require_module(module, "extend")
-    if not isinstance(batch_dim, int | None):
-        raise TypeError(f"batch_dim must be the number of an axis, but got {shown(batch_dim)}.")
-    unextend(module)
-    for part, name in _hookable(module).items():
-        if watched := _recorders(part):
-            watched[0].install(part, name, batch_dim)
-        setattr(part, _ATTRIBUTE, watched[0] if watched else Recorder(part, name, batch_dim))
-    return module
-
-
-def unextend(module: Module) -> Module:
-    """Undo `extend`, in place. Results that were stored on the parameters stay.
-
-    It also removes the hooks from a copy of a model that an optimizer was watching.
-    """
-    _require_module(module, "unextend")
-    for part in module.modules():
-        vars(part).pop(_ATTRIBUTE, None)
-        for recorder in _recorders(part):
-            if not recorder.watchers:
-                recorder.uninstall()
-    return module
-
-
-def _recorders(module: nn.Module) -> list[Recorder]:
+def recorders_of(module: nn.Module) -> list[Recorder]:
+    """Those whose hooks are on this module."""
     owners = (getattr(hook, "__self__", None) for hook in runtime.forward_hooks(module))
     return list(dict.fromkeys(owner for owner in owners if isinstance(owner, Recorder)))
 
 
-def batch_dim_of(module: nn.Module | None) -> int:
-    """The axis of the samples that the module was extended with; 0 if it was not."""
-    recorder: Recorder | None = getattr(module, _ATTRIBUTE, None)
-    return (recorder and recorder.stated_axis) or 0
-
-
-def disable() -> contextlib.AbstractContextManager[None]:
-    """Forward passes that this thread makes in the block are not recorded, as if no model were extended."""
-    return apart(disabled=True)
-
-
-def attach(*modules: Any) -> list[Recorder]:
-    """Record these modules, or those that these methods are bound to, until each recorder's `remove` is called."""
-    return [_watch(part, name) for part, name in _hookable(*modules).items()]
-
-
-def _watch(module: nn.Module, name: str) -> Recorder:
-    recorder = next(iter(_recorders(module)), None) or Recorder(module, name, None)
-    recorder.belong_to(module, recorder.is_root or not name)
-    recorder.watchers += 1
-    return recorder
-
-
-@contextlib.contextmanager
-def recording(*modules: Any, has_loss: bool = True) -> Iterator[None]:
-    """Forward passes of these modules in the block are recorded, with grad mode on. Other callables are ignored.
-
-    Unless a model ``has_loss`` inside it, only its own outputs count. Most layers then just leave their name.
-    """
-    handles: list[Recorder | RemovableHandle] = []
-    for part, name in _hookable(*modules).items():
-        if has_loss or not name or isinstance(part, nn.TransformerEncoder) or has_own_rule(part):
-            handles.append(_watch(part, name))
-        elif _ATTRIBUTE not in vars(part):
-            handles.append(part.register_forward_hook(functools.partial(_leave_name, name)))
-    watch_heads(handles, True)
-    try:
-        with apart(disabled=False, keeps_outputs=True), torch.enable_grad(), Eager():
-            yield
-    finally:
-        watch_heads(handles, False)
-        for handle in handles:
-            handle.remove()
-
-
-def _leave_name(name: str, module: nn.Module, args: Any, result: Any) -> None:
-    """The only hook of a layer whose outputs do not count. Messages say where an operation is by that name."""
-    if is_dynamo_compiling() or not (follower := current.stack.follower):
-        return
-    was_watched = follower.pop()
-    for tensor in tensors_in(result):
-        if (node := tensor.grad_fn) is not None:
-            metadata: Any = node.metadata
-            metadata.setdefault(MODULE_LABEL, _label(module, name))
-    if was_watched:
-        follower.push()
-
-
-def _label(module: nn.Module, name: str) -> str:
+def label_of(module: nn.Module, name: str) -> str:
+    """For messages. The model itself has the empty ``name``."""
     return f"module '{name}' ({type(module).__name__})" if name else f"the model ({type(module).__name__})"
-
-
-def _hookable(*modules: Any) -> dict[nn.Module, str]:
-    """The parts of these modules, or of those that these methods are bound to, with their names."""
-    parts: dict[nn.Module, str] = {}
-    owners = [getattr(module, "__self__", module) for module in modules]
-    for owner in dict.fromkeys([owner for owner in owners if isinstance(owner, nn.Module)]):
-        parts |= {part: name for name, part in owner.named_modules() if not isinstance(part, torch.jit.ScriptModule)}
-    # What a parametrization returns is a weight, even when it is read outside the model.
-    for parametrizations in [part for part in parts if isinstance(part, ParametrizationList)]:
-        for part in parametrizations.modules():
-            parts.pop(part, None)
-    return parts
-
-
-def _require_module(module: Any, function: str) -> None:
-    if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"{function} takes an instance of nn.Module, but got {shown(module)}. If that is a class, call it first. "
-            "A loss written as a function needs no extend."
-        )

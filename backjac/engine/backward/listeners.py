@@ -22,7 +22,8 @@ from backjac.engine.backward.gradient_hooks import Backward
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.quantity import Quantity, Results
 from backjac.engine.backward.run import Request, run
-from backjac.engine.hooks import Recorder, attach
+from backjac.engine.extending import attach
+from backjac.engine.hooks import Recorder
 from backjac.engine.ops import watch_heads
 
 
