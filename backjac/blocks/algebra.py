@@ -192,13 +192,13 @@ class SymmetricSum:
         """Add the rows ``[groups, count, size]``."""
         is_half = cost.multiplies_half(rows, rows) and self._like.dtype == torch.float32
         started = self._sum is not None
+        rows = rows if is_half else rows.to(self._like.dtype)
         if self._sum is None:
-            if is_half and len(self._strips) == 1:
+            if len(self._strips) == 1 and (is_half or self._scale == 1):
                 self._sum = wide_product(rows.mT, rows)
                 self._sum = self._sum if self._scale == 1 else self._sum.mul_(self._scale)
                 return
             self._sum = empty(self._shape, self._like)
-        rows = rows if is_half else rows.to(self._like.dtype)
         for strip in self._strips:
             left, right, target = rows[..., strip].mT, rows[..., : strip.stop], self._sum[:, strip, : strip.stop]
             if is_half and started:

@@ -20,7 +20,7 @@ from backjac.blocks.operands import OuterOperand
 from backjac.blocks.regrouping import Regrouping
 
 
-class _Unfactored(Block):
+class Unfactored(Block):
     """A block whose values take no more room than its operand, so that it needs no tiles."""
 
     def weighted_total(self, weights: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class _Unfactored(Block):
         return self._reduce_flat(flat, moments) | {Moment.DENSE: self._unflatten(flat)}
 
 
-class DenseBlock(_Unfactored):
+class DenseBlock(Unfactored):
     """A block given by its ``values``, ``[V, N, *shape]``."""
 
     def __init__(self, values: Tensor) -> None:
@@ -80,7 +80,7 @@ class DenseBlock(_Unfactored):
         return super()._reduce(moments)
 
 
-class BiasBlock(_Unfactored):
+class BiasBlock(Unfactored):
     """The sum over T of ``terms``, ``[V, N, T, O]``, which are kept for Kronecker factors."""
 
     def __init__(self, terms: Tensor | OuterOperand) -> None:

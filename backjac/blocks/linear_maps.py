@@ -15,7 +15,7 @@ from torch.overrides import wrap_torch_function
 from backjac._memory import empty
 from backjac.blocks import cost
 from backjac.blocks.base import Block
-from backjac.blocks.dense import ZeroBlock
+from backjac.blocks.dense import Unfactored, ZeroBlock
 from backjac.blocks.embedding import OneHot
 from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.low_rank import Basis
@@ -35,7 +35,17 @@ def dots(block: Block, vectors: Tensor) -> Tensor:
     """``[V, N, K]``: the inner products of the block's values with ``vectors``, ``[K, *shape]``."""
     if isinstance(block, SumBlock):
         return functools.reduce(torch.add, (dots(part, vectors) for part in block.parts))
-    count, result = len(vectors), _zeros(block, len(vectors))
+    result = None
+    for columns, rows, part in _dots_of_tiles(block, vectors):
+        if part.shape[:2] == (block.columns, block.samples):
+            return part.contiguous()
+        result = _zeros(block, len(vectors)) if result is None else result
+        result[columns, rows] = part
+    return _zeros(block, len(vectors)) if result is None else result
+
+
+def _dots_of_tiles(block: Block, vectors: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    count = len(vectors)
     if isinstance(block, OuterBlock) and _dots_by_factors(block, count):
         matrices = vectors.reshape(count, *block.layout)
         # The wider side goes through the matrices, so that the intermediate result is as narrow as the other.
@@ -45,14 +55,11 @@ def dots(block: Block, vectors: Tensor) -> Tensor:
             wide, narrow = (tile.right, tile.left) if flip else (tile.left, tile.right)
             matrices = matrices if isinstance(wide, OneHot) else matrices.to(tile._mapping_dtype)
             products = _times(wide, matrices.mT if flip else matrices) * narrow.ordered
-            result[columns, rows] = products.flatten(3).sum(3, dtype=block.dtype).movedim(0, 2)
-        return result
-    flat = vectors.reshape(count, block.shape.numel()).to(block.dtype)
-    for rows, values in _panels(block, count):
-        if rows == slice(0, block.samples):
-            return values @ flat.mT
-        result[:, rows] = values @ flat.mT
-    return result
+            yield columns, rows, products.sum((3, 4, 5), dtype=block.dtype).movedim(0, 2)
+    elif not isinstance(block, ZeroBlock):
+        flat = vectors.reshape(count, block.shape.numel()).to(block.dtype)
+        for rows, values in _panels(block, count):
+            yield slice(None), rows, F.linear(values, flat)
 
 
 def _dots_by_factors(block: OuterBlock, count: int) -> bool:
@@ -132,12 +139,15 @@ def _times(side: OuterOperand, matrices: Tensor) -> Tensor:
     """``[K, V, N, G, T, E]``: the side's vectors times each of ``matrices``, ``[K, G, D, E]``."""
     if isinstance(side, OneHot):
         return matrices[:, 0, side.rows][:, None, :, None]
-    return torch.einsum("vngtd,kgde->kvngte", side.ordered.to(matrices.dtype), matrices)
+    columns, samples, groups, positions, _ = (vectors := side.ordered.to(matrices.dtype)).shape
+    products = vectors.movedim(2, 0).flatten(1, 3) @ matrices
+    return products.view(len(matrices), groups, columns, samples, positions, matrices.shape[-1]).movedim(1, 3)
 
 
 def _panels(block: Block, partners: int) -> Iterator[tuple[slice, Tensor]]:
     """The values ``[V, n, P]`` of a few samples at a time: enough to be worth reading that many vectors for."""
-    if isinstance(block, ZeroBlock):
+    if isinstance(block, Unfactored):
+        yield slice(None), block._values().to(block.dtype)
         return
     size, like = block.shape.numel(), _zeros(block, 0)
     least, most = (cost.items_per_chunk(block.columns * size, like, chunks) for chunks in (1, cost.PANEL_CHUNKS))

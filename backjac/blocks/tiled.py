@@ -179,15 +179,17 @@ class Tiled(ABC, Generic[Tile]):
 
     def _variance_by_values(self) -> dict[Moment, Tensor]:
         """The variance and the total, from each value's difference to the first, in which nothing cancels."""
-        sizes, first = (1, self.samples, self.shape.numel()), None
-        running = RunningMoments(Moment.TOTAL | Moment.SQUARES, sizes, self._like, False)
-        for columns, rows, tile in self._tiles(by_column=True):
+        first = gaps = squares = None
+        for _, _, tile in self._tiles(by_column=True):
             values = widened(tile._flat())
-            first = values[:, :1].clone() if first is None else first
-            running.add(columns, rows, values.sub_(first))
-        gaps, squares = running.results[Moment.TOTAL], running.results[Moment.SQUARES]
+            first = values[:, 0].clone() if first is None else first
+            squares = add_squares(squares, values.sub_(first))
+            gaps = values.sum(1) if gaps is None else gaps.add_(values.sum(1))
+        if first is None or gaps is None or squares is None:  # no samples
+            nothing = self._like.new_zeros(1, *self.shape)
+            return {Moment.VARIANCE: nothing[0] / 0, Moment.TOTAL: nothing}
         sums = {
-            Moment.VARIANCE: squares.addcmul_(gaps[0], gaps[0], value=-1 / max(self.samples, 1)).div_(self.samples),
-            Moment.TOTAL: gaps if first is None else gaps.add(first[:, 0], alpha=self.samples),
+            Moment.VARIANCE: squares.addcmul_(gaps[0], gaps[0], value=-1 / self.samples).div_(self.samples),
+            Moment.TOTAL: gaps.add(first, alpha=self.samples),
         }
         return {moment: self._unflatten(each).contiguous() for moment, each in sums.items()}

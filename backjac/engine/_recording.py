@@ -60,29 +60,32 @@ class Recording(NamedTuple):
 
 
 class _Line(NamedTuple):
-    """Of a recording.
-
-    Attributes:
-        target: The name that it assigns. Without one, it runs for its effect.
-        is_test: Whether it may be a part of a test of the inputs, which wastes least if it comes first.
-    """
-
-    target: str | None
+    target: str | None  #: the name that it assigns. Without one, it is a test, or changes a tensor, or returns
     code: str
-    is_test: bool = False
+
+
+def _tests_first(lines: Sequence[_Line]) -> list[_Line]:
+    """They waste least there. One stays if a tensor that it comes from may have been changed before it."""
+    sources: dict[str, set[int]] = {}  # for each name, the lines that it comes from
+    early: set[int] = set()
+    changed: set[int] = set()
+    for number, (target, code) in enumerate(lines):
+        used = {number}.union(*map(sources.__getitem__, _RESULT.findall(code)))
+        if target:
+            sources[target] = used
+        elif not code.startswith("if "):
+            changed |= {each for each in used if not lines[each].code.startswith("x[")}  # no input is
+        elif used.isdisjoint(changed):
+            early |= used
+    return [lines[number] for number in sorted(range(len(lines)), key=lambda number: number not in early)]
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled(lines: tuple[_Line, ...]) -> Any:
     """Without the calls whose results are not needed, and with each result dropped after its last use."""
-    tests: list[_Line] = []
-    others: list[_Line] = []
-    for line in lines:
-        is_early = line.is_test and {each.target for each in tests}.issuperset(_RESULT.findall(line.code))
-        (tests if is_early else others).append(line)
     needed: set[str] = set()
     text: list[str] = []
-    for target, code, _ in reversed(tests + others):
+    for target, code in reversed(_tests_first(lines)):
         if target is None or target in needed:
             last_uses = set(_RESULT.findall(code)) - needed
             needed |= last_uses
@@ -171,9 +174,7 @@ class Recorder(TorchFunctionMode):
                 arguments = f"as_strided({self._constant(size)}, {self._constant(view.stride())})"
             else:
                 arguments = f"reshape({'*' if size else ''}{self._constant(size)})"  # single numbers are parsed sooner
-            self._views[key] = (
-                base if size == base_shape and not is_input else self._assign(f"{base}.{arguments}", True)
-            )
+            self._views[key] = base if size == base_shape and not is_input else self._assign(f"{base}.{arguments}")
         self._known[id(view)] = _Known(weakref.ref(view), self._views[key], base, base_shape)
         return True
 
@@ -183,7 +184,7 @@ class Recorder(TorchFunctionMode):
             if not (is_slicing or all(each.is_floating_point() for each in tensors_in((args, kwargs, result)))):
                 raise _Unrecordable
         if func is Tensor.__bool__:
-            self._add(_Line(None, f"if bool({self._code(args[0])}) != {result}: return None", is_test=True))
+            self._add(_Line(None, f"if bool({self._code(args[0])}) != {result}: return None"))
             return
         arguments = [*map(self._code, args), *(f"{name}={self._code(each)}" for name, each in kwargs.items())]
         call = f"{self._constant(func)}({', '.join(arguments)})"
@@ -195,7 +196,7 @@ class Recorder(TorchFunctionMode):
                 if each is not None:
                     self._remember(each, self._assign(f"{name}[{index}]"))
         else:
-            self._remember(result, self._assign(call, isinstance(result, Tensor) and result.dtype == torch.bool))
+            self._remember(result, self._assign(call))
 
     def _remember(self, tensor: Any, name: str) -> _Known:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_complex():
@@ -238,8 +239,8 @@ class Recorder(TorchFunctionMode):
         self._constants.append(value)
         return f"k[{len(self._constants) - 1}]"
 
-    def _assign(self, code: str, is_test: bool = False) -> str:
-        self._add(_Line(name := f"t{len(self._lines)}", code, is_test))
+    def _assign(self, code: str) -> str:
+        self._add(_Line(name := f"t{len(self._lines)}", code))
         return name
 
     def _add(self, line: _Line) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from backjac._owners import Owners
 from backjac._torch import foreach
 from backjac.blocks import Block
-from backjac.engine import Likelihood, PreconditioningRoot, Quantity, Results, SampledRoot
+from backjac.engine import Likelihood, PreconditioningRoot, Quantity, Results, SampledRoot, pure
 from backjac.extensions import DiagHessianMC
 from backjac.extensions.base import plus
 from backjac.optim._averages import average_in, is_due
@@ -32,6 +32,7 @@ class SampledDiagonal(Quantity):
     def __init__(self, seed: SampledRoot, signed: bool = False) -> None:
         self.seed, self.signed = seed, signed
 
+    @pure
     def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
         return plus(previous, block.squares())
 

@@ -356,10 +356,19 @@ def test_a_recording_declines_inputs_that_take_another_branch():
 
 
 def test_a_recording_declines_before_it_computes():
-    recording = record(lambda x, y: (x @ x, bool(y[:, 0].all())), *torch.ones(2, 4, 4))
+    recording = record(lambda x, y: ((x @ y.mT).add_(y.mT), bool((y.mT.abs() > 0).all())), *torch.ones(2, 4, 4))
     with FlopCounterMode(display=False) as counter:
         assert recording([torch.ones(4, 4), torch.zeros(4, 4)]) is None
     assert counter.get_total_flops() == 0
+
+
+def test_a_branch_sees_what_was_changed_in_place_before_it():
+    def code(x, y):
+        (total := x * 2).mT.add_(y)
+        return x if total.any() else y
+
+    x, y = torch.randn(2, 4, 4)
+    assert record(code, x, y)([x, -2 * x.mT.contiguous()]) is None
 
 
 def test_inputs_that_are_one_tensor_give_no_recording():

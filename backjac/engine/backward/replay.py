@@ -42,13 +42,13 @@ class _Alike:
 
     Attributes:
         visits: How many visits the passes so far have planned.
-        variants: The attributes that the steps read of their nodes and a recording or else None, by `signature` and by
-            the number of the branch that their values take.
+        variants: The attributes that the steps read of their nodes and by `signature`, a recording for each branch
+            that their values have taken, the latest first. None stands for code that cannot be recorded.
     """
 
     def __init__(self) -> None:
         self.visits = 0
-        self.variants: tuple[Sequence[str], dict[Hashable, Recording | None]] = (), {}
+        self.variants: tuple[Sequence[str], dict[Hashable, list[Recording | None]]] = (), {}
 
 
 ALIKE: GraphCache[_Alike] = GraphCache(capacity=2**10)  #: each counts as one step
@@ -92,22 +92,24 @@ class Replay:
         for operands in self._operands:
             inputs += [operands.get(self.missing[at]) for at in parameters.values()]
         inputs += map(getattr, itertools.repeat(self._trace.nodes[position]), names)
-        layouts, branch = signature(inputs), 0
-        while recording := variants.get((layouts, branch)):
+        branches = variants.get(layouts := signature(inputs), [])
+        for recording in branches:
+            if recording is None:
+                return None
             if reduced := recording(inputs):
+                if recording is not branches[0]:
+                    variants[layouts] = [recording, *(other for other in branches if other is not recording)]
                 return self._deliver(position, reduced, names, inputs)
-            branch += 1
-        if (layouts, branch) in variants or len(variants) >= MOST_VARIANTS:
+        if sum(map(len, variants.values())) >= MOST_VARIANTS:
             return None
-        return self._record(position, alike, _named(names, inputs), branch)
+        return self._record(position, alike, _named(names, inputs))
 
-    def _record(self, position: int, alike: _Alike, values: dict[Any, Any], branch: int) -> _Passed:
+    def _record(self, position: int, alike: _Alike, values: dict[Any, Any]) -> _Passed:
         with Recorder(values, classes=(Block, OuterOperand, KroneckerSums)) as recorder:
             reduced = self._reduce(position, values)  # which adds to the values whatever else it reads of the node
         names, inputs = [name for name in values if isinstance(name, str)], [*values.values()]
-        known, variants = alike.variants
-        variants, branch = (variants, branch) if names == known else ({}, 0)
-        alike.variants = names, variants | {(signature(inputs), branch): recorder.finish(reduced)}
+        variants, layouts = alike.variants[1] if names == alike.variants[0] else {}, signature(inputs)
+        alike.variants = names, variants | {layouts: [*variants.get(layouts, ()), recorder.finish(reduced)]}
         return self._deliver(position, reduced, names, inputs)
 
     def _reduce(self, position: int, values: dict[Any, Any]) -> _Reduced:
