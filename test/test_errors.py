@@ -222,6 +222,16 @@ def tokens_of_two_outputs(remedy):
     assert_same(influence(model, loss, batch, batch, per_token=True).sum(2), influence(model, loss, batch, batch))
 
 
+@refused(ValueError, "its denominator is no count", "count")
+def clamped_denominator(remedy):
+    def loss(output, weights):
+        return output.square().sum() / weights.sum().clamp(min=1)
+
+    model, x, count = mlp(), randn(8, 3), (lambda _, weights: weights.sum().clamp(min=1)) if remedy else None
+    found = matrix(Hessian(model, loss, [(x[:4], torch.ones(4)), (x[4:], torch.zeros(4))], reduction=count))
+    assert_same(found, reference.hessian(model(x).square().sum() / 5, model))
+
+
 # ---- private training ----
 
 
@@ -307,6 +317,9 @@ MISTAKES = {
     "lossfunc must be a module or a function, but got None": lambda: matrix(GGN(mlp(), None, data())),
     "Parameter 'w' must be a tensor": lambda: jacobian_by({"w": 1.0}),
     "Two parameters are named 'w'": lambda: jacobian_by([("w", randn(1)), ("w", randn(1))]),
+    "no rule for scale_jac_mat_prod": lambda: backjac.derivatives_of(nn.Tanh(), randn(2, 3)).param_jac_mat_prod(
+        "scale", randn(1, 3)
+    ),
     "max_iter must be a positive integer": lambda: solve(max_iter=0),
     "preconditioner must be a Kronecker or a Diagonal": lambda: solve(preconditioner=torch.eye(26)),
     "No prior is likeliest": lambda: Kronecker(zero_model(), F.mse_loss, data()).likeliest_prior(),

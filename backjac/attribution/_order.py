@@ -93,7 +93,7 @@ def merged(parts: Iterable[Scores], top: int | None) -> Scores:
 
 def require_scores(n_bytes: int, device: torch.device) -> None:
     """Refuse a matrix of scores that cannot fit."""
-    require_room(n_bytes, device, "The scores", "Ask for the top ones alone, or pass fewer queries at a time.")
+    require_room(n_bytes, device, "The scores", "Keep only the best, with top, or pass fewer queries at a time.")
 
 
 def _best(parts: list[Scores], count: int) -> Scores:

@@ -47,7 +47,10 @@ class PrivateSteps:
 
     def _begun(self) -> Budget:
         if self._budget is None:
-            raise RuntimeError("Training has not begun in this process. If the trainer spawned others, see its logs.")
+            raise RuntimeError(
+                "Training has not begun in this process, so there is no budget yet. Ask once it has. If the trainer "
+                "spawned other processes, see its logs."
+            )
         return self._budget
 
     def _begin(

@@ -101,7 +101,10 @@ class _Turn:
     """Stands for a batch, in the hooks of callbacks too."""
 
     def __getitem__(self, key: Any) -> Any:
-        raise UnsupportedError("Under make_private, only training_step and the transfer hooks get a training batch.")
+        raise UnsupportedError(
+            "A hook reads a training batch, which is not private. Under make_private, read it only in training_step "
+            "and the transfer hooks."
+        )
 
 
 class _Turns:

@@ -7,7 +7,7 @@ import lightning
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader, SubsetRandomSampler
@@ -179,6 +179,23 @@ def test_lightning_logs_epsilon_and_resumes_its_budget(tmp_path, resumed_at):
 
     first = fit()
     assert 1.98 < first[0] <= 2 and fit(tmp_path / f"step={resumed_at}.ckpt") == first
+
+
+def test_a_trainer_is_made_private_once(tmp_path):
+    for module, made in (for_trainer, trainer(tmp_path, llama(), texts())), (for_lightning, fitter(tmp_path)):
+        with pytest.raises(TypeError, match="Trainer, but got an object of type Sequential"):
+            module.make_private(mlp(), **NOISELESS)
+        with pytest.raises(RuntimeError, match="has not begun"):
+            module.make_private(made, **NOISELESS).epsilon(1e-5)
+        with pytest.raises(ValueError, match="private already"):
+            module.make_private(made, **NOISELESS)
+
+
+def test_a_callback_cannot_read_the_batch(tmp_path):
+    made = fitter(tmp_path, [LambdaCallback(on_train_batch_start=lambda trainer, module, batch, index: batch[0])])
+    for_lightning.make_private(made, **NOISELESS)
+    with pytest.raises(UnsupportedError, match="A hook reads a training batch"):
+        made.fit(Module(mlp()), DataLoader(points(), 4))
 
 
 def test_settings_of_lightning_that_void_the_guarantee(tmp_path):

@@ -49,11 +49,12 @@ class Bypass(NamedTuple):
         )
 
     def _refusal(self, consequence: str, remedy: str) -> UnattributableError:
+        remedy += " Mark a term of no sample with backjac.penalty(term)."
         if is_custom(self.step.node):
-            remedy = f"{FUSED_LOSS_REMEDY} Pass other terms through backjac.per_sample."
+            remedy = f"{FUSED_LOSS_REMEDY} Other terms need backjac.per_sample or backjac.penalty."
         return UnattributableError(
             f"The loss reads parameter '{self.parameter}' past the model's outputs, in {self.step.describe()}, "
-            f"{consequence}. {remedy} Mark a term of no sample with backjac.penalty(term)."
+            f"{consequence}. {remedy}"
         )
 
 
