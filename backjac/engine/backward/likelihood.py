@@ -107,7 +107,10 @@ class _Outputs:
         edge = _torch.edge_of(tensor)
         owners = Objective([tensor], [tensor]).owners.get(edge)
         if owners is None or owners.samples != self._objective.samples:
-            raise UnsupportedError("The likelihood reads an output without a row for each sample. Return it expanded.")
+            raise UnsupportedError(
+                "The likelihood reads an output without a row for each sample. If all samples share it, let the model "
+                "return it expanded, as in std.expand_as(mean)."
+            )
         return edge, owners
 
 

@@ -12,7 +12,7 @@ from backjac import _torch
 from backjac._torch import Edge, Layout, Node
 from backjac.engine.graph.structure import Source
 from backjac.engine.graph.trace import MODULE_LABEL, Trace, describe
-from backjac.engine.ops import Op
+from backjac.engine.ops import Op, Rebuilt
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 
@@ -82,15 +82,16 @@ class Step(NamedTuple):
 
     def describe(self) -> str:
         """For messages. If no module has returned anything below it, it goes by the first that does above it."""
-        if (description := describe(self.node, self.kind)) != self.kind:
+        kind = _torch.kind_of(self.node) if self.op is Rebuilt else self.kind
+        if (description := describe(self.node, kind)) != kind:
             return description
         above = {self}
         for step in (Step(self.trace, position) for position in reversed(range(self.position))):
             if any(value.step in above for _, value in step.operands):
                 if label := step.node.metadata.get(MODULE_LABEL):
-                    return f"{self.kind} in or before {label}"
+                    return f"{kind} in or before {label}"
                 above.add(step)
-        return self.kind
+        return kind
 
 
 def _value(trace: Trace, source: Source | None) -> Value | None:
