@@ -117,11 +117,15 @@ def likelihood_of_a_shared_output(remedy):
         return model.layer(x), model.scale.exp().expand(5, 2) if remedy else model.scale.exp()
 
     model = extend(Net(forward, layer=nn.Linear(3, 2), scale=nn.Parameter(randn(2))))
-    with extract(ext.DiagGGNMC(4096, likelihood=lambda outputs: Normal(*outputs))):
-        outputs = model(randn(5, 3))
-        outputs[0].square().sum().backward()
-    ratio = model.layer.bias.diag_ggn_mc * model.scale.detach().mul(2).exp()  # the Fisher matrix is 1 / scale²
-    assert_same(ratio / ratio.mean(), torch.ones(2), 0.05)
+
+    def of_the_bias(likelihood):
+        torch.manual_seed(0)
+        with extract(ext.DiagGGNMC(likelihood=likelihood)):
+            outputs = model(randn(5, 3))
+            outputs[0].square().sum().backward()
+        return model.layer.bias.diag_ggn_mc
+
+    assert_same(of_the_bias(lambda o: Normal(*o)), of_the_bias(lambda o: Normal(o[0], o[1].detach())))
 
 
 @refused(errors.UnsupportedError, "FftR2C after module 'layer'.*Use KFLR", "KFLR")
