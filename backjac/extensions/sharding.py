@@ -102,6 +102,10 @@ class Shards:
 
         return Request(self.graph, in_pass, receive, retain_graph)
 
+    def clipping(self, extension: ClippedGradSum) -> Quantity:
+        """For a pass that the caller runs. It gives a `Result` for each leaf: a shard of the sum over all ranks."""
+        return _Clipped(extension, self)
+
     def sweep(self, join: Callable[[Tensor, Any], Any]) -> None:
         """In place of `request`, for one quantity that is no extension.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,19 +18,18 @@ from backjac.engine import (
     run,
 )
 from backjac.extensions import ClippedGradSum
+from backjac.extensions.sharding import Shards
 from backjac.privacy._layout import Layout
 
 
 class Clipping(ClippedGradSum):
     """Of each sample's gradient plus the ``penalty``'s. It serves one pass, and keeps that pass's ``norms``."""
 
-    def __init__(
-        self, bound: float, penalty: dict[Tensor, Tensor], leaves: dict[Tensor, Tensor], layout: Layout
-    ) -> None:
+    def __init__(self, bound: float, penalty: dict[Tensor, Tensor], layout: Layout) -> None:
         super().__init__(bound)
-        self._penalty, self._leaves, self._layout, self.norms = penalty, leaves, layout, torch.zeros(0)
+        self._penalty, self._leaves, self._layout, self.norms = penalty, layout.leaves(), layout, torch.zeros(0)
 
-    def run(self, objective: Objective) -> dict[Tensor, Tensor]:
+    def run(self, objective: Objective, shards: Shards | None) -> dict[Tensor, Tensor]:
         def differentiate(roots: Any, grads: Any, retain_graph: bool) -> None:
             if self._layout.is_sharded:  # FSDP then frees each whole gradient as it goes
                 torch.autograd.backward(roots, grads, retain_graph)
@@ -37,12 +37,15 @@ class Clipping(ClippedGradSum):
                 torch.autograd.grad(roots, list(self._leaves), grads, retain_graph, allow_unused=True)
 
         found: list[Results] = []
-        quantity = self if self._penalty or self._layout.is_sharded else self._for_pass(objective)
+        quantity = shards.clipping(self) if shards else self if self._penalty else self._for_pass(objective)
         roots = [GradientEdge(*edge) for edge in objective.roots]
         is_wanted = self._layout.is_sharded  # FSDP's hooks wait for the parameters' gradients
         backward = Backward(roots, objective.grads, False, False, (), False, differentiate, is_wanted)
         run(backward, [Request(objective, [quantity], found.extend)])
-        return found[0]
+        return {p: found[0][leaf].value if shards else found[0][leaf] for leaf, p in self._leaves.items()}
+
+    def _standing_for(self, parameters: Mapping[Tensor, Tensor]) -> ClippedGradSum:
+        return self  # it has no groups
 
     def check(self, objective: Objective, columns: int) -> None:
         """That was done before the objective got its weights."""
@@ -55,14 +58,15 @@ class Clipping(ClippedGradSum):
             # The two may cancel, and the norm must not come out too small.
             squares[leaf] = (apart + 2 * products).clamp(min=0) + 8 * torch.finfo(apart.dtype).eps * apart
         weights, sums = self._weights(squares), {}
-        for leaf, parameter in self._leaves.items():
+        for leaf in self._leaves:
             total = partials.pop(leaf).weighted_total(weights[leaf])[0]
             if leaf in self._penalty:
                 total = total + weights[leaf].sum() * self._penalty[leaf]
-            sums[parameter] = self._layout.scattered(parameter, total)
+            sums[leaf] = total
         return sums
 
     def _weights(self, squares: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        device = self._layout.devices[0]
-        self.norms = torch.stack([each.to(device) for each in squares.values()]).sum(0).sqrt()
+        """Under FSDP the pass also has the parameters that the optimizer lacks, which count for nothing."""
+        squares = {leaf: each if leaf in self._leaves else torch.zeros_like(each) for leaf, each in squares.items()}
+        self.norms = torch.stack([each.to(self._layout.devices[0]) for each in squares.values()]).sum(0).sqrt()
         return super()._weights(squares)

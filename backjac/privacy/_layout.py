@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from backjac._fingerprint import checksums
 from backjac._ranks import Ranks, ranks_of
+from backjac._shards import is_shard, scattered, whole_tensor
 from backjac._torch import fsdp
 from backjac._torch.runtime import is_data_parallel
 from backjac.blocks.algebra import wide_dtype
@@ -57,7 +58,7 @@ class Layout:
     @contextlib.contextmanager
     def step(self, parameters: Sequence[Tensor]) -> Iterator[None]:
         """DDP sends nothing in this block, since the ranks make different numbers of passes."""
-        self._reshard()
+        fsdp.reshard(self.model)
         named: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
         self.parameters, self.names = parameters, {p: named.get(p, f"#{i}") for i, p in enumerate(parameters)}
         self.devices = list(dict.fromkeys(parameter.device for parameter in (*parameters, *named)))
@@ -67,12 +68,12 @@ class Layout:
                 stack.callback(vars(self.wrapper).pop, "forward")
             if self.is_sharded:
                 stack.callback(self.model.zero_grad)  # FSDP has put the gradients there without clipping
-                stack.callback(self._reshard)
+                stack.callback(fsdp.reshard, self.model)
             yield
 
     def require_alike(self, settings: object) -> None:
         """Ranks that train different models, or by different settings, must not pool their gradients."""
-        whole = [p for p in self.parameters if not (_is_shard(p) or p.is_meta)] if self.ranks.size > 1 else []
+        whole = [p for p in self.parameters if not (is_shard(p) or p.is_meta)] if self.ranks.size > 1 else []
         first, *others = self.ranks.gather((settings, self.micro_batch_size, checksums(whole)))
         if any(each != first for each in others):
             raise ValueError(
@@ -111,17 +112,11 @@ class Layout:
 
     def scattered(self, parameter: Any, value: Tensor) -> Tensor:
         """For a sharded parameter, this rank's shard of the sum of all ranks' values."""
-        if not _is_shard(parameter):
-            return value
-        from torch.distributed.tensor import DTensor, Partial  # a second to import, so only once FSDP has done it
-
-        mesh = parameter.device_mesh
-        parts = DTensor.from_local(value.contiguous(), mesh, [Partial()] * mesh.ndim, run_check=False)
-        return parts.redistribute(mesh, parameter.placements)
+        return scattered(value, parameter) if is_shard(parameter) else value
 
     def whole(self, value: Any) -> Tensor:
         """Of what was computed from `scattered` values."""
-        return value.full_tensor() if _is_shard(value) else value  # type: ignore[no-any-return]
+        return whole_tensor(value)
 
     def stored(self, values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """`scattered` for all parameters. A value that is missing is zero."""
@@ -129,19 +124,10 @@ class Layout:
 
     def pooled(self, values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """From `stored` values to the sums over all ranks."""
-        whole = [parameter for parameter in self.parameters if not _is_shard(parameter)]
+        whole = [parameter for parameter in self.parameters if not is_shard(parameter)]
         return values | dict(zip(whole, self.ranks.sum([values[parameter] for parameter in whole])))
-
-    def _reshard(self) -> None:
-        for module in self.model.modules() if self.is_sharded else ():
-            if isinstance(module, dist.fsdp.FSDPModule):
-                module.reshard()
 
 
 def zeros_for(parameter: Tensor) -> Tensor:
     """Whole, and in float32 or wider."""
     return torch.zeros(parameter.shape, dtype=wide_dtype(parameter.dtype), device=parameter.device)
-
-
-def _is_shard(parameter: Tensor) -> bool:
-    return hasattr(parameter, "device_mesh")

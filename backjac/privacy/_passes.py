@@ -244,7 +244,7 @@ class Passes:
                 self._require_rows(values, len(items), all(of_data))
             with self.layout.agreeing(), _or_not_batched():
                 reads_values = result.excuse_reads()
-                objective, sharded = self._objective(result, list(dict.fromkeys(values)), len(items))
+                objective, shards = self._objective(result, list(dict.fromkeys(values)), len(items))
                 course = len(objective.nodes), *result.numbers
                 if is_tried and not is_tried(course):
                     raise Untried(course)
@@ -255,8 +255,8 @@ class Passes:
                 penalty, share = self._seed(objective, terms, of_data, scale, is_trial=is_tried is None)
             del result, terms  # and with them what the loss has saved
             with self.layout.agreeing(), _or_not_batched():
-                clipping = Clipping(bound * scale, penalty, sharded, self.layout)
-                gradients = clipping.run(objective)
+                clipping = Clipping(bound * scale, penalty, self.layout)
+                gradients = clipping.run(objective, shards)
                 if not (clipping.norms.is_meta or clipping.norms.isfinite().all()):
                     raise OddSamples()
         gradients = gradients if scale == 1 else {parameter: each / scale for parameter, each in gradients.items()}
@@ -273,20 +273,18 @@ class Passes:
         if self.layout.is_sharded and not has_no_penalty:
             raise NotBatched("the loss has a penalty, and the model is sharded")
 
-    def _objective(
-        self, result: Any, values: list[_torch.Edge], samples: int
-    ) -> tuple[Objective, dict[Tensor, Tensor]]:
-        """Checked to have the items as its samples, each with a loss of its own. And the parameter of each leaf."""
-        objective, leaves = result.objective(values), self.layout.leaves()
+    def _objective(self, result: Any, values: list[_torch.Edge], samples: int) -> tuple[Objective, Shards | None]:
+        """Checked to have the items as its samples, each with a loss of its own."""
+        objective, shards = result.objective(values), None
         if self.layout.is_sharded:
-            Shards.of(objective, Backward([], [], False, False, (), True, print), ())
+            shards = Shards.of(objective, Backward([], [], False, False, (), True, print), ())
         else:
-            objective.parameters = {self.layout.names[parameter]: parameter for parameter in leaves}
+            objective.parameters = {self.layout.names[parameter]: parameter for parameter in self.layout.parameters}
         if self._are_rows or objective.samples == samples:  # other rows, such as time steps, may well meet
             objective.require_own_losses()
         if objective.samples != samples or not objective.is_followed or objective.owners.keys() != {*objective.roots}:
             raise NotBatched("the items are not the rows of the batch's tensors, from there to the loss")
-        return objective, leaves
+        return objective, shards
 
     def _seed(
         self, objective: Objective, terms: Sequence[Summand], of_data: Sequence[bool], scale: float, is_trial: bool

@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from backjac.errors import CoupledSamplesError, SlowPathWarning
 from test import processes
@@ -70,6 +72,30 @@ def refuses_on_all_ranks(wrap):
         list(private(wrap(mlp()), classify, points(12 + dist.get_rank())))
 
 
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+
+def keeps_what_checkpoints_save(wrap):
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Tanh(), nn.Linear(4, 4)) for _ in range(5)]
+    plain, data, storages, alive = Checkpointed(*blocks, mlp()).double(), points(), [], []
+    model = wrap(copy.deepcopy(plain))
+
+    def note(module, inputs):
+        alive.append(sum(not storage.expired() for storage in storages))
+        storages.append(StorageWeakRef(inputs[0].untyped_storage()))
+
+    for block in getattr(model, "module", model)[:5]:
+        block[1].register_forward_pre_hook(note)
+    for _ in private(model, classify, data, 0.0, steps=2):
+        torch.testing.assert_close(gradient_of(model), mean_clipped_gradient(plain, classify, data, 1.0))
+    assert len(alive) >= 20 and max(alive) <= 1
+
+
 def work(rank, folder):
     processes.join(rank, folder)
     warnings.simplefilter("error", SlowPathWarning)
@@ -77,6 +103,7 @@ def work(rank, folder):
         for case in is_right, adds_noise_once, draws_each_item_at_most_once, refuses_on_all_ranks:
             torch.manual_seed(0)
             case(wrap)
+    keeps_what_checkpoints_save(sharded)
 
 
 def test_two_ranks(tmp_path):
