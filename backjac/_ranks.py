@@ -23,7 +23,7 @@ class Ranks:
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device | None = None) -> None:
-        self._group, self._device = group, device
+        self._group, self.device = group, device
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
 
     def on(self, device: torch.device) -> Ranks:
@@ -49,11 +49,11 @@ class Ranks:
         """Every rank's small Python value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
-            with _current(self._device):
+            with _current(self.device):
                 dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def broadcast(self, value: T, rank: int, device: torch.device) -> T:
+    def broadcast(self, value: T, rank: int, device: torch.device | None) -> T:
         """The value of that rank, whose tensors arrive on ``device``."""
         if self.size == 1:
             return value
@@ -65,7 +65,7 @@ class Ranks:
             dist.broadcast_object_list(message, group=self._group, group_src=rank)
         return value if rank == self.rank else torch.load(io.BytesIO(message[0]), device, weights_only=False)
 
-    def each(self, value: T, device: torch.device) -> Iterator[T]:
+    def each(self, value: T, device: torch.device | None) -> Iterator[T]:
         """Every rank's value. One at a time, since they may be large."""
         return (self.broadcast(value, rank, device) for rank in range(self.size))
 

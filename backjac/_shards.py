@@ -147,7 +147,7 @@ class _Settling(Ranks):
         _settle()
         return super().gather(value)
 
-    def broadcast(self, value: T, rank: int, device: torch.device) -> T:
+    def broadcast(self, value: T, rank: int, device: torch.device | None) -> T:
         _settle()
         return super().broadcast(value, rank, device)
 

@@ -50,7 +50,7 @@ def build(folder: Path, losses: Losses, train: Data, curvature: Curvature, dampi
             if isinstance(curvature, str):
                 sample, batches = _spread(batches, losses)
                 curvature = losses.kronecker(sample)
-                curvature._decomposed(is_damped=damping is None)
+                curvature._decompose(is_damped=damping is None)
             _begin(folder, losses, recipe, curvature, damping, share.step)
         with losses.together():
             manifest = _files.read_manifest(folder)
@@ -122,7 +122,7 @@ def _recipe(losses: Losses, curvature: Curvature, damping: Damping | None, size:
     """What a build must be given again to go on, beside its data and its loss."""
     kind: Any = curvature
     if isinstance(curvature, Stored):
-        kind = digest(tensors_in(_files.curvature_tensors(curvature)))
+        kind = digest(tensors_in(_files.curvature_tensors(curvature._decomposed())))
     return {
         "weights": weights_of(losses),
         "parameters": [[name, list(parameter.shape)] for name, parameter in losses.parameters.items()],
@@ -189,12 +189,13 @@ def _begin(
     if curvature is not None and damping is None:
         damping = default_damping(curvature, recipe["size"])
     inverse = BlockInverse(curvature, damping, losses)
+    tensors = _files.curvature_tensors(inverse.products.values())
     with losses.together():
         if losses.ranks.rank == 0:
             sketch = Sketch.drawn(inverse, recipe["size"])
             files = {SKETCH: _files.write_sketch(folder, sketch)}
             if curvature is not None:
-                files[CURVATURE] = _files.write_tensors(folder / CURVATURE, _files.curvature_tensors(curvature))
+                files[CURVATURE] = _files.write_tensors(folder / CURVATURE, tensors)
             found = {"size": sketch.size, "dampings": list(inverse.dampings.values()), "step": step, "files": files}
             _files.write_manifest(folder, {"recipe": recipe, **found, "shards": None})
 

@@ -131,11 +131,11 @@ def read_sketch(folder: Path, manifest: Manifest) -> Sketch:
     return Sketch(maps, manifest["size"])
 
 
-def curvature_tensors(curvature: Stored) -> dict[str, Tensor | None]:
-    """Its eigenvalues and eigenvectors. A basis that two blocks share is kept once, and the other has its place."""
+def curvature_tensors(products: Iterable[KroneckerProduct]) -> dict[str, Tensor | None]:
+    """Their eigenvalues and eigenvectors. A basis that two blocks share is kept once, and the other has its place."""
     tensors: dict[str, Tensor | None] = {}
     places: dict[int, Tensor] = {}
-    for index, product in enumerate(curvature._decomposed()):
+    for index, product in enumerate(products):
         tensors[f"{index}.spectrum"] = product.eigenvalues()
         for axis, basis in enumerate(product.bases):
             if basis is not None and id(basis) in places:

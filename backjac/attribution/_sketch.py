@@ -81,7 +81,7 @@ def default_damping(curvature: Stored, size: int) -> Tensor:
     The noise of a projection grows with their number, ``Σ λ / (λ + damping)``. Whitening all the millions that a large
     model has would drown the inner products.
     """
-    damping, spectra = curvature.relative_damping(), [product.eigenvalues() for product in curvature._decomposed()]
+    damping, spectra = curvature.relative_damping(), curvature._spectra("build")
     while True:
         directions = sum(float((spectrum / (spectrum + d)).sum()) for spectrum, d in zip(spectra, damping.tolist()))
         if not directions > _DIRECTIONS_IN_A_PLACE * size:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,14 +23,14 @@ MAX_FACTOR_SIZE = 4096
 
 def require_factors(
     what: str,
-    objective: Objective,
+    models: Sequence[nn.Module],
     rows: Mapping[Tensor, Callable[[int], int]],
     max_size: int,
     option: str = "max_size",
 ) -> None:
     """Refuse the factors of the keys of ``rows``, if they cannot fit together. See `factor_entries`."""
-    is_table, sharded = dict[Tensor, bool](), fsdp.sharded_parameters(objective.models)
-    for module in (module for model in objective.models for module in model.modules()):
+    is_table, sharded = dict[Tensor, bool](), fsdp.sharded_parameters(models)
+    for module in (module for model in models for module in model.modules()):
         for p in (same for held in module.parameters(recurse=False) for same in sharded.get(held, [held])):
             is_table[p] = is_table.get(p, True) and isinstance(module, nn.Embedding | nn.EmbeddingBag)
     entries = {p: factor_entries(p.shape, max_size, own, is_table.get(p, False)) for p, own in rows.items()}
@@ -55,7 +55,7 @@ class KroneckerExtension(Extension):
 
     def check(self, objective: Objective, columns: int) -> None:
         rows = {p: functools.partial(_own_rows, p) for p in objective.parameters.values()}
-        require_factors(f"The factors of {type(self).__name__}", objective, rows, self.max_size)
+        require_factors(f"The factors of {type(self).__name__}", objective.models, rows, self.max_size)
 
     @pure
     def reduce(self, parameter: Tensor, block: Block, previous: KroneckerSums | None) -> KroneckerSums:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from backjac import _progress
+from backjac._owners import Owners
 from backjac._ranks import Ranks
 from backjac._shards import Gathering, own_shards
 from backjac._torch import fsdp
@@ -90,6 +91,14 @@ class Loss:
     def whole(self) -> contextlib.AbstractContextManager[None]:
         """Under FSDP, the model runs and ``parameters`` have values only in this block, which all ranks must enter."""
         return self._gathering.whole() if self._gathering else contextlib.nullcontext()
+
+    def owners(self, size_of: Callable[[Tensor], int]) -> Owners:
+        """For what is computed from ``parameters``. Under FSDP each rank gets an equal share of it."""
+        with self.whole():
+            owners = Owners(self.ranks, self.model.modules()) if self._gathering else Owners()
+        chosen = set(self.parameters.values())
+        owners.add(self.parameters.values(), lambda parameter: size_of(parameter) if parameter in chosen else 0)
+        return owners
 
     def precision(self) -> torch.autocast:
         """Autocast as it was at first. Its cache would keep casts of parameters that have changed since."""

@@ -14,9 +14,11 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from backjac._fingerprint import checksums
 from backjac._memory import require_room
 from backjac._messages import shown
 from backjac._optional import require
+from backjac._ranks import Ranks
 from backjac.engine import tensors_in, without_autocast
 from backjac.linalg import quadrature
 from backjac.model import Params
@@ -50,6 +52,7 @@ class Operator(VectorSpace, ABC):
 
     __array_ufunc__ = None  # NumPy leaves `number * operator` to this class
     _parameters: Sequence[Tensor] = ()  # of an operator that follows a model
+    _ranks = Ranks()  # those that take part in each call
     _progress: bool | None = None
     _squared_norms: list[float] | None = None  # of the parameters, when a stored operator was built
 
@@ -352,6 +355,7 @@ class Operator(VectorSpace, ABC):
         return self.trace()
 
     def _multiply(self, stacks: Stacks) -> Stacks:
+        self._require_same(stacks)
         return self._apply(stacks)
 
     def _row_products(self, description: str) -> Callable[[Tensor], Tensor]:
@@ -362,6 +366,14 @@ class Operator(VectorSpace, ABC):
 
     def _dampings(self, damping: Damping | None) -> list[float]:
         return dampings_of(self._default_damping() if damping is None else damping, len(self.shapes))
+
+    def _require_same(self, stacks: Stacks) -> None:
+        ranks = self._ranks
+        if ranks.size > 1 and len(set(ranks.gather(tuple(checksums(stacks))))) > 1:
+            raise ValueError(
+                "The ranks share this operator, but they passed different vectors. Broadcast the vector, or build "
+                "the operator from model.module for this rank's data alone."
+            )
 
     def _require_same_parameters(self, other: Operator) -> None:
         """By names and shapes, so a copy of the model will do. Where the names are mere positions, by identity."""

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from backjac import linalg
-from backjac._fingerprint import checksums
 from backjac._memory import require_room, working_bytes
 from backjac._messages import shown, warn
 from backjac._progress import progress
-from backjac._ranks import Ranks
 from backjac.engine import without_autocast
 from backjac.errors import ConvergenceWarning, NonFiniteError, UnsupportedError
 from backjac.linalg.spectra import basis_size
@@ -32,8 +30,6 @@ _MAX_ITER = 1000
 
 class Iterative(Operator):
     """All methods from `_apply`, by iterations or, where that takes fewer products, from the dense matrix."""
-
-    _ranks = Ranks()
 
     def _multiply(self, stacks: Stacks) -> Stacks:
         self._require_same(stacks)
@@ -186,14 +182,6 @@ class Iterative(Operator):
 
     def _damping_diagonal(self, dampings: Sequence[float]) -> Tensor:
         return self._shifts(torch.tensor(dampings if len(set(dampings)) > 1 else dampings[:1], dtype=self.dtype))
-
-    def _require_same(self, stacks: Stacks) -> None:
-        ranks = self._ranks
-        if ranks.size > 1 and len(set(ranks.gather(tuple(checksums(stacks))))) > 1:
-            raise ValueError(
-                "The operator sums over the ranks, but they passed different vectors. Broadcast the vector, or build "
-                "the operator from model.module for this rank's data alone."
-            )
 
     def _judge(self, method: str, residual: float, rtol: float, remedy: str, is_cut_short: bool = False) -> None:
         """Warn of a result that has fewer digits than were asked for, and refuse one that has hardly any."""

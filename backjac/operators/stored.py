@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -27,25 +28,39 @@ from backjac.operators.iterative import AFFORDABLE_COLUMNS
 from backjac.operators.sums import Sum
 
 _VERSION = 2  # Version 1 is the part of it in which every factor and basis is a tensor, without the norms.
+T = TypeVar("T")
 Self = TypeVar("Self", bound="Stored")
 
 
 class Stored(Operator):
-    """Computed once, for the parameters at that time. It holds on to neither the model nor the data."""
+    """Computed once, for the parameters at that time. It holds on to neither the model nor the data.
+
+    Its ``_ranks`` may share out the blocks. Then ``_products`` are this rank's, and ``_places`` says whose they are.
+    """
 
     _loads = 0
+    _places: Sequence[int] | None = None
 
     def _store(self, shapes: Mapping[str, Sequence[int]], products: Sequence[KroneckerProduct]) -> None:
-        for (name, shape), product in zip(shapes.items(), products, strict=True):
-            if math.prod(product.sizes) != math.prod(shape):
-                raise ValueError(f"The factors of parameter '{name}' do not fit its shape, {list(shape)}.")
-            if not all(
-                entries_of(factor).isfinite().all() and diagonal_of(factor).isfinite().all()
-                for factor in product.factors
-            ):
-                raise NonFiniteError(f"The curvature of parameter '{name}' is NaN or infinite. Check the model.")
         self._products = list(products)
-        self._describe(shapes, [product.like for product in products])
+        found = self._each(lambda product: (product.sizes, _is_finite(product), product.like.new_empty(0)))
+        for (name, shape), (sizes, is_finite, _) in zip(shapes.items(), found, strict=True):
+            if math.prod(sizes) != math.prod(shape):
+                raise ValueError(f"The factors of parameter '{name}' do not fit its shape, {list(shape)}.")
+            if not is_finite:
+                raise NonFiniteError(f"The curvature of parameter '{name}' is NaN or infinite. Check the model.")
+        self._describe(shapes, [like for _, _, like in found])
+
+    def _each(self, function: Callable[..., T], *arguments: Sequence[Any]) -> list[T]:
+        """``function`` of each block and its item of each argument. It runs where the block is. All ranks get it."""
+        places = self._places or range(len(self._products))
+        own = {i: function(product, *(each[i] for each in arguments)) for i, product in zip(places, self._products)}
+        found = {i: result for part in self._ranks.each(own, self._ranks.device) for i, result in part.items()}
+        return [found[i] for i in range(len(found))]
+
+    def _blocks(self) -> list[KroneckerProduct]:
+        """All of them, on every rank."""
+        return self._each(lambda product: product)
 
     def _note_weights(self, loss: Loss) -> None:
         with loss.whole():
@@ -55,7 +70,7 @@ class Stored(Operator):
     @without_autocast()
     def diagonal(self) -> Tensor:
         """``[P]``: the diagonal of this approximation."""
-        return self._joined([product.diagonal()[None] for product in self._products])[0]
+        return self._joined(self._each(lambda product: product.diagonal()[None]))[0]
 
     def state_dict(self) -> dict[str, Any]:
         """All that the operator consists of, in a form that ``torch.load(..., weights_only=True)`` reads."""
@@ -64,14 +79,14 @@ class Stored(Operator):
             "operator": type(self).__name__,
             "shapes": {name: list(shape) for name, shape in self.shapes.items()},
             "squared_norms": self._squared_norms,
-            "blocks": [_saved(product) for product in self._products],
+            "blocks": self._each(_saved),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the values of a `state_dict` for the same parameters, on this operator's devices and in its dtype."""
-        likes = [product.like for product in self._products]
-        loaded = _loaded(type(self), state, self.shapes, likes)
-        self._products, self._squared_norms = loaded._products, loaded._squared_norms
+        loaded = _loaded(type(self), state, self.shapes, self._each(lambda product: product.like.new_empty(0)))
+        self._products = loaded._products if self._places is None else [loaded._products[i] for i in self._places]
+        self._squared_norms = loaded._squared_norms
         self._loads += 1
 
     @classmethod
@@ -96,68 +111,73 @@ class Stored(Operator):
         return self.relative_damping()
 
     def _diagonal_means(self) -> list[Tensor]:
-        return [product.mean_eigenvalue() for product in self._products]
+        return self._each(KroneckerProduct.mean_eigenvalue)
 
     def _refresh(self) -> int:
         return self._loads
 
     def _apply(self, stacks: Stacks, description: str | None = None, for_inverse: bool = False) -> Stacks:
         with without_tf32() if for_inverse else contextlib.nullcontext():
-            return [product.multiply(stack) for product, stack in zip(self._products, stacks)]
+            return self._each(KroneckerProduct.multiply, stacks)
 
     def _plus(self, other: Operator) -> Operator:
         if not isinstance(other, Stored):
             return other._plus(self) if isinstance(other, StoredSum) else Sum([(1.0, self), (1.0, other)])
-        pairs = list(zip(self._products, other._products))
-        if not all(len(p.factors) == p.factors[0].dim() == 1 for pair in pairs for p in pair):
+        if not all(all(term._each(lambda p: len(p.factors) == p.factors[0].dim() == 1)) for term in (self, other)):
             return StoredSum([self, other])
-        return self._of(
-            self.shapes, [KroneckerProduct([a.diagonal() + b.diagonal()]) for a, b in pairs], other._squared_norms
-        )
+        pairs = zip(self._each(KroneckerProduct.diagonal), other._each(KroneckerProduct.diagonal))
+        return self._of(self.shapes, [KroneckerProduct([a + b]) for a, b in pairs], other._squared_norms)
 
     def _times(self, weight: float) -> Stored:
-        products = self._decomposed() if weight < 0 else self._products  # a decomposition takes factors to be positive
-        return self._of(self.shapes, [_scaled(product, weight) for product in products], self._squared_norms)
+        if weight < 0:  # a decomposition takes factors to be positive
+            self._decompose()
+        scaled = copy.copy(self)
+        scaled._store(self.shapes, [_scaled(product, weight) for product in self._products])
+        return scaled
 
     def _solve(self, stacks: Stacks, dampings: list[float], **options: Any) -> Stacks:
-        products = self._decomposed()
-        self._require([(p.eigenvalues() + d != 0).all() for p, d in zip(products, dampings)], "singular", dampings)
-        return [product.solve(stack, damping) for product, stack, damping in zip(products, stacks, dampings)]
+        self._require_same(stacks)
+        self._decompose()
+        self._require(self._each(lambda p, d: (p.eigenvalues() + d != 0).all(), dampings), "singular", dampings)
+        return self._each(KroneckerProduct.solve, stacks, dampings)
 
     def _inverse_root(self, rows: Tensor, dampings: list[float]) -> Tensor:
-        parts = zip(self._inverses(dampings), self._split(rows))
-        roots = [
-            p.from_eigenbasis(z.reshape(len(z), *p.sizes) * inverse.sqrt()).reshape(z.shape)
-            for (p, inverse), z in parts
-        ]
-        return self._joined(roots)
+        def root(product: KroneckerProduct, z: Tensor, inverse: Tensor) -> Tensor:
+            return product.from_eigenbasis(z.reshape(len(z), *product.sizes) * inverse.sqrt()).reshape(z.shape)
+
+        return self._joined(self._each(root, self._split(rows), self._inverses(dampings)))
 
     def _fill_variance(self, prediction: Prediction, dampings: list[float], **options: Any) -> None:
-        from_factors(prediction, dict(zip(self.shapes, self._inverses(dampings))))
+        from_factors(prediction, dict(zip(self.shapes, zip(self._decomposed(), self._inverses(dampings)))))
 
     def _spectra(self, method: str) -> list[Tensor]:
-        return [product.eigenvalues() for product in self._decomposed()]
+        self._decompose()
+        return self._each(KroneckerProduct.eigenvalues)
 
     def _eigenpairs(self, k: int, largest: bool) -> tuple[Tensor, Tensor]:
-        spectrum = self._joined([product.eigenvalues()[None] for product in self._decomposed()])[0]
+        spectrum = self._joined([spectrum[None] for spectrum in self._spectra("eigenpairs")])[0]
         values, order = spectrum.topk(k, largest=largest)
         units = self._split(spectrum.new_zeros(k, len(spectrum)).scatter_(1, order[:, None], 1))
-        vectors = [product.from_eigenbasis(unit).reshape(unit.shape) for product, unit in zip(self._products, units)]
+        vectors = self._each(lambda product, unit: product.from_eigenbasis(unit).reshape(unit.shape), units)
         return values, self._joined(vectors).mT
 
     @without_autocast()
-    def _decomposed(self, bases_only: bool = False, is_damped: bool = False) -> list[KroneckerProduct]:
-        """The products with their eigenbases, which are found when first needed."""
+    def _decompose(self, bases_only: bool = False, is_damped: bool = False) -> None:
+        """Give this rank's blocks their eigenbases, which are found when first needed."""
         if any(product.spectrum is None for product in self._products):
             products = progress(self._products, self._progress, "Decomposing the factors")
             self._products = list(decomposed_together(products, bases_only, is_damped))
-        return self._products
 
-    def _inverses(self, dampings: list[float]) -> list[tuple[KroneckerProduct, Tensor]]:
-        """Each product with the eigenvalues of its damped inverse, which must be a covariance."""
-        spectra = [product.eigenvalues() + damping for product, damping in zip(self._decomposed(), dampings)]
+    def _decomposed(self) -> list[KroneckerProduct]:
+        """All `_blocks`, with their eigenbases."""
+        self._decompose()
+        return self._blocks()
+
+    def _inverses(self, dampings: list[float]) -> list[Tensor]:
+        """The eigenvalues of each block's damped inverse, which must be a covariance."""
+        spectra = [spectrum + damping for spectrum, damping in zip(self._spectra("sample"), dampings)]
         self._require([(spectrum > 0).all() for spectrum in spectra], "singular or indefinite", dampings)
-        return [(product, spectrum.reciprocal_()) for product, spectrum in zip(self._products, spectra)]
+        return [spectrum.reciprocal_() for spectrum in spectra]
 
 
 class StoredSum(Sum):
@@ -212,7 +232,7 @@ class StoredSum(Sum):
         if max(self._sizes) > AFFORDABLE_COLUMNS:
             return super()._spectra(method)
         spectra = []
-        for products, size, device in zip(zip(*(term._products for term in self._stored)), self._sizes, self._devices):
+        for products, size, device in zip(zip(*(term._blocks() for term in self._stored)), self._sizes, self._devices):
             units = torch.eye(size, dtype=torch.float64, device=device)
             with without_tf32():
                 values = torch.linalg.eigvalsh(sum(product.multiply(units).double() for product in products))
@@ -220,6 +240,10 @@ class StoredSum(Sum):
             rounding = torch.finfo(self.dtype).eps * torch.linalg.vector_norm(values)
             spectra.append(values.where(values.abs() > rounding, 0).to(self.dtype))
         return spectra
+
+
+def _is_finite(product: KroneckerProduct) -> bool:
+    return all(part(factor).isfinite().all() for factor in product.factors for part in (entries_of, diagonal_of))
 
 
 def _check_state(state: Mapping[str, Any], kind: type) -> None:

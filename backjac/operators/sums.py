@@ -29,7 +29,7 @@ class Sum(Iterative):
         for term in operators:
             if isinstance(term, Iterative):
                 self._parameters, self._progress = term._parameters, term._progress
-                self._ranks = max(self._ranks, term._ranks, key=lambda ranks: ranks.size)
+            self._ranks = max(self._ranks, term._ranks, key=lambda ranks: ranks.size)
 
     def diagonal(self) -> Tensor:
         """``[P]``: the exact diagonal, from those of the terms."""

@@ -91,7 +91,9 @@ class Factors(Quantity):
 
         own = {p: functools.partial(rows, self._states[p]) for p in self._states if self._owners.owns(p)}
         trained = {p: each for p, each in own.items() if p.requires_grad and not nn.parameter.is_lazy(p)}
-        require_factors("KFAC's factors and their inverses", objective, trained, self._max_size, "max_factor_size")
+        require_factors(
+            "KFAC's factors and their inverses", objective.models, trained, self._max_size, "max_factor_size"
+        )
 
     def start(self, stacks: Iterable[Tensor | None]) -> None:
         self.loss_trace.extend(widened(stack).square().sum()[None] for stack in stacks if stack is not None)

@@ -18,11 +18,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import backjac
+from backjac import _memory
 from backjac import extensions as E
 from backjac import operators as O
 from backjac._torch.fsdp import Unit
 from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.errors import NonFiniteError, SubsamplingError, UnsupportedError
+from backjac.operators._problem import Problem
 from test import reference
 from test.reference.kronecker import kronecker_factors
 
@@ -249,6 +251,38 @@ def operators(rank):
     assert all(hasattr(p, "device_mesh") and p.grad is None for p in model.parameters())
 
 
+def kronecker_factors_are_shared_out(rank):
+    """Against the operator of one process. With little room, each rank's layers get a pass of their own."""
+    plain, model, size = Model(depth=2), shard(Model(depth=2)), dist.get_world_size()
+    batches = [batch for each in range(size) for batch in own_batches(each)]
+    vector = torch.randn(sum(p.numel() for p in plain.parameters() if p.requires_grad), dtype=torch.float64)
+    spying = {"autospec": True, "side_effect": Problem.visit}
+    for ekfac, limit in (False, None), (True, 3000):
+        options = {"kind": "ggn", "ekfac": ekfac, "check_deterministic": False}
+        alone = O.Kronecker(plain, averaged, batches, **options)
+        with mock.patch.object(_memory, "_limit", limit), mock.patch.object(Problem, "visit", **spying) as visit:
+            operator = O.Kronecker(model, averaged, own_batches(rank), **options)
+        assert visit.call_count == (2 * size - 1 if limit else 0)
+        held = torch.tensor([len(operator._products)])
+        assert 0 < held < len(alone._products) / 2
+        dist.all_reduce(held)
+        assert held == len(alone._products)
+        for method in (
+            lambda a: a.factors,
+            lambda a: [a @ vector, a.solve(vector), a.diagonal(), a.eigenpairs(2)[0], a.logdet(0.1)],
+            lambda a: [(a - a / 3).eigenvalues(), a.likeliest_prior()],
+            lambda a: O.Kronecker.from_state_dict(a.state_dict()) @ vector,
+        ):
+            torch.testing.assert_close(method(operator), method(alone))
+    operator.load_state_dict((2 * alone).state_dict())
+    same(operator @ vector, 2 * alone @ vector)
+    options = {"curvature": operator, "damping": 0.5}
+    scores = backjac.self_influence(plain, summed, batches, **options | {"curvature": 2 * alone})
+    same(backjac.self_influence(model, summed, own_batches(rank), **options), scores)
+    with pytest.raises(ValueError, match="different vectors"):
+        operator.solve(vector + rank)
+
+
 def an_operator_follows_training(rank):
     """It keeps the graph of a single batch, while FSDP's own passes come and go."""
     plain, model, rows = Model(), shard(Model()), own_rows(rank)
@@ -314,6 +348,7 @@ ON_TWO = [
 ]
 ON_THREE = [
     operators,
+    kronecker_factors_are_shared_out,
     influence_and_the_index,
     exact_curvature,
     checkpoints_and_micro_batches,
