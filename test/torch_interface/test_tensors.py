@@ -40,6 +40,7 @@ def test_a_flat_copy_is_a_copy(count, device):
     tensors = [torch.randn(2, 3, device=device) for _ in range(count)]
     close(flat := _torch.flat_copy(tensors), torch.cat(tensors).flatten())
     assert not _torch.is_alias(flat, tensors[0])
+    assert _torch.flat_copy([each[:1, 0] for each in tensors]).stride() == (1,)
 
 
 @pytest.mark.parametrize(
