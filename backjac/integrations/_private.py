@@ -109,10 +109,18 @@ class Data:
             dataset = Subset(dataset, list(dict.fromkeys(map(int, sampler.indices))))
         elif isinstance(sampler, WeightedRandomSampler) and not sampler.weights.all():
             dataset = Subset(dataset, sampler.weights.nonzero()[:, 0].tolist())
-        elif sampler is not None and not isinstance(sampler, DistributedSampler):
-            is_whole = hasattr(sampler, "__len__") and len(sampler) == len(dataset)
+        else:
+            is_whole = _draws_all(batches, len(dataset))
             require_setting(is_whole, "The sampler may leave out a part of the data set", "Give the loader a Subset")
         self.items, self.micro_batch_size = Items(dataset, loader.collate_fn), int(size or 0)
+
+
+def _draws_all(batches: Any, count: int) -> bool:
+    """Whether an epoch of this batch sampler draws from all ``count`` items."""
+    if (sampler := getattr(batches, "sampler", None)) is None:
+        return hasattr(batches, "__len__") and len({int(index) for each in batches for index in each}) == count
+    source = sampler.dataset if isinstance(sampler, DistributedSampler) else sampler
+    return hasattr(source, "__len__") and len(source) == count
 
 
 def require_indexed(dataset: Any) -> None:

@@ -18,7 +18,7 @@ from backjac.errors import UnsupportedError
 from backjac.extensions import Extension
 from backjac.integrations._private import Data, PrivateSteps, assign, require_setting
 from backjac.integrations._steps import StepExtraction
-from backjac.privacy._budget import Target
+from backjac.privacy._budget import Budget, Target
 
 __all__ = ["ExtractCallback", "make_private"]
 
@@ -147,6 +147,9 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
     def teardown(self, trainer: Any, pl_module: Any, stage: Any) -> None:
         for owner, name in self._replaced:
             delattr(owner, name)
+        if stage == "fit" and self._budget is None and (runs := self.state_dict().get("runs")):
+            # The checkpoint was of a finished run, so no on_train_start has taken over its budget.
+            self._budget = Budget.after([self.state_dict()], self._target, runs[-1][0], 0)
         self._replaced, self._mechanism, self._stored = (), None, None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:

@@ -107,6 +107,7 @@ def make_private(
     private = _Private(trainer, Target(max_norm, epsilon, delta, noise_multiplier), generator, non_private_loss)
     trainer.get_train_dataloader, trainer.training_step, trainer.log = private.turns, private.turn, private.log
     trainer.args.max_grad_norm, trainer.args.average_tokens_across_devices = 0.0, False
+    trainer.args.train_sampling_strategy = "random"  # others read the data, or give each rank a part of it
     trainer.callback_handler.callbacks.insert(0, private)
     return private
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from peft import LoraConfig, get_peft_model
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 from torchmetrics import MeanMetric
 from transformers import Trainer, TrainingArguments
 
@@ -159,6 +159,29 @@ def test_a_step_of_lightning(tmp_path, setup):
     assert not any(callable(value) for value in vars(copy.copy(module)).values())
 
 
+class Buckets(list):
+    batch_size = 2
+
+
+def test_lightning_takes_a_batch_sampler_that_covers_the_data(tmp_path):
+    net, data, made = mlp(), points(6), fitter(tmp_path)
+    expected = mean_clipped_gradient(net, classify, data, 0.5)
+    for_lightning.make_private(made, **NOISELESS)
+    loader = DataLoader(data, batch_sampler=Buckets([[5, 0], [1], [2, 3], [4]]))
+    assert_step(net, lambda: made.fit(Module(net), loader), expected, 1e-9)
+
+
+def test_lightning_keeps_the_budget_of_a_finished_run(tmp_path):
+    def fit(name, resume=None):
+        made = fitter(tmp_path)
+        private = for_lightning.make_private(made, max_norm=1.0, noise_multiplier=4.0, delta=1e-3)
+        made.fit(Module(mlp()), DataLoader(points(), 4), ckpt_path=resume)
+        made.save_checkpoint(tmp_path / name)
+        return private.epsilon(), torch.load(tmp_path / name)["callbacks"]
+
+    assert fit("first") == fit("second", tmp_path / "first")
+
+
 def test_lightning_keeps_to_the_subset_of_a_sampler(tmp_path):
     net, data, made = mlp(), points(), fitter(tmp_path, accumulate_grad_batches=1)
     expected = mean_clipped_gradient(net, classify, [data[n] for n in range(6)], 0.5)
@@ -213,4 +236,6 @@ def test_settings_of_lightning_that_void_the_guarantee(tmp_path):
     fit("Scheduler", callbacks=[GradientAccumulationScheduler({0: 2})], accumulate_grad_batches=1)
     fit("one DataLoader", data=[DataLoader(points(), 4)] * 2)
     fit("leave out a part", data=DataLoader(points(), 2, sampler=range(6)))
+    fit("leave out a part", data=DataLoader(points(), 2, sampler=DistributedSampler(range(6), 1, 0)))
+    fit("leave out a part", data=DataLoader(points(), batch_sampler=Buckets([[0, 1], [2, 3], [4, 5]])))
     fit("BatchNorm", Module(mlp(torch.nn.BatchNorm1d(5))), error=CoupledSamplesError)
