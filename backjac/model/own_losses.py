@@ -10,7 +10,7 @@ from backjac.engine import divisors, map_tensors, shares_of_means
 from backjac.model.batches import Rows, rows_of
 from backjac.model.calls import Model
 from backjac.model.forward import Forward
-from backjac.model.reduction import Reduction
+from backjac.model.reduction import Reduction, gradient_size
 
 _CUT_SLACK = 0.05  #: above the rounding of bfloat16, and far below what a loss gives that was cut in the wrong places
 
@@ -28,8 +28,10 @@ def own_scales(model: Model, reduction: Reduction, batch: Forward) -> Tensor | N
     if batch.is_empty_mean:
         return batch.loss.new_zeros(batch.objective.samples)
     shares = shares_of_means(batch.objective)
-    shown = [each for each in shares if each is not None]
+    means = {node: share for node, share in shares.items() if share is not None}
+    shown = list(means.values())
     agree = bool(shown) and all(torch.allclose(shown[0], other) for other in shown[1:])
+    agree = agree and not gradient_size(batch.objective, past=means)  # a further term has a denominator of its own
     if agree and len(shown) == len(shares):
         return shown[0]
     found = divisors(batch.objective)

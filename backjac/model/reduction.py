@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from backjac._messages import shown
+from backjac._torch import Node
 from backjac.engine import Linearization, Objective, divisors, map_tensors, tensors_in
 from backjac.model.calls import Model
 from backjac.model.forward import Forward
@@ -78,20 +79,23 @@ class Reduction:
             and index not in _doubled(values, *self._extended(batch.output, batch))
         ):
             # A count that is clamped to 1, as the usual guard against an empty mask.
-            if _total(batch.objective):
+            if gradient_size(batch.objective):
                 raise _unknown("on some batch its denominator is no count")
             return 0.0
         return values[index]
 
     def _find_out(self, batch: Forward, numbers: list[float]) -> None:
         loss, repeated = self._extended(batch.output, batch)
-        once, again = (_total(each) for each in (batch.objective, repeated))
+        once, again = (gradient_size(each) for each in (batch.objective, repeated))
         doubled, slack = _doubled(numbers, loss, repeated), _slack(loss)
         # The value alone cannot tell if it is zero or mostly a penalty, nor the gradient alone if it is zero.
         values = float(batch.loss.detach()), float(loss.detach())
         factor = 1 if doubled else 2
         if not all(math.isclose(new, factor * old, rel_tol=slack) for old, new in [values, (once, again)]):
             raise _unknown("on a repeated batch it behaves as neither")
+        means = [divisor.node for index, divisor in enumerate(divisors(batch.objective)) if index in doubled]
+        if means and gradient_size(batch.objective, past=means) > slack * once:
+            raise _unknown("one of its terms shows no denominator, as under weights like mask / mask.sum()")
         self.is_mean, self._denominators, self._first = bool(doubled), doubled, numbers
         if not doubled and not once:
             raise _unknown("its gradient is zero")
@@ -149,10 +153,10 @@ def _has_penalty(objective: Objective) -> bool:
     return any(Linearization(objective.roots, parameters, set(objective.outputs), rules=False).graph.targets)
 
 
-def _total(objective: Objective) -> float:
-    """The size of the gradient by the model's outputs, or by those that were stated."""
+def gradient_size(objective: Objective, past: Iterable[Node] = ()) -> float:
+    """Of the gradient by the model's outputs, or by those that were stated, on the ways that avoid these nodes."""
     with torch.no_grad():
-        return _size(objective.gradients(list(objective.outputs)))
+        return _size(objective.gradients(list(objective.outputs), stop=[(node, 0) for node in past]))
 
 
 def _size(gradients: list[Tensor | None]) -> float:

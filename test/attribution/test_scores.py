@@ -86,6 +86,8 @@ LOSSES = {
     "mean with padding": lambda z, y: F.cross_entropy(z.mT, y, reduction="none").mean(),
     "mean of sums": lambda z, y: next_token(z, y, "sum") / len(y),
     "sum of means": lambda z, y: z.square().mean((1, 2)).sum(),
+    "mean of means": lambda z, y: z.square().mean(0).mean(),
+    "with a term of weight zero": lambda z, y: next_token(z, y) + 0 * z.sum(),
     "squared error": lambda z, y: F.mse_loss(z, torch.ones_like(z)),
 }
 
@@ -153,6 +155,27 @@ def test_a_mean_that_cannot_be_taken_apart_is_refused():
 
     with pytest.raises(ValueError, match="own loss"):
         backjac.self_influence(model, over_the_masks_mean, (x, y.flatten()), reduction="mean")
+
+
+HIDDEN_COUNTS = {
+    "weights": lambda terms, mask: (terms * (mask / mask.sum())).sum(),
+    "factor": lambda terms, mask: (terms * mask).sum() * (1 / int(mask.sum())),
+    "by position": lambda terms, mask: ((terms * mask).sum(0) / mask.sum(0).clamp(min=1)).sum(),
+    "number": lambda terms, mask: (terms * mask).sum() / int(mask.sum()),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_COUNTS)
+def test_a_plain_mean_does_not_vouch_for_a_term_with_another_denominator(name):
+    def loss(z, y):
+        return HIDDEN_COUNTS[name](z[..., 0].square(), y >= 0) + z.square().mean()
+
+    model, (x, y) = LanguageModel(), text()
+    for reduction in None, "mean":
+        with pytest.raises(ValueError, match="Cannot tell"):
+            backjac.self_influence(model, loss, (x, y), reduction=reduction)
+    with pytest.raises(ValueError, match="sum or a mean"):
+        backjac.operators.GGN(model, loss, batched(x, y, 2))
 
 
 def test_damping_without_a_curvature_and_for_each_parameter():

@@ -18,6 +18,7 @@ from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.trace import walk
 from backjac.engine.ops import sums
 from backjac.engine.samples.coordinates import layout_of
+from backjac.errors import CoupledSamplesError
 
 
 class Divisor(NamedTuple):
@@ -29,6 +30,7 @@ class Divisor(NamedTuple):
         is_tensor: Whether it is a division by a tensor, and not by a Python number.
     """
 
+    node: Node
     value: float
     is_mean: bool
     counts_labels: bool = False
@@ -40,7 +42,7 @@ def divisors(objective: Objective) -> list[Divisor]:
     return [found for node in objective.loss_nodes if (found := _divisor(node))]
 
 
-def shares_of_means(objective: Objective) -> list[Tensor | None]:
+def shares_of_means(objective: Objective) -> dict[Node, Tensor | None]:
     """For each mean or division that makes one number from the outputs, its divisor over each sample's part of it.
 
     Each is ``[N]``, with 0 for a sample that does not count, or None where the graph does not show whose the terms are.
@@ -49,7 +51,7 @@ def shares_of_means(objective: Objective) -> list[Tensor | None]:
     steps = Linearization(objective.roots, outputs, stop=outputs).graph.steps
     scalars = [step.node for step in steps if step.operands and step.layouts[0].shape.numel() == 1]
     nodes = [node for node in scalars if sums.is_mean(node) or ops.op_of(node) is ops.Quotient]
-    return [_shares(node, objective) if sums.is_mean(node) else None for node in nodes]
+    return {node: _shares(node, objective) if sums.is_mean(node) else None for node in nodes}
 
 
 def class_axes(edge: Edge, objective: Objective, dims: int) -> set[int]:
@@ -82,16 +84,20 @@ def rounding_inside(tensors: Sequence[Tensor]) -> float:
 def _divisor(node: Node) -> Divisor | None:
     op = ops.op_of(node)
     if sums.is_mean(node):
-        return Divisor(float(sums.mean_count(node)), True, counts_labels=op is ops.NllLoss)
+        return Divisor(node, float(sums.mean_count(node)), True, counts_labels=op is ops.NllLoss)
     divisor = sums.constant_of(node) if op is ops.Quotient else None
     if divisor is None or (isinstance(divisor, Tensor) and divisor.numel() != 1):
         return None
-    return Divisor(float(divisor), False, is_tensor=not sums.is_number(divisor))
+    return Divisor(node, float(divisor), False, is_tensor=not sums.is_number(divisor))
 
 
 def _shares(mean: Node, objective: Objective) -> Tensor | None:
     edge = sums.operands_of(mean)[0]
-    owners, (shape, dtype, device) = owners_at(edge, objective, True), layout_of(edge)
+    try:
+        owners = owners_at(edge, objective, True)
+    except CoupledSamplesError:  # its terms are sums over the samples, as in ``losses.mean(0).mean()``
+        return None
+    shape, dtype, device = layout_of(edge)
     has_labels = ops.op_of(mean) is ops.NllLoss
     weights = torch.atleast_1d(sums.label_weights(mean)) if has_labels else torch.ones((), device=device).expand(shape)
     counts = owners.totals(weights.to(wide_dtype(dtype)), shape)
