@@ -2,7 +2,7 @@
 
 from backjac.blocks.base import Block
 from backjac.blocks.cancellation import CancellationChecks
-from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock
+from backjac.blocks.dense import BiasBlock, DenseBlock, ZeroBlock, weighted_totals
 from backjac.blocks.kronecker import KroneckerSums, Sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.moments import Moment
@@ -26,4 +26,5 @@ __all__ = [
     "add_blocks",
     "deferred_rows",
     "group_rows",
+    "weighted_totals",
 ]

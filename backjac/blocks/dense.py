@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from backjac._memory import empty
+from backjac.blocks import cost
 from backjac.blocks.algebra import accumulator, weighted_sum
 from backjac.blocks.base import Block, mapped_shape
 from backjac.blocks.factors import gradient_factor
@@ -18,6 +19,8 @@ from backjac.blocks.low_rank import Basis
 from backjac.blocks.moments import Moment
 from backjac.blocks.operands import OuterOperand
 from backjac.blocks.regrouping import Regrouping
+
+_SMALL = 2**20  # entries. Copying so many takes a GPU no longer than starting a kernel does.
 
 
 class Unfactored(Block):
@@ -177,3 +180,24 @@ class ZeroBlock(Block):
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         return self._pairs(other, same_column, same_sample)
+
+
+def weighted_totals(blocks: dict[Tensor, Block], weights: Mapping[Tensor, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """In their order, each parameter with the `Block.weighted_total` of its only column. It empties ``blocks``.
+
+    Small values that are alike, such as those of biases, are summed as the columns of one block.
+    """
+    alike: dict[Hashable, dict[Tensor, Tensor]] = {}
+    for parameter, block in blocks.items():
+        if isinstance(block, DenseBlock):
+            values = block.values
+            if (size := values.numel()) <= _SMALL and not cost.worth_a_call(size, block.device):
+                alike.setdefault((values.shape, values.dtype, id(weights[parameter])), {})[parameter] = values
+    totals: dict[Tensor, Tensor] = {}
+    for group in alike.values():
+        if len(group) > 1:
+            joint = DenseBlock(torch.cat(list(group.values()))).weighted_total(weights[next(iter(group))])
+            totals.update(zip(group, torch.unbind_copy(joint)))
+    for p in list(blocks):
+        block = blocks.pop(p)
+        yield p, totals.pop(p) if p in totals else block.weighted_total(weights[p])[0]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backjac import _torch
 from backjac._messages import shown
-from backjac.blocks import Block, Moment
+from backjac.blocks import Block, Moment, weighted_totals
 from backjac.engine import Objective, Quantity, Results, applied_by_rows, compute, name_of, pure, without_autocast
 from backjac.errors import CoupledSamplesError, UnsupportedError
 from backjac.extensions.base import Summed
@@ -72,7 +72,7 @@ class ClippedGradSum(Summed):
 
     def finish(self, partials: Results, objective: Objective) -> Results:
         weights = self._weights({parameter: block.norms()[0] for parameter, block in partials.items()})
-        return {p: partials.pop(p).weighted_total(weights[p])[0] for p in list(partials)}
+        return dict(weighted_totals(partials, weights))
 
     @torch.no_grad()  # as the pass itself, which then finds this Jacobian
     @without_autocast()

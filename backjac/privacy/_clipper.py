@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -47,9 +48,8 @@ class Clipper:
                     self._clipped(probes[: self._layout.micro_batch_size], is_wanted=False)
                 if passes.free:  # or an empty batch would show in a counter
                     passes.alone(passes.probes()[:1], self._bound)
-                total = passes.alone([], self._bound)
-                for items in micro_batches:
-                    total = total.plus(self._clipped(items))
+                total = functools.reduce(Sum.plus, map(self._clipped, micro_batches), Sum.of_nothing())
+                total = total if total.gradients else passes.alone([], self._bound)
         self._steps += 1
         return total
 
