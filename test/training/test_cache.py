@@ -15,7 +15,7 @@ import backjac
 from backjac._torch import graph as _torch
 from backjac.derivatives import Derivatives
 from backjac.derivatives.registry import RULES
-from backjac.engine.graph import sweep, trace
+from backjac.engine.graph import structure, sweep, trace
 from backjac.engine.graph.cache import GraphCache
 from backjac.engine.ops import Op
 from backjac.engine.samples import plan
@@ -33,6 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::backjac.errors.SlowPathWarning"
 def _empty_caches():
     trace.WIRINGS.clear()
     trace.SIZES.clear()
+    structure.FORMS.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -65,9 +66,9 @@ def _cached_decisions_read_only_the_settings_in_the_key(monkeypatch):
 
 @pytest.fixture
 def planned(monkeypatch):
-    """One entry for each time that a plan was worked out."""
-    calls, planner = [], plan._Planner
-    monkeypatch.setattr(plan, "_Planner", lambda *args: calls.append(None) or planner(*args))
+    """One entry for each time that a plan was worked out step by step."""
+    calls, planned = [], plan._Planner.planned
+    monkeypatch.setattr(plan._Planner, "planned", lambda planner: calls.append(None) or planned(planner))
     return calls
 
 
@@ -97,11 +98,59 @@ def test_random_graphs_with_new_values_and_sizes(seed, device):
             check(seed, samples, seed % 2 == 1, device, values)
 
 
-def test_a_graph_is_planned_once_for_each_size(planned, device):
-    model, x, _ = mlp(device)
-    for samples in 5, 5, 3, 5, 3:
-        assert_right(model, torch.randn_like(x[:samples]))
-    assert len(planned) == 2
+class Blocks(nn.Module):
+    """For ``[N, T, 3]``: alike layers, a time-major stretch, and parameters that are sliced and broadcast."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(4))
+        self.positions, self.scale = nn.Parameter(torch.randn(9, 3)), nn.Parameter(torch.randn(1, 1, 3))
+
+    def forward(self, x):
+        h = x + self.positions[: x.shape[1]]
+        for first, second in self.layers[:2], self.layers[2:]:
+            h = (h @ first(h).mT).softmax(-1) @ h * self.scale
+            h = h + second(h.transpose(0, 1)).tanh().transpose(0, 1) + h.mean(1, keepdim=True)
+        return h
+
+
+def test_a_new_size_takes_over_the_plan(planned, device):
+    model = backjac.extend(Blocks().to(device, torch.float64))
+    for samples, length in (5, 7), (5, 7), (2, 7), (7, 4), (5, 8):
+        assert_right(model, torch.randn(samples, length, 3).to(device, torch.float64))
+    assert len(planned) == 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sizes_that_are_one_or_equal_by_chance(order, device):
+    model = backjac.extend(Blocks().to(device, torch.float64))
+    for samples, length in [(2, 5), (3, 3), (4, 4), (2, 2), (1, 5), (1, 3), (5, 1), (3, 1), (1, 1), (2, 9)][::order]:
+        assert_right(model, torch.randn(samples, length, 3).to(device, torch.float64))
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda h: h.view(-1, 4).cumsum(1).view_as(h),
+        lambda h: h.view(2, -1, 2).transpose(1, 2).softmax(1).transpose(1, 2).reshape(-1, 4).softmax(1).view_as(h),
+        lambda h: F.layer_norm(h.view(-1, 4), [4]).view_as(h),
+    ],
+)
+def test_a_size_that_comes_to_couple_the_samples(operation, device):
+    model = backjac.extend(Net(lambda m, x: operation(m.layer(x)), layer=nn.Linear(3, 1)).to(device, torch.float64))
+    for length in 8, 12, 6, 16, 10:
+        with pytest.raises(CoupledSamplesError) if length % 4 else contextlib.nullcontext():
+            assert_right(model, torch.randn(2, length, 3).to(device, torch.float64))
+
+
+def test_a_size_that_comes_to_move_the_samples_to_another_axis(device):
+    def forward(m, x):
+        h = m.first(x.transpose(0, 1)).reshape(-1, 6, 2)
+        return m.second(h.tanh()).view(-1, len(x), 2).transpose(0, 1)
+
+    model = backjac.extend(Net(forward, first=nn.Linear(3, 2), second=nn.Linear(2, 2)).to(device, torch.float64))
+    for samples, length in (6, 5), (3, 8), (12, 5), (4, 9), (2, 15), (6, 7):
+        assert_right(model, torch.randn(samples, length, 3).to(device, torch.float64))
 
 
 def test_a_new_size_finds_its_wiring(device):

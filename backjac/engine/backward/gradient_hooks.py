@@ -57,9 +57,9 @@ class GradientHooks:
         self._replay = Replay(reduction, self._jacobian, beside_autograd=True)
         self._missing = self._replay.missing
         self._unused = [self._jacobian.parameters[name] for name in self._jacobian.unused]
-        if (program := self._sweep.program).large_weights is None:
-            program.large_weights = self._large_weights()
-        self._weights = {at: slot for at, slot in program.large_weights.items() if self._is_replaceable(at)}
+        if (routing := self._plan.routing).large_weights is None:
+            routing.large_weights = self._large_weights()
+        self._weights = {at: slot for at, slot in routing.large_weights.items() if self._is_replaceable(at)}
         self._known: dict[int, KnownGradient] = {}
         self._lock = threading.Lock()  # autograd has one thread per device
 

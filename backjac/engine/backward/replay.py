@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +21,7 @@ from backjac.engine._recording import Recorder, Recording, signature
 from backjac.engine.backward.quantity import Reduction
 from backjac.engine.graph.cache import GraphCache
 from backjac.engine.graph.steps import Step
+from backjac.engine.graph.trace import Trace
 from backjac.engine.ops import Add, Layer, Op, Product, Stacks
 from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.engine.samples.plan import Plan
@@ -41,13 +42,14 @@ class _Alike:
     """What the steps with one instruction share.
 
     Attributes:
+        is_written_out: Whether they do without calling their nodes, which could not be recorded.
         visits: How many visits the passes so far have planned.
         variants: The attributes that the steps read of their nodes and by `signature`, a recording for each branch
             that their values have taken, the latest first. None stands for code that cannot be recorded.
     """
 
-    def __init__(self) -> None:
-        self.visits = 0
+    def __init__(self, plan: Plan, step: Step, splits: Iterable[Split], carried: Sequence[int]) -> None:
+        self.is_written_out, self.visits = all(_is_written_out(plan, step, how, carried) for how in splits), 0
         self.variants: tuple[Sequence[str], dict[Hashable, list[Recording | None]]] = (), {}
 
 
@@ -79,10 +81,13 @@ class Replay:
         if program.alike_steps is None:
             program.alike_steps = _alike_steps(plan, program, beside_autograd)
         common = self._trace.sizes.token, functions, reduction.moments, forced_method()
-        for instruction, steps in program.alike_steps.items():
-            alike = ALIKE.get((instruction, *common), 0, _Alike)
+        for steps in program.alike_steps:
+            step = Step(self._trace, at := next(iter(steps)))
+            rows, splits, carried = plan.routing.owners[at][0], program.instructions[at].splits, [*program.carried[at]]
+            key = _instruction(self._trace, program, at), rows.samples, rows.inner, *common
+            alike = ALIKE.get(key, 0, functools.partial(_Alike, plan, step, splits, carried))
             alike.visits += len(steps)
-            if alike.visits >= WORTH_RECORDING:
+            if alike.visits >= WORTH_RECORDING and alike.is_written_out:
                 self.steps |= {position: (alike, parameters) for position, parameters in steps.items()}
 
     def visit(self, position: int, grad: Tensor, spared: int | None = None) -> _Passed | None:
@@ -152,8 +157,8 @@ def _named(names: Sequence[str], inputs: Sequence[Any]) -> dict[Any, Any]:
     return dict(zip((*range(len(inputs) - len(names)), *names), inputs))
 
 
-def _alike_steps(plan: Plan, program: Program, beside_autograd: bool) -> dict[Hashable, dict[int, dict[int, int]]]:
-    """The steps that can be replayed, by all that the code depends on beside its inputs. See `Replay.steps`."""
+def _alike_steps(plan: Plan, program: Program, beside_autograd: bool) -> list[dict[int, dict[int, int]]]:
+    """The steps that may be replayed, in groups that run the same code at any size. See `Replay.steps`."""
     trace, owners = plan.graph.trace, plan.routing.owners
     leaves = program.targets - owners.keys() - program.instructions.keys()
     found: dict[Hashable, dict[int, dict[int, int]]] = {}
@@ -166,12 +171,17 @@ def _alike_steps(plan: Plan, program: Program, beside_autograd: bool) -> dict[Ha
             and ((rows := owners[position].get(0)) and rows.ids is None and len(owners[position]) == 1)
             and not ((carried and beside_autograd) or instruction.entries or instruction.crossed)
             and all(at in leaves and program.consumers[at] == 1 for at in parameters.values())
-            and all(_is_written_out(plan, Step(trace, position), how, carried) for how in instruction.splits)
         ):
-            splits = tuple((how, *slots) for how, slots in instruction.splits.items())
-            key = trace.sizes.likeness[position], rows.samples, rows.inner, splits, carried, instruction.transposed
+            key = plan.routing.twins[position], _instruction(trace, program, position)
             found.setdefault(key, {})[position] = parameters
-    return found
+    return list(found.values())
+
+
+def _instruction(trace: Trace, program: Program, position: int) -> Hashable:
+    """All that the code depends on, beside sizes, owners and its inputs."""
+    instruction = program.instructions[position]
+    splits = [(how, *slots) for how, slots in instruction.splits.items()]
+    return trace.sizes.likeness[position], instruction.transposed, tuple(program.carried[position]), *splits
 
 
 def _is_written_out(plan: Plan, step: Step, how: Split, carried: Sequence[int]) -> bool:

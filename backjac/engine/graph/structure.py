@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from backjac import _torch
 from backjac._torch import Layout, Node
 from backjac.engine import ops
+from backjac.engine.graph.cache import GraphCache
 
 T = TypeVar("T")
 Source = tuple[int, int]  #: a tensor: the step that made it, and which of its outputs it is
@@ -80,7 +81,10 @@ class Wiring:
         settings: For the steps that have any, what reads them.
         target_outputs: For the targets, which output of their nodes they are.
         patterns: A number for each step, the same for steps whose types and whose operands' types are.
+        has_sizes: Whether it has been seen with any.
     """
+
+    has_sizes = False
 
     def __init__(self, found: Found) -> None:
         (roots, *inputs), heights = found.runs(), [-1] * len(found.types)
@@ -134,39 +138,64 @@ def _ordered(inputs: Sequence[Sequence[Source | None]], priorities: Sequence[int
     return order
 
 
-class Sizes:
+class _Compiled:
+    def __init__(self) -> None:
+        self._tables: dict[type, Any] = {}
+
+    def table(self, kind: type[T]) -> T:
+        """The one object of this class that belongs to this one. The layers above keep their results in those."""
+        return self._tables[kind] if kind in self._tables else self._tables.setdefault(kind, kind())  # type: ignore[no-any-return]
+
+
+class Form(_Compiled):
+    """What remains of `Sizes` in another batch: settings, ranks, dtypes, devices, and which shapes are equal or empty.
+
+    Attributes:
+        likeness: For each step, the first that rules cannot tell apart from it, such as the same operation in another
+            layer of a transformer. They are asked about only that one.
+        firsts: Those steps, each once.
+    """
+
+    def __init__(self, wiring: Wiring, kinds: Sequence[int], values: Sequence[Hashable]) -> None:
+        super().__init__()
+        settings, firsts = dict(zip(wiring.settings, values)), dict[Hashable, int]()
+        self.likeness = [
+            firsts.setdefault((pattern, settings.get(at), kinds[at], *[kinds[s] for s, _ in operands.values()]), at)
+            for at, (pattern, operands) in enumerate(zip(wiring.patterns, wiring.operands))
+        ]
+        self.firsts = list(firsts.values())
+
+
+FORMS: GraphCache[Form] = GraphCache(capacity=2**15)
+
+
+class Sizes(_Compiled):
     """The layouts and settings of a wiring's steps, and all that was compiled for them.
 
     Attributes:
         layouts: Of each output of each step.
         input_layouts: Of each of its operands, by slot.
-        likeness: A number for each step. Rules cannot tell apart two steps that have the same one, such as the
-            same operation in two layers of a transformer, so they are asked about only one.
+        form, likeness: See `Form`.
         makers: What `choose_operation` has answered, by likeness and its further arguments.
         token: Stands for this object in the keys of other caches, which so do not keep it alive.
     """
 
-    def __init__(self, wiring: Wiring, flat: tuple[Any, ...], ends: Sequence[int], values: Sequence[Hashable]) -> None:
-        runs = [flat[start:end] for start, end in itertools.pairwise((0, *ends))]
-        self.layouts = own = list(map(functools.cache(_torch.parse_layouts), runs))  # equal ones are one list
-        settings = dict(zip(wiring.settings, values))
-        self.input_layouts: list[dict[int, Layout]] = []
-        self.likeness: list[int] = []
+    def __init__(
+        self, wiring: Wiring, flat: tuple[Any, ...], ends: Sequence[int], values: tuple[Hashable, ...]
+    ) -> None:
+        super().__init__()
+        kinds, runs = _numbered([flat[start:end] for start, end in itertools.pairwise((0, *ends))])
+        distinct = list(map(_torch.parse_layouts, runs))
+        self.layouts = own = list(map(distinct.__getitem__, kinds))
+        shapes, _ = _numbered(layout.shape for layouts in distinct for layout in layouts)
+        rest = tuple((len(x.shape), 0 in x.shape, x.dtype, x.device) for layouts in distinct for x in layouts)
+        key = wiring, values, kinds, shapes, rest, *map(len, distinct)
+        self.form = form = FORMS.get(key, len(kinds), lambda: Form(wiring, kinds, values))
+        self.likeness = form.likeness
+        inputs = {at: {slot: own[s][output] for slot, (s, output) in wiring.operands[at].items()} for at in form.firsts}
+        self.input_layouts: list[dict[int, Layout]] = list(map(inputs.__getitem__, form.likeness))
         self.makers: dict[tuple[int, bool, int | None], Callable[[ops.StepLike], ops.Op]] = {}
-        self.token, self._heights, self._tables = object(), wiring.heights, dict[type, Any]()
-        alike: dict[Hashable, tuple[int, dict[int, Layout]]] = {}
-        for position, pattern in enumerate(wiring.patterns):
-            operands = wiring.operands[position]
-            key = pattern, settings.get(position), id(own[position]), *[id(own[step]) for step, _ in operands.values()]
-            if key not in alike:
-                alike[key] = position, {slot: own[step][output] for slot, (step, output) in operands.items()}
-            first, input_layouts = alike[key]
-            self.likeness.append(first)
-            self.input_layouts.append(input_layouts)
-
-    def table(self, kind: type[T]) -> T:
-        """The one object of this class that belongs to these sizes. The layers above keep their results in those."""
-        return self._tables[kind] if kind in self._tables else self._tables.setdefault(kind, kind())  # type: ignore[no-any-return]
+        self.token, self._heights = object(), wiring.heights
 
     @functools.cached_property
     def largest(self) -> dict[torch.device, int]:
@@ -176,3 +205,9 @@ class Sizes:
         for shape, dtype, device in {layout for layouts in inner or self.layouts for layout in layouts}:
             largest[device] = max(largest.get(device, 1), shape.numel() * dtype.itemsize)
         return largest
+
+
+def _numbered(items: Iterable[T]) -> tuple[tuple[int, ...], list[T]]:
+    """For each item, its index among the distinct ones; and those."""
+    numbers: dict[T, int] = {}
+    return tuple([numbers.setdefault(item, len(numbers)) for item in items]), list(numbers)

@@ -46,10 +46,13 @@ class Trace:
         settings = tuple([read(nodes[position]) for position, read in wiring.settings.items()])
 
         def sizes() -> Sizes:
-            self._refuse_nested()
+            if torch.SymInt in map(type, layouts):  # as the length of a jagged tensor is
+                self._refuse_nested()
             return Sizes(wiring, layouts, ends, settings)
 
-        return SIZES.get((wiring, layouts, ends, settings), len(nodes), sizes)
+        steps = len(nodes) // 4 if wiring.has_sizes else len(nodes)  # further sizes share most with the first
+        wiring.has_sizes = True
+        return SIZES.get((wiring, layouts, ends, settings), steps, sizes)
 
     def _refuse_nested(self) -> None:
         for node in filter(_torch.has_nested_output, reversed(self.nodes)):

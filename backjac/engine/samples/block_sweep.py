@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ class BlockSweep:
     def __init__(self, plan: Plan, beside_autograd: bool = False, is_single: bool = False) -> None:
         self.program = program = plan.program(beside_autograd)
         self._graph, self._owners, self._samples = plan.graph, plan.routing.owners, plan.samples
-        self._operations, self._waiting = plan.operations, program.consumers.copy()
+        self._operations, self._routes, self._waiting = plan.operations, plan.routing.routes, program.consumers.copy()
         arguments, wide = (plan.operations, program.carried, program.stops), plan.chunks_of_heads
         if is_single and program.by_node is None:
             program.by_node = served_by_node(plan.graph.trace, program.carried)
@@ -118,8 +118,9 @@ class BlockSweep:
         if self._wide and not is_deferred:
             stacks = {output: forced(stack) for output, stack in stacks.items()}
         if instruction.entries:
-            for slot, stack in operation.vjp(stacks, list(instruction.entries)).items():
-                self._send_stack(instruction.operands[slot], stack, instruction.entries[slot])
+            for slot, stack in operation.vjp(stacks, instruction.entries).items():
+                owners = cast(SampleIndex, self._routes[position][slot])
+                self._send_stack(instruction.operands[slot], stack, owners)
         if is_deferred:
             blocks = {slot: self._deferred(position, stacks[0], slot) for slot in instruction.splits[Split.LAYER]}
         else:

@@ -23,12 +23,14 @@ class GraphLabels:
         entries: The labels with which data entered, where they have owners.
         last_proven: The owners of the values at which the proof by rules ends.
         shared: The sources that hold no batch.
+        asked: What the rules answered. Every other step is like one of these, and has operands with the same labels.
     """
 
     labels: dict[Place, Label] = field(default_factory=dict)
     entries: dict[Place, Label] = field(default_factory=dict)
     last_proven: dict[Place, SampleIndex] = field(default_factory=dict)
     shared: int = 0
+    asked: dict[Place, Meeting | None] = field(default_factory=dict)
 
     def proof_ends(self, graph: Graph) -> dict[Edge, SampleIndex]:
         """`last_proven`, by the live tensors of this graph."""
@@ -41,7 +43,10 @@ class GraphLabels:
 
 
 class _KnownLabels(dict[Hashable, GraphLabels]):
-    """Of one cached graph, by the labels that enter it."""
+    """Of one cached graph, by the labels that enter it. Of a `Form`, by their `_outline`."""
+
+
+Entries = Mapping[Place, tuple[Label, bool]]  #: the data that enters a graph, and whether it is weak
 
 
 class Labeller:
@@ -68,12 +73,7 @@ class Labeller:
                 for output, flow in _entries(graph, position).items()
                 if (label := self.of_flow(flow))
             }
-            given, compiled = given or {}, graph.trace.sizes.table(_KnownLabels)
-            labels = [*(label for label, _ in entries.values()), *given.values()]
-            key = *entries, *(is_weak for _, is_weak in entries.values()), *given, *map(_key, labels)
-            if any(label.owners and label.owners.ids is not None for label in labels):
-                compiled = _KnownLabels()  # they hold for this pass alone
-            self._graphs[graph] = compiled.get(key) or compiled.setdefault(key, _label_steps(graph, entries, given))
+            self._graphs[graph] = _cached_labels(graph, entries, given or {})
         return self._graphs[graph]
 
     def of_flow(self, flow: Flow) -> Label | None:
@@ -149,7 +149,12 @@ def _entries(graph: Graph, position: int) -> Mapping[int, Flow]:
 
 
 def _key(label: Label) -> Hashable:
-    return label._replace(owners=label.owners and label.owners.inner)  # type: ignore[arg-type]
+    return label.samples, label.owners and label.owners.inner, _outline(label)
+
+
+def _outline(label: Label) -> Hashable:
+    """All but its sizes."""
+    return label.sources, label.owners is None, label.is_proven, label.is_broadcast, label.mixer
 
 
 def _mixer(step: DataStep, is_certain: bool = True) -> Mixer:
@@ -243,10 +248,42 @@ def _by_indices(step: DataStep, index: Layout, label: Label) -> Label:
     return _with_owners(label, data_moves.of_indices(step, index, label.owners))
 
 
-def _label_steps(
-    graph: Graph, entries: Mapping[Place, tuple[Label, bool]], given: Mapping[Place, Label]
-) -> GraphLabels:
-    """From the targets up. A weak entry counts only if no other label reaches it."""
+def _cached_labels(graph: Graph, entries: Entries, given: Mapping[Place, Label]) -> GraphLabels:
+    labels = [*(label for label, _ in entries.values()), *given.values()]
+    if any(label.owners and label.owners.ids is not None for label in labels):
+        return _label_steps(graph, entries, given)  # they hold for this pass alone
+    sizes, places = graph.trace.sizes, (*entries, *(is_weak for _, is_weak in entries.values()), *given)
+    if (key := (*places, *map(_key, labels))) not in (known := sizes.table(_KnownLabels)):
+        earlier, outline = sizes.form.table(_KnownLabels), (*places, *map(_outline, labels))
+        found = _resized(earlier[outline], graph, entries, given) if outline in earlier else None
+        if found is None:
+            found = earlier[outline] = _label_steps(graph, entries, given)
+        known[key] = found
+    return known[key]
+
+
+def _resized(old: GraphLabels, graph: Graph, entries: Entries, given: Mapping[Place, Label]) -> GraphLabels | None:
+    """`_label_steps` from its result for other sizes. That holds if labels which were equal are equal again."""
+    new: dict[int, Label] = {}  # by the `id` of the old one
+
+    def succeeds(label: Label, before: Label) -> bool:
+        return _outline(label) == _outline(before) and _key(label) == _key(new.setdefault(id(before), label))
+
+    if not all(succeeds(label, old.labels[place]) for place, label in given.items()):
+        return None
+    for (position, output), before in old.asked.items():
+        sources = graph.wiring.operands[position]
+        operands = {slot: new[id(old.labels[place])] for slot, place in sources.items() if place in old.labels}
+        now = _label_step(Step(graph.trace, position), output, operands, entries.get((position, output)))
+        if (now or before) and not (now and before and now.shared == before.shared and succeeds(now[0], before[0])):
+            return None
+    labels = {place: new[id(label)] for place, label in old.labels.items()}
+    proven = {place: owners for place in old.last_proven if (owners := labels[place].owners)}
+    return GraphLabels(labels, {place: entries[place][0] for place in old.entries}, proven, old.shared)
+
+
+def _label_steps(graph: Graph, entries: Entries, given: Mapping[Place, Label]) -> GraphLabels:
+    """From the targets up."""
     wiring, sizes, result = graph.wiring, graph.trace.sizes, GraphLabels(dict(given))
     labels = result.labels
     alike: dict[Hashable, Meeting | None] = {}
@@ -254,22 +291,20 @@ def _label_steps(
     for position in reversed(range(len(wiring.types))):
         operands = {slot: labels[place] for slot, place in wiring.operands[position].items() if place in labels}
         for output in wiring.used[position]:
-            entry, is_weak = entries.get((position, output), (None, False))
-            if (position, output) in given or not (operands or entry):
+            entry = entries.get(place := (position, output))
+            if place in given or not (operands or entry):
                 continue
-            mixer = entry and _of_choice(entry)
-            entry = None if is_weak and operands else entry
-            key = sizes.likeness[position], output, id(entry), mixer, *operands, *map(id, operands.values())
+            key = place if entry else (sizes.likeness[position], output, *operands, *map(id, operands.values()))
             if key not in alike:
                 meeting = _label_step(Step(graph.trace, position), output, operands, entry)
-                alike[key] = meeting = meeting and meeting._replace(label=meeting.label.mixed_by(mixer))
                 if meeting and (meeting.label.owners is None or meeting.label.owners.ids is None):
-                    alike[key] = meeting._replace(label=distinct.setdefault(_key(meeting.label), meeting.label))
+                    meeting = meeting._replace(label=distinct.setdefault(_key(meeting.label), meeting.label))
+                alike[key] = result.asked[place] = meeting
             if meeting := alike[key]:
-                labels[position, output] = meeting.label
+                labels[place] = meeting.label
                 result.shared |= meeting.shared
-                if entry and entry.owners:
-                    result.entries[position, output] = entry
+                if entry and entry[0].owners and not (entry[1] and operands):
+                    result.entries[place] = entry[0]
                 for slot, label in () if meeting.label.is_proven else operands.items():
                     if label.is_proven and label.owners and not label.sources & meeting.shared:
                         result.last_proven[wiring.operands[position][slot]] = label.owners
@@ -278,7 +313,16 @@ def _label_steps(
     return result
 
 
-def _label_step(step: Step, output: int, operands: Mapping[int, Label], entry: Label | None) -> Meeting | None:
+def _label_step(
+    step: Step, output: int, operands: Mapping[int, Label], entry: tuple[Label, bool] | None
+) -> Meeting | None:
+    """A weak entry counts only if no other label reaches it."""
+    label, is_weak = entry or (None, False)
+    meeting = _meeting_at(step, output, operands, None if is_weak and operands else label)
+    return meeting._replace(label=meeting.label.mixed_by(_of_choice(label))) if meeting and label else meeting
+
+
+def _meeting_at(step: Step, output: int, operands: Mapping[int, Label], entry: Label | None) -> Meeting | None:
     found = [each for slot, label in operands.items() if (each := through(step, slot, output, label))]
     layout = step.layouts[output]
     if _is_selection(step) and found and operands[0].owners and not found[0].owners:

@@ -8,6 +8,7 @@ computed from the batch couples the samples.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import NamedTuple
@@ -38,6 +39,10 @@ class Origin(NamedTuple):
 
 class _KnownRoutings(dict[Hashable, Routing]):
     """Of one cached graph, by all else that they depend on."""
+
+
+class _EarlierRoutings(dict[Hashable, tuple[Routing, Sequence[int]]]):
+    """Of one `Form`: those that may serve other sizes, each with the owners that it started from."""
 
 
 def plan_for(
@@ -86,13 +91,7 @@ class Plan:
         guess: bool = True,
     ) -> None:
         self.graph, self.samples, self.independent = graph, roots[0].samples, independent
-        compiled, given = graph.trace.sizes.table(_KnownRoutings), _regular([*roots, *filter(None, inputs)])
-        key = given, len(inputs), self.samples, independent, probe_shared, guess
-        self.routing: Routing = (
-            compiled.get(key) or _Planner(graph, roots, inputs, independent, probe_shared, guess).routing
-        )
-        if given and self.routing.is_static:
-            compiled[key] = self.routing
+        self.routing = _routing(graph, roots, inputs, independent, probe_shared, guess)
         self.operations = Operations(graph.trace, samples=self.routing.batch_first)
         if callable(data):
             data = data() if self.routing.detours else set()
@@ -126,6 +125,24 @@ class Plan:
         return {self.graph.steps[position]: self.graph.steps[by] for position, by in self.routing.detours.items()}
 
 
+def _routing(graph: Graph, roots: Sequence[SampleIndex], inputs: Sequence[SampleIndex | None], *how: bool) -> Routing:
+    """That of an earlier pass, or else one from that for other sizes, or else a new one."""
+    sizes, samples, given = graph.trace.sizes, roots[0].samples, _regular([*roots, *filter(None, inputs)])
+    known, earlier = sizes.table(_KnownRoutings), sizes.form.table(_EarlierRoutings)
+    kind = given is None, samples > 1, len(inputs), *[each is None for each in inputs], *how
+    if routing := known.get((kind, samples, given)):
+        return routing
+    if given and kind in earlier:
+        routing = _Planner(graph, roots, inputs, *how).resized(*earlier[kind], given)
+    if routing is None:
+        routing = (planner := _Planner(graph, roots, inputs, *how)).planned()
+        if given and routing.is_static and not planner.has_disputes:
+            earlier[kind] = routing, given
+    if given and routing.is_static:
+        known[kind, samples, given] = routing
+    return routing
+
+
 class _Claim(NamedTuple):
     """What the step ``by`` says of the owners of an output that it uses."""
 
@@ -153,13 +170,16 @@ class _Planner:
         self._parameters = {position for position in wiring.targets[:count] if position is not None}
         self._claims: dict[int, list[_Claim]] = {}
         self._masked: list[Tensor | None] = []  # owners that are not simplified, since their gaps matter
-        self._known_routes: dict[Hashable, dict[int, Route]] = {}
-        self.routing = routing = Routing()
+        self._twins: dict[Hashable, int] = {}
+        self.routing, self.has_disputes = Routing(), False
         expected = [None if position is None else (position, 0) for position in wiring.targets[count:]]
         for source, owners in zip([*wiring.roots, *expected], [*roots, *inputs]):
             if source and owners:
                 self._claim(source, owners, source[0])
-        for position, operands in enumerate(wiring.operands):
+
+    def planned(self) -> Routing:
+        routing = self.routing
+        for position, operands in enumerate(self._trace.wiring.operands):
             if position in self._claims:
                 self._settle(position, self._claims.pop(position))
             if position in routing.owners:
@@ -167,9 +187,42 @@ class _Planner:
                 for slot, route in routes.items():
                     self._claim(operands[slot], route, position)
                 if Split.LAYER in routes.values() and self._is_batch_first(position):
-                    routing.batch_first[position] = roots[0].samples
+                    routing.batch_first[position] = self._roots[0].samples
             elif operands and position in routing.origins:
                 self._pass_on_origins(position)
+        return routing
+
+    def resized(self, old: Routing, before: Sequence[int], given: Sequence[int]) -> Routing | None:
+        """`planned`, from its result for other sizes. That holds if owners which were equal are equal again.
+
+        So only the first of all twins has to be routed. ``before`` and ``given`` are the `_regular` of both roots.
+        """
+        samples, owners, routes = self._roots[0].samples, self.routing.owners, self.routing.routes
+        new: dict[int, SampleIndex] = {}  # by the ``inner`` of the old ones
+
+        def succeeds(route: Route, earlier: Route | None) -> bool:
+            if isinstance(route, SampleIndex) and isinstance(earlier, SampleIndex):
+                return new.setdefault(earlier.inner, route).inner == route.inner
+            return route is earlier
+
+        if not all(succeeds(SampleIndex(samples, a), SampleIndex(samples, b)) for a, b in zip(given, before)):
+            return None
+        for at in dict.fromkeys(old.twins.values()):
+            owners[at] = {output: new[each.inner] for output, each in old.owners[at].items()}
+            routes[at] = now = self._routes(at)
+            if not (self.routing.is_static and now.keys() == old.routes[at].keys()):
+                return None
+            if not all(succeeds(route, old.routes[at][slot]) for slot, route in now.items()):
+                return None
+            if Split.LAYER in now.values() and self._is_batch_first(at) != (at in old.batch_first):
+                return None
+        return dataclasses.replace(
+            old,
+            owners={at: owners[twin] for at, twin in old.twins.items()},
+            routes={at: routes[twin] for at, twin in old.twins.items()},
+            batch_first=dict.fromkeys(old.batch_first, samples),
+            large_weights=None,
+        )
 
     def _is_batch_first(self, position: int) -> bool:
         owners, size = self.routing.owners[position][0], self._sizes.layouts[position][0].shape.numel()
@@ -205,6 +258,7 @@ class _Planner:
             for claim in claims:
                 outputs.setdefault(claim.output, []).append(claim.owners)
             settled = {i: found for i, own in outputs.items() if (found := agreed(own, layouts[i], self._guess))}
+            self.has_disputes |= len(settled) < len(outputs)  # which other sizes may not have
             unanimous = position not in origins and len(settled) == len(outputs)
             from_batch = not unanimous and any(_is_batch(each, layouts[i], self._roots) for i, each, _ in claims)
             if self._refuses and (from_batch or not (unanimous or self._guess)):
@@ -220,8 +274,9 @@ class _Planner:
         owners, operands = self.routing.owners[position], self._trace.wiring.operands[position]
         regular = _regular(owners.values())
         key = self._sizes.likeness[position], regular, *owners, *[s[0] in self._parameters for s in operands.values()]
-        if key in self._known_routes:
-            return self._known_routes[key]
+        self.routing.twins[position] = twin = self._twins.get(key, position)
+        if twin != position:
+            return self.routing.routes[twin]
         step = Step(self._trace, position)
         by_rule = self._routes_by_rule(step, owners)
         routes = {slot: route for slot, route in by_rule.items() if route is not None}
@@ -242,7 +297,7 @@ class _Planner:
             self.routing.is_static = False
             return routes | self._measured_routes(step, doubtful, routes)
         if regular:
-            self._known_routes[key] = routes
+            self._twins[key] = position
         return routes
 
     def _routes_by_rule(self, step: Step, owners: dict[int, SampleIndex]) -> dict[int, Route | None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from backjac.blocks import Block
@@ -23,7 +23,9 @@ class Routing:
     Attributes:
         batch_first: The number of samples, for the layers in whose output they lie one after another.
         is_static: Whether it follows from the wiring and the sizes alone, and so holds for later passes too.
+        twins: For each owned step, the first that is alike and has the same owners, and so the same routes.
         programs: The sweeps that were compiled from it, by whether they run beside autograd.
+        large_weights: What `GradientHooks` has found out before.
     """
 
     owners: dict[int, dict[int, SampleIndex]] = field(default_factory=dict)
@@ -32,7 +34,9 @@ class Routing:
     detours: dict[int, int] = field(default_factory=dict)
     batch_first: dict[int, int] = field(default_factory=dict)
     is_static: bool = True
+    twins: dict[int, int] = field(default_factory=dict)
     programs: dict[bool, Program] = field(default_factory=dict)
+    large_weights: dict[int, int] | None = None
 
     @functools.cached_property
     def unfactored(self) -> set[int]:
@@ -51,7 +55,7 @@ class Instruction:
 
     Attributes:
         operands: Where its results go.
-        entries: The owners of the shared operands whose stack is taken apart by entries.
+        entries: The shared operands whose stack is taken apart by entries.
         splits: The operands that get a block, by the way in which it is made.
         views: The views of a weight that lie between the step and such an operand, and that nothing else uses.
         crossed: Those of them that change the block.
@@ -59,7 +63,7 @@ class Instruction:
     """
 
     operands: dict[int, Source]
-    entries: dict[int, SampleIndex] = field(default_factory=dict)
+    entries: list[int] = field(default_factory=list)
     splits: dict[Split, list[int]] = field(default_factory=dict)
     views: dict[int, list[int]] = field(default_factory=dict)
     crossed: dict[int, list[int]] = field(default_factory=dict)
@@ -74,7 +78,7 @@ class Instruction:
 
 
 class Program:
-    """The instructions of a `BlockSweep`, by position.
+    """The instructions of a `BlockSweep`, by position. Of the sizes, only their `Form` may enter.
 
     Args:
         routing, operations: Those of the plan to compile.
@@ -86,11 +90,10 @@ class Program:
         order: The steps to visit, unless autograd decides that.
         consumers: For each step, how many instructions send to it.
         hooked: The steps that autograd runs, and whose gradients the sweep needs.
-        large_weights, alike_steps, by_node: What `GradientHooks`, `Replay` and `BlockSweep` have found out before.
+        alike_steps, by_node: What `Replay` and `BlockSweep` have found out before.
     """
 
-    large_weights: dict[int, int] | None = None
-    alike_steps: dict[Hashable, dict[int, dict[int, int]]] | None = None
+    alike_steps: list[dict[int, dict[int, int]]] | None = None
     by_node: list[bool] | None = None
 
     def __init__(self, routing: Routing, operations: Operations, beside_autograd: bool) -> None:
@@ -110,7 +113,7 @@ class Program:
                     elif operands[slot][0] in routing.owners:
                         self.carried[position][slot] = operands[slot]
                     else:
-                        instruction.entries[slot] = route
+                        instruction.entries.append(slot)
         for position in routing.origins:
             sources = wiring.operands[position]
             if operands := {slot: sources[slot] for slot, each in layouts[position].items() if each.shape.numel()}:
