@@ -197,7 +197,7 @@ def weighted_totals(blocks: dict[Tensor, Block], weights: Mapping[Tensor, Tensor
     for group in alike.values():
         if len(group) > 1:
             joint = DenseBlock(torch.cat(list(group.values()))).weighted_total(weights[next(iter(group))])
-            totals.update(zip(group, torch.unbind_copy(joint)))
+            totals.update(zip(group, torch.unbind_copy(joint)))  # type: ignore[call-overload, func-returns-value]
     for p in list(blocks):
         block = blocks.pop(p)
         yield p, totals.pop(p) if p in totals else block.weighted_total(weights[p])[0]

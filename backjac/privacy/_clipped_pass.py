@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from backjac.blocks import DenseBlock
+from backjac.blocks import DenseBlock, weighted_totals
 from backjac.engine import (
     Backward,
     Objective,
@@ -58,8 +58,7 @@ class Clipping(ClippedGradSum):
             # The two may cancel, and the norm must not come out too small.
             squares[leaf] = (apart + 2 * products).clamp(min=0) + 8 * torch.finfo(apart.dtype).eps * apart
         weights, sums = self._weights(squares), {}
-        for leaf in self._leaves:
-            total = partials.pop(leaf).weighted_total(weights[leaf])[0]
+        for leaf, total in weighted_totals({leaf: partials.pop(leaf) for leaf in self._leaves}, weights):
             if leaf in self._penalty:
                 total = total + weights[leaf].sum() * self._penalty[leaf]
             sums[leaf] = total
