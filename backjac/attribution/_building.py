@@ -29,6 +29,7 @@ from backjac.operators.stored import Stored
 Curvature = Stored | Literal["auto"] | None
 
 _SHARD_BYTES = 8 << 20
+_SHARD_NAMES = "*-" + "[0-9]" * 6 + ".safetensors"
 _GROWTH = 8  #: a shard is written once it has this part of the samples before it, so a killed build loses little
 _FITTED_SAMPLES, _FITTED_TOKENS = 512, 8192  #: the default curvature is measured on about so many, whichever is less
 _PATIENCE = 10  #: seconds to wait for the lock, which the workers of a killed build's loader hold until they notice
@@ -159,17 +160,20 @@ def _another(folder: Path, cause: str) -> FileExistsError:
 
 @contextlib.contextmanager
 def _locked(folder: Path, losses: Losses) -> Iterator[None]:
-    """The folder is this build's alone. The lock ends with the process, however that ends."""
+    """The folder is this build's alone. The lock ends with the process, however that ends.
+
+    An index that lacks nothing is only read, so it needs no lock, and its folder may be read-only.
+    """
     with contextlib.ExitStack() as stack:
         with losses.together():
             names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
             others = sorted(name for name in names - {SKETCH, CURVATURE, "lost+found"} if not name.startswith("."))
-            if MANIFEST in names:
-                _files.read_manifest(folder)
-            elif others or folder.is_file():
+            shards = _files.read_manifest(folder)["shards"] if MANIFEST in names else None
+            if MANIFEST not in names and (others or folder.is_file()):
                 found = f"holds {others[0]}, and no {MANIFEST}" if others else "is a file"
                 raise FileExistsError(f"{folder} {found}. Choose a folder that is new or empty.")
-            if losses.ranks.rank == 0:
+            is_complete = shards and all(shard["file"] in names for shard in shards)
+            if losses.ranks.rank == 0 and not is_complete:
                 lock = filelock.FileLock(folder / ".lock")
                 with _files.writing(folder), contextlib.suppress(filelock.Timeout):
                     folder.mkdir(parents=True, exist_ok=True)
@@ -215,7 +219,7 @@ class _Writer:
         for number in itertools.count():
             path = self._folder / f"{self._prefix}{number:06}.safetensors"
             if (first := next(batches, None)) is None:
-                names = *self._listed, *(other.name for other in self._folder.iterdir())
+                names = *self._listed, *(other.name for other in self._folder.glob(_SHARD_NAMES))
                 if any(name.startswith(self._prefix) and name >= path.name for name in names):
                     raise _another(self._folder, "more data")
                 return

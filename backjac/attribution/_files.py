@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from backjac._fingerprint import checksums, digest
+from backjac._torch import flat_copy
 from backjac._trees import instances_in
 from backjac.attribution._sketch import Map, Sketch
 from backjac.blocks import KroneckerProduct
@@ -36,7 +37,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise FileNotFoundError(f"There is no folder {folder}. Make an index with GradientIndex.build.")
         raise ValueError(f"{folder} has no {MANIFEST}: it is no index, or an unfinished one. Call build to go on.")
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = json.loads(path.read_bytes(), object_hook=_with_float_dampings)
     except ValueError as error:
         raise ValueError(f"{path} is truncated or damaged: it is no JSON ({error}). Restore it.") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
@@ -46,6 +47,14 @@ def read_manifest(folder: Path) -> Manifest:
     if manifest.pop("checksum", None) != _checksum_of(manifest):
         raise ValueError(f"{path} is damaged: it does not match its checksum, as after an edit. Restore it.")
     return manifest
+
+
+def _with_float_dampings(entries: dict[str, Any]) -> dict[str, Any]:
+    """JSON has one kind of number, so many tools save 1.0 again as 1, which the checksum must not notice."""
+    for key in "damping", "dampings":
+        if isinstance(entries.get(key), list):
+            entries[key] = [float(each) if isinstance(each, int) else each for each in entries[key]]
+    return entries
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -109,7 +118,7 @@ def hashed(batches: Iterable[Any]) -> Tensor:
             if isinstance(item, Tensor):
                 for part in item.unbind() if item.is_nested else [item.to_dense()]:
                     state.update(repr(list(part.shape)).encode())
-                    state.update(part.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+                    state.update(flat_copy([part.detach().cpu()]).view(torch.uint8).numpy().data)
             else:
                 state.update(repr(item.tolist() if isinstance(item, np.ndarray | np.generic) else item).encode() + b",")
     return torch.tensor(list(state.digest()[:16]), dtype=torch.uint8, device="cpu")
@@ -188,6 +197,7 @@ def _read_checked(path: Path, manifest: Manifest) -> dict[str, Tensor]:
 def _read_tensors(path: Path, remedy: str) -> dict[str, Tensor]:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing from the index. {remedy.replace('delete it and ', '')}")
+    path.open("rb").close()  # safetensors reports a file that it may not read as missing
     try:
         return safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:

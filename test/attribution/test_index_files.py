@@ -125,8 +125,11 @@ def test_folders_that_are_in_use(built, tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match="no folder"):
         GradientIndex.open(tmp_path / "absent")
     monkeypatch.setattr(_building, "_PATIENCE", 0)
-    with filelock.FileLock(whole.path / ".lock"), pytest.raises(FileExistsError, match="Another process"):
-        GradientIndex.build(whole.path, model, LOSS, batches, size=16)
+    with filelock.FileLock(whole.path / ".lock"):
+        assert len(GradientIndex.build(whole.path, model, LOSS, batches, size=16)) == len(whole)  # it only reads
+        (whole.path / SHARD).unlink()
+        with pytest.raises(FileExistsError, match="Another process"):
+            GradientIndex.build(whole.path, model, LOSS, batches, size=16)
 
 
 def edited(change):
@@ -185,3 +188,18 @@ def test_files_that_were_saved_another_way(built, tmp_path):
         safetensors.torch.save_file(safetensors.torch.load(path.read_bytes()), path, {"format": "pt"})
     (folder / f"._{SHARD}").write_text("as a Mac leaves it")
     assert torch.equal(GradientIndex.open(folder).scores(model, LOSS, batches), whole.scores(model, LOSS, batches))
+
+
+def test_a_copy_with_whole_numbers_and_stray_files_is_only_read(tmp_path):
+    model, x, y = classifier()
+    labels = torch.stack([y, y], 1)
+    batches = [(x[:2], labels[:2, 0]), (x[2:3], labels[2:3, 0])]  # one entry of a column keeps its stride
+
+    def scores():
+        return GradientIndex.build(tmp_path, model, LOSS, batches, size=16, damping=1).scores(model, LOSS, batches)
+
+    expected, manifest = scores(), tmp_path / "manifest.json"
+    manifest.write_text(manifest.read_text().replace("1.0", "1"))  # as JavaScript saves it
+    shutil.copy(tmp_path / SHARD, tmp_path / "00000-000002.safetensors.bak")
+    (tmp_path / ".lock").unlink(missing_ok=True)
+    assert torch.equal(scores(), expected) and not (tmp_path / ".lock").exists()
