@@ -6,6 +6,9 @@ import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 
+from backjac.errors import SlowPathWarning
+
+MANY_PASSES = 10_000
 _NOT_THE_USERS = "backjac", "torch", "contextlib", "functools"
 
 
@@ -29,3 +32,9 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def warn_of_passes(what: str, passes: int, remedy: str) -> None:
+    """If they are more than anyone would wait for."""
+    if passes > MANY_PASSES:
+        warn(f"{what} takes about {passes:,} backward passes here. That is right but slow; {remedy}.", SlowPathWarning)

@@ -15,7 +15,7 @@ from backjac._messages import differing, shown
 from backjac.blocks import Block, DenseBlock, Moment
 from backjac.engine import Gradient, Objective, Quantity, Seed, compute, without_autocast
 from backjac.errors import CoupledSamplesError, NonFiniteError
-from backjac.model import Forward, Loss, Params, module_of
+from backjac.model import Forward, Loss, Params, by_every_name
 from backjac.operators import Kronecker, Operator
 
 OfBlock = Callable[[Tensor, Block], Tensor]  #: a function of a parameter and its per-sample gradients
@@ -85,10 +85,9 @@ class Losses(Loss):
             raise TypeError(
                 f"curvature must be an instance from backjac.operators, or None, but got {shown(curvature)}."
             )
-        module = module_of(model.module if isinstance(model, DistributedDataParallel) else model)
-        if params is None and curvature is not None and module is not None:
-            known = dict(module.named_parameters(remove_duplicate=False))
-            params = list(curvature.shapes) if curvature.shapes.keys() <= known.keys() else None
+        known = by_every_name(model.module if isinstance(model, DistributedDataParallel) else model)
+        if params is None and curvature is not None and curvature.shapes.keys() <= known.keys():
+            params = list(curvature.shapes)
         super().__init__(model, lossfunc, params, **options)
         if curvature is not None:
             self.parameters = _in_order_of(curvature, self.parameters)

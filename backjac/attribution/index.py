@@ -24,7 +24,7 @@ from backjac.attribution.scores import influence, self_influence
 from backjac.blocks.cost import slices
 from backjac.engine import without_autocast
 from backjac.errors import BatchError, NonFiniteError
-from backjac.model import Data, Options, Params, module_of
+from backjac.model import Data, Options, Params, by_every_name
 from backjac.operators import Operator
 from backjac.operators._arguments import Damping, check_count
 from backjac.operators.stored import Stored
@@ -214,8 +214,7 @@ class GradientIndex:
     ) -> Losses:
         model = model.module if isinstance(model, DistributedDataParallel) else model  # each rank searches alone
         names, shapes = zip(*self._manifest["recipe"]["parameters"])
-        module = module_of(model)
-        known = {} if module is None else dict(module.named_parameters(remove_duplicate=False))
+        known = by_every_name(model)
         losses = Losses(model, loss, names if params is None and known.keys() >= {*names} else params, None, **options)
         if [list(parameter.shape) for parameter in losses.tensors] != list(shapes):
             raise ValueError(

@@ -32,7 +32,7 @@ from backjac.engine.hooks import name_of, recorded_models
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size, complex_dtype
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
-from backjac.engine.second_order.diagonal import MANY_PASSES, HessianDiagonal
+from backjac.engine.second_order.diagonal import HessianDiagonal
 from backjac.engine.second_order.kfra import Chain
 from backjac.engine.second_order.positive import PositiveBlocks
 from backjac.engine.second_order.products import BlockProducts, GGNBlocks, HessianBlocks

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room
-from backjac._messages import warn
 from backjac.blocks import ZeroBlock
 from backjac.blocks.algebra import widened
-from backjac.engine import MANY_PASSES, Objective, Quantity, Results, SampledRoot
-from backjac.errors import SlowPathWarning, UnsupportedError
+from backjac.engine import Objective, Quantity, Results, SampledRoot
+from backjac.errors import UnsupportedError
 from backjac.extensions.precision import narrows_range
 
 
@@ -146,16 +145,6 @@ class Sampled(Extension):
     def get_num_mc_samples(self) -> int:
         """``mc_samples``, under BackPACK's name."""
         return self._draws.mc_samples
-
-
-def warn_of_passes(extension: Extension, columns: int, cheaper: str) -> None:
-    """Warn if an exact root of the loss Hessian has absurdly many columns."""
-    if columns > MANY_PASSES:
-        warn(
-            f"{type(extension).__name__} takes {columns:,} backward passes here, about one for each output of a "
-            f"sample. That is right but slow. {cheaper} estimates it from one.",
-            SlowPathWarning,
-        )
 
 
 def plus(previous: Tensor | None, value: Tensor) -> Tensor:

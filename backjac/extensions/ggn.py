@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from backjac._messages import warn_of_passes
 from backjac.blocks import Block, Moment
 from backjac.engine import ExactRoot, Likelihood, Objective, Results, SampledRoot, pure
-from backjac.extensions.base import PerSample, Result, Sampled, Summed, plus, require_copies, warn_of_passes
+from backjac.extensions.base import PerSample, Result, Sampled, Summed, plus, require_copies
 from backjac.extensions.subsampling import Subsampled
 
 
@@ -50,7 +51,7 @@ class DiagGGNExact(_Diagonal):
 
     def check(self, objective: Objective, columns: int) -> None:
         super().check(objective, columns)
-        warn_of_passes(self, columns, "DiagGGNMC")
+        warn_of_passes(type(self).__name__, columns, "DiagGGNMC estimates it from one")
 
 
 class DiagGGNMC(_SampledSubset, _Diagonal):
@@ -79,7 +80,7 @@ class BatchDiagGGNExact(_BatchDiagonal):
 
     def check(self, objective: Objective, columns: int) -> None:
         super().check(objective, columns)
-        warn_of_passes(self, columns, "BatchDiagGGNMC")
+        warn_of_passes(type(self).__name__, columns, "BatchDiagGGNMC estimates it from one")
 
 
 class BatchDiagGGNMC(_SampledSubset, _BatchDiagonal):
@@ -117,7 +118,7 @@ class SqrtGGNExact(_Root):
 
     def check(self, objective: Objective, columns: int) -> None:
         super().check(objective, columns)
-        warn_of_passes(self, columns, "SqrtGGNMC")
+        warn_of_passes(type(self).__name__, columns, "SqrtGGNMC estimates it from one")
 
 
 class SqrtGGNMC(Sampled, _Root):

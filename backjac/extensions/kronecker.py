@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from backjac._memory import require_entries
+from backjac._messages import warn_of_passes
 from backjac._shards import is_shard, on_whole
 from backjac._torch import fsdp
 from backjac.blocks import Block, KroneckerSums, Sharing
 from backjac.blocks.kronecker import check_sharing, factor_entries
 from backjac.engine import ExactRoot, Likelihood, Objective, SampledRoot, pure
-from backjac.extensions.base import Extension, Result, Sampled, warn_of_passes
+from backjac.extensions.base import Extension, Result, Sampled
 
 MAX_FACTOR_SIZE = 4096
 
@@ -121,7 +122,7 @@ class KFLR(KroneckerExtension):
 
     def check(self, objective: Objective, columns: int) -> None:
         super().check(objective, columns)
-        warn_of_passes(self, columns, "KFAC")
+        warn_of_passes(type(self).__name__, columns, "KFAC estimates it from one")
 
 
 def _own_rows(parameter: Any, size: int) -> int:

@@ -23,6 +23,12 @@ def module_of(model: Callable[..., Any] | None) -> nn.Module | None:
     return next((each for each in (model, getattr(model, "__self__", None)) if isinstance(each, nn.Module)), None)
 
 
+def by_every_name(model: Callable[..., Any] | None) -> dict[str, Any]:
+    """The parameters of its module, if it has one. A tied one comes under each of its names."""
+    module = module_of(model)
+    return {} if module is None else dict(module.named_parameters(remove_duplicate=False))
+
+
 def named_parameters(
     model: Callable[..., Any] | None, params: Params, leaves: Mapping[Tensor, Tensor] | None = None
 ) -> dict[str, Tensor]:
@@ -34,7 +40,7 @@ def named_parameters(
     if params is None:
         own = runtime.named_parameters(module) if module is not None else {}
         return _some({name: parameter for name, parameter in own.items() if parameter.requires_grad})
-    known: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False)) if module is not None else {}
+    known = by_every_name(model)
     names = {id(parameter): name for name, parameter in reversed(known.items())}
     items = [params] if isinstance(params, str | Tensor) else params.items() if isinstance(params, Mapping) else params
     chosen: dict[str, Tensor] = {}

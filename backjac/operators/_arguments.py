@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from backjac import extensions
-from backjac._messages import shown, warn
-from backjac.engine import MANY_PASSES, ExactRoot, Gradient, Likelihood, Objective, SampledRoot, Seed
-from backjac.errors import SlowPathWarning
-from backjac.extensions.base import Extension
+from backjac._messages import shown
 
 Damping = float | Tensor | Sequence[float | Tensor]
 
@@ -67,66 +63,3 @@ def check_count(name: str, count: int) -> None:
 def check_generator(generator: torch.Generator | None) -> None:
     if not isinstance(generator, torch.Generator | None):
         raise TypeError(f"generator must be a torch.Generator or None, but got {shown(generator)}.")
-
-
-def warn_of_passes(what: str, passes: int, remedy: str) -> None:
-    if passes > MANY_PASSES:
-        message = f"{what} takes about {passes:,} backward passes here. That is right but slow; {remedy}."
-        warn(message, SlowPathWarning)
-
-
-class ExactDiagonal(extensions.DiagGGNExact):
-    """Its warning names what an operator offers instead."""
-
-    def check(self, objective: Objective, columns: int) -> None:
-        remedy = 'Diagonal(kind="sampled") estimates it from one, and trace(samples=) its sum from a few'
-        warn_of_passes("The exact diagonal", columns, remedy)
-
-
-class Draws:
-    """The arguments that say what goes backward from the outputs. While it lives, forward passes keep what it needs."""
-
-    def __init__(
-        self,
-        kind: str,
-        kinds: Sequence[str],
-        mc_samples: int,
-        generator: torch.Generator | None,
-        likelihood: Likelihood | None,
-    ) -> None:
-        if kind not in kinds:
-            raise ValueError(f"kind must be one of {tuple(kinds)}, but got {shown(kind)}.")
-        self.kind, self.mc_samples, self._root = kind, mc_samples, SampledRoot(mc_samples, generator, likelihood)
-        if kind not in ("sampled", "hutchinson") and (mc_samples != 1 or generator is not None):
-            raise ValueError(
-                f'kind="{kind}" draws nothing, so mc_samples and generator have no effect. Pass kind="sampled".'
-            )
-        if kind not in ("sampled", "ggn") and likelihood is not None:
-            raise ValueError(
-                f'kind="{kind}" comes from the loss alone, so likelihood has no effect. Pass kind="sampled".'
-            )
-
-    def seed(self, generator: torch.Generator) -> Seed:
-        """For one batch."""
-        if self.kind == "sampled":
-            return SampledRoot(self.mc_samples, generator, self._root.likelihood)
-        return Gradient() if self.kind == "empirical" else ExactRoot(self._root.likelihood)
-
-    def seeding(self, extension: Extension) -> Callable[[torch.Generator], Extension]:
-        """Gives this extension, with one batch's `seed`."""
-
-        def seeded(generator: torch.Generator) -> Extension:
-            extension.seed = self.seed(generator)
-            return extension
-
-        return seeded
-
-    def diagonal(self, generator: torch.Generator) -> Extension:
-        """One batch's diagonal of this kind."""
-        if self.kind == "hessian":
-            return extensions.DiagHessian()
-        if self.kind == "hutchinson":
-            return extensions.DiagHessianMC(self.mc_samples, generator)
-        if self.kind == "empirical":
-            return extensions.SumGradSquared()
-        return self.seeding(extensions.DiagGGNMC() if self.kind == "sampled" else ExactDiagonal())(generator)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
-from backjac._messages import differing
+from backjac._messages import differing, warn_of_passes
 from backjac._random import RandomState
 from backjac.blocks import KroneckerProduct, linear_maps
 from backjac.blocks.cost import PANEL_CHUNKS, slices
@@ -20,8 +20,7 @@ from backjac.blocks.quadratic import add_quadratic_forms
 from backjac.engine import SampleJacobian, map_tensors
 from backjac.jacobians._columns import Sweeps
 from backjac.jacobians._forward import ModelCall, chosen_parameters
-from backjac.model import Model, Params, moved_to, require_repeatable
-from backjac.operators._arguments import warn_of_passes
+from backjac.model import Model, Params, by_every_name, moved_to, require_repeatable
 
 _FEWEST_COLUMNS = 8  # of a panel: their activations take about as much as the graph of a deep model holds anyway
 
@@ -85,8 +84,7 @@ def predicted(
 def _by_name(model: Model, names: list[str]) -> list[tuple[str, Tensor]]:
     """From the module or, for a function, from the only one among those that it has called which has them all."""
     candidates = model.modules() if model.module is None else [model.module]
-    tables = (dict(each.named_parameters(remove_duplicate=False)) for each in candidates)
-    fitting = [table for table in tables if table.keys() >= set(names)]
+    fitting = [table for table in map(by_every_name, candidates) if table.keys() >= set(names)]
     if len(fitting) != 1:
         raise ValueError(
             f"The operator is over parameters such as '{names[0]}', which cannot be found in this model by name. Pass "

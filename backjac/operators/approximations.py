@@ -13,6 +13,7 @@ from torch import Tensor
 
 from backjac import extensions
 from backjac._memory import require_entries, room
+from backjac._messages import warn_of_passes
 from backjac._owners import Owners
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
 from backjac.blocks.kronecker import factor_entries
@@ -22,7 +23,7 @@ from backjac.engine import ExactRoot, Likelihood, Objective, without_autocast
 from backjac.extensions.base import Result, Summed, plus
 from backjac.extensions.kronecker import MAX_FACTOR_SIZE, require_factors
 from backjac.model import Data, Params
-from backjac.operators._arguments import Draws, warn_of_passes
+from backjac.operators._draws import Draws
 from backjac.operators._problem import Options, Problem, Totals
 from backjac.operators.stored import Stored
 

@@ -14,7 +14,7 @@ from backjac.engine import Curvature, Likelihood, Linearization, Objective, with
 from backjac.errors import IndefiniteLossError
 from backjac.extensions.base import Extension
 from backjac.model import Data, Params
-from backjac.operators._arguments import Draws, ExactDiagonal
+from backjac.operators._draws import Draws, ExactDiagonal
 from backjac.operators._problem import Options, Problem
 from backjac.operators._vectors import Stacks
 from backjac.operators.approximations import Kronecker
@@ -31,7 +31,22 @@ class _Default(str):
 _EMPIRICAL: Any = _Default("empirical")
 
 
-class GGN(MatrixFree):
+class _OfLoss(MatrixFree):
+    """A matrix that the loss alone defines."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        lossfunc: Callable[..., Tensor],
+        data: Data,
+        params: Params = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(Problem(model, lossfunc, data, params, **options))
+        self._options = options
+
+
+class GGN(_OfLoss):
     """The generalised Gauss-Newton matrix Jᵀ H J of ``lossfunc(model(x), y)``, added up over the batches.
 
     J is the Jacobian of what enters the loss, and H the Hessian of the loss by that. Samples may be coupled. One batch
@@ -50,17 +65,6 @@ class GGN(MatrixFree):
             group to sum over. ``summed=True`` gives the matrix of the loss's sum even if it is a mean.
     """
 
-    def __init__(
-        self,
-        model: Callable[..., Any],
-        lossfunc: Callable[..., Tensor],
-        data: Data,
-        params: Params = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(Problem(model, lossfunc, data, params, **options))
-        self._options = options
-
     def _ekfac(self) -> Kronecker:
         """The approximation of this matrix that serves as its preconditioner."""
         problem = self._problem
@@ -74,18 +78,8 @@ class GGN(MatrixFree):
         return ExactDiagonal()
 
 
-class Hessian(MatrixFree):
+class Hessian(_OfLoss):
     """The Hessian of the loss, weight penalties included. It may be indefinite. The arguments are those of `GGN`."""
-
-    def __init__(
-        self,
-        model: Callable[..., Any],
-        lossfunc: Callable[..., Tensor],
-        data: Data,
-        params: Params = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(Problem(model, lossfunc, data, params, **options))
 
     def _product(self, objective: Objective, generator: torch.Generator) -> Product:
         return Curvature(objective, self._parameters).hessian

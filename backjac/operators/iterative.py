@@ -13,12 +13,11 @@ from torch import Tensor
 
 from backjac import linalg
 from backjac._memory import require_room, working_bytes
-from backjac._messages import shown, warn
+from backjac._messages import shown, warn, warn_of_passes
 from backjac._progress import progress
 from backjac.engine import without_autocast
 from backjac.errors import ConvergenceWarning, NonFiniteError, UnsupportedError
 from backjac.linalg.spectra import basis_size
-from backjac.operators._arguments import warn_of_passes
 from backjac.operators._predictive import Prediction, from_solves
 from backjac.operators._vectors import Stacks
 from backjac.operators.base import Operator

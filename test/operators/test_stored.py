@@ -119,7 +119,7 @@ def test_the_two_passes_of_ekfac_check_each_other(case):
     ],
 )
 def test_too_many_passes_name_the_cheaper_way(ask, remedy, case, monkeypatch):
-    monkeypatch.setattr("backjac.operators._arguments.MANY_PASSES", 2)
+    monkeypatch.setattr("backjac._messages.MANY_PASSES", 2)
     with pytest.warns(SlowPathWarning, match=remedy):
         ask(case)
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from backjac._messages import warn
+from backjac._messages import warn, warn_of_passes
 from backjac._torch import Edge
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
@@ -34,7 +34,6 @@ from backjac.engine.second_order.nonlinearities import Nonlinearities
 from backjac.errors import SlowPathWarning
 
 MANY_PRODUCTS = 10_000
-MANY_PASSES = 10_000
 
 
 class HessianDiagonal:
@@ -99,12 +98,8 @@ class HessianDiagonal:
             warn(message, SlowPathWarning)
         passes = sum(root.count for root in self._roots if self._nonlinearities.plain)
         passes += sum(step.layouts[0].shape.numel() // samples for step in self._nonlinearities.smooth)
-        if passes > MANY_PASSES and products <= MANY_PRODUCTS:
-            message = (
-                f"The exact Hessian diagonal takes {passes:,} backward passes here, one for each output of a sample "
-                "and each unit of a smooth activation. That is right but slow. DiagHessianMC estimates it from a few."
-            )
-            warn(message, SlowPathWarning)
+        if products <= MANY_PRODUCTS:
+            warn_of_passes("The exact Hessian diagonal", passes, "DiagHessianMC estimates it from a few")
         return layers, others
 
     def _add_ggn(self, names: Sequence[str]) -> None:
