@@ -70,7 +70,7 @@ class KroneckerSums:
         """``products``, with the gradient factors of the ``previous`` columns added."""
         if previous is None:
             return cls(products, reached or {})
-        merged = cls(products)._merged(previous.products, 0.0).products
+        merged = cls(products)._merged(previous, KroneckerProduct.plus_columns).products
         return cls(
             {use: merged[use] for use in (*previous.products, *products) if use in merged},
             {**previous.reached, **(reached or {})},
@@ -81,19 +81,14 @@ class KroneckerSums:
         """What one part of a block continues from: no factors, but the positions that it has reached."""
         return cls({}, previous.reached[key]) if previous and key in previous.reached else None
 
-    def joined(self, other: KroneckerSums, share: float | None = None) -> KroneckerSums:
-        """The factors for these samples and those of ``other`` together.
+    def joined(self, other: KroneckerSums) -> KroneckerSums:
+        """The factors for these samples and those of ``other``, another batch, together."""
+        return self._merged(other, KroneckerProduct.joined)
 
-        Args:
-            other: The same parameter's factors for another batch.
-            share: The weight of its input factors in their mean. By default, its share of the rows.
-        """
-        return self._merged(other.products, share)
-
-    def _merged(self, products: Mapping[Hashable, KroneckerProduct], share: float | None) -> KroneckerSums:
+    def _merged(self, other: KroneckerSums, merge: Callable[..., KroneckerProduct]) -> KroneckerSums:
         merged = dict(self.products)
-        for use, new in products.items():
-            merged[use] = merged[use].merged(new, share) if use in merged else new
+        for use, new in other.products.items():
+            merged[use] = merge(merged[use], new) if use in merged else new
         if len(merged) > 1:
             merged.pop(None, None)
         if len({tuple(product.sizes) for product in merged.values()}) > 1:
@@ -105,12 +100,6 @@ class KroneckerSums:
         """Where in `factors` the input factor stands; None if there is no single one."""
         first, *others = self.products.values()
         return None if others else first.input_axis
-
-    @property
-    def input_mean(self) -> Tensor | None:
-        """The mean m for which ``[[A, m], [mᵀ, 1]]`` is the input factor with a bias folded in, if there is one."""
-        first, *others = self.products.values()
-        return None if others else first.input_mean
 
     def scaled(self, scale: float) -> KroneckerSums:
         """The factors for a loss that is multiplied by ``scale``."""

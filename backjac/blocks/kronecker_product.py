@@ -65,22 +65,17 @@ class KroneckerProduct(NamedTuple):
 
     # Measuring.
 
-    def merged(self, other: KroneckerProduct, share: float | None = None) -> KroneckerProduct:
-        """Add the factors that are sums, and move the input factor by ``share`` of the way to that of ``other``.
-
-        By default, ``share`` is the other's share of the rows.
-        """
-        rows = self.rows if share == 0 else self.rows + other.rows
+    def joined(self, other: KroneckerProduct) -> KroneckerProduct:
+        """For the rows of both: the factors that are sums add up, and the means are weighted by their rows."""
+        rows = self.rows + other.rows
 
         def mean(old: Tensor, new: Tensor) -> Tensor:
-            if share is None:
-                return old + (new - old) * other.rows / (rows + (rows == 0))
-            return old.lerp(new, share) if share else old
+            return old + (new - old) * other.rows / (rows + (rows == 0))
 
         def mean_factor(old: Factor, new: Factor) -> Factor:
             if isinstance(old, Tensor) and isinstance(new, Tensor):
                 return mean(old, new)
-            weight = float(other.rows) / (float(rows) or 1) if share is None else share
+            weight = float(other.rows) / (float(rows) or 1)
             return old * (1 - weight) + new * weight if weight else old
 
         pairs = enumerate(zip(self.factors, other.factors))
@@ -88,18 +83,17 @@ class KroneckerProduct(NamedTuple):
         means = None if self.input_mean is None or other.input_mean is None else mean(self.input_mean, other.input_mean)
         return KroneckerProduct(factors, self.input_axis, means, rows)
 
+    def plus_columns(self, other: KroneckerProduct) -> KroneckerProduct:
+        """With further columns for the same rows: the factors that are sums add up, and the means stay."""
+        pairs = enumerate(zip(self.factors, other.factors))
+        factors = [own if axis == self.input_axis else own + theirs for axis, (own, theirs) in pairs]
+        means = None if other.input_mean is None else self.input_mean
+        return KroneckerProduct(factors, self.input_axis, means, self.rows)
+
     def scaled(self, scale: float) -> KroneckerProduct:
         """With every factor but the input factor multiplied by ``scale``, as for a loss that is."""
         factors = [factor if axis == self.input_axis else factor * scale for axis, factor in enumerate(self.factors)]
         return KroneckerProduct(factors, self.input_axis, self.input_mean, self.rows)
-
-    def with_bias(self, size: int) -> KroneckerProduct:
-        """With a bias of ``size`` entries folded in as the weight of a last input that is 1. Itself if it cannot be."""
-        axis, factors = self.input_axis, self.dense_factors()
-        if axis is None or self.input_mean is None or not self.takes_bias(size):
-            return self
-        factors[axis] = bordered(factors[axis], self.input_mean)
-        return KroneckerProduct(factors, axis, None, self.rows)
 
     def takes_bias(self, size: int) -> bool:
         """Whether a bias of ``size`` entries can be folded in."""

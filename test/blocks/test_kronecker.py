@@ -47,7 +47,7 @@ def test_linear(make, sharing, tiling):
     sums = d.weight_block(mat).kronecker(sharing, 6)
     assert_close(sums.factors(), [b, a.diag()])
     assert (sums.input_axis, d.weight_block(mat).transposed().kronecker(sharing, 6).input_axis) == (1, 0)
-    assert_close(sums.input_mean, None if sharing == "backpack" else x.mean((0, 1)))
+    assert_close(sums.product().input_mean, None if sharing == "backpack" else x.mean((0, 1)))
 
 
 @sharings
@@ -70,7 +70,7 @@ def test_convolution(make, sharing, channels, options, tiling):
     assert_factors(d.weight_block(mat), sharing, [torch.block_diag(*b), a.mean(0)])
     assert_factors(d.bias_block(mat), sharing, [torch.block_diag(*b)])
     if sharing != "backpack":
-        assert_close(d.weight_block(mat).kronecker(sharing, 100).input_mean, patches.mean((0, 1, 2)))
+        assert_close(d.weight_block(mat).kronecker(sharing, 100).product().input_mean, patches.mean((0, 1, 2)))
 
 
 @sharings
@@ -81,7 +81,7 @@ def test_transposed_convolution(make, sharing):
     a, b = definition(x.flatten(2).unflatten(1, (2, -1)).mT, gradients, sharing)
     assert_factors(d.weight_block(mat), sharing, [torch.block_diag(*a), b.mean(0)])
     sums = d.weight_block(mat).kronecker(sharing, 100)
-    assert (sums.input_axis, sums.input_mean) == (0, None)
+    assert (sums.input_axis, sums.product().input_mean) == (0, None)
 
 
 @sharings
@@ -123,7 +123,7 @@ def test_tied_weights_keep_the_partial_traces_of_the_sum(make, max_size):
     for traced in "ijkj->ik", "ijil->jl":
         assert_close(torch.einsum(traced, matrix(add_blocks(blocks))), torch.einsum(traced, sum(map(matrix, blocks))))
     sums = add_blocks(blocks).kronecker("expand", max_size)
-    assert (sums.input_axis, sums.input_mean) == (None, None)
+    assert (sums.input_axis, sums.product().input_mean) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -154,13 +154,7 @@ def test_batches_join(build, make, sharing):
     first, second = (block.select(rows).kronecker(sharing, 15) for rows in (slice(2), slice(2, None)))
     nothing, expected = ZeroBlock(1, 1, values[0, 0]).kronecker(sharing, 15), block.kronecker(sharing, 15)
     joined = nothing.joined(first).joined(nothing).joined(second)
-    assert_close([*joined.factors(), joined.input_mean], [*expected.factors(), expected.input_mean])
-
-
-def test_batches_join_with_a_given_share(make):
-    first, second = (CASES["linear"](make)[0].kronecker("expand", 100) for _ in range(2))
-    (b1, a1), (b2, a2) = first.factors(), second.factors()
-    assert_close(first.joined(second, 0.25).factors(), [b1 + b2, 0.75 * a1 + 0.25 * a2])
+    assert_close([*joined.factors(), joined.product().input_mean], [*expected.factors(), expected.product().input_mean])
 
 
 @pytest.mark.parametrize(("layer", "shape"), [(nn.Linear(3, 2), (3,)), (nn.Conv1d(3, 2, 2), (3, 4))])

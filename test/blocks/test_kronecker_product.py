@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from backjac.blocks import KroneckerProduct
-from backjac.blocks.kronecker_product import inverse_roots
+from backjac.blocks.kronecker_product import bordered, inverse_roots
 
 
 def factor(size, diagonal, device):
@@ -68,5 +68,5 @@ def test_a_bias_is_the_weight_of_a_constant_input(device):
     x = torch.randn(7, 4, dtype=torch.float64, device=device)
     product = KroneckerProduct([factor(3, False, device), x.T @ x / 7], 1, x.mean(0), 7)
     padded = torch.cat([x, torch.ones_like(x[:, :1])], 1)
-    assert_close(product.with_bias(3).factors, [product.factors[0], padded.T @ padded / 7])
-    assert product.with_bias(4) is product
+    assert_close(bordered(product.factors[1], product.input_mean), padded.T @ padded / 7)
+    assert product.takes_bias(3) and not product.takes_bias(4)
