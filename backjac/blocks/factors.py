@@ -53,7 +53,8 @@ def _reached_positions(inputs: OuterOperand, gradients: OuterOperand, before: Te
     if not (inputs.is_sequence and gradients.is_sequence and inputs.positions > 1 and source.numel()):
         return None
     dtype = wide_dtype(source.dtype)
-    sizes = torch.linalg.vector_norm(source, dim=-1, dtype=dtype).amax(0).flatten(1)
+    sizes = torch.linalg.vector_norm(source, dim=-1, dtype=dtype)
+    sizes = (sizes.amax(0) if len(sizes) > 1 else sizes[0]).flatten(1)
     # What is zero but for rounding, as the gradient of the first query under a causal mask is, does not count.
     reached = sizes > _ROUNDINGS * torch.finfo(dtype).eps * sizes.amax(1, keepdim=True)
     reached = reached | before if before is not None and before.shape == reached.shape else reached
@@ -125,5 +126,5 @@ def _input_factor(
     else:
         factor = _over_groups(side.second_moment(diagonal, 1 / max(rows, 1)), axis)
     folds = folds_bias and (sharing != "backpack" or positions == 1)
-    mean = side.first_moment().mean(0) / (rows + (rows == 0)) if folds else None
+    mean = _over_groups(side.first_moment(), 1) / (rows + (rows == 0)) if folds else None
     return KroneckerProduct([factor], axis, mean, rows)

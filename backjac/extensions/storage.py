@@ -168,7 +168,11 @@ def _same_slots(parameters: Collection[Tensor]) -> Sequence[_Slot]:
 
 
 def _fit(results: dict[Tensor, Result], dtype: torch.dtype | None) -> bool:
-    return all(type(r.value) is Tensor and r.value.dtype is (dtype or p.dtype) for p, r in results.items())
+    return all(
+        type(each) is Tensor and each.dtype is (dtype or parameter.dtype)
+        for parameter, (value, _, _) in results.items()
+        for each in (value if type(value) is list else (value,))
+    )
 
 
 def _remove(parameters: Iterable[Tensor | None], attributes: Collection[str]) -> None:
