@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from backjac.blocks import DenseBlock, weighted_totals
+from backjac.blocks.algebra import wide_dtype
 from backjac.engine import (
     Backward,
     Objective,
@@ -42,7 +43,8 @@ class Clipping(ClippedGradSum):
         is_wanted = self._layout.is_sharded  # FSDP's hooks wait for the parameters' gradients
         backward = Backward(roots, objective.grads, False, False, (), False, differentiate, is_wanted)
         run(backward, [Request(objective, [quantity], found.extend)])
-        return {p: found[0][leaf].value if shards else found[0][leaf] for leaf, p in self._leaves.items()}
+        sums = {p: found[0][leaf].value if shards else found[0][leaf] for leaf, p in self._leaves.items()}
+        return {p: each.to(wide_dtype(p.dtype)) for p, each in sums.items()}  # as on a rank without samples
 
     def _standing_for(self, parameters: Mapping[Tensor, Tensor]) -> ClippedGradSum:
         return self  # it has no groups
