@@ -16,12 +16,14 @@ from backjac._torch.graph import (
     has_custom,
     has_hooks,
     has_nested_output,
+    hooks_registered,
     is_custom,
     kind_of,
     layouts,
     option,
     options_reader,
     parse_layouts,
+    register_first_hook,
 )
 from backjac._torch.kernels import flat_copy
 from backjac._torch.passes import in_backward, keeps_graph, read_call

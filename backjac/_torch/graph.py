@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
+from torch.utils.hooks import RemovableHandle
 
 from backjac._torch.support import changed, private
 
@@ -138,3 +139,17 @@ def has_hooks(node: Node) -> bool:
     """Whether ``node.register_hook`` was given a hook that is still there."""
     with node.register_hook(lambda *_: None) as handle:
         return len(handle.hooks_dict_ref()) > 1
+
+
+def register_first_hook(node: Node, hook: Callable[..., None]) -> RemovableHandle:
+    """As ``node.register_hook``, for a hook that runs before those which are there."""
+    handle: RemovableHandle = node.register_hook(hook)
+    hooks: Any = handle.hooks_dict_ref()
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+def hooks_registered() -> int:
+    """How many this process has registered so far, on tensors, nodes or modules."""
+    return RemovableHandle.next_id

@@ -70,6 +70,7 @@ class Call:
         escapes: What it has read into Python, and may have computed with.
         continues: Whether one of its arguments was computed in the graph.
         returned: None unless the call is outermost, and its outputs are wanted, or small and recent.
+        hooks_before: How many hooks the process had registered when it began.
     """
 
     is_loss = wraps_model = returns_loss = is_split = continues = False
@@ -81,6 +82,7 @@ class Call:
 
     def __init__(self, module: Callable[[], nn.Module | None], parent: Call | None, batch_dim: int | None) -> None:
         self.module, self.parent, self.batch_dim = module, parent, batch_dim
+        self.hooks_before: int = parent.hooks_before if parent else _torch.hooks_registered()
 
     def is_outermost(self, through_losses: bool = False) -> bool:
         """With ``through_losses``, callers that return a loss do not count even if they return outputs too."""

@@ -159,19 +159,21 @@ class Extraction(Listener):
         earlier = _as_one([batch.read() for batch in continued], extensions, objective)
         found = _of_empty_batch(objective, extensions)
         samples = objective.samples if found is None else 0
+        is_swept = False
         if samples and earlier and self._has_same_samples(earlier, backward, objective, bool(shards)):
             # The gradients of the two terms add up before anything is squared, so start again from their sum.
             (first, earlier, _), second = self._first_term(backward, objective, continued), backward
             backward = second._replace(roots=(*first.roots, *second.roots), grads=(*first.grads, *second.grads))
             found = compute(extensions, objective := objective_of(backward))
-            samples = objective.samples
+            samples, is_swept = objective.samples, any(each.seed == Gradient() for each in extensions)
         store = self._storing(backward, objective, shards, samples, earlier, continued)
         if shards:
             return shards.request(store, retain_graph)
         if found is None:
             quantities = [each if backward.create_graph else each._for_pass(objective) for each in extensions]
             return Request(objective, quantities, store, retain_graph)
-        return Request(objective, (), lambda _: store(found), retain_graph or any(e.retains_graph for e in extensions))
+        retain_graph = retain_graph or any(each.retains_graph for each in extensions)
+        return Request(objective, (), lambda _: store(found), retain_graph, is_swept)
 
     def _storing(
         self,

@@ -15,9 +15,10 @@ from backjac.blocks import Block, DenseBlock
 from backjac.engine.backward import gradient_hooks
 from backjac.engine.backward.known_gradient import KnownGradient
 from backjac.engine.graph import trace
-from backjac.errors import MemoryLimitError
+from backjac.errors import MemoryLimitError, UnsupportedError
 from backjac.extensions import BatchGrad, BatchL2Grad, ClippedGradSum, DiagGGNExact, Variance
-from test.checks import assert_batch_grad, mlp, shares_of
+from test import reference
+from test.checks import assert_batch_grad, mlp, shares_of, stored
 from test.zoo import Net
 
 close = functools.partial(torch.testing.assert_close, rtol=1e-12, atol=1e-12)
@@ -275,3 +276,65 @@ def test_a_weight_masked_in_a_loop_holds_few_gradients_at_a_time(device, monkeyp
     with backjac.extract(DiagGGNExact(), BatchL2Grad()):
         output.square().sum().backward()
     assert 0 < most[0] < 10
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+def hooked(register):
+    def apply(hidden):
+        register(hidden)
+        return hidden
+
+    return apply
+
+
+def with_graph(first, second):
+    with backjac.extract(BatchGrad()):
+        (first + second).backward(create_graph=True)
+
+
+def head_by_head(first, second):
+    with backjac.extract(BatchGrad(), accumulate=True):
+        first.backward(retain_graph=True)
+        second.backward()
+
+
+def two_heads(in_first_head, device):
+    def forward(m, x):
+        hidden = m.trunk(x).tanh()
+        return in_first_head(m.head(hidden)).sin(), hidden * hidden.cos()
+
+    model = backjac.extend(Net(forward, trunk=nn.Linear(4, 4), head=nn.Linear(4, 4)).to(device, torch.float64))
+    return model, torch.randn(5, 4).to(device, torch.float64)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("differentiate", [with_graph, head_by_head])
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda hidden: hidden.register_hook(torch.neg),
+        lambda hidden: hidden.register_hook(torch.Tensor.neg_),
+        lambda hidden: hidden.grad_fn.register_prehook(lambda grads: (2 * grads[0],)),
+        lambda hidden: hidden.grad_fn.register_hook(lambda grads, _: (grads[0], -grads[1], grads[2])),
+    ],
+)
+def test_a_change_that_a_sweep_would_miss_is_refused(register, differentiate, device):
+    model, x = two_heads(hooked(register), device)
+    with pytest.raises(UnsupportedError, match="A hook changes the gradient.*Function"):
+        differentiate(*(output.sum() for output in model(x)))
+    if differentiate is with_graph:
+        assert model.trunk.weight.grad is None
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("differentiate", [with_graph, head_by_head])
+@pytest.mark.parametrize("in_first_head", [Reversal.apply, hooked(lambda hidden: hidden.register_hook(torch.clone))])
+def test_a_function_is_followed_and_a_hook_that_only_looks_is_no_obstacle(in_first_head, differentiate, device):
+    model, x = two_heads(in_first_head, device)
+    expected = reference.loop(sum(model(x)).sum(1), model)
+    differentiate(*(output.sum() for output in model(x)))
+    close(stored(model), expected)

@@ -24,7 +24,7 @@ def without_autocast() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def guarded(objectives: Sequence[Objective], hooks: GradientHooks | None) -> Iterator[None]:
+def guarded(objectives: Sequence[Objective], hooks: GradientHooks | None, may_refuse: bool) -> Iterator[None]:
     """Refuse gradients that arrive from outside the graph, and put ``.grad`` back if the pass fails."""
     before: dict[Tensor, Tensor | None] = {}
     absent: dict[str, Tensor] = {}
@@ -33,7 +33,7 @@ def guarded(objectives: Sequence[Objective], hooks: GradientHooks | None) -> Ite
             absent |= {name: p for name, p in objective.parameters.items() if p not in objective.leaves}
         before |= {leaf: leaf.grad for leaf in objective.leaves}
     accumulating = {leaf: grad for leaf, grad in before.items() if grad is not None}
-    if accumulating and (absent or (hooks and hooks.may_refuse)):  # autograd adds to these in place
+    if accumulating and (absent or may_refuse or (hooks and hooks.may_refuse)):  # autograd adds to these in place
         before |= {leaf: grad.clone() for leaf, grad in accumulating.items()}
     try:
         with refusing_gradients(absent):

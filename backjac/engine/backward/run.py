@@ -17,22 +17,26 @@ from backjac.engine.backward.guards import guarded, without_autocast
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.quantity import Quantity, Results, reductions_of
 from backjac.engine.backward.replay import Replay
+from backjac.engine.backward.seeds import Gradient
+from backjac.engine.backward.user_hooks import HookWatch
 from backjac.errors import UnsupportedError
 
 
 class Request(NamedTuple):
-    """What one listener wants of a backward pass."""
+    """What one listener wants of a backward pass. With ``is_swept``, it has swept the gradient itself."""
 
     objective: Objective
     quantities: Sequence[Quantity]
     receive: Callable[[list[Results]], None]
     retain_graph: bool = False
+    is_swept: bool = False
 
 
 def run(backward: Backward, requests: Sequence[Request]) -> Any:
     """Returns what ``backward`` returns. If it raises, no listener has received anything."""
     if any(map(_torch.is_batched, backward.grads)):
         raise UnsupportedError("Quantities belong to one scalar, not to a stack. Do not pass is_grads_batched=True.")
+    watch = HookWatch(backward)
     if any(each.retain_graph or any(q.retains_graph for q in each.quantities) for each in requests):
         backward = backward._replace(retain_graph=True)
     with torch.no_grad(), without_autocast():
@@ -42,7 +46,11 @@ def run(backward: Backward, requests: Sequence[Request]) -> Any:
         # Run and reduce. The gradient is taken from the user's own pass, and each other seed needs a sweep before it.
         hooks = hooks_for(reductions)
         results = {each: each.swept(Replay) for each in reductions if not hooks or each is not hooks.reduction}
-        with guarded([each.objective for each in requests], hooks):
+        objectives = [each.objective for each in requests]
+        swept = [each.objective for each in results if each.seed == Gradient()]
+        swept += [each.objective for each in requests if each.is_swept]
+        watch.choose(objectives, swept)
+        with guarded(objectives, hooks, watch.may_refuse), watch.watching():
             returned = hooks.run(backward) if hooks else backward.run()
             if hooks:
                 results[hooks.reduction] = hooks.reduction.finish()
