@@ -15,7 +15,7 @@ from backjac._messages import shown
 from backjac._progress import progress
 from backjac._tf32 import without_tf32
 from backjac.blocks.algebra import widened
-from backjac.blocks.kronecker_product import KroneckerProduct, decomposed_together, diagonal_of, entries_of
+from backjac.blocks.kronecker_product import KroneckerProduct, decomposed_together
 from backjac.blocks.low_rank import LowRank, Reflections
 from backjac.engine import map_tensors, tensors_in, without_autocast
 from backjac.errors import NonFiniteError
@@ -243,7 +243,8 @@ class StoredSum(Sum):
 
 
 def _is_finite(product: KroneckerProduct) -> bool:
-    return all(part(factor).isfinite().all() for factor in product.factors for part in (entries_of, diagonal_of))
+    """Rows that are not finite, or whose squares overflow, show in the diagonal."""
+    return all((each.diagonal() if isinstance(each, LowRank) else each).isfinite().all() for each in product.factors)
 
 
 def _check_state(state: Mapping[str, Any], kind: type) -> None:
