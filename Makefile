@@ -63,6 +63,7 @@ bench: $(PEERS) ## Measure speed and memory against other libraries
 
 bench-scale: $(PEERS) ## Measure how time and memory grow with each size and with the steps, and each rank's memory under FSDP2
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.memory --section growth
 	$(BIN)/python -m benchmarks.sharded
 
 bench-attribution: $(PEERS) ## Measure influence scores and their index beside kronfluence and bergson: speed and quality

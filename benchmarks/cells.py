@@ -26,7 +26,7 @@ PRODUCTS = [CURVLINOPS, "jvp + vjp", "linearize + vjp"]
 
 CELLS = [
     Cell("BatchGrad", "3c3d", [BACKPACK, EW, GRAD]),
-    Cell("BatchGrad", "mlp", [BACKPACK, EW, GRAD]),
+    Cell("BatchGrad", "mlp", [BACKPACK, EW, GRAD], repeats=11),  # page faults dominate, and their cost varies
     Cell("BatchGrad", "resnet", [BACKPACK, HOOKS, EW, GRAD]),
     Cell("BatchGrad", "autoencoder", [BACKPACK, HOOKS, EW, GRAD]),
     Cell("BatchGrad", "gpt", [BACKPACK, HOOKS, EW, GRAD]),
@@ -46,10 +46,8 @@ CELLS = [
     Cell("DiagGGNMC", "gpt", [BACKPACK, *_chunks(VJP, 4)]),
     Cell("KFAC", "mlp", [BACKPACK, CURVLINOPS]),
     Cell("KFAC", "3c3d", [BACKPACK, CURVLINOPS], "BackPACK's B for a convolution is a cheaper matrix."),
-    Cell("KFAC", "resnet", [CONVERTER, CURVLINOPS], "curvlinops and the operator leave out BatchNorm."),
-    Cell(
-        "KFAC", "gpt", [BACKPACK, CURVLINOPS], "curvlinops and the operator leave out norms, embeddings and the head."
-    ),
+    Cell("KFAC", "resnet", [CONVERTER, CURVLINOPS], "curvlinops and `Kronecker` leave out BatchNorm."),
+    Cell("KFAC", "gpt", [BACKPACK, CURVLINOPS], "curvlinops and `Kronecker` leave out norms, embeddings and the head."),
     Cell("GGN-product", "mlp", [*PRODUCTS, BACKPACK, "vjp + vjp"]),
     Cell("GGN-product", "3c3d", [*PRODUCTS, BACKPACK, "vjp + vjp"]),
     Cell("GGN-product", "resnet", PRODUCTS),

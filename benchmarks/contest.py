@@ -17,7 +17,7 @@ from torch import Tensor, nn
 TOLERANCE = 1e-2  # leaves room for a ReLU that rounds to the other side of zero
 EACH_ESTIMATE, ALL_ESTIMATES = 1.5, 1.15  # the factors by which a random estimate, and their geometric mean, may be off
 MIN_ROUNDS, MAX_ROUNDS, SECONDS_PER_RACE = 5, 400, 2
-FAR_BEHIND = 1.5
+FAR_BEHIND, OUT_OF_REACH = 1.5, 3  # in times the fastest rival, and in times the slowest of the others
 
 
 class Problem(NamedTuple):
@@ -130,7 +130,7 @@ def race(entries, rounds=None, rivals=()):
     """The median seconds of each entry, all of which have run before. They take turns, in a shuffled order.
 
     By default there are as many rounds as fit into `SECONDS_PER_RACE`, and at least `MIN_ROUNDS`. Those of the
-    ``rivals`` that are far behind the fastest of them after two rounds sit out the rest.
+    ``rivals`` that are far behind the fastest of them, or behind all other entries, after two rounds sit out the rest.
     """
     times, order, shuffler = {name: [] for name in entries}, list(entries), random.Random(0)
     deadline = math.inf if rounds else time.perf_counter() + SECONDS_PER_RACE
@@ -140,7 +140,9 @@ def race(entries, rounds=None, rivals=()):
             break
         if done == 2 and not rounds:
             best = {name: min(times[name]) for name in entries if name in rivals}
-            order = [name for name in order if name not in best or best[name] <= FAR_BEHIND * min(best.values())]
+            others = max((min(times[name]) for name in entries if name not in rivals), default=math.inf)
+            limit = min(FAR_BEHIND * min(best.values(), default=math.inf), OUT_OF_REACH * others)
+            order = [name for name in order if name not in best or best[name] <= limit]
         shuffler.shuffle(order)  # each run inherits the caches and the heap of the one before
         for name in order:
             times[name].append(entries[name].seconds())

@@ -189,12 +189,13 @@ def growth(args):
 
 
 SECTIONS = {section.__name__: section for section in (peaks, checkpointing, classes, large, growth)}
+USUAL = [name for name in SECTIONS if name != "growth"]  # `make bench-scale` runs that
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--section", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--section", nargs="+", choices=SECTIONS, default=USUAL)
     parser.add_argument("--repeats", type=int, default=3, help="timed rounds, for growth")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--out", type=Path, default="out")
@@ -213,7 +214,7 @@ def main():
             results[name].append(row)
             shown = {title: figure(value) for title, value in row.items() if isinstance(value, float)}
             report.print_row(*(row | shown | {"Met": verdict(row["Met"])}).values())
-    is_whole = args.section == list(SECTIONS) and not args.no_peers
+    is_whole = args.section == USUAL and not args.no_peers
     report.save(args.out / ("memory.json" if is_whole else "memory-partial.json"), results)
 
 

@@ -2,8 +2,10 @@
 
 The contestants of a cell take turns in one process, each on its own copy of the model. Times are medians, include the
 forward pass (a repeated GGN product aside), and count only once the result has passed its check. Costs are in plain
-gradients, which are timed in the same turns. A cell's speed-up is the least over its peers. Under DiagGGNMC and KFAC,
-filling ``.grad`` takes a backward pass of its own, so the peers that skip it race backjac's operator, which does too.
+gradients, which are timed in the same turns. A cell's speed-up is the least over its peers.
+
+backjac's extensions also fill ``.grad``. Against a peer that does not, backjac may take a way that does not either:
+`param_jacobian` for BatchGrad, `Diagonal` for DiagGGNMC, and `Kronecker` for KFAC. The row then says so.
 The tables are those of docs/performance.md, and speed.json has every contestant.
 """
 
@@ -19,7 +21,7 @@ from benchmarks.cells import BACKPACK, CELLS
 from benchmarks.contest import Entry, Outcome, compare, race, reason, silence_peers
 from benchmarks.contestants import plain
 from benchmarks.report import figure
-from benchmarks.tasks import GRADIENT, OPERATOR, OURS, TASKS, WORKLOADS
+from benchmarks.tasks import GRADIENT, OURS, TASKS, WITHOUT_GRAD, WORKLOADS
 
 
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
@@ -39,7 +41,7 @@ def check(task, problem, rivals):
             outcomes[name] = Outcome(failure=reason(exception))
     if not task.judge:
         differing = [name for name, outcome in outcomes.items() if (outcome.failure or "").startswith("wrong")]
-        if differing or all(outcomes[name].failure for name in rivals if name != OPERATOR):
+        if differing or all(outcomes[name].failure for name in rivals if name != WITHOUT_GRAD):
             outcomes[OURS].failure = f"unconfirmed: it differs from {differing}" if differing else "unconfirmed"
     return {name: entry for name, entry in entries.items() if not outcomes[name].failure}, outcomes
 
@@ -49,11 +51,11 @@ def measure(cell, args):
     problem = task.problem(WORKLOADS[cell.workload], args.device)
     peers = task.peers if args.all_modes else {name: task.peers[name] for name in cell.peers}
     rivals = peers | task.baselines
-    operator = {OPERATOR: task.operator} if OPERATOR in map(task.opponent, peers) else {}
+    ours = {WITHOUT_GRAD: task.without_grad} if any(WITHOUT_GRAD in task.opponents(name) for name in peers) else {}
     if args.no_peers:
         entries, outcomes = {OURS: Entry(task.ours, problem)}, {OURS: Outcome()}
     else:
-        entries, outcomes = check(task, problem, rivals | operator)
+        entries, outcomes = check(task, problem, rivals | ours)
     entries[GRADIENT], outcomes[GRADIENT] = Entry(plain.gradient, problem), Outcome()
     for entry in entries.values() if args.no_peers or args.device.type != "cpu" else [entries[GRADIENT]]:
         entry.seconds()  # the check has warmed up the others, but on a GPU with other kernels
@@ -61,8 +63,8 @@ def measure(cell, args):
         outcomes[name].seconds = seconds
 
     costs = {name: outcomes[name].seconds / outcomes[GRADIENT].seconds for name in entries}
-    opponents = {name: task.opponent(name) for name in peers}
-    speedups = {name: costs[name] / costs[ours] for name, ours in opponents.items() if {name, ours} <= costs.keys()}
+    opponents = {name: min(task.opponents(name), key=lambda each: costs.get(each, math.inf)) for name in peers}
+    speedups = {name: costs[name] / costs[own] for name, own in opponents.items() if {name, own} <= costs.keys()}
     peer = min(speedups, key=speedups.get, default=None)
     return {
         "task": cell.task,
@@ -87,8 +89,8 @@ def print_result(row):
     ours, backpack = row["contestants"][OURS], backpack_of(row)
     costs = ours["failure"] or figure(ours["cost"]), "-" if not backpack else shown(backpack)
     peer = f"{figure(row['peer_cost'])}, {row['peer']}" if row["peer"] else "-"
-    if row["ours"] == OPERATOR:
-        peer += f", against the operator's {figure(row['cost'])}"
+    if row["ours"] == WITHOUT_GRAD:
+        peer += f", against {figure(row['cost'])} without `.grad`"
     report.print_row(row["task"], row["workload"], *costs, peer, figure(row["speedup"]))
 
 
@@ -143,7 +145,7 @@ def main():
         print_summary(contested)
         print_baselines(contested)
         report.draw_chart(args.out / f"{name}.png", contested, hardware)
-    if any(row["contestants"].get(name, {}).get("failure") for row in rows for name in (OURS, OPERATOR)):
+    if any(row["contestants"].get(name, {}).get("failure") for row in rows for name in (OURS, WITHOUT_GRAD)):
         raise SystemExit("A result of backjac's failed its check.")
 
 

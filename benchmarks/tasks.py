@@ -11,7 +11,8 @@ from benchmarks.contest import Problem
 from benchmarks.contestants import func, ours, peers, plain
 from benchmarks.contestants.common import MAX_NORM, kronecker_summary, traces
 
-OURS, OPERATOR, GRADIENT = "backjac", "backjac's operator", "plain gradient"
+OURS, WITHOUT_GRAD, GRADIENT = "backjac", "backjac without .grad", "plain gradient"
+FILL_NO_GRAD = "vmap", "Opacus ew", "curvlinops"  #: how the names of such peers begin
 
 
 def untied_gpt(batch=16):
@@ -30,7 +31,7 @@ class Task:
     peers: dict[str, Callable]
     judge: Callable | None = None  #: plain autograd, where it is quick; without it, backjac and the peers must agree
     baselines: dict[str, Callable] = field(default_factory=dict)
-    operator: Callable | None = None  #: backjac's contestant against the peers that skip the pass which fills .grad
+    without_grad: Callable | None = None  #: backjac's public way to the same result that fills no .grad
     batch: int | None = None
     reduction: str = "mean"
 
@@ -39,9 +40,9 @@ class Task:
         problem.lossfunc.reduction = self.reduction
         return problem
 
-    def opponent(self, peer):
-        """Which of backjac's contestants does the same job as this peer. BackPACK always fills ``.grad``."""
-        return OPERATOR if self.operator and not peer.startswith("BackPACK") else OURS
+    def opponents(self, peer):
+        """backjac's contestants that do at least this peer's job."""
+        return [OURS, WITHOUT_GRAD] if self.without_grad and peer.startswith(FILL_NO_GRAD) else [OURS]
 
 
 def _chunked(name, contestant, *sizes):
@@ -69,6 +70,7 @@ TASKS = {
         _backpack("BatchGrad") | _opacus(peers.opacus_batch_grad) | _chunked("vmap(grad)", func.batch_grad, 8),
         judge=plain.batch_grad,
         baselines={"loop over samples": plain.batch_grad},
+        without_grad=ours.jacobian_of_losses,
     ),
     "BatchL2Grad": Task(
         ours.extension("BatchL2Grad"),
@@ -89,7 +91,7 @@ TASKS = {
         ours.extension("DiagGGNMC", summary=traces),
         _backpack("DiagGGNMC", summary=traces) | _chunked("vmap(vjp)", func.diag_ggn_mc, 4, 8, 16),
         judge=plain.diag_ggn_mc,
-        operator=ours.sampled_diagonal,
+        without_grad=ours.sampled_diagonal,
     ),
     "KFAC": Task(
         ours.extension("KFAC", summary=kronecker_summary),
@@ -98,7 +100,7 @@ TASKS = {
             "BackPACK converter": partial(peers.backpack_kfac, converter=True),
             "curvlinops": peers.curvlinops_kfac,
         },
-        operator=ours.kronecker_factors,
+        without_grad=ours.kronecker_factors,
     ),
     "GGN-product": Task(
         ours.ggn_product,

@@ -21,6 +21,16 @@ def extension(name, *arguments, summary=dict):
     return contestant
 
 
+def jacobian_of_losses(model, x, y, lossfunc):
+    """Per-sample gradients without ``.grad``: the Jacobian of the samples' shares of the mean loss."""
+    parameters, lossfunc.reduction = dict(model.named_parameters()), "none"
+
+    def losses(x):
+        return lossfunc(model(x), y).reshape(len(x), -1).mean(1) / len(x)
+
+    return Job(lambda: backjac.param_jacobian(losses, x, params=parameters))
+
+
 def sampled_diagonal(model, x, y, lossfunc):
     """The job of torch.func: no ``.grad``, and no further forward passes to see that the model is deterministic."""
 
