@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from backjac._memory import require_room
+from backjac._memory import require_entries
 from backjac.blocks import ZeroBlock
 from backjac.blocks.algebra import widened
 from backjac.engine import Objective, Quantity, Results, SampledRoot
@@ -153,9 +153,6 @@ def plus(previous: Tensor | None, value: Tensor) -> Tensor:
 
 def require_copies(extension: Extension, objective: Objective, copies: int, cheaper: str) -> None:
     """Refuse a result that holds ``copies`` tensors of each parameter's size, if it cannot fit."""
-    sizes: dict[torch.device, int] = {}
-    for parameter in objective.parameters.values():
-        sizes[parameter.device] = sizes.get(parameter.device, 0) + parameter.numel() * max(4, parameter.element_size())
-    for device, size in sizes.items():
-        what = f"{type(extension).__name__}, with {copies:,} values for each entry of the parameters,"
-        require_room(copies * size, device, what, f"Ask for {cheaper} instead, or use a smaller batch.")
+    what = f"{type(extension).__name__}, with {copies:,} values for each entry of the parameters,"
+    entries = {parameter: copies * parameter.numel() for parameter in objective.parameters.values()}
+    require_entries(entries, what, f"Ask for {cheaper} instead, or use a smaller batch.")

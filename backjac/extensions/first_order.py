@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backjac._memory import require_room
+from backjac._memory import require_entries
 from backjac.blocks import Block, Moment
 from backjac.engine import Objective, pure
 from backjac.extensions.base import Extension, PerSample, Pool, Pooled, Result, Summed, require_copies
@@ -92,9 +92,8 @@ class BatchDotGrad(Extension):
     degree = 2
 
     def check(self, objective: Objective, columns: int) -> None:
-        for parameter in list(objective.parameters.values())[:1]:
-            size = len(objective.parameters) * objective.samples**2 * max(4, parameter.element_size())
-            require_room(size, parameter.device, "BatchDotGrad", "Ask for BatchL2Grad instead, or use a smaller batch.")
+        entries = dict.fromkeys(objective.parameters.values(), objective.samples**2)
+        require_entries(entries, "BatchDotGrad", "Ask for BatchL2Grad instead, or use a smaller batch.")
 
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
         return block.gram(block)[0, :, 0]

@@ -8,6 +8,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from backjac._memory import require_entries
 from backjac._messages import shown
 from backjac.blocks import Block, linear_maps
 from backjac.engine import Objective, name_of, pure
@@ -51,6 +52,8 @@ class GradDot(PerSample):
                 "None of the keys of GradDot's vectors is a trainable parameter of this model. Use the tensors of its "
                 "parameters(), not copies or those of another model."
             )
+        entries = dict.fromkeys(objective.parameters.values(), objective.samples * self._count)
+        require_entries(entries, "GradDot", "Pass fewer vectors, or use a smaller batch.")
 
     @property
     def _pure_settings(self) -> Hashable:
@@ -86,6 +89,10 @@ class ProjectedGrad(PerSample):
         if not isinstance(seed, int | Integral):
             raise TypeError(f"seed must be an integer, but got {shown(seed)}.")
         self.size, self._projection_seed = int(size), int(seed)  # `seed` is what the sweep starts from
+
+    def check(self, objective: Objective, columns: int) -> None:
+        entries = {p: objective.samples * min(self.size, p.numel()) for p in objective.parameters.values()}
+        require_entries(entries, "ProjectedGrad", "Pass a smaller size, or use a smaller batch.")
 
     @property
     def _pure_settings(self) -> Hashable:

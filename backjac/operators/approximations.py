@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from backjac import extensions
-from backjac._memory import require_entries, room
+from backjac._memory import require_room, room
 from backjac._messages import warn_of_passes
 from backjac._owners import Owners
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums, Sharing
@@ -112,8 +112,8 @@ class Kronecker(Stored):
     def factors(self) -> dict[str, list[Tensor]]:
         """Each parameter's factors, by its name. A 1-D factor is a diagonal."""
         products = self._blocks()
-        entries = {p.like: sum(len(each) ** each.dim() for each in p.factors) for p in products}
-        require_entries(entries, "The factors as dense matrices", "Use the operator's own methods, which need none.")
+        size = self.dtype.itemsize * sum(len(f) ** 2 for p in products for f in p.factors if isinstance(f, LowRank))
+        require_room(size, self.device, "The dense factors", "Use the operator's own methods, which need none.")
         return dict(zip(self.shapes, dense_together(products)))
 
 

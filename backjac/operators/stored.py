@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from backjac._memory import require_room
 from backjac._messages import shown
 from backjac._progress import progress
 from backjac._tf32 import without_tf32
@@ -155,6 +156,7 @@ class Stored(Operator):
         return self._each(KroneckerProduct.eigenvalues)
 
     def _eigenpairs(self, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+        require_room(3 * k * self.shape[0] * self.dtype.itemsize, self.device, f"{k} eigenpairs", "Ask for fewer.")
         spectrum = self._joined([spectrum[None] for spectrum in self._spectra("eigenpairs")])[0]
         values, order = spectrum.topk(k, largest=largest)
         units = self._split(spectrum.new_zeros(k, len(spectrum)).scatter_(1, order[:, None], 1))

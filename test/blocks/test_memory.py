@@ -118,6 +118,24 @@ def test_the_optimizer_needs_room_for_its_inverses():
     optimizer.close()
 
 
+def test_an_operator_is_refused_by_the_rows_that_its_factors_will_have():
+    model, batch = wide(), (torch.randn(10, 2), torch.randn(10, 2))
+    _memory.set_memory_limit(4_000_000)
+    with pytest.raises(MemoryLimitError, match=r"4\.3 MB.*max_size"):
+        backjac.operators.Kronecker(model, nn.MSELoss(), [batch] * 30, check_deterministic=False)
+    operator = backjac.operators.Kronecker(model, nn.MSELoss(), batch)
+    for dense in lambda: operator.factors, lambda: operator.eigenpairs(2):
+        with pytest.raises(MemoryLimitError):
+            dense()
+
+
+def test_projections_are_refused():
+    model, x = backjac.extend(nn.Linear(10, 10, False)), torch.randn(100, 10)
+    _memory.set_memory_limit(10_000)
+    for extension in extensions.ProjectedGrad(50), extensions.GradDot({model.weight: torch.ones(50, 10, 10)}):
+        assert_refused(model, model(x).sum(), MemoryLimitError, r"20\.0 kB", extension)
+
+
 def test_scores_are_refused_at_the_first_batch():
     model, batch, calls = nn.Linear(1, 1), (torch.randn(50, 1), torch.randn(50, 1)), []
     model.register_forward_hook(lambda *_: calls.append(None))
