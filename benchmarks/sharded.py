@@ -1,8 +1,9 @@
 """Each rank's memory under FSDP2, over gloo on loopback: ``python -m benchmarks.sharded``.
 
 The model has 32 sharded layers of 512 × 512. The checkpointed one has layers of 64 × 64, and 4,096 rows on each rank.
-A figure is the largest over the ranks, in MB. A peak is that of the
-resident set during the second pass, less what was held before, as in `benchmarks.memory`.
+A figure is the largest over the ranks, in MB. A peak is that of the resident set during the second pass, less what was
+held before, as in `benchmarks.memory`. The operator holds its factors and their eigenvectors, and is built with room
+for little more than all factors. The optimizer holds its factors and their inverses.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import backjac
+from backjac._trees import tensors_in
 from backjac.extensions import KFAC, ClippedGradSum
 from benchmarks import report
 from benchmarks.memory import M_MMAP_THRESHOLD, Checkpointed, resident
@@ -36,16 +38,55 @@ def _sharded(container, width, *layers):
     return backjac.extend(model)
 
 
-def _peak(model, x, *extensions):
+def _peak(model, run):
+    """Of the second call, and its result."""
     for _ in range(2):
+        result = None
         model.zero_grad()
         for parameter in model.parameters():
             vars(parameter).pop("kfac", None)
         Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
         before = resident("VmRSS")
+        result = run()
+    return resident("VmHWM") - before, result
+
+
+def _pass(model, x, *extensions):
+    def run():
         with backjac.extract(*extensions) if extensions else contextlib.nullcontext():
             F.mse_loss(model(x), x, reduction="sum").backward()
-    return resident("VmHWM") - before
+
+    return _peak(model, run)[0]
+
+
+def _bytes(held):
+    storages = (tensor.untyped_storage() for tensor in tensors_in(held) if not tensor.is_meta)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _extension(model, x):
+    peak = _pass(model, x, KFAC())
+    return _bytes([factor.to_local() for parameter in model.parameters() for factor in parameter.kfac]), peak
+
+
+def _operator(model, x):
+    backjac.set_memory_limit(110e6)
+    peak, operator = _peak(model, lambda: backjac.operators.Kronecker(model, nn.MSELoss(), (x, x)))
+    backjac.set_memory_limit(None)
+    operator.logdet(1.0)
+    return _bytes([(product.factors, product.bases) for product in operator._products]), peak
+
+
+def _optimizer(model, x):
+    def step():
+        optimizer = backjac.optim.KFAC(model, damping=0.01)  # with which no factor is sketched
+        F.mse_loss(model(x), x).backward()
+        optimizer.step()
+        optimizer.close()
+        return [(state.get("factors"), state.get("inverses")) for state in optimizer.state.values()]
+
+    peak, held = _peak(model, step)
+    return _bytes(held), peak
 
 
 def _rank(rank, size, folder):
@@ -54,10 +95,10 @@ def _rank(rank, size, folder):
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 << 10)
     dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size)
     model, x = _sharded(nn.Sequential, WIDTH, nn.Tanh), torch.randn(16, WIDTH)
-    figures = [_peak(model, x), _peak(model, x, KFAC())]
-    figures.insert(0, sum(f.to_local().untyped_storage().nbytes() for p in model.parameters() for f in p.kfac))
+    figures = [_pass(model, x), *_extension(model, x), *_operator(model, torch.randn(WIDTH, WIDTH))]
+    figures += _optimizer(model, x)
     model, x = _sharded(Checkpointed, 64, nn.GELU, nn.Tanh), torch.randn(8, 512, 64)
-    figures += [_peak(model, x), _peak(model, x, ClippedGradSum(1.0))]
+    figures += [_pass(model, x), _pass(model, x, ClippedGradSum(1.0))]
     dist.all_reduce(largest := torch.tensor(figures), dist.ReduceOp.MAX)
     if not rank:
         report.print_row(size, *(report.figure(each / 1e6) for each in largest.tolist()))
@@ -71,8 +112,9 @@ def main():
     args = parser.parse_args()
     multiprocessing.set_forkserver_preload(["benchmarks.memory", "torch.distributed.fsdp", "torch._dynamo"])
     print(report.hardware(torch.device("cpu")))
-    peaks = "gradient", "KFAC", "checkpointed gradient", "checkpointed ClippedGradSum"
-    report.print_header("Ranks", "Factors held", *(f"Peak: {each}" for each in peaks))
+    factors = [f"{job}: {what}" for job in ("Extension", "Operator", "Optimizer") for what in ("held", "peak")]
+    checkpointed = [f"Checkpointed {job}: peak" for job in ("gradient", "ClippedGradSum")]
+    report.print_header("Ranks", "Gradient: peak", *factors, *checkpointed)
     for size in args.ranks:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.start_processes(_rank, (size, folder), size, start_method="forkserver")
