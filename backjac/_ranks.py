@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
@@ -23,12 +24,12 @@ class Ranks:
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device | None = None) -> None:
-        self._group, self.device = group, device
+        self.group, self.device = group, device
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
 
     def on(self, device: torch.device) -> Ranks:
         """The same ranks, for a model on this device."""
-        return Ranks(self._group, device)
+        return Ranks(self.group, device)
 
     def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Each tensor's sum over the ranks, in one message for each device and dtype."""
@@ -40,7 +41,7 @@ class Ranks:
             buckets[tensor.device, tensor.dtype].append(index)
         for indices in buckets.values():
             flat = torch.cat([tensors[index].flatten() for index in indices])
-            dist.all_reduce(flat, group=self._group)
+            dist.all_reduce(flat, group=self.group)
             for index, part in zip(indices, flat.split_with_sizes([tensors[index].numel() for index in indices])):
                 totals[index] = part.view(tensors[index].shape).clone()
         return totals
@@ -50,8 +51,24 @@ class Ranks:
         values = [value] * self.size
         if self.size > 1:
             with _current(self.device):
-                dist.all_gather_object(values, value, group=self._group)
+                dist.all_gather_object(values, value, group=self.group)
         return values
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If a rank raises in the block, all raise the error of the first that did, so that none is left waiting."""
+        own = None
+        try:
+            yield
+        except (RuntimeError, ValueError, TypeError, LookupError, OSError) as error:
+            own = error
+        errors = self.gather(own)
+        errors[self.rank] = own  # with its traceback and its cause, which a copy lacks
+        try:
+            if any(errors):
+                raise next(filter(None, errors))
+        finally:
+            del own, errors  # or a cycle through the traceback would keep the graph
 
     def broadcast(self, value: T, rank: int, device: torch.device | None) -> T:
         """The value of that rank, whose tensors arrive on ``device``."""
@@ -62,7 +79,7 @@ class Ranks:
             torch.save(value, packed)
         message = [packed.getvalue()]
         with _current(device):
-            dist.broadcast_object_list(message, group=self._group, group_src=rank)
+            dist.broadcast_object_list(message, group=self.group, group_src=rank)
         return value if rank == self.rank else torch.load(io.BytesIO(message[0]), device, weights_only=False)
 
     def each(self, value: T, device: torch.device | None) -> Iterator[T]:
@@ -79,7 +96,7 @@ def deal(costs: Sequence[float], loads: list[float]) -> list[int]:
     return ranks
 
 
-def ranks_of(model: nn.Module, group: dist.ProcessGroup | None) -> Ranks:
+def ranks_of(model: object, group: dist.ProcessGroup | None) -> Ranks:
     """Those of ``group``, or else of the model's `DistributedDataParallel`, or else all processes."""
     if isinstance(model, DistributedDataParallel):
         group = group or model.process_group

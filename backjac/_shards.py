@@ -158,7 +158,7 @@ def _portable(error: Exception) -> Exception:
     return (type(error) if is_plain else RuntimeError)(f"On another rank: {error}")
 
 
-def is_shard(tensor: Tensor) -> bool:
+def is_shard(tensor: object) -> bool:
     """Whether it is a `DTensor`. That class takes a second to import."""
     return hasattr(tensor, "device_mesh")
 

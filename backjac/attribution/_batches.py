@@ -156,7 +156,7 @@ class Losses(Loss):
 
     def kronecker(self, batches: list[Any]) -> Kronecker:
         """The empirical Fisher's factors. They need no draws and no Hessian of the loss, and take one pass."""
-        options: Any = self._options | {"group": self.ranks._group, "check_deterministic": False}
+        options: Any = self._options | {"group": self.ranks.group, "check_deterministic": False}
         return Kronecker(
             self.model.function, self.model.lossfunc, batches, self.parameters, kind="empirical", **options
         )

@@ -37,7 +37,7 @@ _PATIENCE = 10  #: seconds to wait for the lock, which the workers of a killed b
 
 def build(folder: Path, losses: Losses, train: Data, curvature: Curvature, damping: Damping | None, size: int) -> None:
     """All ranks call it. It returns once the index is finished."""
-    with losses.together():
+    with losses.ranks.together():
         first, batches = peeked(in_fixed_order(train, "train", losses))
         samples = 0 if first is None else _samples_in(first, losses)
     if not any(losses.ranks.gather(samples)):
@@ -53,7 +53,7 @@ def build(folder: Path, losses: Losses, train: Data, curvature: Curvature, dampi
                 curvature = losses.kronecker(sample)
                 curvature._decompose(is_damped=damping is None)
             _begin(folder, losses, recipe, curvature, damping, share.step)
-        with losses.together():
+        with losses.ranks.together():
             manifest = _files.read_manifest(folder)
             _require_same(folder, manifest, recipe | {"step": share.step})
             shards = list(_Writer(folder, manifest, losses, share).shards(losses.shown(batches, "Indexing")))
@@ -62,7 +62,7 @@ def build(folder: Path, losses: Losses, train: Data, curvature: Curvature, dampi
             for shard in own:
                 listed.append({**shard, "start": start})
                 start += share.step * shard["samples"]
-        with losses.together():
+        with losses.ranks.together():
             if losses.ranks.rank == 0 and listed != manifest["shards"]:
                 _files.write_manifest(folder, manifest | {"shards": listed})
 
@@ -165,7 +165,7 @@ def _locked(folder: Path, losses: Losses) -> Iterator[None]:
     An index that lacks nothing is only read, so it needs no lock, and its folder may be read-only.
     """
     with contextlib.ExitStack() as stack:
-        with losses.together():
+        with losses.ranks.together():
             names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
             others = sorted(name for name in names - {SKETCH, CURVATURE, "lost+found"} if not name.startswith("."))
             shards = _files.read_manifest(folder)["shards"] if MANIFEST in names else None
@@ -194,7 +194,7 @@ def _begin(
         damping = default_damping(curvature, recipe["size"])
     inverse = BlockInverse(curvature, damping, losses)
     tensors = _files.curvature_tensors(inverse.products.values())
-    with losses.together():
+    with losses.ranks.together():
         if losses.ranks.rank == 0:
             sketch = Sketch.drawn(inverse, recipe["size"])
             files = {SKETCH: _files.write_sketch(folder, sketch)}

@@ -133,7 +133,7 @@ class _IterativeInverse(Inverse):
             )
         gradients, parts = self._gradients(losses, losses.shown(batches, "Scoring")), list[Tensor]()
         while True:  # The ranks take turns.
-            with losses.together():
+            with losses.ranks.together():
                 own = next(gradients, None)
             if all(losses.ranks.gather(own is None)):
                 return parts

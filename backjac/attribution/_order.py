@@ -116,7 +116,7 @@ def gathered(parts: Iterable[Tensor], share: Share, loss: Loss, top: int | None 
         count += part.shape[1]
         return Scores(part, share.step * torch.arange(count - part.shape[1], count, device=part.device)[None])
 
-    with loss.together():
+    with loss.ranks.together():
         first, parts = peeked(parts)
         if first is not None and top is None:
             require_scores(copies * share.ranks.size * first.nbytes, first.device)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from backjac._messages import shown
 from backjac._progress import progress
+from backjac._ranks import ranks_of
 from backjac._tf32 import without_tf32
 from backjac.attribution import _building, _files
 from backjac.attribution._batches import Losses
@@ -93,8 +93,7 @@ class GradientIndex:
                 f'curvature must be "auto", a Kronecker, a Diagonal or None, but got {shown(curvature)}. To use '
                 "another operator, score the index's best hits with backjac.influence."
             )
-        if not (options.get("group") or isinstance(model, DistributedDataParallel)) and _is_distributed():
-            options["group"] = dist.group.WORLD
+        options["group"] = ranks_of(model, options.get("group")).group
         losses = Losses(model, loss, params, curvature if isinstance(curvature, Stored) else None, **options)
         with losses.whole(), torch.random.fork_rng([]):  # a DataLoader draws a seed
             _building.build(Path(path).expanduser(), losses, train, curvature, damping, size)
@@ -287,7 +286,3 @@ def _products(queries: Tensor, directions: Tensor) -> Tensor:
 def _for_the_model(options: dict[str, Any]) -> dict[str, Any]:
     """Those that say how it is run, and not how its samples are scored."""
     return {key: options[key] for key in ("params", *Options.__annotations__) if key in options}
-
-
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()

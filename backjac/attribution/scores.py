@@ -78,7 +78,7 @@ def influence(
     losses, rows = Losses(model, lossfunc, params, curvature, **options), list[Scores]()
     asking = losses.of_queries(query_loss)
     with losses.whole(), torch.random.fork_rng([]):  # a DataLoader draws a seed
-        with losses.together():
+        with losses.ranks.together():
             batches, asked = in_fixed_order(train, "train", losses), in_fixed_order(queries, "queries", losses)
         asked, share = _shared(asked, losses), Share.of(train, losses.ranks)
         asked, inverse = asking.summed(asked) if sum_queries else asked, inverse_of(curvature, damping, solver, losses)
@@ -124,7 +124,7 @@ def self_influence(
     """
     losses = Losses(model, lossfunc, params, curvature, **options)
     with losses.whole(), torch.random.fork_rng([]):
-        with losses.together():
+        with losses.ranks.together():
             batches = in_fixed_order(train, "train", losses)
         share, inverse = Share.of(train, losses.ranks), inverse_of(curvature, damping, solver, losses)
         return gathered(inverse.squares(losses, batches, per_token), share, losses).values[0]
@@ -141,7 +141,7 @@ def _by_position(vectors: dict[Tensor, Tensor], batch: Batch) -> Tensor:
 def _lengths(inverse: Inverse, losses: Losses, batches: Iterable[Any]) -> Tensor:
     """``[N]``, for this rank's samples: what a cosine divides by. Without a gradient, that leaves the score at 0."""
     parts = inverse.squares(losses, batches)
-    with losses.together():
+    with losses.ranks.together():
         squares = torch.cat([torch.zeros(1, 0, device=losses.device), *parts], 1)[0]
     if (squares < 0).any():
         raise ValueError("The damped curvature is indefinite, so it defines no cosine. Pass a larger damping.")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from backjac._shards import whole_tensor
 from backjac._torch import foreach, version
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import name_of
@@ -58,7 +59,7 @@ def check_range(results: Sequence[tuple[str, Tensor, Any]], dtype: torch.dtype |
 
 def read_all(scalars: Sequence[Tensor]) -> list[Any]:
     """The values of these 0-dimensional tensors, by one transfer to the host."""
-    scalars = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in scalars]  # of sharded tensors
+    scalars = list(map(whole_tensor, scalars))
     return torch.stack([each.to(scalars[0].device) for each in scalars]).tolist() if scalars else []
 
 

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from backjac._shards import Gathering, is_shard, scattered
+from backjac._shards import Gathering, is_shard, scattered, whole_tensor
 from backjac._torch import fsdp
 from backjac._trees import map_tensors
 from backjac.blocks import Block, KroneckerProduct, KroneckerSums
@@ -44,10 +44,10 @@ class Shards:
         self,
         objective: Objective,
         managed: dict[Tensor, tuple[Tensor, Tensor]],
-        backward: Backward,
+        backward: Backward | None,
         extensions: Sequence[Quantity],
     ) -> None:
-        if backward.create_graph or backward.inputs:
+        if backward and (backward.create_graph or backward.inputs):
             _refuse("create_graph=True, inputs= and autograd.grad are not supported", "Call loss.backward()")
         named = {
             f"{type(model).__name__}#{index}.{name}" if index else name: managed.get(parameter, (parameter, parameter))
@@ -78,8 +78,8 @@ class Shards:
         self.stored.parameters = dict(trainable.values())
 
     @classmethod
-    def of(cls, objective: Objective, backward: Backward, extensions: Sequence[Quantity]) -> Shards | None:
-        """None if no parameter is sharded."""
+    def of(cls, objective: Objective, backward: Backward | None, extensions: Sequence[Quantity]) -> Shards | None:
+        """None if no parameter is sharded. ``backward`` is the user's call, if there is one."""
         managed = fsdp.sharded_parameters(objective.models)
         return cls(objective, managed, backward, extensions) if managed else None
 
@@ -257,8 +257,8 @@ class _Scattering(Pool):
     def sum(self, tensor: Tensor) -> Tensor:
         return scattered(tensor, self._parameter)
 
-    def whole(self, total: Any) -> Tensor:
-        return total.full_tensor()  # type: ignore[no-any-return]
+    def whole(self, total: Tensor) -> Tensor:
+        return whole_tensor(total)
 
 
 def _scattered_factors(own: KroneckerSums, parameter: Tensor, gathering: Gathering) -> KroneckerSums:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict
 
 import torch
@@ -18,7 +18,7 @@ from backjac._shards import Gathering, own_shards
 from backjac._torch import fsdp
 from backjac._torch.runtime import own_tensors
 from backjac.engine import Objective, map_tensors
-from backjac.errors import BackjacError, BatchError, ModifiedValueError
+from backjac.errors import BatchError, ModifiedValueError
 from backjac.model.batches import Data, TwoDicts, batches_of, split
 from backjac.model.calls import Model, moved_to, require_repeatable
 from backjac.model.forward import Forward
@@ -164,18 +164,6 @@ class Loss:
     def shown(self, items: Iterable[Any], description: str | None) -> Iterable[Any]:
         """With a line of progress on the first rank, if there is a description."""
         return _progress.progress(items, bool(description) and not self.ranks.rank and self.progress, description or "")
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """If one rank is refused in the block, all raise, so that none is left waiting."""
-        try:
-            yield
-        except (BackjacError, ValueError, TypeError, OSError) as refusal:
-            self.ranks.gather(refusal)
-            raise
-        for found in self.ranks.gather(None):
-            if isinstance(found, Exception):
-                raise found
 
     def _require_targets(self, output: Any) -> None:
         """Two dicts that both fit the model may be two batches, and the second must not be dropped in silence."""

@@ -122,7 +122,7 @@ class Problem(Loss):
         """Add up the denominators. Other random numbers than in `visit` let the checks see what depends on them."""
         self.forget_reduction()
         counts, self._losses, self._order = [], [], []
-        with self.together(), self._pass(self._seed + self.checks):
+        with self.ranks.together(), self._pass(self._seed + self.checks):
             for index, (batch, count) in enumerate(self._forwards(description)):
                 counts.append(count)
                 self._losses.append(count * batch.loss.item())

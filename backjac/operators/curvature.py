@@ -69,7 +69,7 @@ class GGN(_OfLoss):
         """The approximation of this matrix that serves as its preconditioner."""
         problem = self._problem
         arguments = problem.model.function, problem.model.lossfunc, problem._batches, problem.parameters
-        return Kronecker(*arguments, ekfac=True, **self._options | {"group": problem.ranks._group})
+        return Kronecker(*arguments, ekfac=True, **self._options | {"group": problem.ranks.group})
 
     def _product(self, objective: Objective, generator: torch.Generator) -> Product:
         return Curvature(objective, self._parameters).ggn

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from backjac._fingerprint import checksums
 from backjac._ranks import Ranks, ranks_of
-from backjac._shards import is_shard, scattered, whole_tensor
+from backjac._shards import is_shard, scattered
 from backjac._torch import fsdp
 from backjac._torch.runtime import is_data_parallel
 from backjac.blocks.algebra import wide_dtype
@@ -81,21 +81,6 @@ class Layout:
                 "Give each the whole data set and the same model, or pass group= for ranks that train apart."
             )
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """If one rank raises in the block, all do, so that none is left waiting."""
-        own = None
-        try:
-            yield
-        except (RuntimeError, ValueError, TypeError, LookupError, OSError) as error:
-            own = error
-        found = [each for each in self.ranks.gather(own) if each is not None]
-        try:
-            if found:
-                raise found[0]
-        finally:
-            own, found = None, []  # or a cycle through the traceback would keep the graph
-
     # ---- FSDP, whose ranks must make the same passes ----
 
     def in_step(self, value: T) -> list[T]:
@@ -103,7 +88,7 @@ class Layout:
         return self.ranks.gather(value) if self.is_sharded else [value]
 
     def agreeing(self) -> contextlib.AbstractContextManager[None]:
-        return self.together() if self.is_sharded else contextlib.nullcontext()
+        return self.ranks.together() if self.is_sharded else contextlib.nullcontext()
 
     def leaves(self) -> dict[Tensor, Tensor]:
         """After a forward pass: from each leaf of the graph to the parameter that it stands for."""
@@ -113,10 +98,6 @@ class Layout:
     def scattered(self, parameter: Any, value: Tensor) -> Tensor:
         """For a sharded parameter, this rank's shard of the sum of all ranks' values."""
         return scattered(value, parameter) if is_shard(parameter) else value
-
-    def whole(self, value: Any) -> Tensor:
-        """Of what was computed from `scattered` values."""
-        return whole_tensor(value)
 
     def stored(self, values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """`scattered` for all parameters. A value that is missing is zero."""

@@ -59,7 +59,7 @@ class Mechanism:
                 self._is_checked = True
             drawn = ([], 0) if ranks.rank else (self._chance.poisson_batch(length, budget.rate), self._chance.seed())
             indices, seed = ranks.gather(drawn)[0]
-            with layout.together(), seeded(seed + ranks.rank, layout.devices):
+            with layout.ranks.together(), seeded(seed + ranks.rank, layout.devices):
                 total = self._clipper.step(map(self._items.at, layout.micro_batches(indices)))
             self.loss = sum(ranks.gather(float(total.loss))) / len(indices) if indices else torch.nan
             budget.spend()

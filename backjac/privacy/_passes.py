@@ -13,10 +13,10 @@ from torch.autograd.graph import GradientEdge
 from torch.nn.parallel import DistributedDataParallel
 
 from backjac import _torch
+from backjac._shards import is_shard
 from backjac._torch.buffers import before_each_module
 from backjac.blocks.algebra import widened
 from backjac.engine import (
-    Backward,
     Objective,
     Summand,
     WholeLoss,
@@ -217,7 +217,7 @@ class Passes:
         self.rounding, nodes = rounding_inside([loss]), list(walk([_torch.edge_of(loss)[0]]))
         if any(_torch.kind_of(node) == "CheckpointFunction.apply" for node in nodes):
             raise UnsupportedError("A reentrant checkpoint hides its part of the graph. Pass use_reentrant=False.")
-        if any(hasattr(getattr(node, "variable", None), "device_mesh") for node in nodes):
+        if any(is_shard(getattr(node, "variable", None)) for node in nodes):
             raise UnsupportedError(
                 "The loss reads a sharded parameter. In place of a weight penalty, use the optimizer's weight_decay. "
                 "Leave out tensor parallelism."
@@ -277,7 +277,7 @@ class Passes:
         """Checked to have the items as its samples, each with a loss of its own."""
         objective, shards = result.objective(values), None
         if self.layout.is_sharded:
-            shards = Shards.of(objective, Backward([], [], False, False, (), True, print), ())
+            shards = Shards.of(objective, None, ())
         else:
             objective.parameters = {self.layout.names[parameter]: parameter for parameter in self.layout.parameters}
         if self._are_rows or objective.samples == samples:  # other rows, such as time steps, may well meet

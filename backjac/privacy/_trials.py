@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backjac._shards import whole_tensor
 from backjac._tf32 import without_tf32
 from backjac._torch.rehearsals import Rehearsal
 from backjac.engine import tensors_in
@@ -135,7 +136,7 @@ def _are_close(passes: Passes, first: Sum, second: Sum, bound: float, with_norms
     """The tolerance is wide, since rounding alone may flip a ReLU or a maximum."""
     layout, tolerance = passes.layout, min(0.1, passes.rounding ** (1 / 3))
     squares = sum(
-        float(layout.whole((each - second.gradients[p]).square().sum())) for p, each in first.gradients.items()
+        float(whole_tensor((each - second.gradients[p]).square().sum())) for p, each in first.gradients.items()
     )
     size = sum(layout.in_step(float(first.norms.clamp(max=bound).square().sum())))
     norms, others = first.norms.sort().values, second.norms.sort().values  # a collation may sort the items
