@@ -22,16 +22,16 @@ from torch.utils.data import (
 
 from backjac.errors import UnsupportedError
 from backjac.privacy._budget import Budget, Target
-from backjac.privacy._chance import Chance
 from backjac.privacy._items import Items
 from backjac.privacy._mechanism import Mechanism, trained_by
+from backjac.privacy._randomness import Randomness
 
 
 class PrivateSteps:
     """What `make_private` returns. It keeps the budget over all of the trainer's runs."""
 
     def __init__(self, target: Target, generator: torch.Generator | None, non_private_loss: bool) -> None:
-        Chance.check(generator)
+        Randomness.check(generator)
         self._target, self._generator, self._logs_loss = target, generator, non_private_loss
         self._budget: Budget | None = None
         self._mechanism: Mechanism | None = None
@@ -57,7 +57,7 @@ class PrivateSteps:
         self,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        data: Data,
+        data: LoaderData,
         loss: Callable[[Any], Tensor],
         *,
         turns: int,
@@ -78,7 +78,7 @@ class PrivateSteps:
         self._budget = budget
 
     @staticmethod
-    def _rate(data: Data, turns: int) -> float:
+    def _rate(data: LoaderData, turns: int) -> float:
         return min(1.0, turns * data.micro_batch_size / len(data.items))
 
     def _gradients(self, optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
@@ -95,7 +95,7 @@ class PrivateSteps:
         return logs
 
 
-class Data:
+class LoaderData:
     """What the trainer's ``loader`` would have drawn its batches from. Its order and its weights are dropped."""
 
     def __init__(self, loader: Any, batch_size: int | None = None) -> None:

@@ -16,7 +16,7 @@ from backjac._messages import shown
 from backjac._optional import require
 from backjac.errors import UnsupportedError
 from backjac.extensions import Extension
-from backjac.integrations._private import Data, PrivateSteps, assign, require_setting
+from backjac.integrations._private import LoaderData, PrivateSteps, assign, require_setting
 from backjac.integrations._steps import StepExtraction
 from backjac.privacy._budget import Budget, Target
 
@@ -190,7 +190,7 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
         self._stored = state_dict
 
     def _turns(self, trainer: Any, loader: Callable[[], Any]) -> _Turns:
-        self._data = Data(own := loader())
+        self._data = LoaderData(own := loader())
         count = len(self._data.items) / (self._data.micro_batch_size * trainer.world_size)
         return _Turns(math.floor(count) if own.drop_last else math.ceil(count), own)
 

@@ -14,7 +14,7 @@ from backjac._messages import shown
 from backjac._optional import require
 from backjac.engine import per_sample
 from backjac.extensions import Extension
-from backjac.integrations._private import Data, PrivateSteps, assign, require_indexed, require_setting
+from backjac.integrations._private import LoaderData, PrivateSteps, assign, require_indexed, require_setting
 from backjac.integrations._steps import StepExtraction
 from backjac.privacy._budget import Target
 
@@ -124,7 +124,7 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
     def turns(self) -> DataLoader[Any]:
         """As many as the trainer would have had batches."""
         args = self._trainer.args
-        self._data = Data(self._loader(), args.per_device_train_batch_size)
+        self._data = LoaderData(self._loader(), args.per_device_train_batch_size)
         rows: Any = range(len(self._data.items))
         size = args.per_device_train_batch_size * args.world_size
         return DataLoader(rows, size, collate_fn=lambda _: {}, drop_last=args.dataloader_drop_last)

@@ -54,7 +54,7 @@ class Budget:
     def __init__(self, target: Target, rate: float, steps: int) -> None:
         self.target, self.rate, self.steps = target, rate, steps
         self._runs: tuple[Run, ...] = ()
-        self.noise_multiplier = 0.0
+        self.noise_multiplier = 0.0  # it stays so if no step is left
         self.noise_multiplier = self._noise_after(())
 
     @classmethod
@@ -88,8 +88,10 @@ class Budget:
             return math.inf if self._runs else 0.0
         _require_between("delta", delta, 1)
         # The bound for all steps holds for a part of them too, and may be the smaller by the accountant's slack.
-        is_planned = self.target.epsilon is not None and delta == self.target.delta and self.taken < self.steps
-        return min(_epsilon(self._runs, delta), self.target.epsilon or 0 if is_planned else math.inf)
+        spent, planned = _epsilon(self._runs, delta), self.target.epsilon
+        if planned is not None and delta == self.target.delta and self.taken < self.steps:
+            return min(spent, planned)
+        return spent
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": _FORMAT, "runs": [list(run) for run in self._runs]}

@@ -20,19 +20,24 @@ from backjac.engine import (
 )
 from backjac.extensions import ClippedGradSum
 from backjac.extensions.sharding import Shards
-from backjac.privacy._layout import Layout
+from backjac.privacy._placement import Placement
 
 
 class Clipping(ClippedGradSum):
     """Of each sample's gradient plus the ``penalty``'s. It serves one pass, and keeps that pass's ``norms``."""
 
-    def __init__(self, bound: float, penalty: dict[Tensor, Tensor], layout: Layout) -> None:
+    def __init__(self, bound: float, penalty: dict[Tensor, Tensor], placement: Placement) -> None:
         super().__init__(bound)
-        self._penalty, self._leaves, self._layout, self.norms = penalty, layout.leaves(), layout, torch.zeros(0)
+        self._penalty, self._leaves, self._placement, self.norms = (
+            penalty,
+            placement.leaves(),
+            placement,
+            torch.zeros(0),
+        )
 
     def run(self, objective: Objective, shards: Shards | None) -> dict[Tensor, Tensor]:
         def differentiate(roots: Any, grads: Any, retain_graph: bool) -> None:
-            if self._layout.is_sharded:  # FSDP then frees each whole gradient as it goes
+            if self._placement.is_sharded:  # FSDP then frees each whole gradient as it goes
                 torch.autograd.backward(roots, grads, retain_graph)
             else:
                 torch.autograd.grad(roots, list(self._leaves), grads, retain_graph, allow_unused=True)
@@ -40,7 +45,7 @@ class Clipping(ClippedGradSum):
         found: list[Results] = []
         quantity = shards.clipping(self) if shards else self if self._penalty else self._for_pass(objective)
         roots = [GradientEdge(*edge) for edge in objective.roots]
-        is_wanted = self._layout.is_sharded  # FSDP's hooks wait for the parameters' gradients
+        is_wanted = self._placement.is_sharded  # FSDP's hooks wait for the parameters' gradients
         backward = Backward(roots, objective.grads, False, False, (), False, differentiate, is_wanted)
         run(backward, [Request(objective, [quantity], found.extend)])
         sums = {p: found[0][leaf].value if shards else found[0][leaf] for leaf, p in self._leaves.items()}
@@ -69,5 +74,5 @@ class Clipping(ClippedGradSum):
     def _weights(self, squares: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """Under FSDP the pass also has the parameters that the optimizer lacks, which count for nothing."""
         squares = {leaf: each if leaf in self._leaves else torch.zeros_like(each) for leaf, each in squares.items()}
-        self.norms = torch.stack([each.to(self._layout.devices[0]) for each in squares.values()]).sum(0).sqrt()
+        self.norms = torch.stack([each.to(self._placement.devices[0]) for each in squares.values()]).sum(0).sqrt()
         return super()._weights(squares)

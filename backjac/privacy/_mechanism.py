@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from backjac._messages import shown
 from backjac.errors import UnsupportedError
 from backjac.privacy._budget import Budget
-from backjac.privacy._chance import Chance, seeded
 from backjac.privacy._clipper import Clipper
 from backjac.privacy._items import Items
-from backjac.privacy._layout import Layout, zeros_for
 from backjac.privacy._passes import Passes
+from backjac.privacy._placement import Placement, zeros_for
+from backjac.privacy._randomness import Randomness, seeded
 
 
 class Mechanism:
@@ -38,41 +38,45 @@ class Mechanism:
         group: dist.ProcessGroup | None = None,
     ) -> None:
         self._items, self.budget, self.loss = items, budget, torch.nan
-        self._layout = Layout(model, group, micro_batch_size or len(items))
-        self._clipper = Clipper(Passes(self._layout, items, loss), float(budget.target.max_norm))
-        self._chance, self._is_checked = Chance(generator), False
+        self._placement = Placement(model, group, micro_batch_size or len(items))
+        self._clipper = Clipper(Passes(self._placement, items, loss), float(budget.target.max_norm))
+        self._randomness, self._is_checked = Randomness(generator), False
         if budget.taken:
-            self._chance.forget()
+            self._randomness.forget()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.budget.load_state_dict(state)
         self._is_checked = False
-        self._chance.forget()  # a seeded generator would start again from its first noise
+        self._randomness.forget()  # a seeded generator would start again from its first noise
 
     def gradients(self, optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
         """For the optimizer's trainable parameters, each in its dtype. This spends one step of the budget."""
-        layout, budget, length = self._layout, self.budget, len(self._items)
-        with layout.step(trained_by(optimizer)):
-            ranks = layout.ranks
+        placement, budget, length = self._placement, self.budget, len(self._items)
+        with placement.step(trained_by(optimizer)):
+            ranks = placement.ranks
             if not self._is_checked:
-                layout.require_alike((length, budget.target, budget.rate, budget.steps, budget.state_dict()))
+                placement.require_alike((length, budget.target, budget.rate, budget.steps, budget.state_dict()))
                 self._is_checked = True
-            drawn = ([], 0) if ranks.rank else (self._chance.poisson_batch(length, budget.rate), self._chance.seed())
+            drawn = (
+                ([], 0)
+                if ranks.rank
+                else (self._randomness.poisson_batch(length, budget.rate), self._randomness.seed())
+            )
             indices, seed = ranks.gather(drawn)[0]
-            with layout.ranks.together(), seeded(seed + ranks.rank, layout.devices):
-                total = self._clipper.step(map(self._items.at, layout.micro_batches(indices)))
+            with placement.ranks.together(), seeded(seed + ranks.rank, placement.devices):
+                total = self._clipper.step(map(self._items.at, placement.micro_batches(indices)))
             self.loss = sum(ranks.gather(float(total.loss))) / len(indices) if indices else torch.nan
             budget.spend()
-            noisy = layout.pooled(self._with_noise(total.gradients))
+            noisy = placement.pooled(self._with_noise(total.gradients))
         torch.clear_autocast_cache()  # around the whole loop, autocast would go on using the weights of this step
-        return {p: noisy.pop(p).div_(budget.rate * length).to(p.dtype) for p in layout.parameters}
+        return {p: noisy.pop(p).div_(budget.rate * length).to(p.dtype) for p in placement.parameters}
 
     def _with_noise(self, sums: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """The first rank adds all of it."""
-        layout, deviation = self._layout, self.budget.noise_multiplier * float(self.budget.target.max_norm)
-        for parameter in layout.parameters if deviation else ():
-            noise = zeros_for(parameter) if layout.ranks.rank else self._chance.normal(parameter)
-            sums[parameter].add_(layout.scattered(parameter, noise), alpha=deviation)
+        placement, deviation = self._placement, self.budget.noise_multiplier * float(self.budget.target.max_norm)
+        for parameter in placement.parameters if deviation else ():
+            noise = zeros_for(parameter) if placement.ranks.rank else self._randomness.normal(parameter)
+            sums[parameter].add_(placement.scattered(parameter, noise), alpha=deviation)
         return sums
 
 

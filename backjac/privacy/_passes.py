@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,51 +32,15 @@ from backjac.model import moved_to
 from backjac.privacy._clipped_pass import Clipping
 from backjac.privacy._denominators import Denominators, scale_by_sample
 from backjac.privacy._items import Items
-from backjac.privacy._layout import Layout
+from backjac.privacy._outcomes import ClippedSum, NotBatched, OddSamples, UnknownFactors, Untried
+from backjac.privacy._placement import Placement
 from backjac.privacy._state import Slot, State, Values
 
-Block = Callable[[], contextlib.AbstractContextManager[Any]]
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 PROBES = 8  #: items of the data set that the first trial takes
 _HALF_SCALES = 2.0**10, 2.0**4, 2.0**-2  #: of a loss in float16. A sample takes the first that does not overflow.
 _COMPARING = {"Max", "Min", "Amax", "Amin", "Median", "Var", "Std", "Logsumexp"}
-
-
-class Sum(NamedTuple):
-    """Of some samples' clipped gradients. ``norms`` are those before clipping, and 0 where they are not finite."""
-
-    gradients: dict[Tensor, Tensor]
-    norms: Tensor
-    loss: Tensor
-
-    @classmethod
-    def of_nothing(cls) -> Sum:
-        return cls({}, torch.zeros(0, dtype=torch.float64), torch.zeros((), dtype=torch.float64))
-
-    def plus(self, other: Sum) -> Sum:
-        """It takes over the tensors of both."""
-        for parameter, value in other.gradients.items():
-            self.gradients[parameter] = self.gradients[parameter].add_(value) if parameter in self.gradients else value
-        return Sum(self.gradients, torch.cat([self.norms, other.norms]), self.loss + other.loss)
-
-
-class NotBatched(RuntimeError):
-    """These samples must be taken one at a time."""
-
-
-class OddSamples(NotBatched):
-    """For the sake of some of them, such as one that is not finite. Other batches may run."""
-
-
-class UnknownFactors(NotBatched):
-    """Until more passes on single samples have shown what the loss divides by."""
-
-
-class Untried(NotBatched):
-    """Until a batch of this kind has been compared with its samples. Its argument is the course of the pass:
-
-    the size of the graph, and the whole numbers and truth values that were read from the batch into Python.
-    """
 
 
 class Passes:
@@ -92,12 +56,12 @@ class Passes:
 
     state: State
 
-    def __init__(self, layout: Layout, items: Items, loss: Callable[[Any], Any]) -> None:
-        self.layout, self.items, self.whole = layout, items, WholeLoss(loss, [layout.model])
+    def __init__(self, placement: Placement, items: Items, loss: Callable[[Any], Any]) -> None:
+        self.placement, self.items, self.whole = placement, items, WholeLoss(loss, [placement.model])
         self.free, self.rounding, self.collation_repeats = set[Slot](), 0.0, True
         self._denominators = Denominators()
         self._changes: Values | None = None  # by the step's first pass
-        self._block: Block = contextlib.nullcontext
+        self._block: Context = contextlib.nullcontext
         self._rows, self._are_rows = 0, True  # of the last batch's first tensor, and whether those were always items
 
     @contextlib.contextmanager
@@ -116,10 +80,10 @@ class Passes:
                 setattr(slot.module, slot.name, value)
 
     def note_state(self) -> None:
-        self.state = State(list(self.whole.children()), self.layout.is_sharded)
+        self.state = State(list(self.whole.children()), self.placement.is_sharded)
 
     @contextlib.contextmanager
-    def each_within(self, block: Block) -> Iterator[None]:
+    def each_within(self, block: Context) -> Iterator[None]:
         """Each pass runs in such a block, from the collation to the end of its backward pass."""
         self._block = block
         try:
@@ -146,7 +110,7 @@ class Passes:
         self._are_rows &= self._rows == len(items)
         if keeps_apart and self._are_rows and (batch := self.items.kept_apart(items, batch)) is None:
             raise NotBatched("the rows that collate_fn makes are not, in their order, those of the items alone")
-        result = self.whole(moved_to(self.layout.devices, batch))
+        result = self.whole(moved_to(self.placement.devices, batch))
         if not isinstance(result.loss, Tensor):
             raise TypeError(
                 f"loss(batch) must return a tensor, but returned a {type(result.loss).__name__}. For a Hugging Face "
@@ -158,7 +122,7 @@ class Passes:
     @contextlib.contextmanager
     def noticing(self, notice: Callable[[nn.Module], None]) -> Iterator[None]:
         """Add to `whole` each further module that is called in the block, and give it to ``notice`` before it runs."""
-        known = {id(each) for each in (*self.whole.modules(), self.layout.wrapper)}
+        known = {id(each) for each in (*self.whole.modules(), self.placement.wrapper)}
 
         def add(module: nn.Module) -> None:
             if id(module) in known:
@@ -175,15 +139,15 @@ class Passes:
 
     # ---- by the definition ----
 
-    def alone(self, items: Sequence[Any], bound: float) -> Sum:
+    def alone(self, items: Sequence[Any], bound: float) -> ClippedSum:
         """One pass for each item. Under FSDP, a rank with fewer items keeps the others company."""
-        total = Sum.of_nothing()
-        for position in range(max(self.layout.in_step(len(items)))):
+        total = ClippedSum.of_nothing()
+        for position in range(max(self.placement.of_shards(len(items)))):
             own = self._one(items[position] if position < len(items) else self.probes()[0], bound)
             total = total.plus(own) if position < len(items) else total
-        return total._replace(gradients=self.layout.stored(total.gradients))
+        return total._replace(gradients=self.placement.stored(total.gradients))
 
-    def _one(self, item: Any, bound: float) -> Sum:
+    def _one(self, item: Any, bound: float) -> ClippedSum:
         for scale in _HALF_SCALES:
             with self._pass():
                 loss = self.forward([item]).loss
@@ -191,19 +155,19 @@ class Passes:
             # In float64, so that a huge gradient is clipped, and does not count as infinite.
             squares = (torch.linalg.vector_norm(each, dtype=torch.float64).square() for each in gradients.values())
             norm = 1.0 if loss.is_meta else math.sqrt(sum(map(float, squares))) / self._scale(scale)
-            if self._scale(scale) == 1 or all(self.layout.in_step(math.isfinite(norm))):
+            if self._scale(scale) == 1 or all(self.placement.of_shards(math.isfinite(norm))):
                 break
         if not math.isfinite(norm):
             gradients, norm = {}, 0.0
         weight = (min(1.0, bound / norm) if norm else 0.0) / self._scale(scale)
         clipped = {parameter: widened(each) * weight for parameter, each in gradients.items()}
-        return Sum(clipped, torch.tensor([norm], dtype=torch.float64), _readable(loss).nan_to_num(0, 0, 0))
+        return ClippedSum(clipped, torch.tensor([norm], dtype=torch.float64), _readable(loss).nan_to_num(0, 0, 0))
 
     def _gradients(self, loss: Tensor, scale: float) -> dict[Tensor, Tensor]:
         self.inspect(loss)
         if not loss.is_meta:
             self._denominators.learn(summands(loss))
-        leaves = self.layout.leaves()
+        leaves = self.placement.leaves()
         with without_autocast():
             seed = torch.full_like(loss, self._scale(scale))
             found = torch.autograd.grad(loss, list(leaves), seed, allow_unused=True)
@@ -225,14 +189,16 @@ class Passes:
 
     # ---- in one pass ----
 
-    def batched(self, items: Sequence[Any], bound: float, is_tried: Callable[[Hashable], bool] | None = None) -> Sum:
+    def batched(
+        self, items: Sequence[Any], bound: float, is_tried: Callable[[Hashable], bool] | None = None
+    ) -> ClippedSum:
         """Raises `NotBatched`, and under FSDP does so on all ranks.
 
         Args:
             is_tried: From the course of the pass to whether the result may be used. None for the trial itself.
         """
         with self._pass():
-            with self.layout.agreeing():
+            with self.placement.shards_together():
                 result = self.forward(items, keeps_apart=is_tried is not None)
                 loss, scale = _readable(result.loss), self._scale(_HALF_SCALES[0])
                 terms = summands(result.loss) if result.loss.requires_grad else []
@@ -242,7 +208,7 @@ class Passes:
                 of_data = [each.reads_data for each in terms]
                 values = [edge for each, reads in zip(terms, of_data) if reads for edge in each.values]
                 self._require_rows(values, len(items), all(of_data))
-            with self.layout.agreeing(), _or_not_batched():
+            with self.placement.shards_together(), _or_not_batched():
                 reads_values = result.excuse_reads()
                 objective, shards = self._objective(result, list(dict.fromkeys(values)), len(items))
                 course = len(objective.nodes), *result.numbers
@@ -254,13 +220,13 @@ class Passes:
                     raise NotBatched("the targets, or the classes' weights, are computed from the whole batch")
                 penalty, share = self._seed(objective, terms, of_data, scale, is_trial=is_tried is None)
             del result, terms  # and with them what the loss has saved
-            with self.layout.agreeing(), _or_not_batched():
-                clipping = Clipping(bound * scale, penalty, self.layout)
+            with self.placement.shards_together(), _or_not_batched():
+                clipping = Clipping(bound * scale, penalty, self.placement)
                 gradients = clipping.run(objective, shards)
                 if not (clipping.norms.is_meta or clipping.norms.isfinite().all()):
                     raise OddSamples()
         gradients = gradients if scale == 1 else {parameter: each / scale for parameter, each in gradients.items()}
-        return Sum(gradients, _readable(clipping.norms) / scale, loss * share)
+        return ClippedSum(gradients, _readable(clipping.norms) / scale, loss * share)
 
     def _require_rows(self, values: Sequence[_torch.Edge], samples: int, has_no_penalty: bool) -> None:
         if not values:
@@ -270,16 +236,18 @@ class Passes:
                 if (kind := _torch.kind_of(node)) in _COMPARING:
                     raise CoupledSamplesError(f"The loss takes the {kind.lower()} over all samples of the batch.")
                 raise NotBatched(f"the loss is no sum or mean over the samples, but ends in {kind}")
-        if self.layout.is_sharded and not has_no_penalty:
+        if self.placement.is_sharded and not has_no_penalty:
             raise NotBatched("the loss has a penalty, and the model is sharded")
 
     def _objective(self, result: Any, values: list[_torch.Edge], samples: int) -> tuple[Objective, Shards | None]:
         """Checked to have the items as its samples, each with a loss of its own."""
         objective, shards = result.objective(values), None
-        if self.layout.is_sharded:
+        if self.placement.is_sharded:
             shards = Shards.of(objective, None, ())
         else:
-            objective.parameters = {self.layout.names[parameter]: parameter for parameter in self.layout.parameters}
+            objective.parameters = {
+                self.placement.names[parameter]: parameter for parameter in self.placement.parameters
+            }
         if self._are_rows or objective.samples == samples:  # other rows, such as time steps, may well meet
             objective.require_own_losses()
         if objective.samples != samples or not objective.is_followed or objective.owners.keys() != {*objective.roots}:
@@ -294,7 +262,7 @@ class Passes:
         Returns the penalty's gradient, which each of them has, and how many samples the batch's loss is a mean of.
         """
         factors = torch.ones(len(terms), objective.samples)
-        if self.layout.has_values:
+        if self.placement.has_values:
             found = self._denominators.own_factors(terms, objective.owners, objective.samples, is_trial)
             if found is None or any((row != row[0]).any() for row, reads in zip(found, of_data) if not reads):
                 raise UnknownFactors("the loss is divided by a number that is no count of samples, labels or a mask")
@@ -314,7 +282,7 @@ class Passes:
             objective.grads = [seeds[edge] for edge in objective.roots]
             if not penalties:
                 return {}, share
-            (roots, grads), parameters = zip(*penalties), self.layout.parameters
+            (roots, grads), parameters = zip(*penalties), self.placement.parameters
             shared = torch.autograd.grad(roots, parameters, grads, retain_graph=True, allow_unused=True)
         return {p: widened(each.to_dense()) for p, each in zip(parameters, shared) if each is not None}, share
 

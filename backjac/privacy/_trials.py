@@ -16,8 +16,9 @@ from backjac._tf32 import without_tf32
 from backjac._torch.rehearsals import Rehearsal
 from backjac.engine import tensors_in
 from backjac.errors import BackjacError, CoupledSamplesError
-from backjac.privacy._chance import drawn_outside_torch, seeded
-from backjac.privacy._passes import NotBatched, OddSamples, Passes, Sum, UnknownFactors
+from backjac.privacy._outcomes import ClippedSum, NotBatched, OddSamples, UnknownFactors
+from backjac.privacy._passes import Passes
+from backjac.privacy._randomness import drawn_outside_torch, seeded
 from backjac.privacy._state import Slot, State, refuse_weight
 
 FEW = 4  #: items of a batch that a trial runs alone
@@ -35,9 +36,9 @@ def try_state(passes: Passes, items: Sequence[Any]) -> set[Slot]:
         return loss.detach()
 
     def spare(module: nn.Module) -> None:
-        block.enter_context(State([module], passes.layout.is_sharded).undone())
+        block.enter_context(State([module], passes.placement.is_sharded).undone())
 
-    batch = items[: min(2, passes.layout.micro_batch_size)]
+    batch = items[: min(2, passes.placement.micro_batch_size)]
     with passes.state.undone(), contextlib.ExitStack() as block, passes.noticing(spare):
         run(batch)
     passes.note_state()
@@ -62,7 +63,7 @@ def try_state(passes: Passes, items: Sequence[Any]) -> set[Slot]:
 
 def try_independence(passes: Passes, items: Sequence[Any], bound: float) -> None:
     """Raise unless a few items have the same gradients alone and together, and all of them as a whole and in parts."""
-    layout, items = passes.layout, sorted(items, key=extent)  # padding shows in the shortest
+    placement, items = passes.placement, sorted(items, key=extent)  # padding shows in the shortest
     few, others = [*items[:-1][: FEW - 1], items[-1]], items[FEW - 1 : -1]
     drawn = [not passes.collation_repeats]
 
@@ -78,12 +79,12 @@ def try_independence(passes: Passes, items: Sequence[Any], bound: float) -> None
         try:
             together = passes.batched(few, bound)
         except UnknownFactors:
-            if all(layout.in_step(bool(alone.norms.all()))):
+            if all(placement.of_shards(bool(alone.norms.all()))):
                 raise
             raise OddSamples() from None  # they have shown nothing of the loss
         if not _are_close(passes, alone, together, bound, with_norms):
             return False
-        if not any(sizes := layout.in_step(len(others))):
+        if not any(sizes := placement.of_shards(len(others))):
             return True
         del alone
         parts = together.plus((passes.batched if min(sizes) > 1 else passes.alone)(others, bound))
@@ -92,7 +93,7 @@ def try_independence(passes: Passes, items: Sequence[Any], bound: float) -> None
     with passes.each_within(rehearsed):
         if agree(bound, with_norms=True):
             return
-        if any(layout.in_step(any(drawn))):
+        if any(placement.of_shards(any(drawn))):
             raise NotBatched("the loss or collate_fn draws from Python or NumPy, so a batch cannot be tested")
         if agree(_ALL_CLIPPED, with_norms=False):
             raise NotBatched("in a batch, each sample's loss has a weight that the others decide")
@@ -118,7 +119,7 @@ def extent(item: Any) -> int:
 @contextlib.contextmanager
 def _rehearsed(passes: Passes) -> Iterator[None]:
     """A sample meets the same numbers in each such block."""
-    with seeded(0, passes.layout.devices), Rehearsal(passes.state.weights, refuse_weight), without_tf32(True):
+    with seeded(0, passes.placement.devices), Rehearsal(passes.state.weights, refuse_weight), without_tf32(True):
         yield
 
 
@@ -132,13 +133,13 @@ def _collation_repeats(passes: Passes, items: Sequence[Any]) -> bool:
     return all(map(torch.equal, values(), values()))
 
 
-def _are_close(passes: Passes, first: Sum, second: Sum, bound: float, with_norms: bool) -> bool:
+def _are_close(passes: Passes, first: ClippedSum, second: ClippedSum, bound: float, with_norms: bool) -> bool:
     """The tolerance is wide, since rounding alone may flip a ReLU or a maximum."""
-    layout, tolerance = passes.layout, min(0.1, passes.rounding ** (1 / 3))
+    placement, tolerance = passes.placement, min(0.1, passes.rounding ** (1 / 3))
     squares = sum(
         float(whole_tensor((each - second.gradients[p]).square().sum())) for p, each in first.gradients.items()
     )
-    size = sum(layout.in_step(float(first.norms.clamp(max=bound).square().sum())))
+    size = sum(placement.of_shards(float(first.norms.clamp(max=bound).square().sum())))
     norms, others = first.norms.sort().values, second.norms.sort().values  # a collation may sort the items
     has_same_norms = bool(((norms - others).abs() <= tolerance * (norms + norms.median())).all())
-    return all(layout.in_step(squares <= tolerance**2 * size and (has_same_norms or not with_norms)))
+    return all(placement.of_shards(squares <= tolerance**2 * size and (has_same_norms or not with_norms)))

@@ -15,9 +15,9 @@ from backjac._messages import shown
 from backjac._progress import progress
 from backjac._ranks import ranks_of
 from backjac.privacy._budget import Budget, Target
-from backjac.privacy._chance import Chance
 from backjac.privacy._items import Items
 from backjac.privacy._mechanism import Mechanism, trained_by
+from backjac.privacy._randomness import Randomness
 
 
 class Step(NamedTuple):
@@ -87,7 +87,7 @@ class PrivateTraining:
         if not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss":
             raise TypeError(f"loss must be a function of one batch, which calls the model, but got {shown(loss)}.")
         trained_by(optimizer)
-        Chance.check(generator)
+        Randomness.check(generator)
         batch_size, steps = _count("batch_size", batch_size), _count("steps", steps)
         micro_batch_size = None if micro_batch_size is None else _count("micro_batch_size", micro_batch_size)
         items = Items(dataset, collate_fn)

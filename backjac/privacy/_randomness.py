@@ -16,7 +16,7 @@ from backjac._random import RandomState
 from backjac.blocks.algebra import wide_dtype
 
 
-class Chance:
+class Randomness:
     """One stream, which the operating system seeds, or else the user's ``generator``.
 
     It is NumPy's, since PyTorch's generator on a CPU keeps only 32 bits of its seed, and those can be tried out.

@@ -22,7 +22,7 @@ from backjac.errors import UnsupportedError
 T = TypeVar("T")
 
 
-class Layout:
+class Placement:
     """Of the ``parameters`` that one step trains.
 
     Attributes:
@@ -83,11 +83,12 @@ class Layout:
 
     # ---- FSDP, whose ranks must make the same passes ----
 
-    def in_step(self, value: T) -> list[T]:
-        """That of each rank which must decide alike."""
+    def of_shards(self, value: T) -> list[T]:
+        """That of each rank under FSDP, where all must decide alike. Otherwise this rank's alone."""
         return self.ranks.gather(value) if self.is_sharded else [value]
 
-    def agreeing(self) -> contextlib.AbstractContextManager[None]:
+    def shards_together(self) -> contextlib.AbstractContextManager[None]:
+        """`Ranks.together` under FSDP. Other ranks may each go their own way."""
         return self.ranks.together() if self.is_sharded else contextlib.nullcontext()
 
     def leaves(self) -> dict[Tensor, Tensor]:
