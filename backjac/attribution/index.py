@@ -19,7 +19,7 @@ from backjac._tf32 import without_tf32
 from backjac.attribution import _building, _files
 from backjac.attribution._batches import Losses
 from backjac.attribution._files import Shard
-from backjac.attribution._order import Scores, chosen, in_fixed_order, merged
+from backjac.attribution._order import Scores, chosen, in_fixed_order, merged, peeked, require_scores
 from backjac.attribution.scores import influence, self_influence
 from backjac.blocks.cost import slices
 from backjac.engine import without_autocast
@@ -128,7 +128,9 @@ class GradientIndex:
             **options: ``query_loss``, ``sum_queries``, ``cosine``, ``reduction``, ``check_deterministic`` and
                 ``progress``, as for `influence`. A model that is a function needs its ``params`` again.
         """
-        return merged(self._search(model, loss, queries, **options), None).values
+        first, parts = peeked(self._search(model, loss, queries, **options))
+        require_scores(first.values[:, 0].nbytes * len(self), first.values.device)
+        return merged(parts, None).values
 
     def rescore(
         self,

@@ -136,7 +136,7 @@ def test_projections_are_refused():
         assert_refused(model, model(x).sum(), MemoryLimitError, r"20\.0 kB", extension)
 
 
-def test_scores_are_refused_at_the_first_batch():
+def test_scores_are_refused_at_the_first_batch(tmp_path):
     model, batch, calls = nn.Linear(1, 1), (torch.randn(50, 1), torch.randn(50, 1)), []
     model.register_forward_hook(lambda *_: calls.append(None))
     _memory.set_memory_limit(500_000)
@@ -144,6 +144,10 @@ def test_scores_are_refused_at_the_first_batch():
         backjac.influence(model, nn.MSELoss(), [batch] * 100, batch)
     assert len(calls) < 20
     assert backjac.influence(model, nn.MSELoss(), [batch] * 2, batch, top=3)[0].shape == (50, 3)
+    index = backjac.GradientIndex.build(tmp_path, model, nn.MSELoss(), [batch] * 2, curvature=None)
+    _memory.set_memory_limit(19_000)
+    with pytest.raises(MemoryLimitError, match=r"20\.0 kB"):
+        index.scores(model, nn.MSELoss(), batch)
 
 
 @pytest.mark.parametrize("limit", [0, -1, "1 GB", True, float("nan")])
