@@ -118,8 +118,7 @@ def _covering(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _objective(roots: list[Tensor]) -> Objective:
-    roots = [root for root in roots if root.requires_grad]
-    objective = Objective(roots, [torch.ones_like(root) for root in roots])
+    objective = Objective.of(*(root for root in roots if root.requires_grad))
     if not objective.outputs or not objective.parameters:
         raise NotExtendedError("No output of the model with a sample axis depends on a trainable parameter.")
     return objective

@@ -63,6 +63,15 @@ def layouts(node: Node) -> list[Layout]:
     return [Layout(torch.Size(meta.shape), meta.dtype, meta.device) for meta in node._input_metadata]
 
 
+def layout_of(edge: Edge) -> Layout:
+    return layouts(edge[0])[edge[1]]
+
+
+def operands_of(node: Node) -> list[Edge]:
+    """Those that have a gradient."""
+    return [edge for edge in node.next_functions if edge[0] is not None]
+
+
 def has_nested_output(node: Node | None) -> bool:
     """If so, it has no `layouts`."""
     return node is not None and any(meta.is_nested_tensor for meta in node._input_metadata)
@@ -101,7 +110,7 @@ def has_custom(nodes: Iterable[Node]) -> bool:
 
 def aligned_edges(node: Node) -> list[Edge]:
     """For a custom function that returns its last arguments: the edge of each output. Only tensors have edges."""
-    edges = (edge for edge in node.next_functions if edge[0] is not None)
+    edges = iter(operands_of(node))
     by_argument = [next(edges) if needed else (None, 0) for needed in node.needs_input_grad]
     return by_argument[len(by_argument) - len(node._input_metadata) :]
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backjac import _torch
-from backjac._torch import Edge, Node, modes
+from backjac._torch import Edge, Node, layout_of, modes
 from backjac._trees import tensors_in
 from backjac.engine import ops
 from backjac.engine.samples.flows import (
@@ -188,7 +188,7 @@ class Record:
             return None
         op, layouts = ops.op_of(node), _torch.layouts(node)
         edges = op.edges(node)
-        inputs = [Operand(_torch.layouts(e[0])[e[1]] if e[0] else layouts[0], self._known(e)) for e in edges]
+        inputs = [Operand(layout_of(e) if e[0] else layouts[0], self._known(e)) for e in edges]
         arguments = {name: value for name in op.settings if (value := _torch.option(node, name, None)) is not None}
         if issubclass(op, ops.Indexed):
             indices = _indices_of(node)

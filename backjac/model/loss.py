@@ -122,7 +122,7 @@ class Loss:
             raise ValueError(
                 "The loss has no autograd graph. Leave torch.inference_mode, and do not detach the output."
             )
-        objective = Objective([loss], [torch.ones_like(loss)])
+        objective = Objective.of(loss)
         objective.parameters = self.parameters
         if objective.is_empty:
             raise BatchError("A batch is empty, so it has no curvature. Leave out empty batches.")

@@ -125,7 +125,7 @@ class Reduction:
             loss = self._model.loss(map_tensors(lambda t: twice(t, change), output), map_tensors(twice, batch.y))
         except (RuntimeError, ValueError, IndexError) as error:
             raise _unknown("it fails on a batch whose samples are repeated") from error
-        return loss, Objective([loss], [torch.ones_like(loss)])
+        return loss, Objective.of(loss)
 
     def _numerator_gradient(self, batch: Forward, change: Callable[[Tensor], Tensor]) -> float:
         """The size of the gradient by the batch's outputs, times the denominator, beside a changed copy."""

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from backjac._torch import Edge, kind_of, layouts
+from backjac._torch import Edge, kind_of, layout_of
 from backjac.engine import SampleIndex, Summand
 
 _CONSTANT = 0  # among the counts. The next counts the samples, and the others are `_weights`.
@@ -90,8 +90,8 @@ def scale_by_sample(values: Tensor, owners: SampleIndex, factors: Tensor) -> Ten
 def _weights(summands: Sequence[Summand]) -> Iterator[tuple[Edge, Tensor]]:
     """Of all summands, since one may be divided by the count of another. The first of each counts its entries."""
     for summand in summands:
-        node, index = edge = summand.values[0]
-        shape = layouts(node)[index].shape
+        edge = summand.values[0]
+        shape = layout_of(edge).shape
         rows = shape[:1] or (1,)
         is_by_rows = summand.reduces or not shape
         yield edge, torch.tensor(shape[1:].numel() if is_by_rows else 1).expand(rows if is_by_rows else shape)
@@ -103,7 +103,7 @@ def _by_sample(weights: Tensor, edge: Edge, owners: SampleIndex | None) -> Tenso
     """``[N]``, on the CPU: the sum of each sample's weights, which belong to the entries or the rows of a value."""
     # Masks add up exactly as integers.
     weights = weights.to("cpu", torch.float64) if weights.is_floating_point() else weights
-    totals = owners.totals(weights, layouts(edge[0])[edge[1]].shape) if owners else None
+    totals = owners.totals(weights, layout_of(edge).shape) if owners else None
     return None if totals is None else totals.cpu().double()
 
 
@@ -118,5 +118,4 @@ def _form(summands: Sequence[Summand], counts: int) -> Hashable:
 
 def _slack(summand: Summand) -> float:
     """Of a count that was added up in float32, or guarded by a small number."""
-    node, index = summand.edge
-    return 1e-8 if layouts(node)[index].dtype == torch.float64 else 1e-5
+    return 1e-8 if layout_of(summand.edge).dtype == torch.float64 else 1e-5

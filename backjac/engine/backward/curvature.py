@@ -27,7 +27,7 @@ class Curvature:
     """
 
     def __init__(self, loss: Tensor | Objective, parameters: Sequence[Tensor]) -> None:
-        self.objective = loss if isinstance(loss, Objective) else Objective([loss], [torch.ones_like(loss)])
+        self.objective = loss if isinstance(loss, Objective) else Objective.of(loss)
         self.parameters = list(parameters)
 
     @torch.no_grad()

@@ -12,13 +12,12 @@ from typing import NamedTuple
 import torch
 
 from backjac import _torch
-from backjac._torch import Edge, Node
+from backjac._torch import Edge, Node, layout_of
 from backjac.engine import ops
 from backjac.engine.backward.cut import given_labels
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.trace import walk
 from backjac.engine.marks import Output
-from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.flows import ENTRIES
 from backjac.engine.samples.forward import measured_above, owners_above
 from backjac.engine.samples.labelling import Labeller

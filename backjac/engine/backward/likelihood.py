@@ -18,7 +18,7 @@ from torch.distributions import Categorical, Distribution, kl_divergence
 from backjac import _torch
 from backjac._messages import shown
 from backjac._random import RandomState, seed_from
-from backjac._torch import Edge
+from backjac._torch import Edge, layout_of
 from backjac._trees import instances_in
 from backjac.blocks.algebra import widened
 from backjac.engine.backward.loss import LossCurvature
@@ -156,7 +156,7 @@ class _PulledBack(Root):
 def _at_outputs(read: dict[Edge, tuple[Edge, SampleIndex]], stacks: Sequence[Tensor | None], count: int) -> EdgeStacks:
     results: EdgeStacks = {}
     for (leaf, (edge, _)), stack in zip(read.items(), stacks):
-        stack = _torch.layouts(leaf[0])[leaf[1]].zeros(count) if stack is None else stack
+        stack = layout_of(leaf).zeros(count) if stack is None else stack
         results[edge] = results[edge] + stack if edge in results else stack
     return results
 

@@ -11,13 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backjac._torch import Edge, option
+from backjac._torch import Edge, layout_of, operands_of, option
 from backjac.engine import ops
 from backjac.engine.backward.loss import Term
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root, TermRoot
 from backjac.engine.graph.linearization import Linearization
-from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.losses.hessians import RecomputedHessian
 
@@ -91,7 +90,7 @@ def _chain(edge: Edge, objective: Objective) -> list[Edge]:
     """``edge``, and the tensors of the loss that it was computed from by operations with one operand."""
     chain = [edge]
     while chain[-1][0] in objective.loss_nodes and chain[-1] not in objective.outputs:
-        sources = [source for source in chain[-1][0].next_functions if source[0] is not None]
+        sources = operands_of(chain[-1][0])
         if len(sources) != 1:
             break
         chain += sources

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from backjac._torch import Edge, is_custom
+from backjac._torch import Edge, is_custom, layout_of, operands_of
 from backjac.engine import ops
 from backjac.engine.backward.objective import Objective
 from backjac.engine.graph.linearization import Linearization, require_differentiable
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.marks import LOSS, Loss
-from backjac.engine.samples.coordinates import layout_of
 from backjac.errors import UnsupportedError
 from backjac.losses.hessians import LossHessian, RecomputedHessian
 
@@ -91,7 +90,7 @@ class LossCurvature:
         for edge in self.cut:
             fused = [source for source, _ in _linear_sources(edge, ()) if is_custom(source[0])]
             for source in fused if fused and self._is_linear_in(edge, self.cut) else ():
-                inputs = [operand for operand in source[0].next_functions if operand[0] is not None]
+                inputs = operands_of(source[0])
                 require_differentiable(Graph([source], inputs, stop=inputs))
 
     def _is_linear_in(self, edge: Edge, cut: Sequence[Edge]) -> bool:
@@ -210,4 +209,4 @@ def _inputs_of_loss(edge: Edge, is_shared: bool) -> list[Edge]:
     if logits := ops.normalized_by(node):
         return [logits]
     is_loss = ops.is_square(node) or issubclass(ops.op_of(node), ops.EntrywiseLoss)
-    return [operand for operand in node.next_functions if operand[0] is not None] if is_loss and not is_shared else []
+    return operands_of(node) if is_loss and not is_shared else []

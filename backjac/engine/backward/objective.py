@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backjac import _torch
-from backjac._torch import Edge, Node
+from backjac._torch import Edge, Node, layout_of
 from backjac.engine.backward import outputs as rows
 from backjac.engine.backward.averaging import Averaging, require_plain_sum
 from backjac.engine.backward.batch import Batch
@@ -23,7 +23,6 @@ from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph
 from backjac.engine.graph.trace import walk
 from backjac.engine.marks import OUTPUTS, PENALTY
-from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.flows import ENTRIES
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
 from backjac.engine.samples.labelling import Labeller
@@ -36,6 +35,11 @@ class Objective(Scalar):
     """A `Scalar` and its samples. Each stage below is worked out when it is first needed, from those before it."""
 
     is_for_curvature_alone = False
+
+    @classmethod
+    def of(cls, *tensors: Tensor) -> Objective:
+        """The sum of all their entries."""
+        return cls(tensors, [torch.ones_like(tensor) for tensor in tensors])
 
     def afresh(self) -> Objective:
         """The same scalar with nothing cached, so that keeping it keeps no module alive."""

@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from backjac._torch import Edge, Node
+from backjac._torch import Edge, Node, layout_of
 from backjac.engine.graph.steps import Graph
 from backjac.engine.marks import OUTPUTS, Call, Output, Statement
-from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.sample_index import SampleIndex, compressed
 from backjac.errors import BatchError
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backjac import _torch
-from backjac._torch import Edge, Node
+from backjac._torch import Edge, Node, layout_of, operands_of
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import ops
 from backjac.engine.backward.objective import Objective
@@ -17,7 +17,6 @@ from backjac.engine.backward.roots import owners_at
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.trace import walk
 from backjac.engine.ops import sums
-from backjac.engine.samples.coordinates import layout_of
 from backjac.errors import CoupledSamplesError
 
 
@@ -92,7 +91,7 @@ def _divisor(node: Node) -> Divisor | None:
 
 
 def _shares(mean: Node, objective: Objective) -> Tensor | None:
-    edge = sums.operands_of(mean)[0]
+    edge = operands_of(mean)[0]
     try:
         owners = owners_at(edge, objective, True)
     except CoupledSamplesError:  # its terms are sums over the samples, as in ``losses.mean(0).mean()``

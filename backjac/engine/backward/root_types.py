@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from backjac._torch import Edge, Layout
-from backjac.engine.samples.coordinates import Coordinates, layout_of
+from backjac._torch import Edge, Layout, layout_of
+from backjac.engine.samples.coordinates import Coordinates
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
 from backjac.errors import CoupledSamplesError
 from backjac.losses.hessians import LossHessian, RecomputedHessian

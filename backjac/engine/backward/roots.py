@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
-from backjac._torch import Edge, Layout
+from backjac._torch import Edge, Layout, layout_of
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import ops
 from backjac.engine.backward.heads import owners_of_heads
@@ -17,7 +17,7 @@ from backjac.engine.backward.loss import LossCurvature, Term
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root, TermRoot, coupled_loss
 from backjac.engine.graph.steps import Graph
-from backjac.engine.samples.coordinates import JointCoordinates, layout_of
+from backjac.engine.samples.coordinates import JointCoordinates
 from backjac.engine.samples.forward import owners_above
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex

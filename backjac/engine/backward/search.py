@@ -13,12 +13,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from backjac._torch import Edge, Layout
+from backjac._torch import Edge, Layout, layout_of
 from backjac.engine.backward.arguments import is_time_axis, shared_arguments
 from backjac.engine.backward.batch import STATE_THEM, Batch, Owners, are_equal, at_entries
 from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.engine.ops import MatrixProduct, NoAxis
-from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.flows import DataStep, Reading, Source
 from backjac.engine.samples.forward import owners_above
 from backjac.engine.samples.labelling import Labeller

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backjac._messages import shown
 from backjac._random import seed_from
-from backjac._torch import Edge
+from backjac._torch import Edge, layout_of
 from backjac.blocks import Block
 from backjac.engine import ops
 from backjac.engine.backward.likelihood import (
@@ -29,7 +29,6 @@ from backjac.engine.backward.root_types import EdgeStacks, Root, samples_with_en
 from backjac.engine.backward.roots import loss_roots
 from backjac.engine.marks import keep_outputs_for
 from backjac.engine.samples.block_sweep import Shortcut
-from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.deferred import Deferred, forced
 from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.errors import CoupledSamplesError

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from backjac import _torch
-from backjac._torch import Edge
+from backjac._torch import Edge, layout_of, operands_of
 from backjac.engine.graph.trace import walk
 from backjac.engine.marks import marks_on
 from backjac.engine.ops import sums
-from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.flows import ENTRIES
 from backjac.engine.samples.labelling import Labeller
 
@@ -31,7 +30,7 @@ class Summand(NamedTuple):
     @property
     def values(self) -> list[Edge]:
         """The last tensors in which the samples are still apart."""
-        return sums.operands_of(self.edge[0]) if self.reduces else [self.edge]
+        return operands_of(self.edge[0]) if self.reduces else [self.edge]
 
     @property
     def reads_data(self) -> bool:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backjac import _torch, derivatives
-from backjac._torch import Node, can_save, option, saved
+from backjac._torch import Node, can_save, operands_of, option, saved
 from backjac.blocks import Block
 from backjac.engine.ops.layer import INPUT, Binding, Layered
 from backjac.engine.ops.losses import ClosedForm
@@ -84,7 +84,7 @@ class Power(Entrywise, ClosedForm, names="Pow"):
 
 def is_square(node: Node) -> bool:
     """Whether this is ``x ** 2`` or ``x * x``."""
-    op, operands = op_of(node), [edge for edge in node.next_functions if edge[0] is not None]
+    op, operands = op_of(node), operands_of(node)
     return Power.has_hessian(node) if op is Power else op is Product and len(operands) == 2 and len({*operands}) == 1
 
 

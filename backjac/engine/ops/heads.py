@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from backjac import _torch
-from backjac._torch import Edge, Node, runtime
+from backjac._torch import Edge, Node, layout_of, runtime
 from backjac.blocks.algebra import widened
 from backjac.engine.ops.entrywise import Add
 from backjac.engine.ops.op import Fused, op_of
@@ -51,7 +51,7 @@ def is_recomputed_head(node: Node) -> bool:
     """Whether this is made from a product that widens its rows, inside a checkpoint."""
     if not (chain := down_to_product(node)) or (rows := chain[-1].next_functions[-2])[0] is None:
         return False
-    is_wider = _torch.layouts(chain[-1])[0].shape[-1] > _torch.layouts(rows[0])[rows[1]].shape[-1]
+    is_wider = _torch.layouts(chain[-1])[0].shape[-1] > layout_of(rows).shape[-1]
     return is_wider and _torch.has_saved_tensor_hooks(chain[-1])
 
 

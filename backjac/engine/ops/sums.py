@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backjac._torch import MEAN, Edge, Node, layouts, option, saved
+from backjac._torch import MEAN, Edge, Node, layout_of, operands_of, option, saved
 from backjac.engine.ops.along import Mean, Sum
 from backjac.engine.ops.entrywise import Masking, Negation, Product, Quotient, SignedSum
 from backjac.engine.ops.losses import NllLoss
@@ -19,11 +19,6 @@ from backjac.engine.ops.op import op_of
 from backjac.engine.ops.views import Stack
 
 Number = Any  # a Python number, or a tensor with one entry, which need not be read back from its device
-
-
-def operands_of(node: Node) -> list[Edge]:
-    """Those that have a gradient."""
-    return [edge for edge in node.next_functions if edge[0] is not None]
 
 
 def is_mean(node: Node) -> bool:
@@ -36,7 +31,7 @@ def mean_count(mean: Node) -> int | Tensor:
     if op_of(mean) is NllLoss:
         total: Tensor = saved(mean, "total_weight")
         return total.detach()
-    return _shape(operands_of(mean)[0]).numel() // max(1, _shape((mean, 0)).numel())
+    return layout_of(operands_of(mean)[0]).shape.numel() // max(1, layout_of((mean, 0)).shape.numel())
 
 
 def label_weights(loss: Node) -> Tensor:
@@ -51,7 +46,7 @@ def masks(node: Node) -> list[Tensor]:
     if op is NllLoss:
         return [torch.atleast_1d(each) for each in (_is_label(node), label_weights(node))]
     mask = op.kept(node) if issubclass(op, Masking) else constant_of(node) if op is Product else None
-    return [mask.expand(_shape((node, 0)))] if isinstance(mask, Tensor) else []
+    return [mask.expand(layout_of((node, 0)).shape)] if isinstance(mask, Tensor) else []
 
 
 def constant_of(node: Node) -> Tensor | float | None:
@@ -79,7 +74,7 @@ def coefficients(edge: Edge) -> list[float] | None:
         return [mean_factor(node)]
     if op.reshapes or op in (Sum, Stack, Negation):
         return [-1.0 if op is Negation else 1.0] * len(node.next_functions)
-    if issubclass(op, SignedSum) and all(_shape(each) == _shape(edge) for each in operands_of(node)):
+    if issubclass(op, SignedSum) and all(layout_of(each).shape == layout_of(edge).shape for each in operands_of(node)):
         return op.coefficients(float(option(node, "alpha", 1)))
     if (constant := constant_of(node)) is None or (isinstance(constant, Tensor) and constant.dim()):
         return None
@@ -105,7 +100,3 @@ def as_float(value: Number) -> float:
 def _is_label(loss: Node) -> Tensor:
     is_label: Tensor = saved(loss, "target") != option(loss, "ignore_index")
     return is_label
-
-
-def _shape(edge: Edge) -> torch.Size:
-    return layouts(edge[0])[edge[1]].shape

@@ -7,14 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backjac import _torch
-from backjac._torch import Edge, Layout
+from backjac._torch import Edge, Layout, layout_of
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine.samples.sample_index import SampleIndex
-
-
-def layout_of(edge: Edge) -> Layout:
-    return _torch.layouts(edge[0])[edge[1]]
 
 
 class Coordinates:

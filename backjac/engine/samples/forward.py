@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from backjac._torch import Edge
+from backjac._torch import Edge, layout_of
 from backjac.engine.graph.linearization import Linearization
-from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import SampleIndex, compressed

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from backjac._messages import warn, warn_of_passes
-from backjac._torch import Edge
+from backjac._torch import Edge, layout_of
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.roots import loss_roots, owners_at
@@ -24,7 +24,7 @@ from backjac.engine.graph.linearization import Linearization, columns_per_chunk
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Step
 from backjac.engine.ops import Op
-from backjac.engine.samples.coordinates import Coordinates, layout_of
+from backjac.engine.samples.coordinates import Coordinates
 from backjac.engine.samples.jacobian import SampleJacobian
 from backjac.engine.samples.probe import non_finite
 from backjac.engine.samples.sample_index import SampleIndex

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from backjac._memory import working_bytes
-from backjac._torch import edge_of
+from backjac._torch import edge_of, layout_of
 from backjac.engine.graph.linearization import Linearization, columns_per_chunk
 from backjac.engine.graph.second_derivative import SecondDerivative
-from backjac.engine.samples.coordinates import layout_of
 from backjac.engine.second_order.columns import unit_vectors
 
 
