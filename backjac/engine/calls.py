@@ -34,7 +34,7 @@ class Running(NamedTuple):
     Attributes:
         frame: Of PyTorch's code that runs its hooks.
         kind: The module's mode and which arguments are data, if it is watched to find out whether it is quiet.
-        count, where, quiet_depth: Those of the `Record` and the `Stack`, as the call found them.
+        count, where, quiet_depth: Those of the `Record` and the `CallStack`, as the call found them.
         was_watched: Whether the follower was on before.
     """
 
@@ -49,7 +49,7 @@ class Running(NamedTuple):
 
 
 @dataclass(slots=True)
-class Stack:
+class CallStack:
     """Watching a call costs time. A module that has touched no data is *quiet*, and alike calls are not watched.
 
     Attributes:
@@ -80,7 +80,7 @@ class Stack:
 
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.stack = Stack()
+        self.stack = CallStack()
 
 
 current = _Current()
@@ -90,7 +90,7 @@ current = _Current()
 def apart(disabled: bool, keeps_outputs: bool = False) -> Iterator[None]:
     """Calls in the block are outermost ones, even inside the forward pass of another model."""
     previous = current.stack, state.disabled, state.keeps_outputs
-    current.stack, state.disabled, state.keeps_outputs = Stack(), disabled, keeps_outputs
+    current.stack, state.disabled, state.keeps_outputs = CallStack(), disabled, keeps_outputs
     try:
         yield
     finally:

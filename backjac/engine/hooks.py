@@ -23,10 +23,10 @@ from backjac import _torch
 from backjac._torch import runtime
 from backjac._trees import instances_in, tensors_in
 from backjac.derivatives.registry import has_own_rule
-from backjac.engine.calls import Running, Stack, current, follow, is_fused
+from backjac.engine.calls import CallStack, Running, current, follow, is_fused
 from backjac.engine.graph.trace import MODULE_LABEL
 from backjac.engine.loss_following import may_mix_without_grad
-from backjac.engine.marks import INNER, LOSS, Call, Loss, is_recording, mark_outputs, state
+from backjac.engine.marks import INNER, LOSS, Call, LossMark, is_recording, mark_outputs, state
 from backjac.engine.ops import watch_heads
 from backjac.engine.ops.registered import record_registered_call
 from backjac.losses.registry import HESSIANS
@@ -41,7 +41,7 @@ class Recorder:
     Attributes:
         stated_axis: The ``batch_dim`` that the user gave.
         depth: How many modules lie above it.
-        quiet: For each kind of call that was watched, whether it touched no data. See `Stack`.
+        quiet: For each kind of call that was watched, whether it touched no data. See `CallStack`.
         rank: Its place among all modules, by the time that each first returned.
     """
 
@@ -156,7 +156,7 @@ class Recorder:
             follower.record.keep_rows(tensors_in((args, kwargs))[0], recorded)
         return recorded
 
-    def _enter_outermost(self, stack: Stack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
+    def _enter_outermost(self, stack: CallStack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
         if stack.of_the_loss:
             stack.of_the_loss.pause((args, kwargs))
         call = Call(self._reference(module), None, self.stated_axis)
@@ -170,7 +170,7 @@ class Recorder:
         elif not (runtime.is_loss_module(module) or is_fused(module, args, kwargs)):
             stack.follower.push()
 
-    def _enter(self, stack: Stack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
+    def _enter(self, stack: CallStack, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
         follower, kind = stack.follower, None
         assert follower
         record, was_watched, quiet_depth = follower.record, follower.pop(), stack.quiet_depth
@@ -254,7 +254,7 @@ def _mark_loss(results: list[Tensor], call: Call, module: nn.Module, args: Any, 
     if type(module) in HESSIANS and has_one_input and [result.dim() for result in results] == [0]:
         hessian = functools.partial(HESSIANS[type(module)], module, args[0].detach(), *args[1:], **kwargs)
     for node in {_torch.edge_of(result)[0] for result in results} - {node for node, _ in inputs}:
-        node.metadata[LOSS] = Loss(call, inputs, hessian)
+        node.metadata[LOSS] = LossMark(call, inputs, hessian)
 
 
 def recorders_of(module: nn.Module) -> list[Recorder]:

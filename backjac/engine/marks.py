@@ -143,7 +143,7 @@ def marks_on(node: Node) -> list[Output]:
     return [Output(index, Call(*arguments)) for arguments in metadata[INNER] for index in outputs] + marks
 
 
-class Loss(NamedTuple):
+class LossMark(NamedTuple):
     """Marks a node as the result of an extended loss, with its Hessian by the first input if one is registered."""
 
     call: Call

@@ -7,5 +7,5 @@ from backjac.model.forward import Forward
 from backjac.model.loss import Loss, Options
 from backjac.model.parameters import Params, by_every_name, module_of
 from backjac.model.snapshot import Snapshot
-from backjac.model.state import Replay, thawed
+from backjac.model.state import Rerun, thawed
 from backjac.model.tables import collated, is_table

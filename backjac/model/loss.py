@@ -24,7 +24,7 @@ from backjac.model.calls import Model, moved_to, require_repeatable
 from backjac.model.forward import Forward
 from backjac.model.own_losses import own_scales
 from backjac.model.parameters import Params
-from backjac.model.reduction import Reduction, Stated
+from backjac.model.reduction import LossReduction, Stated
 from backjac.model.snapshot import Parts
 from backjac.model.tables import Table, collated, is_table
 
@@ -84,7 +84,7 @@ class Loss:
         self.device = self.devices[0]
         self.ranks = self._gathering.ranks(group) if self._gathering else Ranks(group, self.device)
         self._stated, self._registered = reduction, set[int]()
-        self.reduction = Reduction(self.model, reduction)
+        self.reduction = LossReduction(self.model, reduction)
         kind = self.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
@@ -146,7 +146,7 @@ class Loss:
 
     def forget_reduction(self) -> None:
         """Find it out anew, since the loss may have changed."""
-        self.reduction = Reduction(self.model, self._stated)
+        self.reduction = LossReduction(self.model, self._stated)
 
     def parts(self, others: Sequence[Tensor] = ()) -> Parts:
         """For a `Snapshot` of the modules, their tensors, the settings of the loss and some ``others``."""

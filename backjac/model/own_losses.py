@@ -10,12 +10,12 @@ from backjac.engine import divisors, map_tensors, shares_of_means
 from backjac.model.batches import Rows, rows_of
 from backjac.model.calls import Model
 from backjac.model.forward import Forward
-from backjac.model.reduction import Reduction, gradient_size
+from backjac.model.reduction import LossReduction, gradient_size
 
 _CUT_SLACK = 0.05  #: above the rounding of bfloat16, and far below what a loss gives that was cut in the wrong places
 
 
-def own_scales(model: Model, reduction: Reduction, batch: Forward) -> Tensor | None:
+def own_scales(model: Model, reduction: LossReduction, batch: Forward) -> Tensor | None:
     """``[N]``: each sample's own loss over its share of the batch's, or 0 if it does not count. None for a sum.
 
     That is N if all samples count equally, but padding, masks and class weights give each a denominator of its own.

@@ -23,7 +23,7 @@ _REMEDY = (
 )
 
 
-class Reduction:
+class LossReduction:
     """The reduction of the model's ``lossfunc``, as stated or else as found out.
 
     Repeating a batch doubles a sum and leaves a mean as it is. The denominator of a mean is then that divisor in the

@@ -22,7 +22,7 @@ def thawed(parameters: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-class Replay:
+class Rerun:
     """Lets a closure run again without a trace, from the random numbers and buffers that there are now.
 
     Attributes:

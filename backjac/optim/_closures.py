@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdRef
 from backjac._torch import option, version
 from backjac._torch.compiler import Eager
 from backjac.engine import Objective
-from backjac.model import Replay
+from backjac.model import Rerun
 from backjac.optim._passes import Passes
 
 Trial = Callable[[], contextlib.AbstractContextManager[None]]
@@ -58,7 +58,7 @@ class Closures:
                 return loss, None
             self._expects_graph = True
             self._clear()
-        has_earlier, replay = self._clear_spent(), Replay(self._model, self._parameters())
+        has_earlier, replay = self._clear_spent(), Rerun(self._model, self._parameters())
         with self._kernels():
             loss, terms = self._call(closure, retain_graph=True)
         if not _has_graph(loss):
@@ -121,7 +121,7 @@ class Closures:
             yield
 
     @contextlib.contextmanager
-    def _trial(self, replay: Replay) -> Iterator[None]:
+    def _trial(self, replay: Rerun) -> Iterator[None]:
         with replay(), self._passes.paused(), self._kernels():
             yield
 

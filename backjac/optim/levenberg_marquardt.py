@@ -14,7 +14,7 @@ from backjac.blocks.algebra import wide_dtype
 from backjac.engine import without_autocast
 from backjac.errors import ModifiedValueError, NondeterminismError, UnsupportedError
 from backjac.linalg import norm
-from backjac.model import Replay
+from backjac.model import Rerun
 from backjac.optim._base import SecondOrderOptimizer
 from backjac.optim._checks import check_choice, check_range
 from backjac.optim._damped import DampedSystem, ParameterSpace, SampleSpace
@@ -100,7 +100,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
         if closure is None:
             raise TypeError("LevenbergMarquardt.step needs a closure that returns the residual tensor.")
         closure = eagerly(closure)
-        replay = Replay(nn.Module(), self._parameters())
+        replay = Rerun(nn.Module(), self._parameters())
         with replay.noticing(), torch.enable_grad():
             output = _real(closure())
         residual = output.detach().flatten().to(torch.float64, copy=True)

@@ -14,7 +14,7 @@ from backjac.engine.backward.objective import Objective
 from backjac.engine.graph.linearization import Linearization, require_differentiable
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph, Step
-from backjac.engine.marks import LOSS, Loss
+from backjac.engine.marks import LOSS, LossMark
 from backjac.errors import UnsupportedError
 from backjac.losses.hessians import LossHessian, RecomputedHessian
 
@@ -42,7 +42,7 @@ class LossCurvature:
     def __init__(self, objective: Objective, for_ggn: bool = True) -> None:
         self._objective = objective
         marks = {node: mark for node in objective.loss_nodes if (mark := node.metadata.get(LOSS))}
-        self._losses: dict[Edge, Loss] = {(n, 0): mark for n, mark in marks.items() if not mark.call.is_inside_loss}
+        self._losses: dict[Edge, LossMark] = {(n, 0): mark for n, mark in marks.items() if not mark.call.is_inside_loss}
         self.cut = cut = self._below_unreduced_losses(self._loss_inputs())
         self.terms = self._closed_form(cut)
         self.edges = [term.edge for term in self.terms] if self.terms else cut

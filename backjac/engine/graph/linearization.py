@@ -12,7 +12,7 @@ from backjac._memory import working_bytes
 from backjac._torch import Edge
 from backjac.engine.graph import transposed
 from backjac.engine.graph.steps import Graph, Step
-from backjac.engine.graph.structure import Source
+from backjac.engine.graph.structure import Place
 from backjac.engine.graph.sweep import Operations, Sweep, may_call_nodes, served_by_node
 from backjac.engine.ops import Stacks, unbroadcast
 
@@ -91,7 +91,7 @@ class Linearization:
         return [known[root[0]].get(root[1]) if root else None for root in wiring.roots]
 
     @functools.cached_property
-    def _forward_order(self) -> list[tuple[Step, dict[int, Source], set[int]]]:
+    def _forward_order(self) -> list[tuple[Step, dict[int, Place], set[int]]]:
         """Each step that has operands, with them and with the steps that it is the last to use."""
         needed, order = {root[0] for root in self.graph.wiring.roots if root}, []
         for step, operands in zip(self.graph.steps, self.graph.wiring.operands):
@@ -110,7 +110,7 @@ class Linearization:
         return self._transposes[step].jvp(stacks)
 
 
-def _add(pending: list[Stacks], source: Source, stack: Tensor) -> None:
+def _add(pending: list[Stacks], source: Place, stack: Tensor) -> None:
     stacks, output = pending[source[0]], source[1]
     stacks[output] = stacks[output] + stack if output in stacks else stack
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backjac import _torch
 from backjac._torch import Edge, Layout, Node
-from backjac.engine.graph.structure import Source
+from backjac.engine.graph.structure import Place
 from backjac.engine.graph.trace import MODULE_LABEL, Trace, describe
 from backjac.engine.ops import Op, Rebuilt
 from backjac.errors import ModifiedValueError, UnsupportedError
@@ -94,7 +94,7 @@ class Step(NamedTuple):
         return kind
 
 
-def _value(trace: Trace, source: Source | None) -> Value | None:
+def _value(trace: Trace, source: Place | None) -> Value | None:
     return source and Value(Step(trace, source[0]), source[1])
 
 

@@ -16,7 +16,7 @@ from backjac.engine import ops
 from backjac.engine.graph.cache import GraphCache
 
 T = TypeVar("T")
-Source = tuple[int, int]  #: a tensor: the step that made it, and which of its outputs it is
+Place = tuple[int, int]  #: a tensor: the step that made it, and which of its outputs it is
 NOWHERE = -1  #: in place of the step, for an edge that leads to none
 
 
@@ -26,7 +26,7 @@ class Found(NamedTuple):
     It is flat, since a tuple for each step would keep the garbage collector busy in every pass.
 
     Attributes:
-        sources: The two numbers of each `Source`: first those of the roots, then those of each step's operands.
+        sources: The two numbers of each `Place`: first those of the roots, then those of each step's operands.
         ends: Where each of these runs ends.
     """
 
@@ -36,7 +36,7 @@ class Found(NamedTuple):
     rebuilt: tuple[int, ...]
     targets: tuple[int | None, ...]
 
-    def runs(self) -> list[list[Source | None]]:
+    def runs(self) -> list[list[Place | None]]:
         pairs = [None if pair[0] == NOWHERE else pair for pair in zip(self.sources[::2], self.sources[1::2])]
         return [pairs[start // 2 : end // 2] for start, end in itertools.pairwise((0, *self.ends))]
 
@@ -95,7 +95,7 @@ class Wiring:
         self.numbers = [number for number in _ordered(inputs, heights) if heights[number] >= 0]
         positions = {number: position for position, number in enumerate(self.numbers)}
 
-        def moved(sources: Sequence[Source | None]) -> list[Source | None]:
+        def moved(sources: Sequence[Place | None]) -> list[Place | None]:
             return [(positions[s[0]], s[1]) if s and s[0] in positions else None for s in sources]
 
         self.types = [found.types[number] for number in self.numbers]
@@ -121,7 +121,7 @@ class Wiring:
         ]
 
 
-def _ordered(inputs: Sequence[Sequence[Source | None]], priorities: Sequence[int]) -> list[int]:
+def _ordered(inputs: Sequence[Sequence[Place | None]], priorities: Sequence[int]) -> list[int]:
     """A topological order that takes the step with the lowest priority wherever it has a choice."""
     consumers = [0] * len(inputs)
     for sources in inputs:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backjac import _torch
 from backjac.engine.graph.steps import Graph, Step
-from backjac.engine.graph.structure import Source
+from backjac.engine.graph.structure import Place
 from backjac.engine.graph.trace import Trace
 from backjac.engine.ops import Op, Stacks, StepLike, choose_operation, unbroadcast
 
@@ -43,7 +43,7 @@ def may_call_nodes(graph: Graph) -> bool:
     return not (torch.is_grad_enabled() or _torch.in_backward() or graph.is_checkpointed)
 
 
-def served_by_node(trace: Trace, routes: Sequence[Mapping[int, Source]]) -> list[bool]:
+def served_by_node(trace: Trace, routes: Sequence[Mapping[int, Place]]) -> list[bool]:
     """For each step, whether it is a node of PyTorch's that computes no gradient in vain."""
     return [
         each.is_built_in
@@ -69,14 +69,14 @@ class Sweep:
     def __init__(
         self,
         operations: Operations,
-        routes: Sequence[Mapping[int, Source]],
+        routes: Sequence[Mapping[int, Place]],
         stops: Container[int],
         by_node: Sequence[bool] = (),
     ) -> None:
         self._operations, self._routes, self._stops, self._by_node = operations, routes, stops, by_node
         self.pending: dict[int, dict[int, Any]] = defaultdict(dict)
 
-    def add(self, source: Source, stack: Tensor) -> None:
+    def add(self, source: Place, stack: Tensor) -> None:
         stacks, output = self.pending[source[0]], source[1]
         stacks[output] = stacks[output] + stack if output in stacks else stack
 

@@ -12,7 +12,7 @@ from backjac import _torch
 from backjac._torch import Edge, Node
 from backjac.engine import ops
 from backjac.engine.graph.cache import GraphCache
-from backjac.engine.graph.structure import NOWHERE, Found, NodeType, Sizes, Source, Wiring
+from backjac.engine.graph.structure import NOWHERE, Found, NodeType, Place, Sizes, Wiring
 from backjac.errors import ModifiedValueError, UnsupportedError
 
 MODULE_LABEL = "backjac.module"  #: the key in ``node.metadata`` of the name of the module that returned the tensor
@@ -99,7 +99,7 @@ class _Walk:
         found = tuple(map(targets.get, self._keys))
         return Found(tuple(types), tuple(sources), tuple(ends), tuple(self._rebuilt), found)
 
-    def _source(self, edge: Edge) -> Source:
+    def _source(self, edge: Edge) -> Place:
         node, output = edge
         key = id(node.variable) if type(node) is _torch.AccumulateGrad else edge
         if node is None or key not in self._targets:
@@ -110,7 +110,7 @@ class _Walk:
             self._types.append(_stand_in(ops.Target, output=output))
         return number, 0
 
-    def _made_by(self, edge: Edge) -> Source:
+    def _made_by(self, edge: Edge) -> Place:
         node, output = edge
         if edge in self._stop:
             return NOWHERE, 0

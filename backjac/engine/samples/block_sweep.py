@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backjac._torch import checkpoints
 from backjac.blocks import Block, DenseBlock, add_blocks, deferred_rows
-from backjac.engine.graph.structure import Source
+from backjac.engine.graph.structure import Place
 from backjac.engine.graph.sweep import Sweep, may_call_nodes, served_by_node
 from backjac.engine.ops import Layer, Stacks, unbroadcast
 from backjac.engine.samples.deferred import Deferred, DeferringSweep, forced
@@ -55,7 +55,7 @@ class BlockSweep:
         self._sweep = DeferringSweep(*arguments, wide) if wide else Sweep(*arguments, self._by_node or ())
         self._wide = wide
 
-    def run(self, roots: Iterable[tuple[Source, Any, SampleIndex]], shortcut: Shortcut | None = None) -> Reached:
+    def run(self, roots: Iterable[tuple[Place, Any, SampleIndex]], shortcut: Shortcut | None = None) -> Reached:
         """Sweep from the roots."""
         for source, stack, owners in roots:
             if not (isinstance(stack, Deferred) and source[0] in self._wide):
@@ -164,14 +164,14 @@ class BlockSweep:
         others = operation.vjp(stacks, [slot for slot in slots if slot not in results])
         return results | {slot: DenseBlock(stack.unflatten(0, (-1, samples))) for slot, stack in others.items()}
 
-    def _send_stack(self, source: Source, stack: Tensor, owners: SampleIndex) -> None:
+    def _send_stack(self, source: Place, stack: Tensor, owners: SampleIndex) -> None:
         position, output = source
         if position not in self._owners:
             self._send_block(source, by_entries(stack, owners))
         elif output in self._owners[position]:
             self._sweep.add(source, stack[0] if self._by_node else stack)
 
-    def _send_block(self, source: Source, block: Block) -> None:
+    def _send_block(self, source: Place, block: Block) -> None:
         position, output = source
         if position in self._owners:  # a batch of one, or a coupling that the plan was told to let pass
             stack = unbroadcast(block.total(), self._graph.trace.sizes.layouts[position][output])

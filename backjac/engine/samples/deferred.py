@@ -14,7 +14,7 @@ from torch import Tensor
 
 from backjac.engine import ops
 from backjac.engine.graph.steps import Graph
-from backjac.engine.graph.structure import Source
+from backjac.engine.graph.structure import Place
 from backjac.engine.graph.sweep import Operations, Sweep
 
 
@@ -55,7 +55,7 @@ class DeferringSweep(Sweep):
     def __init__(
         self,
         operations: Operations,
-        routes: Sequence[Mapping[int, Source]],
+        routes: Sequence[Mapping[int, Place]],
         stops: Container[int],
         wide: Container[int],
     ) -> None:

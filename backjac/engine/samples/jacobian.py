@@ -14,7 +14,7 @@ from backjac._torch import Edge
 from backjac.blocks import Block, ZeroBlock
 from backjac.engine.graph.linearization import as_edges, columns_per_chunk
 from backjac.engine.graph.steps import Graph, Step
-from backjac.engine.graph.structure import Source
+from backjac.engine.graph.structure import Place
 from backjac.engine.samples.block_sweep import BlockSweep, Shortcut
 from backjac.engine.samples.flows import Reading
 from backjac.engine.samples.labelling import Labeller
@@ -130,8 +130,8 @@ class SampleJacobian:
                 )
                 warn(message, SlowPathWarning)
 
-    def _roots(self, stacks: Sequence[Tensor | None]) -> Iterable[tuple[Source, Tensor, SampleIndex]]:
-        roots: dict[Source, tuple[Source, Tensor, SampleIndex]] = {}
+    def _roots(self, stacks: Sequence[Tensor | None]) -> Iterable[tuple[Place, Tensor, SampleIndex]]:
+        roots: dict[Place, tuple[Place, Tensor, SampleIndex]] = {}
         for root, stack, (_, owners) in zip(self.graph.wiring.roots, stacks, self.outputs, strict=True):
             if root and stack is not None:
                 roots[root] = root, roots[root][1] + stack if root in roots else stack, owners

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from backjac._torch import Edge, Layout, option
 from backjac.engine import ops
 from backjac.engine.graph.steps import Graph, Step
-from backjac.engine.graph.structure import Source as Place
+from backjac.engine.graph.structure import Place
 from backjac.engine.samples import data_moves
 from backjac.engine.samples.flows import ENTERED_KINDS, ENTRIES, LOSS, DataStep, Flow, Reading, Source
 from backjac.engine.samples.labels import Label, Meeting, Mixer, Mixing, meet, mixes_by_statistics, through

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from backjac._torch import Layout
 from backjac.engine.graph.steps import Graph, Step
-from backjac.engine.graph.structure import Source
+from backjac.engine.graph.structure import Place
 from backjac.engine.graph.sweep import Operations
 from backjac.engine.ops import Softmax
 from backjac.engine.samples import deferred
@@ -228,7 +228,7 @@ class _Planner:
         owners, size = self.routing.owners[position][0], self._sizes.layouts[position][0].shape.numel()
         return owners.ids is None and (owners.samples == 1 or owners.inner * owners.samples == size)
 
-    def _claim(self, source: Source, route: Route, by: int) -> None:
+    def _claim(self, source: Place, route: Route, by: int) -> None:
         if isinstance(route, SampleIndex):
             self._claims.setdefault(source[0], []).append(_Claim(source[1], route, by))
         else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from backjac.blocks import Block
 from backjac.engine.graph.steps import Step
-from backjac.engine.graph.structure import Source
+from backjac.engine.graph.structure import Place
 from backjac.engine.graph.sweep import Operations
 from backjac.engine.ops import Layer, MatrixTranspose, Op, Stacks
 from backjac.engine.samples.routes import Route, Split
@@ -62,7 +62,7 @@ class Instruction:
         transposed: False if a layer's transposed weight is the view ``W.T``, so that two transposes cancel.
     """
 
-    operands: dict[int, Source]
+    operands: dict[int, Place]
     entries: list[int] = field(default_factory=list)
     splits: dict[Split, list[int]] = field(default_factory=dict)
     views: dict[int, list[int]] = field(default_factory=dict)
@@ -101,7 +101,7 @@ class Program:
         driven = routing.owners.keys() - wiring.rebuilt if beside_autograd else set()
         self.targets = wiring.target_positions
         self.instructions: dict[int, Instruction] = {}
-        self.carried: list[dict[int, Source]] = [{} for _ in wiring.types]
+        self.carried: list[dict[int, Place]] = [{} for _ in wiring.types]
         self.consumers = [0] * len(wiring.types)
         for position, routes in routing.routes.items():
             sources = wiring.operands[position]
