@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from backjac._messages import shown
 from backjac._random import RandomState
 from backjac._tf32 import without_tf32
+from backjac._trees import map_tensors, tensors_in
 from backjac.engine import (
     Explanation,
     Objective,
@@ -19,10 +20,8 @@ from backjac.engine import (
     Results,
     batch_dim_of,
     compute,
-    map_tensors,
     nodes_by_layer,
     tabulate,
-    tensors_in,
     without_listeners,
 )
 from backjac.errors import CoupledSamplesError, NotExtendedError

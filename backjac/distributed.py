@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from backjac._ranks import Ranks, ranks_of
 from backjac._torch.fsdp import refuse_sharded
-from backjac.engine import tensors_in
+from backjac._trees import tensors_in
 from backjac.errors import BatchError, UnsupportedError
 from backjac.extensions.base import Extension, Pool, Result
 from backjac.extensions.results import BatchResults

@@ -14,7 +14,7 @@ from torch import nn
 
 import backjac
 from backjac import operators, optim
-from backjac.engine import tensors_in
+from backjac._trees import tensors_in
 from backjac.extensions import KFLR, BatchGrad
 from test.checks import assert_batch_grad, shares_of
 

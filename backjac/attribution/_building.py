@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from backjac._fingerprint import digest
+from backjac._trees import tensors_in
 from backjac.attribution import _files
 from backjac.attribution._batches import Losses
 from backjac.attribution._files import CURVATURE, MANIFEST, SKETCH, Manifest, Shard, as_hex, hashed
 from backjac.attribution._inverse import BlockInverse
 from backjac.attribution._order import Share, in_fixed_order, peeked
 from backjac.attribution._sketch import Sketch, default_damping
-from backjac.engine import tensors_in, without_autocast
+from backjac.engine import without_autocast
 from backjac.errors import BatchError, NonFiniteError
 from backjac.model import Data, collated
 from backjac.operators._arguments import Damping, dampings_of

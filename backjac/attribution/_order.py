@@ -15,7 +15,7 @@ from torch.utils import data
 from backjac._memory import require_room
 from backjac._ranks import Ranks
 from backjac._torch import runtime
-from backjac.engine import tensors_in
+from backjac._trees import tensors_in
 from backjac.errors import BatchError, NondeterminismError
 from backjac.model import Data, Loss, Rows, collated, is_table
 

@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from backjac._trees import map_tensors
 from backjac.attribution._batches import Batch
 from backjac.attribution._inverse import BlockInverse
 from backjac.blocks import Block, linear_maps
 from backjac.blocks.low_rank import Basis
-from backjac.engine import map_tensors, without_autocast
+from backjac.engine import without_autocast
 from backjac.operators.stored import Stored
 
 _LEAST_SHARE = 64  #: of the numbers in a vector: a small parameter may hold much of a gradient

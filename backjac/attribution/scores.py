@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from backjac._fingerprint import checksums
+from backjac._trees import tensors_in
 from backjac.attribution._batches import Batch, Losses
 from backjac.attribution._inverse import Inverse, inverse_of
 from backjac.attribution._order import Scores, Share, concatenated, gathered, in_fixed_order
 from backjac.attribution._positions import dots_by_position
 from backjac.blocks import linear_maps
-from backjac.engine import tensors_in
 from backjac.errors import BatchError
 from backjac.model import Data, Options, Params
 from backjac.operators import Operator

@@ -4,7 +4,6 @@ Internal. These are the names that the packages above it build on.
 """
 
 # ruff: noqa: F401
-from backjac._trees import map_tensors, tensors_in
 from backjac.engine.backward.curvature import Curvature
 from backjac.engine.backward.forward_passes import ForwardPass, forward_pass, holds_samples
 from backjac.engine.backward.gradient_hooks import Backward

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from backjac._torch import edge_of
-from backjac.engine import Objective, SampleIndex, SampleJacobian, as_edges, map_tensors, stated_marks, tensors_in
+from backjac._trees import map_tensors, tensors_in
+from backjac.engine import Objective, SampleIndex, SampleJacobian, as_edges, stated_marks
 from backjac.errors import UnusedInputError
 from backjac.jacobians._checks import require_batch, require_real
 from backjac.jacobians._columns import Outputs, Sweeps

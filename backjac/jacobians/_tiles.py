@@ -14,8 +14,9 @@ from torch import Tensor
 
 from backjac._memory import working_bytes
 from backjac._random import RandomState
+from backjac._trees import tensors_in
 from backjac.blocks import Block
-from backjac.engine import SampleJacobian, tensors_in
+from backjac.engine import SampleJacobian
 from backjac.errors import BatchError, CoupledSamplesError
 from backjac.jacobians._checks import require_batch
 from backjac.jacobians._columns import Entries, Outputs, Sweeps

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from backjac import _progress
 from backjac._memory import working_bytes
+from backjac._trees import tensors_in
 from backjac.blocks import Block
 from backjac.blocks.algebra import accumulator
 from backjac.blocks.cost import PANEL_CHUNKS, slices
-from backjac.engine import tensors_in
 from backjac.jacobians._columns import Outputs, Sweeps, allocate, require_count
 from backjac.jacobians._forward import BatchDim, ModelCall, chosen_parameters
 from backjac.jacobians._tiles import Tile, Tiles

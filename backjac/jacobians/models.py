@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backjac.engine import complex_dtype, map_tensors, tensors_in
+from backjac._trees import map_tensors, tensors_in
+from backjac.engine import complex_dtype
 from backjac.jacobians._checks import require_tensor
 from backjac.jacobians._columns import Entries, Outputs, Sweeps, allocate
 from backjac.jacobians._forward import BatchDim, ModelCall, chosen_parameters

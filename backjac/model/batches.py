@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from backjac.engine import map_tensors, tensors_in
+from backjac._trees import map_tensors, tensors_in
 
 Data = tuple[Any, Any] | Mapping[str, Any] | Iterable[Any]
 

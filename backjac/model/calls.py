@@ -18,7 +18,8 @@ from backjac._torch import runtime
 from backjac._torch.buffers import before_each_module, spare_buffers
 from backjac._torch.compiler import Eager
 from backjac._torch.fsdp import refuse_sharded
-from backjac.engine import batch_dim_of, extend, map_tensors, recording, rounding_inside, tensors_in
+from backjac._trees import map_tensors, tensors_in
+from backjac.engine import batch_dim_of, extend, recording, rounding_inside
 from backjac.errors import NondeterminismError
 from backjac.model.parameters import Params, module_of, named_parameters
 

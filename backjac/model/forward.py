@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from backjac._torch import edge_of
-from backjac.engine import Objective, SampleIndex, divisors, tensors_in
+from backjac._trees import tensors_in
+from backjac.engine import Objective, SampleIndex, divisors
 from backjac.model.batches import Rows
 from backjac.model.calls import Model
 

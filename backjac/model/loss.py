@@ -17,7 +17,8 @@ from backjac._ranks import Ranks
 from backjac._shards import Gathering, own_shards
 from backjac._torch import fsdp
 from backjac._torch.runtime import own_tensors
-from backjac.engine import Objective, map_tensors
+from backjac._trees import map_tensors
+from backjac.engine import Objective
 from backjac.errors import BatchError, ModifiedValueError
 from backjac.model.batches import Data, TwoDicts, batches_of, split
 from backjac.model.calls import Model, moved_to, require_repeatable

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from backjac._trees import map_tensors
 from backjac.blocks.algebra import widened
-from backjac.engine import divisors, map_tensors, shares_of_means
+from backjac.engine import divisors, shares_of_means
 from backjac.model.batches import Rows, rows_of
 from backjac.model.calls import Model
 from backjac.model.forward import Forward

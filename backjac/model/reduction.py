@@ -11,7 +11,8 @@ from torch import Tensor
 
 from backjac._messages import shown
 from backjac._torch import Node
-from backjac.engine import Linearization, Objective, divisors, map_tensors, tensors_in
+from backjac._trees import map_tensors, tensors_in
+from backjac.engine import Linearization, Objective, divisors
 from backjac.model.calls import Model
 from backjac.model.forward import Forward
 

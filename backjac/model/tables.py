@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from backjac.engine import tensors_in
+from backjac._trees import tensors_in
 from backjac.model.calls import Model
 
 _ROWS, _TOKENS = 32, 512  #: the most that a dataset's batch holds; GPT-2's logits take 100 MB for so many tokens

@@ -14,10 +14,11 @@ from torch import Tensor
 from backjac._memory import require_room, working_bytes
 from backjac._messages import differing, warn_of_passes
 from backjac._random import RandomState
+from backjac._trees import map_tensors
 from backjac.blocks import KroneckerProduct, linear_maps
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.blocks.quadratic import add_quadratic_forms
-from backjac.engine import SampleJacobian, map_tensors
+from backjac.engine import SampleJacobian
 from backjac.jacobians._columns import Sweeps
 from backjac.jacobians._forward import ModelCall, chosen_parameters
 from backjac.model import Model, Params, by_every_name, moved_to, require_repeatable

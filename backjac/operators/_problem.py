@@ -12,8 +12,9 @@ from torch import Tensor
 
 from backjac import model as models
 from backjac._random import RandomState, seed_from
+from backjac._trees import tensors_in
 from backjac.blocks.algebra import widened
-from backjac.engine import Objective, compute, rounding_inside, tensors_in, without_autocast
+from backjac.engine import Objective, compute, rounding_inside, without_autocast
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
 from backjac.extensions.base import Extension, Result
 from backjac.model import Data, Forward, Loss, Params, Snapshot

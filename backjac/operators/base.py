@@ -19,7 +19,8 @@ from backjac._memory import require_room
 from backjac._messages import shown
 from backjac._optional import require
 from backjac._ranks import Ranks
-from backjac.engine import tensors_in, without_autocast
+from backjac._trees import tensors_in
+from backjac.engine import without_autocast
 from backjac.linalg import quadrature
 from backjac.model import Params
 from backjac.operators._arguments import (

@@ -15,10 +15,11 @@ from backjac._memory import require_room
 from backjac._messages import shown
 from backjac._progress import progress
 from backjac._tf32 import without_tf32
+from backjac._trees import map_tensors, tensors_in
 from backjac.blocks.algebra import widened
 from backjac.blocks.kronecker_product import KroneckerProduct, decomposed_together
 from backjac.blocks.low_rank import LowRank, Reflections
-from backjac.engine import map_tensors, tensors_in, without_autocast
+from backjac.engine import without_autocast
 from backjac.errors import NonFiniteError
 from backjac.model import Loss
 from backjac.operators._arguments import Damping

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from backjac.engine import map_tensors, tensors_in
+from backjac._trees import map_tensors, tensors_in
 
 
 class Items:

@@ -15,17 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from backjac import _torch
 from backjac._shards import is_shard
 from backjac._torch.buffers import before_each_module
+from backjac._trees import tensors_in
 from backjac.blocks.algebra import widened
-from backjac.engine import (
-    Objective,
-    Summand,
-    WholeLoss,
-    rounding_inside,
-    summands,
-    tensors_in,
-    walk,
-    without_autocast,
-)
+from backjac.engine import Objective, Summand, WholeLoss, rounding_inside, summands, walk, without_autocast
 from backjac.errors import BackjacError, CoupledSamplesError, UnsupportedError
 from backjac.extensions.sharding import Shards
 from backjac.model import moved_to

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from backjac._shards import whole_tensor
 from backjac._tf32 import without_tf32
 from backjac._torch.rehearsals import Rehearsal
-from backjac.engine import tensors_in
+from backjac._trees import tensors_in
 from backjac.errors import BackjacError, CoupledSamplesError
 from backjac.privacy._outcomes import ClippedSum, NotBatched, OddSamples, UnknownFactors
 from backjac.privacy._passes import Passes

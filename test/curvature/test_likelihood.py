@@ -9,7 +9,8 @@ from torch import nn
 import backjac
 from backjac import errors, operators
 from backjac import extensions as ext
-from backjac.engine import map_tensors, marks
+from backjac._trees import map_tensors
+from backjac.engine import marks
 from test.checks import assert_batch_grad, assert_refused, assert_same, extracted, plain_mlp, randn, relative_error
 from test.reference import diagonals, hessian_blocks
 from test.zoo import Net

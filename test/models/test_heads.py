@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import backjac
 from backjac import errors, operators
 from backjac import extensions as ext
-from backjac.engine import tensors_in
+from backjac._trees import tensors_in
 from test.checks import assert_same
 
 HAS_FUSED = hasattr(F, "linear_cross_entropy")

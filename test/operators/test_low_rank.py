@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import backjac
-from backjac.engine import tensors_in
+from backjac._trees import tensors_in
 from backjac.operators import GGN, Diagonal, Kronecker
 from test import reference
 from test.operators import dense
