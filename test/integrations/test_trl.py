@@ -78,6 +78,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-5 * float(expected.max()))  # TRL's is float32
 
 
+@pytest.mark.filterwarnings("error::backjac.errors.SlowPathWarning")
 @pytest.mark.parametrize(("lora", "packing"), [(False, False), (True, False), (False, True), (True, True)])
 def test_a_sample_of_sft_is_a_document(lora, packing, tmp_path):
     model = llama(lora)

@@ -99,6 +99,8 @@ def operand_owners(
         return owners
     # Entries that a selection passes over may belong to other samples, if the order is irregular.
     axis = None if op.selects and owners.ids is not None else owners.axis(shape)
+    if axis is None and slot in op.broadcasts and op.elementwise and owners.holds_copies(shape, operand):
+        return NoAxis.BROADCAST  # as a norm's scale is, over several rows of packed documents
     if axis is None or (rows_mix and axis != 1 and op.couples_rows(step)):
         return NoAxis.UNKNOWN
     broadcasts = slot in op.broadcasts

@@ -52,6 +52,10 @@ class SampleIndex:
                 return axis
         return None
 
+    def holds_copies(self, shape: torch.Size, part: torch.Size) -> bool:
+        """Whether a tensor of shape ``part``, broadcast along new leading axes, has each copy within one sample."""
+        return shape[len(shape) - len(part) :] == part and bool(part.numel()) and self.inner % part.numel() == 0
+
     def moved(self, shape: Sequence[int], axis: int, new_shape: Sequence[int], new_axis: int) -> SampleIndex:
         """The owners of a tensor that has this one's ``axis`` as its ``new_axis``."""
         inner = self.inner // math.prod(shape[axis + 1 :]) * math.prod(new_shape[new_axis + 1 :])

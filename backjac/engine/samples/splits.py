@@ -81,8 +81,9 @@ def _broadcast(stack: Tensor, owners: SampleIndex, shape: torch.Size) -> Block:
     """Sum, sample by sample, over the copies of an operand of this shape that tile the stack's tensor."""
     full, wide = stack.shape[1:], accumulator(stack).dtype
     is_batch_first = owners.ids is None and owners.inner * owners.samples == full.numel()
-    if is_batch_first and full[len(full) - len(shape) :] == shape and owners.inner % shape.numel() == 0:
-        return DenseBlock(stack.reshape(len(stack), owners.samples, -1, *shape).sum(2, dtype=wide))
+    if (is_batch_first or owners.axis(full) is None) and owners.holds_copies(full, shape):
+        runs = stack.reshape(len(stack), full.numel() // owners.inner, -1, *shape).sum(2, dtype=wide)
+        return _rows(owners, runs.shape[1], full.numel()).gather(DenseBlock(runs))
     axis, rows = _sample_axis(owners, full)
     tile = (*[1] * (len(full) - len(shape)), *shape)
     copies = stack.reshape(len(stack), *(n for size, part in zip(full, tile) for n in (size // part, part)))
