@@ -86,7 +86,10 @@ class Gathering:
         with contextlib.ExitStack() as stack:
             _open.append(self)
             stack.callback(_open.pop)
-            self._units, self._gathered, self._offers, self._error = fsdp.suspend(self._models, stack), [], {}, None
+            self._units = fsdp.suspend(self._models, stack)
+            self._gathered = []
+            self._offers = {}
+            self._error = None
             try:
                 with fsdp.OnDemand(self._units, self._need) if self._units else contextlib.nullcontext():
                     yield

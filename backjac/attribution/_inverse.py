@@ -87,7 +87,8 @@ class BlockInverse(Inverse):
         return losses.gradients(batches, self._piece, self._solve)
 
     def squares(self, losses: Losses, batches: Iterable[Any], per_token: bool = False) -> Iterable[Tensor]:
-        moments, seed = Moment.NONE if self.products else Moment.NORMS, GradientByPosition() if per_token else None
+        moments = Moment.NONE if self.products else Moment.NORMS
+        seed = GradientByPosition() if per_token else None
 
         def of(batch: Batch) -> Tensor:
             squares = batch.scaled(batch.total(self._quadratic_forms, moments, seed), 0, power=2)[None]

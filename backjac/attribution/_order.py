@@ -87,7 +87,8 @@ def merged(parts: Iterable[Scores], top: int | None) -> Scores:
         kept = kept if top is None else [_best(kept, top)]
     if top is not None:
         return kept[0]
-    values, positions = concatenated([part.values for part in kept], 1), torch.cat([part.positions for part in kept], 1)
+    values = concatenated([part.values for part in kept], 1)
+    positions = torch.cat([part.positions for part in kept], 1)
     return Scores(values if (positions.diff() > 0).all() else values[:, positions[0].argsort()], positions.sort()[0])
 
 

@@ -117,7 +117,8 @@ def _drawn(inverse: BlockInverse, parameter: Tensor, share: float, generator: to
     for axis, basis in enumerate(bases):
         if not keeps[axis]:
             side = scales[axis][:, None] * signs(len(scales[axis]), width)
-            sides[axis], scales[axis] = side if basis is None else basis @ side, side.new_full((width,), width**-0.5)
+            sides[axis] = side if basis is None else basis @ side
+            scales[axis] = side.new_full((width,), width**-0.5)
     weights = torch.outer(*scales).flatten()
     return Map(sides[0], sides[1], weights * signs(len(weights)))
 

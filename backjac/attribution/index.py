@@ -279,7 +279,8 @@ class GradientIndex:
 def _products(queries: Tensor, directions: Tensor) -> Tensor:
     """``[Q, N]``, in the dtype of the queries."""
     height = max(1, _WIDENED_AT_ONCE * len(queries) // queries.shape[1]) if queries.is_cpu else len(directions)
-    products, widened = queries.new_empty(len(directions), len(queries)), queries.new_empty(directions[:height].shape)
+    products = queries.new_empty(len(directions), len(queries))
+    widened = queries.new_empty(directions[:height].shape)
     for rows in slices(len(directions), max(1, height)):
         torch.mm(widened[: rows.stop - rows.start].copy_(directions[rows]), queries.mT, out=products[rows])
     return products.mT

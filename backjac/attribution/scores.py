@@ -79,9 +79,11 @@ def influence(
     asking = losses.of_queries(query_loss)
     with losses.whole(), torch.random.fork_rng([]):  # a DataLoader draws a seed
         with losses.ranks.together():
-            batches, asked = in_fixed_order(train, "train", losses), in_fixed_order(queries, "queries", losses)
+            batches = in_fixed_order(train, "train", losses)
+            asked = in_fixed_order(queries, "queries", losses)
         asked, share = _shared(asked, losses), Share.of(train, losses.ranks)
-        asked, inverse = asking.summed(asked) if sum_queries else asked, inverse_of(curvature, damping, solver, losses)
+        asked = asking.summed(asked) if sum_queries else asked
+        inverse = inverse_of(curvature, damping, solver, losses)
         if cosine:
             batches, asked = (list(each) if isinstance(each, Iterator) else each for each in (batches, asked))
             lengths = _lengths(inverse, losses, batches)

@@ -40,7 +40,9 @@ class ConvolutionBlock(OuterBlock):
             or self.shape != (self.left.features, self.right.channels, *kernel)
         ):
             return self
-        inputs, gradients, space = self.left.source.movedim(-1, 3), self.right.source, range(-len(kernel), 0)
+        inputs = self.left.source.movedim(-1, 3)
+        gradients = self.right.source
+        space = range(-len(kernel), 0)
         lengths = [(size - 1) * step + 1 for size, step in zip(inputs.shape[4:], stride)]
         spaced = inputs.new_zeros(*inputs.shape[:4], *lengths)
         strided(spaced, stride).copy_(inputs)

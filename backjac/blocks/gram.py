@@ -43,10 +43,8 @@ def prefers_pairs(first: Sides, second: Sides, alike: bool, same_column: bool, s
 def prefers_mixing(first: Sides, second: Sides) -> bool:
     """For blocks with their gradients on the same side: whether `mixed_gram` applies, and is the cheapest way."""
     (inputs, gradients), (their_inputs, their_gradients) = first, second
-    positions, columns = (
-        (inputs.positions, their_inputs.positions),
-        (len(gradients.source), len(their_gradients.source)),
-    )
+    positions = (inputs.positions, their_inputs.positions)
+    columns = (len(gradients.source), len(their_gradients.source))
     has_lookups = any(side.terms < side.features for side in (inputs, their_inputs))
     if has_lookups or inputs.groups > 1 or min(*positions, *columns) < 2:
         return False

@@ -251,7 +251,8 @@ def inverse_roots(factors: Tensor, scales: Sequence[float], shifts: Sequence[flo
         scales: About the size of each one's eigenvalues. It is divided by that first, so that nothing overflows.
         shifts: One for each.
     """
-    sizes, added = factors.new_tensor(scales).view(-1, *[1] * (factors.dim() - 1)), [[shift] for shift in shifts]
+    sizes = factors.new_tensor(scales).view(-1, *[1] * (factors.dim() - 1))
+    added = [[shift] for shift in shifts]
     shifted = factors / sizes
     if factors.dim() == 2:
         return shifted.add_(factors.new_tensor(added)).rsqrt() / sizes.sqrt()

@@ -85,7 +85,8 @@ class OuterBlock(Block):
         """The sum of ``blocks``, which have this one's `use`, as one block with all their positions."""
         # Both sides alike, or a later regrouping would order their positions differently.
         joiner = join if all(block._explicit for block in blocks) else Joined
-        left, right = joiner([block.left for block in blocks], dtype), joiner([block.right for block in blocks], dtype)
+        left = joiner([block.left for block in blocks], dtype)
+        right = joiner([block.right for block in blocks], dtype)
         return OuterBlock(left, right, self.shape, self._joined_counts(blocks), all(b.folds_bias for b in blocks))
 
     def transposed(self) -> Block:

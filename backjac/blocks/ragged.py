@@ -30,7 +30,9 @@ def group_rows(block: Block, owners: Tensor, samples: int) -> Block:
     """Sum each row of ``block`` into the sample that ``owners``, ``[rows]``, names for it. -1 drops the row."""
     owners = owners.cpu()
     counts = torch.bincount(owners + 1, minlength=samples + 1)
-    sizes, starts, order = counts[1:], counts.cumsum(0)[:-1], F.pad(owners.argsort(stable=True), (0, 1), value=-1)
+    sizes = counts[1:]
+    starts = counts.cumsum(0)[:-1]
+    order = F.pad(owners.argsort(stable=True), (0, 1), value=-1)
 
     def padded(which: Tensor) -> Block:
         own = _picked(sizes, which)

@@ -181,7 +181,8 @@ class SumBlock(Block):
         self._cancellation = cancellation(results[Moment.NORMS], terms, torch.bfloat16 if is_half else self.dtype)
         for part in self.parts:
             if part._cancellation is not None:
-                self._cancellation, part._cancellation = self._cancellation.fmax(part._cancellation), None
+                self._cancellation = self._cancellation.fmax(part._cancellation)
+                part._cancellation = None
         if Moment.TOTAL in moments:
             results[Moment.TOTAL] = self._sum(part._moments.pop(Moment.TOTAL) for part in self.parts)
         return results

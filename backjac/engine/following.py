@@ -117,7 +117,8 @@ def _is_routing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether this picks the best entries of each row. Following a router would make a model several times as slow."""
     if func not in (torch.topk, Tensor.topk):
         return False
-    rank, dim = args[0].dim(), args[2] if len(args) > 2 else kwargs.get("dim", -1)
+    rank = args[0].dim()
+    dim = args[2] if len(args) > 2 else kwargs.get("dim", -1)
     return rank > 1 and dim in (-1, rank - 1)
 
 

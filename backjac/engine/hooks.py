@@ -56,7 +56,9 @@ class Recorder:
     def install(self, module: nn.Module, name: str, batch_dim: int | None) -> None:
         self.uninstall()
         self.label = label_of(module, name)
-        self.stated_axis, self.depth, self.quiet = batch_dim, _depth_of(self.label), dict[Hashable, bool]()
+        self.stated_axis = batch_dim
+        self.depth = _depth_of(self.label)
+        self.quiet = dict[Hashable, bool]()
         self.belong_to(module, not name)
         self._hook(module)
 
@@ -92,7 +94,9 @@ class Recorder:
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(stored, _module=None)
         if "batch_dim" in stored:  # formats 1 and 2, in which 0 was the default and the first hook got no keywords
-            self.stated_axis, self.depth, self.quiet = vars(self).pop("batch_dim") or None, _depth_of(self.label), {}
+            self.stated_axis = vars(self).pop("batch_dim") or None
+            self.depth = _depth_of(self.label)
+            self.quiet = {}
             runtime.give_keywords(self.handles[0])
         if stored.get("_module") is not None:
             self.belong_to(stored["_module"], self.is_root)

@@ -52,7 +52,9 @@ class Record:
     def __init__(self, arguments: Iterable[tuple[Tensor, Source]], where: str, start: int | None = None) -> None:
         self.flows: dict[int, tuple[weakref.ref[Tensor], Flow | None, int]] = {}
         self.detached: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = {}
-        self.where, self.count, self._start = where, 0, modes.next_creation_order() if start is None else start
+        self.where = where
+        self.count = 0
+        self._start = modes.next_creation_order() if start is None else start
         self._given: dict[Edge, Flow] = {}  # the data that were in the graph from the start
         self._later: dict[int, Edge] = {}  # see `note_like`
         self._escapes: list[tuple[Escape, int]] = []  # each with the `creation_order` of the next node

@@ -27,7 +27,8 @@ class Subsampled(Extension):
         given = _plain(subsampling)
         entries: list[Any] = [_plain(each) for each in given] if isinstance(given, Iterable) else [None]
         if all(isinstance(each, bool) for each in entries):
-            self.subsampling, self._mask_length = [index for index, each in enumerate(entries) if each], len(entries)
+            self.subsampling = [index for index, each in enumerate(entries) if each]
+            self._mask_length = len(entries)
         elif all(hasattr(each, "__index__") and not isinstance(each, bool) for each in entries):
             self.subsampling = [operator.index(each) for each in entries]
         else:

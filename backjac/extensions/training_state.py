@@ -69,7 +69,8 @@ class TrainingState:
         if any(now[i] is None for i in written):
             return Grads.CLEARED
         # A norm may be rounded in another way once DDP has moved the gradient into a bucket.
-        differing, replaced = self._grads.differing(now, 1e-4), {i for i, ref in written.items() if ref() is not now[i]}
+        differing = self._grads.differing(now, 1e-4)
+        replaced = {i for i, ref in written.items() if ref() is not now[i]}
         changed = {*differing, *replaced, *self._grads.touched(now)}
         present = {i: grad for i in changed if (grad := now[i]) is not None and not grad.is_meta}
         nonzero = read_all([_local(grad).any() for grad in present.values()])

@@ -103,7 +103,8 @@ class LoaderData:
         require_setting(isinstance(loader, DataLoader), f"The training data are a {kind}", "Pass one DataLoader")
         require_indexed(dataset := loader.dataset)
         batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # inside Accelerate's wrapper
-        sampler, size = getattr(batches, "sampler", None), batch_size or getattr(batches, "batch_size", 0)
+        sampler = getattr(batches, "sampler", None)
+        size = batch_size or getattr(batches, "batch_size", 0)
         require_setting(size, "The loader has no batch size", "Give it batch_size=, and a data set of single samples")
         if isinstance(sampler, SubsetRandomSampler):
             dataset = Subset(dataset, list(dict.fromkeys(map(int, sampler.indices))))

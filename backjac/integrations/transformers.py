@@ -132,10 +132,8 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, turns = self._trainer, args.gradient_accumulation_steps * args.world_size
         _check(trainer)
-        optimizer, stored = (
-            getattr(trainer.optimizer, "optimizer", trainer.optimizer),
-            state.stateful_callbacks.get(_BUDGET),
-        )
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        stored = state.stateful_callbacks.get(_BUDGET)
         progress = {"turns": turns, "done": state.global_step, "steps": state.max_steps}
         self._begin(trainer.model, optimizer, self._data, self._loss, **progress, stored=stored)
 

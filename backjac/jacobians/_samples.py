@@ -71,7 +71,8 @@ class InputJacobian:
             self._reverse = SampleJacobian(roots, {}, targets, plain=sweeps.create_graph)
         require_used(self._reverse.graph.roots[0] is not None, output, input, allow_unused)
         sweeps.check(self._reverse.graph)
-        self.chosen, self.chunk_size = Entries(output, True, outputs), columns_per_chunk(self._reverse.graph)
+        self.chosen = Entries(output, True, outputs)
+        self.chunk_size = columns_per_chunk(self._reverse.graph)
 
     @functools.cached_property
     def _forward(self) -> Linearization:
@@ -108,7 +109,9 @@ class InputJacobian:
 
 
 def _require_one_sample_per_row(output: Tensor, input: Tensor) -> None:
-    samples, linear = batch_size([owners := SampleIndex.along(output.shape, 0)]), Linearization([output], [input])
+    owners = SampleIndex.along(output.shape, 0)
+    samples = batch_size([owners])
+    linear = Linearization([output], [input])
     if samples == 1 or linear.graph.roots[0] is None or not input.numel():
         return
 

@@ -80,7 +80,9 @@ class Tiles:
         tile, is_stated = self._made(rows)
         if self.is_whole or is_stated or len(tile.output) < rows.stop:
             tile = tile if rows == everything else self._made(everything)[0]
-            self.is_whole, self.is_regrouped, self.samples = True, len(tile.output) != self.samples, len(tile.output)
+            self.is_whole = True
+            self.is_regrouped = len(tile.output) != self.samples
+            self.samples = len(tile.output)
             tile = tile._replace(rows=slice(0, self.samples))
         return self._kept(tile)
 
@@ -151,7 +153,8 @@ class Tiles:
             return self._part(samples).output().detach()
 
     def _part(self, samples: Sequence[int]) -> ModelCall:
-        call, take = self.call, functools.partial(self.rows.take, rows=samples, whole=set(self._parameters.values()))
+        call = self.call
+        take = functools.partial(self.rows.take, rows=samples, whole=set(self._parameters.values()))
 
         def each_of(arguments: Any) -> Any:
             if isinstance(arguments, dict):

@@ -126,7 +126,9 @@ def jvp(
 
 
 def _jvp(jacobian: InputJacobian, v: Tensor) -> Tensor:
-    samples, chosen, stack = len(jacobian.output), jacobian.chosen, _stack(v, "v", list(jacobian.input.shape))
+    samples = len(jacobian.output)
+    chosen = jacobian.chosen
+    stack = _stack(v, "v", list(jacobian.input.shape))
     result = _room_for_product([*v.shape[: v.dim() - jacobian.input.dim()], samples, *chosen.shape], jacobian.output)
     target = result.view(len(stack), samples, len(chosen))
     jacobian.sweeps.fill(target, jacobian.jvp, stack.__getitem__, jacobian.chunk_size)

@@ -128,7 +128,8 @@ def batch_hessian(
     """
     sweeps = Sweeps("batch_hessian", chunk_size, create_graph, progress)
     with sweeps.running():
-        chosen, entries = InputJacobian(output, input, sweeps, outputs, allow_unused).chosen, Entries(input, True)
+        chosen = InputJacobian(output, input, sweeps, outputs, allow_unused).chosen
+        entries = Entries(input, True)
         second = SecondDerivative([output], [None], [input], plain=create_graph)
         shape = [len(input), *chosen.shape, *entries.shape, *entries.shape]
         (result,) = allocate([shape], [input], f"A Hessian of shape {shape}", "Ask for fewer entries with outputs=.")

@@ -45,7 +45,8 @@ class Model:
     """
 
     def __init__(self, function: Callable[..., Any], lossfunc: Callable[..., Tensor] | None = None) -> None:
-        self.function, self.lossfunc = function, _no_loss if lossfunc is None else lossfunc
+        self.function = function
+        self.lossfunc = _no_loss if lossfunc is None else lossfunc
         for name, each in ("model", function), ("lossfunc", self.lossfunc):
             if isinstance(each, type) or not callable(each):
                 got = f"{each!r}. Call a class first" if isinstance(each, type) else type(each).__name__
@@ -134,7 +135,8 @@ class Model:
         def notice(module: nn.Module) -> None:
             if module is not self._hooked and module not in known():
                 refuse_sharded(module)
-                self._called[module], new = None, [part for part in module.modules() if part not in known()]
+                self._called[module] = None
+                new = [part for part in module.modules() if part not in known()]
                 known().update(new)
                 for block in self._blocks:
                     block.enter_context(spare_buffers(new))

@@ -33,7 +33,9 @@ class Draws:
     ) -> None:
         if kind not in kinds:
             raise ValueError(f"kind must be one of {tuple(kinds)}, but got {shown(kind)}.")
-        self.kind, self.mc_samples, self._root = kind, mc_samples, SampledRoot(mc_samples, generator, likelihood)
+        self.kind = kind
+        self.mc_samples = mc_samples
+        self._root = SampledRoot(mc_samples, generator, likelihood)
         if kind not in ("sampled", "hutchinson") and (mc_samples != 1 or generator is not None):
             raise ValueError(
                 f'kind="{kind}" draws nothing, so mc_samples and generator have no effect. Pass kind="sampled".'

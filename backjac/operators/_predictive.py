@@ -70,7 +70,8 @@ def predicted(
             "the params=, that it was built from."
         )
     devices = model.devices(parameters.values())
-    call, sweeps = ModelCall(model, moved_to(devices, x)), Sweeps("predictive_variance", None, False, False)
+    call = ModelCall(model, moved_to(devices, x))
+    sweeps = Sweeps("predictive_variance", None, False, False)
     with call.by_parameters(dict(zip(shapes, parameters.values())), sweeps) as (output, jacobian):
         if checks:
             require_repeatable(output, call.output, devices)

@@ -202,7 +202,8 @@ class Totals:
         found = compute([extension], objective)[0]
         with without_autocast():
             for parameter, value in found.items():
-                new, old = extension.result(parameter, value, objective.samples), self.results.get(parameter)
+                new = extension.result(parameter, value, objective.samples)
+                old = self.results.get(parameter)
                 self.results[parameter] = new if old is None else extension.merge(old, new)
 
     @property

@@ -22,7 +22,8 @@ class VectorSpace:
     def _describe(self, shapes: Mapping[str, Sequence[int]], tensors: Sequence[Tensor]) -> None:
         """Set the attributes, given a tensor on each parameter's device and in its dtype."""
         self.shapes = {name: torch.Size(shape) for name, shape in shapes.items()}
-        self._sizes, self._devices = [shape.numel() for shape in self.shapes.values()], [t.device for t in tensors]
+        self._sizes = [shape.numel() for shape in self.shapes.values()]
+        self._devices = [t.device for t in tensors]
         self.shape, self.device = (sum(self._sizes), sum(self._sizes)), tensors[0].device
         self.dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
 

@@ -68,7 +68,8 @@ class Kronecker(Stored):
         factors = _Factors(sharing, max_size)
         factors.independent = ekfac or kind != "sampled" or sharing != "expand"
         problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, **options)
-        parameters, self._progress = list(problem.parameters.values()), not problem.ranks.rank and problem.progress
+        parameters = list(problem.parameters.values())
+        self._progress = not problem.ranks.rank and problem.progress
         sizes = {p: factor_entries(p.shape, max_size) * max(4, p.itemsize) for p in parameters}
         owners = problem.owners(sizes.__getitem__)
         self._ranks, self._places = owners.ranks, [i for i, p in enumerate(parameters) if owners.owns(p)]

@@ -246,7 +246,8 @@ class Operator(VectorSpace, ABC):
         """
         check_count("n", n)
         check_generator(generator)
-        dampings, size = self._dampings(self.likeliest_prior() if damping is None else damping), self.shape[0]
+        dampings = self._dampings(self.likeliest_prior() if damping is None else damping)
+        size = self.shape[0]
         require_room(2 * n * size * self.dtype.itemsize, self.device, f"{n} draws", "Ask for fewer at a time.")
         noise = torch.randn(n, size, dtype=self.dtype, device=self.device, generator=self._generator(generator))
         self._refresh()

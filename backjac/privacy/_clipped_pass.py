@@ -28,12 +28,10 @@ class Clipping(ClippedGradSum):
 
     def __init__(self, bound: float, penalty: dict[Tensor, Tensor], placement: Placement) -> None:
         super().__init__(bound)
-        self._penalty, self._leaves, self._placement, self.norms = (
-            penalty,
-            placement.leaves(),
-            placement,
-            torch.zeros(0),
-        )
+        self._penalty = penalty
+        self._leaves = placement.leaves()
+        self._placement = placement
+        self.norms = torch.zeros(0)
 
     def run(self, objective: Objective, shards: Shards | None) -> dict[Tensor, Tensor]:
         def differentiate(roots: Any, grads: Any, retain_graph: bool) -> None:

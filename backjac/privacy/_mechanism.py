@@ -73,7 +73,8 @@ class Mechanism:
 
     def _with_noise(self, sums: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """The first rank adds all of it."""
-        placement, deviation = self._placement, self.budget.noise_multiplier * float(self.budget.target.max_norm)
+        placement = self._placement
+        deviation = self.budget.noise_multiplier * float(self.budget.target.max_norm)
         for parameter in placement.parameters if deviation else ():
             noise = zeros_for(parameter) if placement.ranks.rank else self._randomness.normal(parameter)
             sums[parameter].add_(placement.scattered(parameter, noise), alpha=deviation)

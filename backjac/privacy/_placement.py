@@ -31,7 +31,9 @@ class Placement:
     """
 
     def __init__(self, model: nn.Module, group: dist.ProcessGroup | None, micro_batch_size: int) -> None:
-        self.wrapper, self._ranks, self.micro_batch_size = model, ranks_of(model, group), micro_batch_size
+        self.wrapper = model
+        self._ranks = ranks_of(model, group)
+        self.micro_batch_size = micro_batch_size
         self.model: nn.Module = model.module if isinstance(model, DistributedDataParallel) else model
         self.is_sharded = bool(fsdp.sharded_parameters([self.model]))
         if not self.is_sharded:

@@ -50,7 +50,8 @@ class State:
         self._containers = {slot: copy.copy(each) for slot, each in self._attributes.items() if _is_container(each)}
         self._buffers, self._values = set(self._listed_buffers()), self._read(self._attributes)
         tensors = [value for value in self._values.values() if isinstance(value, Tensor)]
-        self._copies, self._fingerprint = {each: each.detach().clone() for each in tensors}, Fingerprint(tensors)
+        self._copies = {each: each.detach().clone() for each in tensors}
+        self._fingerprint = Fingerprint(tensors)
         own = ((Slot(module, name), p) for module in self._modules for name, p in module.named_parameters("", False))
         self._weights = {} if is_sharded else {slot: (p, p.data, version(p)) for slot, p in own}
 

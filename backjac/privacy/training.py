@@ -96,7 +96,8 @@ class PrivateTraining:
         budget = Budget(Target(max_norm, epsilon, delta, noise_multiplier), batch_size / len(dataset), steps)
         self._mechanism = Mechanism(model, items, loss, budget, micro_batch_size, generator, group)
         self._optimizer, self._budget, self._yields_loss = optimizer, budget, non_private_loss
-        self._progress, self._shown = False if ranks_of(model, group).rank else progress, ("", 0.0)
+        self._progress = False if ranks_of(model, group).rank else progress
+        self._shown = ("", 0.0)
 
     @property
     def noise_multiplier(self) -> float:

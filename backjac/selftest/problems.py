@@ -44,7 +44,8 @@ class Convolutional(nn.Sequential):
 class Transformer(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.embedding, self.positions = nn.Embedding(TOKENS, width), nn.Parameter(torch.randn(LENGTH, width))
+        self.embedding = nn.Embedding(TOKENS, width)
+        self.positions = nn.Parameter(torch.randn(LENGTH, width))
         self.layer = nn.TransformerEncoderLayer(width, 2, 2 * width, dropout=0, activation="gelu", batch_first=True)
         self.head = nn.Linear(width, CLASSES)
 

@@ -226,7 +226,8 @@ def _adds_a_number(step: Step, user: Step) -> bool:
     total = next((each for each in stored_tensors(user.node) if each.grad_fn is step.node), None)
     if parameter is None or total is None or total.is_meta:
         return False
-    constant, size = (total - parameter).detach(), total.detach().abs().max() + parameter.detach().abs().max()
+    constant = (total - parameter).detach()
+    size = total.detach().abs().max() + parameter.detach().abs().max()
     return bool(constant.max() - constant.min() <= 2 * torch.finfo(total.dtype).eps * size)
 
 

@@ -122,7 +122,8 @@ def _of_chunks(edges: list[Edge], known: Mapping[Edge, SampleIndex], labeller: L
     node, rank = edges[0][0], len(layout_of(edges[0]).shape)
     if ops.op_of(node) is not ops.Chunks or _torch.option(node, "dim") % rank or any(e[0] is not node for e in edges):
         return _owners_of(edges, known, labeller)
-    shape, (owners,) = layout_of(node.next_functions[0]).shape, _owners_of(node.next_functions[:1], known, labeller)
+    shape = layout_of(node.next_functions[0]).shape
+    (owners,) = _owners_of(node.next_functions[:1], known, labeller)
     if not (rows := owners and shape.numel() and owners.of_rows(shape[0], shape.numel())):
         return _owners_of(edges, known, labeller)
     ids = rows.each(shape[:1], torch.device("cpu") if rows.ids is None else rows.ids.device)
@@ -135,7 +136,8 @@ def _owners_of(
 ) -> list[SampleIndex | None]:
     """By rules as far as those go, and from there by one measurement for all."""
     graph = Linearization(edges, list(known), stop=known).graph
-    found, samples = labeller.of_graph(graph, given_labels(graph, known)), next(iter(known.values())).samples
+    found = labeller.of_graph(graph, given_labels(graph, known))
+    samples = next(iter(known.values())).samples
     labels = [found.labels.get(root) if root else None for root in graph.wiring.roots]
     if all(label and label.is_proven and label.owners for label in labels):
         return [label and label.owners for label in labels]

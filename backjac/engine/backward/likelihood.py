@@ -186,10 +186,10 @@ def exact_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
         read = outputs.read_by([total])
         divergence = Objective([total], [scale_of(objective.terms).to(total)])
         divergence.owners = {leaf: each for leaf, (_, each) in read.items()}
-        divergence.outputs, divergence.parameters = (
-            dict.fromkeys(divergence.owners, next(iter(objective.outputs.values()))._replace(normalized=False)),
-            {},
+        divergence.outputs = dict.fromkeys(
+            divergence.owners, next(iter(objective.outputs.values()))._replace(normalized=False)
         )
+        divergence.parameters = {}
         roots += (_PulledBack(root, read) for root in loss_roots(divergence, True) if root.sign > 0)
     return roots
 
@@ -226,7 +226,8 @@ def own_fisher(objective: Objective) -> list[Root]:
         for distribution in instances_in(outputs.tree(), Distribution):
             with contextlib.suppress(NotImplementedError):  # it cannot be sampled
                 log_prob = _example(distribution)
-                pattern, same = _torch.edge_of(log_prob) if log_prob.requires_grad else None, _matcher(outputs)
+                pattern = _torch.edge_of(log_prob) if log_prob.requires_grad else None
+                same = _matcher(outputs)
                 edges = [(node, 0) for node in objective.loss_nodes if pattern and same(pattern, (node, 0))]
                 fitting = [edge for edge in edges if _torch.layouts(edge[0])[0].shape == log_prob.shape]
                 found |= dict.fromkeys(fitting, (outputs, distribution))

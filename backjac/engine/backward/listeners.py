@@ -111,7 +111,10 @@ class Observer(Listener):
     def __init__(
         self, model: nn.Module, choose: Callable[[], Sequence[Quantity]], receive: Callable[[list[Results]], None]
     ) -> None:
-        self._parts, self._choose, self._receive, self.retain_graph = set(model.modules()), choose, receive, False
+        self._parts = set(model.modules())
+        self._choose = choose
+        self._receive = receive
+        self.retain_graph = False
         self._detach = weakref.finalize(self, _remove, attach(model))
         self.listen()
 

@@ -296,7 +296,8 @@ class Objective(Scalar):
         return {}
 
     def _jacobian(self, at: dict[Edge, SampleIndex], batch: Batch, independent: bool) -> SampleJacobian:
-        plain, orders = torch.is_grad_enabled(), [(each.samples, each.inner, id(each.ids)) for each in at.values()]
+        plain = torch.is_grad_enabled()
+        orders = [(each.samples, each.inner, id(each.ids)) for each in at.values()]
         if (key := (*at, *orders, independent, plain)) not in self._jacobians:
             self._jacobians[key] = SampleJacobian(
                 list(at.items()),

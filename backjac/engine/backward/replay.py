@@ -49,7 +49,8 @@ class _Alike:
     """
 
     def __init__(self, plan: Plan, step: Step, splits: Iterable[Split], carried: Sequence[int]) -> None:
-        self.is_written_out, self.visits = all(_is_written_out(plan, step, how, carried) for how in splits), 0
+        self.is_written_out = all(_is_written_out(plan, step, how, carried) for how in splits)
+        self.visits = 0
         self.variants: tuple[Sequence[str], dict[Hashable, list[Recording | None]]] = (), {}
 
 
@@ -70,7 +71,9 @@ class Replay:
     """
 
     def __init__(self, reduction: Reduction, jacobian: SampleJacobian, beside_autograd: bool = False) -> None:
-        self._plan, self._reduction, self.missing = (plan := jacobian.plan), reduction, jacobian.by_position()
+        self._plan = plan = jacobian.plan
+        self._reduction = reduction
+        self.missing = jacobian.by_position()
         self._trace, self._program = plan.graph.trace, (program := plan.program(beside_autograd))
         self.steps: dict[int, tuple[_Alike, dict[int, int]]] = {}  # each with its parameters' positions, by slot
         self._operands = [each._pure_operands for each in reduction.quantities if each._pure_operands is not None]
@@ -113,7 +116,8 @@ class Replay:
         with Recorder(values, classes=(Block, OuterOperand, KroneckerSums)) as recorder:
             reduced = self._reduce(position, values)  # which adds to the values whatever else it reads of the node
         names, inputs = [name for name in values if isinstance(name, str)], [*values.values()]
-        variants, layouts = alike.variants[1] if names == alike.variants[0] else {}, signature(inputs)
+        variants = alike.variants[1] if names == alike.variants[0] else {}
+        layouts = signature(inputs)
         alike.variants = names, variants | {layouts: [*variants.get(layouts, ()), recorder.finish(reduced)]}
         return self._deliver(position, reduced, names, inputs)
 

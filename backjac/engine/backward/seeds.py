@@ -62,7 +62,8 @@ class Columns(NamedTuple):
         if self.ignored is None:
             yield from self.jacobian.blocks(stacks, shortcut)
             return
-        ignored, kept = self.ignored.nonzero()[:, 0], torch.arange(len(self.ignored)).masked_fill(self.ignored, -1)
+        ignored = self.ignored.nonzero()[:, 0]
+        kept = torch.arange(len(self.ignored)).masked_fill(self.ignored, -1)
         for name, block in self.jacobian.blocks(stacks):
             # Where samples are coupled, as by BatchNorm, one that the loss ignores still acts on the others.
             is_coupled = not self.jacobian.plan.independent and bool((block.select(ignored).norms() > 0).any())

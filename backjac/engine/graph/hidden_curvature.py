@@ -78,7 +78,8 @@ def _unproved(step: StepLike, tensors: set[str], numbers: set[str]) -> str | Non
     if not (tensors or numbers or reads_numbers):
         return None
     if (kept := kept_by(forward, moving, sets_up)) is None:
-        names, doubt = tensors | (numbers if reads_numbers else set()), "may have computed (its source is not at hand)"
+        names = tensors | (numbers if reads_numbers else set())
+        doubt = "may have computed (its source is not at hand)"
     else:
         names, doubt = (tensors | numbers) - kept.constant, "may have computed"
         if not names and reads_numbers and (leaked := kept.leaked & _names_in(function.backward)):
@@ -119,7 +120,8 @@ class _Origins(TorchFunctionMode):
     ) -> Any:
         name = getattr(func, "__name__", "")
         given = [] if name in FLAT else tensors_in(args[0] if name in LIKE else (args, kwargs))
-        origins, is_attached = set[str]().union(*map(self.of, given)), any(each.requires_grad for each in given)
+        origins = set[str]().union(*map(self.of, given))
+        is_attached = any(each.requires_grad for each in given)
         result = func(*args, **(kwargs or {}))
         made = [args[0]] if name == "__setitem__" else tensors_in(result)
         if is_attached and not any(each.requires_grad for each in made):

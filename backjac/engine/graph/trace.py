@@ -138,7 +138,8 @@ class _Walk:
             with torch.enable_grad(), torch.autocast(_torch.layouts(node)[0].device.type, enabled=False):
                 outputs = op.write_out(node)
             if outputs:
-                self._types[number], self._outside = _stand_in(ops.Rebuilt, saves=True), set(node.next_functions)
+                self._types[number] = _stand_in(ops.Rebuilt, saves=True)
+                self._outside = set(node.next_functions)
                 return [_torch.edge_of(output) for output in outputs]
         return op.edges(node)
 

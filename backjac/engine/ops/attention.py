@@ -45,7 +45,8 @@ class Attention(Op, names=_KERNELS):
 
     def jvp(self, stacks: Stacks) -> Stacks:
         query, key, value = self._operands
-        scores, terms = [aligned(stacks[_MASK], 4)] if _MASK in stacks else [], []
+        scores = [aligned(stacks[_MASK], 4)] if _MASK in stacks else []
+        terms = []
         if _QUERY in stacks:
             scores.append((stacks[_QUERY] * self._scale) @ key.mT)
         if _KEY in stacks:

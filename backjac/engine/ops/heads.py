@@ -177,9 +177,11 @@ class ChunkedLogProbabilities(FusedHead, names="ChunkedLogProbFunction.apply"):
         rows, weight, bias, labels = tensors[:4]
         has_entropy = bool(_torch.layouts(node)[1].shape)
         if node.vocab < len(weight):
-            weight, bias = weight[: node.vocab], None if bias is None else bias[: node.vocab]
+            weight = weight[: node.vocab]
+            bias = None if bias is None else bias[: node.vocab]
         dtype = node.compute_dtype
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        weight = weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
         transform = functools.partial(_transformed, node.logit_scale, node.softcap, node.temperature)
 
         def head(rows: Tensor, labels: Tensor) -> list[Tensor]:

@@ -80,7 +80,8 @@ def bind_class(
     any_leading_axes: bool = False,
 ) -> Binding:
     """``shape`` is that of the output as the class sees it, and ``layer`` a name, if not the step's and the class's."""
-    layout, operands = step.layouts[0], {roles[slot]: x for slot, x in step.input_layouts.items() if slot in roles}
+    layout = step.layouts[0]
+    operands = {roles[slot]: x for slot, x in step.input_layouts.items() if slot in roles}
 
     def for_shape(shape: torch.Size) -> Callable[[StepLike], Derivatives]:
         output = layout._replace(shape=shape)
@@ -152,7 +153,8 @@ class Layer(Op):
             return self._unbound.jvp(stacks)
         layer, mats = self.derivatives, {}
         for slot, stack in stacks.items():
-            role, stack = roles[slot], stack.mT if slot == self.binding.transposed else stack
+            role = roles[slot]
+            stack = stack.mT if slot == self.binding.transposed else stack
             mats[role] = shaped(stack, (layer.input if role == INPUT else layer.parameter(role)).shape)
         return {0: unbroadcast(shaped(layer._tangent(mats), output.shape), output)}
 
@@ -172,7 +174,8 @@ class Layer(Op):
             return {}
         mat, blocks = shaped(stacks[0], self.binding.shape), {}
         for slot in slots:
-            block, shape = self.derivatives.param_block(self.binding.roles[slot], mat), self.inputs[slot].shape
+            block = self.derivatives.param_block(self.binding.roles[slot], mat)
+            shape = self.inputs[slot].shape
             if slot == self.binding.transposed:
                 blocks[slot] = block.transposed() if transposed else block
             else:

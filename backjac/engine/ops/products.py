@@ -35,7 +35,9 @@ class MatrixProduct(Op, names="Bmm"):
 
     def jvp(self, stacks: Stacks) -> Stacks:
         (a, b, alpha, beta, left), rank = self._saved, len(self.outputs[0].shape)
-        da, db, total = stacks.get(left), stacks.get(left + 1), stacks.get(0) if left else None
+        da = stacks.get(left)
+        db = stacks.get(left + 1)
+        total = stacks.get(0) if left else None
         if total is not None:
             total = aligned(total if beta == 1 else beta * total, rank)
         for stack, is_left in (da, True), (db, False):

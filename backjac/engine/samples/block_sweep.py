@@ -47,7 +47,9 @@ class BlockSweep:
     def __init__(self, plan: Plan, beside_autograd: bool = False, is_single: bool = False) -> None:
         self.program = program = plan.program(beside_autograd)
         self._graph, self._owners, self._samples = plan.graph, plan.routing.owners, plan.samples
-        self._operations, self._routes, self._waiting = plan.operations, plan.routing.routes, program.consumers.copy()
+        self._operations = plan.operations
+        self._routes = plan.routing.routes
+        self._waiting = program.consumers.copy()
         arguments, wide = (plan.operations, program.carried, program.stops), plan.chunks_of_heads
         if is_single and program.by_node is None:
             program.by_node = served_by_node(plan.graph.trace, program.carried)

@@ -43,7 +43,8 @@ class JointCoordinates:
     """The `Coordinates` of several tensors, side by side."""
 
     def __init__(self, owners: dict[Edge, SampleIndex]) -> None:
-        self.owners, self.parts = owners, [Coordinates(layout_of(edge), each) for edge, each in owners.items()]
+        self.owners = owners
+        self.parts = [Coordinates(layout_of(edge), each) for edge, each in owners.items()]
         self.sizes = [part.size for part in self.parts]
 
     def gather(self, stacks: Sequence[Tensor | None], columns: int) -> Tensor:

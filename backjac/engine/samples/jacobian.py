@@ -55,7 +55,9 @@ class SampleJacobian:
         data: Callable[[Graph], Set[int]] | None = None,
         rows: int | None = None,
     ) -> None:
-        self.outputs, self.parameters, self.samples = outputs, parameters, batch_size([o for _, o in outputs])
+        self.outputs = outputs
+        self.parameters = parameters
+        self.samples = batch_size([o for _, o in outputs])
         for name, parameter in parameters.items():
             if parameter.is_complex():
                 raise complex_dtype(f"Parameter '{name}'")

@@ -144,7 +144,8 @@ class Labeller:
 
 
 def _entries(graph: Graph, position: int) -> Mapping[int, Flow]:
-    entries, output = graph.trace.nodes[position].metadata[ENTRIES], graph.wiring.target_outputs.get(position)
+    entries = graph.trace.nodes[position].metadata[ENTRIES]
+    output = graph.wiring.target_outputs.get(position)
     return entries if output is None else {0: entries[output]} if output in entries else {}
 
 

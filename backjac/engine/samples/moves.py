@@ -61,7 +61,9 @@ def by_indices(step: StepLike, slot: int, owners: SampleIndex) -> Moves | None:
 
 def of_chunks_in_order(step: StepLike, outputs: Mapping[int, SampleIndex]) -> SampleIndex | None:
     """For a tensor that was split into chunks of rows, if together they hold the samples one after another."""
-    shape, samples, cpu = step.input_layouts[0].shape, next(iter(outputs.values())).samples, torch.device("cpu")
+    shape = step.input_layouts[0].shape
+    samples = next(iter(outputs.values())).samples
+    cpu = torch.device("cpu")
     if option(step.node, "dim") % len(shape) or len(outputs) < len(step.layouts) or shape[0] % samples:
         return None
     sizes = [layout.shape for layout in step.layouts]

@@ -127,7 +127,9 @@ class Plan:
 
 def _routing(graph: Graph, roots: Sequence[SampleIndex], inputs: Sequence[SampleIndex | None], *how: bool) -> Routing:
     """That of an earlier pass, or else one from that for other sizes, or else a new one."""
-    sizes, samples, given = graph.trace.sizes, roots[0].samples, _regular([*roots, *filter(None, inputs)])
+    sizes = graph.trace.sizes
+    samples = roots[0].samples
+    given = _regular([*roots, *filter(None, inputs)])
     known, earlier = sizes.table(_KnownRoutings), sizes.form.table(_EarlierRoutings)
     kind = given is None, samples > 1, len(inputs), *[each is None for each in inputs], *how
     if routing := known.get((kind, samples, given)):

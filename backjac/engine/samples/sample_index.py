@@ -107,7 +107,8 @@ class SampleIndex:
         if self.ids is None:
             return entries.view(-1, self.samples, self.inner if self.samples > 1 else 1).transpose(0, 1).flatten(1)
         owner, ranks = self.each([count], device), self._ranks(count, device)
-        table, owned = entries.new_full((self.samples, max(1, int(ranks.max()) + 1)), -1), owner != NOBODY
+        table = entries.new_full((self.samples, max(1, int(ranks.max()) + 1)), -1)
+        owned = owner != NOBODY
         table[owner[owned], ranks[owned]] = entries[owned]
         return table
 

@@ -23,5 +23,6 @@ def polarised(units: Tensor, products: Tensor) -> dict[int, Tensor]:
     keeps that difference from cancelling.
     """
     length = torch.linalg.vector_norm(products, dim=-1, keepdim=True).sqrt()
-    first, second = units * (length / 2), products / (2 * length).clamp(min=torch.finfo(length.dtype).tiny)
+    first = units * (length / 2)
+    second = products / (2 * length).clamp(min=torch.finfo(length.dtype).tiny)
     return {1: first + second, -1: first - second}

@@ -117,7 +117,8 @@ class HessianDiagonal:
             edge, owners = step.node.next_functions[slot], self._plan.owners[value.step][value.output]
             if gradient is None or (residual := second_derivative(step, slot, gradient)) is None:
                 continue
-            jacobian, coordinates = self._jacobian({edge: owners}, names), Coordinates(value.layout, owners)
+            jacobian = self._jacobian({edge: owners}, names)
+            coordinates = Coordinates(value.layout, owners)
             for sign in (1, -1):
                 for columns in _diagonal_root(sign * coordinates.gather(residual)[0], jacobian.chunk_size):
                     self._sweep(jacobian, [coordinates.scatter(columns)], sign)
@@ -129,7 +130,8 @@ class HessianDiagonal:
         by_outputs = self._hessian(list(outputs))
         for index, ((edge, owners), names) in enumerate(zip(outputs.items(), layers.values())):
             hessian = by_outputs.block(index)
-            jacobian, coordinates = self._jacobian({edge: owners}, names), Coordinates(layout_of(edge), owners)
+            jacobian = self._jacobian({edge: owners}, names)
+            coordinates = Coordinates(layout_of(edge), owners)
             like = coordinates.layout.placeholder().new_empty(0, dtype=coordinates.dtype)
             for _, units in unit_vectors(coordinates.size, columns_per_chunk(hessian.graph), like):
                 (product,) = hessian.vjp([coordinates.scatter(units[:, None])])

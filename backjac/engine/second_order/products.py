@@ -26,7 +26,8 @@ class BlockProducts:
 
     def __init__(self, objective: Objective, parameters: Sequence[Tensor]) -> None:
         Graph(objective.roots, as_edges(parameters)).check_intact()  # refuse now, not at the first product
-        self._objective, self._positions = objective.afresh(), {p: index for index, p in enumerate(parameters)}
+        self._objective = objective.afresh()
+        self._positions = {p: index for index, p in enumerate(parameters)}
         self._fingerprint = Fingerprint(p for model in objective.models for p in model.parameters())
         self._last: dict[Tensor, Linearization] = {}  # one only: together they would grow with the depth squared
 
