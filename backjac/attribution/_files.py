@@ -36,8 +36,8 @@ def read_manifest(folder: Path) -> Manifest:
         if not folder.is_dir():
             raise FileNotFoundError(f"There is no folder {folder}. Make an index with GradientIndex.build.")
         raise ValueError(
-            f"{folder} has no {MANIFEST}. If a build stopped early, call build again. If the file was lost, restore "
-            "it, or build the index in an empty folder."
+            f"{folder} has no {MANIFEST}. If the index is unfinished, call build again. If the file was lost, "
+            "restore it, or build the index in an empty folder."
         )
     try:
         manifest = json.loads(path.read_bytes(), object_hook=_with_float_dampings)

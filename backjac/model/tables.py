@@ -84,6 +84,9 @@ class Table:
 
     def __init__(self, dataset: Any, model: Model) -> None:
         self._dataset, self._collator = dataset, Collator(model)
+        form = getattr(dataset, "format", {})
+        if form.get("type") in ("arrow", "pandas", "polars"):  # whose batches are no dictionaries
+            self._dataset = dataset.with_format(None, form["columns"])
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         for columns in self._dataset.iter(_ROWS):

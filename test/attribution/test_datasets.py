@@ -34,7 +34,13 @@ def test_forms_of_a_corpus(tmp_path):
     model, table = gpt2(GPT2LMHeadModel), datasets.Dataset.from_dict({"text": list("abcde"), "input_ids": TEXTS})
     expected, tensors = gram(model, next_token_loss, TEXTS), table.with_format("torch")
     batches = table.iter(2), tensors[:], DataLoader(table, 2, collate_fn=list)
-    for train in table, tensors, table.with_format("numpy"), table.to_iterable_dataset(), *batches:
+    for train in (
+        table,
+        tensors,
+        *map(table.with_format, ("numpy", "arrow", "pandas")),
+        table.to_iterable_dataset(),
+        *batches,
+    ):
         assert_close(backjac.influence(model, next_token_loss, train, table[0]), expected[:1])
     found = backjac.influence(model, lambda output, _: output.loss, table, table[:2], reduction="mean")
     assert_close(found, expected[:2], 1e-6)  # that loss is taken in float32
