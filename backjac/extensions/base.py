@@ -148,6 +148,7 @@ class Sampled(Extension):
 
 
 def plus(previous: Tensor | None, value: Tensor) -> Tensor:
+    """A running sum that starts as None."""
     return value if previous is None else previous + value
 
 

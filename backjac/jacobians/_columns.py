@@ -28,9 +28,9 @@ class Entries:
     """
 
     def __init__(self, tensor: Tensor, batched: bool, chosen: Outputs = None) -> None:
-        self._tensor, self._leading = tensor, tensor.shape[:batched]
-        self._size = tensor.shape[batched:].numel()
-        self.shape, self._indices = tensor.shape[batched:], None
+        start = 1 if batched else 0
+        self._tensor, self._leading, self.shape = tensor, tensor.shape[:start], tensor.shape[start:]
+        self._size, self._indices = self.shape.numel(), None
         if chosen is not None:
             indices = _indices(chosen, self._size)
             self.shape, self._indices = indices.shape, indices.flatten().to(tensor.device)

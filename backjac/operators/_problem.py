@@ -123,7 +123,7 @@ class Problem(Loss):
         """Add up the denominators. Other random numbers than in `visit` let the checks see what depends on them."""
         self.forget_reduction()
         counts, self._losses, self._order = [], [], []
-        with self.ranks.together(), self._pass(self._seed + self.checks):
+        with self.ranks.together(), self._pass(self._seed + 1 if self.checks else self._seed):
             for index, (batch, count) in enumerate(self._forwards(description)):
                 counts.append(count)
                 self._losses.append(count * batch.loss.item())

@@ -132,7 +132,7 @@ def _has_graph(loss: object) -> bool:
 
 def _hides_dropout(loss: Tensor) -> bool:
     """Whether fused attention or a cuDNN RNN drew a dropout mask, which neither gives out."""
-    nodes = Objective([loss], [torch.ones_like(loss)]).nodes
+    nodes = Objective.of(loss).nodes
     return any(option(n, "dropout_p", 0) or (option(n, "dropout", 0) and option(n, "train", True)) for n in nodes)
 
 

@@ -56,14 +56,12 @@ class Denominators:
         counts = [ones, ones, *(_by_sample(w, edge, owners.get(edge)) for edge, w in _weights(summands))]
         rows, form = [], _form(summands, len(counts))
         for summand, known in zip(summands, self._fitting.get(form, ())):
-            fitting = {
-                index: (constant / count).where(count != 0, math.nan)
-                for index, constant in known.items()
-                if (count := counts[index]) is not None
-                and math.isclose(
-                    summand.factor * (index == _CONSTANT or count.sum()), constant, rel_tol=_slack(summand)
-                )
-            }
+            fitting = {}  # each sample's own factor, by the index of a count that gives this batch's factor
+            for index, constant in known.items():
+                if (count := counts[index]) is not None:
+                    total = 1 if index == _CONSTANT else count.sum()
+                    if math.isclose(summand.factor * total, constant, rel_tol=_slack(summand)):
+                        fitting[index] = (constant / count).where(count != 0, math.nan)
             if fitting and form in self._current:  # or a later constant could make a sum pass for a mean
                 for index in known.keys() - fitting.keys():
                     del known[index]
