@@ -27,7 +27,7 @@ from backjac.model.own_losses import own_scales
 from backjac.model.parameters import Params
 from backjac.model.reduction import LossReduction, Stated
 from backjac.model.snapshot import Parts
-from backjac.model.tables import Table, collated, is_table
+from backjac.model.tables import Table, collated, is_table, naming_missing_labels
 
 
 class Options(TypedDict, total=False):
@@ -115,7 +115,8 @@ class Loss:
         with self.model.recording():
             inputs, targets = map_tensors(Tensor.clone, (x, y))  # the first layer, or the loss, may work in place
             output = self.model(inputs)
-            loss = self.model.loss(output, targets)
+            with naming_missing_labels(x, y):
+                loss = self.model.loss(output, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"lossfunc(model(x), y) must be one number, but is {found}. Reduce it by a sum or a mean.")

@@ -87,6 +87,8 @@ class LossReduction:
 
     def _find_out(self, batch: Forward, numbers: list[float]) -> None:
         loss, repeated = self._extended(batch.output, batch)
+        if any(batch.loss is tensor for tensor in tensors_in(batch.output)):
+            raise _unknown("the model computes it itself (Hugging Face's models take a mean)")
         once, again = (gradient_size(each) for each in (batch.objective, repeated))
         doubled, slack = _doubled(numbers, loss, repeated), _slack(loss)
         # The value alone cannot tell if it is zero or mostly a penalty, nor the gradient alone if it is zero.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import operator
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from backjac._trees import tensors_in
+from backjac.errors import BackjacError
 from backjac.model.calls import Model
 
 _ROWS, _TOKENS = 32, 512  #: the most that a dataset's batch holds; GPT-2's logits take 100 MB for so many tokens
@@ -113,6 +115,27 @@ def collated(batch: Any, model: Model) -> Any:
             "collation transposes lists. Pass the dataset itself, give the loader a collator, or stack the samples."
         )
     return collator.batch(collator.rows({name: [value] for name, value in batch.items()} if _is_text(batch) else batch))
+
+
+@contextlib.contextmanager
+def naming_missing_labels(x: Any, y: Any) -> Iterator[None]:
+    """Says what the loss got in their place, if it fails in the block on a batch without labels."""
+    try:
+        yield
+    except (TypeError, AttributeError, ValueError, RuntimeError) as error:
+        if not isinstance(x, Mapping) or "labels" in x or isinstance(error, BackjacError | torch.OutOfMemoryError):
+            raise
+        if y is not None and not _are_tokens(y, x.get("input_ids")):
+            raise
+        raise TypeError(
+            f'The batch has no "labels", so lossfunc got {"None" if y is None else "the tokens"} as y, and failed: '
+            f"{error}. Add them under that name. A query needs them too: its true class, or the predicted one."
+        ) from error
+
+
+def _are_tokens(y: Any, ids: Any) -> bool:
+    is_alike = isinstance(y, Tensor) and isinstance(ids, Tensor) and y.shape == ids.shape
+    return is_alike and bool(((y == ids) | (y == _IGNORED)).all())
 
 
 def _is_text(row: Any) -> bool:

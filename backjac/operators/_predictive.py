@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 import einops
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from backjac._memory import require_room, working_bytes
 from backjac._messages import differing, warn_of_passes
 from backjac._random import RandomState
-from backjac._trees import map_tensors
+from backjac._trees import map_tensors, tensors_in
 from backjac.blocks import KroneckerProduct, linear_maps
 from backjac.blocks.cost import PANEL_CHUNKS, slices
 from backjac.blocks.quadratic import add_quadratic_forms
 from backjac.engine import SampleJacobian
 from backjac.jacobians._columns import Sweeps
 from backjac.jacobians._forward import ModelCall, chosen_parameters
-from backjac.model import Model, Params, by_every_name, moved_to, require_repeatable
+from backjac.model import Model, Params, by_every_name, is_table, moved_to, require_repeatable
 
 _FEWEST_COLUMNS = 8  # of a panel: their activations take about as much as the graph of a deep model holds anyway
 
@@ -59,6 +60,12 @@ def predicted(
 
     The variance has this number of ``axes``.
     """
+    are_lists = isinstance(x, Mapping) and "input_ids" in x and not tensors_in(x)
+    if are_lists or isinstance(x, DataLoader | Dataset) or is_table(x):
+        raise TypeError(
+            f"x must be one batch of tensors, but got {'lists of tokens' if are_lists else f'a {type(x).__name__}'}. "
+            'Make one call for each batch of a DataLoader, or tokenize with padding=True, return_tensors="pt".'
+        )
     model = Model(function)
     if params is None and model.module is None:  # the call shows which modules the function uses
         with RandomState([like.device]).borrowed(), model.untouched(), torch.no_grad():

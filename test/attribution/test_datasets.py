@@ -70,6 +70,20 @@ def test_a_classifier_gets_its_own_padding_token():
     assert_close(backjac.influence(model, loss, table, table), gram(model, loss, labels))
 
 
+def test_missing_labels_are_named():
+    model, queries = gpt2(GPT2ForSequenceClassification), {"None": torch.tensor(TEXTS[:1]), "the tokens": TEXTS}
+    for got, ids in queries.items():
+        with pytest.raises(TypeError, match=f'no "labels", so lossfunc got {got} as y'):
+            backjac.self_influence(model, lambda output, y: F.cross_entropy(output.logits, y), {"input_ids": ids})
+    with pytest.raises(AttributeError, match="logit"):  # with labels, a fault of the loss stays what it is
+        backjac.self_influence(model, lambda output, y: output.logit, {"input_ids": TEXTS[:1], "label": [0]})
+
+
+def test_the_loss_of_the_model_needs_its_reduction():
+    with pytest.raises(ValueError, match="the model computes it itself.*Pass reduction="):
+        backjac.self_influence(gpt2(GPT2LMHeadModel), lambda output, _: output.loss, {"input_ids": TEXTS})
+
+
 def test_models_without_a_mask_get_no_padding():
     model, table = LanguageModel(), datasets.Dataset.from_dict({"idx": range(5), "input_ids": TEXTS})
     assert_close(backjac.influence(model, next_token_loss, table, table), gram(model, next_token_loss, TEXTS))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 from backjac.errors import CoupledSamplesError, NondeterminismError
@@ -259,6 +260,8 @@ def test_a_list_of_dampings_keeps_its_gradients(case):
         (lambda op, c: op.sample(0, 1.0), ValueError, "n must"),
         (lambda op, c: op.sample(1, 1.0, 0), TypeError, "generator"),
         (lambda op, c: op.predictive_variance(c.x, c.model, 1.0), TypeError, "model must"),
+        (lambda op, c: op.predictive_variance(c.model, DataLoader(c.x), 1.0), TypeError, "one batch.*a DataLoader"),
+        (lambda op, c: op.predictive_variance(c.model, {"input_ids": [[1]]}, 1.0), TypeError, "one batch.*lists"),
         (lambda op, c: op.predictive_variance(c.model, c.x, 1.0, diag=True), TypeError, "'diag'"),
     ],
 )
