@@ -1,12 +1,14 @@
-"""Language models at their real size: ``python -m benchmarks.language [factors] [chunks]``.
+"""Language models at their real size: ``python -m benchmarks.language [factors] [chunks] [kronfluence]``.
 
 Each figure comes from its own process, on one thread: seconds of CPU time, and the peak of the resident set, which
 includes the libraries and the model. The model is distilgpt2, and the text is the Python Language Reference.
+kronfluence takes minutes, so it runs only if it is named.
 """
 
 import argparse
 import multiprocessing
 import resource
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
@@ -20,6 +22,7 @@ from transformers import AutoTokenizer, GPT2LMHeadModel
 import backjac
 from backjac.extensions import BatchL2Grad
 from backjac.operators import Kronecker
+from benchmarks.attribution.peers import kronfluence_factors
 
 NAME, CHUNK = "distilbert/distilgpt2", 128
 
@@ -35,6 +38,17 @@ def factors():
     return lambda: Kronecker(
         model, lambda f, y: F.cross_entropy(f.logits.flatten(0, 1), y.flatten()), (x, y), ekfac=True
     )
+
+
+def kronfluence():
+    """It has no rule for embeddings and norms, and the head's factor would take 10 GB. It draws its own labels."""
+    model, x, _ = problem(32, 16)
+
+    def run():
+        with tempfile.TemporaryDirectory() as folder:
+            kronfluence_factors(folder, model, None, x, head=False)
+
+    return run
 
 
 class Chunked(nn.Module):
@@ -78,6 +92,7 @@ ROWS = {
         for fused, loss in enumerate(["checkpointed chunks", "F.linear_cross_entropy"])
         for norms in (False, True)
     },
+    "kronfluence": {"kronfluence's EKFAC of the same texts, without the embeddings, norms and head": (kronfluence,)},
 }
 
 
@@ -92,7 +107,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of {', '.join(ROWS)}")
     print("| Work | Seconds | GB |\n|---|--:|--:|")
-    for table in parser.parse_args().tables or ROWS:
+    for table in parser.parse_args().tables or ("factors", "chunks"):
         for title, job in ROWS[table].items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 seconds, size = pool.submit(measure, *job).result()

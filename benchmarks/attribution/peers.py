@@ -9,6 +9,7 @@ import tempfile
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import TensorDataset
 from transformers.pytorch_utils import Conv1D
 
 SIDE = 16  #: bergson keeps SIDE² numbers of each linear layer, in float32: the default of its TrackStar
@@ -67,11 +68,11 @@ def bergson_scores(folder, model, train, queries):
     return {name: values.gather(1, positions.argsort()) for name, (values, positions) in found.items()}
 
 
-def kronfluence_scores(model, loss, train, queries):
-    """``[Q, M]`` by EKFAC: with its default damping, and with the relative one of its language model examples."""
-    from kronfluence import Analyzer, ScoreArguments, Task, prepare_model
+def kronfluence_factors(folder, model, loss, train, head=True):
+    """An analyzer that has fitted "ekfac" to these texts, in ``folder``. It changes the model."""
+    from kronfluence import Analyzer, Task, prepare_model
 
-    model, layers = copy.deepcopy(model), []
+    layers = []
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Conv1D):  # it knows only Linear
             linear = nn.Linear(*layer.weight.shape)
@@ -91,13 +92,21 @@ def kronfluence_scores(model, loss, train, queries):
             return self.compute_train_loss(batch, model)
 
         def get_influence_tracked_modules(self):
-            return [*layers, "lm_head"]
+            return [*layers, "lm_head"] if head else layers
 
-    train, queries, scores = torch.utils.data.TensorDataset(train), torch.utils.data.TensorDataset(queries), {}
+    options = {"cpu": True, "disable_tqdm": True, "log_level": logging.ERROR, "output_dir": folder}
+    analyzer = Analyzer("lds", prepare_model(model, LanguageModeling()), LanguageModeling(), **options)
+    analyzer.fit_all_factors("ekfac", TensorDataset(train), 128)
+    return analyzer
+
+
+def kronfluence_scores(model, loss, train, queries):
+    """``[Q, M]`` by EKFAC: with its default damping, and with the relative one of its language model examples."""
+    from kronfluence import ScoreArguments
+
     with tempfile.TemporaryDirectory() as folder:
-        options = {"cpu": True, "disable_tqdm": True, "log_level": logging.ERROR, "output_dir": folder}
-        analyzer = Analyzer("lds", prepare_model(model, LanguageModeling()), LanguageModeling(), **options)
-        analyzer.fit_all_factors("ekfac", train, 128)
+        analyzer = kronfluence_factors(folder, copy.deepcopy(model), loss, train)
+        train, queries, scores = TensorDataset(train), TensorDataset(queries), {}
         for key, name, arguments in (("a", "EKFAC", {}), ("b", "EKFAC, relative damping", {"damping_factor": None})):
             analyzer.compute_pairwise_scores(
                 key, "ekfac", queries, train, 128, 128, score_args=ScoreArguments(**arguments)
