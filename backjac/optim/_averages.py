@@ -18,9 +18,12 @@ class Momentum:
         vectors: The mean for each parameter. Nesterov's is the one that would follow if the gradient came once more.
     """
 
-    def __init__(self, states: Mapping[Tensor, State], groups: Groups, gradients: Vectors, nesterov: bool) -> None:
+    def __init__(
+        self, states: Mapping[Tensor, State], groups: Groups, gradients: Vectors, nesterov: bool, most: float
+    ) -> None:
+        """The decay is each group's ``momentum``, or ``most`` if that is lower."""
         self._states, values = [states[parameter] for parameter in groups], list(gradients.values())
-        decays = [group["momentum"] for group in groups.values()]
+        decays = [min(group["momentum"], most) for group in groups.values()]
 
         def extended(means: Any, masses: list[float]) -> tuple[Any, list[float]]:
             masses = [decay * mass + 1 - decay for decay, mass in zip(decays, masses)]  # the total weight of the terms
@@ -43,12 +46,15 @@ def average_in(state: State, name: str, values: list[Tensor], decay: float) -> N
     state[name] = list(foreach.lerp(state.get(name, values), values, weight))
 
 
-def is_due(step: int, period: int | None, is_trained: bool = False) -> bool:
-    """Whether periodic work falls on this step. The period starts at 1, and grows by 1 every 10 steps.
-
-    The curvature of a trained model changes slowly, so by default its early steps are spared.
-    """
-    if is_trained and period is None:
-        return step in (1, 3, 8) or step % (20 if step < 1000 else 50) == 0
+def is_due(step: int, period: int | None) -> bool:
+    """Whether periodic work falls on this step. The period starts at 1, and grows by 1 every 10 steps."""
     period = period or (10 if step < 400 else 20 if step < 1000 else 50)
     return step % min(period, 1 + step // 10) == 0
+
+
+def is_due_under_bounds(step: int, is_trained: bool) -> bool:
+    """The default of `KFAC`, whose bounds make up for stale factors. Those of a trained model age more slowly."""
+    longest = 16 if step < 512 else 48
+    if is_trained:
+        return step in (1, 3, 8) or step % max(longest, 20) == 0
+    return step % min(longest, 1 << max(step.bit_length() - 2, 0)) == 0  # twice in each doubling of the steps

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from backjac._owners import Owners
 from backjac._shards import whole_tensor
@@ -20,18 +20,17 @@ from backjac.optim._tensors import dot, joined
 from backjac.optim._trained import is_matrix, is_trained
 
 # K-FAC's bounds, for training from scratch. Each is a root mean square.
-MATRIX = 1.3  # on a weight matrix, as a multiple of its initial size
-EMBEDDING = 0.7  # on an embedding table, whose rows are not summed over inputs
-OTHER = 0.1  # on any other parameter, such as a normalisation's scale
+WEIGHTS = 1.3  # on a layer's weights, as a multiple of `_natural_size`
 LAYER_OUTPUT = 0.2  # on what one layer changes the outputs by
 OUTPUT = 0.5  # on what all layers change them by
 
 # For fine-tuning. These shrink as 1 / sqrt(1 + step / SETTLING), or noise would pile up.
-TRAINED = 0.16  # on a trained parameter, as a multiple of its size
-TRAINED_OUTPUT = 0.4  # on what all trained layers change the outputs by, in equal shares
-FIRST_TRUST = 0.35  # the fraction of these two that holds at first. The next batches move it, between 0.05 and 1
-NEW = 3.0  # on new weights, as of a head or adapters: times the usual bound, over the fourth root of their number
-NEW_OUTPUT = 0.25  # on what all new layers change the outputs by, in equal shares
+TRAINED = 0.2  # on a trained parameter, as a multiple of its size
+SMALLEST_SIZE = 0.1  # of a trained vector: a bias near zero is no more delicate than another
+TRAINED_OUTPUT = 0.8  # on what all trained layers change the outputs by, in equal shares
+FIRST_TRUST, LEAST_TRUST = 0.25, 0.04  # the fraction of these bounds that holds. The next batches move it, up to 1
+NEW = 5.0  # on new weights, as of a head or adapters: times the usual bound, over the fourth root of their number
+NEW_OUTPUT = 0.5  # on what all new layers change the outputs by, in equal shares
 SETTLING = 50
 
 FULL_RATE = 0.2  # a higher lr does not lengthen a step that a bound holds
@@ -61,12 +60,11 @@ class LayerBounds:
     On a mini-batch the natural gradient is mostly noise, and the noise is largest where the curvature is least. A bound
     on the change of the outputs does not see it, so the weights grow until attention and activations saturate. Hence
     each layer also has a bound on the change of its weights. Weights that have been trained get a far tighter one.
+    How much of that they can bear differs tenfold between models, so the trust finds it from the next batches' slopes.
     """
 
-    def __init__(self, model: nn.Module, states: Mapping[Tensor, State], shared: State, owners: Owners) -> None:
+    def __init__(self, states: Mapping[Tensor, State], shared: State, owners: Owners) -> None:
         self._states, self._shared, self._owners = states, shared, owners
-        tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
-        self._embeddings = {parameter for table in tables for parameter in table.parameters(recurse=False)}
 
     def __call__(self, natural: Natural, groups: Groups, gradients: Vectors) -> tuple[Sequence[Tensor], float]:
         shared, layers, states = self._shared, natural.layers, [self._states[parameter] for parameter in groups]
@@ -86,7 +84,7 @@ class LayerBounds:
         self._adapt(new_slope, max(rates))
         # Would the new batch have liked the trained layers' step longer, or shorter?
         vote = (trained_slope > 0) - (trained_slope < 0)
-        shared["trust"] = min(max(shared.get("trust", FIRST_TRUST) * 1.4**vote, 0.05), 1.0)
+        shared["trust"] = min(max(shared.get("trust", FIRST_TRUST) * 1.4**vote, LEAST_TRUST), 1.0)
 
         limit, widening, unit = shared["norm_constraint"], shared["widening"], shared["loss_unit"] ** 0.5
         most, multipliers = 1.0, [1.0] * len(layers)
@@ -94,7 +92,8 @@ class LayerBounds:
             # A scheduler's starting rate counts, so that its decay shortens the steps however high that was.
             peaks = [max(rate, groups.get(layer.weight, {}).get("initial_lr", 0)) for layer, rate in zip(layers, rates)]
             widenings = [widening * FULL_RATE / max(peak, FULL_RATE) for peak in peaks]
-            most, limit, widening = min(widening, MOST), OUTPUT, min(widenings)
+            most, widening = min(widening, MOST), min(widenings)
+            limit = None if shared.get("is_trained") else OUTPUT  # there the layers' shares add up to their bounds
             limits = self._limits(layers)
             multipliers = [
                 min(most, wider * min(_ratio(on_weights, norm), _ratio(on_outputs * unit, square**0.5)))
@@ -144,25 +143,29 @@ class LayerBounds:
         for layer, state in zip(layers, states):
             if state.get("is_trained"):
                 scale = settled * shared["trust"] / shared["widening"]  # distant targets must not widen these
-                size = state["initial_size"] if is_matrix(layer.weight) else max(state["initial_size"], OTHER)
+                size = state["initial_size"] if is_matrix(layer.weight) else max(state["initial_size"], SMALLEST_SIZE)
                 weights, outputs = TRAINED * size, TRAINED_OUTPUT / trained**0.5
             elif shared.get("is_trained"):
-                scale, weights, outputs = settled, NEW / new**0.25 * self._reach(layer), NEW_OUTPUT / new**0.5
+                scale, outputs = settled, NEW_OUTPUT / new**0.5
+                weights = NEW / new**0.25 * WEIGHTS * _natural_size(layer.weight, state)
             else:
-                scale, weights, outputs = 1.0, self._reach(layer), LAYER_OUTPUT
+                scale, weights, outputs = 1.0, WEIGHTS * _natural_size(layer.weight, state), LAYER_OUTPUT
             entries = layer.weight.numel() + (0 if layer.bias is None else layer.bias.numel())
             limits.append((scale * weights * entries**0.5, scale * outputs))
         return limits
 
-    def _reach(self, layer: Layer) -> float:
-        """The bound on the weights of a layer that starts from random ones."""
-        state = self._states[layer.weight]
-        if layer.weight in self._embeddings:
-            return EMBEDDING
-        if "input_axis" not in state:
-            return OTHER
-        default = (3 * state["factors"][state["input_axis"]].shape[-1]) ** -0.5  # the size that PyTorch would draw
-        return MATRIX * min(max(state["initial_size"], default / 2), default)  # type: ignore[no-any-return]
+
+def _natural_size(weight: Tensor, state: State) -> float:
+    """The scale of a random weight's entries: their initial size, within limits that the layer's inputs set.
+
+    PyTorch would draw ``1 / sqrt(3 n)`` for n inputs. A weight that starts lower, or at zero, counts as half of that.
+    None counts as more than ``1 / sqrt(3 E‖a‖²)``, with the inputs a as they were measured: random steps of that size
+    change the layer's own outputs alike, be it a lookup or a layer with large inputs. A parameter with one factor
+    counts as a layer with an input of 1 for each entry.
+    """
+    inputs = state["factors"][state["input_axis"]].shape[-1] if "input_axis" in state else max(weight.numel(), 1)
+    least, most = (12 * inputs) ** -0.5, _ratio(1.0, (3 * state.get("input_power", inputs)) ** 0.5)
+    return min(max(state["initial_size"], least), most)
 
 
 def _ratio(limit: float, value: float) -> float:

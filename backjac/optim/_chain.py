@@ -68,11 +68,14 @@ class ChainedOptimizer(ObservingOptimizer):
     def _own_state(self, parameter: Tensor, state: State) -> State:
         return state if self._owners.owns(parameter) else outline(state)
 
+    def _most_momentum(self) -> float:
+        return 1.0
+
     def _descend(self) -> None:
         with self._stepping():
             groups, gradients = self._gradients()
             self._curvature.average(self._measure())
-            momentum = Momentum(self.state, groups, gradients, self._NESTEROV)
+            momentum = Momentum(self.state, groups, gradients, self._NESTEROV, self._most_momentum())
             directions = self._curvature.precondition(momentum.vectors)
             directions, factor = self._bound(directions, groups, gradients)
             directions = self._owners.scattered(groups, directions)

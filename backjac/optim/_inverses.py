@@ -3,6 +3,7 @@
 | Key | Value |
 |---|---|
 | factors | The running factors. A 1-D factor is a diagonal, and one that is not square a sketch |
+| input_power | The trace of the input factor: the mean of the inputs' squared norm |
 | inverses | K-FAC: the inverse of each damped factor, in the same form |
 | roots | K-FAC on bfloat16 weights: in bfloat16, a matrix R for each inverse ``RᵀR`` |
 | bases | EKFAC: each factor's eigenvectors, or None for a diagonal |
@@ -67,6 +68,8 @@ def refresh(states: Sequence[State], damping: float | None, eigen: bool, ranks: 
     results = iter(decomposed)
     for state, mean, shifts, is_rotated in live:
         own = [next(results) for _ in mean]
+        if (axis := state.get("input_axis")) is not None:
+            state["input_power"] = mean[axis] * state["factors"][axis].shape[-1]
         if is_rotated:
             _change_basis(state, own, [scale * shift for scale, shift in zip(mean, shifts)])
             continue

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from backjac.engine import ExactRoot, Likelihood, Results, SampledRoot
 from backjac.errors import UnsupportedError
-from backjac.optim._averages import average_in, is_due
+from backjac.optim._averages import average_in, is_due, is_due_under_bounds
 from backjac.optim._base import Skip, State, Vectors
 from backjac.optim._damping import cross_validate
 from backjac.optim._factors import Factors, Layer, absorb, drop_curvature, find_biases
@@ -19,6 +19,7 @@ from backjac.optim._observing import Measurement
 from backjac.optim._passes import has_gradient
 from backjac.optim._ranks import Ranks, StateOwners, Sums
 from backjac.optim._stacks import Stack, stacks_of
+from backjac.optim._tensors import inner_products
 from backjac.optim._trained import is_trained_model
 
 
@@ -103,7 +104,7 @@ class Kronecker:
             solved = stack.solve(matrices, self._shared["mean_eigenvalue"], evens)
             directions.update(stack.split(solved))
             layers += stack.layers
-            squared_norms.append((solved * matrices).sum((1, 2)).to(device))
+            squared_norms.append(inner_products(solved, matrices).to(device))
             norms.append(torch.linalg.vector_norm(solved, dim=(1, 2)).to(device))
         like = next(iter(vectors.values())).new_empty(0)
         directions = {p: directions[p] if self._owners.owns(p) else vector.clone() for p, vector in vectors.items()}
@@ -140,8 +141,11 @@ class Kronecker:
 
     def _is_due(self, period: str) -> bool:
         shared = self._shared
-        lasts = shared.get("is_trained", False) and shared["damping"] is None  # under bounds that keep steps short
-        return not shared["measured"] or is_due(shared["steps"], shared[period], lasts)
+        if not shared["measured"]:
+            return True
+        if shared[period] is None and shared["damping"] is None:
+            return is_due_under_bounds(shared["steps"], shared.get("is_trained", False))
+        return is_due(shared["steps"], shared[period])
 
     def _decompose(self, ranks: Ranks) -> None:
         shared, layers, self._stacks = self._shared, self._own_layers(), None

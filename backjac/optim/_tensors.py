@@ -41,11 +41,23 @@ def cast(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tenso
     return results
 
 
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    """``[L]``, from two stacks ``[L, rows, columns]``."""
+    if _is_large_on_cpu(left[0]):
+        return torch.stack([one.flatten() @ other.flatten() for one, other in zip(left, right)])
+    return (left * right).sum((1, 2))
+
+
+def _is_large_on_cpu(tensor: Tensor) -> bool:
+    """Then the memory for a temporary of its size costs more than a call for it alone."""
+    return tensor.is_cpu and tensor.numel() > 2**16
+
+
 def dot(pairs: Iterable[tuple[Tensor, Tensor]], like: Tensor) -> Tensor:
     """The sum of the pairs' inner products, with the dtype and device of ``like``."""
     kinds, total = defaultdict(list), like.new_zeros(())
     for left, right in pairs:
-        if left.is_cpu and left.numel() > 2**16:  # there, memory for the products costs more than a call
+        if _is_large_on_cpu(left):
             total = total + (left.flatten() @ right.flatten()).to(like)
         else:
             kinds[left.device, left.dtype].append((left, right))

@@ -23,6 +23,7 @@ from backjac.optim._quadratic import backtrack, subspace_step
 from backjac.optim._trials import Trials, adapt_damping, reduction_ratio
 
 _DAMPING = 1e-2  # what "auto" means where each factor cannot find its own
+_MOMENTUM_DELAY = 8  # steps, until the momentum may be a half
 
 
 class KFAC(ChainedOptimizer):
@@ -32,11 +33,16 @@ class KFAC(ChainedOptimizer):
     product for each layer. Multiplying the loss by a constant changes nothing. Weights that have been trained before
     are told by their values, and get far tighter bounds: the same defaults serve for fine-tuning.
 
+    Linear layers, convolutions and embeddings have two factors, with positions counted as samples. A bias is folded
+    into its weight's input factor, and a tied weight has one product for all its uses. Any other parameter has one
+    factor. F leaves out how BatchNorm couples the samples; the gradient does not.
+
     Args:
         model: The model, which may be extended, wrapped in `DistributedDataParallel` or sharded by `fully_shard`.
         lr: The step, as a fraction of the natural gradient.
         params: Parameters, or groups with their own ``lr``, ``momentum`` and ``weight_decay``. By default, all.
-        momentum: The decay of the gradient's running mean.
+        momentum: The decay of the gradient's running mean. With ``norm_constraint="auto"`` it is at most
+            ``t / (t + 8)`` in step t.
         weight_decay: Decoupled: each step multiplies a parameter by ``1 - lr * weight_decay``.
         damping: A multiple of the mean eigenvalue of F. With ``"auto"``, each factor finds its own from how well it
             predicts the next batch; that needs ``norm_constraint="auto"`` and no closure, and is 0.01 otherwise.
@@ -48,7 +54,8 @@ class KFAC(ChainedOptimizer):
             short, and with ``"auto"`` steps shrink while they overshoot. None turns all that off.
         factor_decay: The decay of the factors' running averages.
         factor_period: Steps between two measurements of the factors, which are more frequent at first. By default
-            10, then 20 from step 400 and 50 from step 1,000. For a trained model it is 20 almost at once.
+            16, or 20 for a trained model, and 48 from step 512. With one damping for all layers it is 10, then 20
+            from step 400 and 50 from step 1,000.
         inverse_period: Steps between two decompositions, likewise.
         ekfac: Correct the eigenvalues of each product (George et al., 2018).
         fisher: ``"sampled"``, or ``"exact"`` for about one more backward pass for each output.
@@ -120,7 +127,11 @@ class KFAC(ChainedOptimizer):
     def _assemble(self) -> None:
         super()._assemble()
         self._curvature = Kronecker(self._model, self.param_groups, self.state, self._shared, self._owners)
-        self._bound = LayerBounds(self._model, self.state, self._shared, self._owners)
+        self._bound = LayerBounds(self.state, self._shared, self._owners)
+
+    def _most_momentum(self) -> float:
+        """A bounded step is long however small the gradient, so early gradients soon point the wrong way."""
+        return self.steps / (self.steps + _MOMENTUM_DELAY) if self._shared["norm_constraint"] == "auto" else 1.0
 
     def _damping(self) -> float:
         own = [math.prod(multiples(state)) for state in self.state.values() if "input_axis" in state]

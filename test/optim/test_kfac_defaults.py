@@ -37,14 +37,37 @@ def test_each_layer_is_damped_and_bounded_by_itself(weights, ekfac, device):
         factors = torch.einsum("vni,vnj->ij", pulled, pulled), inputs.T @ inputs / len(inputs)
         block = torch.kron(*(damped(factor, 0.1).contiguous() for factor in factors))
         direction = torch.linalg.solve(block, gradient.flatten()).view_as(gradient)
-        default = (3 * inputs.shape[1]) ** -0.5
-        reach = 1.3 * layer.weight.detach().square().mean().sqrt().clamp(default / 2, default)
+        least, most = (12 * inputs.shape[1]) ** -0.5, (3 * inputs.square().sum(1).mean().item()) ** -0.5
+        reach = 1.3 * layer.weight.detach().square().mean().sqrt().clamp(least, most)
         output_change = ((direction * gradient).sum() / loss_trace).sqrt()
         direction = direction * min(1, reach / direction.square().mean().sqrt(), 0.2 / output_change)
         parts += [direction[:, :-1].flatten(), direction[:, -1]]
     expected, optimizer = flat(model) - 0.15 * torch.cat(parts), KFAC(model, fisher="exact", ekfac=ekfac)
     torch.testing.assert_close(train(model, optimizer, [0]), expected)
     assert optimizer.clip_factor < 1
+
+
+def test_a_bound_follows_the_inputs_and_not_the_type_of_a_layer(device):
+    """A lookup is a linear layer on one-hot rows. The small head lets the bound on the weights hold the step."""
+    ids, lengths = torch.arange(24, device=device) % 12, []
+    for first, x in [(nn.Embedding(12, 4), ids), (nn.Linear(12, 4, bias=False), F.one_hot(ids).double())]:
+        model = nn.Sequential(first, nn.Linear(4, 1)).to(device, torch.float64)
+        start = nn.init.normal_(first.weight, std=2.0).detach().clone()
+        nn.init.constant_(model[1].weight, 1e-3)
+        optimizer = KFAC(model, fisher="exact")
+        F.mse_loss(model(x), ids[:, None].double()).backward()
+        optimizer.step()
+        lengths.append((first.weight - start).square().mean().sqrt().item())
+    assert lengths == pytest.approx([0.15 * 1.3 / 3**0.5] * 2)
+
+
+def test_momentum_starts_low(device):
+    model, means = mlp(device), []
+    optimizer = KFAC(model)
+    for step in range(2):
+        train(model, optimizer, [step])
+        means.append(model[0].weight.grad.clone())
+    torch.testing.assert_close(optimizer.state[model[0].weight]["mean"], means[0] / 9 + means[1] * 8 / 9)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(20, 16), (16, 20)])
@@ -110,7 +133,8 @@ def test_small_batches_get_more_damping(device):
 
 def test_setting_the_damping_makes_it_one_for_all(device):
     first, second = mlp(device), mlp(device)
-    optimizers = KFAC(first, lr=0.0, fisher="exact"), KFAC(second, lr=0.0, fisher="exact", damping=1.0)
+    options = {"lr": 0.0, "fisher": "exact", "factor_period": 10, "inverse_period": 10}
+    optimizers = KFAC(first, **options), KFAC(second, damping=1.0, **options)
     for model, optimizer in zip((first, second), optimizers):
         train(model, optimizer, range(11))
         optimizer.damping = 0.01
