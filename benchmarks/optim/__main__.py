@@ -1,4 +1,4 @@
-"""Compare backjac's optimizers with AdamW, Muon and SOAP. Prints Markdown tables and saves a chart."""
+"""Compare backjac's optimizers with AdamW, Muon and SOAP. Prints Markdown tables."""
 
 import argparse
 import importlib
@@ -14,6 +14,7 @@ NETWORKS = [*problems.HELD_OUT, "fashion", *problems.TUNING]
 FINE_TUNING = {**pretrained.HELD_OUT, **pretrained.TUNING}  # only if asked for, as each takes minutes
 MODULES = ["nist", "poisson", "roofline"]
 RIVALS = [*race.OURS, *race.PEERS]
+RATES = ["KFAC", "KFAC-lr/3", "KFAC-lr*3"]  # the rivals in fine-tuning
 
 
 def main() -> None:
@@ -23,7 +24,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help="Fashion-MNIST")
     parser.add_argument("--nist", type=Path, help="the folder of NIST's nonlinear regression problems")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, help="by default 3, and 1 for fine-tuning")
     parser.add_argument("--cpu-time", action="store_true", help="the process's time: for one thread on a busy machine")
     parser.add_argument("--cache", type=Path, help="a folder that keeps each run, so that it is made only once")
     parser.add_argument("--quick", action="store_true", help="a tenth of the steps and one seed, to see that it runs")
@@ -44,11 +45,10 @@ def main() -> None:
         problem = makers[name]()
         problem.steps //= 10 if args.quick else 1
         contest = race.Race(name, problem, args.device, clock, args.cache)
-        results[name] = contest.compare(args.optimizer or RIVALS, 1 if args.quick else args.seeds)
+        rivals, seeds = (RATES, 1) if name in FINE_TUNING else (RIVALS, 3)
+        results[name] = contest.compare(args.optimizer or rivals, 1 if args.quick else args.seeds or seeds)
     if results:
-        print(report.table(results))
-        report.chart(results, args.out / "optimizers.png")
-        print(f"\nSaved {args.out / 'optimizers.png'}\n")
+        print(report.table(results), end="\n\n")
     for name in (name for name in MODULES if name in chosen):
         importlib.import_module(f"benchmarks.optim.{name}").main(args)
 

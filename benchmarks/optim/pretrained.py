@@ -1,4 +1,8 @@
-"""Fine-tuning jobs of 50 steps on pretrained models, which are downloaded. The held-out loss decides."""
+"""Fine-tuning jobs of 50 steps on pretrained models, which are downloaded. The held-out loss decides.
+
+The models have their real size. Texts, images and batches are small, so that a CPU runs each job in minutes.
+K-FAC's constants were chosen on `TUNING`.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,6 @@ import sysconfig
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
@@ -16,16 +19,19 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits, load_sample_images
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from benchmarks.optim.problems import Problem, token_loss, windows
 
-GPT, MINILM, DISTILBERT = (
-    "distilbert/distilgpt2",
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "distilbert/distilbert-base-uncased",
-)
-Job = partial(Problem, steps=50, by_test=True, measurements=1, other_share=1.0)
+GPT, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
+DINOV2 = "facebook/dinov2-small"
+Job = partial(Problem, steps=50, by_test=True, other_share=1.0)
 
 
 class Logits(nn.Module):
@@ -33,8 +39,8 @@ class Logits(nn.Module):
         super().__init__()
         self.model = model.train()
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.model(input_ids=ids).logits  # type: ignore[no-any-return]
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.model(inputs).logits  # type: ignore[no-any-return]
 
 
 def _source(pattern: str) -> str:
@@ -52,27 +58,26 @@ def _classes(model: Callable[[], nn.Module], x: Tensor, y: Tensor, batch: int, r
     return Job(model, F.cross_entropy, (x[train], y[train]), (x[test], y[test]), batch, rate=rate)
 
 
-def decoder(code: bool, lora: bool = True) -> Problem:
-    """distilgpt2 on Python code, or on the language reference. LoRA has rank 8, on every linear layer of the blocks."""
+def decoder(name: str, lora: bool = True) -> Problem:
+    """A language model on 16 tokens of Python code. LoRA has rank 8, on every linear layer of the blocks."""
 
     def model() -> nn.Module:
-        gpt = AutoModelForCausalLM.from_pretrained(GPT)
-        adapters = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", fan_in_fan_out=True)
-        return Logits(get_peft_model(gpt, adapters) if lora else gpt)
+        base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        adapters = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", fan_in_fan_out=name == GPT)
+        return Logits(get_peft_model(base, adapters) if lora else base)
 
-    text = _source("asyncio/*.py") if code else " ".join(" ".join(topics[name] for name in sorted(topics)).split())
-    data = windows(_tokens(GPT, text), 32, 48)
-    return Job(model, token_loss, *data, 8, rate=4e-3 if lora else 2e-4)
+    data = windows(_tokens(name, _source("asyncio/*.py")[:300_000]), 16, 96)
+    return Job(model, token_loss, *data, 8, rate=3e-3 if lora else 2e-4)
 
 
 def classifier(name: str, packages: str) -> Problem:
-    """An encoder, trained whole, tells from 30 tokens of its words which package a text is from."""
+    """An encoder, trained whole, tells from 14 tokens of its words which package a text is from."""
     texts = [" ".join(re.findall("[A-Za-z]{2,}", _source(f"{package}/**/*.py"))) for package in packages.split()]
-    parts = [_tokens(name, text[:150_000]).unfold(0, 30, 30)[:400] for text in texts]
+    parts = [_tokens(name, text[:60_000]).unfold(0, 14, 14)[:400] for text in texts]
     x = F.pad(F.pad(torch.cat(parts), (1, 0), value=101), (0, 1), value=102)  # [CLS] and [SEP]
     y = torch.cat([torch.full((len(part),), label) for label, part in enumerate(parts)])
     model = lambda: Logits(AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(parts)))  # noqa: E731
-    return _classes(model, x, y, 16, 4e-4 if name == MINILM else 1e-4)
+    return _classes(model, x, y, 16, 3e-4 if name == MINILM else 1e-4)
 
 
 class Residual(nn.Module):
@@ -106,35 +111,30 @@ class ResNet18(nn.Module):
         return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))  # type: ignore[no-any-return]
 
 
-def _images(x: Tensor, y: Tensor) -> Problem:
-    x = F.interpolate((x - x.mean()) / x.std(), 64, mode="bilinear").expand(-1, 3, -1, -1)
-    return _classes(partial(ResNet18, int(y.max()) + 1), x, y, 32, 4e-3)
+def _enlarged(images: Tensor, size: int) -> Tensor:
+    return F.interpolate((images - images.mean()) / images.std(), size, mode="bilinear").expand(-1, 3, -1, -1)
 
 
 def digits() -> Problem:
     """ResNet-18 on scikit-learn's digits, enlarged to 64 pixels."""
     x, y = map(torch.as_tensor, load_digits(return_X_y=True))
-    return _images(x.float().view(-1, 1, 8, 8), y)
+    return _classes(partial(ResNet18, 10), _enlarged(x.float().view(-1, 1, 8, 8), 64), y, 16, 8e-3)
 
 
 def tiles() -> Problem:
-    """ResNet-18 tells which of the 12 tiles of scikit-learn's two photographs a crop is from."""
+    """DINOv2, trained whole, tells which of the 12 tiles of scikit-learn's two photographs a crop is from."""
     photos = torch.stack([torch.tensor(image) for image in load_sample_images().images]).permute(0, 3, 1, 2).float()
     crops = photos.unfold(2, 213, 213).unfold(3, 213, 213).unfold(4, 32, 15).unfold(5, 32, 15)
     x = crops.permute(0, 2, 3, 4, 5, 1, 6, 7).reshape(-1, 3, 32, 32)
-    return _images(x, torch.arange(12).repeat_interleave(len(x) // 12))
+    model = lambda: Logits(AutoModelForImageClassification.from_pretrained(DINOV2, num_labels=12))  # noqa: E731
+    return _classes(model, _enlarged(x, 42), torch.arange(12).repeat_interleave(len(x) // 12), 16, 4e-5)
 
 
-TUNING = {
-    "lora-reference": partial(decoder, code=False),
-    "minilm-first": partial(classifier, MINILM, "asyncio email xml unittest logging multiprocessing http importlib"),
-    "resnet-tiles": tiles,
-}
-_OTHERS = "urllib json concurrent ctypes collections re wsgiref xmlrpc"
+_PACKAGES = "urllib json concurrent ctypes collections re wsgiref xmlrpc"
+TUNING = {"lora": partial(decoder, GPT), "minilm": partial(classifier, MINILM, _PACKAGES), "resnet": digits}
 HELD_OUT = {
-    "lora": partial(decoder, code=True),
-    "minilm": partial(classifier, MINILM, _OTHERS),
-    "resnet": digits,
-    "distilgpt2": partial(decoder, code=True, lora=False),
-    "distilbert": partial(classifier, DISTILBERT, _OTHERS),
+    "distilbert": partial(classifier, DISTILBERT, "asyncio email xml unittest logging multiprocessing http importlib"),
+    "dinov2": tiles,
+    "smollm2": partial(decoder, SMOLLM2),
+    "distilgpt2": partial(decoder, GPT, lora=False),
 }

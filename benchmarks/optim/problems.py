@@ -33,7 +33,6 @@ class Problem:
     probe: int = 2048  # the training loss is measured on this many training samples
     share: float = 1 / 2  # of AdamW's steps, for its rivals
     by_test: bool = False  # whether the held-out loss decides, and not the training loss
-    measurements: int = 10  # of the deciding loss
     other_share: float | None = None  # of AdamW's steps, for KFAC at other rates than its default
 
     def batches(self, seed: int, device: str) -> Iterator[Data]:

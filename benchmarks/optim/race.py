@@ -4,17 +4,18 @@ Every run warms up over 5% of its steps and then decays linearly to zero. AdamW'
 A peer's learning rate is the best on a grid of factors of 2, on the first seed; the grid grows until the best is not
 at its edge. It is halved if that gives a better median over the seeds.
 backjac's optimizers run with their defaults, except that HessianFree is held to 20 iterations of CG.
-The clock stands still while the loss is measured.
 """
 
 from __future__ import annotations
 
 import json
 import math
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import update_bn
 
 from backjac import optim
 from benchmarks.optim.problems import Data, Problem
@@ -29,14 +31,13 @@ from benchmarks.optim.soap import SOAP
 
 
 class Run(NamedTuple):
-    """Rows of (step, seconds, the deciding loss), and the final loss on the test data."""
+    """One training run, with the losses at its end."""
 
-    curve: list[tuple[int, float, float]]
+    steps: int
+    seconds: float
+    loss: float  # the one that decides
     test_loss: float
-
-    @property
-    def loss(self) -> float:
-        return self.curve[-1][2] if math.isfinite(self.curve[-1][2]) else math.inf
+    refreshed_loss: float | None  # that after BatchNorm's statistics have been measured afresh, on ten training batches
 
 
 def _adamw(parameters: list[nn.Parameter], rate: float) -> Optimizer:
@@ -130,6 +131,7 @@ class Race:
             model = self.problem.model().to(self.device)
             optimizers = OURS[name](model) if rate is None else PEERS[name](model, rate)
             self._runs[key] = self._train(model, optimizers, steps, seed)
+            print(f"{self.name}: {name}, lr {rate or 'its own'}, seed {seed}: {self._runs[key]}", file=sys.stderr)
             if file:
                 file.write_text(json.dumps(self._runs[key]))
         return self._runs[key]
@@ -138,18 +140,21 @@ class Race:
         problem, warm = self.problem, max(1, steps // 20)
         schedule = lambda step: min((step + 1) / warm, (steps - step) / (steps - warm))  # noqa: E731
         schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, schedule) for optimizer in optimizers]
-        probe = problem.test if problem.by_test else tuple(tensor[: problem.probe] for tensor in problem.train)
-        in_training = not problem.by_test  # held-out data meet neither dropout nor their own statistics
-        curve, seconds = [(0, 0.0, self._loss(model, probe, in_training))], 0.0
-        for step, batch in zip(range(1, steps + 1), problem.batches(seed, self.device)):
-            start = self._now()
+        start = self._now()
+        for batch in islice(problem.batches(seed, self.device), steps):
             self._step(model, optimizers, *batch)
             for scheduler in schedulers:
                 scheduler.step()
-            seconds += self._now() - start
-            if step % math.ceil(steps / problem.measurements) == 0 or step == steps:
-                curve.append((step, seconds, self._loss(model, probe, in_training)))
-        return Run(curve, curve[-1][2] if problem.by_test else self._loss(model, problem.test, training=False))
+        seconds = self._now() - start
+
+        loss = test_loss = self._loss(model, problem.test, training=False)
+        if not problem.by_test:
+            loss = self._loss(model, tuple(tensor[: problem.probe] for tensor in problem.train), training=True)
+        refreshed_loss = None
+        if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+            update_bn(islice(problem.batches(seed, self.device), 10), model)
+            refreshed_loss = self._loss(model, problem.test, training=False)
+        return Run(steps, seconds, loss if math.isfinite(loss) else math.inf, test_loss, refreshed_loss)
 
     def _step(self, model: nn.Module, optimizers: list[Optimizer], x: torch.Tensor, y: torch.Tensor) -> None:
         if isinstance(optimizers[0], optim.LevenbergMarquardt):
