@@ -15,20 +15,17 @@ PATIENCE = 2.0  #: seconds that work may take before it is shown without being a
 _REDRAW = 0.2  #: seconds between two updates
 
 
-def progress(
-    items: Iterable[T], enabled: bool | None, description: str | Callable[[], str], total: int | None = None
-) -> Iterable[T]:
+def progress(items: Iterable[T], enabled: bool | None, description: str | Callable[[], str]) -> Iterable[T]:
     """``items``, with their count and the time on one line, which is erased at the end.
 
     Args:
         items: The pieces of work. Each is done when the next one is asked for.
         enabled: The user's ``progress=``. None shows the line on a terminal, once the work has taken two seconds.
         description: What is being done, or a function that says so each time the line is drawn.
-        total: How many items there are, if they have no length.
     """
     if not (enabled or (enabled is None and _is_terminal())):
         return items
-    return _counted(items, description, total or operator.length_hint(items), 0.0 if enabled else PATIENCE)
+    return _counted(items, description, operator.length_hint(items), 0.0 if enabled else PATIENCE)
 
 
 def _is_terminal() -> bool:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from backjac._checks import check_choice
 from backjac._ranks import Ranks, ranks_of
 from backjac._torch.fsdp import refuse_sharded
 from backjac._trees import tensors_in
@@ -41,8 +42,7 @@ def all_reduce(
             denominator under ``ignore_index`` or class weights.
         group: By default that of `DistributedDataParallel`, or else all processes. With none, this process is alone.
     """
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f'reduction must be "mean" or "sum", but got {reduction!r}.')
+    check_choice("reduction", reduction, ("mean", "sum"))
     if denominator is not None and reduction == "sum":
         raise ValueError('A sum has no denominator. Leave it out, or pass reduction="mean".')
     refuse_sharded(model)

@@ -324,7 +324,7 @@ MISTAKES = {
     "no rule for scale_jac_mat_prod": lambda: backjac.derivatives_of(nn.Tanh(), randn(2, 3)).param_jac_mat_prod(
         "scale", randn(1, 3)
     ),
-    "max_iter must be a positive integer": lambda: solve(max_iter=0),
+    "max_iter must be an integer of at least 1": lambda: solve(max_iter=0),
     "preconditioner must be a Kronecker or a Diagonal": lambda: solve(preconditioner=torch.eye(26)),
     "No prior is likeliest": lambda: Kronecker(zero_model(), F.mse_loss, data()).likeliest_prior(),
     "load_state_dict takes the state itself": lambda: KFAC(mlp()).load_state_dict("state.pt"),

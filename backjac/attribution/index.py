@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from backjac._checks import check_count
 from backjac._messages import shown
 from backjac._progress import progress
 from backjac._ranks import ranks_of
@@ -26,7 +27,7 @@ from backjac.engine import without_autocast
 from backjac.errors import BatchError, NonFiniteError
 from backjac.model import Data, Options, Params, by_every_name
 from backjac.operators import Operator
-from backjac.operators._arguments import Damping, check_count
+from backjac.operators._arguments import Damping
 from backjac.operators.stored import Stored
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ class GradientIndex:
             params: As for `influence`.
             **options: As for `influence`.
         """
-        check_count("size", size)
+        size = check_count("size", size)
         if not (isinstance(curvature, Stored | None) or (isinstance(curvature, str) and curvature == "auto")):
             raise TypeError(
                 f'curvature must be "auto", a Kronecker, a Diagonal or None, but got {shown(curvature)}. To use '

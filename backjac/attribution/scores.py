@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from backjac._checks import check_count
 from backjac._fingerprint import checksums
 from backjac._trees import tensors_in
 from backjac.attribution._batches import Batch, Losses
@@ -20,7 +21,7 @@ from backjac.blocks import linear_maps
 from backjac.errors import BatchError
 from backjac.model import Data, Options, Params
 from backjac.operators import Operator
-from backjac.operators._arguments import Damping, check_count
+from backjac.operators._arguments import Damping
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backjac._checks import check_count
 from backjac._memory import require_entries
 from backjac._messages import warn_of_passes
 from backjac._shards import is_shard, on_whole
@@ -46,9 +47,7 @@ class KroneckerExtension(Extension):
 
     def __init__(self, sharing: Sharing = "expand", max_size: int = MAX_FACTOR_SIZE) -> None:
         check_sharing(sharing)
-        if not isinstance(max_size, int) or max_size < 1:
-            raise ValueError(f"max_size must be a positive integer, but got {max_size!r}.")
-        self.sharing, self.max_size = sharing, max_size
+        self.sharing, self.max_size = sharing, check_count("max_size", max_size)
 
     @property
     def _pure_settings(self) -> Hashable:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from backjac._checks import check_choice
 from backjac.engine import BlockProducts, GGNBlocks, HessianBlocks, Objective, PositiveBlocks, Results
 from backjac.extensions.base import Extension, Result
 
@@ -97,7 +98,6 @@ class PCHMP(_BlockProduct):
     attribute = "pchmp"
 
     def __init__(self, savefield: str = "pchmp", modify: Literal["clip", "abs"] = "clip") -> None:
-        if modify not in ("clip", "abs"):
-            raise ValueError(f'modify must be "clip" or "abs", but got {modify!r}.')
+        check_choice("modify", modify, ("clip", "abs"))
         change = torch.abs if modify == "abs" else torch.relu
         super().__init__(savefield, functools.partial(PositiveBlocks, modify=change))

@@ -8,6 +8,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from backjac._checks import check_count
 from backjac._memory import require_entries
 from backjac._messages import shown
 from backjac.blocks import Block, linear_maps
@@ -84,11 +85,10 @@ class ProjectedGrad(PerSample):
     degree = 1
 
     def __init__(self, size: int, seed: int = 0) -> None:
-        if isinstance(size, bool) or not isinstance(size, int | Integral) or size < 1:
-            raise ValueError(f"size must be a positive integer, but got {shown(size)}.")
+        self.size = check_count("size", size)
         if not isinstance(seed, int | Integral):
             raise TypeError(f"seed must be an integer, but got {shown(seed)}.")
-        self.size, self._projection_seed = int(size), int(seed)  # `seed` is what the sweep starts from
+        self._projection_seed = int(seed)  # `seed` is what the sweep starts from
 
     def check(self, objective: Objective, columns: int) -> None:
         entries = {p: objective.samples * min(self.size, p.numel()) for p in objective.parameters.values()}

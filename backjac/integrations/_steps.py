@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backjac._checks import check_count
 from backjac._messages import shown
 from backjac._torch.runtime import has_unscaled
 from backjac.engine import Backward, Objective, Request, attach, objective_of
@@ -30,12 +31,10 @@ class StepExtraction:
         dtype: torch.dtype | None,
     ) -> None:
         extract(*extensions, dtype=dtype)  # it checks them
-        if not hasattr(every, "__index__") or isinstance(every, bool) or every < 1:
-            raise ValueError(f"every must be an integer of at least 1, but got {shown(every)}.")
+        self._every = check_count("every", every)
         if on_step is not None and not callable(on_step):
             raise TypeError(f"on_step must be a function of the step and the model, but got {shown(on_step)}.")
         self._extensions, self._on_step, self._dtype = extensions, on_step, dtype
-        self._every = int(every)
         self._open: _Step | None = None
         self._scaler: torch.amp.GradScaler | None = None
 

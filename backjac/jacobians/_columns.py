@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from backjac import _progress
+from backjac._checks import check_count
 from backjac._memory import empty, require_room
 from backjac._messages import shown
 from backjac.blocks.cost import slices
@@ -90,7 +91,8 @@ class Sweeps:
     progress: bool | None
 
     def __post_init__(self) -> None:
-        require_count(self.chunk_size, "chunk_size", 1)
+        if self.chunk_size is not None:
+            check_count("chunk_size", self.chunk_size)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -125,8 +127,3 @@ def allocate(shapes: Sequence[Sequence[int]], likes: Sequence[Tensor], what: str
     n_bytes = sum(math.prod(shape) * like.element_size() for shape, like in zip(shapes, likes))
     require_room(n_bytes, likes[0].device, what, remedy)
     return [empty(shape, like) for shape, like in zip(shapes, likes)]
-
-
-def require_count(value: int | None, name: str, least: int) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < least):
-        raise ValueError(f"{name} must be an integer of at least {least}, or None, but got {shown(value)}.")

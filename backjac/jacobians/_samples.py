@@ -9,6 +9,7 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
+from backjac._checks import check_choice
 from backjac._torch import Layout
 from backjac.engine import (
     NOBODY,
@@ -28,8 +29,7 @@ Mode = Literal["auto", "forward", "reverse"]
 
 def in_mode(mode: Mode, forward: Callable[[], None], reverse: Callable[[], None], forward_is_cheaper: bool) -> None:
     """Fill a result in one of the two ways."""
-    if mode not in get_args(Mode):
-        raise ValueError(f"mode must be one of {get_args(Mode)}, but got {mode!r}.")
+    check_choice("mode", mode, get_args(Mode))
     if mode == "forward":
         return forward()
     if mode == "auto" and forward_is_cheaper:

@@ -12,12 +12,13 @@ from typing import Any, Literal, get_args
 from torch import Tensor
 
 from backjac import _progress
+from backjac._checks import check_choice, check_count
 from backjac._memory import working_bytes
 from backjac._trees import tensors_in
 from backjac.blocks import Block
 from backjac.blocks.algebra import accumulator
 from backjac.blocks.cost import PANEL_CHUNKS, slices
-from backjac.jacobians._columns import Outputs, Sweeps, allocate, require_count
+from backjac.jacobians._columns import Outputs, Sweeps, allocate
 from backjac.jacobians._forward import BatchDim, ModelCall, chosen_parameters
 from backjac.jacobians._tiles import Tile, Tiles
 from backjac.model import Model, Params, thawed
@@ -67,9 +68,9 @@ def ntk(
     Returns:
         ``[N1, N2, C, C]``; ``[N1, N2, C]`` for "diagonal"; ``[N1, N2]`` for "trace".
     """
-    if kind not in get_args(Kind):
-        raise ValueError(f"kind must be one of {get_args(Kind)}, but got {kind!r}.")
-    require_count(tile_size, "tile_size", 2)
+    check_choice("kind", kind, get_args(Kind))
+    if tile_size is not None:
+        check_count("tile_size", tile_size, 2)
     _require_input(x1, "x1")
     sweeps = Sweeps("ntk", chunk_size, create_graph, progress)
     call = ModelCall(Model(model), x1, args, kwargs, batch_dim)

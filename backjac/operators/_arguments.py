@@ -53,13 +53,3 @@ def check_solver_options(method: str, options: Mapping[str, Any]) -> None:
         raise TypeError(
             f"{method} got an unexpected keyword argument '{unknown.pop()}'. Use rtol, max_iter or preconditioner."
         )
-
-
-def check_count(name: str, count: int) -> None:
-    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
-        raise ValueError(f"{name} must be a positive integer, but got {shown(count)}.")
-
-
-def check_generator(generator: torch.Generator | None) -> None:
-    if not isinstance(generator, torch.Generator | None):
-        raise TypeError(f"generator must be a torch.Generator or None, but got {shown(generator)}.")

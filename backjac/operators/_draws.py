@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from backjac import extensions
-from backjac._messages import shown, warn_of_passes
+from backjac._checks import check_choice
+from backjac._messages import warn_of_passes
 from backjac.engine import ExactRoot, Gradient, Likelihood, Objective, SampledRoot, Seed
 from backjac.extensions.base import Extension
 
@@ -31,8 +32,7 @@ class Draws:
         generator: torch.Generator | None,
         likelihood: Likelihood | None,
     ) -> None:
-        if kind not in kinds:
-            raise ValueError(f"kind must be one of {tuple(kinds)}, but got {shown(kind)}.")
+        check_choice("kind", kind, kinds)
         self.kind = kind
         self.mc_samples = mc_samples
         self._root = SampledRoot(mc_samples, generator, likelihood)

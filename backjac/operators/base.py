@@ -14,6 +14,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from backjac._checks import check_count, check_generator
 from backjac._fingerprint import checksums
 from backjac._memory import require_room
 from backjac._messages import shown
@@ -23,15 +24,7 @@ from backjac._trees import tensors_in
 from backjac.engine import without_autocast
 from backjac.linalg import quadrature
 from backjac.model import Params
-from backjac.operators._arguments import (
-    Damping,
-    as_tensor,
-    as_weight,
-    check_count,
-    check_generator,
-    check_solver_options,
-    dampings_of,
-)
+from backjac.operators._arguments import Damping, as_tensor, as_weight, check_solver_options, dampings_of
 from backjac.operators._linear import Symmetric
 from backjac.operators._predictive import Prediction, predicted
 from backjac.operators._vectors import Stacks, Vector, VectorSpace

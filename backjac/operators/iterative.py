@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from backjac import linalg
+from backjac._checks import check_count
 from backjac._memory import require_room, working_bytes
 from backjac._messages import shown, warn, warn_of_passes
 from backjac._progress import progress
@@ -49,8 +50,7 @@ class Iterative(Operator):
         rtol = self._rtol if rtol is None else rtol
         if not (isinstance(rtol, Real | Tensor) and rtol > 0):
             raise ValueError(f"rtol must be a positive number, but got {shown(rtol)}.")
-        if not (max_iter is None or (isinstance(max_iter, Integral) and max_iter > 0)):
-            raise ValueError(f"max_iter must be a positive integer, but got {shown(max_iter)}.")
+        limit = _MAX_ITER if max_iter is None else check_count("max_iter", max_iter)
         if preconditioner is not None and not isinstance(preconditioner, Operator):
             raise TypeError(f"preconditioner must be a Kronecker or a Diagonal, but got {shown(preconditioner)}.")
         if not rows.isfinite().all():
@@ -58,7 +58,6 @@ class Iterative(Operator):
         damping = dampings if len(set(dampings)) > 1 else dampings[0]
         precondition = None if preconditioner is None else lambda r: preconditioner.solve(r, damping).to(r)
         multiply = self._row_products("Solving", dampings)
-        limit = max_iter or _MAX_ITER
         with self._inverting():
             solutions, errors = zip(*(linalg.solve(multiply, row, rtol, limit, precondition) for row in rows))
         remedy = "Raise the damping or max_iter, pass a preconditioner, or use float64."

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from backjac._checks import check_range
 from backjac._messages import shown, warn
 from backjac._torch.fsdp import is_sharded
 from backjac.errors import UnsupportedError
 from backjac.optim._checkpoints import VERSION, copied, first_non_finite, migrated, pack, unpack
-from backjac.optim._checks import check_range
 
 State = dict[str, Any]  #: of one parameter, or shared by all
 Groups = dict[Tensor, dict[str, Any]]  #: the group of each parameter

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from backjac._checks import check_count, check_range
 from backjac._torch import foreach
 from backjac._torch.runtime import UnscalesItself
 from backjac.blocks.algebra import wide_dtype
@@ -17,7 +18,6 @@ from backjac.engine import Likelihood, Quantity, Results, SampledRoot, without_a
 from backjac.errors import NotExtendedError, UnsupportedError
 from backjac.optim._base import Groups, SecondOrderOptimizer, Skip, State, Vectors
 from backjac.optim._checkpoints import migrated
-from backjac.optim._checks import check_count, check_range
 from backjac.optim._closures import Closures
 from backjac.optim._passes import Passes
 from backjac.optim._ranks import Ranks, RankSearch, StateOwners, Sums

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from backjac._checks import check_choice, check_count, check_range
 from backjac.engine import Likelihood
 from backjac.optim._bounds import EntryBound
 from backjac.optim._chain import ChainedOptimizer
-from backjac.optim._checks import check_choice, check_count, check_range
 from backjac.optim._diagonal import Diagonal
 
 

@@ -10,10 +10,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from backjac._checks import check_choice, check_count, check_range
 from backjac.engine import Curvature, without_autocast
 from backjac.linalg import Iterate, Multiply, conjugate_gradients, norm
 from backjac.optim._base import Groups, Skip
-from backjac.optim._checks import check_choice, check_count, check_range
 from backjac.optim._diagonal import FreshDiagonal
 from backjac.optim._observing import ObservingOptimizer
 from backjac.optim._tensors import all_finite, flatten, unflatten

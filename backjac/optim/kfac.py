@@ -10,12 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from backjac._checks import check_choice, check_count, check_range
 from backjac.engine import Likelihood
 from backjac.errors import UnsupportedError
 from backjac.optim._base import Groups, Vectors
 from backjac.optim._bounds import LayerBounds
 from backjac.optim._chain import ChainedOptimizer, apply
-from backjac.optim._checks import check_choice, check_count, check_range
 from backjac.optim._closures import Trial
 from backjac.optim._damping import multiples
 from backjac.optim._kronecker import Kronecker

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from backjac._checks import check_choice, check_range
 from backjac._torch.compiler import eagerly
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import without_autocast
@@ -16,7 +17,6 @@ from backjac.errors import ModifiedValueError, NondeterminismError, UnsupportedE
 from backjac.linalg import norm
 from backjac.model import Rerun
 from backjac.optim._base import SecondOrderOptimizer
-from backjac.optim._checks import check_choice, check_range
 from backjac.optim._damped import DampedSystem, ParameterSpace, SampleSpace
 from backjac.optim._marquardt import Outcome, Search, half_square
 from backjac.optim._ranks import Ranks, ranks_among

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backjac._checks import check_generator
 from backjac._optional import require
 from backjac._random import RandomState
 from backjac.blocks.algebra import wide_dtype
@@ -32,8 +33,7 @@ class Randomness:
 
     @staticmethod
     def check(generator: Any) -> None:
-        if generator is not None and not isinstance(generator, torch.Generator):
-            raise TypeError(f"generator must be a torch.Generator, but got {generator!r}.")
+        check_generator(generator)
         if any(generator is each for each in (torch.default_generator, *torch.cuda.default_generators)):
             raise ValueError("torch.manual_seed would make this generator's noise predictable. Leave generator= out.")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from backjac._checks import check_count
 from backjac._messages import shown
 from backjac._progress import progress
 from backjac._ranks import ranks_of
@@ -88,8 +88,8 @@ class PrivateTraining:
             raise TypeError(f"loss must be a function of one batch, which calls the model, but got {shown(loss)}.")
         trained_by(optimizer)
         Randomness.check(generator)
-        batch_size, steps = _count("batch_size", batch_size), _count("steps", steps)
-        micro_batch_size = None if micro_batch_size is None else _count("micro_batch_size", micro_batch_size)
+        batch_size, steps = check_count("batch_size", batch_size), check_count("steps", steps)
+        micro_batch_size = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         items = Items(dataset, collate_fn)
         if batch_size > len(items):
             raise ValueError(f"batch_size is {batch_size}, but the data set has only {len(dataset)} items. Lower it.")
@@ -137,9 +137,3 @@ class PrivateTraining:
             text = f", ε = {self.epsilon():.2f} after {self._budget.taken:,}"
             self._shown = text, start + 20 * (time.monotonic() - start)
         return f"Private steps{self._shown[0]}"
-
-
-def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} must be an integer of at least 1, but got {shown(value)}.")
-    return operator.index(value)

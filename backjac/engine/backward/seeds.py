@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from backjac._messages import shown
+from backjac._checks import check_count, check_generator
 from backjac._random import seed_from
 from backjac._torch import Edge, layout_of
 from backjac.blocks import Block
@@ -180,10 +180,8 @@ class SampledRoot:
     _is_a_result = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.mc_samples, int) or self.mc_samples < 1:
-            raise ValueError(f"mc_samples must be a positive integer, but got {shown(self.mc_samples)}.")
-        if not isinstance(self.generator, torch.Generator | None):
-            raise TypeError(f"generator must be a torch.Generator or None, but got {shown(self.generator)}.")
+        check_count("mc_samples", self.mc_samples)
+        check_generator(self.generator)
         _register(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
