@@ -29,7 +29,9 @@ def progress(items: Iterable[T], enabled: bool | None, description: str | Callab
 
 
 def _is_terminal() -> bool:
-    return hasattr(sys.stderr, "isatty") and sys.stderr.isatty()  # a program without a console has None
+    """A notebook counts as one: its stream says that it is none, but redraws a line in the same way."""
+    is_notebook = type(sys.stderr).__module__.startswith("ipykernel.")
+    return is_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())  # without a console it is None
 
 
 def _counted(items: Iterable[T], description: str | Callable[[], str], total: int, delay: float) -> Iterator[T]:

@@ -1,5 +1,6 @@
 """Long work shows how far it has come on a terminal, and nothing else writes anything unasked."""
 
+import io
 import itertools
 import sys
 from types import SimpleNamespace
@@ -32,6 +33,13 @@ def test_when_work_is_shown(enabled, is_terminal, seconds, is_shown, monkeypatch
     backjac.param_jacobian(model, x, chunk_size=1, **options)
     shown = capsys.readouterr().err
     assert ("Reading the data: " in shown, "param_jacobian: " in shown, bool(shown)) == (is_shown,) * 3
+
+
+def test_a_notebook_counts_as_a_terminal(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})())
+    monkeypatch.setattr(_progress, "PATIENCE", 0)
+    assert list(_progress.progress("ab", None, "Spelling")) == ["a", "b"]
+    assert "Spelling: 0 of 2" in sys.stderr.getvalue()
 
 
 def test_the_line_is_erased_when_the_work_is_left(capsys):
