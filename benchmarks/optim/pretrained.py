@@ -67,7 +67,7 @@ def decoder(name: str, lora: bool = True) -> Problem:
         return Logits(get_peft_model(base, adapters) if lora else base)
 
     data = windows(_tokens(name, _source("asyncio/*.py")[:300_000]), 16, 96)
-    return Job(model, token_loss, *data, 8, rate=3e-3 if lora else 2e-4)
+    return Job(model, token_loss, *data, 8, rate=6e-3 if lora else 2e-4)
 
 
 def classifier(name: str, packages: str) -> Problem:
@@ -77,7 +77,7 @@ def classifier(name: str, packages: str) -> Problem:
     x = F.pad(F.pad(torch.cat(parts), (1, 0), value=101), (0, 1), value=102)  # [CLS] and [SEP]
     y = torch.cat([torch.full((len(part),), label) for label, part in enumerate(parts)])
     model = lambda: Logits(AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(parts)))  # noqa: E731
-    return _classes(model, x, y, 16, 3e-4 if name == MINILM else 1e-4)
+    return _classes(model, x, y, 16, 6e-4 if name == MINILM else 1e-4)
 
 
 class Residual(nn.Module):
@@ -127,7 +127,7 @@ def tiles() -> Problem:
     crops = photos.unfold(2, 213, 213).unfold(3, 213, 213).unfold(4, 32, 15).unfold(5, 32, 15)
     x = crops.permute(0, 2, 3, 4, 5, 1, 6, 7).reshape(-1, 3, 32, 32)
     model = lambda: Logits(AutoModelForImageClassification.from_pretrained(DINOV2, num_labels=12))  # noqa: E731
-    return _classes(model, _enlarged(x, 42), torch.arange(12).repeat_interleave(len(x) // 12), 16, 4e-5)
+    return _classes(model, _enlarged(x, 42), torch.arange(12).repeat_interleave(len(x) // 12), 16, 1e-5)
 
 
 _PACKAGES = "urllib json concurrent ctypes collections re wsgiref xmlrpc"

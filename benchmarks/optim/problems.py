@@ -1,4 +1,4 @@
-"""The networks that the optimizers are compared on. Of `HELD_OUT`, one default was tuned on heat and adding."""
+"""The networks that the optimizers are compared on. Of `HELD_OUT`, some defaults were tuned on vit, heat and adding."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ def language(length: int = 32) -> Problem:
     text = b" ".join(b" ".join(file.read_bytes() for file in files).split())
     ids = torch.frombuffer(bytearray(text), dtype=torch.uint8).long().clamp_max(127)
     return Problem(
-        model, token_loss, *windows(ids, length, 512), 32, 900, 3e-3, 32, 1 / 3, by_test=True, other_share=1 / 2
+        model, token_loss, *windows(ids, length, 512), 32, 900, 6e-3, 32, 1 / 3, by_test=True, other_share=1 / 2
     )
 
 
