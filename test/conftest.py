@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from backjac.blocks import cost
-from backjac.engine.graph import trace
+from backjac.engine.graph import structure, trace
 
 settings.register_profile(
     "quick",
@@ -73,6 +73,7 @@ def _fresh_choices():
     """Tests patch the cost model, so none may see the choices of another, or a recording of them."""
     cost.prefers_gram.cache_clear()
     trace.SIZES.clear()
+    structure.FORMS.clear()
 
 
 @pytest.fixture(autouse=True)

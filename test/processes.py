@@ -1,6 +1,7 @@
 """Real processes, which talk over gloo on loopback."""
 
 import datetime
+import multiprocessing
 import os
 import sys
 
@@ -15,7 +16,9 @@ def join(rank, folder, name="group", size=2):
 
 def spawn(work, folder, size=2):
     """Run ``work(rank, folder)`` in each, and wait for them."""
-    torch.multiprocessing.spawn(_run, (work, folder), nprocs=size)
+    # A server imports these once, which takes longer than most of the work does.
+    multiprocessing.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.fsdp", "backjac"])
+    torch.multiprocessing.start_processes(_run, (work, folder), nprocs=size, start_method="forkserver")
 
 
 def _run(rank, work, folder):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from backjac._torch import MEAN, Node, option, saved
-from backjac.engine.ops.op import LINEAR, ByRows, Op
+from backjac.engine.ops.op import LINEAR, Axis, ByRows, NoAxis, Op
 from backjac.losses import DiagonalHessian, LossHessian
 
 
@@ -32,6 +32,10 @@ class NllLoss(ByRows, names="NllLoss NllLoss2D"):
 
 class EntrywiseLoss(Op, names="HuberLoss SmoothL1Loss SoftMarginLoss BinaryCrossEntropy"):
     """Gives each entry a loss of its own, and then applies its setting ``reduction``."""
+
+    @staticmethod
+    def axis(at: Axis) -> int | NoAxis:
+        return at.kept_if(at.rank == at.operand_rank)
 
 
 def _per_entry(node: Node, weight: Tensor) -> Tensor:
