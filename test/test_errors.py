@@ -316,6 +316,8 @@ class WithoutReduce(ext.Extension):
 
 
 MISTAKES = {
+    "got text.*tokenizer": lambda: influence(mlp(), F.mse_loss, data(), ["one text", "another"]),
+    "got a Linear. Pass its .parameters": lambda: GGN(model := mlp(), F.mse_loss, data(), params=model[0]),
     "penalty takes one tensor, but got a list": lambda: penalty([]),
     "WithoutReduce must define reduce": lambda: extracted(m := mlp(), lambda: m(randn(5, 3)).sum(), WithoutReduce()),
     "lossfunc must be a module or a function, but got None": lambda: matrix(GGN(mlp(), None, data())),

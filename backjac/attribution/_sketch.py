@@ -80,13 +80,17 @@ def default_damping(curvature: Stored, size: int) -> Tensor:
     """The curvature's own, raised until the whitened gradients spread over a few times ``size`` directions.
 
     The noise of a projection grows with their number, ``Σ λ / (λ + damping)``. Whitening all the millions that a large
-    model has would drown the inner products.
+    model has would drown the inner products. So would the part of a query in the null space of a block of low rank,
+    which is why a block's damping is at least a tenth of the mean of its eigenvalues that are not zero.
     """
     damping, spectra = curvature.relative_damping(), curvature._spectra("build")
+    if curvature.shape[0] <= size:  # nothing is projected
+        return damping
+    least = damping / damping.new_tensor([float((spectrum > 0).float().mean()) or 1.0 for spectrum in spectra])
     while True:
         directions = sum(float((spectrum / (spectrum + d)).sum()) for spectrum, d in zip(spectra, damping.tolist()))
         if not directions > _DIRECTIONS_IN_A_PLACE * size:
-            return damping
+            return damping.maximum(least)
         damping = damping * 1.1 * directions / (_DIRECTIONS_IN_A_PLACE * size)
 
 

@@ -24,7 +24,9 @@ def batches_of(data: Data) -> Iterable[Any]:
     """Something that can be gone through any number of times. An iterator is stored for that."""
     if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         raise TypeError(f"{_FORMS}, but got a Dataset, whose items have no batch axis. Wrap it in a DataLoader.")
-    if isinstance(data, Tensor | str) or not isinstance(data, Iterable):
+    if isinstance(data, str) or (isinstance(data, list) and data and all(isinstance(each, str) for each in data)):
+        raise TypeError(f"{_FORMS}, but got text. Pass what the tokenizer makes of it, as in tokenizer(texts).")
+    if isinstance(data, Tensor) or not isinstance(data, Iterable):
         raise TypeError(f"{_FORMS}, but got a {type(data).__name__}. If there are no targets, pass (x, None).")
     if isinstance(data, Mapping) and isinstance(getattr(data, "column_names", None), dict):
         raise TypeError(f"{_FORMS}, but got the splits {list(data)} of a dataset. Pass one of them.")

@@ -40,6 +40,8 @@ def named_parameters(
     if params is None:
         own = runtime.named_parameters(module) if module is not None else {}
         return _some({name: parameter for name, parameter in own.items() if parameter.requires_grad})
+    if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList | nn.ParameterDict):
+        raise TypeError(f"params takes tensors or names, but got a {type(params).__name__}. Pass its .parameters().")
     known = by_every_name(model)
     names = {id(parameter): name for name, parameter in reversed(known.items())}
     items = [params] if isinstance(params, str | Tensor) else params.items() if isinstance(params, Mapping) else params

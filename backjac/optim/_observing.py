@@ -83,7 +83,8 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
         if not isinstance(model, nn.Module):
             raise ValueError(
                 f"{type(self).__name__} takes the model first, not a {type(model).__name__}, since it watches the "
-                "forward pass. Choose parameters or groups with params=."
+                "forward pass. Choose parameters or groups with params=. Give a Trainer the finished optimizer, as "
+                "optimizers=(optimizer, None)."
             )
         seed = torch.initial_seed() if seed is None else seed
         check_count("seed", seed, low=0)

@@ -85,7 +85,8 @@ def test_a_projection_estimates_the_scores_and_is_searched_exactly(kind, tmp_pat
     model, x, y = wide_classifier()
     curvature, grads = kind and kind(model, LOSS, (x, y), kind="empirical"), gradients(model, LOSS, x, y)
     scores = grads @ curvature.solve(grads.T) if kind else grads @ grads.T
-    index = GradientIndex.build(tmp_path, model, LOSS, batched(x, y, 20), curvature=curvature)
+    damping = curvature.relative_damping() if kind else None
+    index = GradientIndex.build(tmp_path, model, LOSS, batched(x, y, 20), curvature=curvature, damping=damping)
     found, lengths = index.scores(model, LOSS, (x, y)), scores.diagonal().sqrt()
     assert ((found - scores) / torch.outer(lengths, lengths)).square().mean().sqrt() < 0.05
     assert sum(path.stat().st_size for path in tmp_path.glob("0*")) < 1.01 * 60 * 4096 * 2
@@ -106,6 +107,14 @@ def test_the_default_damping_suits_the_size(tmp_path):
     for options, damping in ({}, dampings), ({"damping": None}, None):
         found = index.rescore(model, LOSS, (x[:1], y[:1]), (x, y), [[0, 1]], **options)
         assert_close(found, grads[:1] @ curvature.solve(grads.T, damping))
+
+
+def test_the_default_damping_leaves_out_the_null_space_of_a_small_corpus(tmp_path):
+    model, x, y = wide_classifier()
+    curvature = operators.Kronecker(model, LOSS, (x[:3], y[:3]), params="0.weight", kind="empirical")
+    GradientIndex.build(tmp_path, model, LOSS, (x[:3], y[:3]), curvature=curvature)
+    (damping,) = json.loads((tmp_path / "manifest.json").read_text())["dampings"]
+    assert damping == pytest.approx(0.1 * float(curvature.trace()) / 3**2)
 
 
 def test_autocast_changes_only_the_rounding(tmp_path):
