@@ -24,7 +24,7 @@ from benchmarks import report, workloads
 from benchmarks.memory import M_MMAP_THRESHOLD, SLACK, resident
 
 BASE = {"batch": 8, "length": 64, "depth": 2, "vocab": 1024}
-WIDTH, STEPS = 64, (100, 500, 1000)
+WIDTH, STEPS = 64, (100, 1000, 1500, 2000)
 GRADIENT = "plain gradient"
 TASKS = {
     GRADIENT: None,
@@ -68,9 +68,9 @@ def _cost(task, batch, **sizes):
 
 def _history(task):
     """For each of `STEPS`, the milliseconds of a step since the last, and the megabytes gained since the first."""
-    model, shapes = _gpt(task, vocab=32, length=34, width=16, depth=2), list(itertools.product(range(2, 34), repeat=2))
+    model, shapes = _gpt(task, vocab=32, length=47, width=16, depth=2), list(itertools.product(range(2, 47), repeat=2))
     random.Random(0).shuffle(shapes)
-    _step(task, model, 34, 34)
+    _step(task, model, 47, 47)
     before, found = resident("VmRSS"), []
     for first, last in itertools.pairwise((0, *STEPS)):
         start = time.process_time()

@@ -6,7 +6,7 @@ gradients, which are timed in the same turns. A cell's speed-up is the least ove
 
 backjac's extensions also fill ``.grad``. Against a peer that does not, backjac may take a way that does not either:
 `param_jacobian` for BatchGrad, `Diagonal` for DiagGGNMC, and `Kronecker` for KFAC. The row then says so.
-The tables are those of docs/performance.md, and speed.json has every contestant.
+speed.json has every contestant.
 """
 
 import argparse

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributions import Categorical
 
 from backjac.errors import UnsupportedError
-from backjac.optim import KFAC, DiagonalNewton, HessianFree, SkippedStepWarning
+from backjac.optim import KFAC, DiagonalNewton, HessianFree, SkippedStepWarning, _kronecker
 from test.optim.training import assert_identical, batch, both_classes, flat, mlp, run, train
 from test.test_stored import OPTIMIZERS, step
 
@@ -248,6 +248,14 @@ def test_a_distributed_checkpoint_needs_only_the_packed_entries(make, tmp_path):
     assert_identical(resumed.state_dict(), optimizer.state_dict())
 
 
+@pytest.fixture
+def _schedules_of_version_2(monkeypatch):
+    """The momentum and the periods of that release, so that a state that opens whole takes the very steps it took."""
+    monkeypatch.setattr(KFAC, "_most_momentum", lambda _: 1.0)
+    monkeypatch.setattr(_kronecker, "is_due_under_bounds", lambda step, _: _kronecker.is_due(step, None))
+
+
+@pytest.mark.usefixtures("_schedules_of_version_2")
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_of_version_2_resumes(tmp_path):
     """``kfac_2.pt`` holds what `get_optimizer_state_dict` gave after 3 steps, and the weights then and after 3 more."""
@@ -261,6 +269,7 @@ def test_a_distributed_checkpoint_of_version_2_resumes(tmp_path):
     torch.testing.assert_close(train(model, optimizer, range(3, 6)), expected, rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.usefixtures("_schedules_of_version_2")
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_of_version_2_resumes_a_stateful_optimizer(tmp_path):
     weights, state, expected = torch.load(Path(__file__).with_name("kfac_2.pt"), weights_only=True)
