@@ -68,6 +68,16 @@ def test_hooks_of_a_node_are_seen(x):
     assert not _torch.has_hooks(node)
 
 
+def test_hooks_are_counted_and_one_can_run_first(x):
+    total, order, before = x.sum(), [], _torch.hooks_registered()
+    total.register_hook(lambda _: None)
+    assert _torch.hooks_registered() == before + 1
+    total.grad_fn.register_hook(lambda *_: order.append("earlier"))
+    _torch.register_first_hook(total.grad_fn, lambda *_: order.append("first"))
+    total.backward()
+    assert order == ["first", "earlier"]
+
+
 def test_saved_tensors(x):
     product, cube = x * x.detach().exp(), Cube.apply(2.0, x)
     assert _torch.saves_tensors(product.grad_fn) and not _torch.saves_tensors(x.neg().grad_fn)
