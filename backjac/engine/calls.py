@@ -8,17 +8,19 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from backjac import _torch
 from backjac._trees import instances_in, tensors_in
+from backjac.engine._wrapping import Wrapping
 from backjac.engine.following import Follower
 from backjac.engine.loss_following import LossFollower
 from backjac.engine.marks import Argument, Call, packed_rows, state
@@ -76,6 +78,7 @@ class CallStack:
             self.follower.remove()
             self.follower = None
             watch_heads(self, False)
+            spare_encoders(self, False)
 
 
 class _Current(threading.local):
@@ -106,9 +109,11 @@ def following_losses() -> Iterator[None]:
         yield
         return
     stack.of_the_loss = follower = LossFollower()
+    spare_encoders(follower, True)
     try:
         yield
     finally:
+        spare_encoders(follower, False)
         stack.of_the_loss = None
         follower.remove()
 
@@ -137,14 +142,32 @@ def follow(call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any], whe
 
 
 def is_fused(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    """Whether this is a frozen encoder, which takes another path while a mode watches, and then pads with no zeros."""
-    if not isinstance(module, nn.TransformerEncoder) or module.training:
+    """Whether this call is of a frozen encoder. Under a mode it would leave its fast path, which pads with zeros."""
+    return type(module).forward is nn.TransformerEncoder.forward and _has_fast_path(module, args, kwargs)
+
+
+def _has_fast_path(encoder: nn.Module, args: Any, kwargs: Any) -> bool:
+    source = args[0] if args else kwargs.get("src")
+    if encoder.training or not getattr(encoder, "use_nested_tensor", False) or not isinstance(source, Tensor):
         return False
-    if not (getattr(module, "use_nested_tensor", False) and (tensors := tensors_in((args, kwargs)))):
-        return False
-    source = kwargs.get("src", tensors[0])
-    needs_graph = torch.is_grad_enabled() and any(x.requires_grad for x in (source, *module.parameters()))
+    needs_graph = torch.is_grad_enabled() and any(x.requires_grad for x in (source, *encoder.parameters()))
     return source.dim() == 3 and not needs_graph
+
+
+def _encode_unfollowed(forward: Callable[..., Tensor], encoder: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    """Turn the follower off for a frozen encoder that has no hooks to do so. Its rows stay apart."""
+    follower = None if is_compiling() else current.stack.follower or current.stack.of_the_loss
+    if not (follower and _has_fast_path(encoder, args, kwargs) and follower.pop()):
+        return forward(encoder, *args, **kwargs)
+    try:
+        result = forward(encoder, *args, **kwargs)
+        follower.record.keep_rows(args[0] if args else kwargs["src"], result)
+    finally:
+        follower.push()
+    return result
+
+
+spare_encoders = Wrapping(nn.TransformerEncoder, "forward", _encode_unfollowed).set_for
 
 
 def _with_rows(tree: Any) -> list[Tensor]:

@@ -23,7 +23,7 @@ from backjac import _torch
 from backjac._torch import runtime
 from backjac._trees import instances_in, tensors_in
 from backjac.derivatives.registry import has_own_rule
-from backjac.engine.calls import CallStack, Running, current, follow, is_fused
+from backjac.engine.calls import CallStack, Running, current, follow, is_fused, spare_encoders
 from backjac.engine.graph.trace import MODULE_LABEL
 from backjac.engine.loss_following import may_mix_without_grad
 from backjac.engine.marks import INNER, LOSS, Call, LossMark, is_recording, mark_outputs, state
@@ -32,7 +32,6 @@ from backjac.engine.ops.registered import record_registered_call
 from backjac.losses.registry import HESSIANS
 
 ATTRIBUTE = "_backjac_recorder"  #: under which an extended module holds its `Recorder`
-_ENCODER_FORWARD = nn.TransformerEncoder.forward
 
 
 class Recorder:
@@ -118,7 +117,7 @@ class Recorder:
             return
         running = stack.running.pop()
         self.rank, stack.quiet_depth = self.rank or next(_ranks), running.quiet_depth
-        if result is not None and type(module).forward is _ENCODER_FORWARD and is_fused(module, args, kwargs):
+        if result is not None and is_fused(module, args, kwargs):
             follower.record.keep_rows(args[0] if args else kwargs["src"], result)
         if not stack.running:
             stack.forget_interrupted()
@@ -167,6 +166,7 @@ class Recorder:
         call.is_split = runtime.is_data_parallel(module)
         runtime.run_hook_last(module, self.handles[1])
         watch_heads(stack, True)
+        spare_encoders(stack, True)
         stack.follower = follow(call, module, args, kwargs, self.label)
         stack.running.append(Running(call, module, frame, None, 0, self.label, math.inf, False))
         if not (torch.is_grad_enabled() or may_mix_without_grad(module)):

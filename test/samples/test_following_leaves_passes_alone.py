@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 import backjac
-from test.checks import randn
+from backjac.extensions import ClippedGradSum
+from test import reference
+from test.checks import assert_batch_grad, randn
 from test.samples.test_following import S, net
 
 
@@ -67,3 +69,25 @@ def test_a_plain_pass(name, device):
         output.sum().backward()
         results.append([output, *(p.grad for p in model.parameters())])
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*prototype stage")
+@pytest.mark.parametrize("caller", ["the loss", "the model", "a function"])
+def test_a_frozen_encoder_that_is_not_extended_pads_with_zeros(caller, device):
+    encoder = Encoder(nn.TransformerEncoderLayer(S, 2, S, batch_first=True), 1)
+    encoder.to(device, torch.float64).eval().requires_grad_(False)
+    model, x = net(device, lambda m, x: m.a(encoder(x)), ["b"]), randn(device, S, S, S)
+    forward, features, output = nn.TransformerEncoder.forward, encoder(x), model(x)
+    assert not features[0, 1:].any()
+    if caller == "the loss":
+        with backjac.extract(ClippedGradSum(1.0)):
+            student = backjac.extend(model.a)(x)
+            assert torch.equal(teacher := encoder(x), features)
+            (student - teacher).square().sum().backward()
+    elif caller == "the model":
+        assert torch.equal(found := backjac.extend(model)(x), output)
+        assert_batch_grad(model, found.sin().sum((1, 2)))
+    else:
+        jacobian = backjac.param_jacobian(lambda x: model.a(encoder(x)).sum((1, 2)), x, params={"w": model.a.weight})
+        torch.testing.assert_close(jacobian["w"], reference.loop(output.sum((1, 2)), model)["a.weight"])
+    assert nn.TransformerEncoder.forward is forward

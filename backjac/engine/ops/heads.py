@@ -7,7 +7,6 @@ plain operations, so that the engine knows only that one form.
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from backjac import _torch
 from backjac._torch import Edge, Node, layout_of, runtime
 from backjac.blocks.algebra import widened
+from backjac.engine._wrapping import Wrapping
 from backjac.engine.ops.entrywise import Add
 from backjac.engine.ops.op import Fused, op_of
 from backjac.engine.ops.products import MatrixProduct
@@ -118,27 +118,6 @@ class LinearCrossEntropy(
         return _in_chunks(head, rows, labels, len(weight), size)
 
 
-_watchers, _lock = set[int](), threading.RLock()
-
-
-def watch_heads(watcher: object, watches: bool) -> None:
-    """`F.linear_cross_entropy` goes through `_by_rows` while anything watches, since a loss has no hook."""
-    with _lock:
-        (_watchers.add if watches else _watchers.discard)(id(watcher))
-        if (function := getattr(F, "linear_cross_entropy", None)) is None:  # before torch 2.13
-            return
-        is_wrapped = isinstance(function, functools.partial) and function.func is _by_rows
-        if _watchers and not is_wrapped:
-            vars(F)["linear_cross_entropy"] = _wrapped(function)
-        elif is_wrapped and not _watchers:
-            vars(F)["linear_cross_entropy"] = function.args[0]
-
-
-@functools.lru_cache(maxsize=1)
-def _wrapped(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return functools.update_wrapper(functools.partial(_by_rows, function), function)
-
-
 def _by_rows(
     function: Callable[..., Tensor], input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any
 ) -> Tensor:
@@ -164,6 +143,10 @@ def _by_rows(
         counts: Tensor = class_weights[target * (target != ignored)] * (target != ignored)
         return losses.sum() / counts.sum()
     return F.nll_loss(-widened(losses)[:, None], (target == ignored).long(), ignore_index=1).to(losses.dtype)
+
+
+#: A loss has no hook, so `F.linear_cross_entropy` goes through `_by_rows` while anything watches.
+watch_heads = Wrapping(F, "linear_cross_entropy", _by_rows).set_for
 
 
 class ChunkedLogProbabilities(FusedHead, names="ChunkedLogProbFunction.apply"):
