@@ -109,12 +109,12 @@ class Losses(Loss):
         """Once for a random model, and for a coupled loss on each batch that is the largest so far."""
         if not self._largest_checked:
             self.check_deterministic(forward)
-        if forward.objective.samples > self._largest_checked and forward.objective.terms.are_coupled:
+        if forward.objective.samples > self._largest_checked and (coupling := forward.objective.terms.coupling):
             raise CoupledSamplesError(
-                "The loss compares the samples of a batch with each other, as a contrastive loss does, so none has a "
-                "loss of its own. Detach the other samples in each one's term, return backjac.per_sample(terms).sum(), "
-                'and pass reduction="sum". Make rows that belong together one sample, with backjac.per_sample(output, '
-                "ids)."
+                f"The loss compares the samples of a batch through {coupling}, as a contrastive one does, so none has "
+                "a loss of its own. Detach the other samples in each one's term, return "
+                'backjac.per_sample(terms).sum(), and pass reduction="sum". Make rows that belong together one sample, '
+                "with backjac.per_sample(output, ids)."
             )
         self._largest_checked = max(self._largest_checked, forward.objective.samples)
         if self.reduction.is_mean is None and not forward.loss.isfinite() and not forward.is_empty_mean:

@@ -50,8 +50,9 @@ def per_sample(tensor: Tensor, ids: Tensor | Sequence[int] | None = None) -> Ten
 def penalty(term: Tensor) -> Tensor:
     """State that ``term`` belongs to no sample. It reaches ``.grad``, and is left out of all per-sample results.
 
-    A term that reads only parameters needs no mark. One that also reads a tensor without a gradient does, such as
-    ``(fisher * (p - anchor) ** 2).sum()``, since that tensor could be data.
+    A norm of the parameters needs no mark. A term that also reads a tensor without a gradient does, such as
+    ``(fisher * (p - anchor) ** 2).sum()``, since that tensor could be data. So does a sum of parameters or of
+    logarithms, which could be a part of each sample's likelihood.
 
     Returns:
         ``term`` itself or, for a parameter, a view of it. Add it to the loss.

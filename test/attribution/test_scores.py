@@ -89,6 +89,8 @@ LOSSES = {
     "mean of means": lambda z, y: z.square().mean(0).mean(),
     "with a term of weight zero": lambda z, y: next_token(z, y) + 0 * z.sum(),
     "squared error": lambda z, y: F.mse_loss(z, torch.ones_like(z)),
+    "squared norm": lambda z, y: (z - 1).norm() ** 2,
+    "mean without NaN": lambda z, y: z[..., 0].square().where(y >= 0, torch.nan).nanmean(),
 }
 
 

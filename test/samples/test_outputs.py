@@ -110,6 +110,7 @@ PENALTIES = [
     lambda w: 0.1 * backjac.penalty(w[[0, 2]].square()).sum(),
     lambda w: w[1:].norm(dim=1).sum(),
     lambda w: torch.cdist(w, w).sum(),
+    lambda w: ((2 * w).exp() / 2 - w).sum(),  # the KL divergence of a Bayesian layer's scales
 ]
 
 
@@ -191,6 +192,30 @@ def test_the_normaliser_of_a_likelihood_is_no_penalty(shape, samples, device):
     assert_batch_grad(model, squares() - model.t.sum())
     assert_batch_grad(model, backjac.per_sample(squares() - model.t.sum()))
     assert_batch_grad(model, shares := squares(), shares.sum() + backjac.penalty(model.t.square().sum()))
+
+
+LOG_DETERMINANTS = {
+    "log-scales": lambda m: m.t.sum(),
+    "one log-scale": lambda m: 3 * m.t[0],
+    "scales": lambda m: m.t.abs().log().sum(),
+    "matrix": lambda m: m.head.weight[:3].slogdet()[1],
+    "beside weight decay": lambda m: torch.stack([m.t.sum(), -m.t.square().sum()]).sum(),
+}
+
+
+@pytest.mark.parametrize("samples", [1, 4])
+@pytest.mark.parametrize("name", LOG_DETERMINANTS)
+def test_nor_is_the_log_determinant_of_a_flow(name, samples, device):
+    model, x, _ = with_table(device, samples)
+    term = LOG_DETERMINANTS[name]
+
+    def squares():
+        return model(x).square().sum(1)
+
+    for loss in squares().sum() - samples * term(model), (squares() - term(model)).mean():
+        assert_refused(model, loss, errors.UnattributableError, "the same share.*penalty")
+    assert_batch_grad(model, backjac.per_sample(squares() - term(model)))
+    assert_batch_grad(model, shares := squares(), shares.sum() - backjac.penalty(term(model)))
 
 
 @pytest.mark.parametrize("samples", [1, 4])

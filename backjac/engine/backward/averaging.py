@@ -123,11 +123,11 @@ def require_plain_sum(model: object, own: Averaging, whole: Averaging) -> None:
             f"{fused.describe()} does not show how it adds up the samples' losses, and under a mean max_norm would "
             "bound nothing. Let it return one loss for each sample, and add those up."
         )
-    if own.terms.are_coupled:
+    if coupling := own.terms.coupling:
         raise CoupledSamplesError(
-            "The loss couples the samples, as a contrastive one does: one sample changes the gradients of the "
-            "others, so max_norm would bound nothing. Use a sum of the samples' own losses, or make rows that "
-            "meet one sample with backjac.per_sample(output, ids)."
+            f"The loss couples the samples through {coupling}: one sample changes the gradients of the others, so "
+            "max_norm would bound nothing. Use a sum of the samples' own losses, or make rows that meet one sample "
+            "with backjac.per_sample(output, ids)."
         )
 
 

@@ -7,6 +7,7 @@
 | Is a scalar that is only added, and reads parameters and numbers | A penalty, which belongs to no sample |
 | Is that, but also reads a tensor without a gradient | Refused, unless `penalty` has marked it |
 | Is that, but its parameter meets the samples in the loss, and only there | Refused, unless `penalty` has marked it |
+| Is that, but has no minimum, as the log-determinant of a flow has none | Refused, unless `penalty` has marked it |
 """
 
 from __future__ import annotations
@@ -74,7 +75,7 @@ class Cut:
         with_data: Where a parameter meets data.
         lost: Where it does so, or may, in a way that leaves no samples.
         doubtful: Where it is combined, entry by entry, with what is seldom data: an anchor, or importances. Or
-            where a penalty reads a parameter that meets the samples in the loss alone.
+            where a penalty looks like the normaliser of a likelihood, which the samples share out.
     """
 
     def __init__(
@@ -95,7 +96,7 @@ class Cut:
         self.lost: Bypass | None = None
         self.doubtful: Bypass | None = None
         self._penalized: dict[Node, Bypass] = {}
-        self._sums, self._ended = only_added(graph), set[Step]()
+        self._sums, self._ended, self._unbounded = only_added(graph), set[Step](), set[Step]()
         self._marked = set(graph.targets[len(graph.targets) - len(penalties) :])  # and what is computed from them
         for step in reversed(graph.steps):
             self._visit(step)
@@ -120,6 +121,7 @@ class Cut:
         self._reads[step] = self._reads[weighty[0].step]
         labels = [self._label(Value(step, output)) for output in step.used]
         if not any(labels):
+            self._note_unbounded(step, weighty)
             return
         shared = [value for value in weighty if not self._label(value)]
         penalties = [value for value in shared if step in self._sums and value.layout.shape.numel() == 1]
@@ -136,6 +138,16 @@ class Cut:
                 self._lose(Bypass(self._reads[value.step], step))
             else:
                 self._end(value, step)
+
+    def _note_unbounded(self, step: Step, operands: Sequence[Value]) -> None:
+        """Find the terms that have no minimum, since they are linear in parameters or in logarithms.
+
+        One such term among scalars is enough. Entries may also hold what bounds it, as those of a KL divergence do.
+        """
+        found = [not value.step.operands or value.step in self._unbounded for value in operands]
+        are_scalars = all(value.layout.shape.numel() == 1 for value in operands)
+        if step.op in (ops.Log, ops.LogDeterminant) or (step.is_linear and (any(found) if are_scalars else all(found))):
+            self._unbounded.add(step)
 
     def _end(self, value: Value, user: Step) -> None:
         """``value`` goes into what no single sample owns."""
@@ -154,6 +166,8 @@ class Cut:
 
     def _check_penalty(self, top: Step) -> None:
         """The graph does not record where a constant came from, so any but a number could be data."""
+        if top in self._unbounded or not top.operands:
+            self.doubtful = self.doubtful or Bypass(self._reads[top], top)
         steps, users = [top], {top: top}
         for step in steps:
             sources = [value.step for _, value in step.operands]

@@ -210,7 +210,7 @@ def roots_of_scores(objective: Objective, loss: LossCurvature) -> list[Root]:
     scores = {(value.step.node, value.output): SampleIndex.along(value.layout.shape, 0) for value in inputs}
     hessian = SecondDerivative(objective.roots, objective.grads, list(scores), stop=scores).whole
     read = {edge: (edge, owners_at(edge, objective, False)) for edge in loss.cut}
-    return [_PulledBack(root, read) for root in measured_roots(hessian.vjp, scores)]
+    return [_PulledBack(root, read) for root in measured_roots(hessian.vjp, scores, objective)]
 
 
 def own_fisher(objective: Objective) -> list[Root]:

@@ -116,7 +116,7 @@ class Objective(Scalar):
             if (mark := self._returned[edge]).call.results and mark.position is not None:
                 batch.labeller.assume(mark.call.results[mark.position], each)
         followed = {edge: each for edge, each in owners.items() if stated[edge] or self._is_data(edge, batch)}
-        if len(followed) < len(owners) and self._are_mixed_above(owners):  # no copies for the samples after all
+        if len(followed) < len(owners) and self.coupling_above(owners):  # no copies for the samples after all
             owners = followed
         return batch._replace(owners=owners)
 
@@ -124,9 +124,11 @@ class Objective(Scalar):
         graph = self._graph_of(outputs := list(self._returned))
         return bool(batch.doubt) or graph.wiring.roots[outputs.index(edge)] in batch.labeller.of_graph(graph).labels
 
-    def _are_mixed_above(self, owners: dict[Edge, SampleIndex]) -> bool:
-        loss = self._above(owners).graph
-        return batch_size(list(owners.values())) > 1 and Terms(loss, self.grads, owners, Labeller()).are_coupled
+    def coupling_above(self, owners: dict[Edge, SampleIndex]) -> str | None:
+        """`Terms.coupling`, for the part of the loss above these tensors."""
+        if batch_size(list(owners.values())) <= 1:
+            return None
+        return Terms(self._above(owners).graph, self.grads, owners, Labeller()).coupling
 
     # ---- cut ----
 

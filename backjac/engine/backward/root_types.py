@@ -90,13 +90,14 @@ def _block_owners(owners: SampleIndex, layout: Layout, axis: int | None) -> Samp
         )
     owner = owners.each(layout.shape, layout.device)
     if ((owner != owner.amax(axis, keepdim=True)) & (owner != NOBODY)).any():
-        raise coupled_loss()
+        raise coupled_loss("a softmax across the batch")
     return SampleIndex(owners.samples, 1, owner.amax(axis).flatten())
 
 
-def coupled_loss() -> CoupledSamplesError:
+def coupled_loss(operation: str | None) -> CoupledSamplesError:
+    where = f" through {operation}" if operation else ""
     return CoupledSamplesError(
-        "The loss couples the samples (its Hessian has entries between two of them), so its curvature is no sum over "
-        "samples. If it couples only rows that belong together, as the two of a preference pair do, make them one "
-        "sample with backjac.per_sample(outputs, ids). If not, use backjac.operators.GGN or Hessian."
+        f"The loss couples the samples{where}, so its curvature is no sum over samples. Make rows that belong "
+        "together, such as a preference pair, one sample with backjac.per_sample(outputs, ids). Write a squared norm "
+        "as x.square().sum(). For any other loss, use backjac.operators.GGN or Hessian."
     )

@@ -43,15 +43,14 @@ def loss_roots(objective: Objective, independent: bool, curvature: LossCurvature
     curvature = curvature or LossCurvature(objective)
     if curvature.terms:
         return term_roots(curvature.terms, objective, lambda edge: owners_at(edge, objective, independent))
-    return measured_roots(
-        curvature.multiply, {edge: owners_at(edge, objective, independent) for edge in curvature.edges}
-    )
+    owners = {edge: owners_at(edge, objective, independent) for edge in curvature.edges}
+    return measured_roots(curvature.multiply, owners, objective)
 
 
 Multiply = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
 
 
-def measured_roots(multiply: Multiply, owners: dict[Edge, SampleIndex]) -> list[Root]:
+def measured_roots(multiply: Multiply, owners: dict[Edge, SampleIndex], objective: Objective) -> list[Root]:
     """Roots of a symmetric map on these tensors that is known only by its products: diagonal, or dense by sample."""
     layouts, samples = [layout_of(edge) for edge in owners], next(iter(owners.values())).samples
     sizes = [layout.shape.numel() for layout in layouts]
@@ -70,7 +69,7 @@ def measured_roots(multiply: Multiply, owners: dict[Edge, SampleIndex]) -> list[
     if not _stays_apart(
         multiply, layouts, [o.each(x.shape, x.device) for o, x in zip(owners.values(), layouts)], samples
     ):
-        raise coupled_loss()
+        raise coupled_loss(objective.coupling_above(objective.owners))
     return _dense_roots(multiply, JointCoordinates(owners), samples, eps)
 
 
@@ -132,5 +131,5 @@ def owners_at(edge: Edge, objective: Objective, independent: bool) -> SampleInde
         return found[0] if found else SampleIndex(objective.samples, layout_of(edge).shape.numel() // objective.samples)
     at_head = ops.is_recomputed_head(edge[0]) and owners_of_heads([edge], objective.owners, Labeller())[edge]
     if (owners := at_head or owners_above(edge, objective.owners)) is None:
-        raise coupled_loss()
+        raise coupled_loss(objective.coupling_above(objective.owners))
     return owners

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from backjac._torch import Edge, is_custom, option
+from backjac.engine import ops
 from backjac.engine.backward.cut import given_labels
 from backjac.engine.graph.steps import Graph, Step, Value
 from backjac.engine.samples.forward import owners_above
@@ -35,23 +36,24 @@ class Terms:
         return next((label.mixer for label in self._labels.values() if label.mixer), None)
 
     @property
-    def are_coupled(self) -> bool:
-        """Whether some entry that a nonlinear operation of the loss makes depends on the outputs of two samples."""
+    def coupling(self) -> str | None:
+        """A nonlinear operation of the loss in which the outputs of two samples meet, or None if there is none."""
         inside: set[Step] = set()
+        norms, squares = _squared_norms(self.graph)
         for step in self.graph.steps if self.samples > 1 else ():
             if step.op.kinked and not step.op.elementwise and self._chooses_among_samples(step):
-                return True
+                return step.describe()
             if step not in inside:
-                if step.is_linear or is_fused_loss(step):
+                if step.is_linear or is_fused_loss(step) or step in squares:
                     continue
-                sums_entries = option(step.node, "reduction", 0)  # or the rows of its operands
+                sums_entries = step in norms or option(step.node, "reduction", 0)  # or the rows of its operands
                 groups = (
                     [[value for _, value in step.operands]] if sums_entries else [[Value(step, i)] for i in step.used]
                 )
                 if not all(map(self.have_one_sample, groups)):
-                    return True
+                    return step.describe()
             inside.update(value.step for _, value in step.operands)
-        return False
+        return None
 
     def _chooses_among_samples(self, step: Step) -> bool:
         """As the hardest examples of a batch are chosen. No derivative shows that the others had a say."""
@@ -73,6 +75,15 @@ class Terms:
             return label.owners
         output = self.graph.wiring.target_outputs.get(value.step.position, value.output)
         return owners_above((value.step.node, output), self._owners)
+
+
+def _squared_norms(graph: Graph) -> tuple[set[Step], set[Step]]:
+    """The Euclidean norms that are only squared, and those squares. Such a pair is a sum over the norm's entries."""
+    norms = {step for step in graph.steps if step.op is ops.Norm and ops.Norm.is_euclidean(step.node)}
+    norms -= {root.step for root in graph.roots if root}
+    uses = [(step, value.step) for step in (graph.steps if norms else ()) for _, value in step.operands]
+    norms -= {operand for step, operand in uses if not ops.is_square(step.node)}
+    return norms, {step for step, operand in uses if operand in norms}
 
 
 def is_fused_loss(step: Step) -> bool:

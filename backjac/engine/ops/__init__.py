@@ -8,9 +8,20 @@ No code outside this package knows an operation by its name. It asks the class, 
 from collections.abc import Collection
 
 from backjac.engine.ops import sums
-from backjac.engine.ops.along import Mean, Reduction, Sum, Unique
+from backjac.engine.ops.along import Mean, Norm, Reduction, Sum, Unique
 from backjac.engine.ops.attention import Attention
-from backjac.engine.ops.entrywise import Add, Copy, Entrywise, Negation, Power, Product, Quotient, SignedSum, is_square
+from backjac.engine.ops.entrywise import (
+    Add,
+    Copy,
+    Entrywise,
+    Log,
+    Negation,
+    Power,
+    Product,
+    Quotient,
+    SignedSum,
+    is_square,
+)
 from backjac.engine.ops.heads import (
     FUSED_LOSS_REMEDY,
     NORMALIZERS,
@@ -26,7 +37,7 @@ from backjac.engine.ops.layer import INPUT, Layer, Layered, bind, choose_operati
 from backjac.engine.ops.losses import ClosedForm, EntrywiseLoss, FusedCtcLoss, NllLoss
 from backjac.engine.ops.normalization import BatchNorm
 from backjac.engine.ops.op import OPS, Axis, ByRows, Fused, NoAxis, Op, StepLike, is_complex, op_of
-from backjac.engine.ops.products import Distances, MatrixProduct
+from backjac.engine.ops.products import Distances, LogDeterminant, MatrixProduct
 from backjac.engine.ops.recurrent import Recurrent
 from backjac.engine.ops.registered import Registered
 from backjac.engine.ops.softmax import LogSoftmax, Logsumexp, Softmax, normalized_by

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
-from backjac._torch import option
+from backjac._torch import Node, option
 from backjac.engine.ops.op import LINEAR, Axis, NoAxis, Op
 from backjac.engine.ops.stacks import Stacks
 
@@ -40,7 +40,7 @@ AlongDim.also("Sort", linear=LINEAR, kinked=True)
 AlongDim.also("Topk", linear=LINEAR, kinked=True, selects=True)
 
 
-class Reduction(AlongDim, names="Var Std VarMean StdMean LinalgVectorNorm Norm"):
+class Reduction(AlongDim, names="Var Std VarMean StdMean"):
     """Removes ``dim``, unless ``keepdim`` is set."""
 
     @staticmethod
@@ -53,6 +53,13 @@ class Reduction(AlongDim, names="Var Std VarMean StdMean LinalgVectorNorm Norm")
 
 Reduction.also("Max Min Amax Amin", linear=LINEAR, kinked=True)
 Reduction.also("Prod", vmap=False)
+Reduction.also("Nansum", linear=LINEAR)
+
+
+class Norm(Reduction, names="LinalgVectorNorm Norm"):
+    @staticmethod
+    def is_euclidean(node: Node) -> bool:
+        return 2 in (option(node, "ord", None), option(node, "p", None))
 
 
 class Sum(Reduction, names="Sum"):

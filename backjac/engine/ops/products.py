@@ -144,5 +144,9 @@ class OnMatrices(Op):
 
 OnMatrices.also(
     """linalg_cholesky_ex linalg_det linalg_eig linalg_eigh linalg_inv_ex linalg_matrix_exp linalg_pinv linalg_qr
-    linalg_slogdet linalg_svd"""
+    linalg_svd"""
 )
+
+
+class LogDeterminant(OnMatrices, names="LinalgSlogdet"):
+    """The sign of each matrix's determinant, and the logarithm of its size."""
