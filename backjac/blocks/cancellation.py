@@ -34,12 +34,13 @@ def cancellation(norms: Tensor, terms: Tensor, dtype: torch.dtype) -> Tensor:
 class CancellationChecks:
     """Reads the checks of many blocks from a GPU at once, where `Block.norms` would wait for it every time.
 
-    A block keeps its operands until then, so a gigabyte of those ends the wait.
+    A block keeps its operands alive until its check is read, so their size is limited. The limit starts low, since
+    memory peaks early in a backward pass, and grows to a gigabyte as the operands of earlier blocks are released.
     """
 
     def __init__(self) -> None:
         self._waiting: list[tuple[Tensor, Callable[[bool], object]]] = []
-        self._bytes = 0
+        self._held_bytes = self._released_bytes = 0
 
     def after(self, block: Block, action: Callable[[], object]) -> None:
         """Call ``action`` once the block's prepared norms are known to be right: now, or in `finish` at the latest."""
@@ -58,16 +59,21 @@ class CancellationChecks:
         if self._waiting and self._waiting[0][0].shape != check.shape:
             self.finish()
         self._waiting.append((check, action))
-        self._bytes += n_bytes
-        device = check.device
-        if self._bytes > (_WAITING_ON_CPU if cost.on_cpu(device) else _WAITING_CHUNKS * working_bytes(device)):
+        self._held_bytes += n_bytes
+        limit = _WAITING_ON_CPU
+        if not cost.on_cpu(check.device):
+            chunk = working_bytes(check.device)
+            limit = min(max(chunk // 4, self._released_bytes), _WAITING_CHUNKS * chunk)
+        if self._held_bytes > limit:
             self.finish()
 
     def finish(self) -> None:
         """Read every check that waits, and call their actions in order."""
-        waiting, self._waiting, self._bytes = self._waiting, [], 0
+        self._released_bytes += self._held_bytes
+        waiting, self._waiting, self._held_bytes = self._waiting, [], 0
         if not waiting:
             return
-        flags = (torch.stack([each.to(waiting[0][0].device) for each, _ in waiting]) > 0).any((1, 2))
-        for (_, action), cancelled in zip(waiting, [False] * len(flags) if flags.is_meta else flags.tolist()):
+        checks = torch.stack([each.to(waiting[0][0].device) for each, _ in waiting])
+        flags = [False] * len(waiting) if checks.is_meta else (checks.cpu() > 0).any((1, 2)).tolist()
+        for (_, action), cancelled in zip(waiting, flags):
             action(cancelled)

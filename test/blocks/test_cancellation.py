@@ -85,12 +85,13 @@ def test_many_blocks_wait_for_the_device_once(device, tensor_cores, route, monke
 @pytest.mark.parametrize("route", ["gram"], indirect=True)
 def test_waiting_blocks_hold_a_bounded_amount_of_memory(device, tensor_cores, route, monkeypatch):
     monkeypatch.setattr(cancellation, "working_bytes", lambda _: 2000)
-    checks, done = CancellationChecks(), []
-    for _ in range(4):  # of 3,072 bytes each
+    checks, done, waiting = CancellationChecks(), [], []
+    for count in range(1, 10):  # of 3,072 bytes each
         block, _ = close_pairs(device, torch.float32, 1)
         block.prepare(Moment.NORMS)
         checks.after(block, lambda: done.append(1))
-    assert len(done) == 3
+        waiting.append(count - len(done))
+    assert waiting == [0, 1, 0, 1, 2, 0, 1, 2, 0]  # fewest at first, where a backward pass needs the most memory
 
 
 @pytest.mark.parametrize("parts", [1, 2], ids=["positions", "uses"])
