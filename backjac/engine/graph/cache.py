@@ -19,7 +19,7 @@ class GraphCache(Generic[T]):
         self._lock = threading.Lock()
 
     def get(self, key: tuple[Hashable, ...], steps: int, make: Callable[[], T]) -> T:
-        """The entry for ``key``, made if there is none. The newest one always stays."""
+        """The entry for ``key``, from ``make()`` if it is missing. It weighs ``steps + 1``. The newest always stays."""
         hashed = _Hashed(key)
         with self._lock:
             entry = self._entries.get(hashed)
@@ -38,7 +38,7 @@ class GraphCache(Generic[T]):
 
 
 class _Hashed(tuple[Hashable, ...]):
-    """A key describes a whole graph, and a plain tuple would be hashed again at every lookup."""
+    """A tuple that is hashed once. A key describes a whole graph, so hashing it at every lookup would be slow."""
 
     def __init__(self, _: tuple[Hashable, ...]) -> None:
         self._hash = super().__hash__()

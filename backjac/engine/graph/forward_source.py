@@ -13,23 +13,23 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-#: Their results do not move with their arguments, but for jumps.
+#: Functions and attributes whose results are piecewise constant in their arguments, so their derivative is zero.
 FLAT = {
     *("shape", "size", "dim", "ndim", "numel", "len", "dtype", "device"),
     *("eq", "ne", "gt", "ge", "lt", "le", "isnan", "isinf", "isfinite", "argmax", "argmin", "argsort"),
     *("sign", "round", "floor", "ceil", "trunc", "bool", "int", "long", "byte"),
     *("zeros_like", "ones_like", "empty_like", "rand_like", "randn_like", "new_zeros", "new_ones", "new_empty"),
 }
-#: They read only the shape or the dtype of their arguments, beside the tensor that they are called on.
+#: Methods that read the values of their own tensor, but only the shape or the dtype of their arguments.
 LIKE = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 
 
 class Kept(NamedTuple):
-    """Names of attributes of the context, of saved tensors ("saved_tensors[0]") and of the forward's outer variables.
+    """What a forward keeps, by name: attributes of ctx, saved tensors ("saved_tensors[0]") and outer variables.
 
     Attributes:
-        constant: Those that are proved not to move with the inputs.
-        leaked: The outer variables that may have been given something that does.
+        constant: The attributes and saved tensors that are proved not to depend on the inputs.
+        leaked: The outer variables that may have been given a value that depends on them.
     """
 
     constant: frozenset[str]
@@ -38,7 +38,7 @@ class Kept(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def kept_by(function: Callable[..., Any], moving: tuple[bool, ...], sets_up: bool) -> Kept | None:
-    """None if the source is not at hand.
+    """Which of the values that ``function`` keeps depend on its inputs; None if its source cannot be read.
 
     Args:
         function: ``forward(ctx, *inputs)`` or, with ``sets_up``, ``setup_context(ctx, inputs, output)``.
@@ -61,7 +61,7 @@ def kept_by(function: Callable[..., Any], moving: tuple[bool, ...], sets_up: boo
 
 
 class _Flow:
-    """The assignments of one function, and the names whose values move with its inputs."""
+    """The assignments of one function, and the names whose values depend on ("move with") its inputs."""
 
     def __init__(self, tree: ast.FunctionDef, arguments: list[str], inputs: tuple[bool, ...] | None, function: Any):
         self._context, self._arguments, self._locals = arguments[0], arguments, function.__code__.co_varnames
@@ -130,7 +130,7 @@ class _Flow:
         return self._name(callee).startswith(".")
 
     def _name(self, node: ast.AST) -> str:
-        """That of a variable, or ".name" for an attribute of the context. Empty for any other expression."""
+        """A variable's name, or ".name" for an attribute of the context. Empty for any other expression."""
         match node:
             case ast.Name(name) if name in self._locals or name not in self._modules:
                 return name
@@ -153,7 +153,7 @@ class _Flow:
 
 
 def _operands(node: ast.AST) -> Iterator[ast.AST]:
-    """The parts of an expression that its value may move with."""
+    """The subexpressions through which an expression can have a derivative."""
     match node:
         case ast.Compare():
             pass

@@ -1,4 +1,4 @@
-"""Whether all that a custom Function's backward computes from the inputs is in autograd's sight.
+"""Checking that autograd can differentiate all that a custom Function's backward computes from the inputs.
 
 Autograd takes everything else for a constant, and a second derivative then lacks a term without any sign of it.
 """
@@ -39,7 +39,7 @@ def require_visible_curvature(step: StepLike) -> None:
 
 
 def _hidden(step: StepLike) -> str | None:
-    """What the backward does out of autograd's sight, if anything."""
+    """What the backward does out of autograd's sight, as a clause for the error; None if nothing."""
     node, saved = step.node, _torch.saved(step.node, "tensors")
     kept = {f"saved_tensors[{index}]": [tensor] for index, tensor in enumerate(saved)} | attributes_of(node)
     tensors = [(name, each) for name, values in kept.items() for each in values if isinstance(each, Tensor)]
@@ -63,12 +63,12 @@ def _hidden(step: StepLike) -> str | None:
 
 
 def _may_be_real(value: Any) -> bool:
-    """Whether it is a Python number or an array. Their uses cannot be followed."""
+    """Whether ``value`` may be a real Python number or a NumPy array, whose uses cannot be followed."""
     return not isinstance(value, (Tensor, *_DISCRETE)) and hasattr(value, "__float__")
 
 
 def _unproved(step: StepLike, tensors: set[str], numbers: set[str]) -> str | None:
-    """Which of these, by name, the forward may have computed from its inputs."""
+    """A clause for the error, if the forward may have computed one of these kept values from its inputs."""
     function, edges = function_of(step.node), step.node.next_functions
     slots = (slot for slot, (child, _) in enumerate(edges) if child is not None)
     moving = tuple(needs and next(slots) in dict(step.operands) for needs in step.node.needs_input_grad)

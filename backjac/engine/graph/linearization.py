@@ -18,7 +18,7 @@ from backjac.engine.ops import Stacks, unbroadcast
 
 
 def as_edges(tensors: Sequence[Tensor | Edge | None]) -> list[Edge]:
-    """None, and a tensor that does not require grad, are in no graph, and get an edge that leads nowhere."""
+    """The graph edge of each tensor. None, or a tensor that does not require grad, gets ``(None, 0)``."""
     edges = (t if not isinstance(t, Tensor) else _torch.edge_of(t) if t.requires_grad else None for t in tensors)
     return [edge or (None, 0) for edge in edges]
 
@@ -92,7 +92,7 @@ class Linearization:
 
     @functools.cached_property
     def _forward_order(self) -> list[tuple[Step, dict[int, Place], set[int]]]:
-        """Each step that has operands, with them and with the steps that it is the last to use."""
+        """The steps with operands, from the inputs up. Each comes with its operands, and the steps it uses last."""
         needed, order = {root[0] for root in self.graph.wiring.roots if root}, []
         for step, operands in zip(self.graph.steps, self.graph.wiring.operands):
             if operands:

@@ -21,7 +21,7 @@ class SecondDerivative:
         stop, plain: As for `Linearization`.
 
     Attributes:
-        first: Of the outputs by the inputs.
+        first: The `Linearization` of the outputs by the inputs.
         gradients: One for each input, with a graph. None stands for zeros.
     """
 
@@ -40,17 +40,17 @@ class SecondDerivative:
         self.seed(seeds)
 
     def seed(self, seeds: Sequence[Tensor | None]) -> None:
-        """Go on with other seeds."""
+        """Compute `gradients` anew for other seeds, reusing the traced graph."""
         with torch.enable_grad():
             stacks = self.first.vjp([None if seed is None else seed[None] for seed in seeds])
             self.gradients = [None if stack is None else stack.squeeze(0) for stack in stacks]
 
     @property
     def whole(self) -> Linearization:
-        """Its ``vjp`` is H v, for one stack ``[V, *input.shape]`` per input."""
+        """The linearization of `gradients`. Its ``vjp`` is H v, for one stack ``[V, *input.shape]`` per input."""
         return self.block(slice(None))
 
     def block(self, inputs: slice | int) -> Linearization:
-        """The same for the diagonal block of some inputs, by sweeps over only the graph that it needs."""
+        """Like `whole`, for the diagonal block of H that belongs to these inputs. It sweeps only what that needs."""
         part = inputs if isinstance(inputs, slice) else slice(inputs, inputs + 1)
         return Linearization(self.gradients[part], self._inputs[part], self._stop, self._plain)

@@ -81,7 +81,7 @@ class Step(NamedTuple):
         return self.op.is_linear(self)
 
     def describe(self) -> str:
-        """For messages. If no module has returned anything below it, it goes by the first that does above it."""
+        """The operation and its module, for messages: the nearest module at or below it, or else the nearest above."""
         kind = _torch.kind_of(self.node) if self.op is Rebuilt else self.kind
         if (description := describe(self.node, kind)) != kind:
             return description
@@ -124,7 +124,7 @@ class Graph:
 
     @functools.cached_property
     def steps(self) -> list[Step]:
-        """Each before the steps that made its inputs."""
+        """All steps, from the roots down: each comes before the steps that made its inputs."""
         return [Step(self.trace, position) for position in range(len(self.trace.nodes))]
 
     @functools.cached_property
@@ -139,7 +139,7 @@ class Graph:
 
     @functools.cached_property
     def is_checkpointed(self) -> bool:
-        """Whether a hook supplies some saved tensor."""
+        """Whether some step saved its tensors through saved-tensor hooks, as in a checkpoint."""
         positions = self.wiring.saving if self._without_tensors is None else self._without_tensors
         return any(_torch.has_saved_tensor_hooks(self.trace.nodes[position]) for position in positions)
 

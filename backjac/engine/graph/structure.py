@@ -26,8 +26,8 @@ class Found(NamedTuple):
     It is flat, since a tuple for each step would keep the garbage collector busy in every pass.
 
     Attributes:
-        sources: The two numbers of each `Place`: first those of the roots, then those of each step's operands.
-        ends: Where each of these runs ends.
+        sources: The two numbers of each `Place`, in runs: first the roots, then the operands of each step.
+        ends: The index in ``sources`` at which each run ends.
     """
 
     types: tuple[NodeType, ...]
@@ -46,11 +46,11 @@ class NodeType:
 
     Attributes:
         kind: The operation's name, for messages.
-        op: Its entry.
+        op: The operation's class in `ops`.
         settings: Reads from a node all that rules need beside layouts; None if they need nothing.
         saves: Whether such nodes save tensors.
         output: For a target, which output of its node it is.
-        is_built_in: Whether the node is PyTorch's own, and is what ``kind`` says.
+        is_built_in: Whether the node is PyTorch's own: neither a custom Function nor a stand-in.
         is_ordinary: Whether a walk simply follows its edges.
     """
 
@@ -73,15 +73,15 @@ class Wiring:
     Attributes:
         numbers: For each position, the step's number in `Found`.
         inputs: Per step and operand ("slot"), where it came from; None if it leads to no target.
-        operands: The same without the None, by slot.
-        used: The outputs that lead to a root.
-        heights: The length of the longest path to a target.
+        operands: ``inputs`` as a dictionary by slot, without the None.
+        used: Per step, the outputs that lead to a root.
+        heights: Per step, the length of the longest path to a target.
         rebuilt: The steps that are part of a fused operation written out, which autograd itself never runs.
         saving: The steps that may have saved tensors.
-        settings: For the steps that have any, what reads them.
+        settings: By position, the function that reads a step's settings from its node, if it has any.
         target_outputs: For the targets, which output of their nodes they are.
-        patterns: A number for each step, the same for steps whose types and whose operands' types are.
-        has_sizes: Whether it has been seen with any.
+        patterns: Per step, the first step of the same type, with the same used outputs and operands of the same types.
+        has_sizes: Whether a `Sizes` has been asked for with this wiring before.
     """
 
     has_sizes = False
@@ -143,7 +143,7 @@ class _Compiled:
         self._tables: dict[type, Any] = {}
 
     def table(self, kind: type[T]) -> T:
-        """The one object of this class that belongs to this one. The layers above keep their results in those."""
+        """This object's one instance of ``kind``, made on first use. Higher packages cache their results in it."""
         return self._tables[kind] if kind in self._tables else self._tables.setdefault(kind, kind())  # type: ignore[no-any-return]
 
 
@@ -151,9 +151,9 @@ class Form(_Compiled):
     """What remains of `Sizes` in another batch: settings, ranks, dtypes, devices, and which shapes are equal or empty.
 
     Attributes:
-        likeness: For each step, the first that rules cannot tell apart from it, such as the same operation in another
-            layer of a transformer. They are asked about only that one.
-        firsts: Those steps, each once.
+        likeness: For each step, the first step that rules cannot tell from it, such as the same operation in another
+            layer of a transformer. Rules are asked about that first step only.
+        firsts: The distinct values of ``likeness``.
     """
 
     def __init__(self, wiring: Wiring, kinds: Sequence[int], values: Sequence[Hashable]) -> None:
@@ -173,11 +173,11 @@ class Sizes(_Compiled):
     """The layouts and settings of a wiring's steps, and all that was compiled for them.
 
     Attributes:
-        layouts: Of each output of each step.
-        input_layouts: Of each of its operands, by slot.
+        layouts: Per step, the shape, dtype and device of each output.
+        input_layouts: Per step, those of each operand, by slot.
         form, likeness: See `Form`.
         makers: What `choose_operation` has answered, by likeness and its further arguments.
-        token: Stands for this object in the keys of other caches, which so do not keep it alive.
+        token: Stands for this object in the keys of other caches, so that they do not keep it alive.
     """
 
     def __init__(
@@ -208,6 +208,6 @@ class Sizes(_Compiled):
 
 
 def _numbered(items: Iterable[T]) -> tuple[tuple[int, ...], list[T]]:
-    """For each item, its index among the distinct ones; and those."""
+    """Each item's index among the distinct items, and the list of distinct items."""
     numbers: dict[T, int] = {}
     return tuple([numbers.setdefault(item, len(numbers)) for item in items]), list(numbers)

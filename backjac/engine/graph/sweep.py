@@ -39,12 +39,12 @@ class Operations(dict[int, Op]):
 
 
 def may_call_nodes(graph: Graph) -> bool:
-    """Whether a `Sweep` with a single column may now go ``by_node``."""
+    """Whether a `Sweep` with a single column may now call the graph's nodes directly, as ``by_node`` has it do."""
     return not (torch.is_grad_enabled() or _torch.in_backward() or graph.is_checkpointed)
 
 
 def served_by_node(trace: Trace, routes: Sequence[Mapping[int, Place]]) -> list[bool]:
-    """For each step, whether it is a node of PyTorch's that computes no gradient in vain."""
+    """For each step, whether its node is PyTorch's own, and computes no gradient that ``routes`` does not need."""
     return [
         each.is_built_in
         and sum(0 not in inputs[slot].shape for slot in slots) == sum(c is not None for c, _ in node.next_functions)
@@ -53,17 +53,17 @@ def served_by_node(trace: Trace, routes: Sequence[Mapping[int, Place]]) -> list[
 
 
 class Sweep:
-    """One way of some stacks down a graph. Steps are named by their positions.
+    """One backward traversal of a graph with stacks of vectors. Steps are named by their positions.
 
     Args:
-        operations: Those of the graph.
+        operations: The `Op` of each step.
         routes: For each step, the operands that it carries its stacks to, by slot.
         stops: The steps that `run` hands to its caller.
-        by_node: If the sweep has a single column: whether to call each step's node, since nothing is quicker for one
-            vector. All tensors then go without the axis of the columns.
+        by_node: For a single column: whether to call each step's node directly, which is quickest for one vector.
+            If it is given, all tensors go without the axis of the columns.
 
     Attributes:
-        pending: What has arrived for each output of each step.
+        pending: By position and output, the sum of the stacks that have arrived at a step that is still to be visited.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Sweep:
         stacks[output] = stacks[output] + stack if output in stacks else stack
 
     def run(self, positions: Iterable[int]) -> Iterator[tuple[int, dict[int, Any]]]:
-        """Visit these steps, each after all that send to it. Yields the stops that were reached, with what arrived."""
+        """Visit these steps in order, carrying their stacks down. Yields each stop that is reached, with its stacks."""
         pending, routes, stops = self.pending, self._routes, self._stops
         for position in positions:
             if arrived := pending.pop(position, None):

@@ -19,7 +19,7 @@ MODULE_LABEL = "backjac.module"  #: the key in ``node.metadata`` of the name of 
 
 NESTED = "returns a nested tensor, which backjac cannot differentiate. Use padded tensors and a mask throughout."
 
-# Apart, so that a new batch size or sequence length finds its wiring. A step takes about a kilobyte in each.
+# Two caches, so that a new batch size or sequence length finds its wiring. A step takes about a kilobyte in each.
 WIRINGS: GraphCache[Wiring] = GraphCache(capacity=2**15)
 SIZES: GraphCache[Sizes] = GraphCache(capacity=2**15)
 
@@ -124,7 +124,7 @@ class _Walk:
         return number, output
 
     def _edges(self, number: int) -> Sequence[Edge]:
-        """Of a step whose entry may refuse it, rename it or replace it."""
+        """The edges to follow from a step that is not ordinary. Its `Op` may refuse it, or have it replaced."""
         node, each = self.nodes[number], self._types[number]
         op = each.op
         if issubclass(op, ops.Refused):
@@ -191,7 +191,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def describe(node: Node, kind: str) -> str:
-    """For error messages: the operation, and the module that it ends, or else follows."""
+    """For error messages: "``kind`` in" the module that returned the node's output, or "after" the nearest below."""
     for distance, each in enumerate(walk([node])):
         if label := each.metadata.get(MODULE_LABEL):
             return f"{kind} {'after' if distance else 'in'} {label}"

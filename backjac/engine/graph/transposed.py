@@ -38,7 +38,7 @@ def _not_differentiable(step: StepLike) -> UnsupportedError:
 
 
 class Transposed:
-    """The forward product of one step, from the graph of its backward product."""
+    """Computes J v for one step, by a backward sweep over the graph of its Jᵀ u."""
 
     def __init__(self, step: StepLike, linearize: Linearize) -> None:
         self.outputs, slots = sorted(step.used), [slot for slot, _ in step.operands]
