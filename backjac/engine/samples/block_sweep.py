@@ -20,17 +20,17 @@ from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
 from backjac.engine.samples.splits import by_entries
 
-Reached = Iterator[tuple[int, Block | Tensor]]  #: the targets, as a sweep gets there: a block if shared, else a stack
+Reached = Iterator[tuple[int, Block | Tensor]]  #: targets by position, each with its block, or its stack if it is owned
 
 
 class Shortcut(Protocol):
-    """Deals with some steps, and with the blocks of their parameters, in the place of a sweep."""
+    """Takes over some steps from a sweep, and itself reduces the blocks of their parameters. See `Replay`."""
 
-    steps: dict[int, Any]  #: by position
-    missing: dict[int, Tensor]  #: the parameters that neither has dealt with yet, by position
+    steps: dict[int, Any]  #: the steps that it offers to take, by position
+    missing: dict[int, Tensor]  #: by position, the parameters whose blocks have not been made yet
 
     def visit(self, position: int, grad: Tensor) -> tuple[Stacks, Any] | None:
-        """First what the step carries, by slot, with an axis of columns if ``grad`` has one. None if it declines."""
+        """Take over one step. Returns its operands' stacks by slot and a result of its own, or None to decline."""
 
 
 class BlockSweep:
@@ -40,7 +40,7 @@ class BlockSweep:
 
     Args:
         plan: The graph and its routes.
-        beside_autograd: The caller brings the stacks of the program's hooked steps to `run_from`.
+        beside_autograd: Whether autograd's own pass supplies the stacks of the hooked steps, through `run_from`.
         is_single: Whether `run` will get a single column.
     """
 
@@ -58,7 +58,7 @@ class BlockSweep:
         self._wide = wide
 
     def run(self, roots: Iterable[tuple[Place, Any, SampleIndex]], shortcut: Shortcut | None = None) -> Reached:
-        """Sweep from the roots."""
+        """Sweep from ``roots``, each a place, a stack ``[V, *shape]`` and its owners. Yields the targets reached."""
         for source, stack, owners in roots:
             if not (isinstance(stack, Deferred) and source[0] in self._wide):
                 stack = unbroadcast(forced(stack), self._graph.trace.sizes.layouts[source[0]][source[1]])
@@ -73,7 +73,7 @@ class BlockSweep:
         return self._visit(self._completed_by(position))
 
     def _region_by_region(self) -> Iterator[int]:
-        """The program's order, which here holds no more of a checkpoint than the region that the sweep is in."""
+        """The program's order. Dropping the operations after each step keeps one checkpointed region in memory."""
         for position in self.program.order:
             yield position
             self._operations.clear()
@@ -114,7 +114,7 @@ class BlockSweep:
                 (self._pass_on if is_shared else self._split)(position, arrived)
 
     def _split(self, position: int, stacks: Stacks) -> None:
-        """From the stacks of an owned step to the blocks of its shared operands."""
+        """Split the stacks of an owned step by sample, and send the blocks to its shared operands."""
         instruction, operation = self.program.instructions[position], self._operations[position]
         is_deferred = position in self._wide and list(instruction.splits) == [Split.LAYER] and not instruction.entries
         if self._wide and not is_deferred:
@@ -148,13 +148,13 @@ class BlockSweep:
         return deferred_rows(by_row, rows.each([layer.binding.rows], torch.device("cpu")), self._samples)
 
     def _pass_on(self, position: int, blocks: dict[int, Block]) -> None:
-        """From the blocks of a shared step to those of its operands."""
+        """Carry the blocks of a shared step on to its operands."""
         if operands := self.program.instructions[position].operands:
             for slot, block in self._vjp_blocks(position, blocks, list(operands)).items():
                 self._send_block(operands[slot], block)
 
     def _vjp_blocks(self, position: int, blocks: Mapping[int, Block], slots: list[int]) -> Mapping[int, Block]:
-        """Across a shared step, each sample of each column is a column of its own."""
+        """Jᵀ of a shared step, applied to blocks. Unless they stay factored, they are swept as V * N columns."""
         operation, samples = self._operations[position], self._samples
         if 0 in blocks and (factored := operation.vjp_block(blocks[0])):
             return {slots[0]: factored}

@@ -13,7 +13,7 @@ from backjac.engine.samples.sample_index import SampleIndex
 
 
 class Coordinates:
-    """The D entries of one tensor that each sample owns, as ``[V, N, D]``. A sample with fewer is padded with zeros."""
+    """Gathers the D entries that each sample owns of a tensor as ``[V, N, D]``, with zeros where one has fewer."""
 
     def __init__(self, layout: Layout, owners: SampleIndex) -> None:
         self.layout, self.samples, count = layout, owners.samples, layout.shape.numel()

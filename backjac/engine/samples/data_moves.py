@@ -15,7 +15,7 @@ from backjac.engine.samples.sample_index import NOBODY, SampleIndex, compressed
 
 
 def rearranged(step: DataStep, owners: Mapping[int, SampleIndex]) -> list[SampleIndex]:
-    """For each output of a call that selects, joins, flips or repeats its operands, which have these owners."""
+    """The owners of each output of a call that selects, joins, flips or repeats operands with these ``owners``."""
     assert step.call
     (operator, arguments), samples = step.call, next(iter(owners.values())).samples
     # Behind the axes that take part, one entry stands for all.
@@ -41,7 +41,7 @@ def rearranged(step: DataStep, owners: Mapping[int, SampleIndex]) -> list[Sample
 
 
 def indexed(step: DataStep, indexer: Indexer, slot: int, owners: SampleIndex) -> SampleIndex | None:
-    """For the output of a step that reads its operand by indices, or writes it. None if rows of two samples meet."""
+    """The owners of the output of a step that reads or writes its operand by indices. None if two samples collide."""
     output, operand = step.layouts[0], step.inputs[slot].layout.shape
     whole = output.shape if issubclass(step.op, Write) else operand
     trailing = min(indexer.trailing(whole), len(operand) - _varying_axes(owners, operand))
@@ -56,7 +56,7 @@ def indexed(step: DataStep, indexer: Indexer, slot: int, owners: SampleIndex) ->
 
 
 def of_indices(step: DataStep, index: Layout, owners: SampleIndex) -> SampleIndex | None:
-    """For the output of a lookup in what all samples share, from the owners of the indices."""
+    """The owners of the output of a lookup in a shared tensor, from those of its indices. None without a rule."""
     output, axis = step.layouts[0].shape, owners.axis(index.shape)
     if issubclass(step.op, Write):  # as for a one-hot code
         is_kept = step.op.indexer is by_entry and axis != option(step.node, "dim") % len(output)
@@ -77,14 +77,14 @@ def of_indices(step: DataStep, index: Layout, owners: SampleIndex) -> SampleInde
 
 
 def of_bags(step: DataStep, index: Layout, owners: SampleIndex) -> SampleIndex:
-    """For the output of an EmbeddingBag. Where each index is a row of the input, the bags are the samples."""
+    """The owners of the output of an EmbeddingBag. Where each index is a row of the input, the bags are the samples."""
     shape = step.layouts[0].shape
     has_bags_for_rows = owners.ids is None and owners.inner > 1 and not shape[0] % owners.samples
     return SampleIndex(owners.samples, shape.numel() // owners.samples) if has_bags_for_rows else _rows(shape)
 
 
 def written_into(step: DataStep, owners: SampleIndex) -> SampleIndex:
-    """For the contiguous base of a view that has these owners."""
+    """The owners of a contiguous tensor, as far as they follow from a write into a view of it with these ``owners``."""
     assert step.view
     (shape, strides, offset), base = step.view, step.layouts[0]
     # The last axes stand for one entry as far as the view has them whole, and with one owner.
@@ -101,7 +101,7 @@ def written_into(step: DataStep, owners: SampleIndex) -> SampleIndex:
 
 
 def filled(owners: SampleIndex, layout: Layout) -> SampleIndex:
-    """Padding joins a regular order, if one fits the rest."""
+    """``owners`` as a regular order, if one fits all entries that have an owner. Padding then joins that order."""
     if owners.ids is None or owners.period == 1 or not layout.shape.numel():
         return owners
     ids = _leading_ids(owners, layout.shape, _varying_axes(owners, layout.shape), owners.ids.device)
@@ -113,17 +113,17 @@ def _rows(shape: torch.Size) -> SampleIndex:
 
 
 def _varying_axes(owners: SampleIndex, shape: torch.Size) -> int:
-    """How many first axes the owner may vary along."""
+    """The number of leading axes along which the owner may vary."""
     return next(axes for axes in range(len(shape) + 1) if not owners.inner % max(1, shape[axes:].numel()))
 
 
 def _leading_ids(owners: SampleIndex, shape: torch.Size, axes: int, device: torch.device) -> Tensor:
-    """The owner of each index on the first axes."""
+    """``shape[:axes]``: the owner of each index on the leading axes."""
     return SampleIndex(owners.samples, owners.inner // shape[axes:].numel(), owners.ids).each(shape[:axes], device)
 
 
 def _spread(ids: Tensor, layout: Layout, samples: int, fills: bool = False) -> SampleIndex:
-    """From the owner of each index on a tensor's first axes."""
+    """The owners of a whole tensor, from ``ids``, the owner of each index on its leading axes."""
     if not (ids.numel() and layout.shape.numel()):
         return SampleIndex(samples, 1)
     owners = compressed(ids, samples, fills)

@@ -19,7 +19,7 @@ from backjac.engine.graph.sweep import Operations, Sweep
 
 
 class Deferred:
-    """A stack of ``columns`` that ``make`` gives anew, and the same, whenever it is needed."""
+    """A stack of ``columns`` vectors that is not kept: ``make`` computes it again whenever it is needed."""
 
     def __init__(self, make: Callable[[], Tensor], columns: int) -> None:
         self.make, self._columns = make, columns
@@ -38,7 +38,7 @@ def forced(stack: Any) -> Any:
 
 
 def chunks_of_heads(graph: Graph) -> dict[int, int]:
-    """The steps that make logits in checkpointed chunks, or normalise them, each with the position of its product."""
+    """Maps each step that makes or normalises logits in checkpointed chunks to its chunk's product, by position."""
     wiring, nodes = graph.wiring, graph.trace.nodes
     tops = {root[0] for root in wiring.roots if root}
     tops.update(position for position, each in enumerate(wiring.types) if each.op in ops.NORMALIZERS)
@@ -50,7 +50,7 @@ def chunks_of_heads(graph: Graph) -> dict[int, int]:
 
 
 class DeferringSweep(Sweep):
-    """What it sends to the ``wide`` steps is `Deferred`."""
+    """A sweep that sends a `Deferred`, in place of a stack, to the ``wide`` steps: those that have logits."""
 
     def __init__(
         self,

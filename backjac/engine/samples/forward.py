@@ -16,7 +16,7 @@ from backjac.errors import CoupledSamplesError
 
 
 def owners_above(edge: Edge, known: Mapping[Edge, SampleIndex]) -> SampleIndex | None:
-    """The samples of a tensor that was computed from the ``known`` ones; None if an entry depends on several."""
+    """The owners of ``edge``, which was computed from the ``known`` tensors; None if an entry has several."""
     samples, layout = next(iter(known.values())).samples, layout_of(edge)
     if edge in known or samples == 1:
         return known.get(edge, SampleIndex(1, 1))
@@ -32,7 +32,7 @@ def owners_above(edge: Edge, known: Mapping[Edge, SampleIndex]) -> SampleIndex |
 def measured_above(
     linear: Linearization, edges: Sequence[Edge], known: Mapping[Edge, SampleIndex], where: str
 ) -> list[SampleIndex | None]:
-    """The owners of the outputs of ``linear``, which are ``edges``, by forward sweeps from its ``known`` inputs."""
+    """Measure the owners of ``edges``, the outputs of ``linear``, by forward sweeps from its ``known`` inputs."""
     layouts, samples = list(map(layout_of, edges)), next(iter(known.values())).samples
 
     def jvp(stacks: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -32,15 +32,15 @@ class SampleJacobian:
     the graph stays usable, and one object serves one grad mode.
 
     Args:
-        outputs: Each with the owners of its entries.
+        outputs: The tensors to differentiate, each with the owners of its entries.
         parameters: By name, tensors that all samples share.
-        inputs: Each with the owners that its entries must have.
+        inputs: Further tensors to differentiate by, each with the owners that its entries must have.
         independent: Whether to refuse coupled samples.
         plain: Write out fused operations, for results that will be differentiated again.
         stop: Tensors whose history is left out.
-        graph: That of these arguments, if it has been traced already.
-        data: From that graph to its steps that were computed from the batch. By default, from any rows as many.
-        rows: How many rows that default looks for, if the samples were stated and so may be fewer.
+        graph: The graph from the outputs to the parameters and inputs, if it has been traced already.
+        data: Finds the positions of the graph's steps that were computed from the batch.
+        rows: Without ``data``, the batch is the model's arguments with this many rows. By default, one for each sample.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class SampleJacobian:
 
     @functools.cached_property
     def names(self) -> dict[Step, str]:
-        """Of the parameters that the outputs depend on."""
+        """The name of each parameter that the outputs depend on, by its step."""
         return {Step(self.graph.trace, position): name for position, name in self.names_by_position.items()}
 
     @property
@@ -112,7 +112,7 @@ class SampleJacobian:
             yield name, ZeroBlock(columns, self.samples, self.parameters[name])
 
     def by_position(self) -> dict[int, Tensor]:
-        """The parameters that the outputs depend on."""
+        """The parameters that the outputs depend on, by the positions of their steps."""
         return {position: self.parameters[name] for position, name in self.names_by_position.items()}
 
     def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -121,7 +121,7 @@ class SampleJacobian:
         return [None if at is None else found.get(at) for at in self.graph.wiring.targets[len(self.parameters) :]]
 
     def warn_of_last_resort(self) -> None:
-        """Once for each parameter."""
+        """Warn, once for each parameter, if it is differentiated one sample at a time."""
         for position, by in self.plan.routing.last_resorts.items():
             if (name := self.names_by_position.get(position)) is not None and self.parameters[name] not in _warned:
                 _warned[self.parameters[name]] = True

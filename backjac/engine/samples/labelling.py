@@ -20,10 +20,10 @@ class GraphLabels:
     """The labels of one graph, by position, so that they outlive it.
 
     Attributes:
-        entries: The labels with which data entered, where they have owners.
-        last_proven: The owners of the values at which the proof by rules ends.
-        shared: The sources that hold no batch.
-        asked: What the rules answered. Every other step is like one of these, and has operands with the same labels.
+        entries: By place, the label of the data that enters the graph there, if that has owners.
+        last_proven: The owners of the last values that rules have proved, on each way up.
+        shared: The bits of `Label.sources` whose arguments turned out to hold no batch.
+        asked: The rules' answers for one of each set of alike steps with equal labels on their operands.
     """
 
     labels: dict[Place, Label] = field(default_factory=dict)
@@ -33,24 +33,24 @@ class GraphLabels:
     asked: dict[Place, Meeting | None] = field(default_factory=dict)
 
     def proof_ends(self, graph: Graph) -> dict[Edge, SampleIndex]:
-        """`last_proven`, by the live tensors of this graph."""
+        """`last_proven`, with the edges of this live graph as its keys."""
         nodes, outputs = graph.trace.nodes, graph.wiring.target_outputs
         return {(nodes[at], outputs.get(at, output)): owners for (at, output), owners in self.last_proven.items()}
 
     def data(self, samples: int) -> set[int]:
-        """The steps that were computed from a batch of this size."""
+        """The positions of the steps that were computed from a batch of ``samples`` rows."""
         return {at for (at, _), each in self.labels.items() if each.sources & ~self.shared and each.samples == samples}
 
 
 class _KnownLabels(dict[Hashable, GraphLabels]):
-    """Of one cached graph, by the labels that enter it. Of a `Form`, by their `_outline`."""
+    """Cached labels. A `Sizes` keeps them by the labels that enter the graph, and a `Form` by their `_outline`."""
 
 
-Entries = Mapping[Place, tuple[Label, bool]]  #: the data that enters a graph, and whether it is weak
+Entries = Mapping[Place, tuple[Label, bool]]  #: by place, the label of entering data, and its `Flow.is_weak`
 
 
 class Labeller:
-    """Labels what one backward pass meets. It keeps what it has found.
+    """Labels the flows and graphs of one backward pass under one `Reading`, and remembers the results.
 
     Attributes:
         reads_loss: Whether the reading holds for the loss's sources too. A statement says nothing of the arguments.
@@ -63,7 +63,7 @@ class Labeller:
         self._sources = 0
 
     def of_graph(self, graph: Graph, given: Mapping[Place, Label] | None = None) -> GraphLabels:
-        """``given`` overwrites labels. The pass over the steps is made once for each cached graph."""
+        """The labels of a graph's tensors, from the data that enters it. Those ``given`` override the rules."""
         if graph not in self._graphs:
             entries = {
                 (position, output): (label, flow.is_weak)
@@ -91,12 +91,12 @@ class Labeller:
         return self._known(flow)
 
     def assume(self, source: Source, owners: SampleIndex) -> None:
-        """For an output of the model, whose samples are settled."""
+        """Fix the owners of ``source``, which is an output of the model whose samples are settled."""
         self._found[source] = {0: Label(owners.samples, 1, owners)}
 
     @property
     def data_steps(self) -> list[DataStep]:
-        """Those that it has labelled."""
+        """The operations on data that have been labelled so far."""
         return [step for step in self._found if isinstance(step, DataStep)]
 
     def _known(self, flow: Flow | None) -> Label | None:
@@ -154,7 +154,7 @@ def _key(label: Label) -> Hashable:
 
 
 def _outline(label: Label) -> Hashable:
-    """All but its sizes."""
+    """A label without its sizes, as a key."""
     return label.sources, label.owners is None, label.is_proven, label.is_broadcast, label.mixer
 
 
@@ -167,7 +167,7 @@ def _mixer(step: DataStep, is_certain: bool = True) -> Mixer:
 
 
 def _is_selection(step: Step | DataStep) -> bool:
-    """A model sorts its rows to arrange them, and a loss to leave some out."""
+    """Whether the step leaves rows out by their values, as topk does. A sort does so only in the loss."""
     return step.op.kinked and (step.op.selects or (isinstance(step, DataStep) and step.where == LOSS))
 
 
@@ -176,7 +176,7 @@ def batch_statistics(step: DataStep) -> Mixer:
 
 
 def _of_choice(label: Label) -> Mixer | None:
-    """Entries that are picked by what other rows hold still have their own gradients."""
+    """The mixer of indices with this label, made doubtful: the entries that they pick keep their own gradients."""
     return label.mixer and label.mixer._replace(mixing=Mixing.OF_CONSTANTS)
 
 
@@ -186,7 +186,7 @@ def _is_order(index: Label) -> bool:
 
 
 def _by_rule(step: DataStep, slot: int, output: int, label: Label) -> Label | None:
-    """`through`. No planner will look at this step, so what it does to the rows is settled here."""
+    """An output's label by one operand: `through`, plus the indexing and mixing that a planner sees in the graph."""
     op, owners = step.op, label.owners
     has_values = step.layouts[0].device.type != "meta"
     if step.view and slot and owners and label.samples > 1 and step.inputs[slot].layout.shape.numel():
@@ -222,7 +222,7 @@ def _with_owners(label: Label, owners: SampleIndex | None) -> Label:
 
 
 def _by_moves(step: DataStep, operands: Mapping[int, Label]) -> list[Label] | None:
-    """For a call that moves the rows themselves."""
+    """The labels of the outputs of a call that rearranges rows, found by repeating it; None if rules do as well."""
     if not (step.call and operands) or step.layouts[0].device.type == "meta":
         return None
     owners = {slot: label.owners for slot, label in operands.items() if label.owners and label.samples > 1}
@@ -239,7 +239,7 @@ def _by_moves(step: DataStep, operands: Mapping[int, Label]) -> list[Label] | No
 
 
 def _by_indices(step: DataStep, index: Layout, label: Label) -> Label:
-    """An embedding's result belongs to the sample of the token. How an order of rows came about does not matter."""
+    """The label of a lookup's result, from that of its indices: an embedding belongs to the sample of its token."""
     label = label._replace(mixer=None) if issubclass(step.op, ops.Indexed) and _is_order(label) else label
     if label.owners is None or label.samples <= 1:
         return label._replace(is_broadcast=False)
@@ -264,7 +264,7 @@ def _cached_labels(graph: Graph, entries: Entries, given: Mapping[Place, Label])
 
 
 def _resized(old: GraphLabels, graph: Graph, entries: Entries, given: Mapping[Place, Label]) -> GraphLabels | None:
-    """`_label_steps` from its result for other sizes. That holds if labels which were equal are equal again."""
+    """The labels from ``old`` ones for other sizes. None unless labels that were equal then are equal again."""
     new: dict[int, Label] = {}  # by the `id` of the old one
 
     def succeeds(label: Label, before: Label) -> bool:
@@ -284,7 +284,7 @@ def _resized(old: GraphLabels, graph: Graph, entries: Entries, given: Mapping[Pl
 
 
 def _label_steps(graph: Graph, entries: Entries, given: Mapping[Place, Label]) -> GraphLabels:
-    """From the targets up."""
+    """Label all steps of the graph, from the targets up."""
     wiring, sizes, result = graph.wiring, graph.trace.sizes, GraphLabels(dict(given))
     labels = result.labels
     alike: dict[Hashable, Meeting | None] = {}
@@ -317,7 +317,7 @@ def _label_steps(graph: Graph, entries: Entries, given: Mapping[Place, Label]) -
 def _label_step(
     step: Step, output: int, operands: Mapping[int, Label], entry: tuple[Label, bool] | None
 ) -> Meeting | None:
-    """A weak entry counts only if no other label reaches it."""
+    """The label of one output of a step. Weak entering data count only if no operand has a label."""
     label, is_weak = entry or (None, False)
     meeting = _meeting_at(step, output, operands, None if is_weak and operands else label)
     return meeting._replace(label=meeting.label.mixed_by(_of_choice(label))) if meeting and label else meeting

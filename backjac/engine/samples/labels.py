@@ -23,7 +23,7 @@ class Mixing(enum.IntEnum):
 
     OF_CONSTANTS = enum.auto()  #: they were detached or counted, or may belong to an argument that all samples share
     OF_SELECTION = enum.auto()  #: the largest were chosen, and the others left out
-    OF_ROWS = enum.auto()
+    OF_ROWS = enum.auto()  #: real values from different rows of one argument were combined
     OF_STATISTICS = enum.auto()  #: by BatchNorm, which also mixes any groups of rows
 
 
@@ -57,7 +57,7 @@ class Label(NamedTuple):
 
 
 def through(step: StepLike, slot: int, output: int, label: Label) -> Label | None:
-    """What an operand's label says of one output; None if it does not reach it."""
+    """The label of one output, as far as it follows from that of the operand in ``slot``; None if nothing arrives."""
     op, operand, shape = step.op, step.input_layouts[slot].shape, step.layouts[output].shape
     if op.identity and slot != output:
         return None
@@ -73,12 +73,12 @@ def through(step: StepLike, slot: int, output: int, label: Label) -> Label | Non
 
 
 def mixes_by_statistics(step: StepLike, slot: int, owners: SampleIndex) -> bool:
-    """InstanceNorm runs as BatchNorm too, with its samples folded into the channels."""
+    """Whether a BatchNorm step mixes these owners. InstanceNorm runs as one, but has its samples on the channels."""
     return not slot and step.op.couples_rows(step) and owners.axis(step.layouts[0].shape) != 1
 
 
 def _moved(step: StepLike, slot: int, output: int, owners: SampleIndex) -> SampleIndex | None:
-    """Each axis of the output is tried, until the rule maps one back to the operand's."""
+    """An output's owners from an operand's. Each output axis is tried, until the rule maps one to the sample axis."""
     operand, shape = step.input_layouts[slot].shape, step.layouts[output].shape
     if owners.period == 1:  # all of it belongs to one sample, and so does the output unless it has room for others
         is_part = (step.op.moves or issubclass(step.op, Write)) and shape.numel() > operand.numel()
@@ -107,7 +107,7 @@ class Meeting(NamedTuple):
 
 
 def meet(labels: Sequence[Label], layout: Layout) -> Meeting:
-    """From what each operand says of one output."""
+    """Combine the labels that the operands of a step give to one output, whose layout this is."""
     label, shared, is_coupling = labels[0], 0, False
     for other in labels[1:]:
         if other is label:
@@ -139,6 +139,6 @@ def _common(first: Label, second: Label, layout: Layout) -> SampleIndex | None:
 
 
 def _likelier(first: SampleIndex | None, second: SampleIndex | None, layout: Layout) -> SampleIndex | None:
-    """Of coupled rows, the order that quantities which allow coupling go by."""
+    """The regular order with the longer runs, if any. Quantities that allow coupled samples go by it."""
     regular = [owners for owners in (first, second) if owners and owners.ids is None]
     return max(regular, key=lambda owners: owners.inner, default=None)

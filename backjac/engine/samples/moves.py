@@ -28,7 +28,7 @@ class Moves(NamedTuple):
     width: int
 
     def owners(self, operand: Layout, samples: int) -> SampleIndex | None:
-        """Of the operand; None if one of its rows serves several samples."""
+        """The owners of the operand; None if one of its rows serves several samples."""
         ids = self.ids
         if self.places is not None:
             ids = ids.new_full((operand.shape.numel() // self.width,), NOBODY)
@@ -39,7 +39,7 @@ class Moves(NamedTuple):
 
 
 def by_indices(step: StepLike, slot: int, owners: SampleIndex) -> Moves | None:
-    """For an operand of a step that reads or writes by indices. A step that reads has its rows in its output."""
+    """The `Moves` to an operand of a step that reads or writes by indices; None without usable indices."""
     op, output, operand = step.op, step.layouts[0], step.input_layouts[slot]
     if not issubclass(op, Indexed) or not output.shape.numel() or (indexer := op.indexer(step.node)) is None:
         return None
@@ -60,7 +60,7 @@ def by_indices(step: StepLike, slot: int, owners: SampleIndex) -> Moves | None:
 
 
 def of_chunks_in_order(step: StepLike, outputs: Mapping[int, SampleIndex]) -> SampleIndex | None:
-    """For a tensor that was split into chunks of rows, if together they hold the samples one after another."""
+    """The owners of a tensor that was split along axis 0, if its chunks hold the samples in order; else None."""
     shape = step.input_layouts[0].shape
     samples = next(iter(outputs.values())).samples
     cpu = torch.device("cpu")
@@ -76,7 +76,7 @@ def of_chunks_in_order(step: StepLike, outputs: Mapping[int, SampleIndex]) -> Sa
 def by_node(
     step: StepLike, slots: Sequence[int], outputs: Mapping[int, SampleIndex], exact: bool = True
 ) -> dict[int, Moves | SampleIndex]:
-    """For those of the operands whose gradient turns out to be copies of entries of the outputs' gradients.
+    """By slot, the `Moves` or owners of each operand whose gradient is copies of entries of the outputs' gradients.
 
     The node gets each entry's sample number, and then its square. Only a copy or a zero turns a square into a square.
     Unless ``exact``, an operand whose entries stay in place or are overwritten simply gets the output's owners.
@@ -116,7 +116,7 @@ def _numbers(owners: SampleIndex, layout: Layout) -> Tensor:
 
 
 def _broadcast(ids: Tensor, operand: Sequence[int], width: int) -> Moves:
-    """The rows of ``ids`` go to an operand that was broadcast to their shape."""
+    """The `Moves` of rows with the owners ``ids`` to an operand that was broadcast to the shape of ``ids``."""
     if ids.numel() == math.prod(operand):
         return Moves(ids.flatten(), None, width)
     operand = operand[max(0, len(operand) - ids.dim()) :]  # leading axes of size 1 are dropped in a write

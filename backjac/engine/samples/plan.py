@@ -26,7 +26,7 @@ from backjac.engine.samples.routes import Route, Split, is_weight, measure, rout
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex, agreed, compressed
 from backjac.errors import CoupledSamplesError
 
-#: Steps by position. A function for them is called only if more than parameters and their views is shared.
+#: The positions of the steps computed from the batch, or a function that finds them. It is called only if needed.
 Data = Set[int] | Callable[[], Set[int]]
 
 
@@ -69,7 +69,7 @@ class Plan:
     """The owners of every owned tensor of ``graph``, and the route to every operand.
 
     Args:
-        graph: Its targets are ``parameters`` shared tensors, followed by one owned tensor per entry of ``inputs``.
+        graph: Its targets are the parameters, which are shared, followed by one owned tensor per entry of ``inputs``.
         roots: The owners of the graph's roots.
         inputs: The owners that those other targets must turn out to have; None for any.
         data: The steps that were computed from the batch, and so must not be shared.
@@ -121,7 +121,7 @@ class Plan:
         return deferred.chunks_of_heads(self.graph)
 
     def detours(self) -> dict[Step, Step]:
-        """The shared steps that lie behind more than views of a parameter, each with such an operation."""
+        """Each shared step that reaches its user through more than views, with the uppermost such operation."""
         return {self.graph.steps[position]: self.graph.steps[by] for position, by in self.routing.detours.items()}
 
 
@@ -337,7 +337,7 @@ def _regular(indices: Iterable[SampleIndex]) -> tuple[int, ...] | None:
 
 
 def _has_samples_as_rows(step: Step, owners: SampleIndex) -> bool:
-    """As the attention scores of documents that are packed into one sequence do. Only the mask keeps them apart."""
+    """Whether the samples lie along the rows of score matrices, as packed documents do that only a mask keeps apart."""
     shape = step.layouts[0].shape
     return len(shape) > 1 and owners.axis(shape) in (len(shape) - 2, None)
 

@@ -21,11 +21,11 @@ class Routing:
     """A `Plan` with positions in place of steps, so that it outlives the graph.
 
     Attributes:
-        batch_first: The number of samples, for the layers in whose output they lie one after another.
+        batch_first: The number of samples, by the position of each layer in whose output they lie one after another.
         is_static: Whether it follows from the wiring and the sizes alone, and so holds for later passes too.
         twins: For each owned step, the first that is alike and has the same owners, and so the same routes.
         programs: The sweeps that were compiled from it, by whether they run beside autograd.
-        large_weights: What `GradientHooks` has found out before.
+        large_weights: The cached result of `GradientHooks._large_weights`.
     """
 
     owners: dict[int, dict[int, SampleIndex]] = field(default_factory=dict)
@@ -54,11 +54,11 @@ class Instruction:
     """What one step does, by slot. A shared step has only operands.
 
     Attributes:
-        operands: Where its results go.
-        entries: The shared operands whose stack is taken apart by entries.
-        splits: The operands that get a block, by the way in which it is made.
+        operands: The place that each result is sent to.
+        entries: The slots of shared operands whose stack is taken apart by entries.
+        splits: The slots that get a block, by the way in which it is made.
         views: The views of a weight that lie between the step and such an operand, and that nothing else uses.
-        crossed: Those of them that change the block.
+        crossed: The ``views`` that change the block, which therefore has to be carried across them.
         transposed: False if a layer's transposed weight is the view ``W.T``, so that two transposes cancel.
     """
 
@@ -70,7 +70,7 @@ class Instruction:
     transposed: bool = True
 
     def blocks(self, operation: Op, stacks: Stacks, owners: Mapping[int, SampleIndex]) -> dict[int, Block]:
-        """Those of `splits`, by slot, from the stacks and the owners of the step's outputs."""
+        """The blocks for the slots in `splits`, from the stacks and the owners of the step's outputs."""
         blocks: dict[int, Block] = {}
         for how, slots in self.splits.items():
             blocks.update(split(how, operation, stacks, owners, slots, self.transposed))
@@ -78,10 +78,10 @@ class Instruction:
 
 
 class Program:
-    """The instructions of a `BlockSweep`, by position. Of the sizes, only their `Form` may enter.
+    """The instructions of a `BlockSweep`, by position. It serves all sizes of one `Form`, so it reads no others.
 
     Args:
-        routing, operations: Those of the plan to compile.
+        routing, operations: The attributes of the `Plan` to compile.
         beside_autograd: Autograd's own pass carries the stacks between the owned steps that it knows.
 
     Attributes:
@@ -90,7 +90,7 @@ class Program:
         order: The steps to visit, unless autograd decides that.
         consumers: For each step, how many instructions send to it.
         hooked: The steps that autograd runs, and whose gradients the sweep needs.
-        alike_steps, by_node: What `Replay` and `BlockSweep` have found out before.
+        alike_steps, by_node: Cached here by `Replay` and by `BlockSweep`.
     """
 
     alike_steps: list[dict[int, dict[int, int]]] | None = None

@@ -53,7 +53,7 @@ def route_by_rule(step: StepLike, slot: int, outputs: Outputs, is_parameter: boo
 
 
 def shared_split(step: StepLike, slot: int, outputs: Outputs) -> Split:
-    """For an operand that serves several samples, where `route_by_rule` has no split."""
+    """The split for an operand that serves several samples, where `route_by_rule` has found none."""
     is_indexed = issubclass(step.op, Indexed) or (step.op.moves and slot in moves.by_node(step, [slot], outputs))
     return Split.INDEXED if is_indexed else Split.ONE_BY_ONE
 

@@ -57,12 +57,12 @@ class SampleIndex:
         return shape[len(shape) - len(part) :] == part and bool(part.numel()) and self.inner % part.numel() == 0
 
     def moved(self, shape: Sequence[int], axis: int, new_shape: Sequence[int], new_axis: int) -> SampleIndex:
-        """The owners of a tensor that has this one's ``axis`` as its ``new_axis``."""
+        """The owners of a tensor of ``new_shape``, in which the sample ``axis`` of ``shape`` is now ``new_axis``."""
         inner = self.inner // math.prod(shape[axis + 1 :]) * math.prod(new_shape[new_axis + 1 :])
         return SampleIndex(self.samples, inner, self.ids)
 
     def of_rows(self, rows: int, entries: int) -> SampleIndex | None:
-        """The owners of the rows, if ``entries`` entries are cut into ``rows`` rows with one owner each."""
+        """The owners of the rows, if ``entries`` entries are cut into ``rows``; None if a row has several."""
         if self.samples == 1 or not entries:
             return SampleIndex(self.samples, rows // self.samples)
         inner, remainder = divmod(self.inner, entries // rows)
@@ -89,7 +89,7 @@ class SampleIndex:
         return None if runs[ids == NOBODY].any() else runs.new_zeros(self.samples).index_add_(0, ids.clamp_min(0), runs)
 
     def each(self, shape: Sequence[int], device: torch.device) -> Tensor:
-        """The owner of every entry."""
+        """The owner of every entry of a tensor, as integers of that ``shape``."""
         ids = torch.arange(self.samples, device=device) if self.ids is None else self.ids.to(device)
         inner = math.prod(shape) if self.samples == 1 else self.inner
         return ids[:, None].expand(math.prod(shape) // (inner * len(ids)), -1, inner).reshape(tuple(shape))
@@ -121,16 +121,16 @@ class SampleIndex:
 
 
 class _Measured(SampleIndex):
-    """Owners that nobody has tried to simplify yet."""
+    """Owners exactly as they were measured, which `compressed` has not tried to simplify yet."""
 
 
 def measured(owner: Tensor, samples: int, inner: int = 1) -> SampleIndex:
-    """Samples given for each run of ``inner`` entries, kept exactly so."""
+    """The owners from ``owner``, which has the sample of each run of ``inner`` entries. They are not simplified."""
     return _Measured(samples, inner, owner.flatten())
 
 
 def agreed(claims: Sequence[SampleIndex], layout: Layout, guess: bool = True) -> SampleIndex | None:
-    """What several uses of one tensor say of its owners together; None if they give an entry to two samples.
+    """The owners of a tensor, joined from the ``claims`` of its uses; None if those give an entry to two samples.
 
     See `compressed` for ``guess``.
     """

@@ -55,7 +55,7 @@ def split(
 
 
 def by_entries(stack: Tensor, owners: SampleIndex) -> Block:
-    """Each sample gets the entries that it owns."""
+    """The block ``[V, N, *shape]`` in which each sample has the entries of ``stack`` that it owns, and else zeros."""
     if owners.samples == 1:
         return DenseBlock(stack[:, None].clone())
     _require_room(len(stack), owners.samples, Layout(stack.shape[1:], stack.dtype, stack.device))
@@ -71,7 +71,7 @@ def _rows(owners: SampleIndex, rows: int, entries: int) -> SampleIndex:
 
 
 def _sample_axis(owners: SampleIndex, shape: torch.Size) -> tuple[int, SampleIndex]:
-    """The axis, and the owners of its indices."""
+    """The sample axis of a tensor of this shape, and the owners of the indices on that axis."""
     axis = owners.axis(shape)
     assert axis is not None
     return axis, owners.moved(shape, axis, [shape[axis]], 0)
@@ -94,7 +94,7 @@ def _broadcast(stack: Tensor, owners: SampleIndex, shape: torch.Size) -> Block:
 
 
 def _factor(operation: Op, stack: Tensor, owners: SampleIndex, slot: int) -> Block:
-    """For ``A @ B``: B's block if the samples own the rows of A, and A's if they own the columns of B."""
+    """The block of a factor of ``A @ B``: of B if the samples own the rows of A, of A if they own the columns of B."""
     step, layout = operation.step, operation.inputs[slot]
     left = slot == len(step.inputs) - 2
     assert issubclass(step.op, MatrixProduct)
