@@ -47,7 +47,7 @@ from backjac.engine.ops.views import Cast, Chunks, Clone, Join, MatrixTranspose,
 
 
 def op_of_operator(name: str, arguments: Collection[str], is_pointwise: bool) -> type[Op]:
-    """For an ATen operator, such as "_log_softmax". One without an entry is known by its tag and its arguments."""
+    """The class for an ATen operator, such as "_log_softmax". Without an entry, its tag or ``dim`` gives its family."""
     spelling = name.replace("_", "")
     op = OPS.get(name.strip("_")) or next((op for kind, op in OPS.items() if kind.lower() == spelling.lower()), None)
     return op or (Entrywise if is_pointwise else Reduction if "dim" in arguments else Op)

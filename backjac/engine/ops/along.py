@@ -28,7 +28,7 @@ class AlongDim(Op):
 
 
 def _dims(at: Axis) -> set[int]:
-    """The axes that the step acts along. None named means all."""
+    """The axes that the step acts along, counted from 0. All of them, if it names none."""
     node = at.step.node
     dims = next((d for name in ("dim", "dims", "dimension") if (d := option(node, name, None)) is not None), ())
     return {dim % at.operand_rank for dim in ((dims,) if isinstance(dims, int) else dims)} or {*range(at.operand_rank)}
@@ -83,4 +83,4 @@ class Unique(Op, names="unique unique2"):
 
 
 class UniqueAlongDim(Unique, Reduction, names="unique_dim"):
-    """Finds its distinct slices."""
+    """Finds the distinct slices of its operand along ``dim``."""

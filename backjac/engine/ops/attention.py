@@ -22,7 +22,7 @@ _KERNELS = """ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttentio
 
 
 class Attention(Op, names=_KERNELS):
-    """The kernel serves plain backward sweeps. All else is written out, from the weights P of ``[N, H, L, S]``."""
+    """Plain backward sweeps call the kernel. Other products are written out, from the weights P, ``[N, H, L, S]``."""
 
     mixes_other_axes = True
 
@@ -65,7 +65,7 @@ class Attention(Op, names=_KERNELS):
         return weights if self._dropout is None else weights * self._dropout
 
     def _by_head(self, shared: Tensor) -> Tensor:
-        """Keys or values, once for each head of the queries."""
+        """Keys or values, repeated so that each head of the queries has its own, as in grouped-query attention."""
         group = self.outputs[0].shape[1] // shared.shape[-3]
         return shared if group == 1 else shared.repeat_interleave(group, -3)
 

@@ -112,7 +112,7 @@ class Masking(Entrywise, names="MaskedFill"):
 
     @staticmethod
     def kept(node: Node) -> Tensor:
-        """Where the first operand that has a gradient comes through."""
+        """True where the output takes the entry of the first operand that requires grad."""
         mask: Tensor = saved(node, "mask")
         return ~mask
 
@@ -199,7 +199,7 @@ class Activation(Entrywise, Layered):
 
 
 class ReadsInput(Activation):
-    """One whose class needs the input, which its in-place form does not save."""
+    """An activation whose derivative class needs the input. Its in-place form saves none, and is left to the node."""
 
     @classmethod
     def binding(cls, step: StepLike) -> Binding | None:

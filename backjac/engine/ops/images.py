@@ -30,7 +30,7 @@ def _sliding(step: StepLike, transposed: bool, roles: Mapping[int, str]) -> Bind
 
 
 class BackwardByRows(Op):
-    """The backward pass of a layer with independent rows. It has a rule if only its gradient by the input is used."""
+    """The backward pass of a layer with independent rows. The axis rule holds if only the input's gradient is used."""
 
     @staticmethod
     def axis(at: Axis) -> int | NoAxis:
@@ -69,7 +69,7 @@ ByRows.also("MaxUnpool2D MaxUnpool3D", linear=LINEAR)
 
 
 class ResamplingLayer(Resampling, Layered):
-    """One with a derivative class: padding and averaging."""
+    """Padding or average pooling: a `Resampling` that has a derivative class."""
 
 
 class MaxPool(ByRows, Layered):

@@ -24,8 +24,8 @@ class Indexer(NamedTuple):
     """The indices of a call, as a map from the whole tensor to the part that is read or written.
 
     Attributes:
-        take: That map. It also serves a tensor that lacks some of the trailing axes.
-        trailing: From the shape of the whole, how many of its last axes the indices leave as they are.
+        take: Applies the indices to a tensor, which may lack some of the trailing axes.
+        trailing: Given the shape of the whole tensor, the number of its last axes that the indices leave as they are.
     """
 
     take: Callable[[Tensor], Tensor]
@@ -33,7 +33,7 @@ class Indexer(NamedTuple):
 
 
 def advanced(node: Node) -> Indexer:
-    """``tensor[indices]``."""
+    """The indexer of ``tensor[indices]``."""
     indices = saved(node, "indices")
     consumed = sum(_axes_consumed(index) for index in indices)
     where = tuple(slice(None) if index is None else index for index in indices)
@@ -54,7 +54,7 @@ def untouched_axes(node: Node) -> int:
 
 
 def along_axis(node: Node) -> Indexer | None:
-    """`index_select`."""
+    """The indexer of `index_select`; None for a scalar, or if the node has no index."""
     index, dim = saved(node, "index"), option(node, "dim")
     rank = len(_torch.layouts(node)[0].shape)
     if not rank or index is None:
@@ -63,7 +63,7 @@ def along_axis(node: Node) -> Indexer | None:
 
 
 def by_entry(node: Node) -> Indexer | None:
-    """`gather`. An index that was expanded along the last axes picks whole rows."""
+    """The indexer of `gather`; None if the index is missing, empty or a scalar. One that was expanded picks rows."""
     index, dim = saved(node, "index"), option(node, "dim")
     if index is None or not index.dim() or not index.numel():
         return None
@@ -96,7 +96,7 @@ class Read(Indexed, names="Gather"):
 
 
 class IndexSelect(Read, Layered, names="IndexSelect"):
-    """On the rows of a bare parameter, it is an embedding."""
+    """``x.index_select(dim, index)``. On the rows of a bare parameter, it is treated as an embedding."""
 
     indexer = along_axis
 
@@ -148,7 +148,7 @@ Write.also("ScatterReduce", linear=(), vmap=False)
 
 
 class Overwrite(Write, names="Scatter"):
-    """What it writes takes the place of what was there, unless its setting ``accumulate`` says otherwise."""
+    """Replaces entries of its first operand by those of its second, unless its setting ``accumulate`` is true."""
 
     axis, selects, vmap = staticmethod(AlongDim.axis), True, False
 

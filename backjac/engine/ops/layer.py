@@ -30,11 +30,11 @@ class Binding(NamedTuple):
         layer: The layer's name.
         build: Binds the derivative class to a step. Its input and output may have their leading axes flattened.
         roles: For each slot that the class serves, `INPUT` or the name of the parameter.
-        shape: Of the output as the class sees it, with its independent `rows` on axis 0.
+        shape: The shape of the output as the class sees it, with its independent `rows` on axis 0.
         transposed: The slot, if any, that holds the transpose of the class's parameter.
         input_by_node: Whether Jᵀ u for the input is left to the node, whose fused kernel the class cannot beat.
         has_statistics: Whether the node's further outputs are statistics. Any others must be unused.
-        for_shape: For a class that takes any number of leading axes: `build`, for another `shape`.
+        for_shape: Makes `build` for another `shape`, if the class takes any number of leading axes.
     """
 
     layer: str
@@ -51,7 +51,7 @@ class Binding(NamedTuple):
         return self.shape[0] if self.shape else 1
 
     def by_sample(self, samples: int) -> Binding:
-        """With one row for each sample, where each has consecutive ones. Its blocks then need no regrouping."""
+        """This binding with one row for each sample, whose own rows are consecutive. Its blocks need no regrouping."""
         if self.for_shape is None or self.rows <= samples or self.rows % samples:
             return self
         shape = torch.Size((samples, self.rows // samples, *self.shape[1:]))
@@ -61,13 +61,13 @@ class Binding(NamedTuple):
 class Layered(Op):
     """An operation with a derivative class."""
 
-    derivatives: ClassVar[type[Derivatives]] = Derivatives  #: that class, for the default `binding`
+    derivatives: ClassVar[type[Derivatives]] = Derivatives  #: the derivative class that the default `binding` uses
     roles: ClassVar[Mapping[int, str]] = {0: INPUT}  #: as in `Binding`
     needs_class: ClassVar[bool] = False  #: its node has no second derivative, so it is never preferred to the class
 
     @classmethod
     def binding(cls, step: StepLike) -> Binding | None:
-        """How the class serves this step, if it does. Saved tensors are read only when the class is built."""
+        """How the derivative class serves this step; None if it cannot. This reads no saved tensor."""
         return bind_class(step, cls.derivatives, cls.roles)
 
 
@@ -79,7 +79,7 @@ def bind_class(
     layer: str | None = None,
     any_leading_axes: bool = False,
 ) -> Binding:
-    """``shape`` is that of the output as the class sees it, and ``layer`` a name, if not the step's and the class's."""
+    """Bind ``cls`` to a step. ``shape`` defaults to the output's shape, and ``layer`` to the name of the class."""
     layout = step.layouts[0]
     operands = {roles[slot]: x for slot, x in step.input_layouts.items() if slot in roles}
 
@@ -130,7 +130,7 @@ class Layer(Op):
         return self.binding.build(self.step)
 
     def serves(self, slot: int) -> bool:
-        """Whether `vjp` for this slot is the class's."""
+        """Whether the derivative class, and not the node, computes `vjp` for this slot."""
         role = self.binding.roles.get(slot)
         return role is not None and not (role == INPUT and self.binding.input_by_node)
 
@@ -166,7 +166,7 @@ class Layer(Op):
         return self.binding.roles.get(slot, INPUT) != INPUT
 
     def blocks(self, stacks: Stacks, slots: Sequence[int], transposed: bool = True) -> Mapping[int, Block]:
-        """For slots that hold parameters: `vjp`, row by row and factored.
+        """`vjp` for slots that hold parameters, as factored blocks ``[V, rows, *shape]`` that keep the rows apart.
 
         With ``transposed=False``, a slot that holds the transpose of a parameter gets that parameter's own block.
         """
@@ -184,16 +184,16 @@ class Layer(Op):
 
 
 def bind(step: StepLike) -> Binding | None:
-    """The layer that ``step`` is, if it is one."""
+    """The binding of a derivative class to ``step``; None if no class serves it."""
     binding = step.op.binding(step) if issubclass(step.op, Layered) and not is_complex(step) else None
     return binding if binding and (step.used <= {0} or binding.has_statistics) else None
 
 
 def choose_operation(step: StepLike, rules: bool = True, samples: int | None = None) -> Callable[[StepLike], Op]:
-    """What makes the step's products. It holds no node, so it serves this step in every graph of the same form.
+    """The constructor of the step's `Op`. It holds no node, so it serves this step in every graph of the same form.
 
-    Without ``rules``, nodes are preferred to derivative classes. ``samples`` is their number, if they lie one after
-    another in the step's output.
+    Without ``rules``, nodes are preferred to derivative classes. ``samples`` is the batch size, if the samples lie one
+    after another in the step's output.
     """
     if issubclass(step.op, Layered) and (rules or step.op.needs_class) and (binding := bind(step)):
         return functools.partial(Layer, binding=binding.by_sample(samples) if samples else binding)

@@ -20,7 +20,7 @@ class ClosedForm(Op):
 
     @staticmethod
     def hessian(node: Node, weight: Tensor) -> LossHessian:
-        """Of ``sum(weight * output)``, by the first operand."""
+        """The Hessian of ``sum(weight * output)`` by the first operand."""
         raise NotImplementedError
 
 

@@ -109,12 +109,12 @@ class GroupNorm(ByRows, Layered, names="NativeGroupNorm"):
 
 
 def _roles(step: StepLike) -> Mapping[int, str]:
-    """A gradient penalty also differentiates a norm's statistics. They depend on the input, and on no parameter."""
+    """The operands that a norm's class serves: not the input if its statistics are used, as in a gradient penalty."""
     return AFFINE if step.used <= {0} else {1: "weight", 2: "bias"}
 
 
 class WeightNorm(Fused, names="WeightNormInterface"):
-    """Its node's second derivative is wrong."""
+    """Fused weight normalisation. It is written out for second derivatives, which its node gets wrong."""
 
     hides_weights = False
 

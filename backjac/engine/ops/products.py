@@ -90,7 +90,7 @@ class MatrixVector(ByRows, Layered, names="Mv"):
 
 
 class GroupedProduct(Fused, names="GroupedMm"):
-    """Of its forms, that of experts has rules: runs of the rows of ``x [R, I]``, each times one of ``[E, I, O]``."""
+    """``grouped_mm``. It has rules in the form of experts: runs of rows of ``x [R, I]``, each times one ``[I, O]``."""
 
     linear = BILINEAR
 
@@ -123,7 +123,7 @@ class GroupedProduct(Fused, names="GroupedMm"):
 
 
 class Distances(Op, names="Cdist EuclideanDist cdist_forward"):
-    """Between each row of the first operand and each of the second."""
+    """The distances between each row of the first operand and each row of the second."""
 
     @staticmethod
     def axis(at: Axis) -> int | NoAxis:

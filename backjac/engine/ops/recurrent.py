@@ -16,7 +16,7 @@ Cell = Callable[[Tensor, Tensor, State], State]
 
 
 class Recurrent(Fused):
-    """A whole layer. On a padded batch, its states have their samples before the last axis."""
+    """A whole recurrent layer. On a padded batch, its states have their samples on the axis before the last."""
 
     @staticmethod
     def axis(at: Axis) -> int | NoAxis:
@@ -105,9 +105,9 @@ def _fused_cell(node: Node, cell: Cell, state: State) -> list[Tensor]:
 def _unroll(
     cell: Cell, x: Tensor, state: State, weights: Sequence[Tensor], reverse: bool, batch_sizes: Sequence[int] = ()
 ) -> State:
-    """One layer in one direction: the outputs, then the last state.
+    """Run one layer in one direction. Returns the outputs of all steps, followed by the parts of the last state.
 
-    ``x`` is ``[T, N, I]`` or, with ``batch_sizes``, the rows of a packed sequence. An odd weight is a projection.
+    ``x`` is ``[T, N, I]`` or, with ``batch_sizes``, packed rows. An odd number of weights ends in a projection.
     """
     input_bias, hidden_bias = weights[2:4] if len(weights) > 3 else (None, None)
     from_input = F.linear(x.contiguous(), weights[0], input_bias)
@@ -124,7 +124,7 @@ def _unroll(
 
 
 def _shaped(weights: Sequence[Tensor], inputs: int, hidden: int) -> list[Tensor]:
-    """Under autocast, the kernel gets each weight and bias as one column."""
+    """One layer's weights and biases in their proper shapes. Under autocast, the kernel gets each as one column."""
     gates = weights[0].numel() // inputs
     shapes = [
         (gates, inputs),

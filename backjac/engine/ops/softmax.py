@@ -16,7 +16,7 @@ from backjac.losses import LossHessian, SoftmaxHessian
 
 
 class Softmax(AlongDim, Layered, names="Softmax SafeSoftmax"):
-    """Entries that it gets as minus infinity reach no output, so values may keep apart what its axis rule mixes."""
+    """Softmax along ``dim``. Entries of minus infinity reach no output, so a mask may keep samples apart on it."""
 
     derivatives = SoftmaxDerivatives
 

@@ -26,13 +26,13 @@ def shaped(stack: Tensor, shape: torch.Size) -> Tensor:
 
 
 def aligned(stack: Tensor, rank: int) -> Tensor:
-    """A stack whose vectors broadcast against a tensor of that rank."""
+    """``stack`` with axes of size 1 inserted, so that its vectors broadcast against a tensor of that rank."""
     missing = rank + 1 - stack.dim()
     return stack[(slice(None), *[None] * missing)] if missing else stack
 
 
 def expanded(stack: Tensor, layout: Layout) -> Tensor:
-    """An `aligned` stack, with vectors of that layout."""
+    """Expand the vectors of an `aligned` stack to the shape of ``layout``, and give them its dtype and device."""
     if stack.shape[1:] != layout.shape:
         stack = stack.expand(stack.shape[0], *layout.shape)
     fits = stack.dtype is layout.dtype and stack.device == layout.device

@@ -26,7 +26,7 @@ class Identity(Op):
         return {slot: unbroadcast(stack, self.outputs[slot]) for slot, stack in stacks.items()}
 
 
-# Of module hooks, of DDP, and of FSDP, whose node must not be called.
+# The nodes that module hooks, DDP and FSDP insert. That of FSDP must not be called.
 Identity.also("BackwardHookFunction.apply _DDPSink.apply RegisterPostBackwardFunction.apply", edges=aligned_edges)
 
 
@@ -45,7 +45,7 @@ class Missing(Op, names="NotImplemented"):
 class Refused(Op):
     """No graph with this node can be differentiated."""
 
-    reason: ClassVar[str] = ""  #: ``{}`` stands for where it is
+    reason: ClassVar[str] = ""  #: the error's text, in which ``{}`` stands for the operation and its module
 
 
 Refused.also(

@@ -73,7 +73,7 @@ class Permutation(Move, names="Permute Transpose"):
 
     @functools.cached_property
     def _axes(self) -> list[int]:
-        """For each axis of the output's stack, that of the operand's."""
+        """The permutation of a stack: for each axis of the output's stack, the axis of the operand's."""
         return [0, *(axis + 1 for axis in _order(self.step.node, len(self.outputs[0].shape)))]
 
     def vjp_unsummed(self, stacks: Stacks, slots: Sequence[int]) -> Stacks:
@@ -90,7 +90,7 @@ class Permutation(Move, names="Permute Transpose"):
 
 
 def _order(node: Node, rank: int) -> list[int]:
-    """For each axis of a permutation's output, that of its operand."""
+    """For each axis of a permutation's output, the axis of the operand that it comes from."""
     if (dims := option(node, "dims", None)) is not None:
         return [dim % rank for dim in dims]
     order = [*range(rank)]
@@ -123,7 +123,7 @@ class Part(Move, AlongDim):
 
     @staticmethod
     def indices(node: Node, output: int, whole: range) -> range:
-        """Those that an output has, of the ``whole`` axis."""
+        """The indices on ``dim`` that an output holds, out of the ``whole`` range of that axis."""
         raise NotImplementedError
 
 
@@ -157,7 +157,7 @@ class Select(Part, Reduction, names="Select"):
         return {0: stacks[0].select(self._axis, option(self.step.node, "index"))}
 
     def vjp_block(self, block: Block) -> Block | None:
-        """For ``weights[e]``, as of one of several experts that are stored together."""
+        """The block of ``weights`` from that of ``weights[e]``, as for experts that are stored in one tensor."""
         shape = self.inputs[0].shape
         if len(shape) < 2 or self._axis != 1:
             return None
