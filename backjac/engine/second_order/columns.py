@@ -1,4 +1,4 @@
-"""Columns for a symmetric matrix that has no root at hand."""
+"""Columns that stand in for the square root of a symmetric matrix that is known only by its products."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def unit_vectors(size: int, chunk: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """The rows of the identity, ``chunk`` at a time, each chunk with its place."""
+    """The rows of the identity matrix, ``chunk`` at a time, each chunk with the slice of its row numbers."""
     index = torch.arange(size, device=like.device)
     for start in range(0, size, chunk):
         rows = slice(start, start + chunk)
@@ -17,7 +17,7 @@ def unit_vectors(size: int, chunk: int, like: Tensor) -> Iterator[tuple[slice, T
 
 
 def polarised(units: Tensor, products: Tensor) -> dict[int, Tensor]:
-    """By sign, vectors s along the last axis for which Σ ± s sᵀ, over all unit vectors e and their M e, is M.
+    """By sign, vectors s on the last axis such that M = Σ ± s sᵀ, from unit vectors e and their ``products`` M e.
 
     M = Σ e (M e)ᵀ, and a product is a difference of squares: 4 a b = (a + b)² - (a - b)². Giving a and b one length
     keeps that difference from cancelling.

@@ -37,7 +37,7 @@ MANY_PRODUCTS = 10_000
 
 
 class HessianDiagonal:
-    """Of an objective whose samples are independent.
+    """Computes the diagonal of the Hessian of an objective whose samples are independent.
 
     Args:
         objective: What is backpropagated.
@@ -56,7 +56,7 @@ class HessianDiagonal:
         self._sums: dict[str, Tensor] = {}
 
     def compute(self) -> dict[Tensor, Tensor]:
-        """``[*p.shape]`` or ``[N, *p.shape]`` for each parameter."""
+        """The diagonal for each parameter: ``[*p.shape]`` or, per sample, ``[N, *p.shape]``."""
         layers, others = self._cheaper_ways()
         self._add_ggn(self._nonlinearities.plain)
         self._add_entrywise_steps(self._nonlinearities.smooth)
@@ -71,11 +71,11 @@ class HessianDiagonal:
         }
 
     def linearized(self, parameters: Sequence[Tensor]) -> Linearization:
-        """Its ``vjp`` multiplies by the whole Hessian of the chosen samples' losses."""
+        """A linearization whose ``vjp`` multiplies by the whole Hessian of the chosen samples' losses."""
         return self._hessian(parameters, self._samples).whole
 
     def _cheaper_ways(self) -> tuple[dict[Step, list[str]], list[str]]:
-        """Who takes the second way and who the third. Warns if they come to many products."""
+        """The parameters that take the second way, by layer, and those that take the third. Warns if that is slow."""
         samples, others = self._objective.samples, list(self._nonlinearities.others)
         costs = {
             name: p.numel() * (len(self._samples) if self._per_sample else 1) for name, p in self._parameters.items()
@@ -163,7 +163,7 @@ class HessianDiagonal:
             self._add(name, diagonals_in_one_sweep(hessian, [parameter])[0] if diagonal is None else diagonal, 1)
 
     def _hessian(self, inputs: Sequence[Tensor | Edge], samples: Sequence[int] | None = None) -> SecondDerivative:
-        """Of the data's loss, or of the sum of these samples'."""
+        """The Hessian by ``inputs`` of the loss without penalties, or of the sum of these samples' losses."""
         seeds = list(self._loss_gradients)
         if samples is not None:  # an entry that belongs to no sample reads the last count, which is zero
             counts = torch.bincount(torch.tensor(samples, device="cpu"), minlength=self._objective.samples + 1)

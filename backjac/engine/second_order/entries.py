@@ -15,7 +15,7 @@ from backjac.engine.second_order.columns import unit_vectors
 
 
 def diagonals_by_entries(hessian: SecondDerivative, parameters: Sequence[Tensor], chunk: int) -> list[Tensor]:
-    """One product for each entry. Parameters that together fill no more than a ``chunk`` of columns share a sweep."""
+    """Each parameter's diagonal, by one product per entry. Those that together fit in a ``chunk`` share a sweep."""
     groups = _groups([p.numel() for p in parameters], min(chunk, 1024))
     return [
         diagonal for group in groups for diagonal in diagonals_in_one_sweep(hessian.block(group), parameters[group])
@@ -31,7 +31,7 @@ def _groups(sizes: Sequence[int], limit: int) -> Iterator[slice]:
 
 
 def diagonals_in_one_sweep(hessian: Linearization, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """One column for each entry of the parameters that ``hessian`` is taken by."""
+    """The diagonal for each parameter that ``hessian`` is taken by, from one column for each of their entries."""
     sizes, like = [p.numel() for p in parameters], parameters[0]
     diagonals = [p.new_zeros(p.numel()) for p in parameters]
     chunk = min(columns_per_chunk(hessian.graph), working_bytes(like.device) // max(1, sum(sizes) * like.itemsize) or 1)
@@ -47,7 +47,7 @@ def diagonals_in_one_sweep(hessian: Linearization, parameters: Sequence[Tensor])
 
 
 def diagonal_if_alone(hessian: Linearization, parameter: Tensor) -> Tensor | None:
-    """The diagonal from two products, if they show that the other entries are zero, or mere rounding."""
+    """The diagonal of a Hessian that has no other entries, as two products show up to rounding; else None."""
     noise = layout_of(edge_of(parameter)).noise(torch.Generator().manual_seed(0))
     (products,) = hessian.vjp([torch.cat([torch.ones_like(noise), noise])])
     if products is None:

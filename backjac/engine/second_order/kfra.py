@@ -25,7 +25,7 @@ from backjac.errors import IndefiniteLossError, UnsupportedError
 
 
 class Chain:
-    """A graph in which each step has one operand that depends on the data, and each parameter one use."""
+    """Computes KFRA's blocks. In the graph, each step must have one operand with data, and each parameter one use."""
 
     def __init__(self, objective: Objective) -> None:
         self._objective, self._roots = objective, loss_roots(objective, True)
@@ -57,7 +57,7 @@ class Chain:
             require_room(3 * at.size**2 * at.dtype.itemsize, at.layout.device, what, remedy)
 
     def blocks(self) -> Iterator[tuple[str, int, Block]]:
-        """For each parameter, signed blocks whose gradient factors add up to G's. The first is positive."""
+        """Yields (name, sign, block). A parameter's signed gradient factors add up to G's, the first positive."""
         matrix = self._loss_hessian() if self._values else None
         for value, below in zip(self._values, [*self._values[1:], None]):
             assert matrix is not None
@@ -100,7 +100,7 @@ class Chain:
         return working_bytes(layout.device) // max(1, layout.shape.numel() * layout.dtype.itemsize) or 1
 
     def _loss_hessian(self) -> Tensor:
-        """Σ_n H_n."""
+        """``[D, D]``: Σ_n H_n, the sum of the samples' loss Hessians."""
         at, chunk = self._coordinates(self._values[0]), self._chunk(self._values[0])
         matrix = torch.zeros(at.size, at.size, dtype=at.dtype, device=at.layout.device)
         for root in self._roots:
@@ -130,7 +130,7 @@ class Chain:
                     yield name, sign, block if self._rows is None else block.select(self._rows)
 
     def _at_counted(self, values: Tensor) -> Tensor:
-        """From ``[V, n or 1, D]`` for the samples that count to all samples, with zeros for the others."""
+        """``[V, n or 1, D] -> [V, N, D]``: values for the n samples that count, with zeros for the ignored ones."""
         if self._rows is None:
             return values
         result = values.new_zeros(len(values), self._plan.samples, values.shape[2])
@@ -138,7 +138,7 @@ class Chain:
         return result
 
     def _carried(self, matrix: Tensor, value: Value, below: Value) -> Tensor:
-        """The mean of J_nᵀ G J_n, from the output of a step to its operand."""
+        """Carry G, the ``matrix``, from the output of a step to its operand ``below``: the mean of J_nᵀ G J_n."""
         step, top, bottom = value.step, self._coordinates(value), self._coordinates(below)
         slots = [slot for slot, operand in step.operands if operand == below]
         chunk, samples = self._chunk(value, below), top.samples

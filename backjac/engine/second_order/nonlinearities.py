@@ -20,7 +20,7 @@ class Nonlinearities:
     Attributes:
         smooth: The curved steps that act entry by entry on one tensor, with the parameters under each.
         plain: The parameters that meet no other curved step.
-        by_layer: Of the rest, those that reach the outputs only through one step's output, which is linear in them.
+        by_layer: The others that reach the outputs only through one step's output, which is linear in them, by step.
         others: The remaining ones that the outputs depend on.
     """
 
@@ -63,7 +63,7 @@ def _union(masks: Iterable[int]) -> int:
 
 
 def _curved(step: Step, masks: dict[int, int]) -> int:
-    """The parameters in which the step has a second derivative of its own, given those under each slot."""
+    """The mask of the parameters in which the step itself has a second derivative, from the masks of its slots."""
     if is_complex(step):  # even Abs is curved there
         return _union(masks.values())
     groups = step.op.linear_groups(step) or [()]

@@ -19,7 +19,7 @@ from backjac.errors import ModifiedValueError
 
 
 class BlockProducts:
-    """The diagonal blocks of `Curvature`, each by sweeps over only the part of the graph above its parameter.
+    """Multiplies by one parameter's diagonal block of a curvature matrix, sweeping only the graph above it.
 
     It holds the graph, but no module.
     """
@@ -34,7 +34,7 @@ class BlockProducts:
     @torch.no_grad()
     @without_autocast()
     def multiply(self, parameter: Tensor, stack: Tensor) -> Tensor:
-        """``[V, *p.shape] -> [V, *p.shape]``."""
+        """Multiply a stack by the parameter's block: ``[V, *p.shape] -> [V, *p.shape]``."""
         if not self._fingerprint.holds():
             raise ModifiedValueError(
                 "A parameter of the model was changed in place after the backward pass that made this product. Take "
@@ -55,7 +55,7 @@ class BlockProducts:
 
 
 class GGNBlocks(BlockProducts):
-    """Jᵀ H J v."""
+    """Products with the diagonal blocks of the GGN, Jᵀ H J."""
 
     @functools.cached_property
     def _loss(self) -> LossCurvature:
@@ -69,7 +69,7 @@ class GGNBlocks(BlockProducts):
 
 
 class HessianBlocks(BlockProducts):
-    """∇²loss v, weight penalties included."""
+    """Products with the diagonal blocks of the Hessian of the loss, weight penalties included."""
 
     @functools.cached_property
     def _hessian(self) -> SecondDerivative:
