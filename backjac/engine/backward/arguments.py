@@ -26,9 +26,9 @@ def is_time_axis(step: Step | DataStep, steps: int, samples: int) -> bool:
 
 
 def shared_arguments(labeller: Labeller, graph: Graph, sources: Collection[Source]) -> dict[Source, bool]:
-    """The further arguments that have as many rows as the batch, yet reach each sample whole.
+    """The arguments after the first that have as many rows as the batch, yet reach each sample whole.
 
-    Each comes with whether that is certain. It is not if its rows go on as an axis beside the samples: those of an
+    Each maps to whether that is certain. It is uncertain if the rows go on as an axis beside the samples: those of an
     adjacency matrix do, but so do those of a second batch that each sample is compared with.
     """
     reading, steps = labeller.reading, labeller.data_steps
@@ -52,7 +52,7 @@ def _is_layer(flow: Flow) -> bool:
 
 
 def _is_whole(label: Label, is_layer: bool) -> bool:
-    """Whether this is one row of an argument, or all in their order. Those that pass through a tower are a batch."""
+    """Whether a value is one row of an argument, or all in order. Rows that pass through a layer count as a batch."""
     if not label.owners or label.mixer or not label.is_proven:
         return False
     return label.owners.period == 1 or (label.owners.ids is None and not is_layer)

@@ -24,11 +24,11 @@ class Batch(NamedTuple):
     """The samples of a forward pass.
 
     Attributes:
-        owners: Of the outputs that have samples. The others are shared by all.
+        owners: The owners of the outputs that have samples. All samples share the other outputs.
         labeller: Knows what was computed from the batch.
-        rows: How many rows its labels count.
+        rows: The number of rows of the input that the labels count.
         is_proven: Whether rules or forward sweeps show that each entry was computed from its owner's row.
-        is_followed: Whether the samples are those rows.
+        is_followed: Whether the samples are those rows of the input.
         mixer: Where samples met outside the graph, if they did.
         doubt: The error for quantities that keep samples apart, if ``owners`` are no more than an order of rows.
     """

@@ -33,7 +33,7 @@ class Curvature:
     @torch.no_grad()
     @without_autocast()
     def ggn(self, stacks: Sequence[Tensor | None]) -> list[Tensor]:
-        """Jᵀ H J v."""
+        """The product with the GGN, Jᵀ H J v."""
         loss, model = self._split
         model.graph.check_intact()
         return self._filled(model.vjp(loss.multiply(model.jvp(stacks))), stacks)
@@ -41,7 +41,7 @@ class Curvature:
     @torch.no_grad()
     @without_autocast()
     def hessian(self, stacks: Sequence[Tensor | None]) -> list[Tensor]:
-        """∇²loss v, weight penalties included."""
+        """The product with the Hessian, ∇²loss v, weight penalties included."""
         self._gradient.graph.check_intact()
         return self._filled(self._gradient.vjp(stacks), stacks)
 

@@ -12,7 +12,7 @@ ForwardPass = frozenset[object]  #: the calls of extended modules that made a gr
 
 
 def forward_pass(objective: Objective) -> ForwardPass:
-    """What tells its forward pass from others. Two terms of one forward pass may each state their samples anew."""
+    """The calls that identify the objective's forward pass. Those of `per_sample` count only if there are no others."""
     calls = frozenset(objective.calls)
     return frozenset(call for call in calls if not isinstance(call, Statement)) or calls
 

@@ -22,7 +22,7 @@ from backjac.engine.backward.seeds import Gradient
 from backjac.engine.samples.block_sweep import BlockSweep
 from backjac.engine.samples.routes import Split
 
-#: The multiplications of a weight's gradient from which sparing it repays the time in Python: on a CPU, and elsewhere.
+#: By whether the device is a CPU: from how many multiplications it pays to spare autograd a weight's gradient.
 WORTH_SPARING = {True: 2**22, False: 2**28}
 
 
@@ -65,7 +65,7 @@ class GradientHooks:
 
     @property
     def is_possible(self) -> bool:
-        """False if the samples share an output, as they do a bare parameter, or a penalty adds to their gradients."""
+        """Whether the user's pass can feed the reduction. Not if samples share an output, or a penalty reads data."""
         wiring, owners = self._trace.wiring, self._plan.routing.owners
         if self.reduction.objective.has_penalty_on_data:
             return False
@@ -117,7 +117,7 @@ class GradientHooks:
                 self._known[position].push()
 
     def _sweep_from(self, position: int, grads: Sequence[Tensor | None], weight: int | None) -> Tensor | None:
-        """Reduce the blocks that this step completes. Returns the total for the slot ``weight``, if that is free."""
+        """Reduce the blocks that this step completes. Returns the `Reduction.free_total` for the slot ``weight``."""
         owned = self._plan.routing.owners[position]
         stacks = {output: grad.unsqueeze(0) for output in owned if (grad := grads[output]) is not None}
         operands, total = self._sweep.program.instructions[position].operands, None
@@ -134,7 +134,7 @@ class GradientHooks:
             self._known.pop(position).pop()
 
     def _as_operand(self, position: int, total: Tensor) -> Tensor:
-        """A parameter's gradient, seen through the views that the step saw the parameter through."""
+        """The gradient of the step's operand from the parameter's ``total``, by the views that lie between the two."""
         slot = self._weights[position]
         for view in reversed(self._sweep.program.instructions[position].views.get(slot, ())):
             moved = self._plan.operations[view].jvp({0: total})
@@ -154,7 +154,7 @@ class GradientHooks:
         return not has_hooks(self._trace.nodes[position])
 
     def _large_weights(self) -> dict[int, int]:
-        """The steps whose weight's gradient is worth sparing, each with that slot."""
+        """By position, the slot of each weight so large that autograd should be spared its gradient."""
         program, sizes, found = self._sweep.program, self._trace.sizes, {}
         for position in program.hooked:
             instruction, output = program.instructions[position], sizes.layouts[position][0]
@@ -171,7 +171,7 @@ class GradientHooks:
 
 
 def hooks_for(reductions: Sequence[Reduction]) -> GradientHooks | None:
-    """For the first that is seeded with the gradient, if the user's pass can feed it."""
+    """Hooks for the first reduction that is seeded with the gradient; None if the user's pass cannot feed it."""
     first = next((each for each in reductions if each.seed == Gradient()), None)
     hooks = GradientHooks(first) if first and not first.is_differentiable else None
     return hooks if hooks and hooks.is_possible else None

@@ -26,14 +26,14 @@ from backjac.errors import CoupledSamplesError
 
 
 class Head(NamedTuple):
-    """The ``product`` is a node with one row of output for each of ``rows``."""
+    """An output layer: the node of its matrix ``product``, and ``rows``, the input that it multiplies."""
 
     product: Node
     rows: Edge
 
 
 def head_under(edge: Edge) -> Head | None:
-    """For logits, or for what a fused head returns."""
+    """The head that made ``edge``, which is logits or the result of a fused head; None if there is none."""
     if issubclass(ops.op_of(edge[0]), ops.FusedHead):
         return Head(edge[0], edge[0].next_functions[0])
     chain = ops.down_to_product(edge[0])
@@ -41,7 +41,7 @@ def head_under(edge: Edge) -> Head | None:
 
 
 def heads_in(loss: Collection[Node], outputs: Mapping[Edge, Output]) -> dict[Edge, Output]:
-    """The further outputs among the nodes of a loss, each with the mark of an output that it was computed from.
+    """The logits and fused heads among the nodes of a loss, each marked as an output of the call that gave its rows.
 
     A frozen head after the model's call is left in the loss, where the user has put it.
     """
@@ -62,7 +62,7 @@ def heads_in(loss: Collection[Node], outputs: Mapping[Edge, Output]) -> dict[Edg
 
 
 def returned_chunks(outputs: Mapping[Edge, Output]) -> dict[Edge, Edge]:
-    """The outputs that are logits which one module made in checkpointed chunks, each with the rows that it got."""
+    """The outputs that are logits which one module made in checkpointed chunks, each with its head's input."""
     heads = {
         edge: head.rows
         for edge, mark in (outputs.items() if len(outputs) > 1 else ())
@@ -89,7 +89,7 @@ def _first_output(edge: Edge, outputs: Mapping[Edge, Output]) -> Output | None:
 def owners_of_heads(
     edges: Collection[Edge], known: Mapping[Edge, SampleIndex], labeller: Labeller
 ) -> dict[Edge, SampleIndex | None]:
-    """From those of the heads' rows, so that nothing of the size of the logits is measured. None if rows are mixed."""
+    """The owners of heads' outputs, or None where rows are mixed. Only their inputs are measured, not the logits."""
     heads = {edge: head for edge in edges if (head := head_under(edge))}
     samples, found = next(iter(known.values())).samples, dict[Edge, SampleIndex | None].fromkeys(heads)
     if samples == 1:
@@ -118,7 +118,7 @@ def _reorders(edge: Edge, head: Head) -> bool:
 
 
 def _of_chunks(edges: list[Edge], known: Mapping[Edge, SampleIndex], labeller: Labeller) -> list[SampleIndex | None]:
-    """`_owners_of`, but chunks of the rows of one tensor take their owners from that."""
+    """`_owners_of`, but chunks of the rows of one tensor take their owners from that whole tensor."""
     node, rank = edges[0][0], len(layout_of(edges[0]).shape)
     if ops.op_of(node) is not ops.Chunks or _torch.option(node, "dim") % rank or any(e[0] is not node for e in edges):
         return _owners_of(edges, known, labeller)
@@ -134,7 +134,7 @@ def _of_chunks(edges: list[Edge], known: Mapping[Edge, SampleIndex], labeller: L
 def _owners_of(
     edges: Sequence[Edge], known: Mapping[Edge, SampleIndex], labeller: Labeller
 ) -> list[SampleIndex | None]:
-    """By rules as far as those go, and from there by one measurement for all."""
+    """The owners of ``edges`` from the ``known`` ones: by rules as far as those go, then by one measurement for all."""
     graph = Linearization(edges, list(known), stop=known).graph
     found = labeller.of_graph(graph, given_labels(graph, known))
     samples = next(iter(known.values())).samples

@@ -18,7 +18,7 @@ _aten = torch.ops.aten
 
 
 class KnownGradient(DispatchMode):
-    """Active while one node runs.
+    """While one node runs, answers its product for the weight's gradient with the ``known`` one.
 
     Args:
         grad: The gradient that the node is called with.

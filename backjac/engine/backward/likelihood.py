@@ -68,7 +68,7 @@ class _Outputs:
         return self._returned.template(value.detach() if detach else value for value in self._values)
 
     def in_the_loss(self, leaf: Edge) -> list[Edge]:
-        """The output that the leaf stands for, if the loss reads it. A tensor may have been returned twice."""
+        """The outputs in the loss that ``leaf`` stands for: none if it is not read, two if it was returned twice."""
         original = self._returned.values[self.leaves[leaf]]
         return [
             edge
@@ -139,7 +139,7 @@ class _Scores(Root):
 
 
 class _PulledBack(Root):
-    """A root on tensors that were computed from the outputs, or from leaves in their place, carried back to those."""
+    """A root at tensors that were computed from the outputs, or from leaves in their place, carried back by Jᵀ."""
 
     def __init__(self, root: Root, read: dict[Edge, tuple[Edge, SampleIndex]]) -> None:
         self._root, self._read, self.owners = root, read, dict(read.values())
@@ -162,7 +162,7 @@ def _at_outputs(read: dict[Edge, tuple[Edge, SampleIndex]], stacks: Sequence[Ten
 
 
 def sampled_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
-    """Roots that can only be sampled. Any distribution with ``sample`` and ``log_prob`` has them."""
+    """Roots of the likelihood's Fisher matrix that can only be sampled. They need just ``sample`` and ``log_prob``."""
     scale = scale_of(objective.terms)
     return [
         _Scores(outputs, distribution, scale)
@@ -172,7 +172,7 @@ def sampled_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
 
 
 def exact_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
-    """The Fisher matrix is the Hessian of KL(p ‖ q) by q's parameters at q = p, so its roots are those of that loss."""
+    """Exact roots of the likelihood's Fisher matrix, which is the Hessian of KL(p ‖ q) by q's parameters at q = p."""
     roots: list[Root] = []
     for outputs in _each_call(objective):
         with torch.enable_grad():
@@ -195,9 +195,9 @@ def exact_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
 
 
 def roots_of_scores(objective: Objective, loss: LossCurvature) -> list[Root]:
-    """For a loss of scores that are linear in the outputs of several samples, as the margin of a preference pair is.
+    """Roots for a loss of scores that are linear in the outputs of several samples, as a preference pair's margin is.
 
-    Each score is drawn for by itself, so these roots can only be sampled. Empty for any other loss.
+    Each score gets a draw of its own, so these roots can only be sampled. The list is empty for any other loss.
     """
     linear: set[Step] = set()
     steps = Graph(objective.roots, loss.cut, loss.cut).steps
@@ -214,7 +214,7 @@ def roots_of_scores(objective: Objective, loss: LossCurvature) -> list[Root]:
 
 
 def own_fisher(objective: Objective) -> list[Root]:
-    """The roots for the distributions that the model returned, if the loss is their negative log-likelihood.
+    """The Fisher roots of the distributions that the model returned. Empty unless the loss is their -log_prob.
 
     That is so if the loss holds the same operations on the same outputs as ``log_prob``, and is otherwise linear.
     """
@@ -242,7 +242,7 @@ def own_fisher(objective: Objective) -> list[Root]:
 
 
 def _matcher(outputs: _Outputs) -> Callable[[Edge, Edge], bool]:
-    """Whether the graph above the leaves and one above the outputs are the same."""
+    """A test of whether a graph above the leaves, the pattern, has the same operations as one above the outputs."""
 
     @functools.cache
     def same(pattern: Edge, edge: Edge) -> bool:
@@ -279,7 +279,7 @@ def _distributions(likelihood: Likelihood, tree: Any) -> list[Distribution]:
 
 
 def _normalized(tree: Any) -> Any:
-    """A Categorical holds logits that it has normalised, and the curvature of its divergence lies in that step."""
+    """``tree``, with each Categorical's logits normalised again: the curvature of its divergence lies in that step."""
     for each in instances_in(tree, Categorical):
         if "logits" in vars(each):
             vars(each)["logits"] = each.logits.log_softmax(-1)
@@ -294,12 +294,12 @@ def _log_prob_of_a_draw(distribution: Distribution) -> Tensor:
 
 
 def _example(distribution: Distribution) -> Tensor:
-    """One ``log_prob``, for the sake of its graph. The random state stays as it is."""
+    """The ``log_prob`` of one draw, made only for its graph. The random state stays as it is."""
     devices = [tensor.device for tensor in instances_in(distribution, Tensor)]
     with _drawing_from(torch.Generator(), devices[0] if devices else torch.device("cpu")):
         return _log_prob_of_a_draw(distribution)
 
 
 def _drawing_from(generator: torch.Generator | None, device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """Distributions take no generator. So it seeds the global ones, which are put back afterwards."""
+    """A block in which distributions draw from a seed of ``generator``. The global generators are then put back."""
     return RandomState([device], seed_from(generator)).borrowed() if generator else contextlib.nullcontext()

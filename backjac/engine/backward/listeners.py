@@ -66,7 +66,7 @@ def _update(reference: weakref.ref[Listener], listens: bool) -> None:
 
 
 def listeners() -> list[Listener]:
-    """The oldest first."""
+    """The listeners that are open, the oldest first."""
     return [listener for reference in _listeners if (listener := reference()) is not None]
 
 
@@ -101,8 +101,8 @@ class Observer(Listener):
 
     Args:
         model: Its forward passes are recorded while the observer is open.
-        choose: Returns the quantities for this pass; none for a plain one.
-        receive: Gets one dictionary from parameter to value for each of them.
+        choose: Returns the quantities for this pass. If it returns none, the pass is a plain one.
+        receive: Gets one dictionary from parameter to value for each of those quantities.
 
     Attributes:
         retain_graph: Keep the graph after the pass.

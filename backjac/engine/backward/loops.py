@@ -24,7 +24,7 @@ _ONE_SAMPLE = SampleIndex(1, 1)
 
 
 class _Pick(NamedTuple):
-    """A tensor that holds these indices on an axis of another."""
+    """A tensor, ``edge``, that was taken from another one at these ``indices`` on its ``axis``."""
 
     edge: Edge
     axis: int
@@ -57,7 +57,7 @@ class _LoopRoot(Root):
         return self._at_source([root.sample(generator)[edge] for _, edge, root in self._parts], 1)
 
     def _at_source(self, stacks: Sequence[Tensor | None], count: int) -> EdgeStacks:
-        """Autograd would fill a tensor of the whole size for each pick."""
+        """Carry the terms' stacks back to the source, into one tensor. Autograd would fill one for each pick."""
         total = layout_of(self._source).zeros(count)
         for (_, axis, indices), stack in zip(self._picks.values(), self._linear.vjp(stacks)):
             if stack is not None:
@@ -98,7 +98,7 @@ def _chain(edge: Edge, objective: Objective) -> list[Edge]:
 
 
 def _pick(edge: Edge, source: Edge) -> _Pick | None:
-    """None unless ``edge`` was taken from ``source`` by plain indexing."""
+    """The indices at which ``edge`` was taken from ``source``; None unless that was by a slice, select or split."""
     (node, output), shape, op = edge, layout_of(source).shape, ops.op_of(edge[0])
     if not issubclass(op, ops.Part):
         return None
@@ -107,7 +107,7 @@ def _pick(edge: Edge, source: Edge) -> _Pick | None:
 
 
 def _samples_by_axis(owners: SampleIndex, source: Edge) -> dict[int, list[int]]:
-    """The sample axis, if there is one, with the sample of each index on it."""
+    """``{axis: the sample of each index on it}`` for the sample axis of ``source``; empty if there is none."""
     shape, _, device = layout_of(source)
     if owners.samples == 1 or device.type == "meta" or (axis := owners.axis(shape)) is None:
         return {}

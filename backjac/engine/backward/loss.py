@@ -31,12 +31,12 @@ class LossCurvature:
 
     Args:
         objective: The scalar and its outputs.
-        for_ggn: Whether Jᵀ H J is the result. Then `require_whole_ggn` is called.
+        for_ggn: Whether Jᵀ H J is the result, in which case `require_whole_ggn` is called.
 
     Attributes:
         cut: The tensors that the loss is a function of.
-        terms: None if H has no closed form.
-        edges: The tensors that H acts on. With `terms`, one for each.
+        terms: The closed-form terms that add up to H; None if it has no such form.
+        edges: The tensors that H acts on: one for each of the `terms`, or else the `cut`.
     """
 
     def __init__(self, objective: Objective, for_ggn: bool = True) -> None:
@@ -64,7 +64,7 @@ class LossCurvature:
         return graph, [edge for edge, step in zip(edges, graph.targets) if step]
 
     def _loss_inputs(self) -> list[Edge]:
-        """What enters the extended losses; for the rest of the loss, the model's outputs."""
+        """The tensors that enter extended losses, and the model's outputs that the rest of the loss reads."""
         outputs = list(self._objective.outputs)
         entering = [edge for mark in self._losses.values() for edge in mark.inputs if edge not in outputs]
         if not entering:
@@ -86,7 +86,7 @@ class LossCurvature:
             )
 
     def _refuse_fused_losses_in_the_model(self) -> None:
-        """A custom Function whose results are returned and merely added up is a loss, and must show its curvature."""
+        """Raise if the loss only adds up the outputs of a custom Function, a fused loss, that hides its curvature."""
         for edge in self.cut:
             fused = [source for source, _ in _linear_sources(edge, ()) if is_custom(source[0])]
             for source in fused if fused and self._is_linear_in(edge, self.cut) else ():
@@ -102,9 +102,9 @@ class LossCurvature:
         return by_rule or not any(self._second_derivative.graph.targets)
 
     def _below_unreduced_losses(self, cut: list[Edge]) -> list[Edge]:
-        """A loss that is linear in log-probabilities, or in losses that the model returned, has its curvature in those.
+        """Move ``cut`` below the log-softmaxes and unreduced losses that the loss is linear in: its curvature is there.
 
-        So has any loss of a Categorical, since the user never saw its logits before they were normalised.
+        The cut also moves below the logits of a Categorical, which the user never saw before they were normalised.
         """
         objective, moved = self._objective, []
         for edge in cut:
@@ -150,7 +150,7 @@ def _term(step: Step, weight: Tensor) -> Term:
 
 
 def _in_use(graph: Graph) -> list[Step]:
-    """Without the steps behind those outputs of a fused operation that the loss does not read."""
+    """The graph's steps, without those behind outputs of a fused operation that the loss does not read."""
     read, steps = set(filter(None, graph.roots)), []
     for step in graph.steps:
         if outputs := {output for output in step.used if (step, output) in read}:
@@ -204,7 +204,7 @@ def _linear_sources(edge: Edge, stop: Collection[Edge]) -> list[tuple[Edge, bool
 
 
 def _inputs_of_loss(edge: Edge, is_shared: bool) -> list[Edge]:
-    """Empty unless the tensor is a log-softmax, a logsumexp, or the samples' own losses entry by entry."""
+    """The inputs of a log-softmax, a logsumexp, or an entrywise loss that samples do not share; else empty."""
     node = edge[0]
     if logits := ops.normalized_by(node):
         return [logits]

@@ -15,7 +15,7 @@ from backjac.errors import BatchError
 
 
 def stated_marks(node: Node) -> list[Output]:
-    """Those of `per_sample`. The base of a stated view stands in for it only after a change in place."""
+    """The marks that `per_sample` left on a node. One on the base of a view counts only after a change in place."""
     return [
         mark
         for mark in node.metadata.get(OUTPUTS, ())
@@ -39,7 +39,7 @@ def following_a_statement(nodes: Sequence[Node]) -> set[Node]:
 
 
 def stated_owners(edge: Edge, mark: Output) -> SampleIndex | None:
-    """The samples of a marked tensor; None if they are to be followed from the input."""
+    """The owners of a marked output, by `per_sample` or ``batch_dim``; None if they must be followed from the input."""
     if isinstance(mark.owners, str):
         raise BatchError(mark.owners)
     owners, shape, axis = mark.owners, layout_of(edge).shape, mark.call.batch_dim
@@ -56,7 +56,7 @@ def stated_owners(edge: Edge, mark: Output) -> SampleIndex | None:
 
 
 def with_common_size(owners: dict[Edge, SampleIndex]) -> dict[Edge, SampleIndex]:
-    """Outputs whose rows are named by ids need not have rows for the last samples. Orderly ids become a rule."""
+    """The owners with one batch size, since an output's ids may lack the last samples. Ordered ids become regular."""
     samples, results = max(each.samples for each in owners.values()), dict(owners)
     for edge, each in owners.items():
         if each.ids is None or not samples:
@@ -71,7 +71,7 @@ def with_common_size(owners: dict[Edge, SampleIndex]) -> dict[Edge, SampleIndex]
 
 
 def joined(owners: dict[Edge, SampleIndex]) -> dict[Edge, SampleIndex]:
-    """Outputs with differing batch sizes as one batch, in which the samples of each size follow each other."""
+    """The owners of outputs with differing batch sizes as those of one batch, with one range of samples per size."""
     sizes = list(dict.fromkeys(each.samples for each in owners.values()))
     if len(sizes) == 1:
         return owners
@@ -84,7 +84,7 @@ def joined(owners: dict[Edge, SampleIndex]) -> dict[Edge, SampleIndex]:
 
 
 def require_same_samples(marks: Mapping[Edge, Output], samples: int, loss: Callable[[], Graph]) -> None:
-    """Row n of several forward passes is one sample. Raise if they look like a loop over parts of one batch instead.
+    """Raise if several forward passes, whose rows n count as one sample, look like a loop over parts of a batch.
 
     They do if a model got single rows, or different rows of one tensor, and the loss only adds up its results.
     """

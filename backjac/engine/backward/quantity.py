@@ -77,7 +77,7 @@ class Quantity:
         raise NotImplementedError(f"{type(self).__name__} must define reduce(parameter, block, previous).")
 
     def finish(self, partials: Results, objective: Objective) -> Results:
-        """From what `reduce` returned last, for all parameters, to the results."""
+        """Turn what `reduce` returned last, for all parameters, into the results."""
         return partials
 
 
@@ -116,7 +116,7 @@ class Reduction:
         return (*functions, *(quantity._pure_settings for quantity in self.quantities)) if is_pure else None
 
     def swept(self, shortcut: Callable[[Reduction, SampleJacobian], Shortcut]) -> dict[int, Results]:
-        """`finish`, after sweeps of its own. If there is just one, ``shortcut`` may reduce steps in its place."""
+        """Sweep all columns, and return `finish`. If one chunk holds them all, ``shortcut`` may take over steps."""
         with torch.set_grad_enabled(self.is_differentiable):
             for columns in self.columns:
                 is_whole = len(self.columns) == 1 and columns.sign > 0 and columns.count <= columns.jacobian.chunk_size
@@ -135,20 +135,20 @@ class Reduction:
             self._checks.finish()
 
     def free_total(self, block: Block) -> Tensor | None:
-        """``[1, *p.shape]``, if it falls out of the reductions that are asked for."""
+        """The block's sum over samples, ``[1, *p.shape]``, if the requested reductions give it for free; else None."""
         if not block.yields_total(self.moments):
             return None
         block.prepare(self.moments | Moment.TOTAL)
         return block.total()
 
     def unchecked(self, parameter: Tensor, block: Block) -> tuple[tuple[Any, ...], Tensor | None]:
-        """What each quantity makes of a parameter's only block and, if its norms may have cancelled, their check."""
+        """Each quantity's result for a parameter's only block, and the check, if any, of whether norms cancelled."""
         block.prepare(self.moments)
         check = block._take_check()
         return tuple(quantity.reduce(parameter, block, None) for quantity in self.quantities), check
 
     def take(self, parameter: Tensor, results: Sequence[Any]) -> None:
-        """In place of `add`: results from `unchecked` that came without a check."""
+        """Store a parameter's results from `unchecked`, in place of calling `add`."""
         for partials, result in zip(self._partials[1], results):
             partials[parameter] = result
 
@@ -170,7 +170,7 @@ class Reduction:
             partials[parameter] = quantity.reduce(parameter, block, partials.get(parameter))
 
     def finish(self) -> dict[int, Results]:
-        """By the `id` of each quantity."""
+        """The results of each quantity, by its `id`. Those of negative columns are subtracted first."""
         self._checks.finish()
         for positive, negative in zip(self._partials[1], self._partials[-1]):
             positive.update({parameter: positive[parameter] - value for parameter, value in negative.items()})
@@ -180,7 +180,7 @@ class Reduction:
 def reductions_of(
     quantities: Sequence[Quantity], objective: Objective, create_graph: bool
 ) -> dict[Seed | None, Reduction]:
-    """One for each seed. ``create_graph`` counts for the gradient alone."""
+    """One `Reduction` for each distinct seed. ``create_graph`` applies only to that of the gradient."""
     if quantities:
         objective.check()
     reductions = {}

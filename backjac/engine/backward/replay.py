@@ -1,7 +1,7 @@
-"""From a layer's gradient to its results, without the Python that chose the way there.
+"""Repeating the tensor calls that lead from a layer's gradient to its results, without the Python that chose them.
 
-That way depends on sizes, strides and settings alone, and takes longer than the few kernels at its end. So one of
-several alike steps takes it under a `Recorder`, and the others repeat its tensor calls, in this pass and in later ones.
+The choice depends on sizes, strides and settings alone, and takes longer than the few kernels at its end. So one of
+several alike steps runs under a `Recorder`, and the others repeat its tensor calls, in this pass and in later ones.
 """
 
 from __future__ import annotations
@@ -33,19 +33,19 @@ MOST_VARIANTS = 8  #: of alike steps, which may differ in their strides, setting
 
 _GRAD, _SPARED = range(2)  # the first inputs of a recording, which are the arguments of `Replay.visit`
 
-#: Of one step: what it carries, the `Reduction.free_total`, and `Reduction.unchecked` for each parameter.
+#: A step's results: its operands' stacks, the `Reduction.free_total`, and `Reduction.unchecked` for each parameter.
 _Reduced = tuple[Stacks, Tensor | None, Sequence[tuple[Sequence[Any], Tensor | None]]]
-_Passed = tuple[Stacks, Tensor | None]  #: the first two of those
+_Passed = tuple[Stacks, Tensor | None]  #: the first two of these
 
 
 class _Alike:
-    """What the steps with one instruction share.
+    """The recordings that a group of alike steps shares.
 
     Attributes:
-        is_written_out: Whether they do without calling their nodes, which could not be recorded.
+        is_written_out: Whether the steps run without calling their nodes, since such a call could not be recorded.
         visits: How many visits the passes so far have planned.
-        variants: The attributes that the steps read of their nodes and by `signature`, a recording for each branch
-            that their values have taken, the latest first. None stands for code that cannot be recorded.
+        variants: The names of the attributes that the steps read of their nodes; and, by `signature`, a recording for
+            each branch that their values have taken, the latest first. None stands for code that cannot be recorded.
     """
 
     def __init__(self, plan: Plan, step: Step, splits: Iterable[Split], carried: Sequence[int]) -> None:
@@ -66,7 +66,7 @@ class Replay:
 
     Args:
         reduction: Takes the results.
-        jacobian: That of its only columns.
+        jacobian: The Jacobian of the reduction's only `Columns`.
         beside_autograd: As for the `BlockSweep`.
     """
 
@@ -94,7 +94,7 @@ class Replay:
                 self.steps |= {position: (alike, parameters) for position, parameters in steps.items()}
 
     def visit(self, position: int, grad: Tensor, spared: int | None = None) -> _Passed | None:
-        """For one of the `steps`: what it carries, and the `Reduction.free_total` of the slot ``spared``."""
+        """Reduce one of the `steps`. Returns its operands' stacks and the total for the slot ``spared``, or None."""
         alike, parameters = self.steps[position]
         (names, variants), inputs = alike.variants, [grad, spared]
         for operands in self._operands:
@@ -122,7 +122,7 @@ class Replay:
         return self._deliver(position, reduced, names, inputs)
 
     def _reduce(self, position: int, values: dict[Any, Any]) -> _Reduced:
-        """The code that is recorded."""
+        """Carry one step's gradient to its operands, and reduce its blocks. This is the code that is recorded."""
         (operation, stacks), reduction = self._bound(position, values), self._reduction
         slots = list(self._program.carried[position])
         carried = operation.vjp(stacks, slots) if slots else {}
@@ -157,7 +157,7 @@ class Replay:
 
 
 def _named(names: Sequence[str], inputs: Sequence[Any]) -> dict[Any, Any]:
-    """The attributes of the node come last, and go by their names. The other inputs go by their indices."""
+    """The inputs as a dictionary: the node's attributes, which come last, by name, and the others by index."""
     return dict(zip((*range(len(inputs) - len(names)), *names), inputs))
 
 
@@ -182,7 +182,7 @@ def _alike_steps(plan: Plan, program: Program, beside_autograd: bool) -> list[di
 
 
 def _instruction(trace: Trace, program: Program, position: int) -> Hashable:
-    """All that the code depends on, beside sizes, owners and its inputs."""
+    """A key for all that a step's code depends on, beside sizes, owners and its inputs."""
     instruction = program.instructions[position]
     splits = [(how, *slots) for how, slots in instruction.splits.items()]
     return trace.sizes.likeness[position], instruction.transposed, tuple(program.carried[position]), *splits

@@ -18,7 +18,7 @@ EdgeStacks = dict[Edge, Tensor]
 
 
 class Root(ABC):
-    """One S, for the tensors in ``owners``, with ``count`` columns. It enters H with its ``sign``."""
+    """One S of H = Σ ± S Sᵀ, with its ``sign``. It has ``count`` columns, which span the tensors in ``owners``."""
 
     owners: dict[Edge, SampleIndex]
     count: int
@@ -27,7 +27,7 @@ class Root(ABC):
 
     @abstractmethod
     def columns(self, start: int, stop: int) -> EdgeStacks:
-        """``[stop - start, *shape]`` for each tensor."""
+        """Columns ``start`` to ``stop`` of S, as ``[stop - start, *shape]`` for each tensor."""
 
     @abstractmethod
     def sample(self, generator: torch.Generator | None) -> EdgeStacks:
@@ -50,7 +50,7 @@ def samples_with_entries(stacks: Iterable[Tensor | None], owners: Sequence[Sampl
 
 
 class TermRoot(Root):
-    """A sample may own many blocks of a closed form, one per token or pixel. Each gets columns of its own."""
+    """The root of one closed-form term. Each of a sample's blocks, one per token or pixel, gets columns of its own."""
 
     def __init__(self, edge: Edge, hessian: LossHessian, owners: SampleIndex, sign: int = 1) -> None:
         self._edge, self._hessian, self.owners, self.sign = edge, hessian, {edge: owners}, sign

@@ -93,7 +93,7 @@ def _dense_roots(multiply: Multiply, coordinates: JointCoordinates, samples: int
 
 
 def _eigh(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """On CUDA a batched solver iterates only to the precision of its dtype, and takes a limited number of matrices."""
+    """``eigh`` in float64 and in chunks. CUDA's batched solver is only as exact as its dtype, and limits the batch."""
     count = max(1, min(4096, working_bytes(blocks.device) // (8 * blocks[0].numel())))
     parts = [torch.linalg.eigh((part + part.mT).double() / 2) for part in torch.split(blocks, count)]
     values, vectors = (torch.cat([tensor.to(blocks.dtype) for tensor in each]) for each in zip(*parts))
@@ -101,7 +101,7 @@ def _eigh(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _signed_parts(values: Tensor, eps: float) -> list[tuple[int, Tensor]]:
-    """The positive part, and the negative one unless it is mere rounding in a dtype of precision ``eps``."""
+    """By sign, the positive part of ``values``, and the negative one unless it is rounding at precision ``eps``."""
     sizes = values.nan_to_num(0, 0, 0)
     indefinite = -sizes.min() > eps**0.75 * sizes.max()
     return [(sign, (sign * values).clamp(min=0)) for sign in ((1, -1) if indefinite else (1,))]

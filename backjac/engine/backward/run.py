@@ -33,7 +33,7 @@ class Request(NamedTuple):
 
 
 def run(backward: Backward, requests: Sequence[Request]) -> Any:
-    """Returns what ``backward`` returns. If it raises, no listener has received anything."""
+    """Make the pass, hand each request its results, and return the pass's own. After an error, none has got any."""
     if any(map(_torch.is_batched, backward.grads)):
         raise UnsupportedError("Quantities belong to one scalar, not to a stack. Do not pass is_grads_batched=True.")
     watch = HookWatch(backward)
@@ -61,7 +61,7 @@ def run(backward: Backward, requests: Sequence[Request]) -> Any:
 
 
 def compute(quantities: Sequence[Quantity], objective: Objective) -> list[Results]:
-    """The same way without the user's pass. It leaves the graph and every ``.grad`` as they were."""
+    """The results of each quantity, by sweeps alone. The graph and every ``.grad`` stay as they were."""
     with torch.no_grad(), without_autocast():
         results = {seed: each.swept(Replay) for seed, each in reductions_of(quantities, objective, False).items()}
     return [results[quantity.seed][id(quantity)] for quantity in quantities]

@@ -20,16 +20,16 @@ from backjac.engine.marks import LOSS, PENALTY, Call, Output, Statement, marks_o
 
 
 class Scalar:
-    """``sum(root * grad)`` over the roots of a backward pass.
+    """The scalar ``Σ sum(root * grad)`` that a backward pass differentiates, and the models in its graph.
 
     Args:
         roots: What is backpropagated.
-        grads: What it is seeded with.
+        grads: The gradient that each root is seeded with.
         only: The leaves that the pass is restricted to, if it is.
         accepts: Which recorded modules count as models.
 
     Attributes:
-        outputs: What the loss reads of the tensors that were stated, or returned by outermost extended modules, each
+        outputs: The tensors that the loss reads and that were stated, or returned by outermost extended modules, each
             with its mark. Empty if there are none.
         loss_nodes: The nodes above the outputs.
     """
@@ -63,7 +63,7 @@ class Scalar:
         self._include_heads()
 
     def _include_heads(self) -> None:
-        """See `heads`. Their samples follow from those of the outputs below them."""
+        """Count the logits of heads as outputs; see `heads`. Their samples follow from those of the outputs below."""
         if chunks := returned_chunks(self.outputs):
             below = [self._find_outputs([rows])[0] for rows in chunks.values()]
             if all(below):
@@ -107,7 +107,7 @@ class Scalar:
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        """The whole graph."""
+        """All nodes of the graph, nearest to the roots first."""
         return list(walk(node for node, _ in self.roots))
 
     @functools.cached_property

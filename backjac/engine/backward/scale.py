@@ -16,7 +16,7 @@ from backjac.engine.ops.sums import Number
 
 
 class _Path(NamedTuple):
-    """From a root down to ``value``. ``whole`` holds as long as that is the whole loss, and not one of its terms."""
+    """The ``factor`` met from a root down to ``value``. ``whole`` says that this is the loss, and not a term of it."""
 
     value: Value
     factor: Number
@@ -25,7 +25,7 @@ class _Path(NamedTuple):
 
 
 def scale_of(terms: Terms) -> Number:
-    """c, for a loss ``c * Σ_n ℓ_n``. Of several terms the largest counts, without its own coefficient."""
+    """The c of a loss ``c * Σ_n ℓ_n``. Of several terms the largest counts, without its own coefficient."""
     paths = [_Path(root, largest(grad), True) for root, grad in zip(terms.graph.roots, terms.grads) if root]
     seen: set[Value] = set()
     for path in paths:  # through the sums, means and constant factors, down to the losses of single samples
@@ -66,7 +66,7 @@ def largest(grad: Tensor) -> Tensor:
 
 
 def scalar_constant(step: Step) -> Number | None:
-    """The factor or the divisor of a linear step, if it is one number."""
+    """The factor or the divisor of a linear step; None unless it is one number."""
     value = sums.constant_of(step.node)
     if not isinstance(value, Tensor):
         return value

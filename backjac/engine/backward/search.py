@@ -39,9 +39,9 @@ class Search:
     Args:
         stated: Each output, with its samples if the user has stated them.
         sources: The arguments of the calls that made the outputs.
-        graph_of: From some outputs to the graph between them and all leaves.
-        prove: The plan for these owners, with the rows of that count as data. Raises if they are coupled. None for
-            a caller that needs no proof.
+        graph_of: Returns the graph between some outputs and all leaves.
+        prove: Returns the plan for a batch, or raises if its samples are coupled. None for a caller that needs no
+            proof.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Search:
         return {edge: labels[root] for edge, root in zip(self._edges, graph.wiring.roots) if root and root in labels}
 
     def _as_stated(self, labeller: Labeller, labels: Mapping[Edge, Label], samples: int) -> Batch:
-        """A statement settles the samples. Rows that met on the way still count, if they are those samples."""
+        """The batch whose samples the user stated. Rows that met on the way still count, if they are those samples."""
         owners: Owners = {}
         mixers = []
         for edge in self._edges:
@@ -102,7 +102,7 @@ class Search:
         return Batch(self._with_copies(owners), labeller, rows, mixer=max(mixers, default=None))
 
     def _in_order(self, labeller: Labeller, labels: Mapping[Edge, Label]) -> Batch | None:
-        """The labels' owners. Where rules lost them, the samples most often still lie one after another."""
+        """The batch by the labels' owners. Where rules lost those, the samples are guessed to lie in order."""
         owners = {edge: own for edge, label in labels.items() if (own := label.owners or _folded(edge, label.samples))}
         if not labels or len(owners) < len(labels):
             return None
@@ -115,7 +115,7 @@ class Search:
         return Batch(self._with_copies(owners), labeller, rows, is_proven, True, mixer)
 
     def _unusual(self, first: Labeller, labels: dict[Edge, Label], in_order: Batch | None) -> Batch:
-        """The first input's rows do not arrive one after another, or there is only one.
+        """The batch where the first input's rows do not arrive one after another, or where there is only one.
 
         The samples are then groups of those rows, or are found by another reading, or are those rows after all.
         """
@@ -143,7 +143,7 @@ class Search:
         return followed
 
     def _by_another_reading(self, rows: Owners, labels: Mapping[Edge, Label], followed: Batch | None) -> Batch | None:
-        """The first whose samples are the outputs' ``rows``, unless the ``followed`` batch has the better claim."""
+        """The batch of the first other reading that gives the outputs' ``rows``; None if ``followed`` is likelier."""
         batches = (self._as_rows(Labeller(reading), rows) for reading in self._other_readings(rows))
         if not (batch := next(filter(None, batches), None)) or batch.labeller.reading.of_lists:
             return batch
@@ -160,7 +160,7 @@ class Search:
         return None if has_columns or is_picked else batch
 
     def _rows_or_columns(self, rows: Batch, columns: Batch) -> Batch:
-        """Each output row comes from a column of the input, and from a row that is picked, or is the only one."""
+        """Choose between samples on axis 0 and on axis 1 of the input, where both readings fit the outputs."""
         steps: list[Step | DataStep] = [*self._graph_of(self._edges).steps, *rows.labeller.data_steps]
         is_time = any(is_time_axis(step, rows.rows, columns.rows) for step in steps)
         if rows.rows == 1 and (columns.rows == 1 or not is_time):
@@ -171,7 +171,7 @@ class Search:
         return rows._replace(doubt=BatchError(f"{cause}. {STATE_THEM}"))
 
     def _other_readings(self, rows: Owners) -> Iterator[Reading]:
-        """Those with as many samples as the outputs have rows."""
+        """The readings beside the default that find as many samples as the outputs have rows."""
         counts = {owners.samples for owners in rows.values()}
         for count in counts if len(counts) == 1 else ():
             if any(source.item and source.item[1] == count for source in self._sources):
@@ -220,7 +220,7 @@ class Search:
         return bool((sample_of[row] == sample).all()) and int((sample_of != NOBODY).sum()) > samples
 
     def _measured(self, labeller: Labeller, labels: Mapping[Edge, Label]) -> Batch | None:
-        """The owners by forward sweeps from where the rules end; None unless each output has them along one axis."""
+        """The batch by forward sweeps from where the rules end; None unless each output has its samples on one axis."""
         graph = self._graph_of(self._edges)
         known = labeller.of_graph(graph).proof_ends(graph)
         if len({owners.samples for owners in known.values()}) != 1:
@@ -234,7 +234,7 @@ class Search:
         return self._batch(owners, labeller, labels)._replace(is_proven=True) if len(owners) == len(labels) else None
 
     def _with_copies(self, owners: Owners) -> Owners:
-        """An output without data has samples too if it was expanded to a row for each, or if there is only one."""
+        """``owners``, plus the outputs without data that were expanded to a row for each sample, or all if N is 1."""
         if len(owners) == len(self._edges):
             return owners
         counts, roots = {each.samples for each in owners.values()}, self._graph_of(self._edges).roots
@@ -248,7 +248,7 @@ class Search:
 
 
 def _with_unproved_rows(batch: Batch) -> Batch:
-    """The rows of the first input are mixed, and are taken for parts of the samples, or for what all of them share."""
+    """The batch with a doubtful mixer: the first input's rows met, but may be parts of samples, or shared by all."""
     return batch._replace(mixer=batch.mixer and batch.mixer._replace(mixing=Mixing.OF_CONSTANTS) or _FIRST_INPUT)
 
 
@@ -270,7 +270,7 @@ def _rows(edge: Edge) -> SampleIndex:
 
 
 def _folded(edge: Edge, samples: int) -> SampleIndex | None:
-    """The samples one after another, each with as many rows."""
+    """The owners if the samples lie one after another with equally many rows each; None if the rows do not divide."""
     shape = layout_of(edge).shape
     return None if not samples or shape[0] % samples else SampleIndex(samples, shape.numel() // samples)
 
@@ -281,7 +281,7 @@ def _is_folded(edge: Edge, owners: SampleIndex) -> bool:
 
 
 def _side_by_side(first: SampleIndex, second: SampleIndex, layout: Layout) -> Tensor:
-    """``[2, entries]``, with one entry for each run in which neither changes."""
+    """``[2, runs]``: the owners by ``first`` and by ``second`` of each run of entries in which neither changes."""
     width = math.gcd(first.inner, second.inner, layout.shape.numel())
     runs = (SampleIndex(each.samples, each.inner // width, each.ids) for each in (first, second))
     return torch.stack([each.each([layout.shape.numel() // width], layout.device) for each in runs])
@@ -297,7 +297,7 @@ def _may_hide_rows(batch: Batch) -> bool:
 
 
 def _is_copies(value: Value, owners: SampleIndex) -> bool:
-    """Whether these rows all come from a broadcast."""
+    """Whether the rows of ``value``, which have these owners, are all copies that a broadcast made."""
     step = value.step
     found = [(each, operand_owners(step, slot, value.output, owners)) for slot, each in step.operands]
     rows = [(each, own) for each, own in found if isinstance(own, SampleIndex)]

@@ -35,22 +35,22 @@ from backjac.errors import CoupledSamplesError
 
 
 class Columns(NamedTuple):
-    """``count`` columns, made a chunk at a time as one stack per output of ``jacobian``, whose squares have a sign.
+    """The ``count`` columns of a seed, whose squares count with ``sign``. They are made a chunk at a time.
 
     Attributes:
-        roots: What they are made from. Empty for the gradient.
+        roots: The roots that the columns are made from. Empty for the gradient.
         ignored: ``[N]``: the samples that the blocks leave out of their means, if there are any.
     """
 
     jacobian: SampleJacobian
     count: int  # type: ignore[assignment]
-    chunk: Callable[[int, int], list[Any]]  #: tensors, None for zeros, or `Deferred`
+    chunk: Callable[[int, int], list[Any]]  #: (start, stop) to each output's stack, None or `Deferred`
     sign: int = 1
     roots: Sequence[Root] = ()
     ignored: Tensor | None = None
 
     def whole(self) -> list[Tensor | None]:
-        """All columns, as tensors."""
+        """All columns at once: a stack ``[count, *output.shape]``, or None for zeros, for each output."""
         return list(map(forced, self.chunk(0, self.count)))
 
     def chunks(self) -> Iterator[list[Tensor | None]]:
@@ -71,7 +71,7 @@ class Columns(NamedTuple):
 
 
 def ignored_samples(roots: Sequence[Root], objective: Objective) -> Tensor | None:
-    """``[N]``: those that the loss gives neither curvature nor a slope, as by ignore_index or a weight of zero.
+    """``[N]``: whether the loss gives a sample neither curvature nor slope, as by ignore_index. None if all count.
 
     The loss decides, so a sample counts even if it is fitted exactly, or if all its units in some layer are off.
     """
@@ -85,7 +85,7 @@ def ignored_samples(roots: Sequence[Root], objective: Objective) -> Tensor | Non
 def for_kronecker_factors(parts: list[Columns], objective: Objective, independent: bool) -> list[Columns]:
     """The same columns, for a mean over all uses of a parameter by the samples that count.
 
-    Each gets zeros for the tensors that only the others start from.
+    Each part gets zeros for the tensors that only other parts start from.
     """
     ignored = ignored_samples([root for part in parts for root in part.roots], objective) if parts else None
     owners = {edge: each for part in parts for edge, each in part.jacobian.outputs if not isinstance(edge, Tensor)}
@@ -108,7 +108,7 @@ def _stack(edge: Edge, make: Callable[[int], Tensor], columns: int) -> Any:
 
 
 def _gradients(objective: Objective) -> list[Any]:
-    """Of the loss, by each of the `Objective.owners`."""
+    """The gradient of the loss by each tensor in `Objective.owners`: ``[1, *shape]``, None or `Deferred`."""
     edges = list(objective.owners)
     if len(edges) < 2 or not any(ops.is_recomputed_head(node) for node, _ in edges):
         return objective.gradients(edges)
@@ -136,7 +136,7 @@ class Gradient:
 class ExactRoot:
     """The columns of a square root of the loss Hessian. The sum of g gᵀ over columns and samples is then the GGN.
 
-    With a ``likelihood``, a function from the model's outputs to a distribution, it is that one's Fisher matrix.
+    With a ``likelihood``, a function from the model's outputs to a distribution, the sum is its Fisher matrix.
     """
 
     likelihood: Likelihood | None = None
@@ -170,7 +170,7 @@ def exact_columns(root: Root, objective: Objective, independent: bool = True) ->
 class SampledRoot:
     """A seed of ``mc_samples`` random columns in place of those of `ExactRoot`. It gives the GGN in expectation.
 
-    With a ``likelihood``, a function from the model's outputs to a distribution, it is that one's Fisher matrix. If
+    With a ``likelihood``, a function from the model's outputs to a distribution, it gives that one's Fisher matrix. If
     the model returns a distribution and the loss is its negative log-likelihood, that is the default.
     """
 
@@ -222,7 +222,7 @@ class SampledRoot:
         return Columns(objective.jacobian(independent, owners), self.mc_samples, chunk, roots[0].sign, roots)
 
     def _draw(self, root: Root) -> dict[Edge, Any]:
-        """One for a checkpointed head is made from a seed of its own, so that it can be made again."""
+        """One random column of ``root``. For a checkpointed head it is `Deferred`, with a random seed of its own."""
         if not root.is_recomputed:
             return root.sample(self.generator)
         seed, (edge,) = seed_from(self.generator), root.owners
@@ -230,7 +230,7 @@ class SampledRoot:
 
 
 class PreconditioningRoot(SampledRoot):
-    """For a preconditioner, which changes no solution. So its GGN may be zero, or lack a part."""
+    """A `SampledRoot` for a preconditioner, which changes no solution. So a GGN that is zero or partial is accepted."""
 
     _is_a_result = False
 

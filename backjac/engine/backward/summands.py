@@ -34,7 +34,7 @@ class Summand(NamedTuple):
 
     @property
     def reads_data(self) -> bool:
-        """False for a penalty on the weights."""
+        """Whether the summand was computed from the batch, as a penalty on the weights is not."""
         return any(ENTRIES in node.metadata or marks_on(node) for node in walk([self.edge[0]]))
 
     @property
@@ -45,7 +45,7 @@ class Summand(NamedTuple):
         return any(label and label.mixer for label in labels)
 
     def gradients(self) -> list[Tensor]:
-        """Of that sum, without the factor, by the `values`. The caller may change them."""
+        """The gradients of the sum, without the factor, by the `values`. The caller may change them in place."""
         node, (shape, dtype, device) = self.edge[0], layout_of(self.edge)
         if not self.reduces:
             return [torch.ones(shape, dtype=dtype, device=device)]
@@ -64,7 +64,7 @@ class Summand(NamedTuple):
 
 
 def summands(loss: Tensor) -> list[Summand]:
-    """Below all sums, means and constant factors. A batch and a single sample give them in the same order."""
+    """The summands below all sums, means and constant factors of ``loss``, in an order that no batch size changes."""
     return list(_summands(_torch.edge_of(loss), 1.0))
 
 

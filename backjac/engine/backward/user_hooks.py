@@ -35,14 +35,14 @@ class HookWatch:
         self.may_refuse = False
 
     def choose(self, objectives: Sequence[Objective], swept: Sequence[Objective]) -> None:
-        """Watch the ``swept``. So too a graph that is kept, whose later pass may be joined to this one by a sweep."""
+        """Choose the nodes to watch: of the ``swept`` objectives or, if the graph is kept for a later pass, of all."""
         hooked = filter(self._may_have_hooks, objectives if self._backward.retain_graph else swept)
         self._nodes = dict.fromkeys(node for each in hooked for node in each.nodes if node.next_functions)
         self.may_refuse = bool(swept and self._nodes)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """The block makes the pass. It ends in an error if a sweep has missed a change."""
+        """Watch the backward pass that the block makes. Raises at its end if a sweep has missed a hook's change."""
         with contextlib.ExitStack() as handles:
             if self._nodes:
                 self._send([_torch.edge_of(root) for root in self._backward.roots], self._backward.grads)
@@ -60,7 +60,7 @@ class HookWatch:
             )
 
     def _may_have_hooks(self, objective: Objective) -> bool:
-        """False if no hook of any kind has been registered since the forward pass began."""
+        """Whether a hook of any kind may have been registered since the forward pass began."""
         calls = (mark.call for node in objective.nodes for mark in node.metadata.get(OUTPUTS, ()))
         counts = (call.hooks_before for call in calls if not isinstance(call, Statement))
         return min(counts, default=None) != self._registered

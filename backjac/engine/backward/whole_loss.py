@@ -44,13 +44,13 @@ class LossCall:
         self.loss, self._call, self.numbers = loss, call, numbers
 
     def excuse_reads(self) -> bool:
-        """Whether data were read into Python before the loss was complete. `objective` then does not refuse that."""
+        """Stop `objective` from refusing data that were read into Python before the loss. Returns whether any were."""
         assert self._call
         escapes, self._call.escapes = self._call.escapes, ()
         return bool(escapes)
 
     def objective(self, values: list[Edge]) -> Objective:
-        """With these as the outputs, and nothing above them. Set its ``grads`` before a backward pass."""
+        """The objective that has ``values`` as its outputs, and nothing above them. Set its ``grads`` before a pass."""
         assert self._call
         for position, (node, index) in enumerate(values):
             node.metadata.setdefault(OUTPUTS, []).append(Output(index, self._call, position))
