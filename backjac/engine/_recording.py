@@ -1,7 +1,7 @@
 """Recording the tensor calls of some Python code, so that they can be repeated on other tensors without that code.
 
 A recording holds without grad mode, for inputs with the same `signature`. Code may branch on the truth of a tensor,
-which each run then tests again. Code that reads any other value cannot be recorded. None may change its inputs.
+which each run then tests again. Code that reads any other value cannot be recorded. It must not change its inputs.
 
 It is a Python function without loops, in which ``x`` are the inputs, ``k`` the constants, and ``t0, t1, ...`` the
 results of calls. Its text holds no value, so code that differs only in its sizes is compiled once.
@@ -49,13 +49,13 @@ def signature(inputs: Iterable[Any]) -> tuple[Hashable, ...]:
 
 
 class Recording(NamedTuple):
-    """It holds no tensor."""
+    """The recorded calls, compiled to one function, and its constants. It holds no tensor."""
 
     function: Callable[[Sequence[Any], Sequence[Any]], Any]
     constants: Sequence[Any]
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        """None if the code would take another branch for these inputs."""
+        """Repeat the calls on these inputs. Returns None if the code would take another branch for them."""
         return self.function(self.constants, inputs)
 
 
@@ -65,7 +65,7 @@ class _Line(NamedTuple):
 
 
 def _tests_first(lines: Sequence[_Line]) -> list[_Line]:
-    """They waste least there. One stays if a tensor that it comes from may have been changed before it."""
+    """Move each branch test to the front, with the lines it needs, unless a tensor it reads was changed in place."""
     sources: dict[str, set[int]] = {}  # for each name, the lines that it comes from
     early: set[int] = set()
     changed: set[int] = set()
@@ -74,7 +74,7 @@ def _tests_first(lines: Sequence[_Line]) -> list[_Line]:
         if target:
             sources[target] = used
         elif not code.startswith("if "):
-            changed |= {each for each in used if not lines[each].code.startswith("x[")}  # no input is
+            changed |= {each for each in used if not lines[each].code.startswith("x[")}  # no call changes an input
         elif used.isdisjoint(changed):
             early |= used
     return [lines[number] for number in sorted(range(len(lines)), key=lambda number: number not in early)]
@@ -82,7 +82,7 @@ def _tests_first(lines: Sequence[_Line]) -> list[_Line]:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(lines: tuple[_Line, ...]) -> Any:
-    """Without the calls whose results are not needed, and with each result dropped after its last use."""
+    """Compile the lines to a function. It skips calls whose results are unused, and frees each result after use."""
     needed: set[str] = set()
     text: list[str] = []
     for target, code in reversed(_tests_first(lines)):
@@ -114,7 +114,7 @@ class Recorder(TorchFunctionMode):
 
     Args:
         inputs: The tensors that the code starts from, among other values. It may add to them as it runs.
-        classes: Those whose instances the result may hold. They are rebuilt from their attributes.
+        classes: The classes whose instances the result may hold. Those are rebuilt from their attributes.
     """
 
     def __init__(self, inputs: Mapping[str, Any], classes: tuple[type, ...] = ()) -> None:
@@ -149,7 +149,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def finish(self, result: Any) -> Recording | None:
-        """After the block: what makes ``result`` from a list like the values of ``inputs``."""
+        """The recording that makes ``result`` from a list like the values of ``inputs``; None if recording failed."""
         try:
             self._add(_Line(None, f"return {self._code(result)}"))
         except _Unrecordable:
@@ -160,7 +160,7 @@ class Recorder(TorchFunctionMode):
         return Recording(_compiled(tuple(self._lines)), self._constants)
 
     def _record_view(self, source: Tensor, view: Tensor) -> bool:
-        """Any chain of views becomes one call, where that is right whichever layout a kernel gives its result."""
+        """Record a chain of views as one call on its base, if that is right for any strides. Returns whether it was."""
         _, _, base, base_shape = self._look_up(source)
         if view is source:  # as from a cast to its own dtype
             return True

@@ -21,7 +21,7 @@ _INDICES = {"index", "indices", "lengths", "mask", "offsets"}  #: ATen's names f
 
 
 class AtenRecorder(DispatchMode):
-    """Active for one call. ATen's operators are few, and have one signature each.
+    """Records the ATen operators inside one call of PyTorch. They are few, and have one signature each.
 
     Args:
         leaving: By `id`, the call's tensors that are in the graph while its results will not be.
@@ -66,13 +66,13 @@ class AtenRecorder(DispatchMode):
         return Operand(layout_of_tensor(tensor), flow)
 
     def _touched(self, tensor: Tensor, flow: Flow, write: Flow) -> Flow:
-        """After a write into the same memory. The rows count as kept, but those that met in it have met here too."""
+        """The flow of ``tensor`` after a ``write`` into its memory: the same rows, mixed if the written ones were."""
         layout = layout_of_tensor(tensor)
         inputs, others = [Operand(layout, flow)], [Operand(layout, write)]
         return Flow(DataStep("a write in place", ops.Clone, None, [layout], inputs, self._record.where, others))
 
     def _step(self, func: Any, op: type[ops.Op], arguments: dict[str, Any], outputs: list[Tensor]) -> DataStep | None:
-        """None if it reads no data. It keeps no tensor but indices."""
+        """The record of one ATen call, which keeps no tensor but indices; None if the call reads no data."""
         inputs, indices, kind = list[Operand](), list[Operand](), modes.signature(func)[0]
         is_moving = op.moves or issubclass(op, ops.Indexed)
         for name, value in arguments.items():
@@ -97,7 +97,7 @@ class AtenRecorder(DispatchMode):
         return step if flows else None
 
     def _write_through(self, step: DataStep, view: Tensor) -> None:
-        """A change in place to a view changes its base."""
+        """Record that ``step``, by changing ``view`` in place, has changed its base."""
         if (base := self._record.base_of(view)) is None or base.layout != torch.strided:
             return
         operands = [self.operand(base), Operand(step.layouts[0], Flow(step))]
@@ -116,7 +116,7 @@ class AtenRecorder(DispatchMode):
 
 @functools.cache
 def _op_of(operator: Any) -> type[ops.Op] | None:
-    """None for an operator that reads only the shape of its operand."""
+    """The class for an ATen operator; None if the operator reads only the shape of its operand."""
     name, arguments, _ = modes.signature(operator)
     if not name or name.startswith("new_") or name.endswith("_like"):
         return None
@@ -124,7 +124,7 @@ def _op_of(operator: Any) -> type[ops.Op] | None:
 
 
 def tensors_of(value: Any) -> list[Tensor]:
-    """Of one argument or result of a call."""
+    """The tensors in one argument or result of an ATen call, which is a tensor, a sequence or neither."""
     if isinstance(value, Tensor):
         return [value]
     return [each for each in value if isinstance(each, Tensor)] if isinstance(value, (list, tuple)) else []

@@ -86,7 +86,7 @@ def nodes_by_layer(model: nn.Module) -> Iterator[dict[Node, str]]:
 
 
 def tabulate(jacobian: SampleJacobian, makers: Mapping[Node, str] | None = None) -> Explanation:
-    """With the ``makers`` from `nodes_by_layer`, it has the layers too."""
+    """Explain how each parameter is handled and, given the ``makers`` from `nodes_by_layer`, each layer."""
     plan = jacobian.plan
     detours = plan.detours()
     table = Explanation(dict.fromkeys(jacobian.parameters, Handling("-", "unused", "the outputs do not depend on it")))
@@ -104,7 +104,7 @@ def tabulate(jacobian: SampleJacobian, makers: Mapping[Node, str] | None = None)
 
 
 def _classes_by_layer(jacobian: SampleJacobian, makers: Mapping[Node, str]) -> dict[str, str]:
-    """A layer's derivative classes or, if it has none, what serves the operations that it is made of."""
+    """By layer, the names of its derivative classes or, if it has none, of what serves its operations."""
     plan = jacobian.plan
     steps = [(makers[step.node], step) for step in reversed(jacobian.graph.steps) if step.node in makers]
     for target, name in jacobian.names.items():  # a fused recurrent layer was written out after the forward pass

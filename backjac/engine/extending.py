@@ -88,7 +88,7 @@ def _watch(module: nn.Module, name: str) -> Recorder:
 def recording(*modules: Any, has_loss: bool = True) -> Iterator[None]:
     """Forward passes of these modules in the block are recorded, with grad mode on. Other callables are ignored.
 
-    Unless a model ``has_loss`` inside it, only its own outputs count. Most layers then just leave their name.
+    Without ``has_loss``, only the outermost modules' outputs are marked, and most layers just leave their name.
     """
     handles: list[Recorder | RemovableHandle] = []
     for part, name in _hookable(*modules).items():
@@ -107,7 +107,7 @@ def recording(*modules: Any, has_loss: bool = True) -> Iterator[None]:
 
 
 def _leave_name(name: str, module: nn.Module, args: Any, result: Any) -> None:
-    """The only hook of a layer whose outputs do not count. Messages say where an operation is by that name."""
+    """A forward hook that only writes the module's name on its outputs' nodes, for use in messages."""
     if is_dynamo_compiling() or not (follower := current.stack.follower):
         return
     was_watched = follower.pop()
