@@ -1,4 +1,4 @@
-"""Running averages of the gradient and of the curvature, and when the latter falls due."""
+"""Running averages of the gradient and of the curvature, and the steps at which curvature is measured."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ class Momentum:
     """
 
     def __init__(
-        self, states: Mapping[Tensor, State], groups: Groups, gradients: Vectors, nesterov: bool, most: float
+        self, states: Mapping[Tensor, State], groups: Groups, gradients: Vectors, nesterov: bool, max_decay: float
     ) -> None:
-        """The decay is each group's ``momentum``, or ``most`` if that is lower."""
+        """Average ``gradients`` in. The decay is each group's ``momentum``, but at most ``max_decay``."""
         self._states, values = [states[parameter] for parameter in groups], list(gradients.values())
-        decays = [min(group["momentum"], most) for group in groups.values()]
+        decays = [min(group["momentum"], max_decay) for group in groups.values()]
 
-        def extended(means: Any, masses: list[float]) -> tuple[Any, list[float]]:
+        def updated(means: Any, masses: list[float]) -> tuple[Any, list[float]]:
             masses = [decay * mass + 1 - decay for decay, mass in zip(decays, masses)]  # the total weight of the terms
             return foreach.lerp(means, values, [(1 - d) / mass for d, mass in zip(decays, masses)]), masses
 
         means = [state.get("mean", value) for state, value in zip(self._states, values)]
-        self._means, self._masses = extended(means, [state.get("mass", 0.0) for state in self._states])
-        self.vectors = dict(zip(groups, extended(self._means, self._masses)[0] if nesterov else self._means))
+        self._means, self._masses = updated(means, [state.get("mass", 0.0) for state in self._states])
+        self.vectors = dict(zip(groups, updated(self._means, self._masses)[0] if nesterov else self._means))
 
     def keep(self) -> None:
         """Store the means."""
@@ -53,8 +53,8 @@ def is_due(step: int, period: int | None) -> bool:
 
 
 def is_due_under_bounds(step: int, is_trained: bool) -> bool:
-    """The default of `KFAC`, whose bounds make up for stale factors. Those of a trained model age more slowly."""
+    """Whether `KFAC`'s default schedule falls on this step. It is sparse, since bounds make up for stale factors."""
     longest = 16 if step < 512 else 48
-    if is_trained:
+    if is_trained:  # then the factors age more slowly
         return step in (1, 3, 8) or step % max(longest, 20) == 0
     return step % min(longest, 1 << max(step.bit_length() - 2, 0)) == 0  # twice in each doubling of the steps

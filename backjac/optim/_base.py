@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backjac._checks import check_range
-from backjac._messages import shown, warn
+from backjac._messages import differing, shown, warn
 from backjac._torch.fsdp import is_sharded
 from backjac.errors import UnsupportedError
 from backjac.optim._checkpoints import VERSION, copied, first_non_finite, migrated, pack, unpack
@@ -37,7 +37,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
     Args:
         params: Parameters or groups.
         defaults: The options that each group has.
-        options: Those that hold for all parameters.
+        options: The options that hold for all parameters, and that no group may override.
         initial: The rest of the state that belongs to no one parameter.
     """
 
@@ -45,7 +45,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
     """The name that is written into checkpoints."""
 
     _PICKLED: ClassVar[tuple[str, ...]] = ("_shared", "_options", "_required")
-    _options: tuple[str, ...] = ()  # their names
+    _options: tuple[str, ...] = ()  # the names of the options that hold for all parameters
     _required: tuple[str, ...] = ()  # the entries of the shared state without which a checkpoint is refused
 
     def __init__(self, params: Iterable[Any], defaults: State, options: State, initial: State) -> None:
@@ -66,7 +66,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
 
     @property
     def damping(self) -> float:
-        """The damping of the next step, in the unit of the argument of that name. It may be set."""
+        """The damping of the next step, in the same unit as the constructor's ``damping``. It may be set."""
         return self._damping()
 
     @damping.setter
@@ -87,8 +87,9 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         """Raise if this optimizer cannot train the parameter."""
         if is_sharded(parameter):
             raise UnsupportedError(
-                f"{type(self).__name__} needs parameters that are whole on each rank, but got a sharded one. "
-                "Use DistributedDataParallel. KFAC and DiagonalNewton take the whole model after fully_shard."
+                f"{type(self).__name__} needs parameters that are whole on each rank, but got a sharded one of "
+                f"shape {list(parameter.shape)}. Use DistributedDataParallel. KFAC and DiagonalNewton take the whole "
+                "model after fully_shard."
             )
 
     def _parameters(self) -> list[Tensor]:
@@ -149,14 +150,14 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
             super().load_state_dict(dict(state_dict))
 
     def _assemble(self) -> None:
-        """Build what refers to the parameters or the state, whenever either is new."""
+        """Build the helpers that refer to the parameters or the state. Called whenever either is replaced."""
 
     def _whole_state(self, parameter: Tensor) -> State:
-        """A parameter's state, for a checkpoint."""
+        """A parameter's complete state for a checkpoint, fetched from the rank that owns it."""
         return self.state.get(parameter, {})  # type: ignore[no-any-return]
 
     def _own_state(self, parameter: Tensor, state: State) -> State:
-        """What this rank keeps of that."""
+        """The part of a parameter's loaded ``state`` that this rank keeps."""
         return state
 
     def _state_dtype(self, parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -164,7 +165,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         return dtype
 
     def _checked(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """A copy that fits this optimizer, with the state by parameter."""
+        """Validate a saved state. Returns a copy on the parameters' devices, with ``state`` keyed by parameter."""
         parameters = self._parameters()
         _require(saved, ("state", "param_groups"))
         if saved.get("format") == self._FORMAT:
@@ -179,17 +180,18 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
         for group in saved["param_groups"]:
             _require(group, ["params", *(name for name in self.defaults if name != "differentiable")])
         keys = [key for group in saved["param_groups"] for key in group["params"]]
-        if saved["shapes"] != self._shapes() or len(keys) != len(parameters):
-            raise ValueError("This state is for parameters of other shapes. Build the optimizer as it was when saved.")
+        if saved["shapes"] != self._shapes():  # PyTorch checks the sizes of the groups
+            cause = differing({f"#{index}": shape for index, shape in enumerate(saved["shapes"])}, self._shapes())
+            raise ValueError(f"This state is for parameters of other shapes: {cause}. Build the optimizer as it was.")
 
-        def following(parameter: Tensor) -> Callable[[Tensor], Tensor]:
+        def copier_for(parameter: Tensor) -> Callable[[Tensor], Tensor]:
             return lambda tensor: tensor.to(parameter.device, self._state_dtype(parameter, tensor.dtype), copy=True)
 
         owners = dict(zip(keys, parameters))
         state = {
-            key: self._own_state(p, copied(saved["state"].get(key, {}), following(p))) for key, p in owners.items()
+            key: self._own_state(p, copied(saved["state"].get(key, {}), copier_for(p))) for key, p in owners.items()
         }
-        shared = copied(saved["shared"], following(parameters[0]))
+        shared = copied(saved["shared"], copier_for(parameters[0]))
         bounded = {name: value for name, value in shared.items() if name not in _UNBOUNDED}
         if place := first_non_finite({**saved, "state": state, "shared": bounded}):
             raise ValueError(f"The entry {place} of this state is NaN or infinite. Load an earlier checkpoint.")
@@ -206,7 +208,7 @@ class SecondOrderOptimizer(torch.optim.Optimizer):
 
 
 def _on_cpu(value: Any) -> Any:
-    """A copy. A distributed checkpoint would load each tensor onto the device of the rank that wrote it."""
+    """A copy on the CPU. A distributed checkpoint would load each tensor onto the device of the rank that wrote it."""
     return copied(value, lambda tensor: tensor if tensor.is_meta else tensor.to("cpu", copy=True))
 
 

@@ -1,4 +1,4 @@
-"""How much of a preconditioned gradient is taken. A step is ``lr`` times the direction that a bound leaves."""
+"""Bounds on the length of a preconditioned gradient. A step is ``lr`` times the bounded direction."""
 
 from __future__ import annotations
 
@@ -55,12 +55,12 @@ class EntryBound:
 
 
 class LayerBounds:
-    """The `Bound` of `KFAC`: two for each layer and one for all. A number for ``norm_constraint`` leaves only the last.
+    """The `Bound` of `KFAC`: two per layer and one on the whole step, or only the last for a given ``norm_constraint``.
 
     On a mini-batch the natural gradient is mostly noise, and the noise is largest where the curvature is least. A bound
     on the change of the outputs does not see it, so the weights grow until attention and activations saturate. Hence
     each layer also has a bound on the change of its weights. Weights that have been trained get a far tighter one.
-    How much of that they can bear differs tenfold between models, so the trust finds it from the next batches' slopes.
+    What they can bear differs tenfold between models, so a factor, ``trust``, adapts it to the next batches' slopes.
     """
 
     def __init__(self, states: Mapping[Tensor, State], shared: State, owners: Owners) -> None:
@@ -68,9 +68,9 @@ class LayerBounds:
 
     def __call__(self, natural: Natural, groups: Groups, gradients: Vectors) -> tuple[Sequence[Tensor], float]:
         shared, layers, states = self._shared, natural.layers, [self._states[parameter] for parameter in groups]
-        self._size_up(layers)
-        apart = [shared["norm_constraint"] == "auto" and self._states[w].get("is_trained") for w, _, _ in layers]
-        trained = {p for layer, is_apart in zip(layers, apart) if is_apart for p in layer[:2]}  # these have the trust
+        self._record_initial(layers)
+        trusted = [shared["norm_constraint"] == "auto" and self._states[w].get("is_trained") for w, _, _ in layers]
+        trained = {p for layer, is_trusted in zip(layers, trusted) if is_trusted for p in layer[:2]}
         earlier: tuple[list[tuple[Tensor, Tensor]], ...] = [], []
         for (parameter, gradient), state in zip(gradients.items(), states):
             if "direction" in state:
@@ -102,7 +102,7 @@ class LayerBounds:
         total = sum([each**2 * square for each, square in zip(multipliers, squares)])
         clip = 1.0 if limit is None else min(1.0, _ratio(limit * widening * unit, total**0.5))
         kept = [each * square for each, square in zip(multipliers, squares)]
-        shared["squared_norm"] = sum([each for each, is_apart in zip(kept, apart) if not is_apart], 0.0)
+        shared["squared_norm"] = sum([each for each, is_trusted in zip(kept, trusted) if not is_trusted], 0.0)
         shared["clip_factor"] = clip * min(1.0, _ratio(sum(kept), most * sum(squares)))
 
         by_parameter = {p: multiplier for layer, multiplier in zip(layers, multipliers) for p in layer[:2]}
@@ -127,8 +127,8 @@ class LayerBounds:
         if automatic:  # a slope well below zero shows that the step overshot
             shared["caution"] = min(max(shared["caution"] * 1.5 ** min(max(left + OVERSHOOT, -1.0), 0.25), 0.01), 1.0)
 
-    def _size_up(self, layers: Sequence[Layer]) -> None:
-        """Note what each weight is like before its first step."""
+    def _record_initial(self, layers: Sequence[Layer]) -> None:
+        """Before a weight's first step, record its root mean square and whether it has been trained."""
         for weight in (layer.weight for layer in layers if "initial_size" not in self._states[layer.weight]):
             self._states[weight].update(
                 initial_size=float(widened(whole_tensor(weight)).square().mean().sqrt()),
@@ -159,7 +159,7 @@ def _natural_size(weight: Tensor, state: State) -> float:
     """The scale of a random weight's entries: their initial size, within limits that the layer's inputs set.
 
     PyTorch would draw ``1 / sqrt(3 n)`` for n inputs. A weight that starts lower, or at zero, counts as half of that.
-    None counts as more than ``1 / sqrt(3 E‖a‖²)``, with the inputs a as they were measured: random steps of that size
+    The upper limit is ``1 / sqrt(3 E‖a‖²)``, with the inputs a as they were measured: random steps of that size
     change the layer's own outputs alike, be it a lookup or a layer with large inputs. A parameter with one factor
     counts as a layer with an input of 1 for each entry.
     """

@@ -3,7 +3,7 @@
 | Part | `KFAC` | `DiagonalNewton` |
 |---|---|---|
 | Measure, in the user's backward passes | Kronecker factors | The diagonal |
-| Average | Those, and the gradient as Nesterov does | That, and the gradient |
+| Average | The factors, and the gradient with Nesterov momentum | The diagonal, and the gradient |
 | Precondition | By each layer's damped inverse, evened out | By the damped diagonal |
 | Bound | Each layer's step, and the whole | Each entry |
 | Apply | `apply` | `apply` |
@@ -34,18 +34,18 @@ class Preconditioner(Measure, Protocol):
     """An approximation C of the curvature."""
 
     def average(self, measurement: Measurement) -> None:
-        """Take in what was measured for this step, which is often nothing."""
+        """Add this step's measurement, which is often empty, to the running average of C."""
 
     def precondition(self, vectors: Vectors) -> Any:
         """``C⁻¹ vectors`` with damping, in the form that the bound takes."""
 
 
 Bound = Callable[[Any, Groups, Vectors], tuple[Sequence[Tensor], float]]
-"""From the preconditioned vectors, the groups and the gradients to bounded directions, and a factor for all of them."""
+"""``bound(preconditioned, groups, gradients)`` returns the bounded directions, and one more factor for all of them."""
 
 
 class ChainedOptimizer(ObservingOptimizer):
-    """Subclasses choose the parts, in `_assemble`."""
+    """An optimizer whose step is that chain. Subclasses choose the preconditioner and the bound in `_assemble`."""
 
     _NESTEROV: ClassVar[bool]
     _curvature: Preconditioner
@@ -68,14 +68,14 @@ class ChainedOptimizer(ObservingOptimizer):
     def _own_state(self, parameter: Tensor, state: State) -> State:
         return state if self._owners.owns(parameter) else outline(state)
 
-    def _most_momentum(self) -> float:
+    def _max_momentum(self) -> float:
         return 1.0
 
     def _descend(self) -> None:
         with self._stepping():
             groups, gradients = self._gradients()
             self._curvature.average(self._measure())
-            momentum = Momentum(self.state, groups, gradients, self._NESTEROV, self._most_momentum())
+            momentum = Momentum(self.state, groups, gradients, self._NESTEROV, self._max_momentum())
             directions = self._curvature.precondition(momentum.vectors)
             directions, factor = self._bound(directions, groups, gradients)
             directions = self._owners.scattered(groups, directions)
@@ -85,7 +85,7 @@ class ChainedOptimizer(ObservingOptimizer):
 
 
 def apply(groups: Groups, directions: Sequence[Tensor], sizes: Sequence[float]) -> None:
-    """Decay each parameter, and add its direction times its size."""
+    """Update each parameter in place: ``p = (1 - lr * weight_decay) * p + size * direction``."""
     parameters = own_shards([parameter.detach() for parameter in groups])
     kept = [1 - group["lr"] * group["weight_decay"] for group in groups.values()]
     if set(kept) - {1}:

@@ -23,42 +23,42 @@ _PACKED, _SLOTS = "backjac", 16  # no state has more tensors
 
 
 def pack(saved: dict[str, Any]) -> dict[str, Any]:
-    """Add the tuples, which share the entries' tensors.
+    """Add the ``"backjac"`` tuples to a state dict. They share its tensors.
 
-    Before the first step nothing stands beside them, so that a new optimizer has no key that a checkpoint may lack.
+    Before the first step only the tuples are stored, so that a new optimizer has no key that a checkpoint may lack.
     """
     own, is_new = dict(saved), not saved["shared"]["steps"]
     entries, (first, *groups) = own.pop("state"), own.pop("param_groups")
     state = {}
     for key in (key for group in (first, *groups) for key in group["params"]):
         entry = entries.get(key, {})
-        state[key] = {name: value for name, value in entry.items() if _is_array(value) and not is_new} | _closed(entry)
-    return {**({} if is_new else own), "state": state, "param_groups": [first | _closed(own), *groups]}
+        state[key] = {name: value for name, value in entry.items() if _is_array(value) and not is_new} | _encoded(entry)
+    return {**({} if is_new else own), "state": state, "param_groups": [first | _encoded(own), *groups]}
 
 
 def unpack(saved: dict[str, Any]) -> dict[str, Any]:
-    """Undo `pack`. The entries count, which a user may have edited; after a distributed checkpoint, the tuples."""
+    """Undo `pack`. Reads the plain entries, which a user may have edited, or a distributed checkpoint's tuples."""
     first, *groups = map(dict, saved.get("param_groups") or [{}])
     if _PACKED not in first or "state" not in saved:
         return saved
     entries, keys = saved["state"], [key for group in (first, *groups) for key in group["params"]]
-    own = _opened(first.pop(_PACKED))
+    own = _decoded(first.pop(_PACKED))
     if all(isinstance(key, int) and str(key) not in entries for key in keys):  # as `pack` left it
-        state = {key: _edited(entry, "format" in saved) for key, entry in entries.items()}
+        state = {key: _merged(entry, "format" in saved) for key, entry in entries.items()}
         return {**({} if "format" in saved else own), **saved, "state": state, "param_groups": [first, *groups]}
     # Where the keys are numbers, a distributed checkpoint puts what it has read beside them, under their strings.
-    state = {key: _opened(entries[str(key)][_PACKED]) for key in keys if str(key) in entries}
+    state = {key: _decoded(entries[str(key)][_PACKED]) for key in keys if str(key) in entries}
     return {**own, "state": state, "param_groups": [first, *groups]}
 
 
-def _edited(entry: dict[str, Any], had_arrays: bool) -> dict[str, Any]:
-    """A parameter's entries, with what is only in its tuple."""
+def _merged(entry: dict[str, Any], had_arrays: bool) -> dict[str, Any]:
+    """A parameter's state: its plain entries, completed by those that are stored only in its tuple."""
     entry = dict(entry)
-    packed = _opened(entry.pop(_PACKED)) if _PACKED in entry else {}
+    packed = _decoded(entry.pop(_PACKED)) if _PACKED in entry else {}
     return {name: value for name, value in packed.items() if not (had_arrays and _is_array(value))} | entry
 
 
-def _closed(value: dict[str, Any]) -> dict[str, tuple[Tensor, ...]]:
+def _encoded(value: dict[str, Any]) -> dict[str, tuple[Tensor, ...]]:
     tensors: list[Tensor] = []
 
     def refer(tensor: Tensor) -> dict[str, int]:
@@ -69,19 +69,19 @@ def _closed(value: dict[str, Any]) -> dict[str, tuple[Tensor, ...]]:
     return {_PACKED: (text.clone(), *tensors, *[text.new_empty(0)] * (_SLOTS - len(tensors)))}
 
 
-def _opened(packed: tuple[Any, ...] | bytes) -> Any:
+def _decoded(packed: tuple[Any, ...] | bytes) -> Any:
     if isinstance(packed, bytes):  # from a distributed checkpoint of version 2
         return torch.load(io.BytesIO(packed), "cpu", weights_only=True) or {}
     return json.loads(bytes(packed[0].tolist()), object_hook=lambda at: packed[at["tensor"]] if "tensor" in at else at)
 
 
 def _is_array(value: Any) -> bool:
-    """Whether it is a tensor with axes, or a list of such."""
+    """Whether ``value`` is a tensor with at least one axis, or a list of such tensors."""
     return all(isinstance(each, Tensor) and each.dim() for each in (value if isinstance(value, list) else [value]))
 
 
 def migrated(saved: dict[str, Any]) -> dict[str, Any]:
-    """An unpacked state of version 1 or 2 in the present one. That of each parameter has not changed."""
+    """Convert an unpacked state of version 1 or 2 to the present version. Only the shared state differs."""
     if saved["version"] not in (1, 2):
         return saved
     shared = dict(saved["shared"])
@@ -109,7 +109,7 @@ def copied(value: Any, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> Any:
 
 
 def first_non_finite(value: Any, place: str = "") -> str | None:
-    """Where nested containers hold a NaN or an infinity, such as ``['state'][0]['mean']``."""
+    """The path to the first NaN or infinity in nested containers, such as ``['state'][0]['mean']``, or None."""
     if isinstance(value, Tensor):
         return None if value.is_meta or value.isfinite().all() else place
     if isinstance(value, (dict, list, tuple)):

@@ -17,9 +17,7 @@ from backjac._torch.compiler import Eager
 from backjac.engine import Objective
 from backjac.model import Rerun
 from backjac.optim._passes import Passes
-
-Trial = Callable[[], contextlib.AbstractContextManager[None]]
-"""Makes the context in which a closure runs again, as the same function of the parameters and without a trace."""
+from backjac.optim._trials import Replay
 
 _NO_GRAPH = "The closure must return the loss as it was computed: not detached, not a float."
 
@@ -27,8 +25,8 @@ _NO_GRAPH = "The closure must return the loss as it was computed: not detached, 
 class Closures:
     """Evaluates the closures of one optimizer.
 
-    Gradients that a step has used are cleared first. Those from later backward passes stay if the closure adds to
-    them, since Lightning runs only the last micro-batch of a step in its closure.
+    Gradients that a step has used are cleared first. Gradients from later backward passes stay if the closure adds
+    to them, since Lightning runs only the last micro-batch of a step in its closure.
     """
 
     def __init__(self, model: nn.Module, parameters: Callable[[], Sequence[Tensor]], passes: Passes) -> None:
@@ -37,28 +35,28 @@ class Closures:
         self.spend()
 
     def spend(self) -> None:
-        """Note that the present gradients belong to no coming step."""
+        """Mark the present gradients as used, so that the next closure starts by clearing them."""
         self._spent = self._gradients()
 
     def evaluate(self, closure: Callable[[], Any]) -> Any:
-        """What the closure returns. Afterwards ``.grad`` holds the gradients for an ordinary step."""
+        """Call the closure and return its result, leaving the gradients for an ordinary step in ``.grad``."""
         has_earlier = self._clear_spent()
         loss, terms = self._call(closure, retain_graph=False)
         if terms is None and not (loss is None or (has_earlier and not _has_graph(loss))):
             self._backward(loss, retain_graph=False)
         return loss
 
-    def evaluate_for_trials(self, closure: Callable[[], Any], required: bool) -> tuple[Any, Trial | None]:
-        """The loss with its graph kept and its gradient alone in ``.grad``, and the context of further calls.
+    def evaluate_for_trials(self, closure: Callable[[], Any], required: bool) -> tuple[Any, Replay | None]:
+        """Return the closure's loss with its graph, and a `Replay`. ``.grad`` then holds that loss's gradient alone.
 
-        If the closure returns no graph and none is ``required``, this is `evaluate`, and there is no context.
+        If the closure returns no graph and none is ``required``, this acts as `evaluate`, and the `Replay` is None.
         """
         if not self._expects_graph:  # so Lightning's steps neither keep their graph nor leave torch.compile
             if not _has_graph(loss := self.evaluate(closure)):
                 return loss, None
             self._expects_graph = True
             self._clear()
-        has_earlier, replay = self._clear_spent(), Rerun(self._model, self._parameters())
+        has_earlier, rerun = self._clear_spent(), Rerun(self._model, self._parameters())
         with self._kernels():
             loss, terms = self._call(closure, retain_graph=True)
         if not _has_graph(loss):
@@ -70,7 +68,7 @@ class Closures:
         if hides_dropout or (has_earlier and terms is not None):
             self._unfuses |= hides_dropout
             self._clear()
-            replay.rewind()
+            rerun.rewind()
             with self._kernels():
                 loss, terms = self._call(closure, retain_graph=True)
         if terms is None:
@@ -79,10 +77,10 @@ class Closures:
         else:
             _check_loss(loss)
             _check_total(loss, terms)
-        return loss, functools.partial(self._trial, replay)
+        return loss, functools.partial(self._replay, rerun)
 
     def _call(self, closure: Callable[[], Any], retain_graph: bool) -> tuple[Any, list[tuple[Tensor, bool]] | None]:
-        """The closure's result, and what it called ``backward`` on: None if it left the gradients to us."""
+        """The closure's result, and the scalars that it called ``backward`` on, or None if it wrote no gradients."""
         before = self._gradients()
         with self._passes.noting(retain_graph) as terms, torch.enable_grad():
             loss = closure()
@@ -95,11 +93,11 @@ class Closures:
             torch.autograd.backward(loss, retain_graph=retain_graph)
 
     def _gradients(self) -> set[tuple[WeakIdRef, int]]:
-        """Each ``.grad`` by its identity and the count of its changes."""
+        """The identity and the version counter of each ``.grad``, which show whether a backward pass has written."""
         return {(WeakIdRef(p.grad), version(p.grad)) for p in self._parameters() if p.grad is not None}
 
     def _clear_spent(self) -> bool:
-        """Clear the gradients, unless some are newer than the latest step. Says whether they stay."""
+        """Clear the gradients, unless some are newer than the latest step. Returns whether they were kept."""
         if self._gradients() - self._spent or self._passes.is_held_back:
             return True
         self._clear()
@@ -112,7 +110,7 @@ class Closures:
 
     @contextlib.contextmanager
     def _kernels(self) -> Iterator[None]:
-        """Kernels whose graph can give products with the curvature. Trials need them too, for the same dropout."""
+        """Run eagerly and, if needed, unfused, so that the graph gives curvature products and dropout repeats."""
         with Eager(), contextlib.ExitStack() as stack:
             if self._unfuses:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -121,8 +119,8 @@ class Closures:
             yield
 
     @contextlib.contextmanager
-    def _trial(self, replay: Rerun) -> Iterator[None]:
-        with replay(), self._passes.paused(), self._kernels():
+    def _replay(self, rerun: Rerun) -> Iterator[None]:
+        with rerun(), self._passes.paused(), self._kernels():
             yield
 
 
@@ -144,7 +142,7 @@ def _check_loss(loss: Any) -> None:
 
 
 def _check_total(loss: Tensor, terms: Sequence[tuple[Tensor, bool]]) -> None:
-    """The gradient comes from the closure's backward passes, and curvature and trials from its result."""
+    """Raise unless ``loss``, which gives curvature and trials, is the total of the ``terms`` that gave the gradient."""
     if not terms:
         return
     returned, values = loss.item(), [value.item() for value, _ in terms]

@@ -13,10 +13,10 @@ from torch import Tensor
 from backjac.optim._residual_jacobian import ResidualJacobian
 
 Solver = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""From b to s and A s."""
+"""``solver(b)`` returns s and A s."""
 
 Weigh = Callable[[int, Tensor], Tensor]
-"""From the index of a parameter and the norms of its columns of J to their weights."""
+"""``weigh(index, norms)`` returns the weights for one parameter's columns of J, given the norms of those columns."""
 
 _MARGIN = 100  # Cholesky is trusted if the least eigenvalue exceeds the rounding errors of its matrix by this factor
 _LARGEST_SVD = 2**23  # entries of a Jacobian that is formed only for the sake of accuracy
@@ -26,7 +26,7 @@ class DampedSystem(ABC):
     """Solves by Cholesky of the smaller Gram matrix of A or, where that would be too inexact, by an SVD of A.
 
     Attributes:
-        weights: One for each entry of the parameters.
+        weights: ``[P]``, the factor of each column of J.
         gram: AᵀA or A Aᵀ.
     """
 
@@ -35,7 +35,7 @@ class DampedSystem(ABC):
         self._trusted = rounding * float(torch.linalg.matrix_norm(gram))
 
     def solver(self, damping: float) -> Solver | None:
-        """Factorise for this damping. None if that fails, which more damping may mend."""
+        """Factorise for this damping and return a `Solver`, or None if that fails, which more damping may mend."""
         damped = self.gram.clone()
         damped.diagonal().add_(damping)
         factor, failed = torch.linalg.cholesky_ex(damped)
@@ -56,11 +56,11 @@ class DampedSystem(ABC):
 
     @abstractmethod
     def _solve(self, inverse: Callable[[Tensor], Tensor], b: Tensor) -> tuple[Tensor, Tensor]:
-        """A `Solver`, given the inverse of the damped Gram matrix."""
+        """Return s and A s, given a function that applies the inverse of the damped Gram matrix."""
 
     @abstractmethod
     def _matrix(self) -> Tensor | None:
-        """A, unless it is too large."""
+        """A as a dense matrix, or None if it is too large to form."""
 
     @functools.cached_property
     def _svd(self) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -116,7 +116,7 @@ class SampleSpace(DampedSystem):
 
 
 def _least_eigenvalue(inverse: Callable[[Tensor], Tensor], like: Tensor) -> float:
-    """An estimate from above, by inverse iteration."""
+    """An upper estimate of the least eigenvalue of the matrix that ``inverse`` inverts, by inverse iteration."""
     vector = torch.randn(len(like), generator=torch.Generator().manual_seed(0), device="cpu").to(like)
     for _ in range(3):
         vector = inverse(F.normalize(vector, dim=0, eps=0.0))

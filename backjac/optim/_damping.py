@@ -17,11 +17,11 @@ from backjac.optim._tensors import joined
 
 
 def multiples(state: State, damping: float | None = None) -> list[float]:
-    """What each factor of a layer is damped by.
+    """The damping of each of a layer's factors, as a multiple of that factor's mean eigenvalue.
 
     Args:
-        state: The layer's. At first a diagonal gets much, as it knows little.
-        damping: Of the whole product, as a multiple of its mean eigenvalue. Each factor gets its root: the factored
+        state: The layer's state. Until its dampings have adapted, the coarser forms of a factor get more.
+        damping: If given, a multiple of the whole product's mean eigenvalue. Each factor gets its root: the factored
             damping of Martens and Grosse (2015). A lone factor counts as a product with the number 1.
     """
     if damping is None:
@@ -41,9 +41,9 @@ def cross_validate(states: Sequence[State], batches: Sequence[Sequence[Tensor]],
     the other cause, a model that has changed.
 
     Args:
-        states: Those of the measured parameters.
-        batches: For each, its `Factors.summands`.
-        widening: Of the bounds. Damping mostly holds back noise, and wide bounds show that there is little of it.
+        states: The states of the measured parameters.
+        batches: Each one's `Factors.summands` on the new batch.
+        widening: How far the bounds have widened. Damping mostly holds back noise, and wide bounds show little of it.
     """
     places, terms, least = [], [], 0.03 / min(widening, 4.0) ** 2
     for state, (counts, *batch) in zip(states, batches):

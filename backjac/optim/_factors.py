@@ -52,7 +52,7 @@ def find_biases(model: nn.Module, parameters: Sequence[Tensor]) -> dict[Tensor, 
 
 
 class Measured(NamedTuple):
-    """One parameter's results from the columns so far."""
+    """One parameter's Kronecker sums and EKFAC squares, over the columns that have been swept so far."""
 
     sums: KroneckerSums
     squares: Tensor | None
@@ -77,7 +77,7 @@ class Factors(Quantity):
         may_sketch: bool,
         owners: Owners,
     ) -> None:
-        """Measure the parameters that are keys of ``states``."""
+        """Only the parameters that are keys of ``states`` are measured."""
         self.seed = seed
         self.loss_trace: list[Tensor] = []
         self._states, self._biases, self._max_size, self._may_sketch = states, biases, max_size, may_sketch
@@ -85,7 +85,7 @@ class Factors(Quantity):
 
     def check(self, objective: Objective, columns: int) -> None:
         def rows(state: State, size: int) -> int:
-            """A measurement needs room and, unless they exist in that form, its average and the inverse of that."""
+            """The rows to allocate for a factor: its measurement and, unless they exist, its average and inverse."""
             height = RANK + 1 if self._is_sketched(state, size) else size
             return height * (1 if any(len(factor) - height in (0, 1) for factor in state.get("factors", ())) else 3)
 
@@ -139,15 +139,15 @@ class Factors(Quantity):
         return factors
 
     def _is_sketched(self, state: State, size: int) -> bool:
-        """A wide factor is, until a step has had so many rows that a dense one adds little to its cost."""
+        """Whether a factor of this size is sketched: a wide one is, until a step's rows make a dense one as cheap."""
         is_dense = any(factor.shape == (size, size) for factor in state.get("factors", ()))
         return self._may_sketch and size > max(WIDE, state.get("rows", 0) / 2) and not is_dense
 
 
 def absorb(state: State, parameter: Tensor, summands: list[Tensor], excess: float, decay: float) -> bool:
-    """Average the total of some `Factors.summands` into a parameter's state. True if its factors start afresh.
+    """Average summed `Factors.summands` into a parameter's state. Returns whether its factors start afresh.
 
-    ``excess`` divides what carries the scale of the loss.
+    The terms that scale with the loss are divided by ``excess``: see `Measurement`.
     """
     counts, *rest = summands
     factors = [total / count.where(count > 0, excess) for count, total in zip(counts, rest)]
@@ -168,11 +168,11 @@ def absorb(state: State, parameter: Tensor, summands: list[Tensor], excess: floa
 
 
 def drop_curvature(state: State) -> None:
-    """Keep only the momentum of a parameter's state."""
+    """Delete the factors and all that was derived from them. The momentum and the records of the bounds stay."""
     for key in set(state) - {"mean", "mass", "direction", "update", "initial_size", "is_trained"}:
         del state[key]
 
 
 def _shapes(tensors: Sequence[Tensor]) -> list[torch.Size]:
-    """The shape of each. Those of the factors change if a parameter comes to be used in another way."""
+    """The tensors' shapes. A parameter's factors change theirs if it comes to be used in another way."""
     return [tensor.shape for tensor in tensors]

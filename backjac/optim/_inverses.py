@@ -36,12 +36,13 @@ _RETRY_SHIFTS = (0.0, 1e-6, 1e-4, 1e-2)
 
 
 def refresh(states: Sequence[State], damping: float | None, eigen: bool, ranks: Ranks, owners: Owners) -> float:
-    """Decompose all factors, with ``damping`` times the mean eigenvalue of the whole matrix, or else with their own.
+    """Invert all factors, or for EKFAC (``eigen``) find their eigenvectors, and store the results in ``states``.
 
-    The replicas in ``ranks`` share the work for these states. The other ``owners`` have those of the other layers.
+    ``damping`` is a multiple of the whole matrix's mean eigenvalue; with None, each factor has its own. The replicas in
+    ``ranks`` share the work. Under FSDP, ``states`` are this rank's layers, and the other ``owners`` have the rest.
 
     Returns:
-        That mean eigenvalue. If it is 0, no state has changed.
+        The whole matrix's mean eigenvalue. If it is 0, no state has changed.
     """
     scalars = [_sketches.diagonal_in(factor).mean() for state in states for factor in state["factors"]]
     flat = iter(joined(scalars).tolist() if scalars else ())
@@ -86,7 +87,7 @@ def _squared(root: Tensor) -> Tensor:
 
 
 def _decompose_all(jobs: Sequence[Job], ranks: Ranks) -> list[Tensor]:
-    """Each job is done on one rank, together with the others of its kind."""
+    """The result of `_decompose` for every job. Each runs on one rank, batched with the others of its shape."""
     mine = ranks.share_out([len(factor) * factor.numel() if factor.dim() == 2 else 0 for factor, _, _ in jobs])
     kinds = defaultdict(list)
     solved: dict[int, Tensor] = {}
@@ -106,7 +107,7 @@ def _decompose_all(jobs: Sequence[Job], ranks: Ranks) -> list[Tensor]:
 
 
 def _decompose(jobs: Sequence[Job]) -> Sequence[Tensor]:
-    """For jobs of one kind and shape, the eigenvectors or a root R of the damped inverse ``RᵀR``. NaN on failure."""
+    """Each factor's eigenvectors, or a root R of its damped inverse ``RᵀR``; NaN on failure. The jobs are alike."""
     factors, means, shifts = zip(*jobs)
     if shifts[0] is None:  # a batch would not be faster
         return [factor if factor.dim() == 1 else decompose(factor / mean)[1] for factor, mean in zip(factors, means)]

@@ -28,8 +28,8 @@ class Natural(NamedTuple):
 
     Attributes:
         directions: d, by parameter.
-        layers: Those that it is made of.
-        norms: ``[2 * layers]``: each one's ``dᵀFd``, and then the norm of each one's d.
+        layers: The L layers that F has a block for.
+        norms: ``[2 L]``: each layer's ``dᵀFd``, and then each layer's ``‖d‖``.
     """
 
     directions: Vectors
@@ -71,7 +71,7 @@ class Kronecker:
     def average(self, measurement: Measurement) -> None:
         """Update the factors, and decompose them if it is time."""
         shared, (sums, loss, excess, ranks, is_empty) = self._shared, measurement
-        if not shared["steps"]:  # a state from before this entry goes on as from scratch
+        if not shared["steps"]:  # a resumed state that lacks this entry counts as trained from scratch
             shared["is_trained"] = is_trained_model(self._model)
         if loss:
             average_in(shared, "loss_trace", [loss[0] / excess], shared["factor_decay"])
@@ -98,7 +98,7 @@ class Kronecker:
             self._stacks = key, stacks_of(layers, self._states)
         layers, directions, squared_norms, norms = [], {}, [], []
         device = next(iter(vectors)).device
-        evens = self._shared["damping"] is None and not self._shared.get("is_trained")  # whose factors last
+        evens = self._shared["damping"] is None and not self._shared.get("is_trained")  # trained factors age slowly
         for stack in self._stacks[1]:
             matrices = stack.join(vectors)
             solved = stack.solve(matrices, self._shared["mean_eigenvalue"], evens)
@@ -111,7 +111,7 @@ class Kronecker:
         return self._of_all_ranks(Natural(directions, layers, torch.cat([like, *squared_norms, *norms])))
 
     def _of_all_ranks(self, own: Natural) -> Natural:
-        """With the layers of the other ranks, and their figures."""
+        """Add the layers and norms of the other FSDP ranks to this rank's. The directions stay as they are."""
         if not self._owners.is_sharded:
             return own
         layers = self._layers()

@@ -24,11 +24,11 @@ class Outcome(NamedTuple):
     """How a search ended.
 
     Attributes:
-        step: In scaled parameters. None if no trial was good.
-        loss: After the step.
+        step: The accepted step in scaled parameters, or None if no trial was good.
+        loss: The loss after the step.
         ratio: The actual over the predicted decrease.
         promise: The decrease that the damped linear model predicted for the whole step.
-        damping: For the next search.
+        damping: Where the next search starts.
         rejections: How often the damping was raised.
     """
 
@@ -42,12 +42,12 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Search:
-    """All steps are in scaled parameters.
+    """The search for a damping whose step lowers the loss. All steps are in scaled parameters.
 
     Attributes:
         system: The linear model.
-        residual: Flat, before the step.
-        evaluate: From a step to the flat residual after it; None if that is not finite.
+        residual: The flat residual before the step.
+        evaluate: Returns the flat residual after a step, or None if that is not finite.
         fraction: How much of each solution is tried.
         size: The norm of the scaled parameters.
         magnitude: About the norm of the terms that the residual is made of, which sets its rounding error.
@@ -63,7 +63,7 @@ class Search:
     eps: float
 
     def run(self, damping: float, last_promise: float) -> Outcome | None:
-        """Search from this damping upwards. None if the system could not be solved with any."""
+        """Raise the damping until a step is good or none can be. Returns None if even the highest damping fails."""
         loss, least, start = half_square(self.residual), self.eps**2, damping
         rounding = 32 * self.eps * (loss + self.magnitude * math.sqrt(2 * loss / len(self.residual)))
         rejections, growth = 0, 2.0
@@ -99,9 +99,10 @@ class Search:
         return again is not None and norm(again - self.residual) <= rounding
 
     def _corrected(self, solve: Solver, step: Tensor, image: Tensor, aim: float, slack: float) -> tuple[Tensor, float]:
-        """Bend a step along the valley until its loss is within ``slack`` of ``aim``. Infinite for one not to trust.
+        """Bend a step along the valley until its loss is within ``slack`` of ``aim``. Returns the step and its loss.
 
         The first correction is the geodesic acceleration of Transtrum and Sethna (2012), measured over the whole step.
+        The loss is infinite for a step that is not to be trusted.
         """
         length, best, lowest = norm(step), step, math.inf
         trial, expected = step, self.residual + image
@@ -124,5 +125,5 @@ class Search:
 
 
 def half_square(vector: Tensor | None) -> float:
-    """The loss of a residual; infinite for None."""
+    """``‖vector‖² / 2``, the loss of a residual. None gives infinity."""
     return math.inf if vector is None else float(vector @ vector) / 2

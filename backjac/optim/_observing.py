@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -21,7 +21,7 @@ from backjac.optim._checkpoints import migrated
 from backjac.optim._closures import Closures
 from backjac.optim._passes import Passes
 from backjac.optim._ranks import Ranks, RankSearch, StateOwners, Sums
-from backjac.optim._scaler import leave_scaler, refuse_scaler, scale_of_step
+from backjac.optim._scaler import leave_scaler, scale_of_step
 from backjac.optim._tensors import all_finite, cast
 
 _UNSEEN = (
@@ -38,7 +38,7 @@ class Measure(Protocol):
         """Whether the coming step wants fresh curvature."""
 
     def quantity(self, generator: torch.Generator, likelihood: Likelihood | None) -> Quantity:
-        """What to compute on one pass."""
+        """The quantity to compute on one backward pass."""
 
     def summands(self, quantity: Any, results: Results) -> Sums:
         """The results of one pass, in a form that adds up."""
@@ -48,10 +48,10 @@ class Measurement(NamedTuple):
     """The total of the summands for one step.
 
     Attributes:
-        sums: By parameter, for those that this rank owns.
-        loss: Those of the loss itself.
-        excess: The number by which the curvature in them is too large: the loss's scale, times the ranks.
-        ranks: The replicas of DDP, which all have it.
+        sums: The totals for each parameter that this rank owns.
+        loss: The totals that belong to no parameter: for `KFAC`, the trace of the loss's Hessian.
+        excess: The factor by which these totals are too large: a `GradScaler`'s scale times the number of ranks.
+        ranks: The replicas of DDP, which all hold the same totals.
         is_empty: Whether nothing was measured for any rank.
     """
 
@@ -156,7 +156,7 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
         return {key: [tensor.detach().to(*places[key]) for tensor in tensors] for key, tensors in sums.items()}
 
     def _likes(self) -> dict[Tensor | None, Tensor]:
-        """For each key of `Sums`, the parameter whose device and precision they have."""
+        """For each key of `Sums`, the parameter whose device and precision those sums take."""
         parameters = self._parameters()
         return dict(zip([*parameters, None], [*parameters, parameters[0]]))
 
@@ -173,20 +173,22 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
             super()._check_parameter(parameter)
         elif parameter.requires_grad and not self._owners.can_own(parameter):
             raise UnsupportedError(
-                f"{type(self).__name__} got a parameter of shape {list(parameter.shape)} that FSDP has not sharded "
+                f"{type(self).__name__} got {self._describe(parameter)}, which FSDP has not sharded "
                 "over all ranks of the model. Call fully_shard on the whole model, or leave that one out of params=."
             )
         if parameter.is_complex():
-            raise UnsupportedError(f"{type(self).__name__} needs real parameters. Store complex ones as real.")
+            raise UnsupportedError(
+                f"{type(self).__name__} needs real parameters, but got {self._describe(parameter)}, which is complex. "
+                "Store it by torch.view_as_real, or leave it out of params=."
+            )
 
-    def _unscaled(self, closure: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """The closure, unless a GradScaler has passed it on."""
-        refuse_scaler(self)
-        return closure
+    def _describe(self, parameter: Tensor) -> str:
+        names = (f"the parameter '{name}'" for name, each in self._model.named_parameters() if each is parameter)
+        return next(names, f"a parameter of shape {list(parameter.shape)}")
 
     @contextlib.contextmanager
     def _stepping(self) -> Iterator[None]:
-        """Arithmetic in the state's own precision, which a `Skip` ends. Afterwards the measurements are spent."""
+        """Run a step's arithmetic without grad or autocast. A `Skip` ends it. Afterwards measurements are dropped."""
         self._ranks = self._search.settled(type(self).__name__)
         if not self.steps:  # ranks are often seeded apart, yet the checkpoint of one must serve all
             for ranks in self._ranks.on(self._parameters()[0].device), self._owners.ranks:
@@ -207,7 +209,7 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
             torch.clear_autocast_cache()  # or an enclosing autocast block would go on with its copies of the weights
 
     def _gradients(self) -> tuple[Groups, Vectors]:
-        """For the parameters that have a gradient, their groups and those gradients, unscaled."""
+        """The group and the unscaled gradient of each parameter that has one. Raises `Skip` unless all are finite."""
         groups = {p: group for group in self.param_groups for p in group["params"] if p.grad is not None and p.numel()}
         # After unscale_ and clipping, an overflow may show in found_inf alone.
         if self._owners.any(bool(getattr(self, "found_inf", False))) or not groups:

@@ -21,18 +21,18 @@ class Passes(Observer):
     """Adds up what is measured on the backward passes whose gradients ``.grad`` holds.
 
     Args:
-        model: The one that is watched.
-        parameters: Returns those of the optimizer.
+        model: The model to watch.
+        parameters: Returns the optimizer's parameters.
         measures: Says whether the coming step wants a measurement. Until it is made, compiled code runs eagerly.
-        choose: From the number of a pass since the latest step to the quantity for it.
-        summands: From that quantity and its results to terms that add up.
+        choose: Returns the quantity for a pass, given that pass's number since the latest step.
+        summands: Turns that quantity and its results into terms that add up.
         owners: Under FSDP, the ranks add up each layer's terms at once, and only its owner keeps them.
 
     Attributes:
         sums: The total since the latest `forget`.
-        count: How many passes it is of.
-        is_held_back: Whether FSDP has yet to put the gradients of the latest into ``.grad``.
-        scales: For each of them, the factor of its loss that a `GradScaler` would have given; None if that is unclear.
+        count: The number of passes in that total.
+        is_held_back: Whether FSDP has yet to put the gradients of the latest pass into ``.grad``.
+        scales: For each measured pass, the `only_scale` of its loss.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Passes(Observer):
         summands: Callable[[Quantity, Results], Sums],
         owners: StateOwners,
     ) -> None:
-        self._parameters, self._quantity, self._summands, self._owners = parameters, choose, summands, owners
+        self._parameters, self._quantity_for, self._summands, self._owners = parameters, choose, summands, owners
         this = weakref.proxy(self)  # in a cycle, a discarded observer would go on measuring
         super().__init__(model, lambda: this._wanted(), lambda results: this._take(results))
         self._measures, self._eager = measures, Eager(measures)
@@ -66,7 +66,7 @@ class Passes(Observer):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Measure nothing for a while."""
+        """Measure nothing in the block."""
         self._paused = True
         try:
             yield
@@ -122,7 +122,7 @@ class Passes(Observer):
         if self._accumulates and not self._accumulated:
             self.forget()
         self.count, self._accumulated = self.count + 1, self._accumulates
-        self._chosen = self._quantity(self.count)
+        self._chosen = self._quantity_for(self.count)
         return [self._chosen]
 
     def _take(self, results: Sequence[Results]) -> None:

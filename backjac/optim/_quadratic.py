@@ -49,7 +49,7 @@ def subspace_step(
 
 
 def backtrack(trials: Trials, loss: Tensor, step: Sequence[Tensor], ranks: Ranks) -> tuple[float, float]:
-    """The longest of a few fractions of ``step`` that lowers the loss, or 0; and the decrease under all of it."""
+    """Return the first of the fractions 1, 1/4, 1/16 of ``step`` that lowers the loss, or 0, and the decrease at 1."""
     whole, decreases = flatten(step, step[0]), []
     for fraction in (1.0, 1 / 4, 1 / 16):
         trial = trials.evaluate(fraction * whole)

@@ -24,6 +24,8 @@ from backjac.optim._checkpoints import copied
 Sums = dict[Tensor | None, list[Tensor]]
 """Measurements that add up over batches and ranks, by parameter. None stands for the loss itself."""
 
+_MAX_SUMMANDS = 4  # for one key: K-FAC's counts, two factors and squares
+
 
 class Ranks(_ranks.Ranks):
     """The processes that train one model."""
@@ -32,18 +34,17 @@ class Ranks(_ranks.Ranks):
         """The mean over the ranks."""
         return self.sum([tensor])[0] / self.size
 
-    def pool(self, sums: Sums, likes: Mapping[Tensor | None, Tensor], slots: int = 4) -> Sums:
+    def pool(self, sums: Sums, likes: Mapping[Tensor | None, Tensor]) -> Sums:
         """Add up measurements, although a rank lacks those of the parameters that its batch did not reach.
 
         Args:
-            sums: At most ``slots`` vectors or matrices for each key.
+            sums: At most `_MAX_SUMMANDS` vectors or matrices for each key.
             likes: For every key, in the same order on all ranks, a tensor on the device of its measurements, whose
                 `wide_dtype` they have.
-            slots: See ``sums``.
         """
         if self.size == 1:
             return sums
-        mine = torch.zeros(self.size, len(likes), slots, 2, dtype=torch.long, device="cpu")
+        mine = torch.zeros(self.size, len(likes), _MAX_SUMMANDS, 2, dtype=torch.long, device="cpu")
         for index, key in enumerate(likes):
             if tensors := sums.get(key):
                 mine[self.rank, index, : len(tensors)] = mine.new_tensor([[*each.shape, 0][:2] for each in tensors])
@@ -59,7 +60,7 @@ class Ranks(_ranks.Ranks):
         return {key: [next(totals) for _ in tensors] for key, tensors in pooled.items()}
 
     def share_out(self, costs: Sequence[float]) -> list[bool]:
-        """Which of these jobs are this rank's."""
+        """Divide jobs with these costs among the ranks. Returns for each job whether this rank does it."""
         return [rank == self.rank for rank in _ranks.deal(costs, [0.0] * self.size)]
 
 
@@ -80,7 +81,7 @@ class StateOwners(Owners):
             super().__init__()
 
     def can_own(self, parameter: Any) -> bool:
-        """Whether FSDP has sharded it over all the ranks."""
+        """Whether FSDP has sharded the parameter over all the ranks."""
         return is_shard(parameter) and parameter in self._layers and parameter.device_mesh.size() == self.ranks.size
 
     @property
@@ -92,12 +93,12 @@ class StateOwners(Owners):
         return divisor
 
     def pool(self, parameter: Tensor, summands: list[Tensor]) -> list[Tensor] | None:
-        """The total of all ranks on the owner, and an empty list elsewhere. None if no rank has any."""
+        """Sum a parameter's summands over the ranks. Returns the total on its owner, else ``[]``; None if empty."""
         total = self.ranks.pool({parameter: summands}, {parameter: own_shards([parameter])[0]}).get(parameter)
         return total if total is None or self.owns(parameter) else []
 
     def publish(self, states: Mapping[Tensor, State]) -> None:
-        """Bring the outlines up to date."""
+        """Send the `outline` of each state that this rank owns to the other ranks, and receive theirs."""
         if not self.is_sharded:
             return
         parameters = list(self._owners)
@@ -109,7 +110,7 @@ class StateOwners(Owners):
 
 
 def outline(state: State) -> State:
-    """A layer's state with no entries in its vectors, and only the shapes of its curvature, which is kept in lists.
+    """What other ranks keep of a layer's state: empty vectors, and meta tensors for the curvature, which is in lists.
 
     EKFAC's bases stay, since each rank measures its own samples in them.
     """
@@ -121,11 +122,11 @@ def outline(state: State) -> State:
 class RankSearch:
     """Finds the ranks that train a model.
 
-    We may have got the inside of a `DistributedDataParallel`. Unless we find that, the ranks would drift apart in
-    silence. So until the first step, every module that is called is looked at.
+    The model may be the module inside a `DistributedDataParallel`. Unless that wrapper is found, the ranks would drift
+    apart in silence. So until the first step, every module that is called is looked at.
 
     Attributes:
-        ranks: Those found so far, or else this process alone.
+        ranks: The ranks found so far, or else this process alone.
     """
 
     def __init__(self, model: nn.Module, parameters: Callable[[], Sequence[Tensor]]) -> None:
@@ -145,7 +146,7 @@ class RankSearch:
             self._unhook()
 
     def settled(self, optimizer: str) -> Ranks:
-        """The ranks for a step of the optimizer of this name."""
+        """End the search and return the ranks. ``optimizer`` is the name to use in an error."""
         self.stop()
         if _is_distributed() and not self._was_distributed:
             raise UnsupportedError(
@@ -161,7 +162,7 @@ def _is_distributed() -> bool:
 
 
 def ranks_among(modules: Iterable[nn.Module], parameters: Sequence[Tensor]) -> Ranks | None:
-    """Those of the first of these modules that is a `DistributedDataParallel` with any of the parameters."""
+    """The ranks of the first `DistributedDataParallel` among ``modules`` that has any of the parameters, or None."""
     for module in modules:
         if isinstance(module, DistributedDataParallel) and set(module.parameters()) & set(parameters):
             return Ranks(module.process_group, parameters[0].device)

@@ -19,14 +19,14 @@ _PROOF_COST = 16  # proving that samples are independent costs about as much as 
 
 
 class ResidualJacobian:
-    """J ``[M, P]``, from all entries of the parameters to all entries of the residual. Results are in float64.
+    """The Jacobian J ``[M, P]`` of the flat residual by the flat parameters. Results are in float64.
 
     If axis 0 of the residual holds independent samples, one column for each entry of a sample yields all rows.
     Otherwise it takes a column for each parameter (forward) or for each residual (backward).
 
     Attributes:
         shape: M and P.
-        eps: The rounding unit of float64 if the residual and all parameters have it, and otherwise of float32.
+        eps: The rounding unit of float64 if the residual and all parameters are float64, and otherwise of float32.
     """
 
     def __init__(self, residual: Tensor, parameters: Sequence[Tensor]) -> None:
@@ -48,7 +48,7 @@ class ResidualJacobian:
     @torch.no_grad()
     @without_autocast()
     def dense(self) -> Tensor:
-        """J itself."""
+        """J as a matrix ``[M, P]``, which is formed once."""
         if self._dense is None:
             self._require_room("Jacobian", *self.shape)
             self._dense = self._from_blocks(self._by_sample) if self._by_sample else self._from_sweeps()

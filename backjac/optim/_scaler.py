@@ -13,7 +13,7 @@ from backjac.errors import UnsupportedError
 
 
 def only_scale(objective: Objective) -> Tensor | None:
-    """The loss's last factor, unless it has an earlier one that might as well be the scaler's."""
+    """The scalar tensor that the loss was multiplied by last. None if there is none, or several could be a scaler's."""
     roots = [node for node, _ in objective.roots]
     if len(roots) > 1 or any(loss_scale(node) is not None for node in objective.loss_nodes if node is not roots[0]):
         return None
@@ -42,7 +42,7 @@ def scale_of_step(optimizer: Optimizer, scaler: torch.amp.GradScaler | None, see
 
 
 def refuse_scaler(optimizer: Optimizer) -> None:
-    """For a step with a closure."""
+    """Raise if a `GradScaler` is making this step, since it cannot serve a closure."""
     if hasattr(optimizer, "found_inf"):
         leave_scaler(optimizer)
         raise UnsupportedError(
@@ -52,6 +52,6 @@ def refuse_scaler(optimizer: Optimizer) -> None:
 
 
 def leave_scaler(optimizer: Optimizer) -> None:
-    """A GradScaler removes these only after a step that returns, and else multiplies its next scale by this one."""
+    """Before raising, remove the scaler's attributes. It would leave them, and multiply its next scale by this one."""
     for name in ("found_inf", "grad_scale"):
         vars(optimizer).pop(name, None)

@@ -30,7 +30,7 @@ def diagonal_in(factor: Tensor) -> Tensor:
 
 
 def sketch(factor: Factor, border: Tensor | None = None) -> Tensor:
-    """That of the factor or, with a ``border`` m, of ``[[factor, m], [mᵀ, 1]]``."""
+    """The sketch of ``factor`` or, with a ``border`` m, of ``[[factor, m], [mᵀ, 1]]``."""
     diagonal = factor.diagonal()
     if border is None:
         return torch.cat([diagonal[None], _probes(len(factor), diagonal) @ factor])
@@ -41,7 +41,7 @@ def sketch(factor: Factor, border: Tensor | None = None) -> Tensor:
 
 
 def inverse(factor: Tensor, scale: float, shift: float) -> Tensor:
-    """``[d, *V]`` with ``diag(d) - VᵀV = (factor + shift * scale)⁻¹``, by Woodbury's identity. NaN where that fails."""
+    """The rows ``[d, *V]`` with ``diag(d) - VᵀV ≈ (F + shift * scale)⁻¹``, by Woodbury's identity. NaN on failure."""
     diagonal, rows = factor[0].double() / scale, factor[1:].double() / scale
     core = rows @ _probes(len(diagonal), rows).mT
     values, vectors = decompose((core + core.mT) / 2)
@@ -65,7 +65,7 @@ def multiply(inverses: Tensor, matrices: Tensor, axis: int) -> Tensor:
 
 
 def _probes(size: int, like: Tensor) -> Tensor:
-    """``[RANK, size]``. From a hash, since a checkpoint must find the same ones on any device and release."""
+    """The signs P, ``[RANK, size]``. They are hashed, since a checkpoint needs the same on any device and release."""
     prime = 2**31 - 1
     numbers = torch.arange(1, RANK + size, device=like.device) * 1_103_515_245 % prime
     signs = (numbers * numbers % prime % 2 * 2 - 1).to(like.dtype)

@@ -16,7 +16,7 @@ _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
 
 
 def evened(solved: Tensor, matrices: Tensor) -> Tensor:
-    """From ``D = B⁻¹ M A⁻¹`` and M, both ``[L, rows, columns]``, to ``B^-½ c p(X) A^-½``.
+    """``B^-½ c p(X) A^-½``, given the gradients M and ``solved``, ``D = B⁻¹ M A⁻¹``. All are ``[L, rows, columns]``.
 
     X is ``B^-½ M A^-½`` over its norm, p acts on its singular values, and c is the best length for the quadratic model.
     No roots are needed, as ``D Mᵀ`` is similar to ``X Xᵀ``.
@@ -35,5 +35,5 @@ def evened(solved: Tensor, matrices: Tensor) -> Tensor:
 
 
 def _trace(matrices: Tensor) -> Tensor:
-    """``[L, 1, 1]``, and positive, so that a gradient of zeros stays one."""
+    """Each matrix's trace, ``[L, 1, 1]``, clamped above zero so that a gradient of zeros gives no NaN."""
     return matrices.diagonal(dim1=1, dim2=2).sum(1)[:, None, None].clamp_min(torch.finfo(matrices.dtype).tiny)

@@ -85,7 +85,7 @@ def _multiply(inverses: Tensor, matrices: Tensor, axis: int) -> Tensor:
 
 
 def stacks_of(layers: Sequence[Layer], states: Mapping[Tensor, State]) -> list[Stack]:
-    """Sort the layers into stacks. They serve until a state's curvature changes."""
+    """Group the layers by shape and kind of inverse. The stacks are valid until a state's curvature changes."""
     alike = defaultdict(list)
     for layer in layers:
         state, weight = states[layer.weight], layer.weight

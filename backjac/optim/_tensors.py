@@ -23,7 +23,7 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
 
 
 def joined(scalars: Sequence[Tensor]) -> Tensor:
-    """Scalars from any devices as one vector."""
+    """Stack scalars from any devices into one vector."""
     device = scalars[-1].device
     return torch.stack([scalar if scalar.device == device else scalar.to(device) for scalar in scalars])
 
@@ -34,7 +34,7 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def cast(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
-    """Each tensor in its dtype: itself if it has that already."""
+    """Convert each tensor to its dtype. One that has that dtype already is not copied."""
     results = [t if t.dtype == dtype else torch.empty_like(t, dtype=dtype) for t, dtype in zip(tensors, dtypes)]
     if pairs := [(new, old) for new, old in zip(results, tensors) if new is not old]:
         foreach.copy_([new for new, _ in pairs], [old for _, old in pairs])
@@ -42,14 +42,14 @@ def cast(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tenso
 
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
-    """``[L]``, from two stacks ``[L, rows, columns]``."""
+    """The inner products ``[L]`` of matching matrices in two stacks ``[L, rows, columns]``."""
     if _is_large_on_cpu(left[0]):
         return torch.stack([one.flatten() @ other.flatten() for one, other in zip(left, right)])
     return (left * right).sum((1, 2))
 
 
 def _is_large_on_cpu(tensor: Tensor) -> bool:
-    """Then the memory for a temporary of its size costs more than a call for it alone."""
+    """Whether a temporary of the tensor's size would cost more than handling that tensor in a call of its own."""
     return tensor.is_cpu and tensor.numel() > 2**16
 
 

@@ -1,4 +1,4 @@
-"""Whether weights have been trained before, and so have something to lose. Their values show it."""
+"""Telling from their values whether weights have been trained before, and so have something to lose."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ _SIGNIFICANT = 6.0  # standard deviations
 
 
 def is_matrix(weight: Tensor) -> bool:
-    """Whether it has two axes or more. A bias or a scale shows too little of its past."""
+    """Whether the weight has two axes or more. The values of a bias or a scale do not show whether it was trained."""
     return not nn.parameter.is_lazy(weight) and weight.numel() > 0 and weight.dim() > 1
 
 
 def is_trained_model(model: nn.Module) -> bool:
-    """Whether most of its weights are trained, frozen or not. Quantised ones are taken to be."""
+    """Whether most of the model's matrix entries, frozen or not, are trained. Quantised weights count as trained."""
     votes = [(p, not p.is_floating_point()) for p in model.parameters() if is_matrix(p) or not p.is_floating_point()]
     return sum(p.numel() if is_quantised or is_trained(p) else -p.numel() for p, is_quantised in votes) > 0
 

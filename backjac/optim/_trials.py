@@ -12,6 +12,9 @@ from torch import Tensor
 from backjac.errors import NondeterminismError
 from backjac.optim._tensors import all_finite, flatten, unflatten
 
+Replay = Callable[[], contextlib.AbstractContextManager[None]]
+"""Makes the context in which a closure runs again, as the same function of the parameters and without a trace."""
+
 NOT_REPEATABLE = (
     "The closure gave another result for the same parameters, so trials cannot be compared. Draw the batch outside it, "
     "and any random numbers that do not come from PyTorch's global generators."
@@ -23,16 +26,11 @@ class Trials:
 
     Args:
         closure: Returns a tensor. It runs in grad mode, as it may differentiate.
-        parameters: Those that move.
+        parameters: The parameters that a step moves.
         replay: The context of each evaluation.
     """
 
-    def __init__(
-        self,
-        closure: Callable[[], Tensor],
-        parameters: Sequence[Tensor],
-        replay: Callable[[], contextlib.AbstractContextManager[None]],
-    ) -> None:
+    def __init__(self, closure: Callable[[], Tensor], parameters: Sequence[Tensor], replay: Replay) -> None:
         self._closure, self._parameters, self._replay = closure, parameters, replay
         self._start = [parameter.detach().clone() for parameter in parameters]
 
@@ -60,7 +58,7 @@ class Trials:
         raise NondeterminismError(NOT_REPEATABLE)
 
     def take(self, step: Tensor) -> None:
-        """Move the parameters for good."""
+        """Add ``step`` to the parameters for good."""
         for parameter, value in zip(self._parameters, self._moved(step)):
             parameter.detach().copy_(value)
         torch.clear_autocast_cache()

@@ -40,7 +40,7 @@ def truncate(iterates: Iterator[Iterate], most: int, tolerance: float) -> tuple[
 def best_candidate(
     candidates: Sequence[Candidate], evaluate: Callable[[Tensor], float], start: float
 ) -> tuple[Candidate, float]:
-    """Go back from the last while the loss improves, or is not yet below ``start``. Returns the best, and its loss."""
+    """The best candidate and its loss. Goes back from the last while the loss improves or is not below ``start``."""
     best, lowest = candidates[-1], evaluate(candidates[-1].step)
     for candidate in reversed(candidates[:-1]):
         loss = evaluate(candidate.step)

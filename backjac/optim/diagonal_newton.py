@@ -13,13 +13,14 @@ from backjac.engine import Likelihood
 from backjac.optim._bounds import EntryBound
 from backjac.optim._chain import ChainedOptimizer
 from backjac.optim._diagonal import Diagonal
+from backjac.optim._scaler import refuse_scaler
 
 
 class DiagonalNewton(ChainedOptimizer):
     """Diagonal Newton steps, clipped entry by entry in the manner of Sophia (Liu et al., 2023).
 
-    A step is ``-lr * clamp(m / (rho * h), -1, 1)``, where m is a running mean of the gradient and h one of the
-    curvature's diagonal. Where h is not positive, an entry moves by the full ``lr``. Multiplying the loss by a
+    A step is ``-lr * clamp(m / (rho * h), -1, 1)``, where m is a running mean of the gradient. h is a running mean
+    of the curvature's diagonal, with negative entries set to 0 and the damping added. Multiplying the loss by a
     constant changes nothing.
 
     Args:
@@ -30,14 +31,14 @@ class DiagonalNewton(ChainedOptimizer):
         rho: The length of Newton step, ``m / h``, at which clipping starts.
         weight_decay: Decoupled: each step multiplies a parameter by ``1 - lr * weight_decay``.
         damping: Added to h, as a multiple of its mean magnitude over all parameters.
-        curvature: ``"ggn"`` for the sampled GGN's, or ``"hessian"`` for Hutchinson's estimate of the Hessian's.
+        curvature: ``"ggn"`` samples the GGN's diagonal. ``"hessian"`` takes Hutchinson's estimate of the Hessian's.
         curvature_decay: The decay of the diagonal's running average.
         period: Steps between two measurements, which are more frequent at first.
-        mc_samples: Samples for each measurement.
-        seed: For the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
-        grad_scaler: Needed only if a step after its ``unscale_`` asks for it. Also an attribute, which may be set.
+        mc_samples: The number of Monte Carlo samples in each measurement.
+        seed: Seeds the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
+        grad_scaler: Your `GradScaler`. Needed only if an error after ``unscale_`` asks for it. Also an attribute.
         likelihood: A function from the model's outputs to a distribution, whose Fisher matrix then takes the GGN's
-            place. For a loss that is no negative log-likelihood, such as a policy gradient's.
+            place. Use it for a loss that is not a negative log-likelihood, such as a policy gradient's.
     """
 
     _FORMAT = "DiagonalNewton"
@@ -84,8 +85,11 @@ class DiagonalNewton(ChainedOptimizer):
         return float(self._shared["clipped"] or 0.0)
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:  # type: ignore[override]
-        """Make one step, after evaluating ``closure`` if there is one. Returns its loss."""
-        loss = None if closure is None else self._closures.evaluate(self._unscaled(closure))
+        """Make one step, after evaluating ``closure`` if there is one. Returns the closure's loss, or None."""
+        loss = None
+        if closure is not None:
+            refuse_scaler(self)
+            loss = self._closures.evaluate(closure)
         self._descend()
         return loss
 

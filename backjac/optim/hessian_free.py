@@ -16,6 +16,7 @@ from backjac.linalg import Iterate, Multiply, conjugate_gradients, norm
 from backjac.optim._base import Groups, Skip
 from backjac.optim._diagonal import FreshDiagonal
 from backjac.optim._observing import ObservingOptimizer
+from backjac.optim._scaler import refuse_scaler
 from backjac.optim._tensors import all_finite, flatten, unflatten
 from backjac.optim._trials import Trials, adapt_damping, reduction_ratio
 from backjac.optim._truncated import Candidate, best_candidate, line_search, truncate
@@ -36,13 +37,13 @@ class HessianFree(ObservingOptimizer):
         params: Parameters, or groups with their own ``lr``, ``momentum`` and ``weight_decay``. Default: all.
         momentum: The fraction of the previous solution from which CG starts.
         weight_decay: Decoupled: each accepted step multiplies a parameter by ``1 - lr * weight_decay``.
-        damping: The initial one, as a multiple of the curvature along the first gradient.
-        min_damping: The least that it adapts to. It keeps a step from fitting one small batch too well.
+        damping: The initial damping, as a multiple of the curvature along the first gradient.
+        min_damping: A floor for the adapting damping. It keeps a step from fitting one small batch too well.
         curvature: ``"ggn"``, which is cut at the model's outputs, or ``"hessian"``.
         max_iterations: The most iterations of CG in one step.
-        tolerance: CG stops when its latest iterations gained less than this fraction each of the model's decrease.
+        tolerance: CG stops once its latest iterations each lower the quadratic model by less than this fraction.
         precondition: Whether CG uses a sampled diagonal of the GGN, at the cost of one backward pass for each step.
-        seed: For the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
+        seed: Seeds the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
     """
 
     _FORMAT = "HessianFree"
@@ -107,9 +108,10 @@ class HessianFree(ObservingOptimizer):
         """
         if closure is None:
             raise TypeError("HessianFree.step needs a closure that returns the loss, since it tries several steps.")
-        returned, trial = self._closures.evaluate_for_trials(self._unscaled(closure), required=True)
-        loss: Tensor = returned
-        assert trial is not None
+        refuse_scaler(self)
+        loss: Tensor
+        loss, replay = self._closures.evaluate_for_trials(closure, required=True)
+        assert replay is not None
         candidates = []
         with self._stepping():
             self._shared.update(reduction_ratio=None, iterations=0, step_size=0.0)
@@ -122,7 +124,7 @@ class HessianFree(ObservingOptimizer):
             gradient = flatten([gradients[p] for p in groups], next(iter(gradients.values())))
             candidates = self._solve(loss, groups, gradient) if gradient.any() else []
         if candidates:  # outside the block above, as the closure must see the caller's autocast
-            trials = Trials(closure, list(groups), trial)
+            trials = Trials(closure, list(groups), replay)
             if not self.steps:
                 trials.require_repeatable(loss)
             self._descend(trials, start, groups, gradient, candidates)
@@ -139,7 +141,7 @@ class HessianFree(ObservingOptimizer):
         return lambda residual: inverse * residual
 
     def _solve(self, loss: Tensor, groups: Groups, gradient: Tensor) -> list[Candidate]:
-        """Iterates of CG at growing intervals, the last one included."""
+        """Run CG on the damped system. Returns its iterates at growing intervals, the last one included."""
         shared, parameters = self._shared, list(groups)
         product = getattr(Curvature(loss, parameters), shared["curvature"])
 
@@ -173,17 +175,12 @@ class HessianFree(ObservingOptimizer):
     # Trials.
 
     def _mean(self, loss: Tensor | None) -> float:
-        """The loss over all ranks, which must take the same decisions."""
+        """The mean of the loss over the ranks, so that all take the same decisions. None counts as infinite."""
         like = self._parameters()[0].new_empty(0, dtype=torch.float64)
         return float(self._ranks.mean(like.new_full((1,), math.inf) if loss is None else flatten([loss], like)))
 
     def _descend(
-        self,
-        trials: Trials,
-        start: float,
-        groups: Groups,
-        gradient: Tensor,
-        candidates: list[Candidate],
+        self, trials: Trials, start: float, groups: Groups, gradient: Tensor, candidates: list[Candidate]
     ) -> None:
         """Backtrack over the iterates, search along the best, and adapt the damping."""
 

@@ -16,11 +16,11 @@ from backjac.errors import UnsupportedError
 from backjac.optim._base import Groups, Vectors
 from backjac.optim._bounds import LayerBounds
 from backjac.optim._chain import ChainedOptimizer, apply
-from backjac.optim._closures import Trial
 from backjac.optim._damping import multiples
 from backjac.optim._kronecker import Kronecker
 from backjac.optim._quadratic import backtrack, subspace_step
-from backjac.optim._trials import Trials, adapt_damping, reduction_ratio
+from backjac.optim._scaler import refuse_scaler
+from backjac.optim._trials import Replay, Trials, adapt_damping, reduction_ratio
 
 _DAMPING = 1e-2  # what "auto" means where each factor cannot find its own
 _MOMENTUM_DELAY = 8  # steps, until the momentum may be a half
@@ -31,7 +31,7 @@ class KFAC(ChainedOptimizer):
 
     A step is ``-lr * clip(F⁻¹ m)``, where m is the gradient with Nesterov momentum, and F has one damped Kronecker
     product for each layer. Multiplying the loss by a constant changes nothing. Weights that have been trained before
-    are told by their values, and get far tighter bounds: the same defaults serve for fine-tuning.
+    are recognised by their values, and get far tighter bounds: the same defaults serve for fine-tuning.
 
     Linear layers, convolutions and embeddings have two factors, with positions counted as samples. A bias is folded
     into its weight's input factor, and a tied weight has one product for all its uses. Any other parameter has one
@@ -46,8 +46,8 @@ class KFAC(ChainedOptimizer):
         weight_decay: Decoupled: each step multiplies a parameter by ``1 - lr * weight_decay``.
         damping: A multiple of the mean eigenvalue of F. With ``"auto"``, each factor finds its own from how well it
             predicts the next batch; that needs ``norm_constraint="auto"`` and no closure, and is 0.01 otherwise.
-            The attribute is then the median over the layers, each relative to its own mean eigenvalue.
-            Only then are wide factors of small batches sketched, and is the step of a new model evened out.
+            While factors find their own, ``optimizer.damping`` is the median over the layers, wide factors of small
+            batches are sketched, and an untrained model's steps have their largest singular values cut.
         norm_constraint: ``"auto"`` bounds how far each layer moves its weights and the outputs. A number clips the
             whole natural gradient d to ``dᵀFd <= norm_constraint² tr(H)``, with H the Hessian of the loss in the
             outputs: so it bounds the root mean square change of the outputs. Bounds widen for as long as steps fall
@@ -56,15 +56,15 @@ class KFAC(ChainedOptimizer):
         factor_period: Steps between two measurements of the factors, which are more frequent at first. By default
             16, or 20 for a trained model, and 48 from step 512. With one damping for all layers it is 10, then 20
             from step 400 and 50 from step 1,000.
-        inverse_period: Steps between two decompositions, likewise.
+        inverse_period: Steps between two inversions of the factors, with the same default.
         ekfac: Correct the eigenvalues of each product (George et al., 2018).
-        fisher: ``"sampled"``, or ``"exact"`` for about one more backward pass for each output.
-        mc_samples: Samples for each measurement.
-        max_factor_size: Of a larger factor, only the diagonal is kept.
-        seed: For the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
-        grad_scaler: Needed only if a step after its ``unscale_`` asks for it. Also an attribute, which may be set.
-        likelihood: A function from the model's outputs to a distribution, whose Fisher matrix is then F. For a loss
-            that is no negative log-likelihood, such as a policy gradient's.
+        fisher: ``"sampled"`` estimates F by Monte Carlo. ``"exact"`` costs about one backward pass for each output.
+        mc_samples: The number of Monte Carlo samples in each measurement.
+        max_factor_size: A factor with more rows than this is kept as its diagonal.
+        seed: Seeds the sampling, which never draws from the global generator. By default, `torch.initial_seed`.
+        grad_scaler: Your `GradScaler`. Needed only if an error after ``unscale_`` asks for it. Also an attribute.
+        likelihood: A function from the model's outputs to a distribution, whose Fisher matrix is then F. Use it for a
+            loss that is not a negative log-likelihood, such as a policy gradient's.
     """
 
     _FORMAT = "KFAC"
@@ -129,8 +129,8 @@ class KFAC(ChainedOptimizer):
         self._curvature = Kronecker(self._model, self.param_groups, self.state, self._shared, self._owners)
         self._bound = LayerBounds(self.state, self._shared, self._owners)
 
-    def _most_momentum(self) -> float:
-        """A bounded step is long however small the gradient, so early gradients soon point the wrong way."""
+    def _max_momentum(self) -> float:
+        """The cap on the momentum, low at first: bounded steps are long, so early gradients soon go out of date."""
         return self.steps / (self.steps + _MOMENTUM_DELAY) if self._shared["norm_constraint"] == "auto" else 1.0
 
     def _damping(self) -> float:
@@ -139,7 +139,7 @@ class KFAC(ChainedOptimizer):
 
     @property
     def clip_factor(self) -> float:
-        """The fraction of the latest step that the bounds left: at most 1."""
+        """The fraction of the latest step that remained after the bounds: at most 1."""
         return float(self._shared["clip_factor"])
 
     @property
@@ -160,18 +160,20 @@ class KFAC(ChainedOptimizer):
         Returns:
             The closure's loss before the step, if there is one.
         """
-        loss: Tensor | None = None
-        trial = None
-        if closure is not None:
-            loss, trial = self._closures.evaluate_for_trials(self._unscaled(closure), required=False)
-        if closure is None or loss is None or trial is None:
+        if closure is None:
+            self._descend()
+            return None
+        refuse_scaler(self)
+        loss: Tensor
+        loss, replay = self._closures.evaluate_for_trials(closure, required=False)
+        if replay is None:
             self._descend()
             return loss
-        self._descend_by_trials(closure, loss, trial)
+        self._descend_by_trials(closure, loss, replay)
         return loss.detach()
 
-    def _descend_by_trials(self, closure: Callable[[], Tensor], loss: Tensor, trial: Trial) -> None:
-        """The same chain, where the batch's quadratic model takes the place of momentum, and trials that of bounds."""
+    def _descend_by_trials(self, closure: Callable[[], Tensor], loss: Tensor, replay: Replay) -> None:
+        """Step with a closure: the batch's quadratic model replaces the momentum, and trials replace the bounds."""
         if self._owners.is_sharded:
             raise UnsupportedError(
                 "A closure that returns its loss with the graph asks for trial steps, which need whole parameters. "
@@ -186,7 +188,7 @@ class KFAC(ChainedOptimizer):
             return
         ratio, fraction = None, 0.0
         if predicted > 0:  # outside the block above, as the closure must see the caller's autocast
-            trials = Trials(closure, list(step), trial)
+            trials = Trials(closure, list(step), replay)
             if self.reduction_ratio is None:
                 trials.require_repeatable(loss)
             fraction, decrease = backtrack(trials, loss.detach(), list(step.values()), self._ranks)

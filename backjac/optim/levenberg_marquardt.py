@@ -40,9 +40,9 @@ class LevenbergMarquardt(SecondOrderOptimizer):
 
     Args:
         params: Tensors, or groups with their own ``lr``.
-        lr: The fraction of each step that is tried. A group with a lower one than others is damped that much more,
-            and one with 0 stays fixed.
-        damping: The initial one. It adapts.
+        lr: The fraction of each step that is tried. A group with a lower ``lr`` than others is damped that much
+            more, and one with 0 stays fixed.
+        damping: The initial damping, which then adapts.
         scaling: Whether each ``"entry"`` has its own scale in D, or each ``"tensor"``, as always in sample space.
             ``"auto"`` is ``"tensor"`` if any parameter is a matrix, as in a network. With ``"none"``, D is 1.
     """
@@ -163,7 +163,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
     def _system(
         self, jacobian: ResidualJacobian, rates: dict[Tensor, float]
     ) -> tuple[DampedSystem, _ByParameter, _ByParameter]:
-        """The linear model in scaled parameters, the norms of J's columns, and D."""
+        """Return the damped system in scaled parameters, and by parameter the norms of J's columns and the scales D."""
         parameters, fastest, scaling = list(rates), max(rates.values()), self._shared["scaling"]
         if scaling == "auto":  # in a network, a scale of its own would let a saturated unit run away
             scaling = "tensor" if any(parameter.dim() > 1 for parameter in parameters) else "entry"
@@ -196,7 +196,7 @@ class LevenbergMarquardt(SecondOrderOptimizer):
 
 
 def _real(residual: Any) -> Tensor:
-    """The closure's result, once it is known to be a residual."""
+    """Check that the closure's result is a residual, and return it, with complex entries as pairs of reals."""
     if not isinstance(residual, Tensor):
         raise TypeError(
             f"The closure must return the residual as one tensor, not a {type(residual).__name__}. Join several with "
@@ -228,6 +228,7 @@ def _require_one_problem(ranks: Ranks, loss: float) -> None:
     losses = [each if math.isfinite(each) else math.inf for each in ranks.gather(loss)]
     if not math.isclose(min(losses), max(losses), rel_tol=1e-6):
         raise UnsupportedError(
-            f"The ranks of DistributedDataParallel have different residuals, with the losses {losses}, and "
-            "LevenbergMarquardt would let their parameters drift apart. Give each all the data, or use HessianFree."
+            f"The ranks of DistributedDataParallel have different residuals, with losses from {min(losses):g} to "
+            f"{max(losses):g}, and LevenbergMarquardt would let their parameters drift apart. Give each all the data, "
+            "or use HessianFree."
         )

@@ -251,7 +251,7 @@ def test_a_distributed_checkpoint_needs_only_the_packed_entries(make, tmp_path):
 @pytest.fixture
 def _schedules_of_version_2(monkeypatch):
     """The momentum and the periods of that release, so that a state that opens whole takes the very steps it took."""
-    monkeypatch.setattr(KFAC, "_most_momentum", lambda _: 1.0)
+    monkeypatch.setattr(KFAC, "_max_momentum", lambda _: 1.0)
     monkeypatch.setattr(_kronecker, "is_due_under_bounds", lambda step, _: _kronecker.is_due(step, None))
 
 
