@@ -18,7 +18,7 @@ _SMALL = 1 << 14  # entries: it is cheaper to copy such tensors all together tha
 
 
 class Fingerprint:
-    """Of some tensors as they are now: a copy of the small ones, and the sums of the others' rows and columns."""
+    """A record of some tensors' present values: copies of the small ones, and row and column sums of the others."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._tensors = [tensor for tensor in dict.fromkeys(tensors) if not (tensor.is_meta or is_lazy(tensor))]
@@ -32,7 +32,7 @@ class Fingerprint:
         self._outline, self._bytes = self._read_outline(), self._read_bytes()
 
     def holds(self) -> bool:
-        """Whether they are all unchanged."""
+        """Whether all the tensors are unchanged."""
         return self._read_outline() == self._outline and all(map(torch.equal, self._read_bytes(), self._bytes))
 
     def _read_outline(self) -> list[Hashable]:
@@ -55,7 +55,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
 
 @torch.no_grad()
 def digest(tensors: Iterable[Tensor]) -> str:
-    """Of their shapes and their values in float32, for keeping in a file. It is the same on every device.
+    """A hash of the tensors' shapes and float32 values, for keeping in a file. It is the same on every device.
 
     A hash of every byte would take longer than a model's gradient. The sums of the bits in each row and each column
     show a change to a few entries, and some hundreds of the values show a change to all, whose sums may wrap around.
@@ -72,7 +72,7 @@ def digest(tensors: Iterable[Tensor]) -> str:
 
 
 def _sums(tensor: Tensor) -> list[Tensor]:
-    """Of the bits in each row, which no rounding can hide a change from, and of the values in each column.
+    """The sums of the bits in each row, in which no rounding can hide a change, and of the values in each column.
 
     The second show what the first miss: a new order, and changes of sign or by powers of two, which wrap around.
     """

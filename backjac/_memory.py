@@ -37,7 +37,7 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
 
 @functools.cache
 def _huge_page_adviser() -> Callable[[int, int, int], object] | None:
-    """``madvise(address, length, advice)``, where it knows of huge pages. That is only a hint, so it may fail."""
+    """The C function ``madvise(address, length, advice)``, or None on a system without huge pages."""
     if sys.platform != "linux" or not hasattr(mmap, "MADV_HUGEPAGE"):
         return None
     madvise = ctypes.CDLL(None).madvise
@@ -47,7 +47,7 @@ def _huge_page_adviser() -> Callable[[int, int, int], object] | None:
 
 @functools.cache
 def working_bytes(device: torch.device) -> int:
-    """The size of a chunk: within the cache on a CPU, enough to occupy every core of an accelerator."""
+    """The bytes in a chunk of work: within the cache on a CPU, enough to occupy every core of an accelerator."""
     return 8 << 20 if device.type == "cpu" else 256 << 20
 
 
@@ -74,7 +74,7 @@ def require_room(n_bytes: int, device: torch.device, what: str, remedy: str) -> 
 
 
 def require_entries(entries: Mapping[Tensor, float], what: str, remedy: str) -> None:
-    """`require_room` for so many entries beside each parameter: on its device, and in at least float32."""
+    """`require_room` for a number of ``entries`` for each parameter, on its device and in at least float32."""
     sizes: dict[torch.device, float] = {}
     for parameter, count in entries.items():
         sizes[parameter.device] = sizes.get(parameter.device, 0) + count * max(4, parameter.element_size())

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
+
+from torch import Tensor, nn
 
 from backjac.errors import SlowPathWarning
 
@@ -13,9 +16,20 @@ _NOT_THE_USERS = "backjac", "torch", "contextlib", "functools"
 
 
 def shown(value: object) -> str:
-    """A wrong argument. Of a model, a tensor or anything else that would fill the screen, only its type."""
+    """An argument's ``repr`` for an error, or only its type if that would fill the screen, as a model's would."""
     text = repr(value)
     return text if len(text) <= 80 and "\n" not in text else f"an object of type {type(value).__name__}"
+
+
+def quoted(error: Exception) -> str:
+    """The first sentence of another library's error, cut to a length that fits into one of ours."""
+    return textwrap.shorten(str(error).strip().partition("\n")[0].partition(". ")[0].rstrip("."), 120, placeholder=" …")
+
+
+def parameter_in(model: nn.Module, parameter: Tensor) -> str:
+    """How an error refers to a parameter: by its name, if the model has it."""
+    names = (f"the parameter '{name}'" for name, each in model.named_parameters() if each is parameter)
+    return next(names, "a parameter outside the model")
 
 
 def differing(shapes: Mapping[str, Sequence[int]], others: Sequence[Sequence[int]]) -> str:
@@ -27,7 +41,7 @@ def differing(shapes: Mapping[str, Sequence[int]], others: Sequence[Sequence[int
 
 
 def warn(message: str, category: type[Warning]) -> None:
-    """At the user's line that led here."""
+    """Issue a warning that points to the user's line, the first one outside backjac and PyTorch."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
@@ -35,6 +49,6 @@ def warn(message: str, category: type[Warning]) -> None:
 
 
 def warn_of_passes(what: str, passes: int, remedy: str) -> None:
-    """If they are more than anyone would wait for."""
+    """Give a `SlowPathWarning` if ``what`` takes more than `MANY_PASSES` backward passes."""
     if passes > MANY_PASSES:
         warn(f"{what} takes about {passes:,} backward passes here. That is right but slow; {remedy}.", SlowPathWarning)

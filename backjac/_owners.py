@@ -17,8 +17,8 @@ class Owners:
     """The rank that owns each parameter. By default there is this one alone, which owns all, and nothing is sent.
 
     Args:
-        ranks: Those that a model is sharded over. All of them make the same calls.
-        modules: That model's. The parameters of one module have one owner.
+        ranks: The ranks that a model is sharded over. All of them make the same calls.
+        modules: That model's modules. The parameters of one module have one owner.
     """
 
     def __init__(self, ranks: Ranks | None = None, modules: Iterable[nn.Module] = ()) -> None:
@@ -31,7 +31,7 @@ class Owners:
             self._layers.update(dict.fromkeys(layer, layer))
 
     def add(self, parameters: Iterable[Tensor], size_of: Callable[[Tensor], int]) -> None:
-        """Deal out the layers that have no owner yet. Frozen ones count apart, as they may never take any room."""
+        """Give each new layer an owner, balancing their sizes. Frozen ones count apart, as they may take no room."""
         new = {id(layer): layer for p in parameters if p not in self._owners and (layer := self._layers.get(p))}
         for is_trained, loads in self._loads.items():
             layers = [layer for layer in new.values() if any(p.requires_grad for p in layer) == is_trained]
@@ -39,27 +39,27 @@ class Owners:
                 self._owners.update(dict.fromkeys(layer, rank))
 
     def of(self, parameter: Tensor) -> int:
-        """Its owner's rank."""
+        """The rank that owns the parameter."""
         return self._owners.get(parameter, 0)
 
     def owns(self, parameter: Tensor) -> bool:
-        """Whether that is this rank."""
+        """Whether this rank owns the parameter."""
         return self.of(parameter) == self.ranks.rank
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """From a sum over this rank's layers to that over all."""
+        """The sum of a tensor over the ranks, which turns a sum over this rank's layers into one over all."""
         return self.ranks.sum([tensor])[0]
 
     def total(self, number: float) -> float:
-        """The same for a number."""
+        """The sum of a number over the ranks."""
         return sum(self.ranks.gather(number))
 
     def any(self, holds: bool) -> bool:
-        """Whether it holds on any rank."""
+        """Whether ``holds`` is true on any rank."""
         return any(self.ranks.gather(holds))
 
     def gathered(self, parameters: Iterable[Tensor], shards: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Each value whole on its parameter's owner, and with no entries elsewhere."""
+        """Gather each parameter's sharded value. Its owner gets the whole tensor, and other ranks an empty one."""
         if not self.is_sharded:
             return shards
         return [each if self.owns(p) else each.new_empty(0) for p, each in zip(parameters, map(whole_tensor, shards))]

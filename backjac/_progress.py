@@ -29,7 +29,7 @@ def progress(items: Iterable[T], enabled: bool | None, description: str | Callab
 
 
 def _is_terminal() -> bool:
-    """A notebook counts as one: its stream says that it is none, but redraws a line in the same way."""
+    """Whether standard error is a terminal, or a notebook, which redraws a line in the same way."""
     is_notebook = type(sys.stderr).__module__.startswith("ipykernel.")
     return is_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())  # without a console it is None
 
@@ -51,6 +51,6 @@ def _counted(items: Iterable[T], description: str | Callable[[], str], total: in
 
 
 def _draw(text: str) -> None:
-    """Over the whole line, so that nested work can share it."""
+    """Overwrite the whole line with ``text``, so that nested work can share the line."""
     width = min(shutil.get_terminal_size().columns, 80) - 1
     print(f"\r{text:<{width}.{width}}\r", end="", file=sys.stderr, flush=True)

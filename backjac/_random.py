@@ -11,7 +11,7 @@ _CPU = torch.device("cpu")
 
 
 class RandomState:
-    """That of the default generators of the CPU and of these devices: as it is now, or as a ``seed`` gives it."""
+    """The state of the default generators of the CPU and of ``devices``: the present one, or that of a ``seed``."""
 
     def __init__(self, devices: Iterable[torch.device], seed: int | None = None) -> None:
         self.devices = [device for device in dict.fromkeys(devices) if device.type not in ("cpu", "meta")]
@@ -21,7 +21,7 @@ class RandomState:
             self._states = [torch.Generator(device).manual_seed(seed).get_state() for device in (_CPU, *self.devices)]
 
     def restore(self) -> None:
-        """Only this makes cuDNN seed the dropout of an RNN anew, so call it before a first run too."""
+        """Set the generators to this state. Call it before a first run too: only this reseeds cuDNN's RNN dropout."""
         torch.set_rng_state(self._states[0])
         for device, state in zip(self.devices, self._states[1:]):
             torch.get_device_module(device).set_rng_state(state, device)

@@ -71,7 +71,7 @@ class Ranks:
             del own, errors  # or a cycle through the traceback would keep the graph
 
     def broadcast(self, value: T, rank: int, device: torch.device | None) -> T:
-        """The value of that rank, whose tensors arrive on ``device``."""
+        """Send ``value`` from ``rank`` to all ranks, and return it. Its tensors arrive on ``device``."""
         if self.size == 1:
             return value
         packed = io.BytesIO()
@@ -83,12 +83,12 @@ class Ranks:
         return value if rank == self.rank else torch.load(io.BytesIO(message[0]), device, weights_only=False)
 
     def each(self, value: T, device: torch.device | None) -> Iterator[T]:
-        """Every rank's value. One at a time, since they may be large."""
+        """Yield every rank's value, one at a time, since they may be large."""
         return (self.broadcast(value, rank, device) for rank in range(self.size))
 
 
 def deal(costs: Sequence[float], loads: list[float]) -> list[int]:
-    """The rank for each job. The dearest goes first, each to the rank with the least of ``loads``, which it adds to."""
+    """Assign a rank to each job, the most costly first, each to the least loaded rank. ``loads`` is updated."""
     ranks = [0] * len(costs)
     for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
         ranks[job] = loads.index(min(loads))
@@ -97,7 +97,7 @@ def deal(costs: Sequence[float], loads: list[float]) -> list[int]:
 
 
 def ranks_of(model: object, group: dist.ProcessGroup | None) -> Ranks:
-    """Those of ``group``, or else of the model's `DistributedDataParallel`, or else all processes."""
+    """The ranks of ``group``, or else of the model's `DistributedDataParallel`, or else all processes."""
     if isinstance(model, DistributedDataParallel):
         group = group or model.process_group
     return Ranks(group or (dist.group.WORLD if dist.is_available() and dist.is_initialized() else None))

@@ -32,7 +32,7 @@ class _Wish(NamedTuple):
 
 
 class Gathering:
-    """The ranks that share some sharded ``models``."""
+    """Gathers the weights of some sharded ``models`` on demand, together with the other ranks."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._models = models
@@ -46,14 +46,14 @@ class Gathering:
 
     @classmethod
     def of(cls, models: Sequence[nn.Module]) -> Gathering | None:
-        """For models that may not have run yet, so every rank must call it. None if nothing is sharded."""
+        """A `Gathering`, or None if nothing is sharded. Every rank must call it, as the models may not have run yet."""
         if not fsdp.units_of(models):
             return None
         fsdp.make_leaves(models)
         return cls(models)
 
     def group(self, group: dist.ProcessGroup | None = None) -> dist.ProcessGroup:
-        """The same ranks as one group: the one that is given, if any."""
+        """The process group of the models' mesh. A given ``group`` is checked to have the same ranks."""
         group = group or (self._mesh.get_group() if self._mesh.ndim == 1 else dist.group.WORLD)
         if sorted(dist.get_process_group_ranks(group)) != sorted(self._mesh.mesh.flatten().tolist()):
             raise UnsupportedError(
@@ -63,7 +63,7 @@ class Gathering:
         return group  # type: ignore[return-value]
 
     def ranks(self, group: dist.ProcessGroup | None) -> Ranks:
-        """Those of `group`, whose messages may also be sent inside `whole`."""
+        """The `Ranks` of `group`, whose messages may also be sent inside `whole`."""
         return _Settling(self.group(group), self._device)
 
     def gather(self, value: T) -> list[T]:
@@ -109,7 +109,7 @@ class Gathering:
             self._round(units)
 
     def _round(self, units: Collection[int] = (), has_finished: bool = False) -> bool:
-        """Returns whether all ranks have finished."""
+        """Meet all ranks once, to gather wanted units or run common offers. Returns whether all have finished."""
         if self._error:  # it was caught on this rank, and the others have left
             raise self._error
         wishes = self.gather(_Wish(sorted(units), list(self._offers), has_finished, None))
@@ -140,7 +140,7 @@ def _settle() -> None:
 
 
 class _Settling(Ranks):
-    """Before a message of its own, a rank waits in rounds, since another may still need weights."""
+    """`Ranks` that wait in rounds before each message, since another rank may still need weights."""
 
     def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         _settle()
@@ -156,24 +156,24 @@ class _Settling(Ranks):
 
 
 def _portable(error: Exception) -> Exception:
-    """For the other ranks, which may be unable to unpickle a class of the user's."""
+    """A copy of the error for the other ranks, which may be unable to unpickle a class of the user's."""
     is_plain = isinstance(error, BackjacError) or type(error).__module__ == "builtins"
     return (type(error) if is_plain else RuntimeError)(f"On another rank: {error}")
 
 
 def is_shard(tensor: object) -> bool:
-    """Whether it is a `DTensor`. That class takes a second to import."""
+    """Whether ``tensor`` is a `DTensor`, told without importing that class, which takes a second."""
     return hasattr(tensor, "device_mesh")
 
 
 def whole_tensor(tensor: Any) -> Tensor:
-    """A plain tensor with all of its values. For a shard, every rank must call it."""
+    """A plain tensor with all the values of ``tensor``. For a `DTensor`, every rank must call it."""
     return tensor.full_tensor() if is_shard(tensor) else tensor  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
 def own_shards(tensors: Sequence[Any]) -> list[Tensor]:
-    """What this rank holds of each: the same tensor in every call."""
+    """This rank's local part of each tensor, or the tensor itself if it is plain. The same object in every call."""
     return [tensor.to_local() if is_shard(tensor) else tensor for tensor in tensors]
 
 

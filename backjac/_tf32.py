@@ -22,7 +22,7 @@ _CUDNN = _cudnn.conv, _cudnn.rnn
 
 @contextlib.contextmanager
 def without_tf32(runs_model: bool = False) -> Iterator[None]:
-    """cuDNN rounds float32 to 10 bits by default, which is too coarse to check a result against a tolerance.
+    """Turn TF32 off in the block. It rounds float32 to 10 bits, which is too coarse for checks against a tolerance.
 
     Args:
         runs_model: Whether the block runs a forward pass, which may read the old switches, as ``cudnn.flags`` does.
@@ -60,7 +60,7 @@ def _unwritten() -> list[Any]:
 
 
 def _old_switch(read: Callable[[], Any]) -> Any:
-    """None if the user's own settings have made it unreadable."""
+    """Read an old switch. Returns None if the user's own settings have made it unreadable."""
     try:
         return read()
     except RuntimeError:

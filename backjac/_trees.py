@@ -117,7 +117,7 @@ def broadcast_parts(distribution: Distribution, constants: bool = False) -> None
 
 
 def template_of(tree: Any, keeps_others: bool = False) -> Template:
-    """``tree`` without its tensors, which are put back in the order of `tensors_in`.
+    """A function that rebuilds ``tree`` around other tensors, which it takes in the order of `tensors_in`.
 
     Objects that could hold a graph unseen, such as a cache of keys and values, become None, except in a distribution.
     """

@@ -54,7 +54,7 @@ class MemoryLimitError(BackjacError, MemoryError):
 
 
 class SlowPathWarning(UserWarning):
-    """A parameter is handled one sample at a time: right, but slow."""
+    """A result is computed in a way that is right but slow, such as one sample at a time."""
 
 
 class ConvergenceWarning(UserWarning):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac._checks import check_count, check_range
+from backjac._messages import parameter_in
 from backjac._torch import foreach
 from backjac._torch.runtime import UnscalesItself
 from backjac.blocks.algebra import wide_dtype
@@ -173,18 +174,14 @@ class ObservingOptimizer(UnscalesItself, SecondOrderOptimizer):
             super()._check_parameter(parameter)
         elif parameter.requires_grad and not self._owners.can_own(parameter):
             raise UnsupportedError(
-                f"{type(self).__name__} got {self._describe(parameter)}, which FSDP has not sharded "
+                f"{type(self).__name__} got {parameter_in(self._model, parameter)}, which FSDP has not sharded "
                 "over all ranks of the model. Call fully_shard on the whole model, or leave that one out of params=."
             )
         if parameter.is_complex():
             raise UnsupportedError(
-                f"{type(self).__name__} needs real parameters, but got {self._describe(parameter)}, which is complex. "
-                "Store it by torch.view_as_real, or leave it out of params=."
+                f"{type(self).__name__} needs real parameters, but {parameter_in(self._model, parameter)} is "
+                "complex. Store it by torch.view_as_real."
             )
-
-    def _describe(self, parameter: Tensor) -> str:
-        names = (f"the parameter '{name}'" for name, each in self._model.named_parameters() if each is parameter)
-        return next(names, f"a parameter of shape {list(parameter.shape)}")
 
     @contextlib.contextmanager
     def _stepping(self) -> Iterator[None]:
