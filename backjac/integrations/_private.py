@@ -1,4 +1,4 @@
-"""What both `make_private` share.
+"""What `make_private` for Hugging Face and for Lightning share.
 
 The trainer keeps its loop, but goes through empty turns in place of batches. In the last turn of each step, the whole
 private gradient is computed and put into ``.grad``. So no batch, loss or count of tokens reaches a callback or a log.
@@ -38,7 +38,7 @@ class PrivateSteps:
 
     @property
     def noise_multiplier(self) -> float:
-        """As given, or as it follows from ``epsilon``. Known once training has begun."""
+        """The noise's standard deviation over ``max_norm``, given or from ``epsilon``. Known once training begins."""
         return self._begun().noise_multiplier
 
     def epsilon(self, delta: float | None = None) -> float:
@@ -65,8 +65,8 @@ class PrivateSteps:
         steps: int,
         stored: Mapping[str, Any] | None,
     ) -> None:
-        """Before a run that goes from step ``done`` to ``steps``, each of so many micro-batches over all ranks."""
-        trained_by(optimizer)
+        """Set up the budget for a run from step ``done`` to ``steps``, with ``turns`` micro-batches in each step."""
+        trained_by(optimizer, model)
         states = [state for state in (self._budget and self._budget.state_dict(), stored) if state]
         budget = Budget.after(states, self._target, self._rate(data, turns), max(0, steps - done))
         if budget.taken < done:
@@ -86,7 +86,7 @@ class PrivateSteps:
         return self._mechanism.gradients(optimizer)
 
     def _logs(self) -> dict[str, float]:
-        """Without a δ there is no ε to log."""
+        """The values to log: ``epsilon``, unless it needs a δ that was not given, and the loss if it was asked for."""
         budget, logs = self._budget, {}
         if budget and (self._target.delta is not None or not budget.noise_multiplier):
             logs["epsilon"] = budget.epsilon()
@@ -96,7 +96,7 @@ class PrivateSteps:
 
 
 class LoaderData:
-    """What the trainer's ``loader`` would have drawn its batches from. Its order and its weights are dropped."""
+    """The items that the trainer's ``loader`` draws from, and its batch size. Its order and its weights are dropped."""
 
     def __init__(self, loader: Any, batch_size: int | None = None) -> None:
         kind = type(loader).__name__
@@ -135,6 +135,6 @@ def require_setting(condition: object, setting: str, remedy: str) -> None:
 
 
 def assign(gradients: dict[Tensor, Tensor], scaler: torch.amp.GradScaler | None) -> None:
-    """The trainer will unscale them. No overflow of a sample reaches the scaler, so none shows in a skipped step."""
+    """Set ``.grad``, times the scale that the trainer will divide by. No sample's overflow shows as a skipped step."""
     for parameter, gradient in gradients.items():
         parameter.grad = gradient if scaler is None else scaler.scale(gradient)

@@ -46,7 +46,7 @@ class StepExtraction:
         scaler: torch.amp.GradScaler | None,
         hook: Callable[..., None] | None = None,
     ) -> None:
-        """Before each forward pass of this step. ``divides`` says whether the trainer averages micro-batches.
+        """Before a forward pass, start extracting if the step is chosen. ``divides`` if micro-batches are averaged.
 
         During the step, ``hook`` is a forward hook of the model that gets its keyword arguments too.
         """
@@ -68,7 +68,7 @@ class StepExtraction:
             self._open.undo.enter_context(model.register_forward_hook(hook, with_kwargs=True))
 
     def finish(self, optimizer: torch.optim.Optimizer, may_be_empty: bool = False) -> None:
-        """After the step's last backward pass."""
+        """After the step's last backward pass, stop extracting, unscale the results and call ``on_step``."""
         step = self._open
         self.close()
         batches = step.batches() if step else []
@@ -91,7 +91,7 @@ class StepExtraction:
                 self._on_step(step.number, step.model)
 
     def close(self) -> None:
-        """Give up the present step, if there is one."""
+        """Stop extracting, if a step is open."""
         if self._open is not None:
             self._open.close()
             self._open = None
@@ -133,7 +133,7 @@ class _Step(Extraction):
 
 @contextlib.contextmanager
 def _unscaled(optimizer: torch.optim.Optimizer, scale: float) -> Iterator[None]:
-    """``.grad`` without the scale. It is put back, since the optimizer or the user will still unscale it."""
+    """Divide ``.grad`` by ``scale`` for the block. That is undone, since the optimizer or the user will unscale it."""
 
     def multiply(factor: float) -> None:
         for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None):

@@ -78,7 +78,7 @@ class BackjacGGN(GGNInterface):  # type: ignore[misc]
 
 
 def _sizes(parameter: Tensor) -> list[int]:
-    """Those of the factors that laplace-torch keeps for a parameter."""
+    """The sizes of the Kronecker factors that laplace-torch keeps for a parameter."""
     return [parameter.numel()] if parameter.dim() < 2 else [len(parameter), parameter.shape[1:].numel()]
 
 

@@ -34,9 +34,9 @@ class ExtractCallback(_Callback):  # type: ignore[misc]
     Args:
         extensions: Instances from `backjac.extensions`. Their results belong to the loss before a `GradScaler`'s
             scale, and to the gradients before clipping.
-        every: Steps count from 1.
+        every: Extract in the steps whose number, counted from 1, is a multiple of this.
         on_step: Called as ``on_step(step, module)`` on every rank, before the gradients are clipped, used and cleared.
-        dtype: Of the results, as in `extract`; by default each parameter's.
+        dtype: The dtype of the results, as in `extract`. By default each parameter's.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ def make_private(
 
 
 class _Turn:
-    """Stands for a batch, in the hooks of callbacks too."""
+    """An empty placeholder that the trainer and its callbacks get in place of a batch."""
 
     def __getitem__(self, key: Any) -> Any:
         raise UnsupportedError(
@@ -108,7 +108,7 @@ class _Turn:
 
 
 class _Turns:
-    """As many as the loader would have had batches."""
+    """A stand-in for the loader, which yields a `_Turn` for each batch that the loader would have had."""
 
     def __init__(self, count: int, loader: Any) -> None:
         self._count, self.dataset, self.batch_size = count, loader.dataset, loader.batch_size
@@ -121,7 +121,7 @@ class _Turns:
 
 
 class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
-    """While the trainer fits, it stands in for the source of the batches and for the strategy's training step."""
+    """The callback of `make_private`. During ``fit`` it replaces the source of batches and the strategy's step."""
 
     state_key = "backjac.privacy"
     _stored: Mapping[str, Any] | None = None
@@ -139,9 +139,9 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
         strategy.training_step = functools.partial(self._turn, trainer)
         for name in _TRANSFERS:
             setattr(pl_module, name, functools.partial(_unless_turn, pl_module, name))
-        self._replaced = (source, "dataloader"), (strategy, "training_step"), *((pl_module, n) for n in _TRANSFERS)
         pl_module.configure_gradient_clipping = _nothing
-        self._replaced += ((pl_module, "configure_gradient_clipping"),)
+        hooks = [(pl_module, name) for name in (*_TRANSFERS, "configure_gradient_clipping")]
+        self._replaced = (source, "dataloader"), (strategy, "training_step"), *hooks
         self._pending: dict[Tensor, Tensor] = {}
 
     def teardown(self, trainer: Any, pl_module: Any, stage: Any) -> None:
@@ -219,7 +219,7 @@ _TRANSFERS = "_on_before_batch_transfer", "_apply_batch_transfer_handler"  #: th
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
-    """A function by name, so that the module can still be pickled."""
+    """Do nothing. Unlike a lambda, this leaves the module that holds it picklable."""
 
 
 def _unless_turn(module: Any, name: str, batch: Any, *args: Any, **kwargs: Any) -> Any:

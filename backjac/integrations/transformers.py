@@ -34,10 +34,10 @@ class ExtractCallback(_Callback):  # type: ignore[misc]
     Args:
         extensions: Instances from `backjac.extensions`. Their results belong to the loss before a `GradScaler`'s
             scale, and to the gradients before clipping.
-        every: Steps count from 1, as in Trainer's logs.
+        every: Extract in the steps whose number, counted from 1 as in Trainer's logs, is a multiple of this.
         on_step: Called as ``on_step(step, model)`` on every rank, before the optimizer moves the parameters and the
             gradients are cleared. Trainer has clipped ``.grad`` by then, which `gradient_noise_scale` allows for.
-        dtype: Of the results, as in `extract`; by default each parameter's.
+        dtype: The dtype of the results, as in `extract`. By default each parameter's.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class ExtractCallback(_Callback):  # type: ignore[misc]
 
 
 def _state_samples(are_pairs: bool, model: Any, args: Any, inputs: dict[str, Any], output: Any) -> None:
-    """A forward hook. TRL's models return ``log_probs``, ``[rows, T]``, of the tokens after the first."""
+    """A forward hook that assigns the ``log_probs`` of TRL's models, ``[rows, T]``, to pairs or packed documents."""
     log_probs, positions = getattr(output, "log_probs", None), inputs.get("position_ids")
     if not (inputs.get("fused_lm_head") and isinstance(log_probs, Tensor)):
         return
@@ -113,7 +113,7 @@ def make_private(
 
 
 class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
-    """It stands in for three of the trainer's methods."""
+    """The callback of `make_private`. `turns`, `turn` and `log` replace the trainer's loader, step and log."""
 
     _is_in_loss = False
 
@@ -122,7 +122,7 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
         self._trainer, self._loader, self._log = trainer, trainer.get_train_dataloader, trainer.log
 
     def turns(self) -> DataLoader[Any]:
-        """As many as the trainer would have had batches."""
+        """A loader with one empty batch for each batch that the trainer would have had."""
         args = self._trainer.args
         self._data = LoaderData(self._loader(), args.per_device_train_batch_size)
         rows: Any = range(len(self._data.items))

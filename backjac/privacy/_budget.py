@@ -45,10 +45,10 @@ class Target:
 
 
 class Budget:
-    """For ``steps`` steps in all, those of earlier runs included.
+    """The privacy budget of ``steps`` steps in all, those of earlier runs included, and how much of it is spent.
 
     Attributes:
-        noise_multiplier: Of the steps that are left.
+        noise_multiplier: The noise of the steps that are left.
     """
 
     def __init__(self, target: Target, rate: float, steps: int) -> None:
@@ -59,7 +59,7 @@ class Budget:
 
     @classmethod
     def after(cls, states: Sequence[Mapping[str, Any]], target: Target, rate: float, more_steps: int) -> Budget:
-        """For so many steps after the furthest of these states."""
+        """A budget that resumes from the furthest of these states, and allows ``more_steps`` further steps."""
         taken = max((_length(_runs_in(state)) for state in states), default=0)
         budget = cls(target, rate, taken + more_steps)
         for state in states:
@@ -80,7 +80,7 @@ class Budget:
         self._runs = _extended(self._runs, Run(self.rate, self.noise_multiplier, 1))
 
     def epsilon(self, delta: float | None = None) -> float:
-        """An upper bound on what has been spent."""
+        """An upper bound on the ε spent so far, for ``delta`` or else the target's δ."""
         delta = self.target.delta if delta is None else delta
         if delta is None:
             if self._runs and all(run.noise_multiplier for run in self._runs):
@@ -97,7 +97,7 @@ class Budget:
         return {"format": _FORMAT, "runs": [list(run) for run in self._runs]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """What has been spent is never given back, so an older state of this run changes nothing."""
+        """Resume after a state's steps. What is spent is never given back, so an older state changes nothing."""
         runs = _runs_in(state)
         if _begins_with(self._runs, runs):
             return
@@ -144,7 +144,7 @@ def _begins_with(runs: tuple[Run, ...], start: tuple[Run, ...]) -> bool:
 
 @functools.lru_cache(256)
 def _epsilon(runs: tuple[Run, ...], delta: float) -> float:
-    """By numerical composition of privacy loss random variables (Gopi, Lee and Wutschitz, 2021)."""
+    """An upper bound on the ε of these runs, by composing privacy loss random variables (Gopi et al., 2021)."""
     if not runs or not all(run.noise_multiplier for run in runs):
         return math.inf if runs else 0.0
     prv, counts = require("prv_accountant", extra="privacy"), [run.steps for run in runs]
@@ -164,7 +164,8 @@ def _epsilon(runs: tuple[Run, ...], delta: float) -> float:
 
 
 def _mechanism(prv: Any, run: Run, whole_orders: bool) -> Any:
-    """Rényi's bound sizes the grid. Its fractional orders take a hundred times as long, and help only at a large ε."""
+    """The accountant's model of a run. ``whole_orders`` leaves out the fractional orders of Rényi's bound."""
+    # That bound sizes the grid. Fractional orders take a hundred times as long, and help only at a large ε.
     mechanism = prv.PoissonSubsampledGaussianMechanism(run.rate, run.noise_multiplier)
     rdp = functools.cache(mechanism.rdp)
     mechanism.rdp = lambda order: math.inf if whole_orders and order % 1 else rdp(order)

@@ -11,20 +11,14 @@ from torch.autograd.graph import GradientEdge
 
 from backjac.blocks import DenseBlock, weighted_totals
 from backjac.blocks.algebra import wide_dtype
-from backjac.engine import (
-    Backward,
-    Objective,
-    Request,
-    Results,
-    run,
-)
+from backjac.engine import Backward, Objective, Request, Results, run
 from backjac.extensions import ClippedGradSum
 from backjac.extensions.sharding import Shards
 from backjac.privacy._placement import Placement
 
 
 class Clipping(ClippedGradSum):
-    """Of each sample's gradient plus the ``penalty``'s. It serves one pass, and keeps that pass's ``norms``."""
+    """The clipped sum for one pass, with ``penalty`` added to each sample's gradient. ``norms`` keeps their norms."""
 
     def __init__(self, bound: float, penalty: dict[Tensor, Tensor], placement: Placement) -> None:
         super().__init__(bound)
@@ -53,7 +47,7 @@ class Clipping(ClippedGradSum):
         return self  # it has no groups
 
     def check(self, objective: Objective, columns: int) -> None:
-        """That was done before the objective got its weights."""
+        """Do nothing: `Passes` checked the objective before it replaced the objective's gradients."""
 
     def finish(self, partials: Results, objective: Objective) -> Results:
         squares = {leaf: partials[leaf].norms()[0] for leaf in self._leaves}
@@ -70,7 +64,7 @@ class Clipping(ClippedGradSum):
         return sums
 
     def _weights(self, squares: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        """Under FSDP the pass also has the parameters that the optimizer lacks, which count for nothing."""
+        """The clipping weights. Parameters that the optimizer lacks, which an FSDP pass also has, do not count."""
         squares = {leaf: each if leaf in self._leaves else torch.zeros_like(each) for leaf, each in squares.items()}
         self.norms = torch.stack([each.to(self._placement.devices[0]) for each in squares.values()]).sum(0).sqrt()
         return super()._weights(squares)

@@ -1,4 +1,4 @@
-"""The clipped sum of a step. It takes the batched pass only where that has been tried against the definition."""
+"""The clipped sum of a step. It takes the batched pass only after a trial has compared that with one pass per item."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _RETRIAL = 100  #: steps after which everything is tried again
 
 
 class _Kind(NamedTuple):
-    """Of a batch. A trial also stands for the simpler batches whose passes take the same course."""
+    """The size and raggedness of a batch. A trial also covers simpler batches whose passes take the same course."""
 
     has_few: bool
     has_many: bool
@@ -37,7 +37,7 @@ class Clipper:
         self._tried: dict[Hashable, list[_Kind]] = {}
 
     def step(self, micro_batches: Iterable[Sequence[Any]]) -> ClippedSum:
-        """The `Placement.stored` sum of this rank's samples."""
+        """The clipped sum of this rank's micro-batches, in the layout of `Placement.stored`."""
         passes = self._passes
         is_due = self._steps % _RETRIAL == 0 and self._placement.has_values
         with without_listeners(), torch.enable_grad(), passes.step():
@@ -55,7 +55,7 @@ class Clipper:
         return total
 
     def _clipped(self, items: Sequence[Any], is_wanted: bool = True) -> ClippedSum:
-        """In one pass if that is right, and otherwise by the definition."""
+        """The items' clipped sum, in one pass if that is right and else one by one. Unless wanted, only trials run."""
         try:
             if not self._is_slow and min(self._placement.of_shards(len(items))) > 1:
                 return self._batched(items, is_wanted)
@@ -102,12 +102,12 @@ class Clipper:
         return first.plus(passes.alone(others, bound))
 
     def _named(self, cause: str) -> str:
-        """With the user's names. To the engine, the model is a part of the loss, under the name of its class."""
+        """Reword the engine's ``cause`` with the user's module names, which it had prefixed by the model's class."""
         part = f"module '{type(self._placement.model).__name__}"
         return cause.replace(f"{part}.", "module '").replace(f"{part}'", "the model")
 
     def _slow_down(self, reason: str) -> None:
-        """Until the next trial."""
+        """Take the samples one at a time until the next trial, and warn of that once."""
         self._is_slow = True
         if not self._has_warned:
             self._has_warned = True

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from backjac._torch import Edge, kind_of, layout_of
+from backjac.blocks.algebra import wide_dtype
 from backjac.engine import SampleIndex, Summand
 
-_CONSTANT = 0  # among the counts. The next counts the samples, and the others are `_weights`.
+_CONSTANT = 0  # the index of the count "none". Index 1 counts the samples, and the rest follow `_weights`.
 
 
 class Denominators:
-    """For each form of loss and each of its summands: the counts that no sample has refuted, each with its c."""
+    """Learns what each summand of a loss is divided by: it keeps each count that no pass has refuted, with its c."""
 
     def __init__(self) -> None:
         self._fitting: dict[Hashable, list[dict[int, float]]] = {}
@@ -27,11 +28,11 @@ class Denominators:
         self._least: dict[Hashable, list[float]] = {}  # of each count, among the samples that have run alone
 
     def next_step(self) -> None:
-        """From here on the constants may be others, as when a term's weight follows a schedule."""
+        """Allow other constants from here on, as when a term's weight follows a schedule."""
         self._current.clear()
 
     def learn(self, summands: Sequence[Summand]) -> None:
-        """From the loss of one sample."""
+        """Take the constants from the summands of one sample's loss, and drop the counts that they refute."""
         totals = [1.0, 1.0, *(float(weights.sum(dtype=torch.float64)) for _, weights in _weights(summands))]
         if not all(totals) or not all(math.isfinite(each.factor) for each in summands):
             return
@@ -48,7 +49,7 @@ class Denominators:
     def own_factors(
         self, summands: Sequence[Summand], owners: dict[Edge, SampleIndex], size: int, is_trial: bool
     ) -> Tensor | None:
-        """``[summands, N]``. None unless, for each summand, some counts fit this batch and all of those agree.
+        """Each summand's factor in each sample's own loss, ``[summands, N]``. None if no count fits, or two disagree.
 
         Outside a trial, also None if a sample has a smaller count than any that has run alone.
         """
@@ -79,15 +80,15 @@ class Denominators:
 
 def scale_by_sample(values: Tensor, owners: SampleIndex, factors: Tensor) -> Tensor:
     """Multiply each entry, in place, by the factor of its sample."""
-    factors = factors.to(values.device, torch.promote_types(values.dtype, torch.float32))
+    factors = factors.to(values.device, wide_dtype(values.dtype))
     runs = factors if owners.ids is None else factors[owners.ids]
     values.view(-1, len(runs), owners.inner).mul_(runs[:, None])
     return values
 
 
 def _weights(summands: Sequence[Summand]) -> Iterator[tuple[Edge, Tensor]]:
-    """Of all summands, since one may be divided by the count of another. The first of each counts its entries."""
-    for summand in summands:
+    """The weights of every candidate count, each with its tensor: all summands' entries, labels and masks."""
+    for summand in summands:  # one may be divided by the count of another
         edge = summand.values[0]
         shape = layout_of(edge).shape
         rows = shape[:1] or (1,)
@@ -106,7 +107,7 @@ def _by_sample(weights: Tensor, edge: Edge, owners: SampleIndex | None) -> Tenso
 
 
 def _is_below(counts: Tensor | None, least: float) -> bool:
-    """A divisor may have a floor, as ``mask.sum().clamp(min=4)`` has. Only a small count that runs alone shows that."""
+    """Whether a count is below the least that has run alone, where a floor such as ``clamp(min=4)`` could hide."""
     return counts is not None and bool(((counts > 0) & (counts < 0.999 * least)).any())
 
 
@@ -115,5 +116,5 @@ def _form(summands: Sequence[Summand], counts: int) -> Hashable:
 
 
 def _slack(summand: Summand) -> float:
-    """Of a count that was added up in float32, or guarded by a small number."""
+    """The relative tolerance for a count, which may have been added up in float32 or guarded by a small number."""
     return 1e-8 if layout_of(summand.edge).dtype == torch.float64 else 1e-5

@@ -14,7 +14,7 @@ from backjac._trees import map_tensors, tensors_in
 
 
 class Items:
-    """Those of a `TensorDataset` are only indices, so that a batch takes one lookup."""
+    """A data set with its collation. The items of a `TensorDataset` are only indices, so a batch takes one lookup."""
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -64,7 +64,7 @@ class Items:
         return map_tensors(lambda tensor: rebuilt.get(tensor, tensor), batch)
 
     def collated(self, items: Sequence[Any]) -> Any:
-        """It shares no memory with the items, which may be run again after the loss has changed the batch."""
+        """Make a batch that shares no memory with the items, which may run again after the loss has changed it."""
         if self._is_table:
             return list(self.dataset[torch.tensor(items)])
         if self._collate is not default_collate:
@@ -79,7 +79,7 @@ def _are_rows(whole: Tensor, own: Sequence[Tensor]) -> bool:
 
 
 def _places(whole: Tensor, own: Sequence[Tensor], at_start: bool) -> Iterator[Tensor]:
-    """For each row, the part that is no padding."""
+    """For each row of ``whole``, a view of the part that is not padding."""
     for index, row in enumerate(own):
         sizes = zip(row.shape[1:], whole.shape[1:])
         parts = (slice(size) if at_start else slice(max(0, full - size), full) for size, full in sizes)

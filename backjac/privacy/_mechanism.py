@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from backjac._messages import shown
+from backjac._messages import parameter_in, shown
 from backjac.errors import UnsupportedError
 from backjac.privacy._budget import Budget
 from backjac.privacy._clipper import Clipper
@@ -21,10 +21,10 @@ from backjac.privacy._randomness import Randomness, seeded
 
 
 class Mechanism:
-    """What `PrivateTraining` and the trainers share. The arguments are those of the former.
+    """Computes the private gradient of each step, for `PrivateTraining` and the trainers. See the former's arguments.
 
     Attributes:
-        loss: The mean over the last batch, which is not private. NaN if that was empty.
+        loss: The mean loss of the last batch, which is not private. NaN if the batch was empty.
     """
 
     def __init__(
@@ -42,28 +42,25 @@ class Mechanism:
         self._clipper = Clipper(Passes(self._placement, items, loss), float(budget.target.max_norm))
         self._randomness, self._is_checked = Randomness(generator), False
         if budget.taken:
-            self._randomness.forget()
+            self._randomness.reseed()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.budget.load_state_dict(state)
         self._is_checked = False
-        self._randomness.forget()  # a seeded generator would start again from its first noise
+        self._randomness.reseed()  # a seeded generator would start again from its first noise
 
     def gradients(self, optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
-        """For the optimizer's trainable parameters, each in its dtype. This spends one step of the budget."""
+        """Spend one step of the budget, and return the private gradient of each of the optimizer's parameters."""
         placement, budget, length = self._placement, self.budget, len(self._items)
-        with placement.step(trained_by(optimizer)):
+        with placement.step(trained_by(optimizer, placement.model)):
             ranks = placement.ranks
             if not self._is_checked:
                 placement.require_alike((length, budget.target, budget.rate, budget.steps, budget.state_dict()))
                 self._is_checked = True
-            drawn = (
-                ([], 0)
-                if ranks.rank
-                else (self._randomness.poisson_batch(length, budget.rate), self._randomness.seed())
-            )
-            indices, seed = ranks.gather(drawn)[0]
-            with placement.ranks.together(), seeded(seed + ranks.rank, placement.devices):
+            indices = [] if ranks.rank else self._randomness.poisson_batch(length, budget.rate)
+            seed = 0 if ranks.rank else self._randomness.seed()
+            indices, seed = ranks.gather((indices, seed))[0]  # all follow the first rank
+            with ranks.together(), seeded(seed + ranks.rank, placement.devices):
                 total = self._clipper.step(map(self._items.at, placement.micro_batches(indices)))
             self.loss = sum(ranks.gather(float(total.loss))) / len(indices) if indices else torch.nan
             budget.spend()
@@ -72,7 +69,7 @@ class Mechanism:
         return {p: noisy.pop(p).div_(budget.rate * length).to(p.dtype) for p in placement.parameters}
 
     def _with_noise(self, sums: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        """The first rank adds all of it."""
+        """Add the Gaussian noise to ``sums`` in place. The first rank draws all of it."""
         placement = self._placement
         deviation = self.budget.noise_multiplier * float(self.budget.target.max_norm)
         for parameter in placement.parameters if deviation else ():
@@ -81,8 +78,8 @@ class Mechanism:
         return sums
 
 
-def trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """The parameters that get a private gradient, if the optimizer needs nothing else."""
+def trained_by(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[Tensor]:
+    """The optimizer's trainable parameters. Raises if the optimizer or a parameter cannot be trained privately."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but got {shown(optimizer)}.")
     closure = inspect.signature(optimizer.step).parameters.get("closure")
@@ -97,9 +94,15 @@ def trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     parameters = list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"] if p.requires_grad))
     if not parameters:
         raise ValueError("The optimizer has no parameter that requires grad. Unfreeze those that it should train.")
-    if any(nn.parameter.is_lazy(p) or p.is_complex() for p in parameters):
-        raise UnsupportedError(
-            "A parameter is complex, or belongs to a lazy module that has not run. Store the first by "
-            "torch.view_as_real, and run the second once on made-up input."
-        )
+    for parameter in parameters:
+        if nn.parameter.is_lazy(parameter):
+            raise UnsupportedError(
+                f"The optimizer has {parameter_in(model, parameter)} of a lazy module that has not run. Run the model "
+                "once on made-up input."
+            )
+        if parameter.is_complex():
+            raise UnsupportedError(
+                f"Private training needs real parameters, but {parameter_in(model, parameter)} is complex. Store it by "
+                "torch.view_as_real."
+            )
     return parameters

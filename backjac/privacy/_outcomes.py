@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class ClippedSum(NamedTuple):
-    """Of some samples' clipped gradients. ``norms`` are those before clipping, and 0 where they are not finite."""
+    """The sum of some samples' clipped gradients, their norms before clipping (0 if not finite), and their loss."""
 
     gradients: dict[Tensor, Tensor]
     norms: Tensor
@@ -20,7 +20,7 @@ class ClippedSum(NamedTuple):
         return cls({}, torch.zeros(0, dtype=torch.float64), torch.zeros((), dtype=torch.float64))
 
     def plus(self, other: ClippedSum) -> ClippedSum:
-        """It takes over the tensors of both."""
+        """The sum of both. It reuses their tensors, so neither may be used afterwards."""
         for parameter, value in other.gradients.items():
             self.gradients[parameter] = self.gradients[parameter].add_(value) if parameter in self.gradients else value
         return ClippedSum(self.gradients, torch.cat([self.norms, other.norms]), self.loss + other.loss)
@@ -31,15 +31,15 @@ class NotBatched(RuntimeError):
 
 
 class OddSamples(NotBatched):
-    """For the sake of some of them, such as one that is not finite. Other batches may run."""
+    """Some of these samples rule out one pass, as one that is not finite does. Other batches may still take one."""
 
 
 class UnknownFactors(NotBatched):
-    """Until more passes on single samples have shown what the loss divides by."""
+    """What the loss divides by is not known yet. More passes on single samples may show it."""
 
 
 class Untried(NotBatched):
-    """Until a batch of this kind has been compared with its samples. Its argument is the course of the pass:
+    """No batch of this kind has been compared with its single samples yet. The argument is the pass's *course*.
 
-    the size of the graph, and the whole numbers and truth values that were read from the batch into Python.
+    That is the size of the graph, and the integers and truth values that were read from the batch into Python.
     """

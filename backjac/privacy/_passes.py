@@ -1,4 +1,4 @@
-"""The clipped sum of some samples' own gradients, in two ways: by one batched pass, and by the definition."""
+"""The clipped sum of some samples' own gradients, in two ways: by one batched pass, and by one pass for each."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge
 from torch.nn.parallel import DistributedDataParallel
 
 from backjac import _torch
+from backjac._messages import parameter_in
 from backjac._shards import is_shard
 from backjac._torch.buffers import before_each_module
 from backjac._trees import tensors_in
@@ -40,9 +41,9 @@ class Passes:
 
     Attributes:
         whole: The loss as a module, which holds the model and the other modules that the loss is known to call.
-        state: Of those modules, as the step found it.
-        free: The parts of it that change without regard to the data.
-        collation_repeats: False if it draws from a generator that cannot be held still.
+        state: The state of those modules at the start of the step.
+        free: The slots of that state which change without regard to the data, as a counter does.
+        collation_repeats: False if ``collate_fn`` draws from a generator that cannot be seeded.
         rounding: The machine epsilon of the least precise tensor in a pass.
     """
 
@@ -52,31 +53,28 @@ class Passes:
         self.placement, self.items, self.whole = placement, items, WholeLoss(loss, [placement.model])
         self.free, self.rounding, self.collation_repeats = set[Slot](), 0.0, True
         self._denominators = Denominators()
-        self._changes: Values | None = None  # by the step's first pass
+        self._changes: Values | None = None  # what the step's first pass changed
         self._block: Context = contextlib.nullcontext
-        self._rows, self._are_rows = 0, True  # of the last batch's first tensor, and whether those were always items
+        self._rows, self._are_rows = 0, True  # the last batch's length, and whether each has had a row for each item
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Afterwards, the `free` state is that after one pass. All passes must have left the same."""
+        """The block of one step. Afterwards the `free` slots have advanced as by one pass, and no others changed."""
         self._denominators.next_step()
         self.note_state()
         self._changes = None
         yield
-        self._move_on()
-        del self.state
-
-    def _move_on(self) -> None:
         for slot, value in (self._changes or {}).items():
             if slot in self.free:
                 setattr(slot.module, slot.name, value)
+        del self.state
 
     def note_state(self) -> None:
         self.state = State(list(self.whole.children()), self.placement.is_sharded)
 
     @contextlib.contextmanager
     def each_within(self, block: Context) -> Iterator[None]:
-        """Each pass runs in such a block, from the collation to the end of its backward pass."""
+        """Meanwhile, run each pass inside ``block()``, from the collation to the end of its backward pass."""
         self._block = block
         try:
             yield
@@ -92,11 +90,11 @@ class Passes:
         self.state.require_no_statistics(changes, self.free)
 
     def probes(self) -> list[Any]:
-        """Some items, from all over the data set."""
+        """Up to `PROBES` items, spread evenly over the data set."""
         return self.items.at(range(0, len(self.items), max(1, len(self.items) // PROBES))[:PROBES])
 
     def forward(self, items: Sequence[Any], keeps_apart: bool = False) -> Any:
-        """The result of `whole`, whose ``loss`` is one number."""
+        """Collate the items and call `whole`. The result's ``loss`` is summed to one number."""
         batch = self.items.collated(items)
         self._rows = next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 0)
         self._are_rows &= self._rows == len(items)
@@ -132,7 +130,7 @@ class Passes:
     # ---- by the definition ----
 
     def alone(self, items: Sequence[Any], bound: float) -> ClippedSum:
-        """One pass for each item. Under FSDP, a rank with fewer items keeps the others company."""
+        """The clipped sum by one pass for each item. Under FSDP, a rank with fewer items adds dummy passes."""
         total = ClippedSum.of_nothing()
         for position in range(max(self.placement.of_shards(len(items)))):
             own = self._one(items[position] if position < len(items) else self.probes()[0], bound)
@@ -173,10 +171,10 @@ class Passes:
         self.rounding, nodes = rounding_inside([loss]), list(walk([_torch.edge_of(loss)[0]]))
         if any(_torch.kind_of(node) == "CheckpointFunction.apply" for node in nodes):
             raise UnsupportedError("A reentrant checkpoint hides its part of the graph. Pass use_reentrant=False.")
-        if any(is_shard(getattr(node, "variable", None)) for node in nodes):
+        if shards := [node.variable for node in nodes if is_shard(getattr(node, "variable", None))]:
             raise UnsupportedError(
-                "The loss reads a sharded parameter. In place of a weight penalty, use the optimizer's weight_decay. "
-                "Leave out tensor parallelism."
+                f"The loss reads {parameter_in(self.placement.model, shards[0])} while it is sharded. In place of a "
+                "weight penalty, use the optimizer's weight_decay. Leave out tensor parallelism."
             )
 
     # ---- in one pass ----
@@ -184,10 +182,10 @@ class Passes:
     def batched(
         self, items: Sequence[Any], bound: float, is_tried: Callable[[Hashable], bool] | None = None
     ) -> ClippedSum:
-        """Raises `NotBatched`, and under FSDP does so on all ranks.
+        """The clipped sum by one pass. Raises `NotBatched` if that cannot be trusted, under FSDP on all ranks.
 
         Args:
-            is_tried: From the course of the pass to whether the result may be used. None for the trial itself.
+            is_tried: Says whether a trial has covered the pass's course: see `Untried`. None for the trial itself.
         """
         with self._pass():
             with self.placement.shards_together():
@@ -199,7 +197,7 @@ class Passes:
                     raise OddSamples()
                 of_data = [each.reads_data for each in terms]
                 values = [edge for each, reads in zip(terms, of_data) if reads for edge in each.values]
-                self._require_rows(values, len(items), all(of_data))
+                self._require_rows(values, has_penalty=not all(of_data))
             with self.placement.shards_together(), _or_not_batched():
                 reads_values = result.excuse_reads()
                 objective, shards = self._objective(result, list(dict.fromkeys(values)), len(items))
@@ -220,7 +218,7 @@ class Passes:
         gradients = gradients if scale == 1 else {parameter: each / scale for parameter, each in gradients.items()}
         return ClippedSum(gradients, _readable(clipping.norms) / scale, loss * share)
 
-    def _require_rows(self, values: Sequence[_torch.Edge], samples: int, has_no_penalty: bool) -> None:
+    def _require_rows(self, values: Sequence[_torch.Edge], has_penalty: bool) -> None:
         if not values:
             raise NotBatched("the batch does not reach the loss as tensors, by PyTorch's operations")
         for node, index in values:
@@ -228,18 +226,16 @@ class Passes:
                 if (kind := _torch.kind_of(node)) in _COMPARING:
                     raise CoupledSamplesError(f"The loss takes the {kind.lower()} over all samples of the batch.")
                 raise NotBatched(f"the loss is no sum or mean over the samples, but ends in {kind}")
-        if self.placement.is_sharded and not has_no_penalty:
+        if self.placement.is_sharded and has_penalty:
             raise NotBatched("the loss has a penalty, and the model is sharded")
 
     def _objective(self, result: Any, values: list[_torch.Edge], samples: int) -> tuple[Objective, Shards | None]:
-        """Checked to have the items as its samples, each with a loss of its own."""
+        """The objective at ``values``, and its shards. Raises unless each item is a sample with a loss of its own."""
         objective, shards = result.objective(values), None
         if self.placement.is_sharded:
             shards = Shards.of(objective, None, ())
         else:
-            objective.parameters = {
-                self.placement.names[parameter]: parameter for parameter in self.placement.parameters
-            }
+            objective.parameters = {name: parameter for parameter, name in self.placement.names.items()}
         if self._are_rows or objective.samples == samples:  # other rows, such as time steps, may well meet
             objective.require_own_losses()
         if objective.samples != samples or not objective.is_followed or objective.owners.keys() != {*objective.roots}:
@@ -249,9 +245,9 @@ class Passes:
     def _seed(
         self, objective: Objective, terms: Sequence[Summand], of_data: Sequence[bool], scale: float, is_trial: bool
     ) -> tuple[dict[Tensor, Tensor], float]:
-        """Give the objective the gradients of the samples' own losses.
+        """Set the objective's gradients to those of the samples' own losses.
 
-        Returns the penalty's gradient, which each of them has, and how many samples the batch's loss is a mean of.
+        Returns the penalty's gradient, which every sample has, and the factor from the batch's loss to a sum: 1 or N.
         """
         factors = torch.ones(len(terms), objective.samples)
         if self.placement.has_values:
@@ -281,7 +277,7 @@ class Passes:
 
 @contextlib.contextmanager
 def _or_not_batched() -> Iterator[None]:
-    """What the engine cannot do in one pass can still be done by the definition."""
+    """Turn the engine's refusals into `NotBatched`, since one pass for each item may still work."""
     try:
         yield
     except CoupledSamplesError:
@@ -291,7 +287,7 @@ def _or_not_batched() -> Iterator[None]:
 
 
 def cause_of(error: Exception) -> str:
-    """Without the engine's remedy, which is meant for users of `extract`."""
+    """The first sentence of an engine's error. The remedy that follows it is meant for users of `extract`."""
     cause = str(error).partition(". ")[0].rstrip(".").removesuffix(", and this quantity needs independent samples")
     return cause.replace(f"the model ({WholeLoss.__name__})", "the loss")
 

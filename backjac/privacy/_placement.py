@@ -23,11 +23,11 @@ T = TypeVar("T")
 
 
 class Placement:
-    """Of the ``parameters`` that one step trains.
+    """How the ``parameters`` that one step trains, and its samples, are spread over the ranks.
 
     Attributes:
-        model: Without the ``wrapper`` of DDP.
-        names: Of the parameters, for messages.
+        model: The user's model, unwrapped. ``wrapper`` is what was passed, which may be its DDP.
+        names: Each parameter's name, for messages.
     """
 
     def __init__(self, model: nn.Module, group: dist.ProcessGroup | None, micro_batch_size: int) -> None:
@@ -53,13 +53,13 @@ class Placement:
         return self.devices[0].type != "meta"
 
     def micro_batches(self, indices: list[int]) -> list[list[int]]:
-        """This rank's share. All ranks get as many, of which the last may be empty."""
+        """This rank's part of ``indices``, in micro-batches. All ranks get as many, and the last may be empty."""
         rank, size, width = self._ranks.rank, self._ranks.size, self.micro_batch_size * self._ranks.size
         return [indices[start : start + width][rank::size] for start in range(0, len(indices), width)]
 
     @contextlib.contextmanager
     def step(self, parameters: Sequence[Tensor]) -> Iterator[None]:
-        """DDP sends nothing in this block, since the ranks make different numbers of passes."""
+        """The block of one step on ``parameters``. DDP is bypassed, since ranks make different numbers of passes."""
         fsdp.reshard(self.model)
         named: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
         self.parameters, self.names = parameters, {p: named.get(p, f"#{i}") for i, p in enumerate(parameters)}
@@ -74,7 +74,7 @@ class Placement:
             yield
 
     def require_alike(self, settings: object) -> None:
-        """Ranks that train different models, or by different settings, must not pool their gradients."""
+        """Raise unless all ranks have the same ``settings`` and parameters, as they must to pool their gradients."""
         whole = [p for p in self.parameters if not (is_shard(p) or p.is_meta)] if self.ranks.size > 1 else []
         first, *others = self.ranks.gather((settings, self.micro_batch_size, checksums(whole)))
         if any(each != first for each in others):
@@ -86,32 +86,32 @@ class Placement:
     # ---- FSDP, whose ranks must make the same passes ----
 
     def of_shards(self, value: T) -> list[T]:
-        """That of each rank under FSDP, where all must decide alike. Otherwise this rank's alone."""
+        """Under FSDP, where all ranks must decide alike, every rank's value. Otherwise ``[value]``."""
         return self.ranks.gather(value) if self.is_sharded else [value]
 
     def shards_together(self) -> contextlib.AbstractContextManager[None]:
-        """`Ranks.together` under FSDP. Other ranks may each go their own way."""
+        """Under FSDP, a block in which all ranks raise if one does. Otherwise it does nothing."""
         return self.ranks.together() if self.is_sharded else contextlib.nullcontext()
 
     def leaves(self) -> dict[Tensor, Tensor]:
-        """After a forward pass: from each leaf of the graph to the parameter that it stands for."""
+        """A map from each leaf of the graph to the parameter that it stands for. Call it after a forward pass."""
         leaf_of = dict(fsdp.sharded_parameters([self.model]).values()) if self.is_sharded else {}
         return {leaf_of.get(parameter, parameter): parameter for parameter in self.parameters}
 
     def scattered(self, parameter: Any, value: Tensor) -> Tensor:
-        """For a sharded parameter, this rank's shard of the sum of all ranks' values."""
+        """This rank's shard of the sum of all ranks' values if the parameter is sharded, and otherwise ``value``."""
         return scattered(value, parameter) if is_shard(parameter) else value
 
     def stored(self, values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        """`scattered` for all parameters. A value that is missing is zero."""
+        """Lay out whole values as their parameters are stored, by `scattered`. A missing value counts as zero."""
         return {p: self.scattered(p, values.pop(p) if p in values else zeros_for(p)) for p in self.parameters}
 
     def pooled(self, values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        """From `stored` values to the sums over all ranks."""
+        """Sum `stored` values over the ranks. Sharded ones are sums already."""
         whole = [parameter for parameter in self.parameters if not is_shard(parameter)]
         return values | dict(zip(whole, self.ranks.sum([values[parameter] for parameter in whole])))
 
 
 def zeros_for(parameter: Tensor) -> Tensor:
-    """Whole, and in float32 or wider."""
+    """Zeros of the parameter's whole shape, in at least float32."""
     return torch.zeros(parameter.shape, dtype=wide_dtype(parameter.dtype), device=parameter.device)

@@ -18,7 +18,7 @@ from backjac.blocks.algebra import wide_dtype
 
 
 class Randomness:
-    """One stream, which the operating system seeds, or else the user's ``generator``.
+    """The stream of random numbers for batches and noise, seeded by the operating system or the user's ``generator``.
 
     It is NumPy's, since PyTorch's generator on a CPU keeps only 32 bits of its seed, and those can be tried out.
     """
@@ -26,7 +26,7 @@ class Randomness:
     def __init__(self, generator: torch.Generator | None) -> None:
         self._numpy = require("numpy.random", extra="privacy")
         if generator is None:
-            self.forget()
+            self.reseed()
         else:
             key = torch.randint(2**62, (4,), generator=generator, device=generator.device)
             self._stream = self._numpy.default_rng(key.tolist())
@@ -37,12 +37,12 @@ class Randomness:
         if any(generator is each for each in (torch.default_generator, *torch.cuda.default_generators)):
             raise ValueError("torch.manual_seed would make this generator's noise predictable. Leave generator= out.")
 
-    def forget(self) -> None:
-        """Go on with numbers that no earlier run has drawn."""
+    def reseed(self) -> None:
+        """Reseed from the operating system, so that no earlier run's numbers repeat."""
         self._stream = self._numpy.default_rng(secrets.randbits(256))
 
     def poisson_batch(self, size: int, rate: float) -> list[int]:
-        """Each of ``size`` indices with probability ``rate``, independently of the others."""
+        """Draw a batch that has each of ``size`` indices with probability ``rate``, independently of the others."""
         indices: list[int] = self._stream.choice(size, self._stream.binomial(size, rate), replace=False).tolist()
         return indices
 
@@ -61,7 +61,7 @@ class Randomness:
 
 @contextlib.contextmanager
 def seeded(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
-    """The global generators start from ``seed``, and afterwards go on as if the block had not run.
+    """Seed the global generators of PyTorch, NumPy and Python for the block, and restore them afterwards.
 
     Trainers store their states, which would otherwise show how many numbers the batches needed.
     """
@@ -78,6 +78,6 @@ def seeded(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
 
 
 def drawn_outside_torch() -> tuple[Any, ...]:
-    """Changes with each number that Python's or NumPy's global generator gives."""
+    """The state of Python's and NumPy's global generators, which shows whether either has been drawn from."""
     _, key, *position = require("numpy.random", extra="privacy").get_state()
     return random.getstate(), key.tobytes(), *position

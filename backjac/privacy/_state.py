@@ -1,4 +1,4 @@
-"""What a forward pass leaves in the model. It has been neither clipped nor noised, so it must not be of the data."""
+"""Undoing what a forward pass leaves in the model. That is neither clipped nor noised, so it must hold no data."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ class Slot(NamedTuple):
 Values = dict[Slot, Any]
 
 _VALUES = int, float, Tensor
-_PYTORCHS = set(vars(nn.Module())) - {"training"}
+_BUILT_IN = set(vars(nn.Module())) - {"training"}
 
 
 class State:
-    """The parameters, buffers, and attributes that are tensors or numbers, of some modules as they are now.
+    """A snapshot of some modules: their parameters, their buffers, and attributes that are tensors or numbers.
 
     Args:
-        models: They and their submodules.
+        models: The modules to record, with their submodules.
         is_sharded: FSDP exchanges the parameters in every pass, so they are then left out.
     """
 
@@ -64,7 +64,7 @@ class State:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[Values]:
-        """Put everything back after the block. The dictionary then holds what it had changed."""
+        """Restore the snapshot after the block. The yielded dictionary then holds the values that the block left."""
         changes: Values = {}
         try:
             yield changes
@@ -88,20 +88,19 @@ class State:
         return setattr(module, name, value)
 
     def require_no_statistics(self, changes: Values, free: set[Slot]) -> None:
-        """A buffer that changes its shape is a cache. Any other would silently stay as it was."""
+        """Refuse a changed buffer that is not ``free``, unless its shape has changed, which marks a cache."""
         for slot in self._buffers.intersection(changes) - free:
             if changes[slot].shape == self._values[slot].shape:
                 _refuse_statistics(f"Buffer '{self.name(slot)}'")
 
     def alike(self, first: Values, second: Values, slots: set[Slot]) -> set[Slot]:
-        """Those of the slots that two passes have changed in the same way, up to rounding."""
+        """The ``slots`` that two passes have changed in the same way, up to rounding."""
         return {slot for slot in slots if _same(first.get(slot), second.get(slot), 1e-5)}
 
     def free_of_data(self, runs: Sequence[Callable[[], Tensor]], tolerance: float, repeats: bool) -> set[Slot]:
         """The slots that passes on different data all change alike, as they do a counter. Refuses statistics.
 
-        Args:
-            repeats: Whether a run meets the same batch each time, so that any memory shows in its loss.
+        Each run returns its loss. If ``repeats``, it meets the same batch each time, so any memory shows in that loss.
         """
         found = []
         for run in runs:
@@ -135,13 +134,13 @@ class State:
         return {Slot(module, name): each for module in self._modules for name, each in module.named_buffers("", False)}
 
     def _listed_attributes(self) -> Values:
-        return {Slot(each, name): vars(each)[name] for each in self._modules for name in vars(each).keys() - _PYTORCHS}
+        return {Slot(each, name): vars(each)[name] for each in self._modules for name in vars(each).keys() - _BUILT_IN}
 
     def _read(self, attributes: Values) -> Values:
         return {slot: each for slot, each in attributes.items() if isinstance(each, _VALUES)} | self._listed_buffers()
 
     def _put_back_containers(self) -> list[str]:
-        """Returns those that gather real numbers. A dictionary's new entries are taken for a cache."""
+        """Restore lists, dictionaries and arrays. Returns the names of those that gathered real numbers."""
         names = []
         for slot, before in self._containers.items():
             original, now = self._attributes[slot], vars(slot.module).get(slot.name)
@@ -152,6 +151,7 @@ class State:
             elif isinstance(before, dict):
                 if not (isinstance(now, dict) and any(_is_real(v) and v is not before.get(k) for k, v in now.items())):
                     continue
+                # New keys are taken for a cache.
                 gathers = any(_is_real(now.get(key)) and now[key] is not old for key, old in before.items())
                 original.clear()
                 original.update(before)
@@ -218,11 +218,11 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_real(value: Any) -> bool:
-    """Not a size or an index."""
+    """Whether the value holds floating-point data, as opposed to a size, an index or a parameter."""
     is_float = any(each.is_floating_point() and not isinstance(each, nn.Parameter) for each in tensors_in(value))
     return is_float or isinstance(value, float) or _is_array(value)
 
 
 def _is_metric(module: nn.Module) -> bool:
-    """Of torchmetrics. It only reports, so it may stay empty."""
+    """Whether the module is from torchmetrics. It only reports, so its state may be undone without an error."""
     return any(kind.__module__.startswith("torchmetrics") for kind in type(module).__mro__)

@@ -1,4 +1,4 @@
-"""Tests by running the model, for what following the batch cannot prove."""
+"""Trials that run the model, to check what following the batch cannot prove."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backjac._messages import quoted
 from backjac._shards import whole_tensor
 from backjac._tf32 import without_tf32
 from backjac._torch.rehearsals import Rehearsal
@@ -26,7 +27,7 @@ _ALL_CLIPPED = 1e-6  #: a bound that leaves only the gradients' directions
 
 
 def try_state(passes: Passes, items: Sequence[Any]) -> set[Slot]:
-    """Refuse a model or a loss that keeps something of these items. Returns what changes without regard to them."""
+    """Refuse a model or a loss that keeps something of these items. Returns the slots that change whatever the data."""
 
     def run(items: Sequence[Any]) -> Tensor:
         with _rehearsed(passes):
@@ -56,8 +57,8 @@ def try_state(passes: Passes, items: Sequence[Any]) -> set[Slot]:
         raise
     except (ValueError, RuntimeError, IndexError) as error:
         raise CoupledSamplesError(
-            f"The loss runs on a batch, but fails on one item alone: {error}. A sample's gradient is that of its own "
-            "loss. Replace BatchNorm by GroupNorm or call .eval() on it, and give squeeze() its axis."
+            f"The loss runs on a batch, but fails on one item alone: {quoted(error)}. A sample's gradient is that of "
+            "its own loss. Replace BatchNorm by GroupNorm or call .eval() on it, and give squeeze() its axis."
         ) from error
 
 
@@ -104,7 +105,7 @@ def try_independence(passes: Passes, items: Sequence[Any], bound: float) -> None
 
 
 def extent(item: Any) -> int:
-    """Tells a short item from a long one."""
+    """The number of entries in an item, by which short items are told from long ones."""
     if type(item) in (int, float):
         return 1
     if isinstance(item, Tensor) or hasattr(item, "__array_interface__"):
@@ -118,7 +119,7 @@ def extent(item: Any) -> int:
 
 @contextlib.contextmanager
 def _rehearsed(passes: Passes) -> Iterator[None]:
-    """A sample meets the same numbers in each such block."""
+    """A block in which random operations give constants, so that a sample has the same loss in any batch."""
     with seeded(0, passes.placement.devices), Rehearsal(passes.state.weights, refuse_weight), without_tf32(True):
         yield
 
@@ -134,7 +135,7 @@ def _collation_repeats(passes: Passes, items: Sequence[Any]) -> bool:
 
 
 def _are_close(passes: Passes, first: ClippedSum, second: ClippedSum, bound: float, with_norms: bool) -> bool:
-    """The tolerance is wide, since rounding alone may flip a ReLU or a maximum."""
+    """Whether two clipped sums agree. The tolerance is wide, since rounding alone may flip a ReLU or a maximum."""
     placement, tolerance = passes.placement, min(0.1, passes.rounding ** (1 / 3))
     squares = sum(
         float(whole_tensor((each - second.gradients[p]).square().sum())) for p, each in first.gradients.items()

@@ -24,8 +24,8 @@ class Step(NamedTuple):
     """A step that has been taken.
 
     Attributes:
-        number: From 1, with those of the runs that this one resumes.
-        non_private_loss: None unless it was asked for. Then the mean of what ``loss`` returned, which no ε covers.
+        number: Counts from 1, and includes the steps of the runs that this one resumes.
+        non_private_loss: The batch's mean loss, which no ε covers, or None without ``non_private_loss=True``.
     """
 
     number: int
@@ -43,18 +43,18 @@ class PrivateTraining:
     raise a `CoupledSamplesError` before the first step.
 
     Args:
-        model: It needs no `extend`, and may be under DDP or FSDP2.
+        model: The module to train. It needs no `extend`, and may be under DDP or FSDP2.
         optimizer: Its trainable parameters are clipped together, and get the result as ``.grad``.
         dataset: Anything with a length and items by index. One item is what the guarantee protects. Every rank needs
             all of it.
-        loss: From a collated batch, which is on the model's device, to a sum or a mean. It calls the model.
+        loss: ``loss(batch)`` calls the model, and returns a sum or a mean. The batch is on the model's device.
         batch_size: The expected size of a batch, over all ranks.
-        steps: How many to take, those of resumed runs included.
-        max_norm: The bound on each sample's gradient.
+        steps: The number of steps, those of resumed runs included.
+        max_norm: The bound on the L2 norm of each sample's gradient.
         epsilon: The budget for all steps, from which the noise follows. It needs ``delta``.
-        delta: That of the guarantee. Take one well below ``1 / len(dataset)``.
-        noise_multiplier: In place of ``epsilon``. 0 spends an infinite ε.
-        collate_fn: From a list of items to a batch, as for a `DataLoader`.
+        delta: The δ of the (ε, δ) guarantee. Take one well below ``1 / len(dataset)``.
+        noise_multiplier: The noise's standard deviation over ``max_norm``, in place of ``epsilon``. With 0, ε is ∞.
+        collate_fn: Makes a batch from a list of items, as for a `DataLoader`.
         micro_batch_size: The most items in one pass on one rank. It changes only time and memory.
         generator: Makes batches, dropout and noise repeatable, for tests. Whoever knows its seed can remove the noise.
         non_private_loss: Yield the loss of each batch. It is computed from the data without noise.
@@ -86,7 +86,7 @@ class PrivateTraining:
             raise TypeError(f"model must be an instance of nn.Module, but got {shown(model)}.")
         if not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss":
             raise TypeError(f"loss must be a function of one batch, which calls the model, but got {shown(loss)}.")
-        trained_by(optimizer)
+        trained_by(optimizer, model)
         Randomness.check(generator)
         batch_size, steps = check_count("batch_size", batch_size), check_count("steps", steps)
         micro_batch_size = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
@@ -101,11 +101,11 @@ class PrivateTraining:
 
     @property
     def noise_multiplier(self) -> float:
-        """The deviation of the noise over ``max_norm``, as given or as it follows from ``epsilon``."""
+        """The noise's standard deviation over ``max_norm``, as given or as it follows from ``epsilon``."""
         return self._budget.noise_multiplier
 
     def __len__(self) -> int:
-        """The steps that are left."""
+        """The number of steps that are left."""
         return max(0, self._budget.steps - self._budget.taken)
 
     def __iter__(self) -> Iterator[Step]:
@@ -128,11 +128,11 @@ class PrivateTraining:
         return self._budget.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on after those steps, with new random numbers. The steps left share what is left of ``epsilon``."""
+        """Resume from a `state_dict`, with new random numbers. The steps left share what is left of ``epsilon``."""
         self._mechanism.load_state_dict(state)
 
     def _description(self) -> str:
-        """The accountant may take a second, so it gets no more than a twentieth of the time."""
+        """The progress line. Its ε can take a second to compute, so that gets at most a twentieth of the time."""
         if self._budget.target.delta is not None and (start := time.monotonic()) >= self._shown[1]:
             text = f", ε = {self.epsilon():.2f} after {self._budget.taken:,}"
             self._shown = text, start + 20 * (time.monotonic() - start)
