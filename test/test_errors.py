@@ -368,7 +368,7 @@ def test_mistakes_with_an_index(tmp_path):
     index = GradientIndex.build(tmp_path / "whole", model, F.mse_loss, (x, y), curvature=None)
     with pytest.raises(errors.BatchError, match="queries holds no sample"):
         index.project(model, F.mse_loss, iter([]))
-    with pytest.raises(errors.NonFiniteError, match="some query is NaN"):
+    with pytest.raises(errors.NonFiniteError, match=r"query \d+ is NaN"):
         index.project(model, nn.MSELoss(reduction="sum"), (x, y * torch.nan))
     with pytest.raises(ValueError, match="5 queries, but positions has 1 rows"):
         index.rescore(model, F.mse_loss, (x, y), (x, y), torch.tensor([[0]]))

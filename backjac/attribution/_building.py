@@ -37,7 +37,7 @@ _PATIENCE = 10  #: seconds to wait for the lock, which the workers of a killed b
 
 
 def build(folder: Path, losses: Losses, train: Data, curvature: Curvature, damping: Damping | None, size: int) -> None:
-    """All ranks call it. It returns once the index is finished."""
+    """Write the index of ``train`` into ``folder``, or finish one that was begun. All ranks must call it."""
     with losses.ranks.together():
         first, batches = peeked(in_fixed_order(train, "train", losses))
         samples = 0 if first is None else _samples_in(first, losses)
@@ -76,13 +76,13 @@ def weights_of(losses: Losses) -> str:
 
 
 def _samples_in(data: Any, losses: Losses) -> int:
-    """Running the model also brings its refusals, before anything is written."""
+    """The number of samples in a batch. This runs the model, so refusals come before anything is written."""
     with losses.on(data) as batch:
         return batch.samples
 
 
 def _own_part(batches: Iterable[Any], first: Any, losses: Losses) -> Iterable[Any]:
-    """Ranks that were all given the same data divide it among them."""
+    """This rank's batches: a contiguous part if all ranks were given the same data, and otherwise all that it has."""
     ranks = losses.ranks
 
     def is_common(value: Any) -> bool:
@@ -100,7 +100,7 @@ def _own_part(batches: Iterable[Any], first: Any, losses: Losses) -> Iterable[An
 
 
 def _spread(batches: Iterable[Any], losses: Losses) -> tuple[list[Any], Iterable[Any]]:
-    """Batches for the default curvature, from all over the data if its length is known. And all the batches."""
+    """Return batches for the default curvature, spread over the data if its length is known, and all the batches."""
 
     def load(batch: Any) -> float:
         tensors = [tensor for tensor in tensors_in(collated(batch, losses.model)) if tensor.dim()]
@@ -149,10 +149,10 @@ def _require_same(folder: Path, manifest: Manifest, recipe: dict[str, Any]) -> N
         "step": "another sampler",
     }
     if cause := next((cause for key, cause in causes.items() if stored[key] != recipe[key]), None):
-        raise _another(folder, cause)
+        raise _mismatch(folder, cause)
 
 
-def _another(folder: Path, cause: str) -> FileExistsError:
+def _mismatch(folder: Path, cause: str) -> FileExistsError:
     return FileExistsError(
         f"{folder} holds an index that was built with {cause}, and build never overwrites one. Pass the same as "
         "before to go on with it, use GradientIndex.open if it is finished, or choose another folder."
@@ -161,7 +161,7 @@ def _another(folder: Path, cause: str) -> FileExistsError:
 
 @contextlib.contextmanager
 def _locked(folder: Path, losses: Losses) -> Iterator[None]:
-    """The folder is this build's alone. The lock ends with the process, however that ends.
+    """Lock the folder against other builds for the block. The lock ends with the process, however that ends.
 
     An index that lacks nothing is only read, so it needs no lock, and its folder may be read-only.
     """
@@ -190,7 +190,7 @@ def _locked(folder: Path, losses: Losses) -> Iterator[None]:
 def _begin(
     folder: Path, losses: Losses, recipe: dict[str, Any], curvature: Stored | None, damping: Damping | None, step: int
 ) -> None:
-    """The manifest comes last: until it is there, the other two files may be written again."""
+    """Write the sketch, the curvature and then the manifest. Until that exists, the others may be written again."""
     if curvature is not None and damping is None:
         damping = default_damping(curvature, recipe["size"])
     inverse = BlockInverse(curvature, damping, losses)
@@ -206,7 +206,7 @@ def _begin(
 
 
 class _Writer:
-    """One rank's shards."""
+    """Writes one rank's shards."""
 
     def __init__(self, folder: Path, manifest: Manifest, losses: Losses, share: Share) -> None:
         self._folder, self._manifest, self._losses, self._limit = folder, manifest, losses, share.limit
@@ -215,14 +215,14 @@ class _Writer:
         self._done, self._knows_the_loss = 0, not losses.checks
 
     def shards(self, source: Iterable[Any]) -> Iterator[dict[str, Any]]:
-        """Each one's entry for the manifest. The batches of those that exist are only read, and compared."""
+        """Write the missing shards, and yield each shard's manifest entry. Existing ones are compared with the data."""
         batches = iter(source)
         for number in itertools.count():
             path = self._folder / f"{self._prefix}{number:06}.safetensors"
             if (first := next(batches, None)) is None:
                 names = *self._listed, *(other.name for other in self._folder.glob(_SHARD_NAMES))
                 if any(name.startswith(self._prefix) and name >= path.name for name in names):
-                    raise _another(self._folder, "more data")
+                    raise _mismatch(self._folder, "more data")
                 return
             remaining = itertools.chain([first], batches)
             shard = self._found(path, first, remaining) if path.exists() else self._made(path, remaining)
@@ -234,11 +234,11 @@ class _Writer:
         shard = Shard.read(path, self._manifest, self._listed.get(path.name, {}).get("seal"))
         is_same = torch.equal(hashed(itertools.islice(batches, int(shard.batches))), shard.data)
         if not is_same and (self._losses.checks or self._listed):
-            raise _another(self._folder, f"other data, another order or other batches, from sample {self._done} on")
+            raise _mismatch(self._folder, f"other data, another order or other batches, from sample {self._done} on")
         if not self._knows_the_loss:
             vectors = self._vectors(first, self._done)
             if not are_alike(vectors, shard.vectors(slice(len(vectors))), self._losses):
-                raise _another(self._folder, "another loss, or a model that computes something else")
+                raise _mismatch(self._folder, "another loss, or a model that computes something else")
             self._knows_the_loss = bool(vectors.any())
         return shard
 
@@ -256,7 +256,7 @@ class _Writer:
 
         data = hashed(taken())  # in one pass, so that no batch is kept
         if self._listed and self._listed.get(path.name, {}).get("data") != as_hex(data):
-            raise _another(self._folder, "other data")
+            raise _mismatch(self._folder, "other data")
         with without_autocast():
             return Shard.written(path, self._manifest, *map(torch.cat, zip(*parts)), torch.tensor(len(parts)), data)
 
@@ -271,7 +271,7 @@ class _Writer:
         return vectors
 
     def _packed(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """A projection's error is far above that of float16, so only exact vectors are kept wider."""
+        """Split vectors into directions and norms. Projected directions are noisy anyway, so they take float16."""
         norms = vectors.norm(dim=1, dtype=torch.float64)  # the squares of a well fitted sample underflow
         directions = vectors / norms.masked_fill(norms == 0, 1)[:, None]
         is_exact = self._sketch.size == sum(parameter.numel() for parameter in self._losses.tensors)

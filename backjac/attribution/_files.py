@@ -31,7 +31,7 @@ _MEND = "Restore it, or delete it and call build again, which makes what is miss
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Of an index that may be unfinished: its ``shards`` are then None."""
+    """Read and verify an index's manifest. Its ``shards`` are None if the index is unfinished."""
     if not (path := folder / MANIFEST).is_file():
         if not folder.is_dir():
             raise FileNotFoundError(f"There is no folder {folder}. Make an index with GradientIndex.build.")
@@ -53,7 +53,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _with_float_dampings(entries: dict[str, Any]) -> dict[str, Any]:
-    """JSON has one kind of number, so many tools save 1.0 again as 1, which the checksum must not notice."""
+    """Make integer dampings floats again. Many JSON tools save 1.0 as 1, which the checksum must not notice."""
     for key in "damping", "dampings":
         if isinstance(entries.get(key), list):
             entries[key] = [float(each) if isinstance(each, int) else each for each in entries[key]]
@@ -96,7 +96,7 @@ class Shard(NamedTuple):
 
     @classmethod
     def read(cls, path: Path, manifest: Manifest, seal: str | None = None, whole: bool = True) -> Shard:
-        """Mapped into memory, and checked against its own seal if ``whole``, and against the given one."""
+        """Map a shard into memory. Checks its seal against ``seal`` if given, and against its values if ``whole``."""
         tensors = _read_tensors(path, _MEND)
         if tensors.keys() != set(cls._fields) or seal not in (None, as_hex(tensors["seal"])):
             raise ValueError(f"{path} is foreign: it is not the shard that this index wrote. {_MEND}")
@@ -114,7 +114,7 @@ class Shard(NamedTuple):
 
 
 def hashed(batches: Iterable[Any]) -> Tensor:
-    """``[16]`` bytes, from the tensors, arrays, numbers and texts in them."""
+    """A hash, as ``[16]`` bytes, of the tensors, arrays, numbers and strings in the batches."""
     state = hashlib.sha256()
     for batch in batches:
         for item in instances_in([batch], (Tensor, np.ndarray, np.generic, str, bytes, int, float)):
@@ -132,7 +132,7 @@ def as_hex(hash_: Tensor) -> str:
 
 
 def write_sketch(folder: Path, sketch: Sketch) -> str:
-    """Returns its digest."""
+    """Write the sketch's maps into the folder, and return their digest."""
     parts = {f"{index}.{key}": part for index, each in enumerate(sketch.maps) for key, part in each._asdict().items()}
     return write_tensors(folder / SKETCH, parts)
 
@@ -144,7 +144,7 @@ def read_sketch(folder: Path, manifest: Manifest) -> Sketch:
 
 
 def curvature_tensors(products: Iterable[KroneckerProduct]) -> dict[str, Tensor | None]:
-    """Their eigenvalues and eigenvectors. A basis that two blocks share is kept once, and the other has its place."""
+    """The products' eigenvalues and eigenvectors, by file key. A shared basis is stored once, and then referred to."""
     tensors: dict[str, Tensor | None] = {}
     places: dict[int, Tensor] = {}
     for index, product in enumerate(products):
@@ -177,7 +177,7 @@ def read_curvature(folder: Path, manifest: Manifest, parameters: Mapping[str, Te
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor | None]) -> str:
-    """Without those that are None. Returns their digest."""
+    """Write the tensors that are not None to a safetensors file, and return their digest."""
     own: dict[str, Tensor] = {}
     storages = set()
     for key, tensor in sorted(tensors.items()):
@@ -222,7 +222,7 @@ def _write(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Adds the remedy to the system's errors."""
+    """Add the path and a remedy to an `OSError` from the block."""
     try:
         yield
     except OSError as error:

@@ -29,7 +29,7 @@ _RTOL = 0.01  #: even that may take hundreds of passes over the data for each qu
 def inverse_of(
     curvature: Operator | None, damping: Damping | None, solver: Mapping[str, Any] | None, losses: Losses
 ) -> Inverse:
-    """For the arguments of `influence`."""
+    """The `Inverse` that suits the ``curvature``, ``damping`` and ``solver`` arguments of `influence`."""
     check_solver_options("solver", options := dict(solver or {}))
     if curvature is None or isinstance(curvature, Stored):
         return BlockInverse(curvature, damping, losses)
@@ -41,7 +41,7 @@ def inverse_of(
 
 
 class Inverse(ABC):
-    """What scores need of it.
+    """The two things that scores need of ``(A + damping I)⁻¹``: solves and quadratic forms with samples' gradients.
 
     Attributes:
         capacity: How many dense gradients fit into the memory, on every rank.
@@ -63,11 +63,11 @@ class Inverse(ABC):
 
 
 class BlockInverse(Inverse):
-    """Of a `Kronecker`, a `Diagonal`, or the identity for None.
+    """The exact inverse of a `Kronecker` or a `Diagonal`, or of the identity if the curvature is None.
 
     Attributes:
         products: Each parameter's block, decomposed. Empty for the identity.
-        dampings: Each parameter's.
+        dampings: Each parameter's damping.
     """
 
     def __init__(self, curvature: Stored | None, damping: Damping | None, losses: Losses) -> None:
@@ -97,7 +97,7 @@ class BlockInverse(Inverse):
         return losses.each(losses.shown(batches, "Scoring"), of)
 
     def _solve(self, parameter: Tensor, block: Block) -> Tensor:
-        """``[N, *p.shape]``."""
+        """The damped inverse times each sample's gradient, ``[N, *p.shape]``."""
         if parameter not in self.products:
             return block.dense()[0] / (1 + self.dampings[parameter])
         product = self.products[parameter]
@@ -105,7 +105,7 @@ class BlockInverse(Inverse):
         return product.from_eigenbasis(coordinates).reshape(block.samples, *block.shape).to(block.dtype)
 
     def _quadratic_forms(self, parameter: Tensor, block: Block) -> Tensor:
-        """``[N, V]``."""
+        """``gᵀ (A + damping I)⁻¹ g`` for each sample and column of the block, ``[N, V]``."""
         if parameter not in self.products:
             return block.norms().mT / (1 + self.dampings[parameter])
         product = self.products[parameter]
@@ -115,7 +115,7 @@ class BlockInverse(Inverse):
 
 
 class _IterativeInverse(Inverse):
-    """Of any operator, by one `solve` for each sample. Its products need all the ranks."""
+    """The inverse of any operator, by one `solve` for each sample. All ranks take part in each product."""
 
     def __init__(self, curvature: Operator, dampings: list[float], options: dict[str, Any], losses: Losses) -> None:
         super().__init__(losses)
@@ -144,7 +144,7 @@ class _IterativeInverse(Inverse):
                     parts += [squares[None]] if rank == losses.ranks.rank else []
 
     def _gradients(self, losses: Losses, batches: Iterable[Any]) -> Iterator[Tensor]:
-        """``[K, P]``."""
+        """Yield the samples' flat gradients, ``[K, P]``, a few at a time."""
         for stacks in losses.gradients(batches, self._piece, lambda _, block: block.dense().reshape(block.samples, -1)):
             yield torch.cat([stack.to(losses.device) for stack in stacks], 1)
 

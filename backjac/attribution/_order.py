@@ -23,7 +23,7 @@ _RANDOM = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampl
 
 
 def in_fixed_order(source: Data, name: str, loss: Loss) -> Iterable[Any]:
-    """The batches of the argument ``name``. An iterator stays one, so that nothing of it is stored."""
+    """The batches of the argument called ``name``, refused if they shuffle. An iterator is returned unread."""
     batches = source if isinstance(source, Iterator) else loss.batches(source)
     if any(isinstance(each, _RANDOM) or getattr(each, "shuffle", None) is True for each in runtime.samplers(batches)):
         raise NondeterminismError(
@@ -66,21 +66,21 @@ class Share(NamedTuple):
             return [0, *itertools.accumulate(counts[:-1])]
         if counts != [len(range(rank, sum(counts), self.step)) for rank in range(self.step)]:
             raise BatchError(
-                f"The ranks have {counts} samples, so these are not the items that their DistributedSampler deals "
-                "out. Pass list(train), and they are counted one rank after the other."
+                f"The ranks have from {min(counts)} to {max(counts)} samples, which is not how their "
+                "DistributedSampler deals out items. Pass list(train), and they are counted one rank after the other."
             )
         return list(range(self.step))
 
 
 class Scores(NamedTuple):
-    """``values``, ``[K, N, ...]``, of the training samples at ``positions``, ``[K or 1, N]``."""
+    """The ``values``, ``[K, N, ...]``, for K queries and the training samples at ``positions``, ``[K or 1, N]``."""
 
     values: Tensor
     positions: Tensor
 
 
 def merged(parts: Iterable[Scores], top: int | None) -> Scores:
-    """All in the order of their positions, or else each query's ``top``, best first, with no more held at a time."""
+    """Join the parts in the order of their positions. With ``top``, keep only each query's best, highest first."""
     kept: list[Scores] = []
     for part in parts:
         kept.append(part)
@@ -105,7 +105,7 @@ def _best(parts: list[Scores], count: int) -> Scores:
 
 
 def gathered(parts: Iterable[Tensor], share: Share, loss: Loss, top: int | None = None, copies: int = 1) -> Scores:
-    """`merged`, from every rank's scores ``[K, N, ...]`` for one batch after another.
+    """Number and merge every rank's scores, where ``parts`` has this rank's, ``[K, N, ...]`` for each batch.
 
     Unless only the ``top`` are kept, there must be room for so many ``copies`` of each rank's first scores.
     """
@@ -127,7 +127,7 @@ def gathered(parts: Iterable[Tensor], share: Share, loss: Loss, top: int | None 
 
 
 def peeked(items: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
-    """The first item or None, and all the items."""
+    """Return the first item, or None, and an iterable that still has all the items."""
     if not isinstance(items, Iterator):
         return next(iter(items), None), items
     first = next(items, None)
@@ -155,7 +155,7 @@ def chosen(train: Any, positions: list[int], loss: Loss) -> Iterable[Any]:
 
 
 def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """Scores by position are padded with zeros to the longest sequence."""
+    """`torch.cat`, where scores by position, ``[K, N, T]``, are first padded with zeros to the longest T."""
     if parts[0].dim() == 3:
         length = max(part.shape[2] for part in parts)
         parts = [F.pad(part, (0, length - part.shape[2])) if part.shape[2] < length else part for part in parts]

@@ -17,7 +17,7 @@ from backjac.errors import UnsupportedError
 @torch.no_grad()
 @without_autocast()
 def dots_by_position(objective: Objective, vectors: Mapping[Tensor, Tensor]) -> Tensor:
-    """``[K, N, T]``, which sums over T to the inner products of the samples' gradients with the K ``vectors``.
+    """The inner products of the samples' gradients with K ``vectors``, split over T positions: ``[K, N, T]``.
 
     It takes one forward-mode sweep for each vector, and so covers every parameter, however the model uses it.
     """
@@ -58,7 +58,7 @@ class GradientByPosition:
 
 @torch.enable_grad()
 def _positions_in(like: Tensor, edge: Edge, objective: Objective) -> tuple[Tensor, Tensor]:
-    """The position of each entry of an output, and some result of `_by_position`, whose transpose gives those."""
+    """The position of each entry of an output, and a `_by_position` result whose shape gives the number of them."""
     entries = torch.zeros_like(like, dtype=torch.float32, requires_grad=True)
     sums = _by_position(entries, edge, objective)
     return torch.autograd.grad((sums * torch.arange(sums.shape[2], device=like.device)).sum(), entries)[0], sums
@@ -74,7 +74,7 @@ def _length_of(parts: list[Tensor]) -> int:
 
 
 def _by_position(terms: Tensor, edge: Edge, objective: Objective) -> Tensor:
-    """``[K, *output.shape] -> [K, N, T]``."""
+    """Sum an output's terms by sample and position: ``[K, *output.shape] -> [K, N, T]``."""
     owners, shape = objective.owners[edge], terms.shape[1:]
     axis = owners.axis(shape)
     if owners.samples == 1 and owners.ids is None and shape:  # One sample owns everything, whatever its axis is.

@@ -19,6 +19,7 @@ from backjac._trees import map_tensors
 from backjac.attribution._batches import Batch
 from backjac.attribution._inverse import BlockInverse
 from backjac.blocks import Block, linear_maps
+from backjac.blocks.algebra import wide_dtype
 from backjac.blocks.low_rank import Basis
 from backjac.engine import without_autocast
 from backjac.operators.stored import Stored
@@ -43,7 +44,7 @@ class Sketch:
     """A `Map` for each parameter, and the ``size`` that they are folded to.
 
     Attributes:
-        dtype: That of the vectors.
+        dtype: The dtype of the resulting vectors.
     """
 
     def __init__(self, maps: list[Map], size: int) -> None:
@@ -54,13 +55,13 @@ class Sketch:
     @torch.no_grad()
     @without_autocast()
     def drawn(cls, inverse: BlockInverse, size: int) -> Sketch:
-        """The same on every device. With ``size`` entries or fewer in all the parameters, it loses nothing."""
+        """Draw a sketch from a fixed seed. It is exact if all parameters together have at most ``size`` entries."""
         generator, total = torch.Generator().manual_seed(0), sum(p.numel() for p in inverse.dampings)
         shares = {p: max(_LEAST_SHARE, size * p.numel() / total) for p in inverse.dampings}
         return cls([_drawn(inverse, parameter, share, generator) for parameter, share in shares.items()], size)
 
     def of(self, batch: Batch, parameters: list[Tensor]) -> Tensor:
-        """``[N, size]``, for the samples' own gradients."""
+        """The sketches of the samples' own gradients, ``[N, size]``."""
         total = parameters[0].new_zeros(batch.samples, self.size, dtype=self.dtype)
         self.maps = [each.to(parameter.device) for each, parameter in zip(self.maps, parameters)]
         starts = itertools.accumulate((len(each.weights) for each in self.maps), initial=0)
@@ -77,7 +78,7 @@ class Sketch:
 
 
 def default_damping(curvature: Stored, size: int) -> Tensor:
-    """The curvature's own, raised until the whitened gradients spread over a few times ``size`` directions.
+    """The curvature's default damping, raised until whitened gradients spread over a few times ``size`` directions.
 
     The noise of a projection grows with their number, ``Σ λ / (λ + damping)``. Whitening all the millions that a large
     model has would drown the inner products. So would the part of a query in the null space of a block of low rank,
@@ -99,7 +100,7 @@ def _drawn(inverse: BlockInverse, parameter: Tensor, share: float, generator: to
     damping, bases = inverse.dampings[parameter], list[Basis | None]((None, None))
     shape = (parameter.shape[:1].numel(), parameter.shape[1:].numel())
     if (product := inverse.products.get(parameter)) is None:
-        spectrum = parameter.new_ones((), dtype=torch.promote_types(parameter.dtype, torch.float32)).expand(shape)
+        spectrum = parameter.new_ones((), dtype=wide_dtype(parameter.dtype)).expand(shape)
     elif len(product.sizes) == 1 and product.bases[0] is None:
         spectrum = product.eigenvalues().view(shape)
     else:

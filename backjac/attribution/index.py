@@ -77,16 +77,16 @@ class GradientIndex:
 
         Args:
             path: The folder.
-            model: As for `influence`.
-            loss: As its ``lossfunc``.
-            train: As for `influence`.
+            model: A module, or a function together with ``params``, as for `influence`.
+            loss: ``loss(output, y)`` returns a sum or a mean over the samples, as ``lossfunc`` of `influence` does.
+            train: The M samples to index, in a fixed order and in any form that `influence` takes.
             curvature: A `Kronecker` or a `Diagonal`, or None for plain inner products. "auto" measures
                 ``Kronecker(kind="empirical")`` on about 512 samples or 8,192 tokens of ``train``, whichever is less.
-            damping: As for `influence`. By default that of the curvature, raised as far as the projection needs.
+            damping: Added to the curvature's diagonal. By default its own, raised as far as the projection needs.
             size: How many numbers to keep for each sample, in two bytes each. If the parameters have no more entries
                 than that, the gradients are kept whole, and the scores are those of `influence`.
-            params: As for `influence`.
-            **options: As for `influence`.
+            params: Parameters or their names. By default those of the curvature, or else all that are trainable.
+            **options: ``progress``, ``reduction``, ``check_deterministic`` and ``group``, as for `influence`.
         """
         size = check_count("size", size)
         if not (isinstance(curvature, Stored | None) or (isinstance(curvature, str) and curvature == "auto")):
@@ -102,7 +102,7 @@ class GradientIndex:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> GradientIndex:
-        """The finished index in this folder. Any number of processes can search it, each on its own."""
+        """Open the finished index in this folder. Any number of processes can search it, each on its own."""
         return cls(path)
 
     def __len__(self) -> int:
@@ -123,8 +123,8 @@ class GradientIndex:
         """``[Q, M]``: the inner products of the queries' vectors with all those in the index.
 
         Args:
-            model: With the weights that the index was built with.
-            loss: Of the queries.
+            model: The model, with the weights that the index was built with.
+            loss: ``loss(output, y)``, whose gradient is taken for each query.
             queries: Q samples.
             **options: ``query_loss``, ``sum_queries``, ``cosine``, ``reduction``, ``check_deterministic`` and
                 ``progress``, as for `influence`. A model that is a function needs its ``params`` again.
@@ -145,12 +145,12 @@ class GradientIndex:
         """The `influence` of some samples, without projection, under the curvature and damping of this index.
 
         Args:
-            model: With the weights that the index was built with.
-            loss: That of `build`.
+            model: The model, with the weights that the index was built with.
+            loss: The loss that was passed to `build`.
             queries: Q samples.
             train: All the data of `build`, in any batches.
-            positions: ``[Q, k]``, as from `top`.
-            **options: Those of `scores`, ``per_token``, and another ``damping``. None is the default of `influence`.
+            positions: ``[Q, k]``: for each query, the positions in ``train`` to score, as `top` returns them.
+            **options: As for `scores`, and ``per_token`` and ``damping``. ``damping=None`` takes `influence`'s default.
 
         Returns:
             ``[Q, k]``, in the order of ``positions``. With ``per_token``, ``[Q, k, T]``.
@@ -174,7 +174,7 @@ class GradientIndex:
         options = {"damping": self._manifest["dampings"]} | options | {"params": losses.parameters, "top": None}
         scores = influence(losses.model.function, loss, hits, queries, curvature=self._curvature(losses), **options)
         if len(scores) != len(places):
-            raise ValueError(f"There are {len(scores)} queries, but positions has {len(places)} rows.")
+            raise ValueError(f"There are {len(scores)} queries, but positions has {len(places)} rows. Give each a row.")
         return scores[torch.arange(len(places))[:, None], places]  # type: ignore[no-any-return]
 
     def token_norms(
@@ -208,7 +208,7 @@ class GradientIndex:
             return self._projected(losses, losses.summed(batches) if sum_queries else losses.shown(batches, "Queries"))
 
     def vectors(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """One shard after another: its vectors ``[N, size]``, in at least float32, and their positions ``[N]``."""
+        """Yield each shard's vectors, ``[N, size]`` in at least float32, and their positions in ``train``, ``[N]``."""
         return ((shard.vectors(slice(None)), positions) for shard, positions in self._shards())
 
     def _losses(
@@ -230,8 +230,10 @@ class GradientIndex:
         if not parts:
             raise BatchError("queries holds no sample. Pass at least one.")
         self._require_same_weights(losses)
-        if not (vectors := torch.cat(parts)).isfinite().all():
-            raise NonFiniteError("The gradient of some query is NaN or infinite. Check the queries and their loss.")
+        vectors = torch.cat(parts)
+        if not (is_finite := vectors.isfinite().all(1)).all():
+            number = int(is_finite.int().argmin())
+            raise NonFiniteError(f"The gradient of query {number} is NaN or infinite. Mend or remove that query.")
         return vectors
 
     def _require_same_weights(self, losses: Losses) -> None:
@@ -278,7 +280,7 @@ class GradientIndex:
 @without_autocast()
 @without_tf32()
 def _products(queries: Tensor, directions: Tensor) -> Tensor:
-    """``[Q, N]``, in the dtype of the queries."""
+    """The queries' inner products with a shard's directions, ``[Q, N]``, in the dtype of the queries."""
     height = max(1, _WIDENED_AT_ONCE * len(queries) // queries.shape[1]) if queries.is_cpu else len(directions)
     products = queries.new_empty(len(directions), len(queries))
     widened = queries.new_empty(directions[:height].shape)
@@ -288,5 +290,5 @@ def _products(queries: Tensor, directions: Tensor) -> Tensor:
 
 
 def _for_the_model(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that say how it is run, and not how its samples are scored."""
+    """The options that say how the model is run, without those that say how samples are scored."""
     return {key: options[key] for key in ("params", *Options.__annotations__) if key in options}

@@ -53,7 +53,7 @@ def influence(
         model: A module, or a function together with ``params``. It needs no `extend`, and stays as it is. Under
             `DistributedDataParallel` or FSDP2, each rank passes its shard of ``train`` and the same ``queries``, and
             gets all the scores.
-        lossfunc: From the model's output and y to one number: a sum or a mean over the samples.
+        lossfunc: ``lossfunc(output, y)`` returns one number: a sum or a mean over the samples.
         train: M samples: one batch ``(x, y)``, a `DataLoader` or other iterable of them that does not shuffle, or a
             Hugging Face dataset. It is read once for each chunk of queries, which takes at most a third of the memory.
         queries: Q samples, in the same forms.
@@ -61,10 +61,10 @@ def influence(
         damping: Added to the diagonal of A, as in `Operator.solve`. By default that of A's preconditioner, or else
             its own, and 0 without A. A `GGN` of more than 4,096 parameters then gets EKFAC as its preconditioner, and
             ``rtol=0.01``.
-        query_loss: In place of ``lossfunc`` for the queries, such as a negative margin.
+        query_loss: A function to use in place of ``lossfunc`` for the queries, such as a negative margin.
         sum_queries: Score one query, whose loss is the sum of all the queries' own losses. Q is then 1.
-        cosine: Divide each score by the roots of the two samples' `self_influence`.
-        top: Keep only so many of each query's highest scores.
+        cosine: Divide each score by the square roots of the two samples' `self_influence`.
+        top: Keep only this many scores for each query, the highest.
         per_token: Split each score into the terms of the training sample's loss at each position of its output.
         solver: For an A that is solved by iteration: ``preconditioner``, ``rtol`` and ``max_iter`` of `Operator.solve`.
         params: Parameters or their names. By default those of the curvature, or else all that are trainable.
@@ -142,7 +142,7 @@ def _by_position(vectors: dict[Tensor, Tensor], batch: Batch) -> Tensor:
 
 
 def _lengths(inverse: Inverse, losses: Losses, batches: Iterable[Any]) -> Tensor:
-    """``[N]``, for this rank's samples: what a cosine divides by. Without a gradient, that leaves the score at 0."""
+    """The square roots of this rank's self-influences, ``[N]``. A zero becomes 1, so that its cosines are 0."""
     parts = inverse.squares(losses, batches)
     with losses.ranks.together():
         squares = torch.cat([torch.zeros(1, 0, device=losses.device), *parts], 1)[0]
@@ -158,7 +158,7 @@ def _divided(parts: Iterable[Tensor], lengths: Tensor) -> Iterator[Tensor]:
 
 
 def _shared(queries: Iterable[Any], losses: Losses) -> Iterable[Any]:
-    """The same queries, once all ranks are known to have them."""
+    """Return the queries, after checking that all ranks passed the same."""
     if losses.ranks.size == 1:
         return queries
     queries = list(queries)
@@ -168,7 +168,7 @@ def _shared(queries: Iterable[Any], losses: Losses) -> Iterable[Any]:
 
 
 def _chunks(losses: Losses, queries: Iterable[Any], inverse: Inverse) -> Iterator[tuple[dict[Tensor, Tensor], bool]]:
-    """``[K, *p.shape]`` for each parameter, for as many queries as fit, and whether these are the last."""
+    """Yield as many solved queries as fit, ``[K, *p.shape]`` for each parameter, and whether they are the last."""
     count, pieces = 0, {parameter: list[Tensor]() for parameter in losses.tensors}
 
     def chunk() -> dict[Tensor, Tensor]:  # one parameter at a time, so that nothing is held twice
