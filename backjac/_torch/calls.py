@@ -19,7 +19,7 @@ _CopySlices = private("torch._C._functions.CopySlices")
 
 
 def call(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """One gradient per entry of ``node.next_functions``, before any sum over broadcast axes."""
+    """Run a node's backward. Returns a gradient per entry of ``next_functions``, before any sum over broadcast axes."""
     try:  # as ``with INTACT``, which would take as long as a small kernel
         if is_custom(node):
             return call_backward(node, grads)
@@ -32,7 +32,7 @@ def call(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 
 def call_stacked(node: Node, stacks: Sequence[Tensor | None], slots: Sequence[int], vmap: bool) -> list[Tensor | None]:
-    """`call` for each column of the stacks, for the entries ``slots``. Only some nodes can run under ``vmap``."""
+    """`call` the node on each column, and stack the results for ``slots``. ``vmap`` says if the node can be mapped."""
     present = {index: stack for index, stack in enumerate(stacks) if stack is not None}
 
     def column(grads: dict[int, Tensor]) -> dict[int, Tensor]:

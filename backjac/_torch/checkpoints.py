@@ -49,7 +49,7 @@ _last = _Region()
 
 
 def slot_of(packed: Any) -> Slot | None:
-    """For a tensor as its node has packed it. None unless a checkpoint did that."""
+    """The `Slot` of a node's packed saved tensor, or None if no checkpoint packed it."""
     frame = _frame_of(packed.unpack_hook)
     return None if frame is None else Slot(frame, packed.data, packed.unpack_hook)
 
@@ -69,7 +69,7 @@ class _Rewinding(contextlib.AbstractContextManager[Any]):
 
 
 def _alias(kept: Any) -> Any:
-    """Autograd attaches a node to the tensor that it is handed."""
+    """A copy of a kept result with a detached tensor, since autograd attaches a node to the tensor that it gets."""
     kept = copy.copy(kept)
     kept.val = kept.val.detach() if isinstance(kept.val, Tensor) else kept.val
     return kept
@@ -99,7 +99,7 @@ def _frame_of(unpack_hook: Any) -> Any:
 
 
 def _context_of(frame: Any) -> Any:
-    """The block in which the region is recomputed."""
+    """The context manager under which the region is recomputed, or None."""
     return _captured(getattr(frame, "recompute_fn", None), "recompute_context")
 
 
@@ -120,7 +120,7 @@ def forget() -> None:
 
 @relying_on(_PIECE)
 def tensors_of(slots: Sequence[Slot]) -> list[Tensor]:
-    """The tensors of one node."""
+    """The saved tensors for one node's ``slots``. Their region is recomputed only if they do not exist already."""
     running, found = _current_pass(), []
     for slot in slots:
         if (handle := slot.holder.handles.get(running)) is not None:
@@ -176,6 +176,6 @@ def _erase(frame: Any, holders: Sequence[Any], key: object) -> None:
 
 
 def _current_pass() -> object:
-    """What a checkpoint files its recomputed tensors under; -1 outside a backward pass."""
+    """The key under which a checkpoint keeps the running pass's recomputed tensors; -1 outside a backward pass."""
     group = _C._get_graph_exec_group() if hasattr(_C, "_get_graph_exec_group") else None
     return current_task() if group is None else group

@@ -24,7 +24,7 @@ _lock = threading.RLock()
 
 
 class Eager:
-    """Compiled code that is called in grad mode runs eagerly ``when()``, until this is closed or deleted."""
+    """Makes compiled code run eagerly in grad mode while ``when()`` is true, until this is closed or deleted."""
 
     def __init__(self, when: Callable[[], bool] = lambda: True) -> None:
         self.when = when
@@ -34,7 +34,7 @@ class Eager:
         self.renew()
 
     def renew(self) -> None:
-        """Take precedence over a stance that was set since."""
+        """Install the stand-in for the stance, also over a stance that the user has set since."""
         if frames := _frames():
             with _lock, relying_on("the compiler's stance"):
                 if self.close.alive and not isinstance(frames._stance, _Stance):
@@ -55,12 +55,12 @@ def _withdraw(demand: weakref.ref[Eager]) -> None:
 
 
 def _frames() -> Any:
-    """The module that holds the stance. Nothing is compiled until it has been imported, which takes seconds."""
+    """The module that holds the stance, or None if it is not imported, in which case nothing is compiled."""
     return sys.modules.get("torch._dynamo.eval_frame")
 
 
 def eagerly(function: Callable[[], T]) -> Callable[[], T]:
-    """``function`` inside an `Eager` block."""
+    """Wrap ``function`` so that each call runs inside an `Eager` block."""
 
     def call() -> T:
         with Eager():

@@ -21,7 +21,7 @@ _Inverse = private("torch.distributions.transforms._InverseTransform")
 
 
 def attributes_of(holder: Distribution | Transform) -> dict[str, Any]:
-    """Without the inverse that a transform caches, which refers back to it."""
+    """The object's attributes, without the inverse that a transform caches, which refers back to it."""
     caches_inverse = isinstance(holder, Transform) and not isinstance(holder, _Inverse)
     return {**vars(holder), "_inv": None} if caches_inverse else vars(holder)
 

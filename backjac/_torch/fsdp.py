@@ -20,7 +20,7 @@ _leaves = private("torch.utils._pytree.tree_leaves")
 
 @relying_on(_PIECE)
 def sharded_parameters(models: Iterable[nn.Module]) -> dict[Tensor, tuple[Tensor, Tensor]]:
-    """From each parameter that a module under `fully_shard` holds now to the sharded one and the graph's leaf."""
+    """Map each parameter that a module under `fully_shard` holds now to ``(sharded parameter, the graph's leaf)``."""
     found = {}
     for entry in (entry for state in _states(models) for group in _groups(state) for entry in group.fsdp_params):
         sharded, leaf = entry.sharded_param, getattr(entry, "_unsharded_param", None)
@@ -83,7 +83,7 @@ class Unit:
 
     @relying_on(_PIECE)
     def free(self) -> None:
-        """The modules go on holding the leaves."""
+        """Free the memory of the whole parameters. The modules go on holding them as empty leaves."""
         type(self._group)._to_sharded(self._group)
         self._hold(self.leaves)
 
@@ -107,7 +107,7 @@ class Unit:
 
 @relying_on(_PIECE)
 def units_of(models: Iterable[nn.Module]) -> list[Unit]:
-    """In the order of the modules."""
+    """The models' FSDP units, in the order of the modules."""
     return [Unit(group) for state in _states(models) for group in _groups(state)]
 
 
@@ -177,8 +177,8 @@ class OnDemand(DispatchMode):
     """Calls ``need`` before an operation reads a leaf whose memory is freed, which would crash the process.
 
     Args:
-        units: Those that may be freed.
-        need: Gets the places in ``units`` of all that the operation reads, and gathers them.
+        units: The units whose leaves may be freed.
+        need: Gathers the units that the operation reads, given their indices in ``units``.
     """
 
     def __init__(self, units: Sequence[Unit], need: Callable[[set[int]], None]) -> None:

@@ -27,7 +27,7 @@ _without_subclasses = private("torch._C.DisableTorchFunctionSubclass")
 
 @relying_on("the node of a custom Function")
 def call_backward(node: Any, grads: Sequence[Tensor | None], saved: Any = None) -> list[Tensor | None]:
-    """One gradient per entry of ``node.next_functions``. Pass the ``saved`` tensors if they have been unpacked."""
+    """Return a gradient per entry of ``node.next_functions``. Pass the ``saved`` tensors if they have been unpacked."""
     try:
         results = _run(node, grads, saved)
     except _ShapeNeeded:
@@ -59,7 +59,7 @@ def _run(node: Any, grads: Sequence[Tensor | None], saved: Any) -> Any:
 
 
 def _zeros(meta: Any) -> Tensor:
-    """For an output that has no gradient. One that is not differentiable is recorded as a default scalar."""
+    """A zero gradient for an output that got none. It is `_AnyZeros` if the recorded shape may be a placeholder."""
     zeros = torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device)
     is_certain = meta.shape or not zeros.is_cpu or meta.dtype not in (torch.float32, torch.get_default_dtype())
     return zeros if is_certain else zeros.as_subclass(_AnyZeros)
@@ -111,7 +111,7 @@ class _Context:
 
 
 def _copied(tensor: Any) -> Any:
-    """Parameters, other leaves and tensors with attributes of their own are known by identity, and are not copied."""
+    """Clone a tensor, unless it may be known by identity: a parameter, another leaf, or one with attributes."""
     if type(tensor) is not Tensor or vars(tensor) or (tensor.requires_grad and tensor.is_leaf):
         return tensor
     with torch.enable_grad():

@@ -54,12 +54,12 @@ def edge_of(tensor: Tensor | GradientEdge) -> Edge:
 
 
 def creation_order(node: Node) -> int:
-    """Larger for a node that its thread made later."""
+    """The node's sequence number, which is larger for a node that its thread made later."""
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def layouts(node: Node) -> list[Layout]:
-    """Of each output of the node's forward operation."""
+    """The `Layout` of each output of the node's forward operation."""
     return [Layout(torch.Size(meta.shape), meta.dtype, meta.device) for meta in node._input_metadata]
 
 
@@ -68,19 +68,19 @@ def layout_of(edge: Edge) -> Layout:
 
 
 def operands_of(node: Node) -> list[Edge]:
-    """Those that have a gradient."""
+    """The edges of the node's operands that require a gradient."""
     return [edge for edge in node.next_functions if edge[0] is not None]
 
 
 def has_nested_output(node: Node | None) -> bool:
-    """If so, it has no `layouts`."""
+    """Whether an output of the node is a nested tensor, in which case it has no `layouts`."""
     return node is not None and any(meta.is_nested_tensor for meta in node._input_metadata)
 
 
 def flat_layouts(nodes: Sequence[Node], only: Mapping[int, int]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     """All `layouts` in one tuple, which is quicker to make and to compare, and where each node's part of it ends.
 
-    Of the nodes whose index is in ``only``, it has just that output.
+    ``only`` maps the index of a node to the one output of it that is included.
     """
     flat: list[Any] = []
     ends: list[int] = []
@@ -94,7 +94,7 @@ def flat_layouts(nodes: Sequence[Node], only: Mapping[int, int]) -> tuple[tuple[
 
 
 def parse_layouts(part: Sequence[Any]) -> list[Layout]:
-    """From one node's part of `flat_layouts`."""
+    """Turn one node's part of `flat_layouts` back into its `layouts`."""
     ends = [index + 2 for index, each in enumerate(part) if isinstance(each, torch.dtype)]
     return [Layout(torch.Size(part[a : b - 2]), *part[b - 2 : b]) for a, b in zip([0, *ends], ends)]
 
@@ -109,7 +109,7 @@ def has_custom(nodes: Iterable[Node]) -> bool:
 
 
 def aligned_edges(node: Node) -> list[Edge]:
-    """For a custom function that returns its last arguments: the edge of each output. Only tensors have edges."""
+    """The input edge that each output passes on, for a custom function that returns its last arguments."""
     edges = iter(operands_of(node))
     by_argument = [next(edges) if needed else (None, 0) for needed in node.needs_input_grad]
     return by_argument[len(by_argument) - len(node._input_metadata) :]
@@ -134,7 +134,7 @@ def option(node: Node, name: str, default: Any = ...) -> Any:
 
 
 def options_reader(node: Node, names: Iterable[str]) -> Callable[[Node], Hashable] | None:
-    """For all nodes of this one's type: a quick reader of those of these options that they have, if there are any."""
+    """A quick function that reads these options from any node of this type, or None if the type has none of them."""
     attributes = [attribute for name in names if hasattr(type(node), attribute := f"_saved_{name}")]
     return operator.attrgetter(*attributes) if attributes else None
 
@@ -151,7 +151,7 @@ def has_hooks(node: Node) -> bool:
 
 
 def register_first_hook(node: Node, hook: Callable[..., None]) -> RemovableHandle:
-    """As ``node.register_hook``, for a hook that runs before those which are there."""
+    """Like ``node.register_hook``, but the hook runs before those that are registered already."""
     handle: RemovableHandle = node.register_hook(hook)
     hooks: Any = handle.hooks_dict_ref()
     for key in list(hooks)[:-1]:
@@ -160,5 +160,5 @@ def register_first_hook(node: Node, hook: Callable[..., None]) -> RemovableHandl
 
 
 def hooks_registered() -> int:
-    """How many this process has registered so far, on tensors, nodes or modules."""
+    """How many hooks this process has registered so far, on tensors, nodes or modules."""
     return RemovableHandle.next_id

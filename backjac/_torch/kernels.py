@@ -26,7 +26,7 @@ _flatten: _Kernel = private("torch._utils._flatten_dense_tensors")
 
 
 def flat_copy(tensors: Sequence[Tensor]) -> Tensor:
-    """The entries of tensors with one dtype and device, one after another, for the cost of a single call."""
+    """Copy the entries of tensors with one dtype and device into one vector, for the cost of a single call."""
     flat = _flatten(tensors)
     # A single entry counts as contiguous with any stride, but its bytes can be viewed only with a stride of one.
     return flat.clone(memory_format=torch.contiguous_format) if len(tensors) == 1 else flat

@@ -18,10 +18,10 @@ _SWITCHED_OFF = {"dropout_p": 0.0, "dropout": 0.0}
 
 
 class Rehearsal(DispatchMode):
-    """Random operations give constants: dropout keeps everything, and a permutation reverses.
+    """A mode in which random operations give constants: dropout keeps everything, and a permutation reverses.
 
     Args:
-        weights: By name. Before an operation writes into one of them, ``refuse`` gets that name, and raises.
+        weights: The tensors to protect, by name. Before a write into one, ``refuse`` gets its name, and raises.
     """
 
     def __init__(self, weights: Mapping[str, Tensor], refuse: Callable[[str], None]) -> None:

@@ -86,7 +86,7 @@ def named_parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def children(module: nn.Module) -> list[nn.Module]:
-    """Several times as quick as ``module.children()``. A child with two names comes twice."""
+    """The module's children, several times as quickly as ``module.children()``. A child with two names comes twice."""
     return [child for child in module._modules.values() if child is not None]
 
 
@@ -128,7 +128,7 @@ def samplers(source: Any) -> Iterator[Any]:
 
 
 class UnscalesItself:
-    """For an optimizer: `GradScaler.step` leaves ``.grad`` scaled, and sets ``grad_scale`` and ``found_inf`` on it."""
+    """An optimizer's mixin: `GradScaler.step` leaves ``.grad`` scaled, and sets ``grad_scale`` and ``found_inf``."""
 
     _step_supports_amp_scaling = True
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac._memory import require_room
+from backjac._messages import quoted
 from backjac._torch import checkpoints
 from backjac._torch.buffers import before_each_module, spare_buffers
 from backjac._torch.graph import Node, is_custom, kind_of
@@ -45,7 +46,7 @@ def _tensor_names(node: Node) -> dict[str, tuple[str, str]]:
 
 
 def saves_tensors(node: Node) -> bool:
-    """Whether nodes of this type ever do."""
+    """Whether nodes of this type can save any tensor."""
     return bool(_tensor_names(node))
 
 
@@ -81,7 +82,7 @@ def saved(node: Node, name: str) -> Any:
 
 
 def _written_out(node: Node, sparse: Tensor) -> Tensor:
-    """A hook hides a tensor's layout from the walk over the graph, which so has chosen the rule for dense ones."""
+    """A sparse saved tensor as a dense one. A hook hid its layout, so the rule for dense operands was chosen."""
     require_room(
         sparse.numel() * sparse.element_size(),
         sparse.device,
@@ -160,8 +161,8 @@ class _Intact(contextlib.AbstractContextManager[None]):
             ) from error
         if re.match(r"(the )?derivative for .* is not implemented", str(error)):
             raise UnsupportedError(
-                f"This needs a derivative that PyTorch lacks: {error}. If it is a second derivative, ask for a "
-                "first-order quantity, or write that operation in plain ones."
+                f"This needs a derivative that PyTorch lacks: {quoted(error)}. If it is a second derivative, ask for "
+                "a first-order quantity, or write that operation in plain ones."
             ) from error
 
 

@@ -24,7 +24,7 @@ def changed(piece: str) -> UnsupportedError:
 
 
 def private(name: str) -> Any:
-    """What a ``name`` such as "torch._C._is_alias_of" stands for. Its module must have been imported."""
+    """Look up a private ``name``, such as "torch._C._is_alias_of". Its module must have been imported."""
     try:
         return operator.attrgetter(name.removeprefix("torch."))(torch)
     except AttributeError as error:

@@ -23,14 +23,14 @@ _unwrapped = private("torch._C._functorch.get_unwrapped")
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
-    """The tensor with all its rows, of which `torch.vmap` shows one. That is the one which ATen's operators get."""
+    """The whole tensor behind the one row that `torch.vmap` shows. ATen's operators get this one."""
     while _is_mapped(tensor):
         tensor = _unwrapped(tensor)
     return tensor
 
 
 def grad_fn_of(tensor: Tensor) -> Any:
-    """Autograd raises when asked for the node of some views whose base has changed. They can join no graph any more."""
+    """``tensor.grad_fn``, or None where reading it raises, as for some views whose base has changed."""
     try:
         return tensor.grad_fn
     except RuntimeError:
@@ -38,7 +38,7 @@ def grad_fn_of(tensor: Tensor) -> Any:
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that ``tensor`` is a view of."""
+    """The tensor that ``tensor`` is a view of, or None."""
     return tensor._base
 
 

@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     vector: Tensor
 
     def to(self, device: torch.device | str, dtype: torch.dtype) -> Problem:
-        """A copy."""
+        """A copy of the problem on this device and in this dtype."""
         x = self.x.to(device, dtype if self.x.is_floating_point() else None)
         return Problem(copy.deepcopy(self.model).to(device, dtype), x, self.y.to(device), self.vector.to(device, dtype))
 
@@ -64,7 +64,7 @@ class Recurrent(nn.Module):
         return logits
 
 
-#: From a width to the model, and from a number of samples to its input.
+#: Two functions for each: one builds the model for a width, and one draws its input for a number of samples.
 MODELS: dict[str, tuple[Callable[[int], nn.Module], Callable[[int], Tensor]]] = {
     "CNN": (Convolutional, lambda samples: torch.randn(samples, 3, 16, 16)),
     "transformer": (Transformer, lambda samples: torch.randint(TOKENS, (samples, LENGTH))),
@@ -73,7 +73,7 @@ MODELS: dict[str, tuple[Callable[[int], nn.Module], Callable[[int], Tensor]]] = 
 
 
 def problem(name: str, width: int, samples: int) -> Problem:
-    """On the CPU, and the same every time."""
+    """Build the problem for one of the `MODELS`, on the CPU and from a fixed seed."""
     build, draw = MODELS[name]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

@@ -18,7 +18,7 @@ MAX_NORM = 0.1
 
 
 def gradient(problem: Problem) -> Tensor:
-    """``[P]``, without backjac."""
+    """The flat gradient ``[P]`` of the loss, by plain autograd."""
     return _derivative(problem.loss(), problem)
 
 
@@ -51,7 +51,7 @@ QUANTITIES: dict[str, Callable[[Problem], Tensor]] = {
 
 @sdpa_kernel(SDPBackend.MATH)  # the others have no second derivative
 def definitions(problem: Problem) -> dict[str, Tensor]:
-    """The `QUANTITIES`, and the "gradient"."""
+    """The value of each of the `QUANTITIES`, and of "gradient", by plain autograd."""
     logits = problem.model(problem.x)
     jacobian = torch.stack([_derivative(logit, problem) for logit in logits.flatten()]).unflatten(0, logits.shape)
     grads = torch.stack([_derivative(summed_cross_entropy(*row), problem) for row in zip(logits, problem.y)])
