@@ -46,10 +46,10 @@ class Closures:
             self._backward(loss, retain_graph=False)
         return loss
 
-    def evaluate_for_trials(self, closure: Callable[[], Any], required: bool) -> tuple[Any, Replay | None]:
+    def evaluate_for_trials(self, closure: Callable[[], Any], required: bool) -> tuple[Tensor, Replay | None]:
         """Return the closure's loss with its graph, and a `Replay`. ``.grad`` then holds that loss's gradient alone.
 
-        If the closure returns no graph and none is ``required``, this acts as `evaluate`, and the `Replay` is None.
+        If the closure returns no graph and none is ``required``, this is `evaluate`, and the `Replay` is None.
         """
         if not self._expects_graph:  # so Lightning's steps neither keep their graph nor leave torch.compile
             if not _has_graph(loss := self.evaluate(closure)):

@@ -109,7 +109,6 @@ class HessianFree(ObservingOptimizer):
         if closure is None:
             raise TypeError("HessianFree.step needs a closure that returns the loss, since it tries several steps.")
         refuse_scaler(self)
-        loss: Tensor
         loss, replay = self._closures.evaluate_for_trials(closure, required=True)
         assert replay is not None
         candidates = []

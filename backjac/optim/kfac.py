@@ -164,7 +164,6 @@ class KFAC(ChainedOptimizer):
             self._descend()
             return None
         refuse_scaler(self)
-        loss: Tensor
         loss, replay = self._closures.evaluate_for_trials(closure, required=False)
         if replay is None:
             self._descend()

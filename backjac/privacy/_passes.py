@@ -64,10 +64,13 @@ class Passes:
         self.note_state()
         self._changes = None
         yield
+        self._advance_free()
+        del self.state
+
+    def _advance_free(self) -> None:
         for slot, value in (self._changes or {}).items():
             if slot in self.free:
                 setattr(slot.module, slot.name, value)
-        del self.state
 
     def note_state(self) -> None:
         self.state = State(list(self.whole.children()), self.placement.is_sharded)
