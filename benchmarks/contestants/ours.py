@@ -12,9 +12,8 @@ def extension(name, *arguments, summary=dict):
         kind = getattr(backjac.extensions, name)
 
         def run():
-            loss = lossfunc(model(x), y)
             with backjac.extract(kind(*arguments)):
-                loss.backward()
+                lossfunc(model(x), y).backward()
 
         return Job(run, lambda _: summary(stored(model, kind.attribute)))
 

@@ -35,9 +35,8 @@ def quantity(name, workload):
     extension = QUANTITIES[name](backjac.extend(workload.model))
 
     def run(batch=workload):
-        loss = batch.loss()
         with backjac.extract(extension):
-            loss.backward()
+            batch.loss().backward()
 
     return run
 
