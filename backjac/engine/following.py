@@ -82,7 +82,7 @@ class Follower(modes.FunctionMode):
         tensors = [_torch.unwrapped(each) for value in (*args, *named) for each in tensors_of(value)]
         flows = [self.record.flow_of(tensor) for tensor in tensors]
         leaving: dict[int, Edge] = {}
-        writes_past_graph = bool(args) and id(args[0]) in self.record.detached and _is_in_place(func)
+        writes_past_graph = bool(args) and id(args[0]) in self.record.detached and is_in_place(func)
         is_leaving = func in _LEAVING_THE_GRAPH or writes_past_graph or not torch.is_grad_enabled()
         if is_leaving and not modes.in_custom_forward():
             leaving = {id(x): _torch.edge_of(x) for x in tensors if is_activation(x)}
@@ -122,7 +122,7 @@ def _is_routing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return rank > 1 and dim in (-1, rank - 1)
 
 
-def _is_in_place(func: Any) -> bool:
+def is_in_place(func: Any) -> bool:
     name = getattr(func, "__name__", "")
     return name.startswith(("__i", "__setitem")) or (name.endswith("_") and not name.endswith("__"))
 

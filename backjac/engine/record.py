@@ -92,6 +92,10 @@ class Record:
         self._escapes.append((Escape(flow, self.where), modes.next_creation_order()))
         self.count += 1
 
+    @property
+    def escapes(self) -> list[Escape]:
+        return [escape for escape, _ in self._escapes]
+
     def recognise(self, tensors: Iterable[Tensor]) -> None:
         """A tensor with the values of one of the `arrays` is that argument, however the model has converted it."""
         for tensor, (array, source) in itertools.product(tensors, self.arrays):

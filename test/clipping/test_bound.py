@@ -383,7 +383,41 @@ def test_a_statistic_of_the_batch_in_the_loss(name, device):
     assert not torch.overrides.has_torch_function([torch.ones(1)])
 
 
+def zeroed_above(z, limit):
+    z = z.clone()
+    z[z > limit] = 0
+    return z
+
+
+THROUGH_PYTHON = {
+    "standardised": lambda m, x: ((z := m(x)) / z.std().item()).square().sum(),
+    "balanced terms": lambda m, x: (z := m(x)).square().sum() + z.abs().sum() * float(z.detach().abs().max()),
+    "a threshold": lambda m, x: (losses := m(x).square().sum(1))[losses > losses.median().item()].sum(),
+    "a write": lambda m, x: zeroed_above(z := m(x), z.mean().item()).sum(),
+    "a write to a view": lambda m, x: (z := m(x).clone(), z[:, 0].mul_(z.mean().item()))[0].sum(),
+    "numpy": lambda m, x: ((z := m(x)) - torch.from_numpy(z.detach().cpu().numpy().mean(0)).to(z)).square().sum(),
+    "a list": lambda m, x: ((z := m(x)) - z.new_tensor(z.mean(0).tolist())).square().sum(),
+    "an extended loss": lambda m, x: backjac.extend(nn.MSELoss(reduction="sum"))(z := m(x), x * z.mean().item()),
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_PYTHON)
+def test_a_statistic_that_the_loss_reads_into_python(name, device):
+    model = backjac.extend(net(device, lambda m, x: m.a(x)))
+    with pytest.raises(CoupledSamplesError, match="Python or NumPy in the loss"):
+        clipped_sum(model, THROUGH_PYTHON[name], randn(device, 8, S))
+
+
+def after_logging_the_accuracy(m, x):
+    z, y = m(x), x.argmax(1)
+    accuracy = (z.argmax(1) == y).double().mean().item()
+    loss = F.cross_entropy(z, y, reduction="sum")
+    assert accuracy <= 1 and (z.softmax(1) > 0.5).double().mean().item() <= 1
+    return loss
+
+
 OWN = {
+    "logged first": after_logging_the_accuracy,
     "reconstruction": lambda m, x: F.mse_loss(m(x), x, reduction="sum"),
     "focal weights": lambda m, x: ((losses := m(x).square().sum(1)) * losses.detach().sigmoid()).sum(),
     "confident guesses": lambda m, x: (tokens(z := m(x), z.max(1).indices) * (z.softmax(1).amax(1) > 0.3)).sum(),
@@ -396,6 +430,24 @@ OWN = {
 @pytest.mark.parametrize("name", OWN)
 def test_a_loss_that_detaches_or_reads_only_each_samples_own(name, device):
     assert_clipped_one_by_one(net(device, lambda m, x: m.a(x)), OWN[name], randn(device, S, S))
+
+
+@pytest.mark.parametrize("is_logged_first", [False, True])
+def test_micro_batches_whose_losses_are_logged(is_logged_first, device):
+    model, x, logged = backjac.extend(net(device, lambda m, x: m.a(x))), randn(device, 8, S), []
+
+    def loss(m, x):
+        return 0.5 * (m(0.3 * x) - x).square().sum()
+
+    expected = clipped_sum(model, loss, x)
+    model.zero_grad()
+    with backjac.extract(ClippedGradSum(BOUND), accumulate=True):
+        for part in x.chunk(2):
+            value = loss(model, part)
+            logged += [value.item()] if is_logged_first else []
+            value.backward()
+            logged.append(value.item())
+    torch.testing.assert_close(torch.cat([p.clipped_grad_sum.flatten() for p in model.parameters()]), expected)
 
 
 def test_a_backbone_with_batch_statistics_under_no_grad(device):

@@ -36,9 +36,9 @@ def require_seen(labeller: Labeller, escapes: Iterable[Escape]) -> None:
             continue
         if label.mixer or not (labeller.reading.is_stated or (label.owners and label.owners.period == 1)):
             raise CoupledSamplesError(
-                f"Values of several samples are read into Python or NumPy in {where}, so one sample may change the "
-                "gradients of others unseen. Use constants. To log a value, keep it with .detach() and read it after "
-                "the forward pass. If each row is only used for itself, write extend(model, batch_dim=0)."
+                f"Values of the batch are read into Python or NumPy in {where}, so one sample may change the gradients "
+                "of others unseen. Compute with tensors or constants. To log a value, keep it with .detach() and read "
+                "it after backward. If each row is only used for itself, write extend(model, batch_dim=0)."
             )
     for step in labeller.data_steps:  # such as the boxes of all images. InstanceNorm has one row
         if step.op.couples_rows(step) and step.layouts[0].shape[0] > 1 and not labeller.of_flow(Flow(step)):

@@ -22,6 +22,7 @@ from backjac.engine.backward.terms import Terms
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph
 from backjac.engine.graph.trace import walk
+from backjac.engine.loss_following import escapes_behind
 from backjac.engine.marks import OUTPUTS, PENALTY
 from backjac.engine.samples.flows import ENTRIES
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
@@ -232,7 +233,9 @@ class Objective(Scalar):
         self.require_samples()
         if mixer := self._batch.mixer or self.terms.mixer:
             raise mixed_outside(mixer)
-        require_seen(self._batch.labeller, [escape for call in self.calls for escape in call.escapes])
+        in_models = [escape for call in self.calls for escape in call.escapes]
+        in_the_loss = [escape for root in self._alive for escape in escapes_behind(root)]
+        require_seen(self._batch.labeller, in_models + in_the_loss)
         whole, outputs = self.averaging, self._at_outputs
         if self._batch is not outputs:  # a count may divide the rows below the cut, where they read a parameter
             whole = Averaging(Terms(self._above(outputs.owners).graph, self.grads, outputs.owners, outputs.labeller))
