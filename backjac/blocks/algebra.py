@@ -1,6 +1,6 @@
 """Small tensor routines that the blocks share.
 
-Their operands may be bfloat16 or float16. Sums are made, and returned, in at least float32.
+Operands may be bfloat16 or float16. Sums are accumulated, and returned, in at least float32.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _WIDE = torch.float32, torch.float64
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """What to add up values of this dtype in: at least float32."""
+    """The dtype in which to accumulate values of ``dtype``: at least float32."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -27,7 +27,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def accumulator(first: Tensor, *others: Tensor) -> Tensor:
-    """Any tensor with the device and dtype to add up in: the operands' widest, and at least float32."""
+    """A tensor whose device and dtype are those to accumulate in: the widest dtype given, and at least float32."""
     dtype = torch.float32
     for operand in first, *others:
         dtype = dtype if operand.dtype == dtype else torch.promote_types(dtype, operand.dtype)
@@ -35,12 +35,12 @@ def accumulator(first: Tensor, *others: Tensor) -> Tensor:
 
 
 def tracked(*tensors: Tensor) -> bool:
-    """Whether autograd records operations on these, which rules out ``out=`` and overwriting them."""
+    """Whether autograd records operations on any of the tensors, which rules out ``out=`` and overwriting them."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """``left @ right`` for one dtype and equally many axes: in ``out``, or else in memory that is cheap to touch."""
+    """``left @ right`` for operands of one dtype and rank. Without ``out``, a large CPU result gets huge pages."""
     first, second = left.shape, right.shape
     multiply = torch.mul if first[-1] == 1 else torch.bmm if len(first) == 3 and first[0] == second[0] else torch.matmul
     if out is None and not (left.is_cpu and 4 * left.numel() * second[-1] > HUGE_PAGE * first[-1]):
@@ -53,7 +53,7 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def scaled(tensor: Tensor, factor: Tensor) -> Tensor:
-    """``tensor * factor`` for a scalar ``factor``, in memory that is cheap to touch."""
+    """``tensor * factor`` for a scalar ``factor``. A large CPU result gets huge pages, as from `empty`."""
     return tensor * factor if tracked(tensor, factor) else torch.mul(tensor, factor, out=empty(tensor.shape, tensor))
 
 
@@ -79,7 +79,7 @@ def wide_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tens
 def rounded_product(left: Tensor, right: Tensor) -> Tensor:
     """`wide_product`, but rounded to bfloat16 where both operands are, as autograd's own weight gradient is.
 
-    That halves the memory traffic. float16 has too little range for it.
+    bfloat16 halves the memory traffic. float16 has too little range, so its products stay in float32.
     """
     dtype = left.dtype
     if dtype == right.dtype and (
@@ -103,7 +103,7 @@ def weighted(left: Tensor, right: Tensor, weights: Tensor) -> tuple[Tensor, Tens
 
 
 def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
-    """``[N], [V, N, P] -> [V, P]``."""
+    """``[N], [V, N, P] -> [V, P]``: the sum over n of ``weights[n] * values[:, n]``."""
     if values.dtype != torch.bfloat16 or not cost.has_tensor_cores(values.device):
         values = widened(values)
         return weights.to(values.dtype) @ values
@@ -128,7 +128,7 @@ def with_channels(images: Tensor, axis: int, last: bool) -> Tensor:
 
 
 def pooled(vectors: Tensor) -> Tensor:
-    """``[..., N, G, T, D] -> [..., G, N * T, D]``, by the cheapest copy if it needs one."""
+    """``[..., N, G, T, D] -> [..., G, N * T, D]``: merge samples and positions, as a view or by the cheapest copy."""
     vectors = vectors.transpose(-4, -3)
     if vectors.stride(-1) == 1:
         return vectors.flatten(-3, -2)
@@ -136,14 +136,14 @@ def pooled(vectors: Tensor) -> Tensor:
 
 
 def sum_of_squares(tensor: Tensor, axes: int | tuple[int, ...]) -> Tensor:
-    """The sum of squares over these axes, counted from 0: without a temporary, where that is faster."""
+    """The sum of squares over the non-negative ``axes``, in at least float32. An accelerator needs no temporary."""
     if cost.on_cpu(tensor.device) or tracked(tensor):
         return widened(tensor).square().sum(axes)
     return _by_norm(tensor, axes)
 
 
 def squared_norms(vectors: Tensor) -> Tensor:
-    """``[..., D] -> [...]``."""
+    """``[..., D] -> [...]``: the squared Euclidean norm of each vector, in at least float32."""
     last = vectors.ndim - 1  # given -1, torch 2.11 keeps an axis of length 1 on the meta device
     if vectors.stride(-1) != 1 or (vectors.requires_grad and torch.is_grad_enabled()):
         return sum_of_squares(vectors, last)
@@ -169,7 +169,7 @@ def column_squares(stack: Tensor) -> Tensor:
 
 
 def add_squares(sums: Tensor | None, vectors: Tensor) -> Tensor:
-    """The sum of the squares of ``[V, N, P]``, added to ``sums``, ``[P]``, if there are any yet."""
+    """``[V, N, P] -> [P]``: the sum of squares over V and N, added in place to ``sums`` unless that is None."""
     if not (vectors.numel() and cost.worth_a_call(4 * vectors.shape[2], vectors.device)):
         squares = sum_of_squares(vectors, (0, 1))
         return squares if sums is None else sums.add_(squares)
@@ -212,7 +212,7 @@ class SymmetricSum:
                 target.baddbmm_(left, right, beta=started, alpha=self._scale)
 
     def result(self) -> Tensor:
-        """``[groups, size, size]``."""
+        """``[groups, size, size]``: the sum so far, with its upper triangle filled in."""
         if self._sum is None:
             return self._like.new_zeros(self._shape)
         for strip in self._strips[1:]:
@@ -224,8 +224,8 @@ class SymmetricSum:
 def pair(first: Tensor, second: Tensor, same_column: bool, same_sample: bool) -> Tensor:
     """Inner products ``[V, N, G, T, D], [W, M, G, S, D] -> [V, N, W, M, G, T, S]``.
 
-    Where only the same column is paired on both sides, W is 1 in the result. So is M for the same sample, which
-    implies the same column.
+    With ``same_column``, each column is paired only with itself, and W is 1 in the result. With ``same_sample``,
+    so is each sample, and both W and M are 1.
     """
     if first is second and not same_sample and (len(first) == 1 or not same_column) and first.shape[2] == 1:
         columns, samples, _, positions, features = first.shape

@@ -52,11 +52,11 @@ class Block(Tiled["Block"]):
 
     positions = 1
     may_be_padded = True
-    _cancellation: Tensor | None = None  # until it is read: positive where norms or variances lost their digits
+    _cancellation: Tensor | None = None  # a pending check: positive where norms or variances lost their digits
 
     @property
     def use(self) -> Hashable:
-        """For a sum of outer products: equal for the blocks whose positions can be pooled. Otherwise None."""
+        """A key shared by sums of outer products whose positions can be concatenated. None for other blocks."""
         return None
 
     def prepare(self, moments: Moment) -> None:
@@ -69,7 +69,7 @@ class Block(Tiled["Block"]):
             self._moments.update(self._reduce(moments))
 
     def yields_total(self, moments: Moment) -> bool:
-        """Whether, beside these moments, `total` costs less than a product of its own. Reads no values."""
+        """Whether `total` comes almost for free when ``moments`` are computed. Decided without reading any values."""
         return Moment.TOTAL in moments
 
     def dense(self) -> Tensor:
@@ -77,7 +77,7 @@ class Block(Tiled["Block"]):
         return self._moment(Moment.DENSE)
 
     def write_to(self, target: Tensor) -> None:
-        """Put g, flattened, into ``[V, N, P]``: a view, of any dtype, whose last axis is contiguous."""
+        """Write g, flattened, into ``target``: a view ``[V, N, P]`` of any dtype, with a contiguous last axis."""
         for columns, rows, tile in self._tiles():
             if target.dtype == self.dtype:
                 tile._write(target[columns, rows])
@@ -101,7 +101,7 @@ class Block(Tiled["Block"]):
         return self._checked(Moment.NORMS)
 
     def kept(self) -> Block:
-        """The same block in the least memory, with its `norms` cached: to hold until the weights of a sum are known."""
+        """A compact copy with its `norms` cached, to hold until the weights for `weighted_total` are known."""
         norms, block = self.norms(), self._compact()
         block._moments[Moment.NORMS], block._formed = norms, self._formed
         return block
@@ -109,7 +109,7 @@ class Block(Tiled["Block"]):
     def weighted_total(self, weights: Tensor) -> Tensor:
         """``[V, *shape]``: the sum over samples of ``weights[n] * g[v, n]``.
 
-        After `norms`, it sums what those measured, up to a rounding that no cancellation magnifies.
+        After `norms`, the summands have those norms, up to a rounding error that no cancellation magnifies.
         """
         tiles = self._tiles(by_column=True)
         return self._added_up((columns, weighted_sum(weights[rows], tile._flat())) for columns, rows, tile in tiles)
@@ -183,7 +183,7 @@ class Block(Tiled["Block"]):
         return self._mapped(left, right, sizes[::-1] if left is None else sizes)
 
     def select(self, index: slice | Tensor) -> Block:
-        """The block of these rows. In a 1-D tensor, -1 gives a row of zeros."""
+        """The block of the samples in ``index``. In a 1-D tensor, -1 gives a sample of zeros."""
         return self._regrouped(regrouping.select_rows(self.columns, self.samples, index))
 
     def merge(self, count: int) -> Block:
@@ -211,7 +211,7 @@ class Block(Tiled["Block"]):
 
     def transposed(self) -> Block:
         """The block of ``p.T``, for a matrix p."""
-        return _Changed(self, self.shape[::-1], lambda values: values.mT)
+        return _Transformed(self, self.shape[::-1], lambda values: values.mT)
 
     def as_in_backpack(self) -> Block:
         """The block whose factors BackPACK gives: for a transposed convolution, that of ``p.transpose(0, 1)``."""
@@ -221,22 +221,22 @@ class Block(Tiled["Block"]):
 
     @property
     def _height(self) -> int:
-        """The size of the first of two Kronecker factors."""
+        """The number of rows of the parameter as a matrix, which is the size of its first Kronecker factor."""
         return self.shape[0]
 
     @property
     def _n_bytes(self) -> int:
-        """The memory of the operands, where that is large."""
+        """The bytes that the operands keep alive. Only sums of outer products count theirs."""
         return 0
 
     @property
     def _squares_dtype(self) -> torch.dtype:
-        """What the terms of `squares` are rounded to."""
+        """The dtype that the terms of `squares` are rounded to."""
         return self.dtype
 
     @property
     def _mapping_dtype(self) -> torch.dtype:
-        """The cheapest for the matrices of `mapped`. Unscaled sums need not fit into the range of float16."""
+        """The cheapest safe dtype for the matrices of `mapped`. Never float16, which unscaled sums could overflow."""
         return self.dtype
 
     def _mapped(self, left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> Block:
@@ -248,24 +248,24 @@ class Block(Tiled["Block"]):
             values = values if right is None else values @ right
             return values if left is None else left.mT @ values
 
-        return _Changed(self, mapped_shape(left, right, sizes), change)
+        return _Transformed(self, mapped_shape(left, right, sizes), change)
 
     def _with_constant_input(self) -> Block:
         """The block of the weight and its bias together, as one matrix."""
         raise ValueError("A bias can be folded only into a weight whose Kronecker factors have an input_mean.")
 
     def _operands_per_tile(self, extra: int) -> int:
-        """How many values a tile holds for work on the operands that takes ``extra`` elements for each."""
+        """How many (column, sample) pairs fit into an operand tile, if each needs ``extra`` temporary elements."""
         return self._fitting(extra)
 
     def _operand_tiles(self: AnyBlock, extra: int = 0) -> Iterator[tuple[slice, slice, AnyBlock]]:
-        """Tiles for such work, which never forms the values. An empty block is one."""
+        """Yield tiles for work on the operands that never forms the values. An empty block is its own only tile."""
         if not self.columns * self.samples:
             return iter([(slice(0, self.columns), slice(0, self.samples), self)])
         return cast(Iterator[tuple[slice, slice, AnyBlock]], self._tiles(True, self._operands_per_tile(extra)))
 
     def _compact(self) -> Block:
-        """A copy for `kept`, without what was laid out or cached for this one."""
+        """A copy for `kept`, without this block's cached layouts and reductions."""
         return self.select(slice(None))
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
@@ -274,7 +274,7 @@ class Block(Tiled["Block"]):
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         """``[V, N, V' or 1, N' or 1]``: inner products, through panels of the values."""
-        result = self._pairs(other, same_column, same_sample)
+        result = self._zero_products(other, same_column, same_sample)
         chunks = 1 if same_sample else cost.PANEL_CHUNKS
         step = cost.items_per_chunk(max(self.columns, other.columns) * self.shape.numel(), self._like, chunks)
         for rows in cost.slices(self.samples, step):
@@ -290,7 +290,7 @@ class Block(Tiled["Block"]):
     # Shared machinery.
 
     def _added_up(self, terms: Iterable[tuple[slice, Tensor]]) -> Tensor:
-        """``[V, *shape]``, from the fresh sums ``[v, P]`` of tiles with these columns. It fills nothing with zeros."""
+        """``[V, *shape]``: add up the tiles' ``(columns, [v, P])`` terms. It may overwrite them."""
         totals: dict[int, Tensor] = {}
         for columns, term in terms:
             totals[columns.start] = totals[columns.start].add_(term) if columns.start in totals else term
@@ -304,7 +304,7 @@ class Block(Tiled["Block"]):
         return self._moments[moment]
 
     def _checked(self, moment: Moment) -> Tensor:
-        """A moment that may lose its digits, once it is known to have kept them."""
+        """The norms or the variance, recomputed from the values if the shortcut has lost digits to cancellation."""
         if moment not in self._moments:
             self._read_check()
             self.prepare(moment)
@@ -313,10 +313,10 @@ class Block(Tiled["Block"]):
 
     def _read_check(self) -> None:
         if self._cancellation is not None:
-            self._settle(not self._cancellation.is_meta and bool((self._cancellation > 0).any()))
+            self._resolve_check(not self._cancellation.is_meta and bool((self._cancellation > 0).any()))
 
     def _prepare_variance(self, others: Moment) -> None:
-        """mean(g²) - mean(g)², with a check for entries that have lost more than half of their digits by that."""
+        """Cache the ``others`` and mean(g²) - mean(g)², with a check for entries that lose half their digits."""
         if not self.shape.numel() or self.samples <= _FEW_SAMPLES:
             self._moments = self._variance_by_values() | self._moments
             self.prepare(others)
@@ -329,12 +329,12 @@ class Block(Tiled["Block"]):
         self._cancellation = check if self._cancellation is None else self._cancellation.fmax(check)
 
     def _take_check(self) -> Tensor | None:
-        """`_cancellation`, for a caller who will discard the results if it is positive anywhere."""
+        """Remove and return the pending check. The caller must discard the results if it is positive anywhere."""
         check, self._cancellation = self._cancellation, None
         return check
 
-    def _settle(self, cancelled: bool) -> None:
-        """Take norms and variances from the values, if `_cancellation` turned out positive anywhere."""
+    def _resolve_check(self, cancelled: bool) -> None:
+        """Clear the pending check. If ``cancelled``, recompute the cached norms and variance from the values."""
         self._cancellation = None
         if cancelled and Moment.NORMS in self._moments:
             self._moments.update(self._reduce_values(Moment.NORMS))
@@ -347,7 +347,7 @@ class Block(Tiled["Block"]):
         block.__dict__.update(self.__dict__, _moments={}, _formed=False, _cancellation=None)
         return block
 
-    def _pairs(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
+    def _zero_products(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         """Zeros in the shape of `_inner`."""
         shape = self.columns, self.samples, 1 if same_column else other.columns, 1 if same_sample else other.samples
         return self._like.new_zeros(shape, dtype=torch.promote_types(self.dtype, other.dtype))
@@ -360,11 +360,11 @@ class Block(Tiled["Block"]):
 
 
 def mapped_shape(left: Basis | None, right: Basis | None, sizes: tuple[int, int]) -> tuple[int, int]:
-    """That of ``leftᵀ g right`` for a matrix g of these sizes."""
+    """The shape of ``leftᵀ g right``, for a matrix g of shape ``sizes``."""
     return sizes[0] if left is None else left.shape[1], sizes[1] if right is None else right.shape[1]
 
 
-class _Changed(Block):
+class _Transformed(Block):
     """A linear function of another block's values ``[V, N, *shape]``, where its factors offer no shortcut."""
 
     def __init__(self, block: Block, shape: Sequence[int], change: Callable[[Tensor], Tensor]) -> None:
@@ -380,7 +380,7 @@ class _Changed(Block):
         return self._block._shared_footprint
 
     def _regrouped(self, how: Regrouping) -> Block:
-        return _Changed(self._block._regrouped(how), self.shape, self._change)
+        return _Transformed(self._block._regrouped(how), self.shape, self._change)
 
     def _flat(self) -> Tensor:
         return self._change(self._block._unflatten(self._block._flat())).flatten(2).contiguous()

@@ -1,7 +1,7 @@
 """Squared norms from Gram matrices lose their digits where the terms of a gradient nearly cancel.
 
-If ``g = sum of terms`` is k times shorter than they are, forming g loses the digits of k, but ``sum over t, s of
-<term t, term s>`` loses those of k². A block notes on its device when that has happened, and then forms its values.
+If ``g = sum of terms`` is k times shorter than its terms, forming g magnifies rounding by k, but ``sum over t, s of
+<term t, term s>`` magnifies it by k². A block tests for that on its device, and if need be forms its values.
 """
 
 from __future__ import annotations
@@ -15,18 +15,18 @@ from backjac._memory import working_bytes
 from backjac.blocks import cost
 from backjac.blocks.base import Block
 
-_HALF_LIMIT = 256  # Of k². Tensor cores add with an error of about 3e-5, and a weighted operand is rounded to 2e-3.
+_HALF_LIMIT = 256  # for k². Tensor cores add with an error of about 3e-5, and a weighted operand is rounded to 2e-3.
 _WAITING_CHUNKS = 4
 _WAITING_ON_CPU = 2**19  # bytes. For small layers, reading each check by itself costs as much as making it.
 
 
 def cancellation(norms: Tensor, terms: Tensor, dtype: torch.dtype) -> Tensor:
-    """Positive for those of the squared ``norms`` that have lost more than half of their digits.
+    """A tensor like ``norms``, positive where a squared norm has lost more than half of its digits.
 
     Args:
-        norms: As Gram matrices gave them.
-        terms: For each, the sum of the squared norms of its terms.
-        dtype: That of the operands in the products.
+        norms: The squared norms, computed from Gram matrices.
+        terms: For each norm, the sum of the squared norms of its terms.
+        dtype: The dtype in which the operands were multiplied.
     """
     return terms.sub(norms, alpha=_HALF_LIMIT if dtype in cost.HALF else torch.finfo(dtype).eps ** -0.5)
 
@@ -49,13 +49,13 @@ class CancellationChecks:
             return
 
         def settle(cancelled: bool) -> None:
-            block._settle(cancelled)
+            block._resolve_check(cancelled)
             action()
 
         self.read(block._cancellation, block._n_bytes, settle)
 
     def read(self, check: Tensor, n_bytes: int, action: Callable[[bool], object]) -> None:
-        """Tell ``action``, which keeps that many bytes alive, whether a `cancellation` is positive anywhere."""
+        """Call ``action``, now or later, with whether ``check`` is positive anywhere. It keeps ``n_bytes`` alive."""
         if self._waiting and self._waiting[0][0].shape != check.shape:
             self.finish()
         self._waiting.append((check, action))

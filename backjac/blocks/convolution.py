@@ -32,7 +32,7 @@ class ConvolutionBlock(OuterBlock):
         self.method = method
 
     def as_in_backpack(self) -> Block:
-        """A transposed convolution is an ordinary one over its input with zeros between the pixels, all mirrored."""
+        """Rewrite a transposed convolution as an ordinary one, over its mirrored input with zeros between pixels."""
         kernel, stride, padding, dilation = window = self.right.window
         if (
             self.left.stacked
@@ -108,7 +108,7 @@ class ConvolutionBlock(OuterBlock):
         return operand.expand(self.columns, *operand.shape[1:])
 
     def _weight_gradient(self, pixels: Tensor, images: Tensor, copies: int) -> Tensor:
-        """The summed weight gradient of that many copies of the convolution, side by side along the channels."""
+        """The weight gradient, summed over the batch, of ``copies`` convolutions side by side along the channels."""
         kernel, stride, padding, dilation = self.right.window
         weight = pixels.new_empty(pixels.shape[1], self.right.channels, *kernel)
         options = stride, padding, dilation, False, [0] * len(kernel), copies * self.left.groups

@@ -18,7 +18,7 @@ from backjac._memory import working_bytes
 Method = Literal["unfold", "grouped"]
 
 MEMORY = 32
-"""What one element costs on its way to the cache and back, in multiply-adds."""
+"""The cost of writing one element to the cache and reading it back, in multiply-adds."""
 
 HALF_MEMORY = 500
 """`MEMORY` where tensor cores multiply 16-bit operands. Fitted to per-sample norms of Linear layers on an H100."""
@@ -29,10 +29,10 @@ LANES = 8
 """PyTorch's CPU convolutions work on this many channels at once."""
 
 GROUPED = 1.17
-"""What a multiply-add costs inside PyTorch's weight gradient of a convolution."""
+"""The cost of one multiply-add inside PyTorch's kernel for a convolution's weight gradient."""
 
 DEPTH = 1024
-"""Terms per entry from which a matrix product no longer notices the pass over its result."""
+"""The inner dimension from which writing the result is a negligible part of a matrix product."""
 
 PANEL_CHUNKS = 32
 """Chunks in a panel. A Gram matrix forms each panel once per other panel, so these are few and large."""
@@ -64,17 +64,17 @@ def multiplies_half(first: Tensor, second: Tensor) -> bool:
 
 
 def items_per_chunk(elements: int, like: Tensor, chunks: int = 1) -> int:
-    """How many items, of that many elements like those of ``like``, fit into ``chunks`` chunks: at least 1."""
+    """How many items of ``elements`` entries, in the dtype of ``like``, fit into ``chunks`` chunks: at least 1."""
     return max(1, chunks * working_bytes(like.device) // max(1, elements * like.element_size()))
 
 
 def chunks_beside(n_bytes: int, device: torch.device) -> int:
-    """The chunks in a tile of a block whose operands are that large. On an accelerator, tiles grow with them."""
+    """How many chunks a tile may take if the block's operands take ``n_bytes``: 1 on a CPU, and more elsewhere."""
     return 1 if on_cpu(device) else 2 + 3 * n_bytes // working_bytes(device)
 
 
 def items_per_product(elements: int, positions: int, like: Tensor) -> int:
-    """`items_per_chunk`, but enough items of that many positions to give a matrix product over them its `DEPTH`."""
+    """`items_per_chunk`, raised so that the items' ``positions`` add up to an inner dimension of about `DEPTH`."""
     return max(items_per_chunk(elements, like), DEPTH // max(positions, 1))
 
 
@@ -86,17 +86,17 @@ def slices(length: int, step: int) -> list[slice]:
 
 
 def materialize_cost(positions: int, rows: int, columns: int, memory: float = MEMORY) -> float:
-    """Forming one value from its factors: ``L R (T + MEMORY)``."""
+    """The cost of forming one value from its factors: ``L R (T + MEMORY)``."""
     return rows * columns * (positions + memory)
 
 
 def gram_cost(position_pairs: int, features: float, extra: float = 0) -> float:
-    """One inner product of two values, from the Gram matrices of their positions: ``T T' (features + 2 MEMORY)``."""
+    """The cost of an inner product of two values by the Gram matrices of positions: ``T T' (features + 2 MEMORY)``."""
     return position_pairs * (features + 2 * MEMORY) + extra
 
 
 def memory_cost(dtype: torch.dtype) -> int:
-    """`MEMORY` for values formed from operands of that dtype. Those of float16 operands are written in float32."""
+    """`MEMORY` for values formed from operands of that dtype. float16 operands give float32 values."""
     return HALF_MEMORY if dtype == torch.bfloat16 else 2 * HALF_MEMORY if dtype == torch.float16 else MEMORY
 
 
@@ -111,8 +111,8 @@ def prefers_gram(
         features: The length of the two vectors of a position, over which the Gram matrices sum.
         count: The number of values.
         with_total: Whether their sum is wanted too. Without the values, that takes a product of its own.
-        dtype: That of the operands in a product.
-        device: Where they are.
+        dtype: The dtype in which the operands are multiplied.
+        device: The device of the operands.
     """
     positions, rows, columns = sizes
     memory, half = memory_cost(dtype), dtype in HALF
@@ -125,7 +125,7 @@ def prefers_gram(
 
 
 def mixed_gram_cost(positions: tuple[int, int], columns: tuple[int, int], gradients: int, inputs: int) -> float:
-    """One inner product by way of `mixed_gram`, whose small matrix products run at half speed."""
+    """The cost of one inner product by `mixed_gram`, whose small matrix products run at half speed."""
     (mine, theirs), (v, w) = positions, columns
     return 2 * mine * (theirs * inputs / (v * w) + (theirs + MEMORY) * gradients / v + gradients)
 
@@ -162,10 +162,10 @@ def convolution_method(weight: torch.Size, groups: int, positions: int, area: in
     Args:
         weight: The shape of the weight.
         groups: The number of groups.
-        positions: Where the kernel stops.
+        positions: The number of positions of the kernel, which is that of the output pixels.
         area: The pixels in one channel of the image that it slides over.
         reuse: How many columns share one set of patches.
-        like: Has the dtype and device to compute in.
+        like: A tensor with the dtype and device to compute in.
     """
     filters, channels, patch = weight[0] // groups, weight[1], weight[1:].numel()
     cpu = on_cpu(like.device)

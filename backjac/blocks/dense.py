@@ -34,7 +34,7 @@ class Unfactored(Block):
 
     @abstractmethod
     def _values(self) -> Tensor:
-        """`_flat`, in any dtype, and a view of the operand if possible."""
+        """``[V, N, P]``: the values in any dtype, and as a view of the operand if possible."""
 
     def _reduce(self, moments: Moment) -> dict[Moment, Tensor]:
         if Moment.DENSE not in moments:
@@ -179,13 +179,13 @@ class ZeroBlock(Block):
         return results
 
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
-        return self._pairs(other, same_column, same_sample)
+        return self._zero_products(other, same_column, same_sample)
 
 
 def weighted_totals(blocks: dict[Tensor, Block], weights: Mapping[Tensor, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """In their order, each parameter with the `Block.weighted_total` of its only column. It empties ``blocks``.
+    """Yield each parameter, in order, with the `Block.weighted_total` of its only column. Empties ``blocks``.
 
-    Small values that are alike, such as those of biases, are summed as the columns of one block.
+    Small dense blocks of one shape, such as those of biases, are summed together as the columns of one block.
     """
     alike: dict[Hashable, dict[Tensor, Tensor]] = {}
     for parameter, block in blocks.items():

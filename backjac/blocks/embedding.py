@@ -38,7 +38,7 @@ class OneHot(OuterOperand):
         return (self.source[0] - 1).clamp_min(0)
 
     def repeats(self) -> tuple[Tensor, Tensor]:
-        """Each sample's indices in order, and the slot among them at which each position's index first stands."""
+        """``[N, T]`` twice: each sample's sorted indices, and the first slot among them of each position's index."""
         rows = self.rows.contiguous()
         ordered = rows.sort(1).values
         return ordered, torch.searchsorted(ordered, rows)
@@ -50,11 +50,11 @@ class OneHot(OuterOperand):
         return self.holding(matrices.to_dense()[self.rows][None, :, None])
 
     def position_means(self, counts: Tensor) -> OuterOperand:
-        """The same side, standing for its means: only `second_moment` is ever asked of them."""
+        """A stand-in for each sample's mean one-hot vector. Only its `second_moment` reflects the means."""
         return OneHot(self.source, self._size, self.dtype, 1 / counts[0].to(self.dtype))
 
     def second_moment(self, diagonal: bool, scale: float = 1.0) -> Tensor:
-        """``[1, size]``: always the diagonal."""
+        """``[1, size]``: the diagonal of the second moment, whatever ``diagonal`` says."""
         rows, weights = self.rows, (self.source[0] > 0).to(self.dtype)
         if self._scales is not None:
             rows, slots = self.repeats()
@@ -131,7 +131,7 @@ class EmbeddingBlock(OuterBlock):
         return super()._operands_per_tile(extra) if extra else self._fitting(0)  # Each tile would fill a whole table.
 
     @property
-    def _matrix(self) -> tuple[int, int] | None:
+    def _matrix_shape(self) -> tuple[int, int] | None:
         return None if self.left.stacked else self.layout[1:]
 
     def _band(self, rows: slice) -> Block:

@@ -29,7 +29,7 @@ def two_factors(
     previous: KroneckerSums | None,
     low_rank: bool,
 ) -> KroneckerSums:
-    """One factor for each side. The input factor is that of the ``previous`` columns, unless these reach further."""
+    """The Kronecker factors of both sides. The input factor of ``previous`` is reused, unless new positions count."""
     axis = int(left.stacked)
     gradients, inputs = (left, right) if axis else (right, left)
     earlier, before = (previous.products.get(use), previous.reached.get(use)) if previous else (None, None)
@@ -62,14 +62,14 @@ def _reached_positions(inputs: OuterOperand, gradients: OuterOperand, before: Te
 
 
 def _without_padding(inputs: OuterOperand, counts: Tensor | None, reached: Tensor) -> tuple[OuterOperand, Tensor]:
-    """The inputs at the ``reached`` positions, and their counts. If none is, as below zero weights, all stay."""
+    """The inputs, zeroed outside ``reached``, and each sample's count of positions. If none is reached, all stay."""
     nowhere = ~reached.any()
     counts = torch.where(nowhere, inputs.positions if counts is None else counts, reached.sum(1)[None, :, None])
     return inputs.masked(reached | nowhere), counts
 
 
 def block_diagonal(factors: Tensor) -> Tensor:
-    """One factor over all groups, from ``[G, D, D]`` or from diagonals ``[G, D]``."""
+    """The block-diagonal ``[G D, G D]`` from factors ``[G, D, D]``, or its diagonal ``[G D]`` from ``[G, D]``."""
     if factors.dim() == 2:
         return factors.flatten()
     groups, size, _ = factors.shape
@@ -79,7 +79,7 @@ def block_diagonal(factors: Tensor) -> Tensor:
 
 
 def _over_groups(factors: Tensor, axis: int) -> Tensor:
-    """One factor from those of the groups, which split the rows of the parameter and share its columns."""
+    """Join the groups' factors: block-diagonal for the parameter's rows (``axis`` 0), and averaged for its columns."""
     return factors.mean(0) if axis == 1 and len(factors) > 1 else block_diagonal(factors)
 
 

@@ -19,7 +19,7 @@ Sides = tuple[OuterOperand, OuterOperand]  #: the inputs and the gradients of a 
 
 
 def gram_norms(left: Tensor, right: Tensor, *sizes: int) -> tuple[Tensor, Tensor]:
-    """``[V, N]`` twice: the squared norms, and the sum of those of the positions' outer products.
+    """``[V, N]`` twice: the squared norms, and the sums of the squared norms of each position's outer product.
 
     The sides are ``[..., T, D]``, and ``sizes`` are V, N and G.
     """
@@ -28,7 +28,7 @@ def gram_norms(left: Tensor, right: Tensor, *sizes: int) -> tuple[Tensor, Tensor
 
 
 def prefers_pairs(first: Sides, second: Sides, alike: bool, same_column: bool, same_sample: bool) -> bool:
-    """Whether pairs of positions are cheaper than values. ``alike``: both have their gradients on the same side."""
+    """Whether pairs of positions give inner products cheaper than values. ``alike``: the same side is stacked."""
     (inputs, gradients), (their_columns, their_samples) = first, second[1].source.shape[:2]
     columns = 1 if same_column else their_columns
     partners = max(1, columns * (1 if same_sample else their_samples))
@@ -41,7 +41,7 @@ def prefers_pairs(first: Sides, second: Sides, alike: bool, same_column: bool, s
 
 
 def prefers_mixing(first: Sides, second: Sides) -> bool:
-    """For blocks with their gradients on the same side: whether `mixed_gram` applies, and is the cheapest way."""
+    """Whether `mixed_gram` applies and is the cheapest way, for two blocks with their gradients on the same side."""
     (inputs, gradients), (their_inputs, their_gradients) = first, second
     positions = (inputs.positions, their_inputs.positions)
     columns = (len(gradients.source), len(their_gradients.source))
@@ -54,7 +54,7 @@ def prefers_mixing(first: Sides, second: Sides) -> bool:
 
 
 def mixed_gram(first: Sides, second: Sides, result: Tensor) -> Tensor:
-    """Fill ``result``, ``[V, N, W, M]``, for two blocks in one group that have their gradients on the same side.
+    """Fill ``result``, ``[V, N, W, M]``, with the inner products of two ungrouped blocks stacked on the same side.
 
     Which side is cheaper to mix depends on their columns and positions, so opt_einsum orders the contraction.
     """

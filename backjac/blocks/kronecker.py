@@ -34,12 +34,12 @@ def check_sharing(sharing: str) -> None:
 
 
 def factor_entries(shape: torch.Size, max_size: int, rows: Callable[[int], int] = int, is_table: bool = False) -> int:
-    """About how many the factors of a parameter have.
+    """About how many entries the Kronecker factors of a parameter have.
 
     Args:
-        shape: The parameter's.
+        shape: The shape of the parameter.
         max_size: A larger factor is a diagonal.
-        rows: From the size of any other to how many rows it is held in. By default it is square.
+        rows: Maps the size of a full factor to the number of rows that are stored. By default all are.
         is_table: Whether the parameter's rows are looked up, so that their factor is a diagonal too.
     """
     first, *second = [shape[0], shape[1:].numel()] if len(shape) > 1 else [shape.numel()]
@@ -52,8 +52,8 @@ class KroneckerSums:
     """The factors so far: one product for each way in which the parameter is used.
 
     Attributes:
-        products: By kind of use. The key None holds the zeros of a parameter that nothing has reached yet.
-        reached: For later columns to continue from: which positions have had a gradient, unless all have. A block
+        products: One for each `Block.use`. The key None holds the zeros of a parameter that nothing has reached yet.
+        reached: For each use, a mask ``[N, T]`` of the positions that have had a gradient, or None if all have. A block
             that is made of parts keeps one such mapping for each.
     """
 
@@ -78,7 +78,7 @@ class KroneckerSums:
 
     @classmethod
     def part(cls, previous: KroneckerSums | None, key: Hashable) -> KroneckerSums | None:
-        """What one part of a block continues from: no factors, but the positions that it has reached."""
+        """The ``previous`` to pass to the part ``key`` of a block: no factors, only the positions it has reached."""
         return cls({}, previous.reached[key]) if previous and key in previous.reached else None
 
     def joined(self, other: KroneckerSums) -> KroneckerSums:
@@ -106,7 +106,7 @@ class KroneckerSums:
         return KroneckerSums({use: product.scaled(scale) for use, product in self.products.items()})
 
     def factors(self) -> list[Tensor]:
-        """Those of `product`."""
+        """The factors of `product`, as tensors."""
         return self.product().dense_factors()
 
     def product(self) -> KroneckerProduct:

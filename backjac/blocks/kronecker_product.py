@@ -22,7 +22,7 @@ T = TypeVar("T")
 class KroneckerProduct(NamedTuple):
     """The symmetric matrix ``kron(*factors)``, over the entries of one parameter in row-major order.
 
-    Methods that take ``vectors`` accept one vector or a stack of them, in any shape. `multiply` and `solve` keep it.
+    Methods that take ``vectors`` accept one vector or a stack of them, in any shape. `multiply` and `solve` keep that.
 
     If it is ``stacked``, it is L such matrices of one shape, which share each kernel: all tensors have a first axis of
     size L. `multiply`, `solve` and the changes of basis then take one vector for each, as ``[L, rows, columns]`` in the
@@ -56,7 +56,7 @@ class KroneckerProduct(NamedTuple):
 
     @property
     def like(self) -> Tensor:
-        """Any tensor with its dtype and device."""
+        """A tensor with the dtype and device of the factors."""
         return entries_of(self.factors[0])
 
     def dense_factors(self) -> list[Tensor]:
@@ -66,7 +66,7 @@ class KroneckerProduct(NamedTuple):
     # Measuring.
 
     def joined(self, other: KroneckerProduct) -> KroneckerProduct:
-        """For the rows of both: the factors that are sums add up, and the means are weighted by their rows."""
+        """The product for both batches together: factors that are sums add up, and means are weighted by their rows."""
         rows = self.rows + other.rows
 
         def mean(old: Tensor, new: Tensor) -> Tensor:
@@ -84,14 +84,14 @@ class KroneckerProduct(NamedTuple):
         return KroneckerProduct(factors, self.input_axis, means, rows)
 
     def plus_columns(self, other: KroneckerProduct) -> KroneckerProduct:
-        """With further columns for the same rows: the factors that are sums add up, and the means stay."""
+        """The product with ``other``'s columns for the same samples added: factors that are sums add up, means stay."""
         pairs = enumerate(zip(self.factors, other.factors))
         factors = [own if axis == self.input_axis else own + theirs for axis, (own, theirs) in pairs]
         means = None if other.input_mean is None else self.input_mean
         return KroneckerProduct(factors, self.input_axis, means, self.rows)
 
     def scaled(self, scale: float) -> KroneckerProduct:
-        """With every factor but the input factor multiplied by ``scale``, as for a loss that is."""
+        """The product for ``scale`` times the loss: every factor but the input factor is multiplied by ``scale``."""
         factors = [factor if axis == self.input_axis else factor * scale for axis, factor in enumerate(self.factors)]
         return KroneckerProduct(factors, self.input_axis, self.input_mean, self.rows)
 
@@ -120,14 +120,14 @@ class KroneckerProduct(NamedTuple):
         return KroneckerProduct(factors, stacked=self.stacked)
 
     def diagonal(self) -> Tensor:
-        """``[*sizes]``."""
+        """``[*sizes]``: the diagonal of the matrix."""
         if self.corrected:
             squares = [None if basis is None else basis.to_dense().square() for basis in self.bases]
             return self._apply(squares, self.eigenvalues())[0]
         return functools.reduce(torch.outer, map(diagonal_of, self.factors))
 
     def mean_eigenvalue(self) -> Tensor:
-        """The mean size of the diagonal's entries, which is that of the eigenvalues unless their signs differ."""
+        """The mean absolute entry of the diagonal, which is the mean eigenvalue if the matrix is semi-definite."""
         if self.corrected:
             return self.eigenvalues().mean().abs()
         return torch.stack([diagonal_of(factor).abs().mean() for factor in self.factors]).prod()
@@ -139,7 +139,7 @@ class KroneckerProduct(NamedTuple):
         return next(decomposed_together([self]))
 
     def eigenvalues(self) -> Tensor:
-        """``[*sizes]``, once `decomposed`."""
+        """``[*sizes]``: the eigenvalues of a product that is `decomposed`."""
         assert self.spectrum is not None, "The product is not decomposed."
         return self.spectrum
 
@@ -186,15 +186,13 @@ class KroneckerProduct(NamedTuple):
 def decomposed_together(
     products: Iterable[KroneckerProduct], bases_only: bool = False, is_damped: bool = False
 ) -> Iterator[KroneckerProduct]:
-    """Each one `decomposed`. Neighbours share the work for an equal factor, as a weight and its bias have.
+    """Yield each product `decomposed`. Neighbours with an equal factor, as a weight and its bias, decompose it once.
 
-    Small eigenvalues need float64. With ``bases_only``, for a spectrum that will be measured, the work is done in the
-    factors' own dtype: any orthogonal basis gives a right one. So it is if a damping will hide the small eigenvalues.
+    The work is done in float64, which small eigenvalues need. The factors' own dtype suffices with ``bases_only``,
+    where the spectrum will be measured in the bases, and with ``is_damped``, where a damping hides those eigenvalues.
     """
     is_rough = bases_only or is_damped
-    eigenpairs = _remembering(
-        lambda factor: _significant_eigenpairs(factor, factor.dtype if is_rough else torch.float64)
-    )
+    eigenpairs = _memoized(lambda factor: _significant_eigenpairs(factor, factor.dtype if is_rough else torch.float64))
     for product in products:
         if product.spectrum is not None:
             yield product
@@ -204,21 +202,21 @@ def decomposed_together(
 
 
 def dense_together(products: Iterable[KroneckerProduct]) -> list[list[Tensor]]:
-    """Each one's `dense_factors`. Neighbours share the work for an equal `LowRank`, but not the memory."""
-    dense = _remembering(LowRank.to_dense, Tensor.clone)
+    """The `dense_factors` of each product. Neighbours with an equal `LowRank` expand it once, and get own copies."""
+    dense = _memoized(LowRank.to_dense, Tensor.clone)
     return [[dense(each) if isinstance(each, LowRank) else each for each in product.factors] for product in products]
 
 
-def _remembering(compute: Callable[[Any], T], again: Callable[[T], T] = lambda found: found) -> Callable[[Any], T]:
-    """``compute`` for a factor, or ``again`` for its result if one of the last three was equal."""
+def _memoized(compute: Callable[[Any], T], again: Callable[[T], T] = lambda found: found) -> Callable[[Any], T]:
+    """Memoise ``compute`` over the last three factors, by value. A remembered result is passed through ``again``."""
     recent: collections.deque[tuple[Factor, T]] = collections.deque(maxlen=3)
 
-    def remembering(factor: Factor) -> T:
+    def memoized(factor: Factor) -> T:
         found = next((found for other, found in recent if _equal(other, factor)), None)
         recent.append((factor, compute(factor) if found is None else again(found)))
         return recent[-1][1]
 
-    return remembering
+    return memoized
 
 
 def _equal(first: Factor, second: Factor) -> bool:
@@ -239,7 +237,7 @@ def diagonal_of(factor: Factor) -> Tensor:
 
 
 def entries_of(factor: Factor) -> Tensor:
-    """The tensor that a factor is held in."""
+    """The tensor that stores a factor: the factor itself, or the rows of a `LowRank`."""
     return factor.rows if isinstance(factor, LowRank) else factor
 
 
@@ -248,8 +246,8 @@ def inverse_roots(factors: Tensor, scales: Sequence[float], shifts: Sequence[flo
 
     Args:
         factors: ``[L, n, n]``, or ``[L, n]`` for diagonals.
-        scales: About the size of each one's eigenvalues. It is divided by that first, so that nothing overflows.
-        shifts: One for each.
+        scales: About the size of each factor's eigenvalues. The factor is divided by it first, against overflow.
+        shifts: Each factor's damping, relative to its scale.
     """
     sizes = factors.new_tensor(scales).view(-1, *[1] * (factors.dim() - 1))
     added = [[shift] for shift in shifts]
@@ -279,7 +277,7 @@ def _significant_eigenpairs(factor: Factor, dtype: torch.dtype) -> tuple[Tensor,
 
 
 def _through_gram_matrix(factor: LowRank) -> tuple[Tensor, Basis]:
-    """``Rᵀ R`` has the eigenvalues of the small ``R Rᵀ`` and zeros. Each eigenvector v of that gives it ``Rᵀ v``."""
+    """The eigenpairs of ``Rᵀ R``, from those of the small ``R Rᵀ``: each (λ, v) gives (λ, Rᵀ v), and the rest are 0."""
     rows = factor.rows.double() if len(factor.rows) else factor.rows.new_zeros(1, len(factor), dtype=torch.float64)
     values, vectors = decompose(rows @ rows.mT)
     basis = Reflections.onto((rows.mT @ vectors.flip(1)).to(factor.dtype))

@@ -63,7 +63,7 @@ def _dots_of_tiles(block: Block, vectors: Tensor) -> Iterator[tuple[slice, slice
 
 
 def _dots_by_factors(block: OuterBlock, count: int) -> bool:
-    """Each vector costs as much as one more weight gradient, so many are better met by forming a few values."""
+    """Whether `dots` is cheaper on the factors, where each of ``count`` vectors costs one more weight gradient."""
     is_lookup = isinstance(block.inputs, OneHot)
     return is_lookup or count * block.positions <= block.positions + cost.MEMORY
 
@@ -105,7 +105,7 @@ def projected(block: Block, size: int, seed: int) -> Tensor:
 
 
 def _widths(rows: int, columns: int, size: int) -> tuple[int, int]:
-    """What each side is projected to. A vector is only folded, and a thin matrix fills the size with its long side."""
+    """The sizes that rows and columns are projected to. A vector is only folded; a thin matrix stays longer."""
     if min(rows, columns) <= 1:
         return rows, columns
     width = max(OVERSAMPLING * math.isqrt(size), -(-size // min(rows, columns)))
@@ -145,7 +145,7 @@ def _times(side: OuterOperand, matrices: Tensor) -> Tensor:
 
 
 def _panels(block: Block, partners: int) -> Iterator[tuple[slice, Tensor]]:
-    """The values ``[V, n, P]`` of a few samples at a time: enough to be worth reading that many vectors for."""
+    """Yield slices of samples with their values ``[V, n, P]``: enough samples to repay reading ``partners`` vectors."""
     if isinstance(block, Unfactored):
         yield slice(None), block._values().to(block.dtype)
         return

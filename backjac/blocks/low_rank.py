@@ -45,13 +45,13 @@ class _Thin:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LowRank(_Thin):
-    """``scale * rowsᵀ rows``. Sums take positive scales, and become tensors once they have n rows."""
+    """``scale * rowsᵀ rows``. Adding needs positive scales, and gives a dense tensor once there are n rows."""
 
     scale: float = 1.0
 
     @classmethod
     def of(cls, rows: Tensor, scale: float = 1.0) -> LowRank:
-        """From a copy of these ``rows``, without those of zeros, as of padding."""
+        """Build one from a copy of ``rows``, ``[r, n]``, leaving out rows of zeros such as padding."""
         return cls(rows.detach()[rows.any(1)], scale)
 
     @property

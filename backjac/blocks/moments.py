@@ -33,8 +33,8 @@ class RunningMoments:
     """The moments of values ``[V, N, P]`` that arrive a tile at a time.
 
     Attributes:
-        results: Norms ``[V, N]``, total ``[V, P]`` and squares ``[P]``, as far as they are wanted, and the values
-            themselves if they are to be kept.
+        results: Those of the norms ``[V, N]``, total ``[V, P]`` and squares ``[P]`` that ``moments`` asks for, and with
+            ``keeps`` the values themselves.
     """
 
     def __init__(self, moments: Moment, shape: tuple[int, int, int], like: Tensor, keeps: bool) -> None:

@@ -25,13 +25,13 @@ class OuterOperand:
     """Vectors that are the entries of a tensor ``[V, N, term, *more positions, group * feature]``.
 
     Attributes:
-        source: That tensor, in any memory layout.
+        source: The tensor, in any memory layout.
         stacked: Whether it is the gradient side.
-        dtype: What to add up in. Where tensor cores multiply a 16-bit source as it is, `vectors` keep its dtype.
+        dtype: The dtype of sums. Where tensor cores multiply a 16-bit source as it is, `vectors` keep its dtype.
         groups: The number of groups.
         positions: The number of vectors for each column, sample and group.
         features: The length of a vector.
-        spare: Where the two blocks of one layer leave each other the products that both need.
+        spare: A cache that the blocks of a layer's weight and bias share, for the products that both need.
         interleave: k, if `vectors` orders its features ``(k, channel)`` but the parameter ``(channel, k)``.
         is_sequence: Whether each position is an entry of the source, and not a patch of an image.
     """
@@ -60,12 +60,12 @@ class OuterOperand:
 
     @property
     def terms(self) -> int:
-        """The entries of a vector that take any work."""
+        """How many entries of a vector are stored and multiplied: all of them, or 1 for a one-hot vector."""
         return self.features
 
     @property
     def footprint(self) -> int:
-        """The elements that a tile holds for each column and sample."""
+        """The number of elements that a tile holds for each column and sample."""
         return self.groups * self.positions * self.terms
 
     @property
@@ -75,7 +75,7 @@ class OuterOperand:
 
     @property
     def n_bytes(self) -> int:
-        """The memory that the side keeps alive."""
+        """The bytes that the side keeps alive."""
         return self.source.numel() * self.source.element_size()
 
     @property
@@ -92,7 +92,7 @@ class OuterOperand:
 
     @property
     def vectors(self) -> Tensor:
-        """``[V, N, G, T, D]``: a view if possible. Meant for tiles, since it is kept."""
+        """``[V, N, G, T, D]``: the vectors, as a view if possible. A copy is cached, so ask for it on tiles only."""
         if self._laid_out is None:
             self._laid_out = self._vectors()
         return self._laid_out
@@ -134,7 +134,7 @@ class OuterOperand:
         return self if rearrange is None else self.on(rearrange(self.source), how.key)
 
     def on(self: AnyOperand, source: Tensor, key: Hashable = None) -> AnyOperand:
-        """The same kind of side on another tensor, which ``key`` identifies if it came by a regrouping."""
+        """A copy of this side with another ``source``. With the ``key`` of a regrouping, it goes on sharing `spare`."""
         side = object.__new__(type(self))
         side.__dict__.update(self.__dict__, _laid_out=None, _in_order=None)
         side.source, side._history = source, (*self._history, key)
@@ -143,11 +143,11 @@ class OuterOperand:
         return side
 
     def masked(self, keep: Tensor) -> OuterOperand:
-        """A sequence with zeros at the positions where ``keep``, ``[N, T]``, is false."""
+        """This side, which must be a sequence, with zeros at the positions where ``keep``, ``[N, T]``, is false."""
         return self.on(torch.where(keep.view(*self.source.shape[1:-1], 1), self.source, 0))
 
     def mapped(self, matrices: Basis) -> OuterOperand:
-        """The vectors times ``[D, E]``, in its dtype. Or those of each group times its own of ``[G, D, E]``."""
+        """This side times ``matrices``, computed in their dtype: one ``[D, E]``, or ``[G, D, E]`` for the groups."""
         vectors = self.ordered
         is_shared = vectors.stride(1) == 0  # a last layer gets the same unit vectors for each sample
         vectors = (vectors[:, :1] if is_shared else vectors).to(matrices.dtype)
@@ -158,11 +158,11 @@ class OuterOperand:
         return self.holding(products.expand(-1, self.source.shape[1], -1, -1, -1))
 
     def holding(self, vectors: Tensor) -> OuterOperand:
-        """A plain side in this one's place, with these vectors ``[V, N, G, T, D]``."""
+        """A plain side of these ``vectors``, ``[V, N, G, T, D]``, with this side's `stacked` and `dtype`."""
         return OuterOperand(vectors.transpose(2, 3).flatten(3), self.stacked, self.dtype, vectors.shape[2])
 
     def position_sums(self) -> OuterOperand:
-        """The side with one position per sample: the sum of these."""
+        """The side with one position for each sample, whose vector is the sum over the sample's positions."""
         sums = self.like.new_empty(*self.source.shape[:2], 1, self.groups * self.features)
         for columns, rows, tile in self._tiles():
             sums[columns, rows, 0] = self.in_order(tile.vectors.sum(3, dtype=self.dtype)).flatten(2)
@@ -180,7 +180,7 @@ class OuterOperand:
         return self.once(("inner", same_column), lambda: self._inner_from(self, same_column, same_sample))
 
     def once(self, name: Hashable, compute: Callable[[], Tensor], copy: bool = False) -> Tensor:
-        """``compute()``, which the first of a weight and its bias leaves to the second: itself, or a ``copy``."""
+        """``compute()``, run once for a weight and its bias. With ``copy``, the two get separate tensors."""
         if self.spare is None:
             return compute()
         if (key := (name, self._history, self.dtype)) in self.spare:

@@ -150,7 +150,7 @@ class OuterBlock(Block):
         return OuterBlock(first, second, shape)
 
     def _maps_operands(self, left: Basis | None, right: Basis | None, shape: tuple[int, int]) -> bool:
-        """Whether that takes fewer multiplications than mapping the values. If they are 16-bit, it has tensor cores."""
+        """Whether to map the operands, not the values: if that takes fewer multiplications, or has tensor cores."""
         _, height, width = self.layout
         rows, columns = (0 if matrix is None else matrix.shape[1] for matrix in (left, right))
         by_operands = self.positions * (height * rows + width * columns + (rows or height) * shape[1])
@@ -257,7 +257,7 @@ class OuterBlock(Block):
         return results
 
     def _norms_by_gram(self) -> tuple[Tensor, Tensor]:
-        """``[V, N]`` twice: the squared norms, and the sum of those of the positions' outer products."""
+        """``[V, N]`` twice: the squared norms, and the sums of the squared norms of each position's outer product."""
         extra = 4 * self.left.groups * self.positions**2
         if self.columns == 1 and self.left.is_view and self.right.is_view and self.samples <= self._fitting(extra):
             return gram_norms(*self._matrices(), self.columns, self.samples, self.left.groups)
@@ -287,7 +287,7 @@ class OuterBlock(Block):
         return results
 
     @property
-    def _matrix(self) -> tuple[int, int] | None:
+    def _matrix_shape(self) -> tuple[int, int] | None:
         return self.layout[1:] if self._explicit else None
 
     def _band(self, rows: slice) -> Block:
@@ -333,8 +333,8 @@ class OuterBlock(Block):
                 same_sample or not any(block._cancels() for block in {self, other})
             ):
                 if mixes:
-                    return mixed_gram(self._sides, other._sides, self._pairs(other, False, False))
-                return self._paired(other, same_column, same_sample)
+                    return mixed_gram(self._sides, other._sides, self._zero_products(other, False, False))
+                return self._inner_by_positions(other, same_column, same_sample)
         return super()._inner(other, same_column, same_sample)
 
     def _cancels(self) -> bool:
@@ -343,9 +343,9 @@ class OuterBlock(Block):
             return False
         return bool((cancellation(*self._norms_by_gram(), self._operand_dtype) > 0).any())
 
-    def _paired(self, other: OuterBlock, same_column: bool, same_sample: bool) -> Tensor:
+    def _inner_by_positions(self, other: OuterBlock, same_column: bool, same_sample: bool) -> Tensor:
         """`_inner` as the sum over pairs of positions of ``<left, left'> <right, right'>``."""
-        result = self._pairs(other, same_column, same_sample)
+        result = self._zero_products(other, same_column, same_sample)
         extra = 2 * result.shape[2:].numel() * self.left.groups * self.positions * other.positions
         for columns, rows, tile in self._operand_tiles(extra):
             if other is self and same_sample:

@@ -13,7 +13,7 @@ from backjac.blocks.moments import Moment
 
 
 class Part(NamedTuple):
-    """The ``block`` of some samples, for slice ``place`` of the parameter."""
+    """The ``block`` of the samples ``rows``, for slice number ``place`` of the parameter."""
 
     block: Block
     place: int = 0
@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
 
 class DisjointBlock(Block):
-    """``parts`` that share no entry of g, which is zero elsewhere. So no reduction has a term from two of them.
+    """A block of ``parts`` that share no entry of g, which is zero elsewhere. So reductions have no cross terms.
 
     Attributes:
         length: The number of equal slices that the flattened parameter is cut into.

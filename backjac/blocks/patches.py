@@ -97,7 +97,7 @@ class Patches(OuterOperand):
         return patches.view(*leading, self.positions, self.features)
 
     def _ordered(self) -> Tensor:
-        """Copying the patches in that order at once is faster than reordering them."""
+        """Copy the patches straight into the parameter's order, which is faster than reordering `vectors`."""
         return self.vectors if self.interleave == 1 else self._with_layout(planar=True).vectors
 
     def _with_layout(self, planar: bool) -> Patches:
@@ -115,7 +115,7 @@ class Patches(OuterOperand):
         return len(kernel) > 1 and kernel[0] > 1 and stride[0] == 1 and cost.on_cpu(self.source.device)
 
     def _outer_squares(self, scale: float) -> Tensor:
-        """If `_rows_overlap`: multiply image rows with the next few once, and add up for each pair of kernel rows."""
+        """Where `_rows_overlap`, multiply image rows with the next few once, and sum for each pair of kernel rows."""
         if self._planar or not self._rows_overlap:
             return super()._outer_squares(scale)
         height, _, padding, dilation = (values[0] for values in self.window)

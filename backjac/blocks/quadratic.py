@@ -19,15 +19,15 @@ from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.outer import OuterBlock
 
 Piece = tuple[slice, Tensor, Tensor]
-"""Some samples, u ``[V, n, K]`` and w ``[n, K]``. Either has n = 1 if it is the same for all of them."""
+"""A slice of n samples, u ``[V, n, K]`` and w ``[n, K]``. u or w has n = 1 if it is the same for all samples."""
 
 
 def add_quadratic_forms(target: Tensor, block: Block, product: KroneckerProduct, weights: Tensor) -> None:
     """Add the forms of all pairs of columns to ``[N, V, V]``, or those of each column with itself to ``[N, V]``.
 
     Args:
-        target: Where they are added.
-        block: g.
+        target: ``[N, V, V]`` or ``[N, V]``, changed in place.
+        block: The block of g.
         product: A decomposed product over the same parameter, whose eigenvectors are Q.
         weights: w, in the shape of its spectrum.
     """
@@ -80,5 +80,5 @@ def _of_outer_products(block: OuterBlock, weights: Tensor) -> Iterator[tuple[Ten
 
 
 def _once_if_shared(vectors: Tensor) -> Tensor:
-    """One sample for all, if they share their memory: a last layer gets the same unit vectors for each."""
+    """Keep only the first sample if all share their memory, as the unit vectors that reach a last layer do."""
     return vectors[:, :1] if vectors.stride(1) == 0 else vectors

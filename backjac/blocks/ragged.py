@@ -19,7 +19,7 @@ from backjac.blocks.low_rank import Basis
 from backjac.blocks.parts import DisjointBlock, Part
 from backjac.blocks.regrouping import Regrouping
 
-_MOST_PADDING = 4  # times the rows that there are
+_MOST_PADDING = 4  # the most rows with padding, as a multiple of the real rows
 _FEW_ROWS = 1024  # below which padding costs less than a second block would
 
 Padded = Callable[[Tensor], Block]
@@ -61,7 +61,7 @@ def deferred_rows(make: Callable[[], Block], owners: Tensor, samples: int) -> Bl
 
 
 def ragged(padded: Padded, sizes: Tensor) -> Block:
-    """The block of samples that have these numbers of rows."""
+    """The block of samples with ``sizes`` rows each: padded as one if that wastes little, and otherwise in buckets."""
     counts = sizes.tolist()
     if len(counts) * max(counts, default=0) <= max(_MOST_PADDING * sum(counts), _FEW_ROWS):
         return padded(torch.arange(len(counts)))
@@ -152,7 +152,7 @@ class DeferredBlock(RaggedBlock):
 
     @property
     def parts(self) -> Iterator[Part]:
-        """Runs of neighbours, since those come from the same chunks."""
+        """Yield runs of consecutive samples, since those come from the same chunks."""
         present = self.sizes.nonzero()[:, 0]
         for start in range(0, len(present), self._samples_per_part):
             which = present[start : start + self._samples_per_part]

@@ -24,7 +24,7 @@ class StackedBlock(DisjointBlock):
     block-diagonal, and all slices share the second.
 
     Attributes:
-        slices: By the index of the slice, counted from 0.
+        slices: The block of each slice that is used, by its index.
     """
 
     def __init__(self, parts: Mapping[int, Block], length: int, shape: Sequence[int] | None = None) -> None:
@@ -100,7 +100,7 @@ class StackedBlock(DisjointBlock):
     def _inner(self, other: Block, same_column: bool, same_sample: bool) -> Tensor:
         if not (isinstance(other, StackedBlock) and other._first.shape == self._first.shape):
             return super()._inner(other, same_column, same_sample)
-        result = self._pairs(other, same_column, same_sample)
+        result = self._zero_products(other, same_column, same_sample)
         for index in self.slices.keys() & other.slices.keys():
             result += self.slices[index]._inner(other.slices[index], same_column, same_sample)
         return result

@@ -45,7 +45,7 @@ def add_blocks(blocks: Iterable[Block]) -> Block:
 
 
 def _add_ragged(blocks: list[Block]) -> Block:
-    """The sum, in buckets by the rows that a sample has in all the blocks together."""
+    """The sum of blocks of which some are ragged, in buckets by each sample's rows in all the blocks together."""
     makers = [block.padded if isinstance(block, RaggedBlock) else block.select for block in blocks]
     sizes = sum(block.sizes if isinstance(block, RaggedBlock) else block.positions for block in blocks)
     assert isinstance(sizes, Tensor)
@@ -62,7 +62,7 @@ def _add_ragged(blocks: list[Block]) -> Block:
 
 
 def _combine(alike: list[Block]) -> list[Block]:
-    """Blocks of one kind as a single block, if that kind has a way."""
+    """Add blocks of one kind into a list of a single block, or return them unchanged if that kind cannot be merged."""
     first, dtype = alike[0], accumulator(*(block._like for block in alike)).dtype
     if len(alike) == 1:
         return alike
@@ -128,8 +128,8 @@ class SumBlock(Block):
         return sum(part._n_bytes for part in self.parts)
 
     @property
-    def _matrix(self) -> tuple[int, int] | None:
-        first, *others = {part._matrix for part in self.parts}
+    def _matrix_shape(self) -> tuple[int, int] | None:
+        first, *others = {part._matrix_shape for part in self.parts}
         return None if others else first
 
     def _band(self, rows: slice) -> Block:

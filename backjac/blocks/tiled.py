@@ -39,7 +39,7 @@ class Tiled(ABC, Generic[Tile]):
     def _flat(self) -> Tensor:
         """``[V, N, P]``: all values in a fresh tensor, their entries in whichever order comes cheapest.
 
-        They are bfloat16 if tensor cores formed them from such operands.
+        The values are bfloat16 if tensor cores formed them from bfloat16 operands.
         """
 
     def _unflatten(self, flat: Tensor) -> Tensor:
@@ -48,12 +48,12 @@ class Tiled(ABC, Generic[Tile]):
 
     @property
     def _footprint(self) -> int:
-        """The elements that `_flat` needs for each value."""
+        """The number of elements that `_flat` allocates for each value."""
         return self.shape.numel()
 
     @property
     def _shared_footprint(self) -> int:
-        """The elements that it needs for each sample, however many columns there are."""
+        """The number of elements that `_flat` allocates for each sample, however many columns there are."""
         return 0
 
     @property
@@ -62,8 +62,8 @@ class Tiled(ABC, Generic[Tile]):
         return False
 
     @property
-    def _matrix(self) -> tuple[int, int] | None:
-        """The rows and columns of a value, if `_band` can cut it."""
+    def _matrix_shape(self) -> tuple[int, int] | None:
+        """The rows and columns of a value as a matrix, or None if `_band` cannot cut it."""
         return None
 
     def _band(self, rows: slice) -> Tile:
@@ -71,7 +71,7 @@ class Tiled(ABC, Generic[Tile]):
         raise NotImplementedError
 
     def _fitting(self, elements: int) -> int:
-        """How many items of that many elements a tile holds."""
+        """How many items of ``elements`` entries each fit into a tile."""
         return cost.items_per_chunk(elements, self._like)
 
     # The values, and their tiles.
@@ -100,7 +100,7 @@ class Tiled(ABC, Generic[Tile]):
         return cast(Tile, block._regrouped(regrouping.select_columns(block.columns, block.samples, columns)))
 
     def _tiles(self, by_column: bool = False, count: int | None = None) -> Iterator[tuple[slice, slice, Tile]]:
-        """Cover the block with chunk-sized ones. Those of the same rows share the layout of the layer's input.
+        """Yield ``(columns, rows, tile)`` for chunk-sized tiles. Tiles of the same rows share their laid-out inputs.
 
         Args:
             by_column: Fill a tile with the samples of one column, not with the columns of one sample.
@@ -119,7 +119,7 @@ class Tiled(ABC, Generic[Tile]):
                 yield columns, rows, strip._tile(columns, None)
 
     def _allocate(self, *axes: int, shape: Sequence[int] | None = None) -> Tensor:
-        """Room for a per-sample result ``[*axes, P]``, or ``[*axes, *shape]``."""
+        """An uninitialised per-sample result ``[*axes, P]``, or ``[*axes, *shape]``. Raises if it cannot fit."""
         size = torch.Size([*axes, *([self.shape.numel()] if shape is None else shape)])
         what = f"A per-sample result of shape {[*axes, *self.shape]}"
         require_room(size.numel() * self._like.element_size(), self.device, what, "Use fewer samples at a time.")
@@ -133,7 +133,7 @@ class Tiled(ABC, Generic[Tile]):
         if Moment.DENSE in moments:
             return self._reduce_tiles(moments, keeps=False)
         keeps = Moment.KEPT in moments and self._is_worth_keeping
-        if not keeps and (matrix := self._matrix) and self._fitting(matrix[1]) < matrix[0]:
+        if not keeps and (matrix := self._matrix_shape) and self._fitting(matrix[1]) < matrix[0]:
             return self._reduce_bands(moments & ~Moment.KEPT, *matrix)
         if not 0 < self.columns * self.samples <= self._fitting(self._footprint + self._shared_footprint):
             return self._reduce_tiles(moments, keeps)
@@ -167,7 +167,7 @@ class Tiled(ABC, Generic[Tile]):
         return results if dense is None else results | {Moment.DENSE: dense}
 
     def _reduce_flat(self, flat: Tensor, moments: Moment) -> dict[Moment, Tensor]:
-        """The norms, the total and the squares, as far as they are wanted, from all of `_flat`."""
+        """Those of the norms, the total and the squares that ``moments`` asks for, from all values ``[V, N, P]``."""
         if moments is Moment.NORMS:
             return {moments: squared_norms(flat)}
         results = {Moment.NORMS: squared_norms(flat)} if Moment.NORMS in moments else {}
