@@ -26,21 +26,21 @@ class Result(NamedTuple):
 
 
 class Pool:
-    """Where the parts of a batch of ``samples`` samples are. Here they are all in this process."""
+    """Combines the parts of a batch of ``samples`` samples. In this base class, they are all in this process."""
 
     def __init__(self, samples: int) -> None:
         self.samples = samples
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """From each process's tensor to their sum, in the form in which results are kept."""
+        """The sum of ``tensor`` over all processes, laid out as results are stored: whole, or as a shard."""
         return tensor
 
     def whole(self, total: Tensor) -> Tensor:
-        """A `sum`, in the form in which the parts came."""
+        """The whole tensor of a `sum`, gathered if that gave a shard."""
         return total
 
     def each(self, parts: Sequence[Result]) -> Iterable[Result]:
-        """From this process's parts to those of all."""
+        """The parts of all processes, given those of this one."""
         return parts
 
 
@@ -70,7 +70,7 @@ class Extension(Quantity):
         return self.attribute
 
     def result(self, parameter: Tensor, value: Any, samples: int) -> Result:
-        """What to store for a parameter, given what ``finish`` returned for it."""
+        """The `Result` to store for a parameter, given the ``value`` that ``finish`` returned for it."""
         return Result(value, samples)
 
     def merge(self, old: Result, new: Result) -> Result:
@@ -102,16 +102,16 @@ class Extension(Quantity):
         return result._replace(value=result.value * factor**self.degree)
 
     def _for_pass(self, objective: Objective) -> Quantity:
-        """What `extract` computes for this extension in a backward pass that builds no graph."""
+        """The quantity that `extract` computes for this extension in a backward pass without ``create_graph``."""
         return self
 
     def _zeros(self, parameters: Sequence[Tensor], samples: int, objective: Objective) -> Results:
-        """What ``finish`` returns for samples that do not depend on these parameters."""
+        """The results, as from ``finish``, for ``samples`` samples that do not depend on these parameters."""
         return self.finish({p: self.reduce(p, ZeroBlock(1, samples, p), None) for p in parameters}, objective)
 
 
 class Pooled(Extension):
-    """A value in the parameter's shape whose `_join` takes only sums from the pool, so that no part has to travel."""
+    """An extension with values of the parameter's shape, whose parts are joined by sums over processes alone."""
 
     _is_pooled = True
 
@@ -120,14 +120,14 @@ class Pooled(Extension):
 
 
 class Summed(Pooled):
-    """A sum over samples."""
+    """An extension whose value is a sum over samples."""
 
     def _join(self, parts: Sequence[Result], pool: Pool) -> Result:
         return Result(pool.sum(functools.reduce(torch.add, [widened(part.value) for part in parts])), pool.samples)
 
 
 class PerSample(Extension):
-    """One value for each sample, on axis 0."""
+    """An extension with one value for each sample, on axis 0."""
 
     separates_samples = _counts_samples = _concatenates = True
 
@@ -138,7 +138,7 @@ class PerSample(Extension):
 
 
 class Sampled(Extension):
-    """An estimate from random draws."""
+    """An extension that estimates its value from random draws."""
 
     _draws: SampledRoot
 
@@ -148,7 +148,7 @@ class Sampled(Extension):
 
 
 def plus(previous: Tensor | None, value: Tensor) -> Tensor:
-    """A running sum that starts as None."""
+    """``previous + value``, or ``value`` if ``previous`` is None."""
     return value if previous is None else previous + value
 
 

@@ -46,14 +46,14 @@ class extract:
     """Within this block, a backward pass also stores each extension on every trainable parameter.
 
     Args:
-        extensions: Instances from `backjac.extensions`. Those asked for together share their work.
+        extensions: Instances from `backjac.extensions`. Extensions that are asked for together share their work.
         extension_hook: Called with each module, in the order of the backward pass, once the results are stored.
         debug: Print how each parameter is handled, as `explain` does.
         retain_graph: Keep the graph, as ``backward(retain_graph=True)`` does.
-        accumulate: Treat successive passes as one batch, whose loss is the sum of their scalars. It goes on, also
-            from earlier blocks, for as long as ``.grad`` holds its gradients and the parameters stay as they are.
-        dtype: Of the results; by default each parameter's. They are computed and added up in at least float32 either
-            way. One that would overflow or underflow by being stored is refused. A clipped sum keeps at least float32.
+        accumulate: Treat successive passes as one batch, whose loss is the sum of their scalars. The batch goes on,
+            also across blocks, for as long as ``.grad`` holds its gradients and the parameters stay as they are.
+        dtype: The dtype of the stored results; by default each parameter's. They are computed in at least float32. A
+            result that would overflow or underflow in ``dtype`` is refused. A clipped sum keeps at least float32.
     """
 
     def __init__(
@@ -184,16 +184,18 @@ class Extraction(Listener):
         earlier: BatchResults | None,
         continued: dict[StoredBatch, Grads],
     ) -> Callable[[Sequence[Results]], None]:
-        """Note how things stand before the pass. Returns what stores its results afterwards."""
+        """Record the state of the parameters before the pass, and return the function that stores its results."""
         extensions, hook, _, retain_graph, accumulate, dtype = self._options
         parameters = list(objective.parameters.values())
         parameters = list(dict.fromkeys([*parameters, *earlier.parameters])) if earlier else parameters
         state, scale = TrainingState(parameters, accumulate), loss_scale(objective.roots[0][0])
         has_norms = any(isinstance(extension, BatchL2Grad) for extension in extensions)  # for the noise scale
         notes_norms = has_norms and (scale is not None or self._notes_norms)
-        is_pure = all(b.is_all_of_grad and grads in (Grads.KEPT, Grads.UNWRITTEN) for b, grads in continued.items())
-        is_pure = is_pure and has_norms and backward.accumulate_grad
-        before = grad_sizes(parameters, accumulate) if is_pure and not continued else ()
+        only_samples = all(
+            b.is_all_of_grad and grads in (Grads.KEPT, Grads.UNWRITTEN) for b, grads in continued.items()
+        )
+        only_samples = only_samples and has_norms and backward.accumulate_grad
+        before = grad_sizes(parameters, accumulate) if only_samples and not continued else ()
         before = [*before, *(size for batch in continued for size in batch.grads_before)]
         at_risk = _gradients_at_risk(objective, dtype)
 
@@ -201,7 +203,7 @@ class Extraction(Listener):
             results = BatchResults.of_pass(objective, samples, extensions, found)
             results = earlier.joined(results, objective) if earlier else results
             state.note_grads(parameters, notes_norms)
-            is_all_of_grad = is_pure and not (samples and (shards.graph if shards else objective).has_penalty)
+            is_all_of_grad = only_samples and not (samples and (shards.graph if shards else objective).has_penalty)
             batch = StoredBatch(state, before, self._token, dtype, scale, is_all_of_grad)
             try:
                 batch.write(results, objective.models, bool(backward.inputs), accumulate)
@@ -274,7 +276,7 @@ class Extraction(Listener):
 def _as_one(
     batches: Sequence[BatchResults], extensions: Sequence[Extension], objective: Objective
 ) -> BatchResults | None:
-    """The results that a pass with these extensions continues. Parts of a model may each have had their own passes."""
+    """The earlier results that a pass continues, or None. Joins ``batches``, as parts of a model may each have one."""
     for extension in extensions if batches else ():
         extension.check_accumulation()
         if any(extension.attribute not in batch.values for batch in batches):
@@ -291,7 +293,7 @@ def _as_one(
 
 
 def _of_empty_batch(objective: Objective, extensions: Sequence[Extension]) -> list[Results] | None:
-    """Zeros, if the batch is empty and is being clipped: a Poisson sample may be, and its step still needs noise."""
+    """Results of zeros if an empty batch is clipped, or else None. An empty Poisson sample still needs its noise."""
     if not any(isinstance(extension, ClippedGradSum) for extension in extensions):
         return None
     is_defined = all(
@@ -304,7 +306,7 @@ def _of_empty_batch(objective: Objective, extensions: Sequence[Extension]) -> li
 
 
 def _gradients_at_risk(objective: Objective, dtype: torch.dtype | None) -> dict[Tensor, Tensor | None]:
-    """Copies of ``.grad`` to go back to, if results may turn out not to fit their dtype once the pass has run."""
+    """Copies of ``.grad`` to restore if the results do not fit their dtype. Empty if they are sure to fit."""
     dtypes = {parameter.dtype for parameter in objective.parameters.values()}
     if not any(narrows_range(wide_dtype(each), dtype or each) for each in dtypes):
         return {}

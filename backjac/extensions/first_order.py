@@ -27,10 +27,10 @@ class BatchGrad(Subsampled, PerSample):
 
     def check(self, objective: Objective, columns: int) -> None:
         cheaper = "BatchL2Grad, Variance, BatchDotGrad, ClippedGradSum or BatchGrad(subsampling=...)"
-        require_copies(self, objective, self._count(objective), cheaper)
+        require_copies(self, objective, self._count_selected(objective), cheaper)
 
     def reduce(self, parameter: Tensor, block: Block, previous: None) -> Tensor:
-        return self._kept(block).dense()[0]
+        return self._selected(block).dense()[0]
 
 
 class BatchL2Grad(PerSample):
@@ -58,7 +58,7 @@ class SumGradSquared(Summed):
 
 
 class Variance(Pooled):
-    """``variance``, ``[*p.shape]``: the mean of (g_n - mean(g_n))², entry by entry. It is biased."""
+    """``variance``, ``[*p.shape]``: the mean of (g_n - mean(g_n))², entry by entry. It divides by N, not N - 1."""
 
     attribute = "variance"
     degree = 2

@@ -38,7 +38,7 @@ class _Diagonal(Subsampled, Summed):
 
     @pure
     def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
-        return plus(previous, self._kept(block).squares())
+        return plus(previous, self._selected(block).squares())
 
 
 class DiagGGNExact(_Diagonal):
@@ -63,10 +63,10 @@ class DiagGGNMC(_SampledSubset, _Diagonal):
 
 class _BatchDiagonal(Subsampled, PerSample):
     def check(self, objective: Objective, columns: int) -> None:
-        require_copies(self, objective, self._count(objective), type(self).__name__.removeprefix("Batch"))
+        require_copies(self, objective, self._count_selected(objective), type(self).__name__.removeprefix("Batch"))
 
     def reduce(self, parameter: Tensor, block: Block, previous: Tensor | None) -> Tensor:
-        squares = self._kept(block).sample_squares()
+        squares = self._selected(block).sample_squares()
         return squares if previous is None else previous.add_(squares)
 
 
@@ -95,10 +95,10 @@ class _Root(Subsampled):
 
     def check(self, objective: Objective, columns: int) -> None:
         cheaper = "DiagGGNExact, DiagGGNMC or the products of backjac.operators.GGN"
-        require_copies(self, objective, columns * self._count(objective), cheaper)
+        require_copies(self, objective, columns * self._count_selected(objective), cheaper)
 
     def reduce(self, parameter: Tensor, block: Block, previous: list[Tensor] | None) -> list[Tensor]:
-        return [*(previous or ()), self._kept(block).dense()]
+        return [*(previous or ()), self._selected(block).dense()]
 
     def finish(self, partials: Results, objective: Objective) -> Results:
         return {parameter: torch.cat(partials.pop(parameter)) for parameter in list(partials)}
@@ -110,7 +110,7 @@ class _Root(Subsampled):
 
 
 class SqrtGGNExact(_Root):
-    """``sqrt_ggn_exact``, ``[columns, N, *p.shape]``: S with G = Sᵀ S, once its first two axes are flattened."""
+    """``sqrt_ggn_exact``, ``[columns, N, *p.shape]``: a root S with G = Sᵀ S, for S as a matrix ``[columns N, P]``."""
 
     attribute = "sqrt_ggn_exact"
     degree = 0.5

@@ -32,14 +32,14 @@ class DiagHessian(Subsampled, Summed):
 
 
 class BatchDiagHessian(Subsampled, PerSample):
-    """``diag_h_batch``, ``[N, *p.shape]``: each sample's share of `DiagHessian`. A weight penalty belongs to none."""
+    """``diag_h_batch``, ``[N, *p.shape]``: each sample's share of `DiagHessian`. Weight penalties are left out."""
 
     attribute = "diag_h_batch"
     degree = 1
     seed = None
 
     def check(self, objective: Objective, columns: int) -> None:
-        require_copies(self, objective, self._count(objective), "DiagHessian")
+        require_copies(self, objective, self._count_selected(objective), "DiagHessian")
 
     def finish(self, partials: Results, objective: Objective) -> Results:
         return HessianDiagonal(objective, True, self.subsampling).compute()
@@ -52,7 +52,8 @@ class DiagHessianMC(Sampled, Subsampled, Summed):
     """``diag_h_mc``, ``[*p.shape]``: Hutchinson's unbiased estimate of the Hessian's diagonal.
 
     It is the mean of z * (H z) over ``mc_samples`` vectors z of random signs, at the cost of one Hessian product each.
-    Weight penalties are included, and samples may be coupled. With ``subsampling``, neither holds.
+    Weight penalties are included, and samples may be coupled. ``subsampling`` leaves out the penalties, and needs
+    independent samples.
     """
 
     attribute = "diag_h_mc"
@@ -82,7 +83,7 @@ class DiagHessianMC(Sampled, Subsampled, Summed):
     def _hessian(
         self, objective: Objective, parameters: Sequence[Tensor]
     ) -> tuple[Callable[[Sequence[Tensor]], Sequence[Tensor | None]], int]:
-        """The product with the Hessian, and a good number of columns for it."""
+        """A function that multiplies stacks by the Hessian, and how many columns to pass to it at once."""
         if self.subsampling is None:
             curvature = Curvature(objective, parameters)
             return curvature.hessian, curvature.chunk_size

@@ -30,7 +30,7 @@ def require_factors(
     max_size: int,
     option: str = "max_size",
 ) -> None:
-    """Refuse the factors of the keys of ``rows``, if they cannot fit together. See `factor_entries`."""
+    """Raise if the Kronecker factors of the parameters in ``rows`` cannot fit in memory. See `factor_entries`."""
     is_table, sharded = dict[Tensor, bool](), fsdp.sharded_parameters(models)
     for module in (module for model in models for module in model.modules()):
         for p in (same for held in module.parameters(recurse=False) for same in sharded.get(held, [held])):
@@ -40,7 +40,7 @@ def require_factors(
 
 
 class KroneckerExtension(Extension):
-    """What KFAC, KFLR and KFRA share."""
+    """The base class of KFAC, KFLR and KFRA, which store a list of Kronecker factors on each parameter."""
 
     sees_all_uses = True  # the input factor is a mean over them
     _is_pooled = True
@@ -125,5 +125,5 @@ class KFLR(KroneckerExtension):
 
 
 def _own_rows(parameter: Any, size: int) -> int:
-    """Under FSDP, a rank keeps its share of each factor's rows."""
+    """How many rows of a factor of that ``size`` this rank stores: all, or under FSDP its share."""
     return math.ceil(size / parameter.device_mesh.size(-1)) if is_shard(parameter) else size

@@ -24,7 +24,7 @@ _unrounded = WeakIdKeyDictionary()  #: stored sum -> (its version, the sum befor
 
 @functools.cache
 def narrows_range(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether ``target`` has fewer exponent bits. From float32, float16 has, and bfloat16 has not."""
+    """Whether ``target`` has fewer exponent bits than ``source``: from float32, true of float16 but not bfloat16."""
     return source.is_floating_point and target.is_floating_point and torch.finfo(target).tiny > torch.finfo(source).tiny
 
 
@@ -34,8 +34,8 @@ def check_range(results: Sequence[tuple[str, Tensor, Any]], dtype: torch.dtype |
     A tensor underflows if even its largest entry would be left with fewer than 7 bits.
 
     Args:
-        results: The attribute, the parameter and the value: a tensor, or a list of them.
-        dtype: What they will be stored in; None for each parameter's own.
+        results: Triples of an attribute's name, a parameter and its value, which is a tensor or a list of tensors.
+        dtype: The dtype that the values will be stored in; None for each parameter's own.
     """
     exposed = [
         (attribute, parameter, tensor.detach())
@@ -68,7 +68,7 @@ def round_all(values: dict[Tensor, Any], dtype: torch.dtype | None, stays_wide: 
 
     Args:
         values: Tensors and lists of them are rounded. Anything else stays.
-        dtype: See above.
+        dtype: The dtype to round to; None for each parameter's own.
         stays_wide: Use float32 in place of anything narrower.
         remember: Keep the tensors as they were, for `unrounded`.
     """
@@ -91,7 +91,7 @@ def round_all(values: dict[Tensor, Any], dtype: torch.dtype | None, stays_wide: 
 
 
 def unrounded(value: Any) -> Any:
-    """A stored value as it was before `round_all`, if that remembered it and nobody has changed it since."""
+    """The value as it was before `round_all`, if that was remembered and it is unchanged since. Otherwise ``value``."""
     known = _unrounded.get(value) if isinstance(value, Tensor) and len(_unrounded) else None
     return known[1] if known and known[0] == version(value) else value
 

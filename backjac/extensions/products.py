@@ -16,7 +16,7 @@ from backjac.extensions.base import Extension, Result
 
 
 class _Product:
-    """``[V, *p.shape] -> [V, *p.shape]``, summed over the graphs of one or more micro-batches."""
+    """Multiplies ``[V, *p.shape]`` by the parameter's block of a curvature matrix, summed over micro-batches."""
 
     def __init__(self, name: str, parameter: Tensor, batches: Sequence[BlockProducts], module: nn.Module) -> None:
         self.name, self.parameter, self.batches = name, parameter, list(batches)
@@ -65,8 +65,8 @@ class _BlockProduct(Extension):
 class GGNMP(_BlockProduct):
     """``ggnmp``: a function ``[V, *p.shape] -> [V, *p.shape]`` that multiplies by the parameter's block of the GGN.
 
-    It keeps the graph until the next pass replaces it, and refuses once any parameter has changed. Samples may be
-    coupled. A pickled or copied model leaves it out. ``savefield`` stores it under another name.
+    The function keeps the graph until the next pass replaces it, and raises once any parameter has changed. Samples
+    may be coupled. A pickled or copied model leaves it out. ``savefield`` stores it under another name.
     """
 
     attribute = "ggnmp"
@@ -91,8 +91,8 @@ class PCHMP(_BlockProduct):
     and activations that act entry by entry, under a convex loss. Weight penalties are left out.
 
     Args:
-        savefield: The name under which it is stored.
-        modify: "clip" sets the negative entries to zero, and "abs" turns their sign.
+        savefield: The attribute under which the function is stored.
+        modify: "clip" sets the negative entries to zero, and "abs" takes their absolute values.
     """
 
     attribute = "pchmp"

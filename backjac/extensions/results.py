@@ -12,12 +12,12 @@ from backjac.extensions.base import Extension, Pool, Result
 
 
 class BatchResults(NamedTuple):
-    """What some extensions found for the same samples.
+    """The results of some extensions for one batch of samples.
 
     Attributes:
-        parameters: Those that the batch was differentiated by.
-        samples: How many this process has seen.
-        values: By attribute and parameter. They are not rounded yet, unless they were read back from a parameter.
+        parameters: The parameters that the batch's loss was differentiated by.
+        samples: The number of samples in this process.
+        values: The results by attribute and parameter. They are unrounded, unless they were read back from a parameter.
         forward_passes: Where the samples came from, with one entry for each backward pass.
     """
 
@@ -31,12 +31,12 @@ class BatchResults(NamedTuple):
     def of_pass(
         cls, objective: Objective, samples: int, extensions: Sequence[Extension], found: Sequence[Results]
     ) -> BatchResults:
-        """From what each extension's ``finish`` returned."""
+        """The results of one backward pass, from what each extension's ``finish`` returned."""
         values = {e.attribute: _results(e, each, samples) for e, each in zip(extensions, found)}
         return cls(extensions, objective.parameters.values(), samples, values, [forward_pass(objective)])
 
     def scaled(self, factor: float) -> BatchResults:
-        """Those of ``factor`` times the loss. Every extension must have a ``degree``."""
+        """The results for ``factor`` times the loss. Every extension must have a ``degree``."""
         values = {
             e.attribute: {p: e._scaled(result, factor) for p, result in self.values[e.attribute].items()}
             for e in self.extensions
@@ -44,7 +44,7 @@ class BatchResults(NamedTuple):
         return self._replace(values=values)
 
     def pooled(self, pool: Pool) -> BatchResults:
-        """Those of all processes' batches as one."""
+        """The results for the batches of all processes as one batch."""
         values = {
             e.attribute: {p: e._join([result], pool) for p, result in self.values[e.attribute].items()}
             for e in self.extensions
@@ -52,7 +52,7 @@ class BatchResults(NamedTuple):
         return self._replace(values=values)
 
     def joined(self, later: BatchResults, objective: Objective) -> BatchResults:
-        """Those of both batches as one, for the extensions of the ``later``, whose loss is ``objective``."""
+        """The results for both batches as one. It has the extensions of ``later``, whose loss is ``objective``."""
         parameters = dict.fromkeys([*later.parameters, *self.parameters])
         values = {}
         for extension in later.extensions:
@@ -66,7 +66,7 @@ class BatchResults(NamedTuple):
     def _completed(
         self, extension: Extension, parameters: Collection[Tensor], objective: Objective
     ) -> dict[Tensor, Result]:
-        """The extension's results, with zeros for those of ``parameters`` that sat this batch out, if they count."""
+        """The extension's results. If it counts samples, ``parameters`` that this batch did not use get zeros."""
         own = self.values.get(extension.attribute, {})
         if not (own and extension._counts_samples) or len(parameters) == len(self.parameters):
             return own

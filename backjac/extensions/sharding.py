@@ -31,13 +31,13 @@ from backjac.extensions.kronecker import KFAC, KFLR
 
 
 class Shards:
-    """One backward pass through a sharded model. Building it communicates.
+    """One backward pass through a sharded model. The constructor communicates, so all ranks must call it.
 
     Attributes:
-        graph: The objective by the graph's leaves, for the engine.
-        stored: The same by the sharded parameters, which hold the results.
-        sharded: From each leaf to that parameter. One that FSDP was told to ignore stands for itself.
-        samples: How many all ranks have together.
+        graph: The objective with the graph's unsharded leaves as its parameters, for the engine.
+        stored: The same objective with the sharded parameters, which hold the results.
+        sharded: Maps each leaf to its sharded parameter, or to itself if FSDP was told to ignore it.
+        samples: The number of samples on all ranks together.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class Shards:
 
     @classmethod
     def of(cls, objective: Objective, backward: Backward | None, extensions: Sequence[Quantity]) -> Shards | None:
-        """None if no parameter is sharded. ``backward`` is the user's call, if there is one."""
+        """The `Shards` of a pass, or None if no parameter is sharded. ``backward`` is the user's call, if any."""
         managed = fsdp.sharded_parameters(objective.models)
         return cls(objective, managed, backward, extensions) if managed else None
 
@@ -103,11 +103,11 @@ class Shards:
         return Request(self.graph, in_pass, receive, retain_graph)
 
     def clipping(self, extension: ClippedGradSum) -> Quantity:
-        """For a pass that the caller runs. It gives a `Result` for each leaf: a shard of the sum over all ranks."""
+        """The clipping quantity for the caller's own pass. Each leaf gets a shard of the sum over all ranks."""
         return _Clipped(extension, self)
 
     def sweep(self, join: Callable[[Tensor, Any], Any]) -> None:
-        """In place of `request`, for one quantity that is no extension.
+        """Compute a single quantity that is not an extension by sweeps, in place of `request`.
 
         All ranks call ``join`` together, with a sharded parameter and their own values, as soon as those are complete.
         """
@@ -121,12 +121,12 @@ class Shards:
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
-        """For work outside the user's pass, which may read any weight."""
+        """A block outside the user's pass in which any weight may be read, with grad mode and autocast off."""
         with torch.no_grad(), without_autocast(), self.gathering.whole():
             yield
 
     def _count(self, samples: int) -> int:
-        """The samples of all ranks, once it is known that they will all send the same messages."""
+        """The number of samples on all ranks. Raises if a rank has none, or if the ranks used different parameters."""
         names = {each: name for name, each in self.graph.parameters.items()}
         found = self.gathering.gather((samples, {names[each] for each in self.graph.leaves if each in names}))
         if not all(samples for samples, _ in found):
@@ -178,7 +178,7 @@ class _Pooled(_Local):
 
 
 class _Swept(_Pooled):
-    """Curvature. A parameter's value is offered to the other ranks when its last column is in."""
+    """A curvature extension. It offers a parameter's value to the other ranks once its last column is reduced."""
 
     def __init__(self, extension: Any, shards: Shards, join: Callable[[Tensor, Any], Any] | None = None) -> None:
         super().__init__(extension, shards)
@@ -211,7 +211,7 @@ class _Swept(_Pooled):
 
 
 class _Clipped(_Pooled):
-    """Under checkpointing a sweep takes the norms first, as on one process. Otherwise the blocks wait for them."""
+    """A clipped sum. Under checkpointing, a sweep takes the norms first. Otherwise the blocks are kept until then."""
 
     def __init__(self, extension: Any, shards: Shards) -> None:
         super().__init__(extension, shards)

@@ -35,13 +35,13 @@ class StoredBatch:
     """`BatchResults` that are on the parameters. The values are there alone, so that ``del p.variance`` frees them.
 
     Attributes:
-        state: Of its last pass.
-        block: Stands for the `extract` block of that pass.
-        dtype: The argument of `extract`.
-        loss_scale: What a `GradScaler` has multiplied the loss by.
+        state: The parameters and their ``.grad`` at the batch's last pass.
+        block: A token for the `extract` block of that pass.
+        dtype: The ``dtype`` that `extract` was given.
+        loss_scale: The factor by which a `GradScaler` has multiplied the loss, if any.
         is_all_of_grad: Whether ``.grad`` got nothing but the samples' gradients, apart from what was there before.
         grads_before: The `grad_sizes` before its first pass, if ``is_all_of_grad``.
-        unscaled_by: Set once a callback has ended the step: what it multiplied the results' loss by.
+        unscaled_by: The factor on the loss by which a callback rescaled the results at the end of the step, or None.
     """
 
     state: TrainingState
@@ -60,7 +60,7 @@ class StoredBatch:
 
     @property
     def parameters(self) -> list[Tensor | None]:
-        """As `state` takes them: None for one that has died, or has gone on to a later batch."""
+        """The parameters in the order of `state`, with None for one that was freed or now belongs to a later batch."""
         return [slot.parameter() if slot.batch is self else None for slot in self._slots]
 
     @property
@@ -72,11 +72,11 @@ class StoredBatch:
 
     @property
     def holds_results(self) -> bool:
-        """False once they have all been deleted."""
+        """Whether any parameter still has one of the batch's results, which the user may delete."""
         return any(hasattr(p, extension.attribute) for p in self.parameters for extension in self.extensions)
 
     def read(self) -> BatchResults:
-        """The results that are still there. Sums come unrounded."""
+        """The results that are still on the parameters. Sums that may be continued come unrounded."""
         parameters = [p for p in self.parameters if p is not None]
         usual = self.samples, None
         values = {
@@ -90,12 +90,12 @@ class StoredBatch:
         return BatchResults(self.extensions, parameters, self.samples, values, self.forward_passes)
 
     def write(self, results: BatchResults, models: Sequence[nn.Module], is_restricted: bool, may_go_on: bool) -> None:
-        """Put the results in the place of earlier ones: all, or nothing.
+        """Store the results on the parameters, in place of earlier ones. If one does not fit its dtype, store none.
 
         Args:
-            results: For the parameters of `state`, in that order.
-            models: Those that the last pass went through.
-            is_restricted: Whether it was given ``inputs=``, and so is meant to leave the other parameters alone.
+            results: The results for the parameters of `state`, in that order.
+            models: The models that the last pass went through.
+            is_restricted: Whether that pass was given ``inputs=``, and so is meant to leave the other parameters alone.
             may_go_on: Whether later passes may add to the sums, which then need all their digits.
         """
         rounded = self._rounded(results, may_go_on)
@@ -105,7 +105,7 @@ class StoredBatch:
         if not set(recorded_models()).issuperset(models):  # only parts were called, so others may be idle
             earlier.update(stored_on(_relatives(results.parameters)))
         for batch in filter(None, earlier):
-            self._succeed(batch, results, models, is_restricted)
+            self._remove_stale(batch, results, models, is_restricted)
         for slot in self._slots:
             slot.batch, slot.is_reduced = self, False
         self._set(results, rounded)
@@ -116,10 +116,10 @@ class StoredBatch:
         for parameter in results.parameters if is_reduced else ():
             _slots[parameter].is_reduced = True
 
-    def _succeed(
+    def _remove_stale(
         self, old: StoredBatch, results: BatchResults, models: Sequence[nn.Module], is_restricted: bool
     ) -> None:
-        """Remove what ``old`` has left and must not stand beside the new results."""
+        """Remove those results of the batch ``old`` that would be out of date beside the new ``results``."""
         if old._slots is self._slots and old._attributes <= results.values.keys():
             return
         parameters, renewed = old.parameters, set(results.parameters)
@@ -131,8 +131,10 @@ class StoredBatch:
             _remove((p for p in idle if not (is_restricted and p.requires_grad)), results.values)
 
     def _rounded(self, results: BatchResults, may_go_on: bool) -> dict[str, dict[Tensor, Any]]:
-        """The values of those extensions that are not in their dtype already. Mostly there are none."""
-        unfit = [e for e in results.extensions if e._stays_wide or not _fit(results.values[e.attribute], self.dtype)]
+        """Rounded values, by attribute, for the extensions whose results lack the right dtype: mostly none."""
+        unfit = [
+            e for e in results.extensions if e._stays_wide or not _have_dtype(results.values[e.attribute], self.dtype)
+        ]
         values = {e.attribute: {p: result.value for p, result in results.values[e.attribute].items()} for e in unfit}
         narrow = [extension.attribute for extension in unfit if not extension._stays_wide]
         check_range([(name, p, value) for name in narrow for p, value in values[name].items()], self.dtype)
@@ -150,7 +152,7 @@ class StoredBatch:
 
 
 def stored_on(parameters: Collection[Tensor]) -> list[StoredBatch]:
-    """The latest batch of each of these parameters, once. Mostly they all have the same."""
+    """The distinct batches whose results these parameters hold. Mostly there is one."""
     slots = _same_slots(parameters) or filter(None, map(_slots.get, parameters))
     return list(filter(None, dict.fromkeys(slot.batch for slot in slots)))
 
@@ -160,14 +162,14 @@ def _slots_of(parameters: Collection[Tensor]) -> Sequence[_Slot]:
 
 
 def _same_slots(parameters: Collection[Tensor]) -> Sequence[_Slot]:
-    """Those of the first parameter's batch, if it had the same. Looking each up would be half the cost of storing."""
+    """The slots of the first parameter's batch if it had exactly these parameters, or else (). Saves slow lookups."""
     first = _slots.get(next(iter(parameters))) if parameters else None
     known = first.batch._slots if first and first.batch else ()
     is_same = len(known) == len(parameters) and all(slot.parameter() is p for slot, p in zip(known, parameters))
     return known if is_same else ()
 
 
-def _fit(results: dict[Tensor, Result], dtype: torch.dtype | None) -> bool:
+def _have_dtype(results: dict[Tensor, Result], dtype: torch.dtype | None) -> bool:
     return all(
         type(each) is Tensor and each.dtype is (dtype or parameter.dtype)
         for parameter, (value, _, _) in results.items()

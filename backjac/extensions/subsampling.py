@@ -16,7 +16,7 @@ from backjac.extensions.base import Extension
 
 
 class Subsampled(Extension):
-    """Can be restricted to some samples: ``subsampling`` holds their indices, in the order wanted, or is a mask."""
+    """An extension that ``subsampling`` can restrict to some samples: by indices, in the order wanted, or by a mask."""
 
     subsampling: list[int] | None = None
     _mask_length: int | None = None
@@ -49,7 +49,7 @@ class Subsampled(Extension):
         return self.subsampling
 
     def check(self, objective: Objective, columns: int) -> None:
-        self._count(objective)
+        self._count_selected(objective)
 
     def check_accumulation(self) -> None:
         if self.subsampling is not None:
@@ -57,8 +57,8 @@ class Subsampled(Extension):
                 "With accumulate=True it is unclear which batch the subsampling indices count in. Use only one."
             )
 
-    def _count(self, objective: Objective) -> int:
-        """How many samples are kept."""
+    def _count_selected(self, objective: Objective) -> int:
+        """The number of samples that are selected. Raises if ``subsampling`` does not fit the batch."""
         if self._mask_length not in (None, objective.samples):
             raise SubsamplingError(
                 f"{type(self).__name__} got a subsampling mask of length {self._mask_length}, but the batch has "
@@ -72,7 +72,7 @@ class Subsampled(Extension):
                 )
         return len(self.subsampling or range(objective.samples))
 
-    def _kept(self, block: Block) -> Block:
+    def _selected(self, block: Block) -> Block:
         if self.subsampling is None:
             return block
         return block.select(torch.tensor(self.subsampling, device=block.device) % block.samples)

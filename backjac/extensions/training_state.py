@@ -31,7 +31,7 @@ class Grads(enum.Enum):
     """What has become of ``.grad`` since a batch's last pass."""
 
     KEPT = enum.auto()
-    UNWRITTEN = enum.auto()  #: by that pass, and since
+    UNWRITTEN = enum.auto()  #: neither by that pass nor since
     CHANGED = enum.auto()  #: in place, as by clipping
     REPLACED = enum.auto()
     CLEARED = enum.auto()
@@ -43,7 +43,7 @@ class TrainingState:
     Its methods take the same parameters again, with None for those that no longer count.
 
     Args:
-        parameters: Those of the pass, and of the batch that it continues.
+        parameters: The parameters of the pass, and of the batch that it continues.
         is_thorough: Whether to read all of ``.grad``, for its norms.
 
     Attributes:
@@ -51,13 +51,13 @@ class TrainingState:
     """
 
     def __init__(self, parameters: Tensors, is_thorough: bool) -> None:
-        self._is_thorough, self._parameters = is_thorough, _Imprint(parameters, with_norms=True)
+        self._is_thorough, self._parameters = is_thorough, _Snapshot(parameters, with_norms=True)
         self.norms: dict[int, Tensor] | None = None
 
     def note_grads(self, parameters: Tensors, with_norms: bool) -> None:
-        """After the pass."""
+        """Record ``.grad`` as the pass has left it and, if ``with_norms``, its `norms`."""
         grads = _grads(parameters)
-        self._grads = _Imprint(grads, self._is_thorough)
+        self._grads = _Snapshot(grads, self._is_thorough)
         self._identities = [None if grad is None else weakref.ref(grad) for grad in grads]
         self.norms = grad_norms(parameters) if with_norms else None
 
@@ -83,7 +83,7 @@ class TrainingState:
 
     def was_stepped(self, parameters: Tensors, models: Iterable[nn.Module]) -> bool:
         """Whether anything but a forward pass has written to the parameters."""
-        parameters = _steady(parameters, models)
+        parameters = _without_max_norm(parameters, models)
         return bool(self._parameters.touched(parameters) or self._parameters.differing(parameters))
 
     def goes_on(self, parameters: Tensors, grads: Grads, models: Iterable[nn.Module], in_one_block: bool) -> bool:
@@ -95,7 +95,7 @@ class TrainingState:
                 _refuse(f".grad was {grads.name.lower()}, but no optimizer has stepped", "leave .grad alone")
             return False
         touched, differing = self._parameters.touched(parameters), self._parameters.differing(parameters)
-        steady = _steady(parameters, models) if touched or differing else parameters
+        steady = _without_max_norm(parameters, models) if touched or differing else parameters
         has_moved = any(steady[i] is not None for i in differing)
         if grads is not Grads.KEPT and has_moved:
             return False
@@ -109,8 +109,8 @@ class TrainingState:
 
 
 def grad_sizes(parameters: Tensors, is_thorough: bool) -> list[Tensor]:
-    """Scalars that are all zero if ``.grad`` is empty."""
-    return _Imprint(_grads(parameters), is_thorough).sizes()
+    """Norms of ``.grad``, or without ``is_thorough`` of a few of its entries. All are zero if ``.grad`` is empty."""
+    return _Snapshot(_grads(parameters), is_thorough).sizes()
 
 
 def grad_norms(parameters: Tensors) -> dict[int, Tensor]:
@@ -118,8 +118,8 @@ def grad_norms(parameters: Tensors) -> dict[int, Tensor]:
     return _norms({i: _values(grad) for i, grad in enumerate(_grads(parameters)) if grad is not None})
 
 
-class _Imprint:
-    """Enough of some tensors to tell later which of them have changed."""
+class _Snapshot:
+    """The versions, a few values and optionally the norms of some tensors, to tell later which have changed."""
 
     def __init__(self, tensors: Tensors, with_norms: bool) -> None:
         self._versions = [None if tensor is None else version(tensor) for tensor in tensors]
@@ -128,17 +128,17 @@ class _Imprint:
         self._norms = _norms({i: _local(tensor) for i, tensor in known.items()}) if with_norms else {}
 
     def sizes(self) -> list[Tensor]:
-        """Scalars that are all zero if the tensors were, and all finite if they were."""
+        """The recorded norms, or else the probes' norms: all zero if the tensors were, and all finite if they were."""
         return list((self._norms or _norms(self.probes)).values())
 
     def touched(self, tensors: Tensors) -> list[int]:
-        """The indices of those that were written to in place."""
+        """The indices of the tensors that have been written to in place, according to their versions."""
         return [
             i for i, (now, then) in enumerate(zip(tensors, self._versions)) if now is not None and version(now) != then
         ]
 
     def differing(self, tensors: Tensors, tolerance: float = 0.0) -> set[int]:
-        """The indices of those that are known to have other values. ``tolerance`` is relative, for their norms."""
+        """The indices of the tensors whose probe or norm has changed. ``tolerance`` is relative, for the norms."""
         present = {i: tensor for i, tensor in enumerate(tensors) if tensor is not None}
         found = {i for i, then in self.probes.items() if i in present and _differ(_probe(present[i]), then)}
         # Offloading changes no value, but how a norm is rounded.
@@ -146,13 +146,13 @@ class _Imprint:
         if norms := _norms({i: _local(present[i]) for i in alike}):
             values = read_all([*norms.values(), *(self._norms[i] for i in norms)])
             pairs = zip(norms, values, values[len(norms) :])
-            found.update(i for i, now, then in pairs if _is_other(now, then, tolerance))
+            found.update(i for i, now, then in pairs if _norms_differ(now, then, tolerance))
         return found
 
 
 @torch.no_grad()
 def _norms(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-    """In at least float32, with one kernel for all tensors of a kind."""
+    """The Euclidean norm of each tensor, in at least float32, with one kernel for all of one type and dtype."""
     alike: dict[tuple[type, torch.dtype], dict[int, Tensor]] = {}
     for index, tensor in tensors.items():
         alike.setdefault((type(tensor), tensor.dtype), {})[index] = tensor
@@ -166,7 +166,7 @@ def _norms(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
 
 
 def _probe(tensor: Tensor) -> Tensor:
-    """A small tensor whole, and a grid of a large one's entries. It has many rows, since a step may change few."""
+    """The entries to compare: all of a small tensor, or a grid with many rows, since a step may change few rows."""
     tensor = _local(tensor).detach()
     if tensor.numel() <= _ROWS * _COLUMNS:
         return tensor
@@ -191,7 +191,7 @@ def _differ(now: Tensor, then: Tensor) -> bool:
     return not torch.equal(now, then) and (now.shape != then.shape or not now.allclose(then, 0, 0, equal_nan=True))
 
 
-def _is_other(now: float, then: float, tolerance: float) -> bool:
+def _norms_differ(now: float, then: float, tolerance: float) -> bool:
     return not math.isclose(now, then, rel_tol=tolerance) and (math.isfinite(now) or math.isfinite(then))
 
 
@@ -199,8 +199,8 @@ def _grads(parameters: Tensors) -> Tensors:
     return [None if parameter is None else parameter.grad for parameter in parameters]
 
 
-def _steady(parameters: Tensors, models: Iterable[nn.Module]) -> Tensors:
-    """Without the tables that ``max_norm`` changes in every forward pass."""
+def _without_max_norm(parameters: Tensors, models: Iterable[nn.Module]) -> Tensors:
+    """The parameters, with None for the embedding tables that ``max_norm`` changes in every forward pass."""
     tables = (part for model in models for part in model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag))
     restless = {table.weight for table in tables if table.max_norm is not None}
     return [None if parameter in restless else parameter for parameter in parameters] if restless else parameters
