@@ -16,7 +16,7 @@ _CACHE_ENTRIES = 2**18  # a temporary of this size stays in a CPU core's cache
 
 
 class BroadcastParameters(Derivatives):
-    """Moves between a parameter's shape and the input's. By default a parameter has one entry per channel."""
+    """A layer whose parameters broadcast against its input. By default a parameter has one entry per channel."""
 
     @property
     def _batched(self) -> bool:

@@ -26,12 +26,12 @@ def in_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def has_planes(mat: Tensor, x: Tensor) -> bool:
-    """Whether `_channel_sums` applies."""
+    """Whether `_channel_sums` applies: the kernel is `fusable`, and both are contiguous with several pixels."""
     return fusable(mat, x) and x.shape[2:].numel() > 1 and mat.is_contiguous() and x.is_contiguous()
 
 
 class Normalization(BroadcastParameters):
-    """Statistics of the input itself, over the entries that `_mean` averages.
+    """A layer that standardises x to x̂ by its own mean and variance, over the entries that `_mean` averages.
 
     Then dx̂/dx is the symmetric map ``v -> (v - mean(v) - x̂ mean(x̂ v)) / sqrt(variance + eps)``.
     Autograd does not always keep ``eps``, so the ``inverse_deviation`` that it saved may stand in for it.
@@ -41,7 +41,7 @@ class Normalization(BroadcastParameters):
     weight, bias = saved("weight", None), unsaved("bias", None)
     eps = Argument[Any](_saved_eps)
     inverse_deviation = Argument[Any](lambda _: None, None)
-    _bias_sums: tuple[weakref.ref[Tensor], Tensor] | None = None  # which came with the weight's, for that stack
+    _bias_sums: tuple[weakref.ref[Tensor], Tensor] | None = None  # a stack, and its bias block from `_channel_sums`
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
         return self._weighted(self._projected(widened(mat))).to(mat.dtype)
@@ -65,7 +65,7 @@ class Normalization(BroadcastParameters):
         return self._row_sums("bias", mat)
 
     def _channel_sums(self, mat: Tensor, mean: Tensor, inverse_deviation: Tensor) -> DenseBlock:
-        """Σ mat x̂ over space, in one pass: the kernel of BatchNorm, with each channel of each row as a channel."""
+        """The weight's block Σ mat x̂ over space, by BatchNorm's backward kernel with rows folded into channels."""
         shape = self.input.shape[:2]
         mean, scale = (widened(each).expand(shape).contiguous().view(-1) for each in (mean, inverse_deviation))
         x = self.input.view(1, shape.numel(), -1)

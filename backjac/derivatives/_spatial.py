@@ -12,7 +12,7 @@ from backjac.derivatives.registry import register_by_nodes
 
 
 class SpatialDerivatives(Derivatives):
-    """A rule for inputs ``[N, C, *space]``, and for ``[C, *space]`` once it is told the number of dimensions."""
+    """A derivative class for inputs ``[N, C, *space]``, and also for ``[C, *space]`` if `spatial_dims` is set."""
 
     spatial_dims: ClassVar[int | None] = None
 
@@ -25,7 +25,7 @@ Class = TypeVar("Class", bound=type[SpatialDerivatives])
 
 
 def in_dims(rule: type[SpatialDerivatives], dims: int) -> type[SpatialDerivatives]:
-    """``rule`` for that number of dimensions."""
+    """A subclass of ``rule`` for ``dims`` spatial dimensions."""
     return type(rule.__name__, (rule,), {"spatial_dims": dims, "__module__": rule.__module__, "__doc__": rule.__doc__})
 
 

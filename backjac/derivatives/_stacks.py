@@ -34,12 +34,12 @@ _LOOP_ENTRIES = 2**14  # from this size of one vector on, a fused kernel per vec
 
 
 def on_accelerator(tensor: Tensor) -> bool:
-    """Whether memory traffic is what counts, so that a fused kernel beats a cached factor in float32."""
+    """Whether the tensor is on a device where memory traffic dominates, so a fused kernel beats a cached factor."""
     return not tensor.is_cpu
 
 
 def fusable(mat: Tensor, saved: Tensor) -> bool:
-    """Whether to take `by_vector` with one of PyTorch's backward kernels, some of which cannot be differentiated."""
+    """Whether to run one of PyTorch's backward kernels on each vector. Never in grad mode: some have no derivative."""
     worthwhile = len(mat) == 1 or (len(mat) > 1 and saved.numel() >= _LOOP_ENTRIES)
     return worthwhile and mat.dtype == saved.dtype and not torch.is_grad_enabled() and saved.numel() > 0
 
@@ -73,7 +73,7 @@ def arranged(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
 
 
 def room_for(mat: Tensor, *operands: Tensor) -> Tensor | None:
-    """Memory for a result laid out like ``mat`` that is cheap to touch; None where autograd forbids ``out=``."""
+    """An uninitialised ``out=`` laid out like ``mat``. None unless that is large, on a CPU and outside autograd."""
     if tracked(mat, *operands) or not cost.worth_a_call(mat.numel(), mat.device):
         return None
     order = (0, *(axis + 1 for axis in memory_order(mat)))

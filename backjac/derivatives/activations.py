@@ -37,7 +37,7 @@ class ElementwiseDerivatives(Derivatives):
 
 
 class _FusedDerivatives(ElementwiseDerivatives):
-    """A slope so cheap that one fused kernel finds it and multiplies by it, with nothing to store."""
+    """An activation whose slope is so cheap that one fused kernel computes and applies it, with nothing cached."""
 
     def _kernel(self, mat: Tensor, at: Tensor, **out: Tensor) -> Tensor:
         raise NotImplementedError
@@ -54,14 +54,14 @@ class _FusedDerivatives(ElementwiseDerivatives):
 
 
 class _FromOutput(_FusedDerivatives):
-    """A slope that follows from the output, so that the layer may run in place."""
+    """An activation whose slope follows from its output, so that the layer may run in place."""
 
     reads_input = False
     input, output = unsaved("input"), saved("result")
 
 
 class _CostlyDerivatives(ElementwiseDerivatives):
-    """A slope that a CPU keeps, and that an accelerator finds again in less time than it takes to load."""
+    """An activation whose slope is cached on a CPU. An accelerator recomputes it, which is faster than loading it."""
 
     def _kernel(self, mat: Tensor, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -141,7 +141,7 @@ class ELUDerivatives(_CostlyDerivatives):
 class SELUDerivatives(ELUDerivatives):
     """ELU's slope, with the self-normalising ``alpha`` and scale of Klambauer et al. (2017).
 
-    In a pass, it is an ELU with these constants, which `ELUDerivatives` serves.
+    In a backward pass, autograd records an ELU with these constants, and `ELUDerivatives` is used.
     """
 
     alpha, scale = Argument[float](default=1.6732632423543772), Argument[float](default=1.0507009873554805)

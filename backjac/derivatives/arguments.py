@@ -15,7 +15,7 @@ class SavedCall(Protocol):
     """What autograd has recorded of one call.
 
     Attributes:
-        shape: Of the output, as the class is to see it: its leading axes may be flattened into rows.
+        shape: The shape of the output as the derivative class sees it: its leading axes may be flattened into rows.
     """
 
     shape: torch.Size
@@ -27,10 +27,10 @@ class SavedCall(Protocol):
         """A saved tensor, still attached to the graph; None if no gradient needed it."""
 
     def setting(self, name: str, default: Any = ...) -> Any:
-        """An argument that is no tensor."""
+        """The call's non-tensor argument of that name."""
 
     def blank(self, shape: Sequence[int]) -> Tensor:
-        """Stands in for a tensor whose values no product reads. It takes no memory."""
+        """A placeholder of that shape, for a tensor whose values no product reads. It takes no memory."""
 
     def operand(self, role: str) -> Any:
         """A `blank` for "input" or a parameter; None if no derivative by it is wanted."""
@@ -41,7 +41,7 @@ class Argument(Generic[T]):
 
     Args:
         read: How to get it from the node, when it is first needed. By default it is the node's setting of that name.
-        default: For a layer without the attribute.
+        default: The value for a layer that lacks the attribute.
     """
 
     def __init__(self, read: Callable[[SavedCall], T] | None = None, default: Any = ...) -> None:
@@ -70,5 +70,5 @@ def saved(name: str, default: Any = ...) -> Argument[Tensor]:
 
 
 def unsaved(role: str, default: Any = ...) -> Argument[Tensor]:
-    """An operand of which only the shape matters."""
+    """An argument of which only the shape is known: the node's operand ``role``, as a placeholder."""
     return Argument(lambda call: call.operand(role), default)

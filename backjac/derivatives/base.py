@@ -46,7 +46,7 @@ def _checked(name: str, product: Product) -> Product:
 
 @functools.cache
 def _block_method(cls: type, name: str) -> str | None:
-    """The most derived rule wins, so that overriding a product also overrides inherited factors."""
+    """``"<name>_block"`` if the class has it, or None if it lacks it or a subclass overrides the per-row product."""
     for base in cls.__mro__:
         if f"{name}_block" in vars(base):
             return f"{name}_block"
@@ -65,8 +65,8 @@ class Derivatives:
 
     Attributes:
         module: The layer, or any object with the attributes of it that the class reads.
-        input: What the layer was called with.
-        output: What it returned.
+        input: The tensor that the layer was called with.
+        output: The tensor that the layer returned.
     """
 
     #: Whether the rules read the values of `input`, which an in-place layer overwrites.
@@ -95,7 +95,7 @@ class Derivatives:
         return bound
 
     def validate(self) -> None:
-        """Raise if the rules do not hold for this call. `derivatives_of` asks before it returns."""
+        """Raise if the rules do not hold for this call. `derivatives_of` calls this before it returns."""
 
     def __init_subclass__(cls) -> None:
         for name, member in list(vars(cls).items()):
@@ -150,9 +150,9 @@ class Derivatives:
         return DenseBlock(self.param_jac_t_mat_prod(name, mat, sum_batch=False))
 
     def _tangent(self, mats: Mapping[str, Tensor]) -> Tensor:
-        """The sum of J v over "input" and parameters, each with its stack.
+        """The sum of J v over the stacks in ``mats``, whose keys are "input" and the names of parameters.
 
-        A class may add them up in fewer passes, if it is bound to a node. Otherwise a subclass may have other products.
+        A class may fuse these products only when bound to a node. Otherwise a user's subclass may have overridden them.
         """
         terms = [
             self.jac_mat_prod(mat) if name == "input" else self.param_jac_mat_prod(name, mat)

@@ -31,7 +31,7 @@ def derivatives_of(
         **forward_kwargs: Keyword arguments of ``forward``, such as ``output_size``.
 
     Raises:
-        UnsupportedError: No class is registered for the layer, its weight drifts, or a dtype is complex.
+        UnsupportedError: No class is registered for the layer, a parametrization has state, or a dtype is complex.
         CoupledSamplesError: The layer is a BatchNorm that uses the statistics of the batch.
         ModifiedValueError: The call that gave ``output`` overwrote an input that the rules need.
     """

@@ -60,7 +60,7 @@ def _double(value: Any) -> Any:
 
 
 class _Check:
-    """Needs only first derivatives from autograd: Jv is right if <u, Jv> is for random u."""
+    """Compares one bound class with autograd. First derivatives suffice: Jv is right if <u, Jv> is for random u."""
 
     def __init__(self, derivatives: Derivatives, output: Tensor) -> None:
         self.derivatives, self.output = derivatives, output

@@ -49,7 +49,7 @@ def convolution_method(method: Method | None) -> Iterator[None]:
 
 
 def forced_method() -> Method | None:
-    """That of the innermost `convolution_method` block."""
+    """The method that the innermost `convolution_method` block has set, or None."""
     return _SlidingDerivatives._forced
 
 
@@ -109,12 +109,12 @@ class _SlidingDerivatives(AffineDerivatives):
 
     @property
     def _size(self) -> tuple[int, ...]:
-        """The extent of the image."""
+        """The spatial shape of the image."""
         return (self.output if self._transposed else self.input).shape[-self._dims :]
 
     @property
     def _stops(self) -> tuple[int, ...]:
-        """The extent of the pixels."""
+        """The spatial shape of the pixels: the number of kernel positions along each axis."""
         return (self.input if self._transposed else self.output).shape[-self._dims :]
 
     @cached_property
@@ -160,7 +160,7 @@ class _SlidingDerivatives(AffineDerivatives):
         return images
 
     def _slide(self, images: Tensor, weight: Tensor) -> Tensor:
-        """``[B, C, *space]``: from images to pixels."""
+        """``[B, C, *space] -> [B, O, *stops]``: convolve images with ``weight`` to give pixels."""
         _, stride, padding, dilation = self._geometry[0]
         images, weight = promoted(self._pad(images), weight)
         options = stride, padding, dilation, False, (0,) * self._dims, self.groups
@@ -181,14 +181,14 @@ class _SlidingDerivatives(AffineDerivatives):
     def _own_images(self) -> Tensor:
         """``[N, C, *space]``: the input, in the layout in which the device convolves it without converting."""
         if not self.input.is_cpu:
-            return self._fold(self.input[None])
-        return self._cached("images", lambda: with_channels(self._fold(self.input[None]), 1, last=True))
+            return self._as_batch(self.input[None])
+        return self._cached("images", lambda: with_channels(self._as_batch(self.input[None]), 1, last=True))
 
-    def _fold(self, stack: Tensor) -> Tensor:
+    def _as_batch(self, stack: Tensor) -> Tensor:
         """``[V, N, C, *space] -> [V * N, C, *space]``."""
         return stack.flatten(0, 1) if self._batched else stack
 
-    def _unfold(self, folded: Tensor, columns: int) -> Tensor:
+    def _as_stack(self, folded: Tensor, columns: int) -> Tensor:
         return torch.unflatten(folded, 0, (columns, self.input.shape[0])) if self._batched else folded
 
     def _split_filters(self, outputs: Tensor, columns: int) -> Tensor:
@@ -197,7 +197,7 @@ class _SlidingDerivatives(AffineDerivatives):
         return stack if self._batched else stack[:, 0]
 
     def _by_sample(self, stack: Tensor) -> Tensor:
-        """``[V, N, 1, C, *space]``."""
+        """The stack as ``[V, N, 1, C, *space]``, with N = 1 for an input without a batch axis."""
         return stack[:, :, None] if self._batched else stack[:, None, None]
 
     def _pixels(self, stack: Tensor, stacked: bool, dtype: torch.dtype) -> OuterOperand:
@@ -207,7 +207,7 @@ class _SlidingDerivatives(AffineDerivatives):
     def _patches(self, stack: Tensor, stacked: bool, dtype: torch.dtype) -> Patches:
         window, margins = self._geometry
         if margins:
-            stack = self._unfold(self._pad(self._fold(stack)), len(stack))
+            stack = self._as_stack(self._pad(self._as_batch(stack)), len(stack))
         return Patches(self._by_sample(stack), stacked, dtype, self.groups, window)
 
 
@@ -218,14 +218,14 @@ class ConvDerivatives(_SlidingDerivatives):
     _transposed = False
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide(self._fold(mat), self.weight), len(mat))
+        return self._as_stack(self._slide(self._as_batch(mat), self.weight), len(mat))
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide_back(self._fold(mat), self.weight), len(mat))
+        return self._as_stack(self._slide_back(self._as_batch(mat), self.weight), len(mat))
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         if len(mat) == 1:
-            return self._unfold(self._slide(self._own_images(), mat[0]), 1)
+            return self._as_stack(self._slide(self._own_images(), mat[0]), 1)
         filters = rearrange(mat, "column (group out) ... -> (group column out) ...", group=self.groups)
         return self._split_filters(self._slide(self._own_images(), filters), len(mat))
 
@@ -243,10 +243,10 @@ class ConvTransposeDerivatives(_SlidingDerivatives):
     _transposed = True
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide_back(self._fold(mat), self.weight), len(mat))
+        return self._as_stack(self._slide_back(self._as_batch(mat), self.weight), len(mat))
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._unfold(self._slide(self._fold(mat), self.weight), len(mat))
+        return self._as_stack(self._slide(self._as_batch(mat), self.weight), len(mat))
 
     def weight_jac_mat_prod(self, mat: Tensor) -> Tensor:
         filters = rearrange(mat, "column channel out ... -> channel (column out) ...")

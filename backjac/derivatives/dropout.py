@@ -20,7 +20,7 @@ _REMEDY = "Leave out output=, so that derivatives_of makes the call itself and k
 class DropoutDerivatives(ElementwiseDerivatives):
     """J = diag(mask) / (1 - p) in training, and I in evaluation.
 
-    In a pass, dropout is a product with its mask, which the engine's `Product` serves, or on a GPU autograd's node.
+    A backward pass does not use this class: autograd records a product with the mask, or on a GPU a fused node.
     """
 
     reads_input = False
@@ -94,7 +94,7 @@ class DropoutDerivatives(ElementwiseDerivatives):
 class ChannelDropoutDerivatives(DropoutDerivatives):
     """Dropout of whole channels.
 
-    In a pass, it is a product with its mask, which the engine's `Product` serves.
+    A backward pass does not use this class: autograd records a product with the mask.
     """
 
     @property

@@ -51,7 +51,7 @@ class EmbeddingDerivatives(Derivatives):
 
     @property
     def _padding_idx(self) -> int | None:
-        """Negative means none, as on autograd's node: nn.Embedding has already wrapped a negative index round."""
+        """The padding row, or None. Autograd's node writes none as -1; nn.Embedding's own index is never negative."""
         index = self.padding_idx
         return index if index is not None and 0 <= index < len(self.weight) else None
 
@@ -129,7 +129,7 @@ class EmbeddingBagDerivatives(Derivatives):
         return places, rows.masked_fill(absent | (rows == self.padding_idx), -1)
 
     def _coefficients(self) -> Tensor:
-        """``[B, T, 1 or D]``."""
+        """``[B, T, 1 or D]``: the coefficient c[b, t] of each row that a bag looks up, and 0 for padding."""
         places, rows = self._bags
         taken = rows[..., None] >= 0
         if self.mode == _MAX:

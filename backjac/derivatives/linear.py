@@ -24,7 +24,7 @@ class AffineDerivatives(Derivatives):
     _last: tuple[weakref.ref[Tensor], dict[Hashable, Tensor]] | None = None
 
     def _spare(self, mat: Tensor) -> dict[Hashable, Tensor] | None:
-        """Where the blocks made from ``mat`` leave that factor for each other."""
+        """The cache in which the weight's and the bias's blocks of ``mat`` share that factor. None without a bias."""
         if self.bias is None:
             return None
         if self._last is None or self._last[0]() is not mat:
@@ -47,7 +47,7 @@ def _times_matrix(mat: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _factor(call: SavedCall, left: bool) -> Tensor:
-    """A factor of the matrix product. Each is saved only if the other needs a gradient."""
+    """The left or right factor of the matrix product, or a placeholder if autograd did not need to save it."""
     names = "mat2", "mat1" if call.saves("mat1") else "self"
     factor: Tensor | None = call.tensor(names[left])
     if factor is not None:

@@ -21,7 +21,7 @@ from backjac.errors import CoupledSamplesError
 
 
 def _row_statistic(name: str) -> Argument[Any]:
-    """One value for each row, which the node saves as ``name``."""
+    """An argument with one value for each normalised row, which the node saves as ``name``."""
 
     def read(call: SavedCall) -> Tensor:
         axes = len(call.setting("normalized_shape"))
@@ -31,7 +31,7 @@ def _row_statistic(name: str) -> Argument[Any]:
 
 
 class _TrailingNormalization(Normalization):
-    """Statistics and parameters both span the last axes, ``normalized_shape``."""
+    """A normalisation whose statistics and parameters both span the last axes, ``normalized_shape``."""
 
     normalized_shape = Argument[tuple[int, ...]]()
     mean = Argument[Any](lambda _: None, None)
@@ -63,7 +63,7 @@ class _TrailingNormalization(Normalization):
 
 @register_by_nodes(nn.LayerNorm)
 class LayerNormDerivatives(_TrailingNormalization):
-    """Mean and variance over the last axes. A saved ``inverse_deviation`` comes with its ``mean``."""
+    """Normalisation by the mean and variance over the last axes, ``normalized_shape``."""
 
     mean, inverse_deviation = _row_statistic("result1"), _row_statistic("result2")
 
@@ -103,10 +103,10 @@ class LayerNormDerivatives(_TrailingNormalization):
 
 @register_by_nodes(nn.RMSNorm)
 class RMSNormDerivatives(_TrailingNormalization):
-    """As LayerNorm, with no mean taken off.
+    """Normalisation by the root mean square over the last axes: LayerNorm without subtracting the mean.
 
-    In a pass, it serves the fused kernel of a GPU. On a CPU the layer is a few plain operations, which the engine's
-    `Product` and `Sum` and autograd's own nodes serve.
+    A backward pass uses this class for the fused kernel of a GPU. On a CPU, autograd records a few plain operations,
+    which need no class.
     """
 
     inverse_deviation = _row_statistic("result1")
@@ -126,7 +126,7 @@ def _spatial_mean(tensor: Tensor, dims: int) -> Tensor:
 
 
 def _group_statistic(name: str) -> Argument[Any]:
-    """``[N, C, 1, ...]``, from the value for each group that the node saves as ``name``."""
+    """An argument ``[N, C, 1, ...]`` that repeats, for its channels, each group's value saved as ``name``."""
 
     def read(call: SavedCall) -> Any:
         by_channel = call.tensor(name).detach().repeat_interleave(call.shape[1] // call.setting("group"), 1)
@@ -137,7 +137,7 @@ def _group_statistic(name: str) -> Argument[Any]:
 
 @register_by_nodes(nn.GroupNorm)
 class GroupNormDerivatives(Normalization):
-    """Mean and variance over space and each group of channels."""
+    """Normalisation by the mean and variance over space and each group of channels."""
 
     num_groups = Argument[int](lambda call: call.setting("group"))
     mean, inverse_deviation = _group_statistic("result1"), _group_statistic("result2")
@@ -154,7 +154,7 @@ class GroupNormDerivatives(Normalization):
 
 
 class BatchStatisticsDerivatives(Normalization):
-    """Mean and variance over all axes but the channels: the operation that InstanceNorm runs, on one folded row."""
+    """Normalisation over all axes but the channels. InstanceNorm runs this, with samples folded into channels."""
 
     def _mean(self, tensor: Tensor) -> Tensor:
         dims = self.input.dim() - 2
@@ -208,7 +208,7 @@ class _RunningNormalization(Normalization):
 
 @register_by_nodes(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 class BatchNormDerivatives(_RunningNormalization):
-    """Running statistics: J = diag(weight / sqrt(running_var + eps)). Batch statistics are refused."""
+    """BatchNorm with running statistics: J = diag(weight / sqrt(running_var + eps)). Batch statistics are refused."""
 
     @classmethod
     def from_forward(cls, module: Any, x: Tensor, forward: Callable[[Tensor], Tensor]) -> Derivatives:
@@ -232,10 +232,10 @@ class BatchNormDerivatives(_RunningNormalization):
 
 @register_1d_2d_3d(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 class InstanceNormDerivatives(_RunningNormalization, SpatialDerivatives):
-    """Mean and variance over space, or running statistics where the layer evaluates with those.
+    """Normalisation by each channel's mean and variance over space, or by running statistics if the layer uses them.
 
-    In a pass, it is a BatchNorm of one folded row. `BatchStatisticsDerivatives` serves that or, with running
-    statistics, `BatchNormDerivatives`.
+    In a backward pass, autograd records a BatchNorm with the samples folded into the channels, so the class used is
+    `BatchStatisticsDerivatives` or, with running statistics, `BatchNormDerivatives`.
     """
 
     @property

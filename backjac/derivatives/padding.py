@@ -15,7 +15,7 @@ from backjac.derivatives.registry import register_by_nodes
 
 
 def _in_memory_order(mat: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The stack with its axes sorted as in memory, so that a kernel keeps its layout; and which axis each was."""
+    """The stack with its axes permuted into memory order, so that a kernel keeps its layout, and that permutation."""
     order = (0, *(axis + 1 for axis in memory_order(mat)))
     return mat.permute(order), order
 
@@ -95,7 +95,7 @@ class ReplicationPadDerivatives(_CopyingPad):
 class CircularPadDerivatives(_CopyingPad):
     """J wraps around, and Jᵀ adds each margin to the opposite side.
 
-    In a pass, it is a series of copies into slices, which autograd's own nodes serve.
+    A backward pass does not use this class: autograd records a series of copies into slices.
     """
 
     mode = "circular"

@@ -19,7 +19,7 @@ from backjac.derivatives.arguments import Argument, saved
 
 @register_1d_2d_3d(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 class MaxPoolDerivatives(SpatialDerivatives):
-    """J gathers each window's winner, and Jᵀ adds into it. Ties go the way of the forward pass."""
+    """Max pooling: J gathers each window's maximum, and Jᵀ adds into its place. Ties go as in the forward pass."""
 
     indices = saved("result1", None)
 
@@ -52,7 +52,7 @@ class MaxPoolDerivatives(SpatialDerivatives):
         return torch.unflatten(lines, -1, space)
 
     def _winners(self, channels_last: bool) -> Tensor:
-        """For each output entry, the position of its winner in a line."""
+        """For each output entry, the index of its window's maximum in the input as `_lines` flattens it."""
 
         def positions() -> Tensor:
             indices = self._indices() if self.indices is None else self.indices

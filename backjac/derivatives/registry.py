@@ -34,7 +34,7 @@ def register(*layers: type[nn.Module]) -> Callable[[Class], Class]:
 
 
 def register_by_nodes(*layers: type[nn.Module]) -> Callable[[Class], Class]:
-    """`register` for `derivatives_of` alone. A pass knows these layers by their nodes' entries in ``engine/ops``."""
+    """Like `register`, but only for `derivatives_of`. A backward pass finds these layers by their autograd nodes."""
 
     def decorate(rule: Class) -> Class:
         _BY_NODES.add(rule)
@@ -44,13 +44,13 @@ def register_by_nodes(*layers: type[nn.Module]) -> Callable[[Class], Class]:
 
 
 def has_own_rule(module: nn.Module) -> bool:
-    """Whether a pass is to take each call of the module as one step, which its class differentiates."""
+    """Whether the module's class came from `register`, so that a pass takes each of its calls as one step."""
     rule = rule_for(module)
     return rule is not None and rule not in _BY_NODES
 
 
 def rule_for(module: nn.Module) -> type[Derivatives] | None:
-    """The class registered for ``module``. A subclass inherits it only while it keeps ``forward``."""
+    """The class registered for ``module``, or None. A subclass inherits it unless it overrides ``forward``."""
     if "forward" in vars(module):
         return None
     for cls in type(module).__mro__:

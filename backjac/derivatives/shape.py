@@ -10,9 +10,9 @@ from backjac.derivatives.registry import register_by_nodes
 
 @register_by_nodes(nn.Flatten, nn.Unflatten, nn.Identity)
 class ReshapeDerivatives(Derivatives):
-    """J = I. As with `torch.reshape`, a product may be a view of its stack.
+    """A change of shape: J = I. As with `torch.reshape`, a product may be a view of its stack.
 
-    In a pass, these layers are views, which the engine's `Reshape` serves, since that also keeps a block factored.
+    A backward pass does not use this class: autograd records a view, through which a block stays factored.
     """
 
     reads_input = False

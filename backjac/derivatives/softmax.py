@@ -13,7 +13,7 @@ from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register_by_nodes
 
 
-class _Normalized(Derivatives):
+class _AlongAxis(Derivatives):
     reads_input = False
     output, dim = saved("result"), Argument[int | None]()
 
@@ -30,7 +30,7 @@ class _Normalized(Derivatives):
 
 
 @register_by_nodes(nn.Softmax)
-class SoftmaxDerivatives(_Normalized):
+class SoftmaxDerivatives(_AlongAxis):
     """J = Jᵀ = diag(y) - y yᵀ along ``dim``."""
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class SoftmaxDerivatives(_Normalized):
 
 
 @register_by_nodes(nn.LogSoftmax)
-class LogSoftmaxDerivatives(_Normalized):
+class LogSoftmaxDerivatives(_AlongAxis):
     """J = I - 1 pᵀ along ``dim``, with p = exp(y)."""
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
