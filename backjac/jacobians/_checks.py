@@ -1,4 +1,4 @@
-"""What can be differentiated, and by what."""
+"""Checks that tensors can be differentiated, have a sample axis, and are used by the output."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ class Entries:
     """Chosen entries of ``tensor``, as indices into its flattened axes; with ``batched``, into those of each sample.
 
     Attributes:
-        shape: The axes that they take in a result: the tensor's own, ``[K]`` for K chosen ones, or none for one index.
+        shape: The entries' axes in a result: the tensor's own, ``[K]`` for K chosen ones, or none for a single index.
     """
 
     def __init__(self, tensor: Tensor, batched: bool, chosen: Outputs = None) -> None:
@@ -40,7 +40,7 @@ class Entries:
         return self.shape.numel()
 
     def basis(self, columns: slice) -> Tensor:
-        """``[V, *tensor.shape]``: the unit vectors of these of the entries, the same for every sample."""
+        """``[V, *tensor.shape]``: the unit vectors of the entries in ``columns``, the same for every sample."""
         part = range(len(self))[columns]
         stack = self._tensor.new_zeros(len(part), self._leading.numel(), self._size, layout=torch.strided)
         if self._indices is None:
@@ -50,7 +50,7 @@ class Entries:
         return stack.view(len(part), *self._tensor.shape)
 
     def pick(self, stack: Tensor) -> Tensor:
-        """``[V, *tensor.shape] -> [V, N, K]``, or ``[V, K]``."""
+        """``[V, *tensor.shape] -> [V, N, K]``: select the chosen entries. Without ``batched``, it gives ``[V, K]``."""
         flat = stack.reshape(len(stack), *self._leading, self._size)
         return flat if self._indices is None else flat.index_select(-1, self._indices)
 
@@ -83,7 +83,7 @@ def _indices(chosen: int | slice | Sequence[int] | Tensor, size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Sweeps:
-    """The options that all functions share, under the ``name`` of the one that was called."""
+    """The options that all Jacobian functions share, and the ``name`` of the function that was called."""
 
     name: str
     chunk_size: int | None
@@ -96,12 +96,12 @@ class Sweeps:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Products are recorded exactly if they are to be differentiated, whatever mode the caller is in."""
+        """A block with grad mode set to ``create_graph``, and without autocast or inference mode."""
         with torch.inference_mode(False), torch.set_grad_enabled(self.create_graph), without_autocast():
             yield
 
     def check(self, graph: Graph) -> None:
-        """Refuse a graph whose products could not be differentiated, if they are to be."""
+        """With ``create_graph``, raise if the graph's products cannot be differentiated."""
         if self.create_graph:
             require_differentiable(graph)
 
@@ -115,7 +115,7 @@ class Sweeps:
 
 
 def write(target: Tensor, stack: Tensor | None) -> None:
-    """Copy a stack, or the zeros that None stands for."""
+    """Copy ``stack`` into ``target``, or fill that with zeros if ``stack`` is None."""
     if stack is None:
         target.zero_()
     else:
@@ -123,7 +123,7 @@ def write(target: Tensor, stack: Tensor | None) -> None:
 
 
 def allocate(shapes: Sequence[Sequence[int]], likes: Sequence[Tensor], what: str, remedy: str) -> list[Tensor]:
-    """Room for results of these shapes, if all of them fit together."""
+    """Uninitialised results of these shapes, with the dtypes and devices of ``likes``. Raises if they cannot fit."""
     n_bytes = sum(math.prod(shape) * like.element_size() for shape, like in zip(shapes, likes))
     require_room(n_bytes, likes[0].device, what, remedy)
     return [empty(shape, like) for shape, like in zip(shapes, likes)]

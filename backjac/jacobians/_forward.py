@@ -23,10 +23,10 @@ BatchDim = int | tuple[int, int] | None
 
 
 class ModelResult(NamedTuple):
-    """A call that has been made.
+    """The result of a forward pass of the model.
 
     Attributes:
-        output: With the samples first. Rows that `per_sample` gave ids are ``[N, most rows of a sample, ...]``.
+        output: The output, samples first. Rows that `per_sample` gave ids are ``[N, most rows of a sample, ...]``.
         given: The tensors passed in.
         is_stated: Whether the model returned the result of `per_sample`.
     """
@@ -36,7 +36,7 @@ class ModelResult(NamedTuple):
     is_stated: bool
 
     def jacobian(self, parameters: Mapping[str, Tensor], sweeps: Sweeps) -> SampleJacobian:
-        """By the parameters. The arguments count as constants."""
+        """The per-sample Jacobian of the output by the parameters. The model's arguments count as constants."""
         require_real(self.output, "The output")
         if not self.output.requires_grad:
             raise UnusedInputError(
@@ -67,13 +67,13 @@ class ModelCall:
 
     @property
     def axes(self) -> tuple[int, int]:
-        """Where the samples are in x, and in the output."""
+        """The axis of the samples in x, and that in the output."""
         axes = self.model.sample_axis if self.batch_dim is None else self.batch_dim
         return axes if isinstance(axes, tuple) else (axes, axes)
 
     @contextlib.contextmanager
     def by_inputs(self, sweeps: Sweeps, outputs: Outputs, allow_unused: bool) -> Iterator[list[InputJacobian | None]]:
-        """The Jacobian by each tensor in x, with the samples first on both sides. None for integers among several."""
+        """Run the model, and yield the Jacobian by each tensor in x, samples first. An integer tensor gets None."""
         tensors = tensors_in(self.x)
         targets: list[Tensor | None] = []
         if not any(tensor.is_floating_point() for tensor in tensors):
@@ -84,7 +84,7 @@ class ModelCall:
                 targets.append(None)
                 return x
             require_batch(x, "The input", self.axes[0])
-            x = _normal(x).to_dense()  # the output depends on the zeros of a sparse input too
+            x = _trackable(x).to_dense()  # the output depends on the zeros of a sparse input too
             x = x.view_as(x) if sweeps.create_graph and x.requires_grad else x.detach().requires_grad_()
             targets.append(target := _moved(x, self.axes[0], 0))
             return _moved(target, 0, self.axes[0])
@@ -104,18 +104,18 @@ class ModelCall:
     def by_parameters(
         self, parameters: Mapping[str, Tensor], sweeps: Sweeps
     ) -> Iterator[tuple[Tensor, SampleJacobian]]:
-        """The output, samples first, and its Jacobian by the parameters."""
+        """Run the model, and yield its output, samples first, and the Jacobian of that by the parameters."""
         with thawed(parameters.values()), self.made(self.x) as forward, sweeps.running():
             yield forward.output, forward.jacobian(parameters, sweeps)
 
     @contextlib.contextmanager
     def made(self, x: Any) -> Iterator[ModelResult]:
-        """Stay in the block while the graph is in use."""
+        """Run the model on ``x``, and yield the result. Its graph may be used only inside the block."""
         with self.model.untouched():
             with torch.inference_mode(False), self.model.recording(has_loss=False):
                 torch.clear_autocast_cache()  # it may hold casts of the weights that were made without a graph
                 x = map_tensors(Tensor.clone, x)  # the first layer may work in place
-                args, kwargs = map_tensors(_normal, (self.args, self.kwargs))
+                args, kwargs = map_tensors(_trackable, (self.args, self.kwargs))
                 output = _only_tensor(self.model(x, *args, **kwargs))
                 if (stated := _stated_samples(output)) is None:
                     require_batch(output, "The output", self.axes[1])
@@ -126,7 +126,7 @@ class ModelCall:
             yield ModelResult(output, tensors_in((x, args, kwargs)), stated is not None)
 
     def output(self) -> Tensor:
-        """That of `made`, for its values."""
+        """Run the model, and return its output for the values alone, samples first."""
         with self.made(self.x) as forward:
             return forward.output
 
@@ -139,7 +139,7 @@ def chosen_parameters(model: Model, params: Params) -> dict[str, Tensor]:
     return chosen
 
 
-def _normal(tensor: Tensor) -> Tensor:
+def _trackable(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_inference() else tensor
 
 
@@ -161,7 +161,7 @@ def _only_tensor(result: Any) -> Tensor:
 
 
 def _samples_first(output: Tensor, x: Any) -> Tensor:
-    """``[N, ...]``, if the model has moved the N rows of its input to another axis, or has folded them into one."""
+    """The output as ``[N, ...]``, also if the model has moved its input's N rows to another axis or folded them."""
     rows, shape = next(map(len, with_rows(x)), 0), output.shape
     has_no_other_place = len(output) == rows and (rows <= 1 or all(size % rows for size in shape[1:]))
     if has_no_other_place or output.grad_fn is None or not output.numel():
@@ -181,13 +181,13 @@ def _samples_first(output: Tensor, x: Any) -> Tensor:
 
 
 def _padded(rows: Tensor, owners: SampleIndex) -> Tensor:
-    """``[N, K, ...]``: each sample's rows in order, then zeros. Not by indexing, which would read as a shared table."""
+    """``[N, K, ...]``: each sample's rows in order, then zeros. Indexing would be taken for a shared table's lookup."""
     table = owners.table(len(rows), rows.device)
     places = table.flatten().argsort()[table.numel() - len(rows) :]
     return rows.new_zeros(table.numel(), *rows.shape[1:]).index_add(0, places, rows).view(*table.shape, *rows.shape[1:])
 
 
 def _stated_samples(tensor: Tensor) -> SampleIndex | None:
-    """Those of a tensor that `per_sample` returned."""
+    """The samples of the tensor's entries if `per_sample` returned it, or else None."""
     marks = stated_marks(tensor.grad_fn) if tensor.grad_fn is not None else []
     return next((mark.owners for mark in marks if isinstance(mark.owners, SampleIndex)), None)

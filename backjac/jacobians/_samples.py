@@ -28,7 +28,7 @@ Mode = Literal["auto", "forward", "reverse"]
 
 
 def in_mode(mode: Mode, forward: Callable[[], None], reverse: Callable[[], None], forward_is_cheaper: bool) -> None:
-    """Fill a result in one of the two ways."""
+    """Call ``forward`` or ``reverse``, as ``mode`` says. "auto" takes the cheaper, or reverse if forward is refused."""
     check_choice("mode", mode, get_args(Mode))
     if mode == "forward":
         return forward()
@@ -39,14 +39,14 @@ def in_mode(mode: Mode, forward: Callable[[], None], reverse: Callable[[], None]
 
 
 class InputJacobian:
-    """J_n = d output[n] / d input[n]. Building it proves that the samples are independent, for both directions.
+    """J_n = d output[n] / d input[n]. The constructor raises unless the samples are independent.
 
     Args:
         ragged: A sample may have any rows of the input, as a graph has its nodes. Each must affect one sample only.
 
     Attributes:
         chosen: The entries of the output that are asked for.
-        chunk_size: A good number of columns for one sweep.
+        chunk_size: The default number of columns in one sweep.
     """
 
     def __init__(
@@ -79,16 +79,16 @@ class InputJacobian:
         return Linearization([self.output], [self.input], plain=True)
 
     def vjp(self, stack: Tensor) -> Tensor | None:
-        """``[V, N, *out] -> [V, N, *in]``."""
+        """``[V, N, *out] -> [V, N, *in]``: Jᵀ u, or None for zeros."""
         return self._reverse.vjp([stack])[0]
 
     def jvp(self, stack: Tensor) -> Tensor | None:
-        """``[V, N, *in] -> [V, N, K]``, for the chosen entries."""
+        """``[V, N, *in] -> [V, N, K]``: the chosen entries of J v, or None for zeros."""
         pushed = self._forward.jvp([stack])[0]
         return None if pushed is None else self.chosen.pick(pushed)
 
     def dense(self, mode: Mode) -> Tensor:
-        """``[N, *chosen, *in]``."""
+        """``[N, *chosen, *in]``: the Jacobian itself."""
         samples, chosen, inputs = len(self.input), self.chosen, Entries(self.input, True)
         shape, step = [samples, *chosen.shape, *inputs.shape], self.chunk_size
         remedy = "Ask for fewer entries with outputs=, or for products with backjac.vjp or backjac.jvp."

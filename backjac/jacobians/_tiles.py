@@ -39,12 +39,12 @@ class Tile(NamedTuple):
 
 
 class Tiles:
-    """The tiles of ``call``. It keeps the last one that ran.
+    """Runs ``call`` on tiles of its samples, and caches the last tile that ran.
 
     Attributes:
-        samples: The rows of the first tensor in x, until `pilot` has found the batch to be whole.
+        samples: The number of rows of the first tensor in x, or of the output once `pilot` has set `is_whole`.
         is_regrouped: Whether the samples have proved to be other than those rows, as graphs and bags are.
-        is_whole: Whether they may be, so that the batch cannot be cut.
+        is_whole: Whether the batch must run in one piece, since its samples may be other than those rows.
     """
 
     def __init__(self, call: ModelCall, parameters: Mapping[str, Tensor], outputs: Outputs, sweeps: Sweeps) -> None:
@@ -65,12 +65,12 @@ class Tiles:
         return Rows(self.samples, self._axis)
 
     def cut(self, size: int) -> list[slice]:
-        """Even tiles of about that size. None has a single sample, which would hide that samples are coupled."""
+        """Slices of about ``size`` samples, and at least two, since one alone would hide that samples are coupled."""
         count = 1 if self.is_whole else max(1, min(-(-self.samples // size), self.samples // 2))
         return [slice(*ends) for ends in itertools.pairwise(self.samples * i // count for i in range(count + 1))]
 
     def pilot(self, size: int | None) -> Tile:
-        """A tile to learn sizes from, and whether the batch can be cut: if possible, one that is needed anyway."""
+        """Run a first tile, to learn the sizes and set `is_whole`. If possible, it is one that is needed anyway."""
         rows = everything = slice(0, self.samples)
         self.is_whole = self.is_whole or any(map(self._may_group_rows, self._tensors[1:]))
         if not self.is_whole:
@@ -93,7 +93,7 @@ class Tiles:
         return self._kept(self._made(rows)[0])
 
     def _may_group_rows(self, tensor: Tensor) -> bool:
-        """Whether it looks like edges, offsets or a graph's number for each node, which a cut would spoil."""
+        """Whether an argument looks like edges, offsets or each node's graph index, which a cut would spoil."""
         x, is_integer = self._tensors[0], not (tensor.is_floating_point() or tensor.dtype == torch.bool)
         if x.dim() > 2 or tensor.is_meta or not tensor.dim() or not tensor.numel():
             return False
@@ -104,7 +104,7 @@ class Tiles:
         return tensor.dim() == 1 and bool(tensor[0] == 0) and bool((tensor.diff() >= 0).all())
 
     def _made(self, rows: slice) -> tuple[Tile, bool]:
-        """The tile, and whether its samples were stated."""
+        """Run the model on ``rows``. Returns the tile, and whether `per_sample` stated its samples."""
         call = self.call if rows == slice(0, self.samples) else self._part(range(rows.start, rows.stop))
         with self._in_tile(rows), call.made(call.x) as forward, self._sweeps.running():
             jacobian = forward.jacobian(self._parameters, self._sweeps)
@@ -148,7 +148,7 @@ class Tiles:
             )
 
     def _output_of(self, samples: list[int], rows: slice) -> Tensor:
-        """With these samples in the place of ``rows``."""
+        """The model's output for ``samples``, run with the random state of the tile ``rows``."""
         with self._in_tile(rows):
             return self._part(samples).output().detach()
 
@@ -167,7 +167,7 @@ class Tiles:
 
     @contextlib.contextmanager
     def _in_tile(self, rows: slice) -> Iterator[None]:
-        """A tile that runs again draws the same random numbers, and so the same dropout masks."""
+        """A block for running the tile ``rows``, which draws the same random numbers, as for dropout, each time."""
         now = RandomState(parameter.device for parameter in self._parameters.values())
         first = self._states.setdefault((rows.start, rows.stop), now)
         now.restore()
@@ -186,7 +186,7 @@ class Tiles:
 
 
 def _differs(found: Tensor, expected: Tensor) -> bool:
-    """By more than rounding, which may be that of float32 inside any model."""
+    """Whether the tensors differ in shape, or by more than rounding. Any model may round to float32 inside."""
     if found.shape != expected.shape or not expected.numel() or expected.is_meta:
         return found.shape != expected.shape
     slack = max(torch.finfo(expected.dtype).eps, torch.finfo(torch.float32).eps) ** 0.5

@@ -56,8 +56,8 @@ def ntk(
         kind: "full" pairs all C flattened outputs. "diagonal" pairs each only with itself, and "trace" sums those.
         params: As in `param_jacobian`.
         outputs: Indices into each sample's flattened output. C is then their number.
-        args2: What x2 is called with, in place of ``args``.
-        kwargs2: What x2 is called with, in place of the same keys in ``kwargs``.
+        args2: The further positional arguments for x2, in place of ``args``.
+        kwargs2: The keyword arguments for x2, in place of those with the same keys in ``kwargs``.
         batch_dim: The axis of the samples in the inputs and in the output, or a pair of those.
         create_graph: Make the result differentiable, by the parameters and by the inputs.
         tile_size: How many samples run at once; at least 2. By default chosen for memory.
@@ -83,7 +83,7 @@ def ntk(
         first = left.pilot(tile_size)
         if x2 is not None:
             right = Tiles(_second_call(left, x2, args2, kwargs2 or {}), parameters, outputs, sweeps)
-        count, footprint = _survey(first, first if x2 is None else right.pilot(tile_size))
+        count, footprint = _output_sizes(first, first if x2 is None else right.pilot(tile_size))
         del first
         whole = max((tiles.samples for tiles in (left, right) if tiles.is_whole), default=None)
         shape = [left.samples, right.samples, *{"full": [count, count], "diagonal": [count], "trace": []}[kind]]
@@ -114,8 +114,8 @@ def _second_call(first: Tiles, x2: Any, args2: Sequence[Any] | None, kwargs2: Ma
     return replace(call, x=x2, args=call.args if args2 is None else tuple(args2), kwargs={**call.kwargs, **kwargs2})
 
 
-def _survey(first: Tile, second: Tile) -> tuple[int, int]:
-    """C, and the bytes for one column of one sample."""
+def _output_sizes(first: Tile, second: Tile) -> tuple[int, int]:
+    """The number C of outputs of a sample, and the bytes that one column of one sample takes."""
     if len(first.chosen) != len(second.chosen):
         raise ValueError(
             f"Each sample of x1 has {len(first.chosen)} outputs, but each of x2 has {len(second.chosen)}. "
@@ -127,7 +127,7 @@ def _survey(first: Tile, second: Tile) -> tuple[int, int]:
 def _tile_shape(
     kernel: Tensor, count: int, footprint: int, samples: int | None, columns: int | None
 ) -> tuple[int, int]:
-    """Samples and columns of a tile, where not given: as many as fill a panel. The forward pass counts as a column."""
+    """A tile's numbers of samples and columns. One that is None is chosen to fill a panel, beside the forward pass."""
     budget = PANEL_CHUNKS * working_bytes(kernel.device)
     values, pairs = budget // footprint, budget // (8 * kernel.element_size())
     if kernel.dim() == 4:  # All columns first: they share the work on the layers' inputs.
@@ -140,7 +140,7 @@ def _tile_shape(
 
 
 def _fill(kernel: Tensor, left: Tiles, right: Tiles, size: int, chunks: Sequence[slice], sweeps: Sweeps) -> None:
-    """Hold the blocks of each tile in turn, and stream those of its partners past them. Symmetry spares one half."""
+    """Fill ``kernel`` by pairs of tiles: hold one's blocks, and stream the other's past them. Symmetry saves half."""
     is_full, is_symmetric = kernel.dim() == 4, left is right
     for tiles in dict.fromkeys([left, right]):
         if len(cut := tiles.cut(size)) > 1:
@@ -167,7 +167,7 @@ def _fill(kernel: Tensor, left: Tiles, right: Tiles, size: int, chunks: Sequence
 
 
 def _products(held: Mapping[str, Block], others: Iterable[tuple[str, Block]], is_full: bool, like: Tensor) -> Tensor:
-    """``[N, N', V, V']``, or ``[N, N', V]`` for the same column on both sides: summed over the parameters."""
+    """The blocks' inner products, summed over parameters: ``[N, N', V, V']``, or ``[N, N', V]`` unless ``is_full``."""
     terms = ((held[name].gram(block) if is_full else held[name].column_gram(block)).to(like) for name, block in others)
     total = functools.reduce(Tensor.add_, terms)
     return total.permute(1, 3, 0, 2) if is_full else total.permute(1, 2, 0)

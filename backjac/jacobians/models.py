@@ -52,7 +52,7 @@ def input_jacobian(
         **kwargs: Passed on to the model.
 
     Returns:
-        ``[N, *out, *in]``. For several inputs, one of these in the place of each, and None for integers.
+        ``[N, *out, *in]``. For several inputs, the structure of x with one Jacobian each, or None for integers.
     """
     sweeps = Sweeps("input_jacobian", chunk_size, create_graph, progress)
     with ModelCall(Model(model), x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
@@ -111,7 +111,7 @@ def jvp(
     """``J[n] v[n]``: how each sample's output changes when its input moves along ``v[n]``.
 
     ``v`` is ``[N, *in]``, or a stack ``[V, N, *in]``. For several inputs it has one of these in the place of each,
-    or None for one that stays. The other arguments are those of `input_jacobian`.
+    or None for an input that is held fixed. The other arguments are those of `input_jacobian`.
 
     Returns:
         ``[N, *out]``, or ``[V, N, *out]`` for a stack.
@@ -154,7 +154,7 @@ def vjp(
     arguments are those of `input_jacobian`.
 
     Returns:
-        ``[N, *in]``, or ``[V, N, *in]`` for a stack. For several inputs, one of these in the place of each.
+        ``[N, *in]``, or ``[V, N, *in]`` for a stack. For several inputs, the structure of x with one each.
     """
     sweeps = Sweeps("vjp", chunk_size, create_graph, progress)
     with ModelCall(Model(model), x, args, kwargs, batch_dim).by_inputs(sweeps, outputs, allow_unused) as jacobians:
@@ -175,7 +175,7 @@ def _in_place_of(x: Any, results: Iterator[Any]) -> Any:
 
 
 def _counterparts(x: Any, v: Any) -> list[Any]:
-    """What ``v`` has in the place of each tensor in ``x``."""
+    """For each tensor in ``x``, the item at the same place in ``v``, or None."""
     if isinstance(x, Tensor):
         return [v]
     if v is None or not tensors_in(x):
