@@ -37,7 +37,7 @@ def explain(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Explanation:
     own nodes, at about the cost of a backward pass) and "last resort" (one operation runs once per sample).
 
     Args:
-        model: Need not be extended.
+        model: The model, which need not be extended.
         x: A batch. A tuple or a dictionary is unpacked if that fits the model's signature. Further arguments go
             to the model.
     """
@@ -59,7 +59,7 @@ def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: 
     TF32 is off meanwhile.
 
     Args:
-        model: Need not be extended. It is left as it was, and so is every ``.grad``.
+        model: The model, which need not be extended. It is left as it was, and so is every ``.grad``.
         lossfunc: The scalar is ``lossfunc(model(x), y)``.
         x: A batch, as for `explain`.
         y: The targets.
@@ -106,7 +106,7 @@ def _verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y:
 
 
 def _covering(tensors: list[Tensor]) -> list[Tensor]:
-    """Those that reach a parameter which the earlier ones do not. Others, such as hidden states, add nothing."""
+    """The tensors that reach a parameter which the earlier ones do not. Others, such as hidden states, add nothing."""
     kept: list[Tensor] = []
     reached: set[Tensor] = set()
     for tensor in tensors:
@@ -144,13 +144,13 @@ def _largest(values: Tensor) -> float:
 
 
 def _check_independence(model: nn.Module, x: Any, output: Any, objective: Objective) -> None:
-    """Run copies of the first sample. Sizes alone do not tell where x has its samples, so every reading must fail."""
+    """Raise if the first sample's output changes in a batch of its copies, under every guess of the sample axes."""
     samples, tensors = objective.samples, with_rows(x)
     first = tensors[0] if tensors else torch.empty(())
     is_bagged = first.dim() == 1 and not first.is_floating_point() and len(tensors) > 1
     if is_bagged or not first.dim() or samples not in (len(first), first.shape[batch_dim_of(model) % first.dim()]):
         return  # Its rows are no samples, but the entries of bags or the nodes of graphs.
-    for axes in _readings(tensors, samples):
+    for axes in _axis_guesses(tensors, samples):
         with _undisturbed(model) as run:
             again = run(map_tensors(lambda t: rows_of(t, axes.get(t), [0] * samples).clone(), x))  # noqa: B023
         if all(_first_agrees(*pair, objective) for pair in zip(tensors_in(output), tensors_in(again))):
@@ -161,8 +161,8 @@ def _check_independence(model: nn.Module, x: Any, output: Any, objective: Object
     )
 
 
-def _readings(tensors: list[Tensor], samples: int) -> list[dict[Tensor, int]]:
-    """Where these have the samples. All may share a square mask or a vector of positions, so others go first."""
+def _axis_guesses(tensors: list[Tensor], samples: int) -> list[dict[Tensor, int]]:
+    """Guesses of each tensor's sample axis. A square mask or a vector of positions, maybe shared, is a last resort."""
     axes = {tensor: [axis for axis, size in enumerate(tensor.shape) if size == samples] for tensor in tensors}
     certain = {
         tensor: 0 for tensor in tensors if axes[tensor] == [0] and (tensor.dim() > 1 or tensor.is_floating_point())
@@ -180,7 +180,7 @@ def _first_agrees(before: Tensor, after: Tensor, objective: Objective) -> bool:
 
 @contextlib.contextmanager
 def _undisturbed(module: nn.Module, lossfunc: Callable[[Any, Any], Tensor] | None = None) -> Iterator[Model]:
-    """The model for a recorded forward pass, which updates copies of the buffers and of the random state."""
+    """Yield the model for a recorded forward pass, and leave its buffers and the random state as they were."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"Expected an instance of nn.Module, but got {shown(module)}.")
     model = Model(module, lossfunc)

@@ -1,4 +1,4 @@
-"""From each rank's results of `extract` to those of one process on the joined batch."""
+"""Combine the results of `extract` on all ranks into those that one process would get for the joined batch."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def all_reduce(
 ) -> None:
     """Replace the last backward pass's sums, variances and Kronecker factors by those of all ranks' samples.
 
-    Every rank calls it, once, and all get the same values. These belong to the loss ``Σ_r w_r L_r`` of the ranks'
+    Every rank must call it once, and all get the same values. These belong to the loss ``Σ_r w_r L_r`` of the ranks'
     losses: ``w_r = 1`` under a sum, and ``w_r = d_r / Σ d`` under a mean whose denominator on rank r is ``d_r``.
     Per-sample results, block products and ``.grad`` stay as they are.
 
@@ -40,7 +40,7 @@ def all_reduce(
         reduction: How each rank's loss reduces its samples.
         denominator: ``d_r``, or any common multiple of it. By default the number of samples, which is not the
             denominator under ``ignore_index`` or class weights.
-        group: By default that of `DistributedDataParallel`, or else all processes. With none, this process is alone.
+        group: The process group. By default that of `DistributedDataParallel`, or else all processes, if any.
     """
     check_choice("reduction", reduction, ("mean", "sum"))
     if denominator is not None and reduction == "sum":
@@ -91,7 +91,7 @@ def _unreduced(batch: StoredBatch, model: nn.Module) -> BatchResults:
 
 
 def _check(layouts: Sequence[object], counts: Sequence[float], asked: Sequence[Extension], reduction: str) -> None:
-    """All ranks see the same here, so they raise together."""
+    """Raise if the results cannot be combined. All ranks pass the same arguments, so they raise together."""
     if any(layout != layouts[0] for layout in layouts):
         raise BatchError("The ranks hold different results. Run the same extract on each, with at least one sample.")
     if not asked:

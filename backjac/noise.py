@@ -16,9 +16,9 @@ from backjac.extensions.training_state import Grads, grad_norms
 
 
 class NoiseScale(float):
-    """``trace / squared_norm``, with both parts. They are unbiased and the ratio is not, so average the parts.
+    """The float ``trace / squared_norm``. Both parts are unbiased and their ratio is not, so average the parts.
 
-    They belong to per-sample gradients whose mean is ``.grad``. From one small batch either may be negative.
+    The parts are those of per-sample gradients whose mean is ``.grad``. From one small batch either may be negative.
 
     Attributes:
         trace: tr Σ, the total variance of one sample's gradient.
@@ -38,13 +38,13 @@ class NoiseScale(float):
 
 
 def gradient_noise_scale(model: nn.Module, *, group: dist.ProcessGroup | None = None) -> NoiseScale:
-    """tr Σ / ‖G‖², from ``batch_l2`` and ``.grad`` after a backward pass with `BatchL2Grad`.
+    """Estimate the noise scale tr Σ / ‖G‖² from ``batch_l2`` and ``.grad``, after a backward pass with `BatchL2Grad`.
 
     With S = Σ_n ‖g_n‖² and Q = ‖Σ_n g_n‖², tr Σ is estimated as (N S - Q) N / (N - 1), and ‖G‖² as (Q - S) N / (N - 1).
     ``.grad`` must be Σ_n g_n: call this before clipping it, and put no weight penalty in the loss.
 
     Args:
-        model: Its trainable parameters count.
+        model: The model. The sums run over its trainable parameters.
         group: The ranks that train the model, which must all make this call. By default those of
             `DistributedDataParallel`, or else all. If they have averaged ``.grad``, their samples count as one batch.
 
@@ -76,7 +76,7 @@ def gradient_noise_scale(model: nn.Module, *, group: dist.ProcessGroup | None = 
 
 
 def _squared_norms(batch: StoredBatch, counted: set[Tensor]) -> tuple[float, float]:
-    """Q and S over those of the batch's parameters that count."""
+    """Q = ‖Σ_n g_n‖² and S = Σ_n ‖g_n‖², over the batch's parameters that are in ``counted``."""
     parameters = [p if p in counted else None for p in batch.parameters]
 
     def squared(norms: dict[int, Tensor]) -> float:

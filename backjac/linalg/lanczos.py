@@ -18,11 +18,11 @@ Multiply = Callable[[Tensor], Tensor]
 
 
 class Step(NamedTuple):
-    """``A current = (earlier vectors) + alpha current + beta following``, for unit vectors.
+    """One Lanczos step: ``A current = (earlier vectors) + alpha current + beta following``, for unit vectors.
 
     Attributes:
-        beta: Zero, as ``following`` is then, once the Krylov space is exhausted.
-        scale: The norm of A, as far as it has shown.
+        beta: Zero once the Krylov space is exhausted, and then ``following`` is zero too.
+        scale: A lower bound on the norm of A: the largest ``|alpha|`` or ``beta`` so far.
     """
 
     current: Tensor
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 
 def advance(multiply: Multiply, current: Tensor, scale: Tensor, orthogonalize: Multiply) -> Step:
-    """One product. ``orthogonalize`` removes the earlier vectors from it, and may do that in place."""
+    """Take one step. ``orthogonalize`` removes the earlier vectors from ``A current``, and may do that in place."""
     rest = multiply(current)
     alpha = torch.linalg.vecdot(rest, current)
     rest = orthogonalize(rest.addcmul(current, alpha[..., None], value=-1))
@@ -44,7 +44,7 @@ def advance(multiply: Multiply, current: Tensor, scale: Tensor, orthogonalize: M
 
 
 def lanczos(multiply: Multiply, start: Tensor, reorthogonalize: bool = False) -> Iterator[Step]:
-    """A step for each product. A row that has exhausted its Krylov space gives zeros, until all have."""
+    """Yield one step for each product. A row that has exhausted its Krylov space gives zeros, until all rows have."""
     size = _norms(start)
     basis: list[Tensor] = []
     zero = torch.zeros_like(size)

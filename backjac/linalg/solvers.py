@@ -17,11 +17,11 @@ class Iterate(NamedTuple):
     """An approximate solution x of ``A x = b``. Its tensors are never changed afterwards.
 
     Attributes:
-        solution: x.
-        residual: ``b - A x``, as the recurrence has it.
+        solution: The vector x, ``[P]``.
+        residual: ``b - A x``, as updated by the recurrence, which may drift from the true residual.
         value: ``xᵀ A x / 2 - bᵀ x``, which falls from each iterate to the next.
-        flat_direction: None, except in a last iterate that stands still: a direction of descent d for which
-            ``dᵀ A d`` is not positive.
+        flat_direction: A direction of descent d with ``dᵀ A d <= 0``, if one was met, or else None. Such an iterate is
+            the last, and repeats the solution before it.
     """
 
     solution: Tensor

@@ -14,7 +14,10 @@ _MAX_RESTARTS = 1000
 
 
 def top_eigenpairs(multiply: Multiply, k: int, like: Tensor, rtol: float) -> tuple[Tensor, Tensor, float]:
-    """Values ``[k]``, descending, vectors ``[P, k]`` such as ``like``, and their residual relative to A's norm."""
+    """The k largest eigenvalues, descending, their eigenvectors ``[P, k]``, and the largest residual over A's norm.
+
+    ``like`` is any vector ``[P]`` with the dtype and device to work in.
+    """
     search = functools.partial(_restarted, multiply, rtol=rtol, generator=torch.Generator(like.device).manual_seed(0))
     values, vectors, scale, residual = search(k, like.new_empty(0, len(like)), like.new_zeros(()))
     if not scale:
@@ -83,7 +86,7 @@ def _restarted(
 
 
 def quadrature(multiply: Multiply, probes: Tensor, steps: int, reorthogonalize: bool) -> tuple[Tensor, Tensor]:
-    """Gauss's nodes and weights for the spectrum as the ``probes`` ``[K, P]`` see it. Each one's weights sum to 1."""
+    """Nodes and weights of Gauss quadrature for the spectral density, from ``probes`` ``[K, P]``. Weights sum to K."""
     entries = [(step.alpha, step.beta) for step in itertools.islice(lanczos(multiply, probes, reorthogonalize), steps)]
     alphas, betas = (torch.stack(each, 1).cpu() for each in zip(*entries))
     lengths = 1 + (betas[:, :-1] > 0).sum(1)
@@ -92,7 +95,7 @@ def quadrature(multiply: Multiply, probes: Tensor, steps: int, reorthogonalize: 
 
 
 def inverse_root(multiply: Multiply, vector: Tensor, rtol: float, max_iter: int) -> tuple[Tensor, float] | None:
-    """``A^(-1/2) vector``, and the relative residual of the solve that converges alike. None unless A is positive."""
+    """``A^(-1/2) vector`` and, as its error, the relative residual of ``A x = vector``. None unless A is positive."""
     steps, residual, below = [], 1.0, 0.0
     for unit, _, alpha, beta, _ in itertools.islice(lanczos(multiply, vector), max_iter):
         steps.append((unit, alpha, beta))

@@ -13,13 +13,13 @@ from backjac.blocks.algebra import widened
 
 
 def uniform(shape: torch.Size | tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Draws from [0, 1) on the device of ``like``, wherever the generator lives."""
+    """Uniform draws from [0, 1) with the dtype and device of ``like``, on whichever device the generator is."""
     device = like.device if generator is None else generator.device
     return torch.rand(shape, generator=generator, dtype=like.dtype, device=device).to(like.device)
 
 
 def random_signs(shape: torch.Size | tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
-    """±1: of all noise with unit variance, that whose square varies least."""
+    """Random ±1 with the dtype and device of ``like``. Of all noise with unit variance, its square varies least."""
     return uniform(shape, like, generator).lt_(0.5).mul_(2).sub_(1)
 
 
@@ -50,7 +50,7 @@ class LossHessian(ABC):
 
 
 class RecomputedHessian(LossHessian):
-    """The one that ``make`` gives, made again for each use, so that only its weights are held in between."""
+    """The Hessian that ``make`` returns, rebuilt for each use, so that only its weights are held in between."""
 
     def __init__(self, make: Callable[[], LossHessian]) -> None:
         self._make, first = make, make()

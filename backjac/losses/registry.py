@@ -17,7 +17,7 @@ HESSIANS: dict[type[nn.Module], HessianRule] = {}
 def register_loss(loss: type[nn.Module]) -> Callable[[HessianRule], HessianRule]:
     """Decorator: ``rule(module, input, *rest)`` gives the Hessian of ``module(input, *rest)`` by ``input``.
 
-    Any twice-differentiable loss works without a rule. One spares autograd the work of finding the structure.
+    Any twice-differentiable loss works without a rule. A rule saves the work of finding its Hessian's structure.
     """
     if not (isinstance(loss, type) and issubclass(loss, nn.Module)):
         raise TypeError(
