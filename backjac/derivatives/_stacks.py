@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backjac._memory import empty
 from backjac.blocks import cost
-from backjac.blocks.algebra import tracked
+from backjac.blocks.algebra import tracked, with_channels
 
 
 class _Kernels:
@@ -63,21 +63,17 @@ def arranged(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """``tensor``, dense in memory with its axes in that order. No copy if it is so already."""
     if list(order) == sorted(order):
         return tensor.contiguous()
-    permuted = tensor.permute(order)
-    to_channels_last = order == (0, *range(2, len(order)), 1) and not permuted.is_contiguous()
-    if to_channels_last and tensor.is_contiguous() and tensor.is_cpu and tensor.dtype == torch.float32:
-        # Shuffling the channels of one pixel is the same transposition, by a vectorised kernel: 3 to 9 times faster.
-        pixels = tensor.view(len(tensor), 1, 1, -1).permute(0, 3, 1, 2)
-        permuted = torch.channel_shuffle(pixels, tensor.shape[1]).view(permuted.shape)
-    return from_memory_order(permuted.contiguous(), order)
+    if order == (0, *range(2, len(order)), 1) and tensor.is_contiguous():
+        return with_channels(tensor, 1, last=True)  # faster than a copy
+    return from_memory_order(tensor.permute(order).contiguous(), order)
 
 
 def room_for(mat: Tensor, *operands: Tensor) -> Tensor | None:
     """An uninitialised ``out=`` laid out like ``mat``. None unless that is large, on a CPU and outside autograd."""
     if tracked(mat, *operands) or not cost.worth_a_call(mat.numel(), mat.device):
         return None
-    order = (0, *(axis + 1 for axis in memory_order(mat)))
-    return from_memory_order(empty(mat.permute(order).shape, mat), order)
+    permuted, order = in_memory_order(mat)
+    return from_memory_order(empty(permuted.shape, mat), order)
 
 
 def times(mat: Tensor, factor: Tensor) -> Tensor:
@@ -85,6 +81,12 @@ def times(mat: Tensor, factor: Tensor) -> Tensor:
     room = room_for(mat, factor)
     product = mat * factor if room is None else torch.mul(mat, factor, out=room)
     return product if product.dtype == mat.dtype else product.to(mat.dtype)
+
+
+def in_memory_order(mat: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """The stack with its axes permuted into memory order, so that a kernel keeps its layout, and that permutation."""
+    order = (0, *(axis + 1 for axis in memory_order(mat)))
+    return mat.permute(order), order
 
 
 def from_memory_order(permuted: Tensor, order: tuple[int, ...]) -> Tensor:

@@ -135,7 +135,9 @@ class Derivatives:
 
     def param_jac_mat_prod(self, name: str, mat: Tensor) -> Tensor:
         """``<name>_jac_mat_prod``, for a parameter given by name."""
-        return self._product(f"{name}_jac_mat_prod")(mat)  # type: ignore[no-any-return]
+        if product := getattr(self, f"{name}_jac_mat_prod", None):
+            return product(mat)  # type: ignore[no-any-return]
+        raise self._missing(f"{name}_jac_mat_prod")
 
     def param_jac_t_mat_prod(self, name: str, mat: Tensor, sum_batch: bool = True) -> Tensor:
         """``<name>_jac_t_mat_prod``, for a parameter given by name."""
@@ -179,13 +181,8 @@ class Derivatives:
         dtype = torch.promote_types(mat.dtype, self.parameter(name).dtype)  # blocks work in at least float32
         if not hasattr(self, f"{name}_block"):
             raise self._missing(f"{name}_jac_t_mat_prod")
-        block: Block = self._product(f"{name}_block")(mat)
+        block: Block = getattr(self, f"{name}_block")(mat)
         return (block.total() if sum_batch else block.dense()).to(dtype)
-
-    def _product(self, method: str) -> Product:
-        if not hasattr(self, method):
-            raise self._missing(method)
-        return getattr(self, method)  # type: ignore[no-any-return]
 
     def _missing(self, method: str) -> UnsupportedError:
         return UnsupportedError(f"{type(self).__name__} has no rule for {method}. Define that method on the class.")

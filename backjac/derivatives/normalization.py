@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac.blocks import Block, DenseBlock
-from backjac.blocks.algebra import widened
+from backjac.blocks.algebra import wide_dtype, widened
 from backjac.derivatives import _stacks
 from backjac.derivatives._norms import BackwardOfNorm, Normalization, has_planes, in_shape
 from backjac.derivatives._spatial import SpatialDerivatives, register_1d_2d_3d
@@ -117,7 +117,7 @@ class RMSNormDerivatives(_TrailingNormalization):
     @property
     def _eps(self) -> float:
         if self.eps is None:
-            return torch.finfo(torch.promote_types(self.input.dtype, torch.float32)).eps
+            return torch.finfo(wide_dtype(self.input.dtype)).eps
         return float(self.eps)
 
 
@@ -172,10 +172,10 @@ class _RunningNormalization(Normalization):
         self._stored = self._uses_stored_statistics()  # the module may change mode before a product
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._rescaled(mat) if self._stored else super().jac_mat_prod(mat)
+        return times(*self._input_factors(mat)) if self._stored else super().jac_mat_prod(mat)
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        return self._rescaled(mat) if self._stored else super().jac_t_mat_prod(mat)
+        return times(*self._input_factors(mat)) if self._stored else super().jac_t_mat_prod(mat)
 
     def weight_block(self, mat: Tensor) -> Block:
         if not self._stored:
@@ -196,9 +196,6 @@ class _RunningNormalization(Normalization):
 
     def _centered(self, tensor: Tensor) -> Tensor:
         return widened(tensor) - self._aligned(self.running_mean) if self._stored else super()._centered(tensor)
-
-    def _rescaled(self, mat: Tensor) -> Tensor:
-        return times(*self._input_factors(mat))
 
     def _input_factors(self, mat: Tensor) -> tuple[Tensor, Tensor]:
         if not self._stored:

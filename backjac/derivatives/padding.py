@@ -8,16 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from backjac.derivatives._stacks import from_memory_order, memory_order
+from backjac.derivatives._stacks import from_memory_order, in_memory_order
 from backjac.derivatives.arguments import Argument
 from backjac.derivatives.base import Derivatives
 from backjac.derivatives.registry import register_by_nodes
-
-
-def _in_memory_order(mat: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The stack with its axes permuted into memory order, so that a kernel keeps its layout, and that permutation."""
-    order = (0, *(axis + 1 for axis in memory_order(mat)))
-    return mat.permute(order), order
 
 
 class _Padding(Derivatives):
@@ -44,7 +38,7 @@ class ConstantPadDerivatives(_Padding):
         return self._padded(mat, -1)
 
     def _padded(self, mat: Tensor, sign: int) -> Tensor:
-        mat, order = _in_memory_order(mat)
+        mat, order = in_memory_order(mat)
         widths = self._widths
         padding = [sign * width for axis in reversed(order) for width in widths.get(axis, (0, 0))]
         return from_memory_order(F.pad(mat, padding), order)
@@ -56,13 +50,13 @@ class _CopyingPad(_Padding):
     mode: ClassVar[str]
 
     def jac_mat_prod(self, mat: Tensor) -> Tensor:
-        mat, order = _in_memory_order(mat)
+        mat, order = in_memory_order(mat)
         for axis in self._widths:
             mat = mat.index_select(order.index(axis), self._sources(axis))
         return from_memory_order(mat, order)
 
     def jac_t_mat_prod(self, mat: Tensor) -> Tensor:
-        mat, order = _in_memory_order(mat)
+        mat, order = in_memory_order(mat)
         for axis in self._widths:
             position, shape = order.index(axis), list(mat.shape)
             shape[position] = self.input.shape[axis - 1]
