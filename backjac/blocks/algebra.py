@@ -135,6 +135,11 @@ def pooled(vectors: Tensor) -> Tensor:
     return vectors.movedim(-1, -3).flatten(-2).mT
 
 
+def once_if_shared(vectors: Tensor) -> Tensor:
+    """Keep only the first sample if all share their memory, as the unit vectors that reach a last layer do."""
+    return vectors[:, :1] if vectors.stride(1) == 0 else vectors
+
+
 def sum_of_squares(tensor: Tensor, axes: int | tuple[int, ...]) -> Tensor:
     """The sum of squares over the non-negative ``axes``, in at least float32. An accelerator needs no temporary."""
     if cost.on_cpu(tensor.device) or tracked(tensor):

@@ -15,12 +15,7 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import cost, regrouping
-from backjac.blocks.algebra import (
-    SymmetricSum,
-    column_squares,
-    pair,
-    weighted_sum,
-)
+from backjac.blocks.algebra import SymmetricSum, column_squares, pair, weighted_sum
 from backjac.blocks.kronecker import KroneckerSums, Sharing, check_sharing
 from backjac.blocks.kronecker_product import KroneckerProduct
 from backjac.blocks.low_rank import Basis, Factor, LowRank
@@ -194,8 +189,7 @@ class Block(Tiled["Block"]):
         """Sum rows that are laid out ``[outer, samples, inner]`` into their samples."""
         if outer == inner == 1 and samples == self.samples:
             return self
-        how = regrouping.regroup(self.columns, self.samples, outer, samples, inner)
-        return self._regrouped(how)
+        return self._regrouped(regrouping.regroup(self.columns, self.samples, outer, samples, inner))
 
     def spread(self, samples: int) -> Block:
         """Sum all rows, and read the columns as ``[V, samples]``: for a layer that all samples share."""

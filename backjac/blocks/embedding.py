@@ -169,7 +169,7 @@ class EmbeddingBlock(OuterBlock):
         if Moment.SQUARES in moments or Moment.NORMS in moments:
             rows, terms = self._distinct()
             if Moment.SQUARES in moments:
-                results[Moment.SQUARES] = self._table_squares(rows, terms)
+                results[Moment.SQUARES] = self._table(rows, column_squares(terms)[None])[0]
             if Moment.NORMS in moments:
                 results[Moment.NORMS] = squared_norms(terms.flatten(2))
         return results
@@ -191,9 +191,6 @@ class EmbeddingBlock(OuterBlock):
         slots = slots + torch.arange(self.samples, device=self.device)[:, None] * self.positions
         sums = terms.new_zeros(self.columns, slots.numel(), terms.shape[3])
         return rows, sums.index_add_(1, slots.flatten(), terms.flatten(1, 2)).view(terms.shape)
-
-    def _table_squares(self, rows: Tensor, terms: Tensor) -> Tensor:
-        return self._table(rows, column_squares(terms)[None])[0]
 
     def _table(self, rows: Tensor, terms: Tensor) -> Tensor:
         """``[V, *shape]``: the terms of all samples, added to their rows."""

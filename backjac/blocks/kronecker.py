@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from backjac._checks import check_choice
 from backjac.blocks.algebra import scaled
 from backjac.blocks.kronecker_product import KroneckerProduct, diagonal_of
 
@@ -29,8 +30,7 @@ Eschenhagen et al. (2023), "Kronecker-Factored Approximate Curvature for Modern 
 
 def check_sharing(sharing: str) -> None:
     """Refuse an unknown convention."""
-    if sharing not in get_args(Sharing):
-        raise ValueError(f"sharing must be one of {get_args(Sharing)}, but got {sharing!r}.")
+    check_choice("sharing", sharing, get_args(Sharing))
 
 
 def factor_entries(shape: torch.Size, max_size: int, rows: Callable[[int], int] = int, is_table: bool = False) -> int:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import cost, regrouping
-from backjac.blocks.algebra import SymmetricSum, packed, pair, pooled, sum_of_squares, wide_product
+from backjac.blocks.algebra import SymmetricSum, once_if_shared, packed, pair, pooled, sum_of_squares, wide_product
 from backjac.blocks.low_rank import Basis
 from backjac.blocks.regrouping import Regrouping
 
@@ -122,11 +122,9 @@ class OuterOperand:
 
     def in_order(self, tensor: Tensor) -> Tensor:
         """Put the features on the last axis into the parameter's order."""
-        return (
-            tensor
-            if self.interleave == 1
-            else packed(torch.unflatten(tensor, -1, (self.interleave, -1)).mT).flatten(-2)
-        )
+        if self.interleave == 1:
+            return tensor
+        return packed(torch.unflatten(tensor, -1, (self.interleave, -1)).mT).flatten(-2)
 
     def regrouped(self: AnyOperand, how: Regrouping) -> AnyOperand:
         """The same kind of side, with its rows rearranged."""
@@ -148,9 +146,7 @@ class OuterOperand:
 
     def mapped(self, matrices: Basis) -> OuterOperand:
         """This side times ``matrices``, computed in their dtype: one ``[D, E]``, or ``[G, D, E]`` for the groups."""
-        vectors = self.ordered
-        is_shared = vectors.stride(1) == 0  # a last layer gets the same unit vectors for each sample
-        vectors = (vectors[:, :1] if is_shared else vectors).to(matrices.dtype)
+        vectors = once_if_shared(self.ordered).to(matrices.dtype)
         if matrices.dim() == 2:  # matmul would take a strided stack row by row
             products = (vectors.flatten(0, -2) @ matrices).view(*vectors.shape[:-1], matrices.shape[1])
         else:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from backjac.blocks import cost
+from backjac.blocks.algebra import once_if_shared
 from backjac.blocks.base import Block
 from backjac.blocks.dense import BiasBlock, ZeroBlock
 from backjac.blocks.embedding import EmbeddingBlock
@@ -57,7 +58,7 @@ def _in_coordinates(block: Block, weights: Tensor) -> Iterator[Piece]:
     """The pieces of a block that has been rotated into the eigenbasis."""
     everyone = slice(0, block.samples)
     if isinstance(block, BiasBlock) and block.positions == 1:
-        yield everyone, _once_if_shared(block.terms.source.flatten(2)), weights.view(1, -1)
+        yield everyone, once_if_shared(block.terms.source.flatten(2)), weights.view(1, -1)
     elif isinstance(block, EmbeddingBlock) and not block.left.stacked:
         entries, terms = block._distinct()
         yield everyone, terms.flatten(2), weights.view(block.layout[1:])[entries].flatten(1)
@@ -69,7 +70,7 @@ def _in_coordinates(block: Block, weights: Tensor) -> Iterator[Piece]:
 
 
 def _of_outer_products(block: OuterBlock, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    left, right = (_once_if_shared(side.ordered[:, :, 0]).to(weights) for side in (block.left, block.right))
+    left, right = (once_if_shared(side.ordered[:, :, 0]).to(weights) for side in (block.left, block.right))
     if block.positions == 1:  # The input's squares go into w, and the values are never formed.
         u, inputs, matrix = (left, right, weights.mT) if block.left.stacked else (right, left, weights)
         yield u[:, :, 0], inputs[0, :, 0].square() @ matrix
@@ -77,8 +78,3 @@ def _of_outer_products(block: OuterBlock, weights: Tensor) -> Iterator[tuple[Ten
     height, width = weights.shape
     for band in cost.slices(height, cost.items_per_chunk(block.columns * width, weights)):
         yield torch.einsum("vnti,vntj->vnij", left[..., band], right).flatten(2), weights[band].reshape(1, -1)
-
-
-def _once_if_shared(vectors: Tensor) -> Tensor:
-    """Keep only the first sample if all share their memory, as the unit vectors that reach a last layer do."""
-    return vectors[:, :1] if vectors.stride(1) == 0 else vectors
