@@ -51,6 +51,8 @@ def explain(model: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Explanation:
     return table
 
 
+@without_tf32(runs_model=True)
+@torch.inference_mode(False)
 def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: Any) -> dict[str, float]:
     """Check per-sample gradients, and their norms and squares, against a loop of plain autograd over the samples.
 
@@ -71,12 +73,6 @@ def verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: 
         AssertionError: If a result is wrong.
         BackjacError: If the model is refused.
     """
-    with without_tf32(runs_model=True):
-        return _verify(model, lossfunc, x, y)
-
-
-@torch.inference_mode(False)
-def _verify(model: nn.Module, lossfunc: Callable[[Any, Any], Tensor], x: Any, y: Any) -> dict[str, float]:
     extensions = BatchGrad(), BatchL2Grad(), SumGradSquared()
     with _undisturbed(model, lossfunc) as run:
         output = run(map_tensors(Tensor.clone, x))

@@ -94,9 +94,8 @@ class ModelCall:
         with self.made(x) as (output, _, is_stated), sweeps.running():
 
             def jacobian(input: Tensor) -> InputJacobian:
-                return InputJacobian(
-                    output, input, sweeps, outputs, allow_unused, is_stated or len(input) != len(output)
-                )
+                is_ragged = is_stated or len(input) != len(output)
+                return InputJacobian(output, input, sweeps, outputs, allow_unused, is_ragged)
 
             yield [None if target is None else jacobian(target) for target in targets]
 
@@ -126,7 +125,7 @@ class ModelCall:
             yield ModelResult(output, tensors_in((x, args, kwargs)), stated is not None)
 
     def output(self) -> Tensor:
-        """Run the model, and return its output for the values alone, samples first."""
+        """Run the model, and return its output, samples first. Only its values may be used, not its graph."""
         with self.made(self.x) as forward:
             return forward.output
 

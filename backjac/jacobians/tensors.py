@@ -59,8 +59,9 @@ def jacobian(
         ``[*output.shape, *input.shape]``, or a tuple of these for several inputs.
     """
     sweeps, inputs = Sweeps("jacobian", chunk_size, create_graph, progress), _listed(input)
+    require_real(output, "The output")
     with sweeps.running():
-        linearization = Linearization([_real(output)], inputs, plain=create_graph)
+        linearization = Linearization([output], inputs, plain=create_graph)
         _check(linearization, output, inputs, allow_unused)
         sweeps.check(linearization.graph)
         chosen = Entries(output, False, outputs)
@@ -91,7 +92,8 @@ def hessian(
         ``[*input[i].shape, *input[j].shape]``.
     """
     sweeps, inputs = Sweeps("hessian", chunk_size, create_graph, progress), _listed(input)
-    if _real(scalar).numel() != 1:
+    require_real(scalar, "The output")
+    if scalar.numel() != 1:
         raise ValueError(
             f"hessian takes a scalar, but got the shape {list(scalar.shape)}. Sum it, or use backjac.batch_hessian."
         )
@@ -141,11 +143,6 @@ def batch_hessian(
                 rows = result.view(len(input), len(chosen), len(entries), *entries.shape)[:, entry, columns]
                 write(rows.transpose(0, 1), product.vjp([entries.basis(columns)])[0])
         return result
-
-
-def _real(output: Tensor) -> Tensor:
-    require_real(output, "The output")
-    return output
 
 
 def _listed(input: Tensor | Iterable[Tensor]) -> list[Tensor]:
