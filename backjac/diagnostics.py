@@ -115,7 +115,10 @@ def _covering(tensors: list[Tensor]) -> list[Tensor]:
 def _objective(roots: list[Tensor]) -> Objective:
     objective = Objective.of(*(root for root in roots if root.requires_grad))
     if not objective.outputs or not objective.parameters:
-        raise NotExtendedError("No output of the model with a sample axis depends on a trainable parameter.")
+        raise NotExtendedError(
+            "No output of the model with a sample axis depends on a trainable parameter. Unfreeze one, remove a "
+            "detach() or no_grad from the model, and return tensors bare or in tuples, lists, mappings or dataclasses."
+        )
     return objective
 
 
@@ -153,7 +156,8 @@ def _check_independence(model: nn.Module, x: Any, output: Any, objective: Object
             return
     raise CoupledSamplesError(
         "The first sample's output changes with the rest of the batch, through something that autograd does "
-        "not see, such as a statistic of the raw inputs. Per-sample results treat that as a constant."
+        "not see, such as a statistic of the raw inputs. Per-sample results treat that as a constant. "
+        "Compute such statistics for each sample by itself, or beforehand from the whole data set."
     )
 
 
@@ -178,7 +182,7 @@ def _first_agrees(before: Tensor, after: Tensor, objective: Objective) -> bool:
 def _undisturbed(module: nn.Module, lossfunc: Callable[[Any, Any], Tensor] | None = None) -> Iterator[Model]:
     """Yield the model for a recorded forward pass, and leave its buffers and the random state as they were."""
     if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected an instance of nn.Module, but got {shown(module)}.")
+        raise TypeError(f"model must be an instance of nn.Module, but got {shown(module)}.")
     model = Model(module, lossfunc)
     with RandomState(model.devices()).borrowed(), model.untouched(), model.recording():
         yield model

@@ -99,8 +99,8 @@ def _check(layouts: Sequence[object], counts: Sequence[float], asked: Sequence[E
             "There is nothing to reduce. Call all_reduce once after a backward pass under extract, with a sum over "
             "samples, Variance or Kronecker factors among the extensions."
         )
-    if not all(0 < count < math.inf for count in counts):
-        raise ValueError(f"The denominator must be positive on every rank, but they have {list(counts)}.")
+    if invalid := [count for count in counts if not 0 < count < math.inf]:
+        raise ValueError(f"A rank has the denominator {invalid[0]}. Give each a batch whose denominator is positive.")
     for extension in asked:
         name = type(extension).__name__
         if type(extension).merge is Extension.merge:

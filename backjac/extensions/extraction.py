@@ -286,7 +286,7 @@ def _as_one(
             )
         if len(batches) > 1 and extension._counts_samples:
             raise UnsupportedError(
-                "accumulate=True cannot continue here: the parameters of this pass hold results for different "
+                f"accumulate=True cannot continue '{extension.attribute}': the parameters hold results for different "
                 "batches, so their samples would not line up. Call zero_grad() to start a new batch."
             )
     return functools.reduce(lambda a, b: a.joined(b, objective), batches) if batches else None

@@ -36,7 +36,7 @@ class GradDot(PerSample):
             if not isinstance(parameter, Tensor):
                 raise TypeError(f"{form}, but has the key {shown(parameter)}. Use the parameter itself, not its name.")
             if not isinstance(stack, Tensor) or stack.is_complex():
-                raise TypeError(f"{form}, but one value is no real tensor.")
+                raise TypeError(f"{form}, but the value for {name_of(parameter)} is no real tensor.")
             if not stack.dim() or stack.shape[1:] != parameter.shape:
                 raise ValueError(
                     f"{form}, but {name_of(parameter)} got {list(stack.shape)}. For one vector v, pass v[None]."

@@ -115,7 +115,7 @@ class Shards:
 
     def _compute(self, quantities: Sequence[Quantity]) -> list[Results]:
         if self.subclassed:
-            _refuse(f"curvature cannot gather '{self.subclassed[0]}'", "Shard only plain tensors")
+            _refuse(f"curvature cannot gather '{self.subclassed[0]}', a tensor subclass", "Shard only plain tensors")
         with self.whole():
             return compute(quantities, self.graph)
 
@@ -151,9 +151,8 @@ class _Local(Quantity):
 
     def start(self, stacks: Iterable[Tensor | None]) -> None:
         if self.seed == Gradient():
-            _refuse(
-                "this would need a second backward pass", "Let every output of the model have a row for each sample"
-            )
+            cause = f"{type(self._extension).__name__} would need a second backward pass"
+            _refuse(cause, "Let every output of the model have a row for each sample")
         self._extension.start(stacks)
 
     def reduce(self, parameter: Tensor, block: Block, previous: Any) -> Any:

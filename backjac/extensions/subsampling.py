@@ -54,7 +54,8 @@ class Subsampled(Extension):
     def check_accumulation(self) -> None:
         if self.subsampling is not None:
             raise UnsupportedError(
-                "With accumulate=True it is unclear which batch the subsampling indices count in. Use only one."
+                f"With accumulate=True it is unclear which micro-batch the subsampling of {type(self).__name__} refers "
+                "to. Leave out either accumulate=True or subsampling=."
             )
 
     def _count_selected(self, objective: Objective) -> int:

@@ -180,7 +180,8 @@ class Tiles:
                     raise
                 raise BatchError(
                     f"The model fails on a part of the batch, for which each argument with {self.samples} rows was "
-                    f"cut: {error}. If all samples share one of those, bind it to the model with functools.partial."
+                    "cut; its error is shown above. If all samples share one of those arguments, bind it to the model "
+                    f"with functools.partial, or run all samples at once, with tile_size={self.samples}."
                 ) from error
             self._is_random |= not first.is_current()
 

@@ -77,7 +77,7 @@ def ntk(
     parameters = chosen_parameters(call.model, params)
     left = right = Tiles(call, parameters, outputs, sweeps)
     if x2 is None and (args2 is not None or kwargs2 is not None):
-        raise ValueError("args2 and kwargs2 are the arguments of x2, but there is no x2.")
+        raise ValueError("args2 and kwargs2 are the arguments of x2, but there is no x2. Pass x2, or leave them out.")
 
     with thawed(parameters.values()), call.model.untouched():
         first = left.pilot(tile_size)

@@ -121,7 +121,10 @@ def jvp(
         pairs = zip(jacobians, _counterparts(x, v))
         terms = [_jvp(jacobian, vectors) for jacobian, vectors in pairs if jacobian and vectors is not None]
         if len({term.shape for term in terms}) != 1:
-            raise ValueError("v must hold a tensor for at least one input, and either only stacks of one size or none.")
+            raise ValueError(
+                "v must hold a tensor for at least one input of floating-point dtype. Give each its input's shape, or "
+                "make all of them stacks of the same number of vectors."
+            )
         return functools.reduce(torch.add, terms)
 
 
