@@ -141,7 +141,7 @@ class ELUDerivatives(_CostlyDerivatives):
 class SELUDerivatives(ELUDerivatives):
     """ELU's slope, with the self-normalising ``alpha`` and scale of Klambauer et al. (2017).
 
-    In a backward pass, autograd records an ELU with these constants, and `ELUDerivatives` is used.
+    In a pass, autograd records an ELU with these constants, so `ELUDerivatives` is used in place of this class.
     """
 
     alpha, scale = Argument[float](default=1.6732632423543772), Argument[float](default=1.0507009873554805)

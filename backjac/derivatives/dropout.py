@@ -20,7 +20,7 @@ _REMEDY = "Leave out output=, so that derivatives_of makes the call itself and k
 class DropoutDerivatives(ElementwiseDerivatives):
     """J = diag(mask) / (1 - p) in training, and I in evaluation.
 
-    A backward pass does not use this class: autograd records a product with the mask, or on a GPU a fused node.
+    In a pass, this class is not used: the layer is a `Product` with its mask, or on a GPU a fused node of autograd.
     """
 
     reads_input = False
@@ -94,7 +94,7 @@ class DropoutDerivatives(ElementwiseDerivatives):
 class ChannelDropoutDerivatives(DropoutDerivatives):
     """Dropout of whole channels.
 
-    A backward pass does not use this class: autograd records a product with the mask.
+    In a pass, this class is not used: the layer is a `Product` with its mask.
     """
 
     @property

@@ -105,8 +105,8 @@ class LayerNormDerivatives(_TrailingNormalization):
 class RMSNormDerivatives(_TrailingNormalization):
     """Normalisation by the root mean square over the last axes: LayerNorm without subtracting the mean.
 
-    A backward pass uses this class for the fused kernel of a GPU. On a CPU, autograd records a few plain operations,
-    which need no class.
+    In a pass, this class is used for the fused kernel of a GPU. On a CPU, autograd records a few plain operations,
+    which `explain` names as `Product`, `Sum` and autograd's own nodes.
     """
 
     inverse_deviation = _row_statistic("result1")
@@ -231,7 +231,7 @@ class BatchNormDerivatives(_RunningNormalization):
 class InstanceNormDerivatives(_RunningNormalization, SpatialDerivatives):
     """Normalisation by each channel's mean and variance over space, or by running statistics if the layer uses them.
 
-    In a backward pass, autograd records a BatchNorm with the samples folded into the channels, so the class used is
+    In a pass, autograd records a BatchNorm with the samples folded into the channels, so the class that is used is
     `BatchStatisticsDerivatives` or, with running statistics, `BatchNormDerivatives`.
     """
 

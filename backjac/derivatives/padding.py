@@ -89,7 +89,7 @@ class ReplicationPadDerivatives(_CopyingPad):
 class CircularPadDerivatives(_CopyingPad):
     """J wraps around, and Jᵀ adds each margin to the opposite side.
 
-    A backward pass does not use this class: autograd records a series of copies into slices.
+    In a pass, this class is not used: the layer is a series of copies into slices, which autograd differentiates.
     """
 
     mode = "circular"

@@ -12,7 +12,7 @@ from backjac.derivatives.registry import register_by_nodes
 class ReshapeDerivatives(Derivatives):
     """A change of shape: J = I. As with `torch.reshape`, a product may be a view of its stack.
 
-    A backward pass does not use this class: autograd records a view, through which a block stays factored.
+    In a pass, these layers are views. `explain` names `Reshape` for them, through which a block stays factored.
     """
 
     reads_input = False
