@@ -66,7 +66,7 @@ def all_reduce(
 
 
 class _AllRanks(Pool):
-    """Each rank has one part, and gets the whole batch's result."""
+    """A pool in which each rank has one part, and gets the whole batch's result."""
 
     def __init__(self, samples: int, ranks: Ranks) -> None:
         super().__init__(samples)

@@ -37,7 +37,7 @@ class KroneckerProduct(NamedTuple):
             `LowRank` may be `Reflections`, which multiply with ``@`` as a tensor does.
         spectrum: The eigenvalues, with an axis for each factor. None until `decomposed`.
         corrected: The spectrum was measured in the bases (EKFAC), so these two define the matrix, not the factors.
-        stacked: See above. A corrected stack needs no factors.
+        stacked: Whether it holds L matrices, as described above. A corrected stack needs no factors.
     """
 
     factors: Sequence[Factor]

@@ -33,7 +33,7 @@ class RunningMoments:
     """The moments of values ``[V, N, P]`` that arrive a tile at a time.
 
     Attributes:
-        results: Those of the norms ``[V, N]``, total ``[V, P]`` and squares ``[P]`` that ``moments`` asks for, and with
+        results: The norms ``[V, N]``, total ``[V, P]`` and squares ``[P]``, if ``moments`` asks for them, and with
             ``keeps`` the values themselves.
     """
 

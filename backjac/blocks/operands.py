@@ -270,6 +270,6 @@ class Joined(OuterOperand):
 
 
 def join(sides: Sequence[OuterOperand], dtype: torch.dtype) -> OuterOperand:
-    """One side with the positions of all of these, which hold their vectors explicitly."""
+    """Concatenate the positions of ``sides``, which must be plain tensors of vectors, into one side."""
     source = torch.cat([side.source.flatten(2, -2) for side in sides], 2)
     return OuterOperand(source, sides[0].stacked, dtype, sides[0].groups)

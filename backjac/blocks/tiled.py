@@ -167,7 +167,7 @@ class Tiled(ABC, Generic[Tile]):
         return results if dense is None else results | {Moment.DENSE: dense}
 
     def _reduce_flat(self, flat: Tensor, moments: Moment) -> dict[Moment, Tensor]:
-        """Those of the norms, the total and the squares that ``moments`` asks for, from all values ``[V, N, P]``."""
+        """The norms, the total and the squares, if ``moments`` asks for them, from all values ``[V, N, P]``."""
         if moments is Moment.NORMS:
             return {moments: squared_norms(flat)}
         results = {Moment.NORMS: squared_norms(flat)} if Moment.NORMS in moments else {}

@@ -25,7 +25,7 @@ def derivatives_of(
 
     Args:
         module: A layer with a registered derivative class.
-        x: Its input.
+        x: The layer's input.
         *args: Further arguments of ``forward``.
         output: The result of a call that has been made already, to bind to in place of a new one.
         **forward_kwargs: Keyword arguments of ``forward``, such as ``output_size``.

@@ -78,7 +78,7 @@ class ProjectedGrad(PerSample):
 
     Args:
         size: How many numbers to keep of each parameter's gradient.
-        seed: With the parameter's shape and ``size``, it fixes the projection: in every pass, process and device.
+        seed: Fixes the projection, along with the parameter's shape and ``size``, in every pass, process and device.
     """
 
     attribute = "projected_grad"

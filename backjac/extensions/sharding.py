@@ -121,7 +121,7 @@ class Shards:
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
-        """A block outside the user's pass in which any weight may be read, with grad mode and autocast off."""
+        """A context outside the user's pass in which any weight may be read, with grad mode and autocast off."""
         with torch.no_grad(), without_autocast(), self.gathering.whole():
             yield
 
@@ -247,7 +247,7 @@ _QUANTITIES: dict[type[Quantity], type[_Local]] = {
 
 
 class _Scattering(Pool):
-    """Each rank has one part, and keeps its shard of the whole batch's result."""
+    """A pool in which each rank has one part, and keeps its shard of the whole batch's result."""
 
     def __init__(self, samples: int, parameter: Tensor) -> None:
         super().__init__(samples)

@@ -96,7 +96,7 @@ class Sweeps:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """A block with grad mode set to ``create_graph``, and without autocast or inference mode."""
+        """A context with grad mode set to ``create_graph``, and without autocast or inference mode."""
         with torch.inference_mode(False), torch.set_grad_enabled(self.create_graph), without_autocast():
             yield
 

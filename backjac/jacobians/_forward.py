@@ -109,7 +109,7 @@ class ModelCall:
 
     @contextlib.contextmanager
     def made(self, x: Any) -> Iterator[ModelResult]:
-        """Run the model on ``x``, and yield the result. Its graph may be used only inside the block."""
+        """Run the model on ``x``, and yield the result. Its graph may be used only inside the context."""
         with self.model.untouched():
             with torch.inference_mode(False), self.model.recording(has_loss=False):
                 torch.clear_autocast_cache()  # it may hold casts of the weights that were made without a graph

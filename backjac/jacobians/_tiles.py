@@ -167,7 +167,7 @@ class Tiles:
 
     @contextlib.contextmanager
     def _in_tile(self, rows: slice) -> Iterator[None]:
-        """A block for running the tile ``rows``, which draws the same random numbers, as for dropout, each time."""
+        """A context for running the tile ``rows``, which draws the same random numbers, as for dropout, each time."""
         now = RandomState(parameter.device for parameter in self._parameters.values())
         first = self._states.setdefault((rows.start, rows.stop), now)
         now.restore()
