@@ -28,6 +28,9 @@ from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph
 from backjac.engine.graph.trace import walk
 from backjac.engine.hooks import name_of, recorded_models
+from backjac.engine.ops.along import is_statistic
+from backjac.engine.ops.op import op_of
+from backjac.engine.ops.stand_ins import ReentrantCheckpoint
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size, complex_dtype
 from backjac.engine.samples.probe import probe
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex

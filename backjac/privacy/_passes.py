@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.nn.parallel import DistributedDataParallel
 
-from backjac import _torch
+from backjac import _torch, engine
 from backjac._messages import parameter_in
 from backjac._shards import is_shard
 from backjac._torch.buffers import before_each_module
@@ -33,7 +33,6 @@ Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 PROBES = 8  #: items of the data set that the first trial takes
 _HALF_SCALES = 2.0**10, 2.0**4, 2.0**-2  #: of a loss in float16. A sample takes the first that does not overflow.
-_COMPARING = {"Max", "Min", "Amax", "Amin", "Median", "Var", "Std", "Logsumexp"}
 
 
 class Passes:
@@ -172,7 +171,7 @@ class Passes:
     def inspect(self, loss: Tensor) -> None:
         """Note the `rounding`, and refuse a graph that does not show all of the gradient."""
         self.rounding, nodes = rounding_inside([loss]), list(walk([_torch.edge_of(loss)[0]]))
-        if any(_torch.kind_of(node) == "CheckpointFunction.apply" for node in nodes):
+        if any(engine.op_of(node) is engine.ReentrantCheckpoint for node in nodes):
             raise UnsupportedError("A reentrant checkpoint hides its part of the graph. Pass use_reentrant=False.")
         if shards := [node.variable for node in nodes if is_shard(getattr(node, "variable", None))]:
             raise UnsupportedError(
@@ -226,7 +225,8 @@ class Passes:
             raise NotBatched("the batch does not reach the loss as tensors, by PyTorch's operations")
         for node, index in values:
             if _torch.layouts(node)[index].shape.numel() < 2:
-                if (kind := _torch.kind_of(node)) in _COMPARING:
+                kind = _torch.kind_of(node)
+                if engine.is_statistic(node):
                     raise CoupledSamplesError(f"The loss takes the {kind.lower()} over all samples of the batch.")
                 raise NotBatched(f"the loss is no sum or mean over the samples, but ends in {kind}")
         if self.placement.is_sharded and has_penalty:

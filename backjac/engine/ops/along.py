@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
-from backjac._torch import Node, option
+from backjac._torch import Node, kind_of, option
 from backjac.engine.ops.op import LINEAR, Axis, NoAxis, Op
 from backjac.engine.ops.stacks import Stacks
 
@@ -54,6 +54,11 @@ class Reduction(AlongDim, names="Var Std VarMean StdMean"):
 Reduction.also("Max Min Amax Amin", linear=LINEAR, kinked=True)
 Reduction.also("Prod", vmap=False)
 Reduction.also("Nansum", linear=LINEAR)
+
+
+def is_statistic(node: Node) -> bool:
+    """Whether the node compares the entries that it reduces, as a maximum or a variance does."""
+    return kind_of(node) in ("Max", "Min", "Amax", "Amin", "Median", "Var", "Std", "Logsumexp")
 
 
 class Norm(Reduction, names="LinalgVectorNorm Norm"):

@@ -48,11 +48,13 @@ class Refused(Op):
     reason: ClassVar[str] = ""  #: the error's text, in which ``{}`` stands for the operation and its module
 
 
-Refused.also(
-    "CheckpointFunction.apply",
-    reason="Reentrant checkpointing ({}) hides its layers from the autograd graph. "
-    "Pass use_reentrant=False to torch.utils.checkpoint.checkpoint.",
-)
+class ReentrantCheckpoint(Refused, names="CheckpointFunction.apply"):
+    reason = (
+        "Reentrant checkpointing ({}) hides its layers from the autograd graph. "
+        "Pass use_reentrant=False to torch.utils.checkpoint.checkpoint."
+    )
+
+
 Refused.also(
     "CompiledFunction.apply",
     reason="torch.compile has fused a part of this forward pass ({}), which hides its layers from the autograd graph. "
