@@ -28,7 +28,7 @@ class Ranks:
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
 
     def on(self, device: torch.device) -> Ranks:
-        """The same ranks, for a model on this device."""
+        """The same ranks, sending their messages from ``device``."""
         return Ranks(self.group, device)
 
     def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -31,13 +31,13 @@ class _Each(Quantity):
 
 
 class Batch:
-    """A forward pass. Sample n's own loss is ``scales[n]`` times its share of the objective; None stands for 1."""
+    """One batch's forward pass. Sample n's own loss is its share of the objective, times ``scales[n]`` if given."""
 
     def __init__(self, objective: Objective, scales: Tensor | None) -> None:
         self.objective, self.scales, self.samples = objective, scales, objective.samples
 
     def each(self, function: OfBlock, moments: Moment = Moment.NONE, seed: Seed | None = None) -> list[Tensor]:
-        """``function(parameter, block)`` for every parameter, in one sweep. The blocks hold the shares."""
+        """``function(parameter, block)`` for every parameter, in one sweep. Blocks are not yet `scaled`."""
         (results,) = compute([_Each(function, moments, seed or Gradient())], self.objective)
         return [results[parameter] for parameter in self.objective.parameters.values()]
 
@@ -47,11 +47,11 @@ class Batch:
         return sum((term.to(total.device) for term in terms), total)
 
     def of_rows(self, linear: OfBlock, rows: slice) -> list[Tensor]:
-        """`each`, for the own losses of some samples."""
+        """Apply ``linear`` to the gradients of the own losses of the samples in ``rows``, for every parameter."""
         return self.each(lambda parameter, block: self.scaled(linear(parameter, block.select(rows)), 0, rows=rows))
 
     def scaled(self, shares: Tensor, axis: int, power: int = 1, rows: slice = slice(None)) -> Tensor:
-        """From a result for the shares of these ``rows``, which are on ``axis``, to that for their own losses."""
+        """Turn results for the shares into results for the own losses: times ``scales[rows] ** power`` on ``axis``."""
         if self.scales is None:
             return shares
         scales = self.scales[rows].to(shares).view(-1, *[1] * (shares.dim() - axis - 1))
@@ -59,7 +59,7 @@ class Batch:
 
 
 class _Summed(Batch):
-    """One sample, whose gradient is given: that of many together."""
+    """A batch of one sample, whose gradient is given as the sum of many samples' gradients."""
 
     def __init__(self, gradients: dict[Tensor, Tensor]) -> None:
         self._gradients, self.scales, self.samples = gradients, None, 1
@@ -71,7 +71,7 @@ class _Summed(Batch):
 
 
 class Losses(Loss):
-    """The samples' own losses as functions of the parameters, ``tensors``: those of the curvature if there is one."""
+    """The samples' own losses as functions of ``tensors``, the parameters. A curvature fixes those and their order."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class Losses(Loss):
 
     @contextlib.contextmanager
     def on(self, data: Any) -> Iterator[Batch]:
-        """Run the model on one batch. Stay in the block while the result is in use."""
+        """Run the model on one batch, and yield its `Batch`, which is valid only inside the block."""
         if isinstance(data, _Summed):
             yield data
             return
@@ -106,7 +106,7 @@ class Losses(Loss):
             yield Batch(forward.objective, scales)
 
     def _check(self, forward: Forward) -> None:
-        """Once for a random model, and for a coupled loss on each batch that is the largest so far."""
+        """Refuse a random model, a loss that couples samples, and a first loss that is not finite."""
         if not self._largest_checked:
             self.check_deterministic(forward)
         if forward.objective.samples > self._largest_checked and (coupling := forward.objective.terms.coupling):
@@ -133,7 +133,7 @@ class Losses(Loss):
         return map(result, batches)
 
     def summed(self, batches: Iterable[Any]) -> list[Batch]:
-        """Data of one sample, whose loss is the sum of the own losses of all these. Empty if they are."""
+        """A list of one batch with one sample, whose loss is the sum of all the samples' own losses; ``[]`` if none."""
         totals: dict[Tensor, Tensor] = {}
 
         def add(scales: Tensor | None, parameter: Tensor, block: Block) -> Tensor:
@@ -148,14 +148,14 @@ class Losses(Loss):
         return [_Summed({parameter: totals[parameter] for parameter in self.tensors})] if totals else []
 
     def of_queries(self, query_loss: Callable[..., Tensor] | None) -> Losses:
-        """The same for another function. A stated "sum" is not checked, so it is not taken to hold for that one too."""
+        """These losses with ``query_loss`` as the function. A stated "sum" is dropped, as nothing would check it."""
         if query_loss is None:
             return self
         options = self._options | ({"reduction": None} if self._options.get("reduction") == "sum" else {})
         return Losses(self.model.function, query_loss, self.parameters, None, **options)
 
     def kronecker(self, batches: list[Any]) -> Kronecker:
-        """The empirical Fisher's factors. They need no draws and no Hessian of the loss, and take one pass."""
+        """The empirical Fisher's Kronecker factors on these batches. They need one pass, and no Hessian of the loss."""
         options: Any = self._options | {"group": self.ranks.group, "check_deterministic": False}
         return Kronecker(
             self.model.function, self.model.lossfunc, batches, self.parameters, kind="empirical", **options
@@ -175,7 +175,7 @@ class Losses(Loss):
 
 
 def _in_order_of(curvature: Operator, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """By name. Those of a function have no names but their positions, so there the order must be right as it is."""
+    """The parameters in the curvature's order, matched by name. Unnamed ones must be in that order already."""
     is_unnamed = any(all(name.isdigit() for name in names) for names in (parameters, curvature.shapes))
     if parameters.keys() == curvature.shapes.keys():
         parameters = {name: parameters[name] for name in curvature.shapes}

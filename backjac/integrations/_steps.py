@@ -46,7 +46,7 @@ class StepExtraction:
         scaler: torch.amp.GradScaler | None,
         hook: Callable[..., None] | None = None,
     ) -> None:
-        """Before a forward pass, start extracting if the step is chosen. ``divides`` if micro-batches are averaged.
+        """Start extracting if this step is chosen. ``divides`` says whether the trainer averages micro-batches.
 
         During the step, ``hook`` is a forward hook of the model that gets its keyword arguments too.
         """

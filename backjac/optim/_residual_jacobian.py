@@ -123,7 +123,7 @@ class ResidualJacobian:
         return torch.cat([_rows(stack, size, vectors) for stack, size in zip(stacks, self.sizes)], 1)
 
     def _units(self, rows: range, size: int) -> Tensor:
-        """These rows of an identity matrix."""
+        """The given ``rows`` of the identity matrix of this ``size``."""
         return F.one_hot(torch.arange(rows.start, rows.stop, device=self._residual.device), size).double()
 
     def _require_room(self, what: str, rows: int, columns: int) -> None:

@@ -52,6 +52,6 @@ def refuse_scaler(optimizer: Optimizer) -> None:
 
 
 def leave_scaler(optimizer: Optimizer) -> None:
-    """Before raising, remove the scaler's attributes. It would leave them, and multiply its next scale by this one."""
+    """Remove the scaler's attributes before an error. If they stayed, it would multiply its next scale by this one."""
     for name in ("found_inf", "grad_scale"):
         vars(optimizer).pop(name, None)
