@@ -46,12 +46,8 @@ class Owners:
         """Whether this rank owns the parameter."""
         return self.of(parameter) == self.ranks.rank
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """The sum of a tensor over the ranks, which turns a sum over this rank's layers into one over all."""
-        return self.ranks.sum([tensor])[0]
-
     def total(self, number: float) -> float:
-        """The sum of a number over the ranks."""
+        """The sum of a number over the ranks, which turns a sum over this rank's layers into one over all."""
         return sum(self.ranks.gather(number))
 
     def any(self, holds: bool) -> bool:

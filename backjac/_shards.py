@@ -171,6 +171,12 @@ def whole_tensor(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_shard(tensor) else tensor  # type: ignore[no-any-return]
 
 
+def whole_zeros(parameter: Tensor) -> Tensor:
+    """Plain zeros in the whole shape of a parameter, which may be sharded, and in at least float32."""
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    return torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
+
+
 @torch.no_grad()
 def own_shards(tensors: Sequence[Any]) -> list[Tensor]:
     """This rank's local part of each tensor, or the tensor itself if it is plain. The same object in every call."""

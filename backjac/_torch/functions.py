@@ -28,8 +28,10 @@ _without_subclasses = private("torch._C.DisableTorchFunctionSubclass")
 @relying_on("the node of a custom Function")
 def call_backward(node: Any, grads: Sequence[Tensor | None], saved: Any = None) -> list[Tensor | None]:
     """Return a gradient per entry of ``node.next_functions``. Pass the ``saved`` tensors if they have been unpacked."""
+    arguments = [_zeros(meta) if grad is None else grad.clone() for grad, meta in zip(grads, node._input_metadata)]
     try:
-        results = _run(node, grads, saved)
+        with _sparing_gradients(node):
+            results = type(node).apply(_Context(node, saved), *arguments)
     except _ShapeNeeded:
         raise UnsupportedError(
             f"The backward of {node._forward_cls.__name__} needs the shape of a gradient that is zero, of an output "
@@ -50,12 +52,6 @@ def function_of(node: Any) -> Any:
 def attributes_of(node: Any) -> dict[str, list[Any]]:
     """What the forward set as attributes of its context, with containers flattened."""
     return {name: _leaves(value) for name, value in vars(node).items()}
-
-
-def _run(node: Any, grads: Sequence[Tensor | None], saved: Any) -> Any:
-    arguments = [_zeros(meta) if grad is None else grad.clone() for grad, meta in zip(grads, node._input_metadata)]
-    with _sparing_gradients(node):
-        return type(node).apply(_Context(node, saved), *arguments)
 
 
 def _zeros(meta: Any) -> Tensor:

@@ -63,9 +63,9 @@ def _has_hook(node: Node, raw: Any) -> bool:
     return bool(hooks)
 
 
-def _read(node: Node, name: str) -> Any:
+def _read(node: Node, attribute: str) -> Any:
     with INTACT:
-        return getattr(node, "saved_tensors" if is_custom(node) else f"_saved_{name}")
+        return getattr(node, attribute)
 
 
 def saved(node: Node, name: str) -> Any:
@@ -77,7 +77,7 @@ def saved(node: Node, name: str) -> Any:
     except RuntimeError:
         with INTACT:
             raise
-    value = with_saved_tensors(node, functools.partial(_read, node, name))
+    value = with_saved_tensors(node, functools.partial(_read, node, unpacked))
     return _written_out(node, value) if isinstance(value, Tensor) and value.layout in _SPARSE else value
 
 

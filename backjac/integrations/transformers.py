@@ -159,10 +159,8 @@ class _Private(PrivateSteps, _Callback):  # type: ignore[misc]
     def _loss(self, batch: Any) -> Tensor:
         trainer, count = self._trainer, None
         inputs = trainer._prepare_inputs(batch)
-        if (
-            trainer.compute_loss_func
-            or getattr(trainer.compute_loss, "__func__", None) is not _transformers.Trainer.compute_loss
-        ):
+        is_overridden = getattr(trainer.compute_loss, "__func__", None) is not _transformers.Trainer.compute_loss
+        if trainer.compute_loss_func or is_overridden:
             _, count = trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)  # it may divide by that
         self._is_in_loss = True  # nothing that it logs is private
         try:
@@ -177,6 +175,8 @@ def _check(trainer: Any) -> None:
     args, accelerator = trainer.args, trainer.accelerator
     require_indexed(trainer.train_dataset)
     evaluated = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
+    is_held_out = trainer.train_dataset is None or all(each is not trainer.train_dataset for each in evaluated.values())
+    extracts = any(isinstance(each, ExtractCallback) for each in trainer.callback_handler.callbacks)
     step = vars(trainer).get("training_step", trainer.training_step)
     is_plain = getattr(step, "__func__", None) in (_transformers.Trainer.training_step, _Private.turn)
     is_replicated = str(accelerator.distributed_type.value).startswith(("NO", "MULTI_"))
@@ -191,15 +191,7 @@ def _check(trainer: Any) -> None:
         (not steps_in_backward, f"optim={args.optim} steps during the backward pass", "Use another, such as AdamW"),
         (args.include_num_input_tokens_seen in ("no", False), "The trainer counts the tokens", "Turn that off"),
         (not args.debug, "debug= prints values of the data", "Turn it off"),
-        (
-            trainer.train_dataset is None or all(each is not trainer.train_dataset for each in evaluated.values()),
-            "The trainer evaluates on the training data",
-            "Evaluate on other data",
-        ),
-        (
-            not any(isinstance(each, ExtractCallback) for each in trainer.callback_handler.callbacks),
-            "ExtractCallback reads gradients without noise",
-            "Remove it",
-        ),
+        (is_held_out, "The trainer evaluates on the training data", "Evaluate on other data"),
+        (not extracts, "ExtractCallback reads gradients without noise", "Remove it"),
     ]:
         require_setting(condition, setting, remedy)

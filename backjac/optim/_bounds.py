@@ -50,7 +50,7 @@ class EntryBound:
         foreach.clamp_min_(directions, -1.0)
         foreach.clamp_max_(directions, 1.0)
         counts = foreach.norm(foreach.trunc(directions), 1)
-        self.shared["clipped"] = self.owners.sum(joined(counts).sum()) / sum(p.numel() for p in groups)
+        self.shared["clipped"] = self.owners.ranks.sum([joined(counts).sum()])[0] / sum(p.numel() for p in groups)
         return directions, 1.0
 
 

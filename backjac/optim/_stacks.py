@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backjac._shards import whole_zeros
 from backjac.blocks import KroneckerProduct
-from backjac.blocks.algebra import wide_dtype
 from backjac.optim import _sketches
 from backjac.optim._base import State
 from backjac.optim._factors import Layer
@@ -41,7 +41,7 @@ class Stack:
         """The layers' matrices, each with its bias as a last input. A parameter that has no value gets zeros."""
 
         def gathered(parameters: Sequence[Any]) -> Tensor:
-            return stacked([values[p] if p in values else _zeros_for(p) for p in parameters])
+            return stacked([values[p] if p in values else whole_zeros(p) for p in parameters])
 
         if self._biases[0] is None:
             return gathered(self._weights).reshape(len(self.layers), self._rows, -1)
@@ -69,10 +69,6 @@ class Stack:
                 solved = _multiply(inverses, solved, axis)
             return evened(solved, matrices) if evens else solved
         return self._product.solve(matrices, self._shifts) if self._kind else matrices / mean_eigenvalue
-
-
-def _zeros_for(parameter: Tensor) -> Tensor:
-    return torch.zeros(parameter.shape, dtype=wide_dtype(parameter.dtype), device=parameter.device)
 
 
 def _multiply(inverses: Tensor, matrices: Tensor, axis: int) -> Tensor:

@@ -97,19 +97,16 @@ class KFAC(ChainedOptimizer):
             check_range("norm_constraint", norm_constraint, closed="neither")
         check_range("factor_decay", factor_decay, 0, 1)
         check_choice("fisher", fisher, ("sampled", "exact"))
-        counts = {
-            "factor_period": factor_period,
-            "inverse_period": inverse_period,
-            "mc_samples": mc_samples,
-            "max_factor_size": max_factor_size,
-        }
-        for name, count in counts.items():
-            if count is not None or "period" not in name:
-                check_count(name, count)
+        periods = {"factor_period": factor_period, "inverse_period": inverse_period}
+        for name, period in periods.items():
+            if period is not None:
+                check_count(name, period)
+        check_count("mc_samples", mc_samples)
+        check_count("max_factor_size", max_factor_size)
         # With None each factor has its own damping, which is safe only within each layer's bounds.
         common = damping if damping != "auto" else None if norm_constraint == "auto" else _DAMPING
         options: dict[str, Any] = {"damping": common, "norm_constraint": norm_constraint, "factor_decay": factor_decay}
-        options.update(counts, ekfac=ekfac, fisher=fisher)
+        options.update(periods, mc_samples=mc_samples, max_factor_size=max_factor_size, ekfac=ekfac, fisher=fisher)
         initial = {
             "loss_unit": 0.0,
             "mean_eigenvalue": 0.0,

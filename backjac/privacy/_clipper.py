@@ -111,7 +111,5 @@ class Clipper:
         self._is_slow = True
         if not self._has_warned:
             self._has_warned = True
-            message = (
-                f"Private training takes the samples one at a time, which is right but slow: {self._named(reason)}."
-            )
-            warn(message, SlowPathWarning)
+            cause = self._named(reason)
+            warn(f"Private training takes samples one at a time, which is right but slow: {cause}.", SlowPathWarning)

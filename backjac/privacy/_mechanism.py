@@ -11,12 +11,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from backjac._messages import parameter_in, shown
+from backjac._shards import whole_zeros
 from backjac.errors import UnsupportedError
 from backjac.privacy._budget import Budget
 from backjac.privacy._clipper import Clipper
 from backjac.privacy._items import Items
 from backjac.privacy._passes import Passes
-from backjac.privacy._placement import Placement, zeros_for
+from backjac.privacy._placement import Placement
 from backjac.privacy._randomness import Randomness, seeded
 
 
@@ -73,7 +74,7 @@ class Mechanism:
         placement = self._placement
         deviation = self.budget.noise_multiplier * float(self.budget.target.max_norm)
         for parameter in placement.parameters if deviation else ():
-            noise = zeros_for(parameter) if placement.ranks.rank else self._randomness.normal(parameter)
+            noise = whole_zeros(parameter) if placement.ranks.rank else self._randomness.normal(parameter)
             sums[parameter].add_(placement.scattered(parameter, noise), alpha=deviation)
         return sums
 

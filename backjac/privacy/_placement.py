@@ -13,10 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from backjac._fingerprint import checksums
 from backjac._ranks import Ranks, ranks_of
-from backjac._shards import is_shard, scattered
+from backjac._shards import is_shard, scattered, whole_zeros
 from backjac._torch import fsdp
 from backjac._torch.runtime import is_data_parallel
-from backjac.blocks.algebra import wide_dtype
 from backjac.errors import UnsupportedError
 
 T = TypeVar("T")
@@ -104,14 +103,9 @@ class Placement:
 
     def stored(self, values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """Lay out whole values as their parameters are stored, by `scattered`. A missing value counts as zero."""
-        return {p: self.scattered(p, values.pop(p) if p in values else zeros_for(p)) for p in self.parameters}
+        return {p: self.scattered(p, values.pop(p) if p in values else whole_zeros(p)) for p in self.parameters}
 
     def pooled(self, values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """Sum `stored` values over the ranks. Sharded ones are sums already."""
         whole = [parameter for parameter in self.parameters if not is_shard(parameter)]
         return values | dict(zip(whole, self.ranks.sum([values[parameter] for parameter in whole])))
-
-
-def zeros_for(parameter: Tensor) -> Tensor:
-    """Zeros of the parameter's whole shape, in at least float32."""
-    return torch.zeros(parameter.shape, dtype=wide_dtype(parameter.dtype), device=parameter.device)

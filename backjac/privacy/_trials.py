@@ -127,9 +127,8 @@ def _rehearsed(passes: Passes) -> Iterator[None]:
 def _collation_repeats(passes: Passes, items: Sequence[Any]) -> bool:
     def values() -> list[Tensor]:
         with _rehearsed(passes):
-            return [
-                each.to_dense().nan_to_num() for item in items for each in tensors_in(passes.items.collated([item]))
-            ]
+            batches = [passes.items.collated([item]) for item in items]
+            return [each.to_dense().nan_to_num() for each in tensors_in(batches)]
 
     return all(map(torch.equal, values(), values()))
 
