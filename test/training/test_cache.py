@@ -18,7 +18,7 @@ from backjac.derivatives.registry import RULES
 from backjac.engine.graph import structure, sweep, trace
 from backjac.engine.graph.cache import GraphCache
 from backjac.engine.ops import Op
-from backjac.engine.samples import plan
+from backjac.engine.samples import planner
 from backjac.errors import CoupledSamplesError, ModifiedValueError
 from backjac.extensions import BatchGrad, DiagGGNExact
 from test import reference
@@ -60,15 +60,15 @@ def _cached_decisions_read_only_the_settings_in_the_key(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("backjac.") and vars(module).get("option") is option:
             monkeypatch.setattr(module, "option", checked_option)
-    monkeypatch.setattr(plan, "route_by_rule", watched(plan.route_by_rule))
+    monkeypatch.setattr(planner, "route_by_rule", watched(planner.route_by_rule))
     monkeypatch.setattr(sweep, "choose_operation", watched(sweep.choose_operation))
 
 
 @pytest.fixture
 def planned(monkeypatch):
     """One entry for each time that a plan was worked out step by step."""
-    calls, planned = [], plan._Planner.planned
-    monkeypatch.setattr(plan._Planner, "planned", lambda planner: calls.append(None) or planned(planner))
+    calls, planned = [], planner.Planner.planned
+    monkeypatch.setattr(planner.Planner, "planned", lambda self: calls.append(None) or planned(self))
     return calls
 
 
