@@ -34,7 +34,7 @@ class Curvature:
     @without_autocast()
     def ggn(self, stacks: Sequence[Tensor | None]) -> list[Tensor]:
         """The product with the GGN, Jᵀ H J v."""
-        loss, model = self._split
+        loss, model = self._ggn_factors
         model.graph.check_intact()
         return self._filled(model.vjp(loss.multiply(model.jvp(stacks))), stacks)
 
@@ -42,16 +42,16 @@ class Curvature:
     @without_autocast()
     def hessian(self, stacks: Sequence[Tensor | None]) -> list[Tensor]:
         """The product with the Hessian, ∇²loss v, weight penalties included."""
-        self._gradient.graph.check_intact()
-        return self._filled(self._gradient.vjp(stacks), stacks)
+        self._hessian.graph.check_intact()
+        return self._filled(self._hessian.vjp(stacks), stacks)
 
     @property
     def chunk_size(self) -> int:
         """A good number of columns for one product with the Hessian."""
-        return columns_per_chunk(self._gradient.graph)
+        return columns_per_chunk(self._hessian.graph)
 
     @functools.cached_property
-    def _split(self) -> tuple[LossCurvature, Linearization]:
+    def _ggn_factors(self) -> tuple[LossCurvature, Linearization]:
         if not self.objective.outputs:
             raise NotExtendedError(
                 "The loss was not computed from the model's outputs, and the GGN is taken through those. Let lossfunc "
@@ -61,7 +61,7 @@ class Curvature:
         return loss, Linearization(loss.edges, self.parameters, plain=True)
 
     @functools.cached_property
-    def _gradient(self) -> Linearization:
+    def _hessian(self) -> Linearization:
         return SecondDerivative(self.objective.roots, self.objective.grads, self.parameters).whole
 
     def _filled(self, results: Sequence[Tensor | None], stacks: Sequence[Tensor | None]) -> list[Tensor]:

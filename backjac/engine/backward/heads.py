@@ -51,7 +51,8 @@ def heads_in(loss: Collection[Node], outputs: Mapping[Edge, Output]) -> dict[Edg
         edge = (node, 0) if is_fused else node.next_functions[0] if op in ops.NORMALIZERS else None
         if edge is None or not (head := head_under(edge)) or head.product not in loss:
             continue
-        weights = [] if is_fused else list(walk([head.product.next_functions[-1][0]] * _has_weight(head.product)))
+        weight = None if is_fused else head.product.next_functions[-1][0]
+        weights = [] if weight is None else list(walk([weight]))
         is_shared = is_fused or not any(
             ENTRIES in each.metadata or (each, 0) in outputs for each in (head.product, *weights)
         )
@@ -70,10 +71,6 @@ def returned_chunks(outputs: Mapping[Edge, Output]) -> dict[Edge, Edge]:
     }
     is_one_head = len(heads) > 1 and len({outputs[edge].call.module() for edge in heads}) == 1
     return heads if is_one_head else {}
-
-
-def _has_weight(product: Node) -> bool:
-    return product.next_functions[-1][0] is not None
 
 
 def _first_output(edge: Edge, outputs: Mapping[Edge, Output]) -> Output | None:

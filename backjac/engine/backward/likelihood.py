@@ -119,7 +119,7 @@ class _Scores(Root):
 
     def __init__(self, outputs: _Outputs, distribution: Distribution, weights: Tensor) -> None:
         self._distribution, self._weights, self.count, self.sign = distribution, weights, 0, 1
-        log_prob = _example(distribution)
+        log_prob = _example_log_prob(distribution)
         self._read = outputs.read_by([log_prob])
         self.owners = dict(self._read.values())
         if owners_above(_torch.edge_of(log_prob), {leaf: each for leaf, (_, each) in self._read.items()}) is None:
@@ -135,7 +135,7 @@ class _Scores(Root):
         with _drawing_from(generator, self._weights.device):
             log_prob = _log_prob_of_a_draw(self._distribution)
         seed = self._weights.sqrt().to(log_prob).expand(1, *log_prob.shape)
-        return _at_outputs(self._read, Linearization([log_prob], list(self._read), rules=False).vjp([seed]), 1)
+        return _by_output(self._read, Linearization([log_prob], list(self._read), rules=False).vjp([seed]), 1)
 
 
 class _PulledBack(Root):
@@ -147,13 +147,13 @@ class _PulledBack(Root):
         self.count, self.sign = root.count, root.sign
 
     def columns(self, start: int, stop: int) -> EdgeStacks:
-        return _at_outputs(self._read, self._linear.vjp(list(self._root.columns(start, stop).values())), stop - start)
+        return _by_output(self._read, self._linear.vjp(list(self._root.columns(start, stop).values())), stop - start)
 
     def sample(self, generator: torch.Generator | None) -> EdgeStacks:
-        return _at_outputs(self._read, self._linear.vjp(list(self._root.sample(generator).values())), 1)
+        return _by_output(self._read, self._linear.vjp(list(self._root.sample(generator).values())), 1)
 
 
-def _at_outputs(read: dict[Edge, tuple[Edge, SampleIndex]], stacks: Sequence[Tensor | None], count: int) -> EdgeStacks:
+def _by_output(read: dict[Edge, tuple[Edge, SampleIndex]], stacks: Sequence[Tensor | None], count: int) -> EdgeStacks:
     results: EdgeStacks = {}
     for (leaf, (edge, _)), stack in zip(read.items(), stacks):
         stack = layout_of(leaf).zeros(count) if stack is None else stack
@@ -225,7 +225,7 @@ def own_fisher(objective: Objective) -> list[Root]:
     for outputs in (_Outputs(call, objective) for call in calls):
         for distribution in instances_in(outputs.tree(), Distribution):
             with contextlib.suppress(NotImplementedError):  # it cannot be sampled
-                log_prob = _example(distribution)
+                log_prob = _example_log_prob(distribution)
                 pattern = _torch.edge_of(log_prob) if log_prob.requires_grad else None
                 same = _matcher(outputs)
                 edges = [(node, 0) for node in objective.loss_nodes if pattern and same(pattern, (node, 0))]
@@ -293,7 +293,7 @@ def _log_prob_of_a_draw(distribution: Distribution) -> Tensor:
     return log_prob
 
 
-def _example(distribution: Distribution) -> Tensor:
+def _example_log_prob(distribution: Distribution) -> Tensor:
     """The ``log_prob`` of one draw, made only for its graph. The random state stays as it is."""
     devices = [tensor.device for tensor in instances_in(distribution, Tensor)]
     with _drawing_from(torch.Generator(), devices[0] if devices else torch.device("cpu")):

@@ -35,7 +35,7 @@ _GRAD, _SPARED = range(2)  # the first inputs of a recording, which are the argu
 
 #: A step's results: its operands' stacks, the `Reduction.free_total`, and `Reduction.unchecked` for each parameter.
 _Reduced = tuple[Stacks, Tensor | None, Sequence[tuple[Sequence[Any], Tensor | None]]]
-_Passed = tuple[Stacks, Tensor | None]  #: the first two of these
+_Delivered = tuple[Stacks, Tensor | None]  #: the first two of these
 
 
 class _Alike:
@@ -93,7 +93,7 @@ class Replay:
             if alike.visits >= WORTH_RECORDING and alike.is_written_out:
                 self.steps |= {position: (alike, parameters) for position, parameters in steps.items()}
 
-    def visit(self, position: int, grad: Tensor, spared: int | None = None) -> _Passed | None:
+    def visit(self, position: int, grad: Tensor, spared: int | None = None) -> _Delivered | None:
         """Reduce one of the `steps`. Returns its operands' stacks and the total for the slot ``spared``, or None."""
         alike, parameters = self.steps[position]
         (names, variants), inputs = alike.variants, [grad, spared]
@@ -112,7 +112,7 @@ class Replay:
             return None
         return self._record(position, alike, _named(names, inputs))
 
-    def _record(self, position: int, alike: _Alike, values: dict[Any, Any]) -> _Passed:
+    def _record(self, position: int, alike: _Alike, values: dict[Any, Any]) -> _Delivered:
         with Recorder(values, classes=(Block, OuterOperand, KroneckerSums)) as recorder:
             reduced = self._reduce(position, values)  # which adds to the values whatever else it reads of the node
         names, inputs = [name for name in values if isinstance(name, str)], [*values.values()]
@@ -131,7 +131,7 @@ class Replay:
         total = None if values[_SPARED] is None else reduction.free_total(blocks[values[_SPARED]])
         return carried, total, [reduction.unchecked(self.missing[at], blocks[slot]) for slot, at in parameters.items()]
 
-    def _deliver(self, position: int, reduced: _Reduced, names: Sequence[str], inputs: list[Any]) -> _Passed:
+    def _deliver(self, position: int, reduced: _Reduced, names: Sequence[str], inputs: list[Any]) -> _Delivered:
         carried, total, by_parameter = reduced
         for (slot, at), (results, check) in zip(self.steps[position][1].items(), by_parameter):
             if check is None:

@@ -85,9 +85,8 @@ def _block_owners(owners: SampleIndex, layout: Layout, axis: int | None) -> Samp
         return owners
     sample_axis = owners.axis(layout.shape)
     if sample_axis not in (None, axis):
-        return owners.moved(
-            layout.shape, sample_axis, (*layout.shape[:axis], 1, *layout.shape[axis + 1 :]), sample_axis
-        )
+        lines = *layout.shape[:axis], 1, *layout.shape[axis + 1 :]
+        return owners.moved(layout.shape, sample_axis, lines, sample_axis)
     owner = owners.each(layout.shape, layout.device)
     if ((owner != owner.amax(axis, keepdim=True)) & (owner != NOBODY)).any():
         raise coupled_loss("a softmax across the batch")

@@ -13,7 +13,7 @@ from backjac.blocks.algebra import wide_dtype
 from backjac.engine import ops
 from backjac.engine.backward.heads import owners_of_heads
 from backjac.engine.backward.loops import term_roots
-from backjac.engine.backward.loss import LossCurvature, Term
+from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root, TermRoot, coupled_loss
 from backjac.engine.graph.steps import Graph
@@ -23,6 +23,8 @@ from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.sample_index import NOBODY, SampleIndex
 from backjac.losses import DiagonalHessian
 from backjac.losses.hessians import random_signs
+
+Multiply = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
 
 
 class _DenseRoot(Root):
@@ -47,9 +49,6 @@ def loss_roots(objective: Objective, independent: bool, curvature: LossCurvature
     return measured_roots(curvature.multiply, owners, objective)
 
 
-Multiply = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
-
-
 def measured_roots(multiply: Multiply, owners: dict[Edge, SampleIndex], objective: Objective) -> list[Root]:
     """Roots of a symmetric map on these tensors that is known only by its products: diagonal, or dense by sample."""
     layouts, samples = [layout_of(edge) for edge in owners], next(iter(owners.values())).samples
@@ -58,17 +57,13 @@ def measured_roots(multiply: Multiply, owners: dict[Edge, SampleIndex], objectiv
     entries = torch.split(torch.arange(sum(sizes), device=layouts[0].device), sizes)
     if _stays_apart(multiply, layouts, [e.view(x.shape) for e, x in zip(entries, layouts)], sum(sizes)):
         diagonals = multiply([layout.zeros(1) + 1 for layout in layouts])
-        terms = [
-            Term(e, DiagonalHessian(x.zeros() if d is None else d[0])) for e, x, d in zip(owners, layouts, diagonals)
-        ]
         return [
             TermRoot(edge, DiagonalHessian(part), owners[edge], sign)
-            for edge, hessian in terms
-            for sign, part in _signed_parts(hessian.weights, eps)
+            for edge, layout, diagonal in zip(owners, layouts, diagonals)
+            for sign, part in _signed_parts(layout.zeros() if diagonal is None else diagonal[0], eps)
         ]
-    if not _stays_apart(
-        multiply, layouts, [o.each(x.shape, x.device) for o, x in zip(owners.values(), layouts)], samples
-    ):
+    sample_ids = [each.each(layout.shape, layout.device) for each, layout in zip(owners.values(), layouts)]
+    if not _stays_apart(multiply, layouts, sample_ids, samples):
         raise coupled_loss(objective.coupling_above(objective.owners))
     return _dense_roots(multiply, JointCoordinates(owners), samples, eps)
 

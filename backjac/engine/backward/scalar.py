@@ -12,8 +12,8 @@ from backjac import _torch
 from backjac._torch import Edge, Node
 from backjac._torch.fsdp import refuse_sharded
 from backjac._torch.runtime import named_parameters
-from backjac.engine.backward import outputs as rows
 from backjac.engine.backward.heads import head_under, heads_in, returned_chunks
+from backjac.engine.backward.outputs import following_a_statement, stated_marks
 from backjac.engine.graph.trace import walk
 from backjac.engine.hooks import recorded_models
 from backjac.engine.marks import LOSS, PENALTY, Call, Output, Statement, marks_on, statements
@@ -43,7 +43,7 @@ class Scalar:
     ) -> None:
         self._alive, self._only, self._accepts = roots, only, accepts
         self.roots, self.grads = [_torch.edge_of(root) for root in roots], list(grads)
-        self._stated = rows.following_a_statement(self.nodes) if len(statements) else set()
+        self._stated = following_a_statement(self.nodes) if len(statements) else set()
         self._through_losses = False
         self._heads: dict[Edge, Output] = {}
         self._returned: dict[Edge, Output] = {}  # the outputs below the heads, at which the samples are searched
@@ -55,10 +55,9 @@ class Scalar:
             self.outputs = {}
         for (node, _), mark in list(self.outputs.items()) if self._stated else ():
             source = node.next_functions[0]  # the loss may also read the very tensor that was stated
-            if isinstance(mark.call, Statement) and mark.position is not None and source in self.outputs:
-                self.outputs[source] = (
-                    self.outputs[source] if source[0] in self._stated else mark._replace(index=source[1])
-                )
+            is_view = isinstance(mark.call, Statement) and mark.position is not None
+            if is_view and source in self.outputs and source[0] not in self._stated:
+                self.outputs[source] = mark._replace(index=source[1])
         self._returned = self.outputs
         self._include_heads()
 
@@ -98,7 +97,7 @@ class Scalar:
 
     def _marks(self, node: Node) -> list[Output]:
         if node in self._stated:  # what follows a statement is the loss, whichever module returned it
-            return rows.stated_marks(node)
+            return stated_marks(node)
         outermost = (mark for mark in marks_on(node) if mark.call.is_outermost(self._through_losses))
         return [mark for mark in outermost if self._is_accepted(mark.call)]
 

@@ -41,18 +41,18 @@ def _below(path: _Path) -> list[_Path]:
     operands = [value for _, value in step.operands]
     shape = step.layouts[output].shape
     is_scalar = not shape or (whole and shape.numel() == 1)
-    if operands and sums.is_mean(step.node):
+    if not operands:
+        return [_Path(path.value, factor, False, True)]
+    if sums.is_mean(step.node):
         count = sums.mean_count(step.node)
         factor = factor / (count if isinstance(count, Tensor) else max(1, count))
-    if not operands:
-        pass
-    elif issubclass(step.op, ops.Sum):
+    if issubclass(step.op, ops.Sum):
         return [_Path(operands[0], factor, False)]
-    elif step.op.reshapes or step.op is ops.Negation or (step.op.identity and len(operands) == 1):
+    if step.op.reshapes or step.op is ops.Negation or (step.op.identity and len(operands) == 1):
         return [_Path(operands[0], factor, whole)]
-    elif issubclass(step.op, ops.Join) or (is_scalar and issubclass(step.op, ops.SignedSum)):
+    if issubclass(step.op, ops.Join) or (is_scalar and issubclass(step.op, ops.SignedSum)):
         return [_Path(value, factor, whole and len(operands) == 1) for value in operands]
-    elif is_scalar and step.op.elementwise:
+    if is_scalar and step.op.elementwise:
         if step.op is ops.Quotient and step.is_linear:
             factor = factor / scalar_constant(step)
         elif step.op is ops.Product and step.is_linear and whole:

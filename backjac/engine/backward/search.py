@@ -72,7 +72,7 @@ class Search:
     def _followed(self, first: Labeller, labels: dict[Edge, Label]) -> Batch:
         batch = self._in_order(first, labels)
         if batch and batch.rows > 1 and all(_is_folded(*each) for each in batch.owners.items()):
-            if all(label.owners for label in labels.values()) or self._is_borne_out(batch):
+            if all(label.owners for label in labels.values()) or self._plan_agrees(batch):
                 return batch  # the usual case. What the rules could not prove, the plan will.
             batch = None
         return self._unusual(first, labels, batch)
@@ -123,7 +123,7 @@ class Search:
         by_rows = self._batch(rows, first, labels)._replace(is_proven=False, is_followed=False)
         if self._prove is None:
             return in_order or by_rows
-        followed = in_order if in_order and self._is_borne_out(in_order) else None
+        followed = in_order if in_order and self._plan_agrees(in_order) else None
         if not followed and len(rows) > 1:  # heads on slices of the batch would pass for groups of rows
             followed = self._measured(first, labels)
         if not followed and len({owners.samples for owners in rows.values()}) > 1:
@@ -136,7 +136,7 @@ class Search:
         if other := self._by_another_reading(rows, labels, followed):
             return other
         if not followed or any(map(_has_gaps, followed.owners.values())):
-            return (in_order or by_rows)._replace(doubt=_lost(labels))
+            return (in_order or by_rows)._replace(doubt=_lost_rows_error(labels))
         if followed.rows > 1 and (items := self._labels(Labeller(Reading(of_lists=True)))) and _are_several(items):
             cause = "The model was given a list of tensors, and either those or their rows could be its samples"
             return followed._replace(doubt=BatchError(f"{cause}. {STATE_THEM}"))
@@ -190,9 +190,9 @@ class Search:
             if label.is_proven and label.owners and not are_equal(label.owners, rows[edge], layout_of(edge)):
                 return None
         batch = self._batch({edge: rows[edge] for edge in labels}, labeller, labels)
-        return batch if self._is_borne_out(batch) else None
+        return batch if self._plan_agrees(batch) else None
 
-    def _is_borne_out(self, batch: Batch) -> bool:
+    def _plan_agrees(self, batch: Batch) -> bool:
         """Whether the plan for these owners, going backward, arrives at those that the labels know."""
         if batch.is_proven or batch.rows <= 1 or self._prove is None:
             return True
@@ -256,7 +256,7 @@ def _has_gaps(owners: SampleIndex) -> bool:
     return owners.ids is not None and bool((owners.ids == NOBODY).any())
 
 
-def _lost(labels: Mapping[Edge, Label]) -> BatchError:
+def _lost_rows_error(labels: Mapping[Edge, Label]) -> BatchError:
     cause = (
         "The rows of the model's input were mixed, or lost, on the way to its output"
         if labels
@@ -302,10 +302,6 @@ def _is_copies(value: Value, owners: SampleIndex) -> bool:
     found = [(each, operand_owners(step, slot, value.output, owners)) for slot, each in step.operands]
     rows = [(each, own) for each, own in found if isinstance(own, SampleIndex)]
     if not rows:
-        return (
-            bool(found)
-            and step.op.broadcasts != ()
-            and not issubclass(step.op, MatrixProduct)
-            and all(own is NoAxis.BROADCAST for _, own in found)
-        )
+        may_repeat = step.op.broadcasts != () and not issubclass(step.op, MatrixProduct)
+        return may_repeat and bool(found) and all(own is NoAxis.BROADCAST for _, own in found)
     return all(_is_copies(*each) for each in rows)

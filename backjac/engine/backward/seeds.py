@@ -92,7 +92,7 @@ def for_kronecker_factors(parts: list[Columns], objective: Objective, independen
 
     def padded(part: Columns, start: int, stop: int) -> list[Tensor | None]:
         own = {edge: stack for (edge, _), stack in zip(part.jacobian.outputs, part.chunk(start, stop))}
-        return [own[edge] if edge in own else _stack(edge, layout_of(edge).zeros, stop - start) for edge in owners]
+        return [own[edge] if edge in own else _lazy_stack(edge, layout_of(edge).zeros, stop - start) for edge in owners]
 
     return [
         part._replace(
@@ -102,7 +102,7 @@ def for_kronecker_factors(parts: list[Columns], objective: Objective, independen
     ]
 
 
-def _stack(edge: Edge, make: Callable[[int], Tensor], columns: int) -> Any:
+def _lazy_stack(edge: Edge, make: Callable[[int], Tensor], columns: int) -> Any:
     """``make(columns)``, which is put off if it is for the logits of a checkpointed head."""
     return Deferred(functools.partial(make, columns), columns) if ops.is_recomputed_head(edge[0]) else make(columns)
 
@@ -117,7 +117,7 @@ def _gradients(objective: Objective) -> list[Any]:
         (found,) = objective.gradients([edge], stop=edges)
         return layout_of(edge).zeros(columns) if found is None else found
 
-    return [_stack(edge, functools.partial(gradient, edge), 1) for edge in edges]
+    return [_lazy_stack(edge, functools.partial(gradient, edge), 1) for edge in edges]
 
 
 class Seed(Protocol):
@@ -149,7 +149,7 @@ class ExactRoot:
 
     def columns(self, objective: Objective, independent: bool) -> list[Columns]:
         roots = exact_fisher(objective, self.likelihood) if self.likelihood else loss_roots(objective, independent)
-        return [exact_columns(root, objective, independent) for root in roots]
+        return [_exact_columns(root, objective, independent) for root in roots]
 
 
 def _register(seed: ExactRoot | SampledRoot, state: dict[str, Any] | None = None) -> None:
@@ -159,7 +159,7 @@ def _register(seed: ExactRoot | SampledRoot, state: dict[str, Any] | None = None
         keep_outputs_for(seed)
 
 
-def exact_columns(root: Root, objective: Objective, independent: bool = True) -> Columns:
+def _exact_columns(root: Root, objective: Objective, independent: bool) -> Columns:
     jacobian = objective.jacobian(independent, root.owners)
     return Columns(
         jacobian, root.count, lambda start, stop: list(root.columns(start, stop).values()), root.sign, [root]
@@ -177,7 +177,7 @@ class SampledRoot:
     mc_samples: int = 1
     generator: torch.Generator | None = None
     likelihood: Likelihood | None = None
-    _is_a_result = True
+    _needs_whole_ggn = True
 
     def __post_init__(self) -> None:
         check_count("mc_samples", self.mc_samples)
@@ -196,7 +196,7 @@ class SampledRoot:
         loss = LossCurvature(objective, for_ggn=False)
         if not loss.terms and (roots := own_fisher(objective)):  # the closed forms are Fisher matrices already
             return roots
-        if self._is_a_result:
+        if self._needs_whole_ggn:
             loss.require_whole_ggn()
         try:
             return loss_roots(objective, independent, loss)
@@ -217,7 +217,7 @@ class SampledRoot:
             def joined(edge: Edge, _: int) -> Tensor:
                 return torch.cat([forced(draw[edge]) for draw in draws]).div_(self.mc_samples**0.5)
 
-            return [_stack(edge, functools.partial(joined, edge), stop - start) for edge in owners]
+            return [_lazy_stack(edge, functools.partial(joined, edge), stop - start) for edge in owners]
 
         return Columns(objective.jacobian(independent, owners), self.mc_samples, chunk, roots[0].sign, roots)
 
@@ -232,7 +232,7 @@ class SampledRoot:
 class PreconditioningRoot(SampledRoot):
     """A `SampledRoot` for a preconditioner, which changes no solution. So a GGN that is zero or partial is accepted."""
 
-    _is_a_result = False
+    _needs_whole_ggn = False
 
 
 def _added(parts: Iterable[EdgeStacks]) -> EdgeStacks:

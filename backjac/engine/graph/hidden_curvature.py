@@ -29,7 +29,7 @@ _DISCRETE = NoneType, int, str, torch.dtype, torch.device
 
 def require_visible_curvature(step: StepLike) -> None:
     """Raise unless the backward of this custom Function uses only what is attached to the graph, or constant."""
-    if cause := _hidden(step):
+    if cause := _hidden_use(step):
         is_loss = len(step.layouts[0].shape) <= 1
         raise UnsupportedError(
             f"Autograd would miss the second derivative of {step.describe()}, whose backward {cause}. Save the input "
@@ -38,7 +38,7 @@ def require_visible_curvature(step: StepLike) -> None:
         )
 
 
-def _hidden(step: StepLike) -> str | None:
+def _hidden_use(step: StepLike) -> str | None:
     """What the backward does out of autograd's sight, as a clause for the error; None if nothing."""
     node, saved = step.node, _torch.saved(step.node, "tensors")
     kept = {f"saved_tensors[{index}]": [tensor] for index, tensor in enumerate(saved)} | attributes_of(node)
@@ -59,7 +59,7 @@ def _hidden(step: StepLike) -> str | None:
     if any(name in used and f"<gradient {output}>" not in used for output, name in outputs.items()):
         return "uses an output of the forward, but ignores that output's gradient"
     numbers = {name for name, values in kept.items() if any(map(_may_be_real, values))}
-    return _unproved(step, used & constants, numbers)
+    return _unproved_constant(step, used & constants, numbers)
 
 
 def _may_be_real(value: Any) -> bool:
@@ -67,7 +67,7 @@ def _may_be_real(value: Any) -> bool:
     return not isinstance(value, (Tensor, *_DISCRETE)) and hasattr(value, "__float__")
 
 
-def _unproved(step: StepLike, tensors: set[str], numbers: set[str]) -> str | None:
+def _unproved_constant(step: StepLike, tensors: set[str], numbers: set[str]) -> str | None:
     """A clause for the error, if the forward may have computed one of these kept values from its inputs."""
     function, edges = function_of(step.node), step.node.next_functions
     slots = (slot for slot, (child, _) in enumerate(edges) if child is not None)

@@ -10,11 +10,13 @@ from torch import Tensor
 from backjac import _torch
 from backjac._memory import working_bytes
 from backjac._torch import Edge
-from backjac.engine.graph import transposed
+from backjac.engine.graph.hidden_curvature import require_visible_curvature
 from backjac.engine.graph.steps import Graph, Step
 from backjac.engine.graph.structure import Place
 from backjac.engine.graph.sweep import Operations, Sweep, may_call_nodes, served_by_node
-from backjac.engine.ops import Stacks, unbroadcast
+from backjac.engine.graph.transposed import Transposed
+from backjac.engine.ops import FusedCtcLoss, Registered, Stacks, unbroadcast
+from backjac.errors import UnsupportedError
 
 
 def as_edges(tensors: Sequence[Tensor | Edge | None]) -> list[Edge]:
@@ -54,7 +56,7 @@ class Linearization:
         self._outputs = outputs  # the node of a custom function lives only as long as its output
         self.graph = Graph(as_edges(outputs), inputs, stop, plain, rules)
         self.operations = Operations(self.graph.trace, rules)
-        self._transposes: dict[Step, transposed.Transposed] = {}
+        self._transposes: dict[Step, Transposed] = {}
 
     def vjp(self, stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Jᵀ u: from ``[V, *output.shape]`` per output to ``[V, *input.shape]`` per input. None stands for zeros."""
@@ -106,7 +108,7 @@ class Linearization:
         if results is not None:
             return results
         if step not in self._transposes:
-            self._transposes[step] = transposed.Transposed(step, Linearization)
+            self._transposes[step] = Transposed(step, Linearization)
         return self._transposes[step].jvp(stacks)
 
 
@@ -116,5 +118,13 @@ def _add(pending: list[Stacks], source: Place, stack: Tensor) -> None:
 
 
 def require_differentiable(graph: Graph) -> None:
-    """Raise if the backward pass of a custom function hides from autograd, which would take it for a constant."""
-    transposed.require_differentiable(graph.steps, Linearization)
+    """Raise if the backward pass of a step hides from autograd, which would take it for a constant."""
+    for step in graph.steps:
+        if step.op is FusedCtcLoss:
+            raise UnsupportedError(
+                f"This needs the second derivative of {step.describe()}, which PyTorch lacks for ctc_loss. Ask for a "
+                "first-order quantity, or write that operation in plain ones."
+            )
+        if _torch.is_custom(step.node) and not (step.op.identity or step.op.reshapes or step.op is Registered):
+            Transposed(step, Linearization)  # raises unless the backward is differentiable
+            require_visible_curvature(step)

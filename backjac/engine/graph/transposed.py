@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,24 +10,8 @@ import torch
 from backjac import _torch
 from backjac._torch import Layout
 from backjac.engine import ops
-from backjac.engine.graph.hidden_curvature import require_visible_curvature
 from backjac.engine.ops import Op, Stacks, StepLike
 from backjac.errors import UnsupportedError
-
-Linearize = Callable[..., Any]  #: `Linearization`, which in turn needs this module for its forward sweeps
-
-
-def require_differentiable(steps: Iterable[StepLike], linearize: Linearize) -> None:
-    """Raise if the backward pass of a step hides from autograd, which would take it for a constant."""
-    for step in steps:
-        if step.op is ops.FusedCtcLoss:
-            raise UnsupportedError(
-                f"This needs the second derivative of {step.describe()}, which PyTorch lacks for ctc_loss. Ask for a "
-                "first-order quantity, or write that operation in plain ones."
-            )
-        if _torch.is_custom(step.node) and not (step.op.identity or step.op.reshapes or step.op is ops.Registered):
-            Transposed(step, linearize)
-            require_visible_curvature(step)
 
 
 def _not_differentiable(step: StepLike) -> UnsupportedError:
@@ -38,9 +22,9 @@ def _not_differentiable(step: StepLike) -> UnsupportedError:
 
 
 class Transposed:
-    """Computes J v for one step, by a backward sweep over the graph of its Jᵀ u."""
+    """Computes J v for one step, by a backward sweep over the graph of its Jᵀ u. ``linearize`` is `Linearization`."""
 
-    def __init__(self, step: StepLike, linearize: Linearize) -> None:
+    def __init__(self, step: StepLike, linearize: Callable[..., Any]) -> None:
         self.outputs, slots = sorted(step.used), [slot for slot, _ in step.operands]
         operation, generator = Op(step), torch.Generator().manual_seed(0)
         # Some nodes are linear in u without being differentiable at zero: that of logcumsumexp takes log |u|.

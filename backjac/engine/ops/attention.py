@@ -70,6 +70,7 @@ class Attention(Op, names=_KERNELS):
         return shared if group == 1 else shared.repeat_interleave(group, -3)
 
     def _by_shared_head(self, stack: Tensor, slot: int) -> Tensor:
+        """The transpose of `_by_head`: sums a stack over the heads of the queries that share keys or values."""
         heads = self.inputs[slot].shape[1]
         return stack if stack.shape[2] == heads else torch.unflatten(stack, 2, (heads, -1)).sum(3)
 

@@ -20,10 +20,10 @@ class Convolution(ByRows, Layered, names="Convolution"):
 
     @classmethod
     def binding(cls, step: StepLike) -> Binding:
-        return _sliding(step, option(step.node, "transposed"), AFFINE)
+        return _bind_convolution(step, option(step.node, "transposed"), AFFINE)
 
 
-def _sliding(step: StepLike, transposed: bool, roles: Mapping[int, str]) -> Binding:
+def _bind_convolution(step: StepLike, transposed: bool, roles: Mapping[int, str]) -> Binding:
     name = f"Conv{'Transpose' * transposed}{len(step.layouts[0].shape) - 2}d"
     cls = derivatives.ConvTransposeDerivatives if transposed else derivatives.ConvDerivatives
     return bind_class(step, cls, roles, layer=name)
@@ -50,7 +50,7 @@ class ConvolutionBackward(BackwardByRows, Layered, names="ConvolutionBackward"):
 
     @classmethod
     def binding(cls, step: StepLike) -> Binding:
-        return _sliding(step, not option(step.node, "transposed"), {0: INPUT, 2: "weight"})
+        return _bind_convolution(step, not option(step.node, "transposed"), {0: INPUT, 2: "weight"})
 
 
 class Resampling(ByRows):

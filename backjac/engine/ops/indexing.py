@@ -106,7 +106,7 @@ class IndexSelect(Read, Layered, names="IndexSelect"):
 
     @classmethod
     def binding(cls, step: StepLike) -> Binding | None:
-        return _lookup(step, IndexedTableDerivatives) if _indexes_a_table(step.node) else None
+        return _bind_lookup(step, IndexedTableDerivatives) if _indexes_a_table(step.node) else None
 
 
 class Index(IndexSelect, names="Index"):
@@ -169,7 +169,7 @@ class Embedding(Layered, names="Embedding"):
 
     @classmethod
     def binding(cls, step: StepLike) -> Binding | None:
-        return None if option(step.node, "scale_grad_by_freq") else _lookup(step, EmbeddingDerivatives)
+        return None if option(step.node, "scale_grad_by_freq") else _bind_lookup(step, EmbeddingDerivatives)
 
 
 class EmbeddingBag(Layered, names="EmbeddingBag embedding_bag_forward_only"):
@@ -181,7 +181,7 @@ class EmbeddingBag(Layered, names="EmbeddingBag embedding_bag_forward_only"):
         return None if by_frequency else bind_class(step, EmbeddingBagDerivatives, {0: "weight", 1: INPUT})
 
 
-def _lookup(step: StepLike, cls: type[Derivatives]) -> Binding:
+def _bind_lookup(step: StepLike, cls: type[Derivatives]) -> Binding:
     shape, entry = step.layouts[0].shape, step.operands[0][1].layout.shape[1:]
     rows = math.prod(shape[: len(shape) - len(entry)])
     return bind_class(step, cls, {0: "weight"}, (rows, math.prod(entry)), "Embedding")

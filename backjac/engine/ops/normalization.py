@@ -66,10 +66,10 @@ class TrailingNorm(Layered):
 
     @classmethod
     def binding(cls, step: StepLike) -> Binding:
-        return cls._by_rows(step, cls.roles)
+        return cls._bind_rows(step, cls.roles)
 
     @classmethod
-    def _by_rows(cls, step: StepLike, roles: Mapping[int, str]) -> Binding:
+    def _bind_rows(cls, step: StepLike, roles: Mapping[int, str]) -> Binding:
         trailing, shape = option(step.node, "normalized_shape"), step.layouts[0].shape
         rows = math.prod(shape[: -len(trailing)])
         return bind_class(step, cls.derivatives, roles, (rows, *trailing), any_leading_axes=True)
@@ -96,7 +96,7 @@ class RMSNorm(TrailingNorm, names="FusedRmsNorm"):
 
     @classmethod
     def binding(cls, step: StepLike) -> Binding:
-        return cls._by_rows(step, _roles(step))._replace(input_by_node=True, has_statistics=True)
+        return cls._bind_rows(step, _roles(step))._replace(input_by_node=True, has_statistics=True)
 
 
 class GroupNorm(ByRows, Layered, names="NativeGroupNorm"):

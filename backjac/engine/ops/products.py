@@ -35,12 +35,10 @@ class MatrixProduct(Op, names="Bmm"):
 
     def jvp(self, stacks: Stacks) -> Stacks:
         (a, b, alpha, beta, left), rank = self._saved, len(self.outputs[0].shape)
-        da = stacks.get(left)
-        db = stacks.get(left + 1)
         total = stacks.get(0) if left else None
         if total is not None:
             total = aligned(total if beta == 1 else beta * total, rank)
-        for stack, is_left in (da, True), (db, False):
+        for stack, is_left in (stacks.get(left), True), (stacks.get(left + 1), False):
             if stack is None:
                 continue
             if len(stack) == 1:  # one kernel multiplies and adds

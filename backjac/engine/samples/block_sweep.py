@@ -18,7 +18,7 @@ from backjac.engine.samples.deferred import Deferred, DeferringSweep, forced
 from backjac.engine.samples.plan import Plan
 from backjac.engine.samples.routes import Split
 from backjac.engine.samples.sample_index import SampleIndex
-from backjac.engine.samples.splits import by_entries
+from backjac.engine.samples.splits import by_entries, row_owners
 
 Reached = Iterator[tuple[int, Block | Tensor]]  #: targets by position, each with its block, or its stack if it is owned
 
@@ -50,22 +50,22 @@ class BlockSweep:
         self._operations = plan.operations
         self._routes = plan.routing.routes
         self._waiting = program.consumers.copy()
-        arguments, wide = (plan.operations, program.carried, program.stops), plan.chunks_of_heads
+        arguments, heads = (plan.operations, program.carried, program.stops), plan.chunks_of_heads
         if is_single and program.by_node is None:
             program.by_node = served_by_node(plan.graph.trace, program.carried)
-        self._by_node = program.by_node if is_single and not wide and may_call_nodes(plan.graph) else None
-        self._sweep = DeferringSweep(*arguments, wide) if wide else Sweep(*arguments, self._by_node or ())
-        self._wide = wide
+        self._by_node = program.by_node if is_single and not heads and may_call_nodes(plan.graph) else None
+        self._sweep = DeferringSweep(*arguments, heads) if heads else Sweep(*arguments, self._by_node or ())
+        self._heads = heads
 
     def run(self, roots: Iterable[tuple[Place, Any, SampleIndex]], shortcut: Shortcut | None = None) -> Reached:
         """Sweep from ``roots``, each a place, a stack ``[V, *shape]`` and its owners. Yields the targets reached."""
         for source, stack, owners in roots:
-            if not (isinstance(stack, Deferred) and source[0] in self._wide):
+            if not (isinstance(stack, Deferred) and source[0] in self._heads):
                 stack = unbroadcast(forced(stack), self._graph.trace.sizes.layouts[source[0]][source[1]])
             self._send_stack(source, stack, owners)
         if self._graph.is_checkpointed:
             return self._visit(self._region_by_region())
-        return self._visit(self._left_by(shortcut) if shortcut and shortcut.steps else self.program.order)
+        return self._visit(self._without_shortcut(shortcut) if shortcut and shortcut.steps else self.program.order)
 
     def run_from(self, position: int, stacks: Stacks) -> Reached:
         """Visit a hooked step, and each step below it that then waits for no other."""
@@ -79,7 +79,7 @@ class BlockSweep:
             self._operations.clear()
         checkpoints.forget()
 
-    def _left_by(self, shortcut: Shortcut) -> Iterator[int]:
+    def _without_shortcut(self, shortcut: Shortcut) -> Iterator[int]:
         """The program's order, without the steps that the shortcut takes."""
         pending, carried = self._sweep.pending, self.program.carried
         for position in self.program.order:
@@ -116,15 +116,15 @@ class BlockSweep:
     def _split(self, position: int, stacks: Stacks) -> None:
         """Split the stacks of an owned step by sample, and send the blocks to its shared operands."""
         instruction, operation = self.program.instructions[position], self._operations[position]
-        is_deferred = position in self._wide and list(instruction.splits) == [Split.LAYER] and not instruction.entries
-        if self._wide and not is_deferred:
+        is_deferred = position in self._heads and list(instruction.splits) == [Split.LAYER] and not instruction.entries
+        if self._heads and not is_deferred:
             stacks = {output: forced(stack) for output, stack in stacks.items()}
         if instruction.entries:
             for slot, stack in operation.vjp(stacks, instruction.entries).items():
                 owners = cast(SampleIndex, self._routes[position][slot])
                 self._send_stack(instruction.operands[slot], stack, owners)
         if is_deferred:
-            blocks = {slot: self._deferred(position, stacks[0], slot) for slot in instruction.splits[Split.LAYER]}
+            blocks = {slot: self._deferred_block(position, stacks[0], slot) for slot in instruction.splits[Split.LAYER]}
         else:
             blocks = instruction.blocks(operation, stacks, self._owners[position])
         for slot, block in blocks.items():
@@ -132,20 +132,18 @@ class BlockSweep:
                 block = self._vjp_blocks(view, {0: block}, [0])[0]
             self._send_block(instruction.operands[slot], block)
 
-    def _deferred(self, position: int, stack: Tensor | Deferred, slot: int) -> Block:
+    def _deferred_block(self, position: int, stack: Tensor | Deferred, slot: int) -> Block:
+        """The block of a head's weight for one chunk, whose logits are recomputed only when it is reduced."""
         operations, transposed = self._operations, self.program.instructions[position].transposed
 
         def by_row() -> Block:
-            layer = operations[position]
-            assert isinstance(layer, Layer)
+            layer = cast(Layer, operations[position])
             operations.clear()
             return layer.blocks({0: forced(stack)}, [slot], transposed)[slot]
 
-        layer = operations[position]
-        assert isinstance(layer, Layer)
-        rows = self._owners[position][0].of_rows(layer.binding.rows, layer.outputs[0].shape.numel())
-        assert rows is not None  # the plan chose this split because they exist
-        return deferred_rows(by_row, rows.each([layer.binding.rows], torch.device("cpu")), self._samples)
+        binding = cast(Layer, operations[position]).binding
+        rows = row_owners(self._owners[position][0], binding.rows, binding.shape.numel())
+        return deferred_rows(by_row, rows.each([binding.rows], torch.device("cpu")), self._samples)
 
     def _pass_on(self, position: int, blocks: dict[int, Block]) -> None:
         """Carry the blocks of a shared step on to its operands."""

@@ -76,11 +76,12 @@ def of_indices(step: DataStep, index: Layout, owners: SampleIndex) -> SampleInde
     return owners.moved(index.shape, axis, output, place) if fits else None
 
 
-def of_bags(step: DataStep, index: Layout, owners: SampleIndex) -> SampleIndex:
+def of_bags(step: DataStep, owners: SampleIndex) -> SampleIndex:
     """The owners of the output of an EmbeddingBag. Where each index is a row of the input, the bags are the samples."""
     shape = step.layouts[0].shape
-    has_bags_for_rows = owners.ids is None and owners.inner > 1 and not shape[0] % owners.samples
-    return SampleIndex(owners.samples, shape.numel() // owners.samples) if has_bags_for_rows else _rows(shape)
+    if owners.ids is None and owners.inner > 1 and not shape[0] % owners.samples:  # each row of the input fills bags
+        return SampleIndex(owners.samples, shape.numel() // owners.samples)
+    return SampleIndex.along(shape, 0)
 
 
 def written_into(step: DataStep, owners: SampleIndex) -> SampleIndex:
@@ -106,10 +107,6 @@ def filled(owners: SampleIndex, layout: Layout) -> SampleIndex:
         return owners
     ids = _leading_ids(owners, layout.shape, _varying_axes(owners, layout.shape), owners.ids.device)
     return _spread(ids, layout, owners.samples, fills=True)
-
-
-def _rows(shape: torch.Size) -> SampleIndex:
-    return SampleIndex.along(shape, 0)
 
 
 def _varying_axes(owners: SampleIndex, shape: torch.Size) -> int:

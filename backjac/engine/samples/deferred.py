@@ -50,27 +50,27 @@ def chunks_of_heads(graph: Graph) -> dict[int, int]:
 
 
 class DeferringSweep(Sweep):
-    """A sweep that sends a `Deferred`, in place of a stack, to the ``wide`` steps: those that have logits."""
+    """A sweep that sends a `Deferred`, in place of a stack, to the ``head_steps``, which have logits."""
 
     def __init__(
         self,
         operations: Operations,
         routes: Sequence[Mapping[int, Place]],
         stops: Container[int],
-        wide: Container[int],
+        head_steps: Container[int],
     ) -> None:
         super().__init__(operations, routes, stops)
-        self._wide = wide
+        self._head_steps = head_steps
 
     def _carry(self, position: int, arrived: dict[int, Any]) -> None:
         operands = self._routes[position]
-        if not any(below in self._wide for below, _ in operands.values()):
+        if not any(below in self._head_steps for below, _ in operands.values()):
             return super()._carry(position, {output: forced(stack) for output, stack in arrived.items()})
         for slot, source in operands.items():
             stack: Any = Deferred(
                 functools.partial(self._pull, position, arrived, slot), len(next(iter(arrived.values())))
             )
-            self.add(source, stack if source[0] in self._wide else stack.make())
+            self.add(source, stack if source[0] in self._head_steps else stack.make())
         return None
 
     def _pull(self, position: int, arrived: dict[int, Any], slot: int) -> Tensor:

@@ -133,11 +133,11 @@ class Labeller:
                 found = [_by_indices(step, *each) for each in indices]
             entry = step.entries.get(output)
             if (label := self._known(entry)) and entry:
-                found.append(found[0].mixed_by(_of_choice(label)) if found and entry.is_weak else label)
+                found.append(found[0].mixed_by(_doubtful_mixer(label)) if found and entry.is_weak else label)
             if found:
                 label, _, is_coupling = meet(found, layout)
                 for _, index in indices:
-                    label = label.mixed_by(None if _is_order(index) else _of_choice(index))
+                    label = label.mixed_by(None if _is_order(index) else _doubtful_mixer(index))
                 is_one_input = any(found[0].sources & other.sources for other in found[1:])
                 results[output] = label.mixed_by(_mixer(step, is_one_input)) if is_coupling else label
         return {**results, 0: None} if self.reading.is_table(step) else results
@@ -175,7 +175,7 @@ def batch_statistics(step: DataStep) -> Mixer:
     return Mixer(Mixing.OF_STATISTICS, f"BatchNorm in training mode ({step.where})")
 
 
-def _of_choice(label: Label) -> Mixer | None:
+def _doubtful_mixer(label: Label) -> Mixer | None:
     """The mixer of indices with this label, made doubtful: the entries that they pick keep their own gradients."""
     return label.mixer and label.mixer._replace(mixing=Mixing.OF_CONSTANTS)
 
@@ -244,7 +244,7 @@ def _by_indices(step: DataStep, index: Layout, label: Label) -> Label:
     if label.owners is None or label.samples <= 1:
         return label._replace(is_broadcast=False)
     if step.op is ops.EmbeddingBag:
-        owners = data_moves.of_bags(step, index, label.owners)
+        owners = data_moves.of_bags(step, label.owners)
         return _with_owners(label._replace(samples=owners.samples), owners)
     return _with_owners(label, data_moves.of_indices(step, index, label.owners))
 
@@ -320,7 +320,7 @@ def _label_step(
     """The label of one output of a step. Weak entering data count only if no operand has a label."""
     label, is_weak = entry or (None, False)
     meeting = _meeting_at(step, output, operands, None if is_weak and operands else label)
-    return meeting._replace(label=meeting.label.mixed_by(_of_choice(label))) if meeting and label else meeting
+    return meeting._replace(label=meeting.label.mixed_by(_doubtful_mixer(label))) if meeting and label else meeting
 
 
 def _meeting_at(step: Step, output: int, operands: Mapping[int, Label], entry: Label | None) -> Meeting | None:

@@ -102,9 +102,7 @@ class Planner:
             settled = {i: found for i, own in outputs.items() if (found := agreed(own, layouts[i], self._guess))}
             self.has_disputes |= len(settled) < len(outputs)  # which other sizes may not have
             unanimous = position not in origins and len(settled) == len(outputs)
-            from_batch = not unanimous and any(
-                _covers_the_batch(each, layouts[i], self._roots) for i, each, _ in claims
-            )
+            from_batch = not unanimous and any(_holds_the_batch(each, layouts[i], self._roots) for i, each, _ in claims)
             if self._refuses and (from_batch or not (unanimous or self._guess)):
                 others = [by for _, by in origins.get(position, ())] or [claim.by for claim in claims]
                 raise coupled(*(Step(self._trace, other) for other in others))
@@ -185,7 +183,7 @@ def _has_samples_as_rows(step: Step, owners: SampleIndex) -> bool:
     return len(shape) > 1 and owners.axis(shape) in (len(shape) - 2, None)
 
 
-def _covers_the_batch(claim: SampleIndex, layout: Layout, roots: Sequence[SampleIndex]) -> bool:
+def _holds_the_batch(claim: SampleIndex, layout: Layout, roots: Sequence[SampleIndex]) -> bool:
     """Whether a use gives each sample its own slice of the whole tensor, as no lookup in a shared table does."""
     if claim.ids is None or any(root.ids is not None and root.ids.equal(claim.ids.to(root.ids)) for root in roots):
         return True

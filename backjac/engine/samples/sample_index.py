@@ -94,22 +94,16 @@ class SampleIndex:
         inner = math.prod(shape) if self.samples == 1 else self.inner
         return ids[:, None].expand(math.prod(shape) // (inner * len(ids)), -1, inner).reshape(tuple(shape))
 
-    def _ranks(self, count: int, device: torch.device) -> Tensor:
-        """For each of ``count`` entries, how many earlier ones have its owner; `NOBODY` if it has none."""
-        owner = self.each([count], device)
-        ordered, order = owner.sort(stable=True)
-        ranks = torch.arange(count, device=device) - torch.searchsorted(ordered, ordered)
-        return torch.empty_like(order).scatter_(0, order, ranks).masked_fill(owner == NOBODY, NOBODY)
-
     def table(self, count: int, device: torch.device) -> Tensor:
         """``[N, K]``: which of ``count`` entries each sample owns, padded with -1."""
         entries = torch.arange(count, device=device)
         if self.ids is None:
             return entries.view(-1, self.samples, self.inner if self.samples > 1 else 1).transpose(0, 1).flatten(1)
-        owner, ranks = self.each([count], device), self._ranks(count, device)
-        table = entries.new_full((self.samples, max(1, int(ranks.max()) + 1)), -1)
+        owner, order = self.each([count], device).sort(stable=True)
+        ranks = entries - torch.searchsorted(owner, owner)  # how many earlier entries have the same owner
         owned = owner != NOBODY
-        table[owner[owned], ranks[owned]] = entries[owned]
+        table = entries.new_full((self.samples, int(ranks.where(owned, 0).max()) + 1), -1)
+        table[owner[owned], ranks[owned]] = order[owned]
         return table
 
     def gather(self, block: Block) -> Block:

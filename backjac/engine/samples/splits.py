@@ -32,7 +32,7 @@ def split(
         by_row, own, shape = operation.blocks(stacks, slots, transposed), owners[0], operation.binding.shape
         if own.ids is None and own.samples == operation.binding.rows and own.inner * own.samples == shape.numel():
             return by_row
-        rows = _rows(own, operation.binding.rows, shape.numel())
+        rows = row_owners(own, operation.binding.rows, shape.numel())
         return {slot: rows.gather(block) for slot, block in by_row.items()}
     if how is Split.ONE_BY_ONE:
         return _one_by_one(operation, stacks, owners, slots)
@@ -48,7 +48,7 @@ def split(
             blocks |= _one_by_one(operation, stacks, owners, [slot])
         elif how is Split.BIAS:
             rowwise = stack.reshape(len(stack), -1, 1, stack.shape[-1])
-            blocks[slot] = _rows(owners[0], rowwise.shape[1], stack.shape[1:].numel()).gather(BiasBlock(rowwise))
+            blocks[slot] = row_owners(owners[0], rowwise.shape[1], stack.shape[1:].numel()).gather(BiasBlock(rowwise))
         else:
             blocks[slot] = _broadcast(stack, owners[0], operation.inputs[slot].shape)
     return blocks
@@ -64,7 +64,7 @@ def by_entries(stack: Tensor, owners: SampleIndex) -> Block:
     return DenseBlock(torch.where(owner == samples, stack[:, None], 0))
 
 
-def _rows(owners: SampleIndex, rows: int, entries: int) -> SampleIndex:
+def row_owners(owners: SampleIndex, rows: int, entries: int) -> SampleIndex:
     found = owners.of_rows(rows, entries)
     assert found is not None  # the plan chose this split because they exist
     return found
@@ -83,14 +83,14 @@ def _broadcast(stack: Tensor, owners: SampleIndex, shape: torch.Size) -> Block:
     is_batch_first = owners.ids is None and owners.inner * owners.samples == full.numel()
     if (is_batch_first or owners.axis(full) is None) and owners.holds_copies(full, shape):
         runs = stack.reshape(len(stack), full.numel() // owners.inner, -1, *shape).sum(2, dtype=wide)
-        return _rows(owners, runs.shape[1], full.numel()).gather(DenseBlock(runs))
+        return row_owners(owners, runs.shape[1], full.numel()).gather(DenseBlock(runs))
     axis, rows = _sample_axis(owners, full)
     tile = (*[1] * (len(full) - len(shape)), *shape)
     copies = stack.reshape(len(stack), *(n for size, part in zip(full, tile) for n in (size // part, part)))
     others = [1 + 2 * other for other in range(len(full)) if other != axis]
     sums = copies.sum(others, keepdim=True, dtype=wide) if others else copies.to(wide, copy=True)
     values = sums.movedim(1 + 2 * axis, 1).reshape(len(stack), -1, *shape)
-    return _rows(rows, values.shape[1], full[axis]).gather(DenseBlock(values))
+    return row_owners(rows, values.shape[1], full[axis]).gather(DenseBlock(values))
 
 
 def _factor(operation: Op, stack: Tensor, owners: SampleIndex, slot: int) -> Block:

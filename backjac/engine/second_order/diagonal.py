@@ -57,7 +57,7 @@ class HessianDiagonal:
 
     def compute(self) -> dict[Tensor, Tensor]:
         """The diagonal for each parameter: ``[*p.shape]`` or, per sample, ``[N, *p.shape]``."""
-        layers, others = self._cheaper_ways()
+        layers, others = self._choose_ways()
         self._add_ggn(self._nonlinearities.plain)
         self._add_entrywise_steps(self._nonlinearities.smooth)
         self._add_layers(layers)
@@ -74,7 +74,7 @@ class HessianDiagonal:
         """A linearization whose ``vjp`` multiplies by the whole Hessian of the chosen samples' losses."""
         return self._hessian(parameters, self._samples).whole
 
-    def _cheaper_ways(self) -> tuple[dict[Step, list[str]], list[str]]:
+    def _choose_ways(self) -> tuple[dict[Step, list[str]], list[str]]:
         """The parameters that take the second way, by layer, and those that take the third. Warns if that is slow."""
         samples, others = self._objective.samples, list(self._nonlinearities.others)
         costs = {

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from backjac._memory import require_room, working_bytes
-from backjac._torch import Edge
 from backjac.blocks import Block, ZeroBlock
 from backjac.engine import ops
 from backjac.engine.backward.objective import Objective
@@ -61,9 +60,9 @@ class Chain:
         matrix = self._loss_hessian() if self._values else None
         for value, below in zip(self._values, [*self._values[1:], None]):
             assert matrix is not None
+            users = self._users.get(value.step, {})
             for packed in (True, False):
-                users = self._users.get(value.step, {})
-                if names := [name for name, target in users.items() if self._ignores_sample(target) == packed]:
+                if names := [name for name, target in users.items() if self._is_uniform(target) == packed]:
                     yield from self._layer_blocks(value, matrix, names, packed)
             matrix = self._carried(matrix, value, below) if below else None
         reached = {name for users in self._users.values() for name in users}
@@ -110,7 +109,7 @@ class Chain:
                 matrix.addmm_(rows.T, rows)
         return matrix
 
-    def _ignores_sample(self, target: Step) -> bool:
+    def _is_uniform(self, target: Step) -> bool:
         """Whether a parameter's gradient factor is the same function of each sample's gradient."""
         return target not in self._detours and all(
             how is Split.BIAS or (how is Split.LAYER and by.op.uniform and not issubclass(by.op, ops.BatchNorm))
@@ -120,7 +119,7 @@ class Chain:
     def _layer_blocks(
         self, value: Value, matrix: Tensor, names: list[str], packed: bool
     ) -> Iterator[tuple[str, int, Block]]:
-        edge: Edge = value.step.node, value.output
+        edge = value.step.node, value.output
         jacobian = SampleJacobian([(edge, self._owners(value))], {n: self._objective.parameters[n] for n in names})
         at, count = self._coordinates(value), len(self._counted)
         for rows, units in unit_vectors(at.size, self._chunk(value) * (count if packed else 1), matrix):
