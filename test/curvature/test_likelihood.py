@@ -251,6 +251,22 @@ def test_the_default_is_found_for_composed_distributions(head, device):
     assert_same(*(extracted(model, lambda: -model(x).log_prob(y).mean(), extension) for extension in asked))
 
 
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda loc, number: D.Cauchy(loc, number),
+        lambda loc, number: D.StudentT(number, loc, 1.0),
+        lambda loc, number: D.Gumbel(loc, number),
+    ],
+)
+def test_a_log_likelihood_with_other_constants_keeps_its_ggn(family, device):
+    model, x = policy(device, lambda z, _: (z, family(z, 1.0))), randn(device, 5, 3)
+    y = model(x)[0].detach()
+    loss = lambda: -family(model(x)[0], 9.0).log_prob(y).sum()  # noqa: E731
+    # The gradient by the outputs is zero at y, so the Hessian is the GGN.
+    assert near(extracted(model, loss, sampled(draws=100)), diagonals(model, hessian_blocks(model, loss())))
+
+
 def test_any_other_loss_of_a_distribution_keeps_its_ggn(device):
     model, x = policy(device, lambda z, _: D.Normal(z[:, 0], z[:, 1].exp())), randn(device, 5, 3)
     expected = scaled(fisher(model, lambda: D.Normal(model(x).loc, 1.0)), 2)

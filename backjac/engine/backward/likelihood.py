@@ -18,7 +18,7 @@ from torch.distributions import Categorical, Distribution, kl_divergence
 from backjac import _torch
 from backjac._messages import shown
 from backjac._random import RandomState, seed_from
-from backjac._torch import Edge, layout_of
+from backjac._torch import Edge, Node, layout_of
 from backjac._trees import instances_in
 from backjac.blocks.algebra import widened
 from backjac.engine.backward.loss import LossCurvature
@@ -181,7 +181,8 @@ def exact_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:
                 total = torch.stack([kl_divergence(p, q).sum() for p, q in zip(fixed, free)]).sum()
             except NotImplementedError as error:
                 raise UnsupportedError(
-                    f"The exact Fisher matrix needs the likelihood's KL divergence. {error}. Ask for the sampled one."
+                    "The exact Fisher matrix needs the likelihood's KL divergence, which PyTorch lacks for "
+                    f"{' or '.join(dict.fromkeys(type(each).__name__ for each in free))}. Ask for the sampled one."
                 ) from error
         read = outputs.read_by([total])
         divergence = Objective([total], [scale_of(objective.terms).to(total)])
@@ -216,7 +217,7 @@ def roots_of_scores(objective: Objective, loss: LossCurvature) -> list[Root]:
 def own_fisher(objective: Objective) -> list[Root]:
     """The Fisher roots of the distributions that the model returned. Empty unless the loss is their -log_prob.
 
-    That is so if the loss holds the same operations on the same outputs as ``log_prob``, and is otherwise linear.
+    That is so if the loss holds the same operations on the same values as ``log_prob``, and is otherwise linear.
     """
     calls = dict.fromkeys(mark.call for mark in objective.outputs.values())
     if not all(call.returned and call.returned.has_distribution for call in calls):
@@ -230,6 +231,7 @@ def own_fisher(objective: Objective) -> list[Root]:
                 same = _matcher(outputs)
                 edges = [(node, 0) for node in objective.loss_nodes if pattern and same(pattern, (node, 0))]
                 fitting = [edge for edge in edges if _torch.layouts(edge[0])[0].shape == log_prob.shape]
+                fitting = [edge for edge in fitting if _has_same_parameters(edge[0], log_prob, distribution)]
                 found |= dict.fromkeys(fitting, (outputs, distribution))
     stop = [*found, *objective.outputs]
     above = Graph(objective.roots, stop, stop)
@@ -255,6 +257,26 @@ def _matcher(outputs: _Outputs) -> Callable[[Edge, Edge], bool]:
         return alike and all(map(same, *sources))
 
     return same
+
+
+def _has_same_parameters(node: Node, log_prob: Tensor, distribution: Distribution) -> bool:
+    """Whether the graph below ``node`` saved the same values as that of ``log_prob``, where no draw changes those.
+
+    The operations alone do not tell ``Laplace(loc, 1)`` from ``Laplace(loc, 2)``.
+    """
+    other = _example_log_prob(distribution, seed=1)
+    triples: list[tuple[Node, ...]] = [] if other.equal(log_prob) else [(log_prob.grad_fn, other.grad_fn, node)]
+    for nodes in triples:
+        if nodes[0] is not None and len(set(map(type, nodes))) == 1:
+            saved = list(map(_torch.stored_tensors, nodes))  # one node may have fewer, if it is in a checkpoint
+            for first, second, own in zip(*saved) if len(set(map(len, saved))) == 1 else ():
+                if first.is_floating_point() and first.shape == own.shape and first.equal(second):
+                    eps = max(torch.finfo(each.dtype).eps for each in (first, own))
+                    if (first - own).norm() > eps**0.5 * first.norm():
+                        return False
+            below = zip(*([child for child, _ in each.next_functions] for each in nodes))
+            triples += [each for each in below if each not in triples]
+    return True
 
 
 def _each_call(objective: Objective) -> list[_Outputs]:
@@ -293,10 +315,10 @@ def _log_prob_of_a_draw(distribution: Distribution) -> Tensor:
     return log_prob
 
 
-def _example_log_prob(distribution: Distribution) -> Tensor:
+def _example_log_prob(distribution: Distribution, seed: int = 0) -> Tensor:
     """The ``log_prob`` of one draw, made only for its graph. The random state stays as it is."""
     devices = [tensor.device for tensor in instances_in(distribution, Tensor)]
-    with _drawing_from(torch.Generator(), devices[0] if devices else torch.device("cpu")):
+    with _drawing_from(torch.Generator().manual_seed(seed), devices[0] if devices else torch.device("cpu")):
         return _log_prob_of_a_draw(distribution)
 
 
