@@ -36,7 +36,7 @@ def per_sample(tensor: Tensor, ids: Tensor | Sequence[int] | None = None) -> Ten
             "write per_sample(torch.cat(tensors), ids) with the sample of each row, or stack the samples' losses."
         )
     if not tensor.dim() or tensor.layout != torch.strided or tensor.is_nested:
-        got = "a scalar" if not tensor.dim() else "a sparse or nested tensor"
+        got = "a sparse or nested one. Make it dense" if tensor.dim() else "a scalar. Pass it before the sum or mean"
         raise ValueError(f"per_sample takes a dense tensor with its rows on axis 0, but got {got}.")
     owners = SampleIndex.along(tensor.shape, 0) if ids is None else _stated_rows(tensor, ids)
     if not (tensor.requires_grad and is_recording()):
@@ -77,7 +77,8 @@ def _stated_rows(tensor: Tensor, ids: Tensor | Sequence[int]) -> SampleIndex:
             f"ids must name the sample of each of the tensor's {len(tensor)} rows, but has shape {list(index.shape)}."
         )
     if len(index) and (index.is_floating_point() or index.is_complex() or index.dtype == torch.bool):
-        raise ValueError(f"ids must be integers, but has dtype {index.dtype}. For a mask, pass mask.nonzero()[:, 0].")
+        remedy = "For a mask, pass mask.nonzero()[:, 0]" if index.dtype == torch.bool else "Pass ids.long()"
+        raise ValueError(f"ids must be integers, but has dtype {index.dtype}. {remedy}.")
     lowest, highest = torch.stack(index.long().aminmax()).tolist() if len(index) else (0, -1)
     if lowest < 0:
         raise ValueError(f"ids must not be negative, but holds {lowest}. Leave out the rows that belong to no sample.")
