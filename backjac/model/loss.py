@@ -44,6 +44,7 @@ class Loss:
 
     Attributes:
         parameters: Under FSDP these are the graph's leaves. Reading their values outside `whole` crashes the process.
+        functions: The user's code that the result depends on.
         ranks: Those of ``group``, or of a model under `DistributedDataParallel` or FSDP.
     """
 
@@ -67,6 +68,7 @@ class Loss:
         if isinstance(model, DistributedDataParallel):
             group, model = group or model.process_group, model.module
         self.model, self.checks, self.progress = Model(model, lossfunc), check_deterministic, progress
+        self.functions: list[Any] = [model, lossfunc]
         self._gathering = Gathering.of(self.model.roots)
         leaves = dict(fsdp.sharded_parameters(self.model.roots).values())
         self._sharded = {leaf: sharded for sharded, leaf in leaves.items()}
@@ -151,7 +153,7 @@ class Loss:
         self.reduction = LossReduction(self.model, self._stated)
 
     def parts(self, others: Sequence[Tensor] = ()) -> Parts:
-        """For a `Snapshot` of the modules, their tensors, the settings of the loss and some ``others``."""
+        """For a `Snapshot` of the modules, their tensors, the `functions` and some ``others``."""
         modules, chosen = self.model.modules(), list(self.parameters.values())
         tensors = own_tensors(modules)
         if self._sharded:
@@ -161,7 +163,7 @@ class Loss:
             raise ModifiedValueError("A parameter of this operator was replaced or frozen. Build a new operator.")
         self._registered = held.intersection(map(id, chosen))
         tensors = [*tensors, *(p for p in chosen if id(p) not in held), *others]
-        return Parts(modules, own_shards(tensors) if self._sharded else tensors, self.model.lossfunc)
+        return Parts(modules, own_shards(tensors) if self._sharded else tensors, self.functions)
 
     def shown(self, items: Iterable[Any], description: str | None) -> Iterable[Any]:
         """With a line of progress on the first rank, if there is a description."""

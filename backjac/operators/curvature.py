@@ -119,9 +119,9 @@ class Fisher(MatrixFree):
         if likelihood is not None and isinstance(kind, _Default):
             kind = "sampled"
         self._draws = Draws(kind, ("empirical", "sampled"), mc_samples, generator, likelihood)
-        super().__init__(
-            Problem(model, lossfunc, data, params, kind == "empirical", generator, kind == "sampled", **options)
-        )
+        problem = Problem(model, lossfunc, data, params, kind == "empirical", generator, kind == "sampled", **options)
+        problem.functions.append(likelihood)
+        super().__init__(problem)
 
     @without_autocast()
     def _product(self, objective: Objective, generator: torch.Generator) -> Product:

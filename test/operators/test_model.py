@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -190,6 +191,71 @@ def test_a_change_outside_the_model_is_followed(case):
     dense.matrix(operator)
     temperature.data.mul_(2)
     dense.close(dense.matrix(operator), reference.hessian_matrix(case))
+
+
+TEMPERATURE = 1.0
+
+
+class Tempered(nn.Module):
+    def __init__(self, settings):
+        super().__init__()
+        self.settings = settings
+
+    def forward(self, logits):
+        return logits / (TEMPERATURE * self.settings.of_module)
+
+
+def tempered(logits, settings):
+    return logits / settings.passed_on
+
+
+NAMED = {
+    "global of a module": lambda s, patch: patch.setitem(globals(), "TEMPERATURE", 2.0),
+    "setting of a module": lambda s, patch: setattr(s, "of_module", 2.0),
+    "setting that is passed on": lambda s, patch: setattr(s, "passed_on", 2.0),
+    "item": lambda s, patch: s.table.update(scale=2.0),
+    "tensor in place": lambda s, patch: s.weights[0].mul_(3),
+    "new tensor": lambda s, patch: setattr(s, "weights", s.weights + torch.arange(4).to(s.weights)),
+    "weight of a penalty that is zero": lambda s, patch: setattr(s, "strength", 5.0),
+}
+
+
+@pytest.mark.parametrize("size", [3, 7])
+@pytest.mark.parametrize("change", NAMED)
+def test_a_change_to_what_the_code_names_is_followed(change, size, case, monkeypatch):
+    settings = SimpleNamespace(of_module=1.0, passed_on=1.0, strength=1.0, table={"scale": 1.0})
+    settings.weights, bias = case.x.new_ones(4), case.model.append(Tempered(settings))[0].bias
+
+    def loss(f, y):
+        drift = settings.strength * (bias - bias.detach()).square().sum()
+        return F.cross_entropy(settings.table["scale"] * tempered(f, settings) * settings.weights, y) + drift
+
+    case.loss = loss
+    operator = dense.build(Hessian, case, dense.batches(case, size), reduction="mean")
+    before = dense.matrix(operator)
+    NAMED[change](settings, monkeypatch)
+    dense.close(after := dense.matrix(operator), reference.hessian_matrix(case))
+    assert not torch.allclose(before, after)
+
+
+def test_a_change_to_a_variable_of_a_function_or_a_likelihood_is_followed(case):
+    scale = noise = 1.0
+    arguments = lambda x: scale * case.model(x), case.loss, (case.x, case.y), case.model.parameters()
+    operator = Fisher(*arguments, likelihood=lambda f: torch.distributions.Normal(f, noise))
+    before = dense.matrix(operator)
+    scale = 3.0
+    dense.close(dense.matrix(operator), 9 * before)
+    noise = 6.0
+    dense.close(dense.matrix(operator), before / 4)
+
+
+def test_a_loss_that_counts_its_calls_keeps_its_graph(case):
+    calls = []
+    case.loss = lambda f, y: calls.append(1) or F.cross_entropy(f, y)
+    operator = dense.build(GGN, case)
+    vector, count = dense.matrix(operator)[0], len(calls)
+    operator.solve(operator @ vector, 1.0)
+    assert len(calls) == count
 
 
 @pytest.mark.parametrize("kind", [GGN, Kronecker])
