@@ -328,7 +328,7 @@ MISTAKES = {
     ),
     "max_iter must be an integer of at least 1": lambda: solve(max_iter=0),
     "preconditioner must be a Kronecker or a Diagonal": lambda: solve(preconditioner=torch.eye(26)),
-    "No prior is likeliest": lambda: Kronecker(zero_model(), F.mse_loss, data()).likeliest_prior(),
+    "No prior is likeliest": lambda: Kronecker(zero_model(), F.mse_loss, data(), summed=True).likeliest_prior(),
     "load_state_dict takes the state itself": lambda: KFAC(mlp()).load_state_dict("state.pt"),
     "it has 4 tensors, not 2": lambda: Diagonal(m := mlp(), F.mse_loss, data()).predictive_variance(
         m, randn(2, 3), 1.0, params=["0.weight", "0.bias"]

@@ -41,6 +41,7 @@ class Problem(Loss):
 
     Attributes:
         is_single: Whether this rank has one batch, whose graph is worth keeping.
+        is_sum: Whether the matrix is known to be that of a sum over the data.
         epoch: Counts how often the model or that batch has changed.
     """
 
@@ -63,7 +64,7 @@ class Problem(Loss):
         self._seed = seed_from(generator) + (self.ranks.rank << 22)
         self.is_single = isinstance(self._batches, list) and len(self._batches) == 1
         self._needs_weights = not self.is_single or self.ranks.size > 1 or squared or summed
-        self._summed = summed
+        self._summed = self.is_sum = summed
         self.epoch = 0
         self._state: Snapshot | None = None
         self._watched: list[Tensor] = []
@@ -138,6 +139,7 @@ class Problem(Loss):
             raise BatchError("The data hold no sample that counts in the loss. Pass at least one.")
         is_mean = any(is_mean for _, is_mean in found) and not self._summed
         self._total = sum(count for count, _ in found) if is_mean else 1.0
+        self.is_sum = not is_mean and any(each is not None for _, each in found)
 
     def _examine(self, batch: Forward) -> None:
         """Note what the forward pass reads and how precise it is, and refuse one that is random."""

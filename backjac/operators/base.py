@@ -48,7 +48,7 @@ class Operator(VectorSpace, ABC):
     _parameters: Sequence[Tensor] = ()  # of an operator that follows a model
     _ranks = Ranks()  # those that take part in each call
     _progress: bool | None = None
-    _squared_norms: list[float] | None = None  # of the parameters, when a stored operator was built
+    _squared_norms: list[float] | None = None  # of the parameters, when a stored operator of a sum was built
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, device={self.device})"
@@ -214,12 +214,14 @@ class Operator(VectorSpace, ABC):
         """For each parameter tensor, the prior's precision δ that maximises the marginal likelihood (MacKay, 1992).
 
         It solves ``δ ‖w‖² = Σ λ / (λ + δ)``, with the tensor's values w when the operator was built and the eigenvalues
-        λ of its block. Where either are all zero, it takes the median of the others. For `Kronecker` and `Diagonal`.
+        λ of its block. Where either are all zero, it takes the median of the others. It needs a `Kronecker` or a
+        `Diagonal` of a summed loss, as ``summed=True`` gives.
         """
         if self._squared_norms is None:
             raise ValueError(
-                f"This {type(self).__name__} does not know the weights and eigenvalues that a prior is chosen by. Pass "
-                "damping=, such as the likeliest_prior() of a Kronecker that this release has computed."
+                f"No prior can be chosen for this {type(self).__name__}. That takes a Kronecker or a Diagonal of the "
+                "loss summed over the data, since error bars from a mean would be too wide. Build one with "
+                "summed=True, or pass damping=."
             )
         priors = list(map(_likeliest_prior, self._spectra("likeliest_prior"), self._squared_norms))
         if not any(priors):

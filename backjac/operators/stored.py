@@ -21,9 +21,9 @@ from backjac.blocks.kronecker_product import KroneckerProduct, decomposed_togeth
 from backjac.blocks.low_rank import LowRank, Reflections
 from backjac.engine import without_autocast
 from backjac.errors import NonFiniteError
-from backjac.model import Loss
 from backjac.operators._arguments import Damping
 from backjac.operators._predictive import Prediction, from_factors
+from backjac.operators._problem import Problem
 from backjac.operators._vectors import Stacks
 from backjac.operators.base import Operator
 from backjac.operators.iterative import AFFORDABLE_COLUMNS
@@ -64,10 +64,12 @@ class Stored(Operator):
         """All of them, on every rank."""
         return self._each(lambda product: product)
 
-    def _note_weights(self, loss: Loss) -> None:
-        with loss.whole():
-            norms = [torch.linalg.vector_norm(widened(p.detach())) for p in loss.parameters.values()]
-        self._squared_norms = [float(norm) ** 2 for norm in norms]
+    def _note_weights(self, problem: Problem) -> None:
+        """For `likeliest_prior`, which would be far too wide for the curvature of a mean."""
+        if problem.is_sum:
+            with problem.whole():
+                norms = [torch.linalg.vector_norm(widened(p.detach())) for p in problem.parameters.values()]
+            self._squared_norms = [float(norm) ** 2 for norm in norms]
 
     @without_autocast()
     def diagonal(self) -> Tensor:
@@ -128,7 +130,8 @@ class Stored(Operator):
         if not all(all(term._each(lambda p: len(p.factors) == p.factors[0].dim() == 1)) for term in (self, other)):
             return StoredSum([self, other])
         pairs = zip(self._each(KroneckerProduct.diagonal), other._each(KroneckerProduct.diagonal))
-        return self._of(self.shapes, [KroneckerProduct([a + b]) for a, b in pairs], other._squared_norms)
+        norms = self._squared_norms and other._squared_norms
+        return self._of(self.shapes, [KroneckerProduct([a + b]) for a, b in pairs], norms)
 
     def _times(self, weight: float) -> Stored:
         if weight < 0:  # a decomposition takes factors to be positive

@@ -43,7 +43,7 @@ def test_the_joint_covariance(kind, case):
 
 @pytest.mark.parametrize("kind", [Kronecker, Diagonal])
 def test_the_default_prior_maximises_the_marginal_likelihood(kind, case):
-    operator = kind.from_state_dict((7 * dense.build(kind, case)).state_dict())
+    operator = kind.from_state_dict(dense.build(kind, case, summed=True).state_dict())
     prior, weights = operator.likeliest_prior(), reference.flat(case.model.parameters()).detach()
     log_prior = prior.log().requires_grad_()
     shifts = log_prior.exp().repeat_interleave(torch.tensor([15, 5, 20, 4], device=prior.device))
@@ -55,13 +55,18 @@ def test_the_default_prior_maximises_the_marginal_likelihood(kind, case):
 
 def test_a_tensor_of_zeros_takes_the_others_prior(case):
     torch.nn.init.zeros_(case.model[0].bias)
-    prior = dense.build(Kronecker, case).likeliest_prior()
+    prior = dense.build(Kronecker, case, summed=True).likeliest_prior()
     assert prior[1] == prior[[0, 2, 3]].median()
 
 
-def test_a_prior_is_asked_for_where_none_can_be_chosen(case):
-    state = dense.build(Diagonal, case).state_dict() | {"version": 1}
+@pytest.mark.parametrize("size", [3, 7])
+def test_a_prior_is_chosen_only_for_a_sum(size, case):
+    data = dense.batches(case, size)
+    mean, total = dense.build(Diagonal, case, data), dense.build(Diagonal, case, data, summed=True)
+    state = total.state_dict() | {"version": 1}
     del state["squared_norms"]
-    for operator in Diagonal.from_state_dict(state), dense.build(GGN, case):
-        with pytest.raises(ValueError, match="Pass damping="):
-            operator.sample(1)
+    for operator in mean, mean + total, Diagonal.from_state_dict(state), dense.build(GGN, case, summed=True):
+        with pytest.raises(ValueError, match="summed=True, or pass damping="):
+            operator.predictive_variance(case.model, case.x)
+    case.loss.reduction = "sum"
+    dense.close(dense.build(Diagonal, case, data).likeliest_prior(), total.likeliest_prior())

@@ -258,7 +258,7 @@ def kronecker_factors_are_shared_out(rank):
     vector = torch.randn(sum(p.numel() for p in plain.parameters() if p.requires_grad), dtype=torch.float64)
     spying = {"autospec": True, "side_effect": Problem.visit}
     for ekfac, limit in (False, None), (True, 3000):
-        options = {"kind": "ggn", "ekfac": ekfac, "check_deterministic": False}
+        options = {"kind": "ggn", "ekfac": ekfac, "check_deterministic": False, "summed": True}
         alone = O.Kronecker(plain, averaged, batches, **options)
         with mock.patch.object(_memory, "_limit", limit), mock.patch.object(Problem, "visit", **spying) as visit:
             operator = O.Kronecker(model, averaged, own_batches(rank), **options)
