@@ -69,9 +69,8 @@ class GradientHooks:
         wiring, owners = self._trace.wiring, self._plan.routing.owners
         if self.reduction.objective.has_penalty_on_data:
             return False
-        splits_a_head = any(
-            Split.LAYER in self._plan.routing.routes.get(at, {}).values() for at in self._plan.chunks_of_heads.values()
-        )
+        routes, products = self._plan.routing.routes, self._plan.chunks_of_heads.values()
+        splits_a_head = any(Split.LAYER in routes.get(at, {}).values() for at in products)
         if splits_a_head and not any(quantity.communicates for quantity in self.reduction.quantities):
             return False  # its chunks are computed again later, and autograd's pass would have freed them
         return all(root is None or (root[0] in owners and root[0] not in wiring.rebuilt) for root in wiring.roots)

@@ -23,7 +23,7 @@ from backjac._trees import instances_in
 from backjac.blocks.algebra import widened
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.root_types import EdgeStacks, Root
+from backjac.engine.backward.root_types import EdgeStacks, Root, summed
 from backjac.engine.backward.roots import loss_roots, measured_roots, owners_at
 from backjac.engine.backward.scale import scale_of
 from backjac.engine.graph.linearization import Linearization
@@ -154,11 +154,8 @@ class _PulledBack(Root):
 
 
 def _by_output(read: dict[Edge, tuple[Edge, SampleIndex]], stacks: Sequence[Tensor | None], count: int) -> EdgeStacks:
-    results: EdgeStacks = {}
-    for (leaf, (edge, _)), stack in zip(read.items(), stacks):
-        stack = layout_of(leaf).zeros(count) if stack is None else stack
-        results[edge] = results[edge] + stack if edge in results else stack
-    return results
+    filled = (layout_of(leaf).zeros(count) if stack is None else stack for leaf, stack in zip(read, stacks))
+    return summed(zip((edge for edge, _ in read.values()), filled))
 
 
 def sampled_fisher(objective: Objective, likelihood: Likelihood) -> list[Root]:

@@ -39,6 +39,14 @@ class Root(ABC):
         return samples_with_entries(stacks.values(), [self.owners[edge] for edge in stacks])
 
 
+def summed(stacks: Iterable[tuple[Edge, Tensor]]) -> EdgeStacks:
+    """The sum of the stacks that are given for each edge."""
+    total: EdgeStacks = {}
+    for edge, stack in stacks:
+        total[edge] = total[edge] + stack if edge in total else stack
+    return total
+
+
 def samples_with_entries(stacks: Iterable[Tensor | None], owners: Sequence[SampleIndex]) -> Tensor:
     """``[N]``, on the CPU: whether a sample owns an entry of these stacks that is not zero."""
     found = torch.zeros(owners[0].samples, dtype=torch.bool, device="cpu")

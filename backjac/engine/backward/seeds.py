@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -25,7 +25,7 @@ from backjac.engine.backward.likelihood import (
 )
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
-from backjac.engine.backward.root_types import EdgeStacks, Root, samples_with_entries
+from backjac.engine.backward.root_types import Root, samples_with_entries, summed
 from backjac.engine.backward.roots import loss_roots
 from backjac.engine.marks import keep_outputs_for
 from backjac.engine.samples.block_sweep import Shortcut
@@ -210,7 +210,7 @@ class SampledRoot:
 
         def chunk(start: int, stop: int) -> list[Tensor | None]:
             # Independent draws for several terms can share a column, since their cross terms have mean zero.
-            draws = [_added(map(self._draw, roots)) for _ in range(start, stop)]
+            draws = [summed(item for root in roots for item in self._draw(root).items()) for _ in range(start, stop)]
             if self.mc_samples == 1:
                 return [draws[0][edge] for edge in owners]
 
@@ -233,11 +233,3 @@ class PreconditioningRoot(SampledRoot):
     """A `SampledRoot` for a preconditioner, which changes no solution. So a GGN that is zero or partial is accepted."""
 
     _needs_whole_ggn = False
-
-
-def _added(parts: Iterable[EdgeStacks]) -> EdgeStacks:
-    total: EdgeStacks = {}
-    for part in parts:
-        for edge, stack in part.items():
-            total[edge] = total[edge] + stack if edge in total else stack
-    return total

@@ -126,10 +126,6 @@ def _unroll(
 def _shaped(weights: Sequence[Tensor], inputs: int, hidden: int) -> list[Tensor]:
     """One layer's weights and biases in their proper shapes. Under autocast, the kernel gets each as one column."""
     gates = weights[0].numel() // inputs
-    shapes = [
-        (gates, inputs),
-        (gates, hidden),
-        *[(gates,)] * 2 * (len(weights) > 3),
-        (hidden, weights[-1].numel() // hidden),
-    ]
+    biases = [(gates,), (gates,)] if len(weights) > 3 else []
+    shapes = [(gates, inputs), (gates, hidden), *biases, (hidden, weights[-1].numel() // hidden)]
     return [weight if weight.shape == shape else weight.reshape(shape) for weight, shape in zip(weights, shapes)]

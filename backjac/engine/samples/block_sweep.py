@@ -50,12 +50,14 @@ class BlockSweep:
         self._operations = plan.operations
         self._routes = plan.routing.routes
         self._waiting = program.consumers.copy()
-        arguments, heads = (plan.operations, program.carried, program.stops), plan.chunks_of_heads
+        self._heads = heads = plan.chunks_of_heads
         if is_single and program.by_node is None:
             program.by_node = served_by_node(plan.graph.trace, program.carried)
         self._by_node = program.by_node if is_single and not heads and may_call_nodes(plan.graph) else None
-        self._sweep = DeferringSweep(*arguments, heads) if heads else Sweep(*arguments, self._by_node or ())
-        self._heads = heads
+        if heads:
+            self._sweep: Sweep = DeferringSweep(plan.operations, program, heads)
+        else:
+            self._sweep = Sweep(plan.operations, program.carried, program.stops, self._by_node or ())
 
     def run(self, roots: Iterable[tuple[Place, Any, SampleIndex]], shortcut: Shortcut | None = None) -> Reached:
         """Sweep from ``roots``, each a place, a stack ``[V, *shape]`` and its owners. Yields the targets reached."""

@@ -51,6 +51,5 @@ class JointCoordinates:
         return torch.cat([x.gather(x.layout.zeros(columns) if s is None else s) for x, s in zip(self.parts, stacks)], 2)
 
     def scatter(self, values: Tensor) -> dict[Edge, Tensor]:
-        return {
-            edge: x.scatter(part) for edge, x, part in zip(self.owners, self.parts, torch.split(values, self.sizes, 2))
-        }
+        parts = torch.split(values, self.sizes, 2)
+        return {edge: coordinates.scatter(part) for edge, coordinates, part in zip(self.owners, self.parts, parts)}

@@ -7,15 +7,15 @@ again for a few samples at a time when the head's block is reduced.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import Tensor
 
 from backjac.engine import ops
 from backjac.engine.graph.steps import Graph
-from backjac.engine.graph.structure import Place
 from backjac.engine.graph.sweep import Operations, Sweep
+from backjac.engine.samples.program import Program
 
 
 class Deferred:
@@ -52,24 +52,17 @@ def chunks_of_heads(graph: Graph) -> dict[int, int]:
 class DeferringSweep(Sweep):
     """A sweep that sends a `Deferred`, in place of a stack, to the ``head_steps``, which have logits."""
 
-    def __init__(
-        self,
-        operations: Operations,
-        routes: Sequence[Mapping[int, Place]],
-        stops: Container[int],
-        head_steps: Container[int],
-    ) -> None:
-        super().__init__(operations, routes, stops)
+    def __init__(self, operations: Operations, program: Program, head_steps: Container[int]) -> None:
+        super().__init__(operations, program.carried, program.stops)
         self._head_steps = head_steps
 
     def _carry(self, position: int, arrived: dict[int, Any]) -> None:
         operands = self._routes[position]
         if not any(below in self._head_steps for below, _ in operands.values()):
             return super()._carry(position, {output: forced(stack) for output, stack in arrived.items()})
+        columns = len(next(iter(arrived.values())))
         for slot, source in operands.items():
-            stack: Any = Deferred(
-                functools.partial(self._pull, position, arrived, slot), len(next(iter(arrived.values())))
-            )
+            stack: Any = Deferred(functools.partial(self._pull, position, arrived, slot), columns)
             self.add(source, stack if source[0] in self._head_steps else stack.make())
         return None
 

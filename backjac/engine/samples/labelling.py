@@ -232,9 +232,8 @@ def _by_moves(step: DataStep, operands: Mapping[int, Label]) -> list[Label] | No
     kept = [through(step, slot, output, label) for slot, label in operands.items()]
     if all(label is None or (label.owners and label.owners.ids is None) for label in kept):
         return None
-    joint = meet(
-        [label._replace(owners=None, is_broadcast=False) for label in operands.values()], step.layouts[0]
-    ).label
+    unowned = [label._replace(owners=None, is_broadcast=False) for label in operands.values()]
+    joint = meet(unowned, step.layouts[0]).label
     return [joint._replace(owners=each) for each in data_moves.rearranged(step, owners)]
 
 

@@ -160,8 +160,7 @@ class Planner:
         for slot, owners in measure(step, slots, outputs, exact=self._probe_shared).items():
             # An operation that has no rule, and spreads each entry over a tensor like its own, mixes rows.
             mixes = not owners and slot not in by_rule and operands[slot].layout.shape == step.layouts[0].shape
-            parameters = {Step(self._trace, position) for position in self._parameters} if mixes else set()
-            if mixes and self._independent and not is_weight(operands[slot], parameters):
+            if mixes and self._independent and not is_weight(operands[slot], self._parameters):
                 raise coupled(step)
             routes[slot] = owners or by_rule.get(slot) or shared_split(step, slot, outputs)
         return routes

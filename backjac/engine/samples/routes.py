@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 
 import torch
 
-from backjac.engine.graph.steps import Step, Value
+from backjac.engine.graph.steps import Value
 from backjac.engine.ops import INPUT, Add, Axis, Chunks, Indexed, NoAxis, StepLike, bind, choose_operation
 from backjac.engine.samples import moves
 from backjac.engine.samples.probe import probe
@@ -118,11 +118,11 @@ def operand_owners(
     return NoAxis.BROADCAST if tiles else NoAxis.UNKNOWN
 
 
-def is_weight(value: Value, parameters: Container[Step]) -> bool:
+def is_weight(value: Value, parameters: Container[int]) -> bool:
     """Whether ``value`` is a parameter reworked, with no layer or broadcast that could bring in the batch."""
     todo, seen = [value], {value}
     for step, output in todo:
-        if step in parameters:
+        if step.position in parameters:
             return True
         op = step.op
         if op.looks_up or (len(step.inputs) > 1 and not op.elementwise):

@@ -17,9 +17,7 @@ from backjac.engine.second_order.columns import unit_vectors
 def diagonals_by_entries(hessian: SecondDerivative, parameters: Sequence[Tensor], chunk: int) -> list[Tensor]:
     """Each parameter's diagonal, by one product per entry. Those that together fit in a ``chunk`` share a sweep."""
     groups = _groups([p.numel() for p in parameters], min(chunk, 1024))
-    return [
-        diagonal for group in groups for diagonal in diagonals_in_one_sweep(hessian.block(group), parameters[group])
-    ]
+    return [each for group in groups for each in diagonals_in_one_sweep(hessian.block(group), parameters[group])]
 
 
 def _groups(sizes: Sequence[int], limit: int) -> Iterator[slice]:
