@@ -187,7 +187,8 @@ class Recorder:
         kind = None if is_quiet else kind
         stack.running.append(Running(call, module, frame, kind, record.count, record.where, quiet_depth, was_watched))
         record.where = self.label
-        if was_watched and not (is_quiet or is_fused(module, args, kwargs)):
+        is_trusted = is_quiet and not stack.of_the_loss  # under clipping, it must not begin to detach unseen
+        if was_watched and not (is_trusted or is_fused(module, args, kwargs)):
             follower.push()
 
     def _reference(self, module: nn.Module) -> Callable[[], nn.Module | None]:

@@ -318,6 +318,16 @@ def test_modules_that_are_switched_on_later(device):
         clipped_sum(model, lambda m, x: m(x).sin().sum(), x)
 
 
+def test_a_module_that_begins_to_detach_a_statistic(device):
+    model, x, _ = mlp(device, nn.Sequential(switch := Switch()))
+    switch.function = torch.tanh
+    for _ in range(2):
+        clipped_sum(model, lambda m, x: m(x).sin().sum(), x)
+    switch.function = lambda h: h - h.detach().mean(0)
+    with pytest.raises(CoupledSamplesError, match="depend on each other through mean in module '1'"):
+        clipped_sum(model, lambda m, x: m(x).sin().sum(), x)
+
+
 # ---- where the labels do not reach ----
 
 ESCAPES = {
