@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from backjac._trees import map_tensors, tensors_in
 
 Data = tuple[Any, Any] | Mapping[str, Any] | Iterable[Any]
 
 _FORMS = "data must be one batch, (x, y) or a dict of the model's arguments, or a DataLoader or list of such batches"
+_LOADER_OPTIONS = "collate_fn", "generator", "multiprocessing_context", "num_workers", "pin_memory", "worker_init_fn"
 
 
 class TwoDicts(tuple[Any, ...]):
@@ -33,6 +34,19 @@ def batches_of(data: Data) -> Iterable[Any]:
     if isinstance(data, Mapping) or (_is_pair(data) and (isinstance(data, tuple) or not _are_batches(*data))):
         return [TwoDicts(data) if _is_pair(data) and all(isinstance(part, Mapping) for part in data) else data]
     return list(data) if isinstance(data, Iterator) else data
+
+
+def without_repeats(batches: Iterable[Any], ranks: int) -> Iterable[Any]:
+    """The same batches, without the item that a `DistributedSampler` repeats to give all ranks equally many."""
+    if type(batches) is not DataLoader or not batches.batch_size or type(batches.sampler) is not DistributedSampler:
+        return batches
+    sampler: Any = batches.sampler
+    is_padded = len(range(sampler.rank, len(sampler.dataset), ranks)) < len(sampler)
+    is_dropped = batches.drop_last and len(sampler) % batches.batch_size
+    if sampler.num_replicas != ranks or not is_padded or is_dropped:
+        return batches
+    options = {name: getattr(batches, name) for name in _LOADER_OPTIONS}
+    return DataLoader(batches.dataset, batches.batch_size, sampler=list(sampler)[:-1], **options)
 
 
 def split(batch: Any) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ from backjac.blocks.algebra import widened
 from backjac.engine import Objective, compute, rounding_inside, without_autocast
 from backjac.errors import BatchError, NondeterminismError, NonFiniteError
 from backjac.extensions.base import Extension, Result
-from backjac.model import Data, Forward, Loss, Params, Snapshot
+from backjac.model import Data, Forward, Loss, Params, Snapshot, without_repeats
 
 Visit = Callable[[Objective, torch.Generator], None]
 """Gets one batch's share of the loss, and random numbers that are the same for that batch in every pass."""
@@ -59,7 +59,8 @@ class Problem(Loss):
         **options: Any,
     ) -> None:
         super().__init__(model, lossfunc, params, **options)
-        self._batches, self._squared, self._ordered = self.batches(data), squared, ordered
+        self._batches = without_repeats(self.batches(data), self.ranks.size)
+        self._squared, self._ordered = squared, ordered
         generator = generator or torch.Generator().set_state(torch.get_rng_state())  # the global one does not advance
         self._seed = seed_from(generator) + (self.ranks.rank << 22)
         self.is_single = isinstance(self._batches, list) and len(self._batches) == 1

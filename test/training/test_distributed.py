@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import backjac
 from backjac import extensions
@@ -165,6 +166,15 @@ def operators_sum_over_shards(rank):
             dense.close(operator.diagonal(), matrix.diagonal())
         for kind, options in ((Diagonal, {}), (Kronecker, {"kind": "ggn"})):
             dense.close(*(dense.matrix(dense.build(kind, c, d, **options)) for c, d in ((own, data), (case, None))))
+
+
+@on_ranks
+def samples_that_a_sampler_repeats_count_once(rank):
+    for samples, size, shuffle, drop_last in (7, 3, True, False), (7, 2, False, True), (1, 2, False, False):
+        case = dense.small("cpu", samples=samples)
+        dataset = TensorDataset(case.x, case.y)
+        data = DataLoader(dataset, size, sampler=DistributedSampler(dataset, shuffle=shuffle), drop_last=drop_last)
+        dense.close(dense.matrix(dense.build(GGN, case, data, group=dist.group.WORLD)), reference.ggn_matrix(case))
 
 
 @on_ranks
