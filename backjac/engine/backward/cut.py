@@ -76,6 +76,7 @@ class Cut:
         lost: Where it does so, or may, in a way that leaves no samples.
         doubtful: Where it is combined, entry by entry, with what is seldom data: an anchor, or importances. Or
             where a penalty looks like the normaliser of a likelihood, which the samples share out.
+        linear: A term that is linear in parameters. It may be such a normaliser too, but has no curvature.
     """
 
     def __init__(
@@ -95,8 +96,10 @@ class Cut:
         self.with_data: Bypass | None = None
         self.lost: Bypass | None = None
         self.doubtful: Bypass | None = None
+        self.linear: Bypass | None = None
+        self._unbounded: dict[Step, bool] = {}  # the terms without a minimum, and whether each holds a logarithm
         self._penalized: dict[Node, Bypass] = {}
-        self._sums, self._ended, self._unbounded = only_added(graph), set[Step](), set[Step]()
+        self._sums, self._ended = only_added(graph), set[Step]()
         self._marked = set(graph.targets[len(graph.targets) - len(penalties) :])  # and what is computed from them
         for step in reversed(graph.steps):
             self._visit(step)
@@ -144,10 +147,13 @@ class Cut:
 
         One such term among scalars is enough. Entries may also hold what bounds it, as those of a KL divergence do.
         """
-        found = [not value.step.operands or value.step in self._unbounded for value in operands]
+        sources = [value.step for value in operands]
+        found = [self._unbounded.get(each, False) for each in sources if each in self._unbounded or not each.operands]
         are_scalars = all(value.layout.shape.numel() == 1 for value in operands)
-        if step.op in (ops.Log, ops.LogDeterminant) or (step.is_linear and (any(found) if are_scalars else all(found))):
-            self._unbounded.add(step)
+        if step.op in (ops.Log, ops.LogDeterminant):
+            self._unbounded[step] = True
+        elif step.is_linear and found and (are_scalars or len(found) == len(sources)):
+            self._unbounded[step] = any(found)
 
     def _end(self, value: Value, user: Step) -> None:
         """``value`` goes into what no single sample owns."""
@@ -166,8 +172,10 @@ class Cut:
 
     def _check_penalty(self, top: Step) -> None:
         """The graph does not record where a constant came from, so any but a number could be data."""
-        if top in self._unbounded or not top.operands:
+        if self._unbounded.get(top):
             self.doubtful = self.doubtful or Bypass(self._reads[top], top)
+        elif top in self._unbounded or not top.operands:
+            self.linear = self.linear or Bypass(self._reads[top], top)
         steps, users = [top], {top: top}
         for step in steps:
             sources = [value.step for _, value in step.operands]

@@ -217,11 +217,11 @@ class Objective(Scalar):
         _ = self.samples
         self._loss.graph.check_intact()
 
-    def require_samples(self) -> None:
+    def require_samples(self, for_gradients: bool = True) -> None:
         """Raise unless each sample's gradient is known: that of the loss, through its own row of the input alone."""
         if self.is_for_curvature_alone:
             return self.require_outputs()
-        if self._cut and (bypass := self._cut.lost or self._cut.doubtful):
+        if (cut := self._cut) and (bypass := cut.lost or cut.doubtful or (cut.linear if for_gradients else None)):
             raise bypass.unattributable()
         require_followed(self._batch, lambda: self._proof(self._batch))
         if len(self._returned) > 1 and not self._stated:

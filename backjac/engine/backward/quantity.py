@@ -91,7 +91,7 @@ class Reduction:
         if seed != Gradient():
             objective.require_outputs()
         if seed == Gradient() or any(quantity.separates_samples for quantity in quantities):
-            objective.require_samples()
+            objective.require_samples(for_gradients=seed == Gradient())
         self.columns: list[Columns] = seed.columns(objective, independent) if seed else []
         if any(quantity.sees_all_uses for quantity in quantities):
             self.columns = for_kronecker_factors(self.columns, objective, independent)
