@@ -352,6 +352,14 @@ def test_mistakes(message):
         MISTAKES[message]()
 
 
+def test_models_that_private_training_refuses():
+    split = nn.DataParallel(nn.Linear(4, 3))
+    split.device_ids = [0, 1]
+    for model, message in (nn.Linear(4, 3, dtype=torch.complex128), "'weight' is complex"), (split, "DataParallel"):
+        with pytest.raises(errors.UnsupportedError, match=message):
+            list(private(model, classify, points(4)))
+
+
 def test_a_warning_points_to_the_users_line():
     optimizer = KFAC(model := mlp())
     model(randn(5, 3) * torch.nan).square().sum().backward()

@@ -26,7 +26,7 @@ from backjac.engine.following import applied_by_rows
 from backjac.engine.graph.linearization import Linearization, as_edges, columns_per_chunk, require_differentiable
 from backjac.engine.graph.second_derivative import SecondDerivative
 from backjac.engine.graph.steps import Graph
-from backjac.engine.graph.trace import walk
+from backjac.engine.graph.trace import describe, walk
 from backjac.engine.hooks import name_of, recorded_models
 from backjac.engine.ops.along import is_statistic
 from backjac.engine.ops.op import op_of

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from backjac._messages import quoted
 from backjac._trees import tensors_in
 from backjac.errors import BackjacError
 from backjac.model.calls import Model
@@ -129,7 +130,7 @@ def naming_missing_labels(x: Any, y: Any) -> Iterator[None]:
             raise
         raise TypeError(
             f'The batch has no "labels", so lossfunc got {"None" if y is None else "the tokens"} as y, and failed: '
-            f"{error}. Add them under that name. A query needs them too: its true class, or the predicted one."
+            f"{quoted(error)}. Add them under that name. A query needs them too: its true class, or the predicted one."
         ) from error
 
 

@@ -171,8 +171,9 @@ class Passes:
     def inspect(self, loss: Tensor) -> None:
         """Note the `rounding`, and refuse a graph that does not show all of the gradient."""
         self.rounding, nodes = rounding_inside([loss]), list(walk([_torch.edge_of(loss)[0]]))
-        if any(engine.op_of(node) is engine.ReentrantCheckpoint for node in nodes):
-            raise UnsupportedError("A reentrant checkpoint hides its part of the graph. Pass use_reentrant=False.")
+        if hidden := next((node for node in nodes if engine.op_of(node) is engine.ReentrantCheckpoint), None):
+            what = engine.describe(hidden, "A reentrant checkpoint")
+            raise UnsupportedError(f"{what} hides its part of the graph. Pass use_reentrant=False.")
         if shards := [node.variable for node in nodes if is_shard(getattr(node, "variable", None))]:
             raise UnsupportedError(
                 f"The loss reads {parameter_in(self.placement.model, shards[0])} while it is sharded. In place of a "

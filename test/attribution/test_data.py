@@ -74,6 +74,15 @@ def test_queries_are_chunked_to_fit(form, passes):
     assert stream.passes == passes
 
 
+@pytest.mark.usefixtures("_room_for_three_queries")
+def test_data_that_shrink_between_two_chunks_are_refused():
+    model, x, y = classifier()
+    stream = Stream(x, y)
+    stream.order = lambda count: torch.arange(count - stream.passes)
+    with pytest.raises(errors.BatchError, match=r"another number of samples.*list\(train\)"):
+        backjac.influence(model, LOSS, stream, (x, y), check_deterministic=False)
+
+
 SHUFFLED = {
     "flag": lambda set: DataLoader(set, 7, shuffle=True),
     "iterator": lambda set: iter(DataLoader(set, 7, shuffle=True)),
@@ -94,6 +103,10 @@ def test_data_that_shuffle_are_refused(name):
         backjac.influence(model, LOSS, loader, (x, y))
     with pytest.raises(errors.NondeterminismError, match=r"queries.*shuffle"):
         backjac.influence(model, LOSS, (x, y), loader)
+
+
+def without_the_last(rank):
+    return lambda rows: data.default_collate(rows if rank else rows[:-1])
 
 
 def score_on_two_ranks(rank, folder):
@@ -117,6 +130,10 @@ def score_on_two_ranks(rank, folder):
     found = backjac.self_influence(model, LOSS, [] if rank else (x, y), group=dist.group.WORLD)
     assert_close(found, grads.square().sum(1))
 
+    cut = DataLoader(dataset, 2, sampler=DistributedSampler(dataset, shuffle=False), collate_fn=without_the_last(rank))
+    with pytest.raises(errors.BatchError, match=r"not how their DistributedSampler.*list\(train\)"):
+        backjac.self_influence(ddp, LOSS, cut)
+    assert len(backjac.self_influence(ddp, LOSS, list(cut))) == 6
     with pytest.raises(ValueError, match="different queries"):
         backjac.influence(ddp, LOSS, shard, shard)
     with pytest.raises(errors.BatchError, match="empty"):

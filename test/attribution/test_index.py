@@ -217,6 +217,10 @@ def build_on_two_ranks(rank, folder):
         assert_close(index.scores(each, LOSS, (x[rank:], y[rank:])), grads[rank:] @ metric @ grads.T)
     with pytest.raises(FileExistsError, match="other data"):
         GradientIndex.build(folder / "parts", ddp, LOSS, batches[2:] if rank else batches[:1])
+    with pytest.raises(ValueError, match="All ranks start with the same batch"):
+        GradientIndex.build(folder / "twice", ddp, LOSS, iter(batches), curvature=None)
+    with pytest.raises(ValueError, match="passed different positions"):
+        index.rescore(ddp, LOSS, (x[:1], y[:1]), batches, torch.tensor([[rank]]), group=dist.group.WORLD)
     dist.barrier()
 
 

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
-from backjac.errors import UnsupportedError
+from backjac.errors import NotExtendedError, UnsupportedError
 from backjac.extensions import BatchDotGrad, BatchL2Grad, ClippedGradSum, Variance
 from backjac.integrations.lightning import ExtractCallback
 from backjac.optim import KFAC, DiagonalNewton
@@ -138,6 +138,13 @@ def test_a_skipped_step_is_no_error(tmp_path):
     callback = ExtractCallback(BatchL2Grad(), Variance(), on_step=seen)
     assert fit(Module(KFAC, skips=True), tmp_path, callbacks=[callback]).optimizers[0].steps == 2
     seen.check([1, 3], 1e-3)
+
+
+def test_a_step_that_never_calls_the_model_is_refused(tmp_path):
+    module = Module()
+    module.training_step = lambda *_: module.net.lm_head.weight.square().sum()
+    with pytest.raises(NotExtendedError, match="saw no backward pass through the model"):
+        fit(module, tmp_path, callbacks=[ExtractCallback(BatchL2Grad())])
 
 
 def test_an_exception_takes_the_hooks_off(tmp_path):

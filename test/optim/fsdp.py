@@ -180,6 +180,11 @@ def what_is_skipped_or_refused(rank):
         optimizer.step(lambda: summed(model(X[rows]), Y[rows]))
     with pytest.raises(UnsupportedError, match="has not sharded"):
         optimizer.add_param_group({"params": nn.Parameter(torch.ones(2))})
+    model.blocks[0].set_gradient_divide_factor(1.0)
+    with pytest.raises(UnsupportedError, match="differ in their set_gradient_divide_factor"):
+        optimizer = KFAC(model)
+        summed(model(X[rows]), Y[rows]).backward()
+        optimizer.step()
     for build in lambda: HessianFree(model), lambda: KFAC(model.blocks[0].up):
         with pytest.raises(UnsupportedError, match="sharded one"):
             build()

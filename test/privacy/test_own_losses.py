@@ -172,11 +172,32 @@ def test_a_gradient_whose_square_overflows_is_clipped():
         (lambda m, x, y: F.mse_loss(m(x), x[:, :3] / x.max().clamp(min=1e3)), "targets"),
         (lambda m, x, y: CE(m(x / max(1e9, x.max().item()) * 1e9), y), "read into Python"),
         (lambda m, x, y: CE(m(torch.tensor(x.tolist(), dtype=x.dtype)), y), "eager operations|as tensors"),
+        (lambda m, x, y: m[0].weight.square().sum(), "as tensors"),
     ],
 )
 def test_what_one_pass_cannot_do_runs_sample_by_sample(loss, reason):
     with pytest.warns(SlowPathWarning, match=reason):
         assert_right(mlp(), lambda model, batch: loss(model, *batch), points(), 1.5)
+
+
+def test_a_collation_that_cuts_the_items():
+    def collate(rows):
+        return pad([{"input_ids": row["input_ids"][: min(len(each["input_ids"]) for each in rows)]} for row in rows])
+
+    def loss(model, batch):
+        return CE(model(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten())
+
+    data = [{"input_ids": torch.randint(1, 23, (4 if item == 1 else 5,))} for item in range(16)]  # no probe is short
+    with pytest.warns(SlowPathWarning, match="rows that collate_fn makes"):
+        assert_right(tagger(), loss, data, 0.1, collate, steps=2)
+
+
+def test_a_loss_that_draws_from_numpy():
+    def loss(model, batch):
+        return CE(model(batch[0] + torch.tensor(np.random.rand(*batch[0].shape))), batch[1])
+
+    with pytest.warns(SlowPathWarning, match="draws from Python or NumPy"):
+        list(private(mlp(), loss, points()))
 
 
 def test_a_mean_that_counts_the_padding():

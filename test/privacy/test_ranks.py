@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from backjac.errors import CoupledSamplesError, SlowPathWarning
+from backjac.errors import CoupledSamplesError, SlowPathWarning, UnsupportedError
 from test import processes
 from test.privacy.common import Net, classify, mlp, points, private
 from test.reference.private import flat, mean_clipped_gradient
@@ -96,6 +96,14 @@ def keeps_what_checkpoints_save(wrap):
     assert len(alive) >= 20 and max(alive) <= 1
 
 
+def refuses_what_the_loss_may_not_use():
+    other, model = replicated(mlp()), sharded(mlp())
+    with pytest.raises(ValueError, match="DistributedDataParallel that is not the model"):
+        list(private(other.module, lambda _, batch: classify(other, batch), points()))
+    with pytest.raises(UnsupportedError, match="reads the parameter '0.weight' while it is sharded"):
+        list(private(model, lambda m, batch: m[0].weight.square().sum().full_tensor() + classify(m, batch), points()))
+
+
 def work(rank, folder):
     processes.join(rank, folder)
     warnings.simplefilter("error", SlowPathWarning)
@@ -104,6 +112,7 @@ def work(rank, folder):
             torch.manual_seed(0)
             case(wrap)
     keeps_what_checkpoints_save(sharded)
+    refuses_what_the_loss_may_not_use()
 
 
 def test_two_ranks(tmp_path):
