@@ -96,6 +96,11 @@ def deal(costs: Sequence[float], loads: list[float]) -> list[int]:
     return ranks
 
 
+def is_distributed() -> bool:
+    """Whether this process is one of several."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def ranks_of(model: object, group: dist.ProcessGroup | None) -> Ranks:
     """The ranks of ``group``, or else of the model's `DistributedDataParallel`, or else all processes."""
     if isinstance(model, DistributedDataParallel):

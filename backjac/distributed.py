@@ -38,8 +38,8 @@ def all_reduce(
     Args:
         model: The model, with or without its `DistributedDataParallel`.
         reduction: How each rank's loss reduces its samples.
-        denominator: ``d_r``, or any common multiple of it. By default the number of samples, which is not the
-            denominator under ``ignore_index`` or class weights.
+        denominator: ``d_r``, or any common multiple of it. By default it is the count of a cross-entropy's labels, or
+            the one tensor that the loss's total is divided by, or else the number of samples.
         group: The process group. By default that of `DistributedDataParallel`, or else all processes, if any.
     """
     check_choice("reduction", reduction, ("mean", "sum"))
@@ -52,7 +52,7 @@ def all_reduce(
     batches = {batch: results for batch, results in batches.items() if any(results.values.values())}
     layout = [(name, [p.shape for p in each]) for results in batches.values() for name, each in results.values.items()]
     samples = [results.samples for results in batches.values()]
-    counts = samples if denominator is None else [float(denominator)] * len(samples)
+    counts = [float(results.counted if denominator is None else denominator) for results in batches.values()]
     layouts, all_samples, all_counts = zip(*ranks.gather((layout, samples, counts)))
     asked = [extension for results in batches.values() for extension in results.extensions]
     _check(layouts, [count for each in all_counts for count in each], asked, reduction)

@@ -14,7 +14,14 @@ from backjac.engine.backward.listeners import Listener, Observer, listeners, obj
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.outputs import stated_marks
 from backjac.engine.backward.quantity import Quantity, Results, pure
-from backjac.engine.backward.readings import class_axes, divisors, loss_scale, rounding_inside, shares_of_means
+from backjac.engine.backward.readings import (
+    class_axes,
+    count_of_mean,
+    divisors,
+    loss_scale,
+    rounding_inside,
+    shares_of_means,
+)
 from backjac.engine.backward.run import Request, compute, run
 from backjac.engine.backward.seeds import Columns, ExactRoot, Gradient, PreconditioningRoot, SampledRoot, Seed
 from backjac.engine.backward.summands import Summand, summands

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -33,9 +34,10 @@ class Wrapping:
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         wrapper = self._wrapper
 
-        @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        self._wrapped[original] = wrapped
+        # TorchScript compiles the original's source, and looks its names up in the globals of this function.
+        wrapped = types.FunctionType(call.__code__, getattr(original, "__globals__", {}), closure=call.__closure__)
+        self._wrapped[original] = functools.update_wrapper(wrapped, original)
         return wrapped

@@ -7,17 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from backjac._trees import instances_in, tensors_in
+from backjac._trees import tensors_in
 from backjac.engine.following import DIFFERENTIATING, Follower, is_in_place
 from backjac.engine.marks import Call
+from backjac.engine.python_reads import Reads, mark_computed
 from backjac.engine.record import Record, hand_over, is_in_graph
-from backjac.engine.samples.flows import LOSS, Escape, Flow, Source
+from backjac.engine.samples.flows import LOSS, Flow, Source
 from backjac.engine.samples.labelling import Labeller
 from backjac.engine.samples.labels import Label, Mixing
-
-_used_escapes = WeakIdKeyDictionary()  #: see `escapes_behind`
 
 
 class LossFollower(Follower):
@@ -25,37 +23,23 @@ class LossFollower(Follower):
 
     def __init__(self) -> None:
         super().__init__(Record((), LOSS, start=0))
-        self._logged: int | None = None  # how many escapes came before the record's first call, if it has had one
-        self._given: Sequence[Escape] = ()  # those behind the arguments of the model that is running
+        self._reads = Reads()
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in DIFFERENTIATING:
-            self.record, self._logged = Record((), LOSS, start=0), None
-        escapes = self._escapes_in((args, kwargs))
+            self.record, self._reads = Record((), LOSS, start=0), Reads()
+        escapes = self._reads.behind((args, kwargs), self.record)
         result = super().__torch_function__(func, types, args, kwargs)
+        self._reads.note(func, self.record)
         if escapes:
             written = tensors_in(args[:1]) if is_in_place(func) else []
-            changed = tensors_in([result, written, [self.record.base_of(each) for each in written]])
-            _used_escapes.update(dict.fromkeys(changed, escapes))
+            mark_computed([result, written, [self.record.base_of(each) for each in written]], escapes)
         return result
-
-    def _escapes_in(self, arguments: Any) -> Sequence[Escape]:
-        """What was read of this batch into Python, if a real constant among these arguments could come from it."""
-        if self._logged is None or not (escapes := self.record.escapes[self._logged :]):
-            return ()
-        has_number = any(number not in (0, 1) for number in instances_in(arguments, float))
-        return escapes if has_number or any(map(self._may_hold_escape, tensors_in(arguments))) else ()
-
-    def _may_hold_escape(self, tensor: Tensor) -> bool:
-        is_constant = tensor.is_floating_point() and not (is_in_graph(tensor) or self.record.noted(tensor))
-        return is_constant or tensor in _used_escapes
 
     def pause(self, arguments: Any) -> None:
         """Before a model's call. An argument whose rows have met is known to that call as such."""
         self.remove()
-        if self._logged is None:
-            self._logged = len(self.record.escapes)
-        self._given = self._escapes_in(arguments)
+        self._reads.begin_call(arguments, self.record)
         labeller = Labeller(reads_loss=True)
         for tensor in tensors_in(arguments):
             label = (flow := self.record.flow_of(tensor)) and labeller.of_flow(flow)
@@ -69,8 +53,7 @@ class LossFollower(Follower):
             if (tensor := argument.tensor()) is not None and not (is_in_graph(tensor) or self.record.noted(tensor)):
                 self.record.note(tensor, Flow(Source(tensor.shape, rows, is_of_loss=True)))
         call.results = [self._source(tensor, record, rows) for tensor in tensors_in(result)]
-        if self._given:
-            _used_escapes.update(dict.fromkeys(tensors_in(result), self._given))
+        self._reads.end_call(result, call.escapes)
         self.push_beneath()
 
     def _source(self, output: Tensor, record: Record, rows: int) -> Source:
@@ -82,12 +65,6 @@ class LossFollower(Follower):
         elif not is_in_graph(output):
             self.record.note(output, Flow(source))
         return source
-
-
-def escapes_behind(tensor: Any) -> Sequence[Escape]:
-    """The values that the loss has read into Python, as by ``.item()``, and may have computed this tensor with."""
-    escapes: Sequence[Escape] = _used_escapes.get(tensor, ()) if isinstance(tensor, Tensor) else ()
-    return escapes
 
 
 def may_mix_without_grad(module: nn.Module) -> bool:

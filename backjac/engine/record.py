@@ -92,9 +92,10 @@ class Record:
         self._escapes.append((Escape(flow, self.where), modes.next_creation_order()))
         self.count += 1
 
-    @property
-    def escapes(self) -> list[Escape]:
-        return [escape for escape, _ in self._escapes]
+    def take_escapes(self) -> list[Escape]:
+        """Return those that were noted since the last call of this."""
+        taken, self._escapes = self._escapes, []
+        return [escape for escape, _ in taken]
 
     def recognise(self, tensors: Iterable[Tensor]) -> None:
         """A tensor with the values of one of the `arrays` is that argument, however the model has converted it."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from backjac._messages import shown
+from backjac._ranks import is_distributed
 from backjac._torch.compiler import Eager
 from backjac.blocks.algebra import wide_dtype
 from backjac.engine import (
@@ -22,6 +23,7 @@ from backjac.engine import (
     Request,
     Results,
     compute,
+    count_of_mean,
     following_losses,
     forward_pass,
     holds_samples,
@@ -198,9 +200,11 @@ class Extraction(Listener):
         before = grad_sizes(parameters, accumulate) if only_samples and not continued else ()
         before = [*before, *(size for batch in continued for size in batch.grads_before)]
         at_risk = _gradients_at_risk(objective, dtype)
+        may_be_pooled = samples and not shards and is_distributed() and any(each._is_pooled for each in extensions)
+        counted = count_of_mean(objective) if may_be_pooled else samples
 
         def store(found: Sequence[Results]) -> None:
-            results = BatchResults.of_pass(objective, samples, extensions, found)
+            results = BatchResults.of_pass(objective, samples, extensions, found)._replace(counted=counted)
             results = earlier.joined(results, objective) if earlier else results
             state.note_grads(parameters, notes_norms)
             is_all_of_grad = only_samples and not (samples and (shards.graph if shards else objective).has_penalty)

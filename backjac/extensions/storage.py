@@ -53,6 +53,7 @@ class StoredBatch:
     unscaled_by: float | None = None
     extensions: Sequence[Extension] = ()
     samples: int = 0
+    counted: float | Tensor = 0
     forward_passes: Sequence[ForwardPass] = ()
     _slots: Sequence[_Slot] = ()
     _attributes: frozenset[str] = frozenset()  # also those that earlier passes of the same step have left
@@ -87,7 +88,7 @@ class StoredBatch:
             }
             for name in (extension.attribute for extension in self.extensions)
         }
-        return BatchResults(self.extensions, parameters, self.samples, values, self.forward_passes)
+        return BatchResults(self.extensions, parameters, self.samples, values, self.forward_passes, self.counted)
 
     def write(self, results: BatchResults, models: Sequence[nn.Module], is_restricted: bool, may_go_on: bool) -> None:
         """Store the results on the parameters, in place of earlier ones. If one does not fit its dtype, store none.
@@ -100,6 +101,7 @@ class StoredBatch:
         """
         rounded = self._rounded(results, may_go_on)
         self.extensions, self.samples, self.forward_passes = results.extensions, results.samples, results.forward_passes
+        self.counted = results.counted
         self._slots, self._attributes = _slots_of(results.parameters), frozenset(results.values)
         earlier = {slot.batch for slot in self._slots}
         if not set(recorded_models()).issuperset(models):  # only parts were called, so others may be idle

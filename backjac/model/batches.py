@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,7 +47,20 @@ def without_repeats(batches: Iterable[Any], ranks: int) -> Iterable[Any]:
     if sampler.num_replicas != ranks or not is_padded or is_dropped:
         return batches
     options = {name: getattr(batches, name) for name in _LOADER_OPTIONS}
-    return DataLoader(batches.dataset, batches.batch_size, sampler=list(sampler)[:-1], **options)
+    return DataLoader(batches.dataset, batches.batch_size, sampler=_AllButLast(sampler), **options)
+
+
+class _AllButLast:
+    """A view of a sampler, which follows its ``set_epoch``."""
+
+    def __init__(self, sampler: DistributedSampler[int]) -> None:
+        self._sampler = sampler
+
+    def __len__(self) -> int:
+        return len(self._sampler) - 1
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.islice(self._sampler, len(self))
 
 
 def split(batch: Any) -> tuple[Any, Any]:

@@ -1,94 +1,130 @@
 """What some code reads by name: its globals, its closure, and their attributes and items.
 
 An operator keeps its graph between products, and must record it again once one of these has changed. Watching too many
-costs only that time. The code is not run, so what it reads from a file or the environment is not seen.
+costs only that time. The code is not run, so what it reads from a file, or by a name that it computes, is not seen. Nor
+is the state of an installed package, since the search would go on through most of that package.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from inspect import ismemberdescriptor
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-_MOST_ITEMS = 4096  # a longer container holds data, and no settings
-_LIBRARIES = "torch", "backjac", "builtins", "logging", "numpy"
+from backjac._torch import version
 
-Names = frozenset[str]
+_MOST_ITEMS = 4096  # a longer container or array holds data, and no settings
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_IMPLICIT = frozenset(["__call__", "__getattr__", "__getitem__"])  # code calls these without naming them
+
+#: The attributes through which each kind of callable leads to its code and its arguments.
+_CALLABLES = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
 
 
 class NamedValues:
-    """The values that these functions, and the functions that they name, can reach now.
+    """The values that some functions, and the functions that they name, can reach by the names in all that code."""
 
-    Attributes:
-        tensors: Those among them that have no gradient. `are_same` does not look at their entries.
-    """
-
-    def __init__(self, functions: Iterable[Any]) -> None:
-        self._readers: list[Callable[[], Iterable[Any]]] = []  # each gives the values in one place, as they are then
-        self.tensors: list[Tensor] = []
-        todo, seen = [(function, Names(["__call__"])) for function in functions], set()
-        for value, names in todo:
-            code = getattr(value, "__code__", None) if type(value) in (FunctionType, MethodType) else None
-            names = _names_in(code) if code else names
-            if (id(value), names) not in seen:
-                seen.add((id(value), names))
-                todo += [(part, names) for part in self._watch(value, names)]
-        self._values = self._read()
+    def __init__(self, functions: Sequence[Any]) -> None:
+        self._names, count = set(_IMPLICIT), 0
+        while count < len(self._names):  # a helper's names also apply to the objects that its caller passes it
+            count = len(self._names)
+            self._search(functions)
+        self._objects, self._changes = self._read_objects(), self._read_changes()
 
     def are_same(self) -> bool:
-        """Whether each place still holds the same object."""
-        values = self._read()
-        return len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+        """Whether each place still holds the same object, and no tensor or array among them was written to."""
+        objects = self._read_objects()
+        is_same = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
+        return is_same and self._read_changes() == self._changes
 
-    def _read(self) -> list[Any]:
-        return [value for reader in self._readers for value in reader()]
+    def _read_objects(self) -> list[Any]:
+        return [value for place in self._places for value in place()]
 
-    def _watch(self, value: Any, names: Names) -> list[Any]:
-        """Note the places in ``value``, and return the parts of it that code with these ``names`` can go on to."""
+    def _read_changes(self) -> list[Hashable]:
+        return [*map(version, self._tensors), *(array.tobytes() for array in self._arrays)]
+
+    def _search(self, functions: Sequence[Any]) -> None:
+        self._places: list[Callable[[], Iterable[Any]]] = []  # each gives the values that it holds when it is called
+        self._tensors: list[Tensor] = []
+        self._arrays: list[Any] = []
+        todo, seen = list(functions), set[int]()
+        for value in todo:
+            if id(value) not in seen:
+                seen.add(id(value))
+                todo += self._watch(value)
+
+    def _watch(self, value: Any) -> list[Any]:
+        """Note the places in ``value``, and return the parts of it that the code can go on to."""
         kind = type(value)
         if issubclass(kind, Tensor):
-            self.tensors += [] if value.requires_grad else [value]
-            return []
-        if kind is MethodType:
-            return [] if _is_library(value) else [value.__func__, value.__self__]
-        if kind is functools.partial:
-            return [value.func, value.args, value.keywords]
-        if kind is FunctionType:
-            return [] if _is_library(value) else self._watch_function(value, names)
-        if issubclass(kind, dict | list | tuple):
-            items = dict.values(value) if issubclass(kind, dict) else value
-            return self._watch_place(items.__iter__) if len(items) <= _MOST_ITEMS else []
-        if issubclass(kind, ModuleType | type):
-            return self._watch_keys(vars(value), names)
-        return self._watch_object(value, names) if hasattr(value, "__dict__") else []
+            self._tensors += [] if is_lazy(value) or value.requires_grad or value.is_inference() else [value]
+        elif kind is np.ndarray:
+            self._arrays += [value] if value.size <= _MOST_ITEMS else []
+        elif kind in _CALLABLES:
+            return [getattr(value, name) for name in _CALLABLES[kind]]
+        elif kind is FunctionType:
+            return [] if _package_of(value.__module__) in ("torch", "backjac") else self._watch_function(value)
+        elif issubclass(kind, ModuleType):
+            return [] if _is_installed(vars(value).get("__name__")) else self._watch_keys(vars(value))
+        elif issubclass(kind, type):
+            return self._watch_keys(vars(value), _IMPLICIT if _is_installed(value.__module__) else None)
+        else:
+            return [*self._watch_items(value), *self._watch_attributes(value)]
+        return []
 
-    def _watch_function(self, function: FunctionType, names: Names) -> list[Any]:
+    def _watch_function(self, function: FunctionType) -> list[Any]:
+        names = _names_in(function.__code__)
+        self._names |= names
         cells = self._watch_place(functools.partial(map, _contents, function.__closure__ or ()))
-        return [*cells, *self._watch_keys(function.__globals__, names), function.__defaults__, function.__kwdefaults__]
+        is_installed = _is_installed(function.__globals__.get("__name__"))
+        variables = [] if is_installed else self._watch_keys(function.__globals__, names)
+        return [*cells, *variables, *self._watch_keys(vars(function)), function.__defaults__, function.__kwdefaults__]
 
-    def _watch_object(self, value: Any, names: Names) -> list[Any]:
-        """Every attribute is watched, since the code may pass the object on. Only the named ones are followed."""
-        attributes = vars(value)
-        self._watch_place(attributes.values)
-        classes = [cls for cls in type(value).__mro__ if not _is_library(cls)]
-        return [*(attributes[name] for name in names if name in attributes), *classes]
+    def _watch_items(self, value: Any) -> list[Any]:
+        if not issubclass(kind := type(value), dict | list | tuple | deque):
+            return []
+        items = dict.values(value) if issubclass(kind, dict) else value
+        return self._watch_place(items.__iter__) if len(items) <= _MOST_ITEMS else []
 
-    def _watch_keys(self, mapping: Mapping[str, Any], names: Names) -> list[Any]:
-        return self._watch_place(functools.partial(map, mapping.get, [name for name in names if name in mapping]))
+    def _watch_attributes(self, value: Any) -> list[Any]:
+        classes = type(value).__mro__
+        own = [cls for cls in classes if not _is_installed(cls.__module__)]
+        slots = [name for cls in own for name in self._names & vars(cls).keys() if ismemberdescriptor(vars(cls)[name])]
+        found = self._watch_place(lambda: [getattr(value, name, None) for name in slots]) if slots else []
+        has_dict = any("__dict__" in vars(cls) for cls in classes)
+        return [*found, *(self._watch_keys(vars(value)) if has_dict else ()), *classes]
 
-    def _watch_place(self, reader: Callable[[], Iterable[Any]]) -> list[Any]:
-        self._readers.append(reader)
-        return list(reader())
+    def _watch_keys(self, mapping: Mapping[str, Any], names: Iterable[str] | None = None) -> list[Any]:
+        keys = mapping.keys() & (self._names if names is None else names)
+        return self._watch_place(functools.partial(map, mapping.get, list(keys))) if keys else []
+
+    def _watch_place(self, place: Callable[[], Iterable[Any]]) -> list[Any]:
+        self._places.append(place)
+        return list(place())
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> Names:
+def _names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that this code names. Its strings count too, since `getattr` may take them."""
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return Names(code.co_names).union(*inner)
+    strings = (each for each in code.co_consts if isinstance(each, str))
+    return frozenset(code.co_names).union(strings, *inner)
 
 
 def _contents(cell: CellType) -> Any:
@@ -98,5 +134,12 @@ def _contents(cell: CellType) -> Any:
         return None
 
 
-def _is_library(function_or_class: Any) -> bool:
-    return str(getattr(function_or_class, "__module__", "")).partition(".")[0] in _LIBRARIES
+def _package_of(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
+@functools.cache
+def _is_installed(module: str | None) -> bool:
+    """Whether the module of this name is a part of Python or of an installed package."""
+    file = Path(getattr(sys.modules.get(str(module)), "__file__", None) or "")
+    return _package_of(module) in sys.stdlib_module_names or not _PACKAGE_FOLDERS.isdisjoint(file.parts)

@@ -12,7 +12,7 @@ from torch import Tensor
 from backjac._messages import shown
 from backjac._torch import Node
 from backjac._trees import map_tensors, tensors_in
-from backjac.engine import Linearization, Objective, divisors
+from backjac.engine import Linearization, Objective, count_of_mean, divisors
 from backjac.model.calls import Model
 from backjac.model.forward import Forward
 
@@ -54,10 +54,9 @@ class LossReduction:
             return count
         if self.is_mean is False:
             return 1.0
-        found = divisors(batch.objective)
         if self._stated == "mean":
-            labels = [divisor.value for divisor in found if divisor.counts_labels]
-            return labels[0] if len(labels) == 1 else batch.objective.samples
+            return float(count_of_mean(batch.objective))
+        found = divisors(batch.objective)
         values = [divisor.value for divisor in found]
         if batch.is_empty_mean:
             return 0.0

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from backjac._fingerprint import Fingerprint
-from backjac._shards import own_shards
 from backjac.model.named_values import NamedValues
 
 _PLAIN = {bool, int, float, str}
@@ -32,7 +31,7 @@ class Snapshot:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._outline = parts, parts.outline()  # while the tensors live, their ids are theirs alone
         self._named = NamedValues([*parts.functions, *(module.forward for module in parts.modules)])
-        self._fingerprint = Fingerprint([*parts.tensors, *own_shards(self._named.tensors)])
+        self._fingerprint = Fingerprint(parts.tensors)
 
     def has_outline(self, parts: Parts) -> bool:
         """Whether these are the same parts, whatever the tensors' values."""

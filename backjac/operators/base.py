@@ -219,9 +219,9 @@ class Operator(VectorSpace, ABC):
         """
         if self._squared_norms is None:
             raise ValueError(
-                f"No prior can be chosen for this {type(self).__name__}. That takes a Kronecker or a Diagonal of the "
-                "loss summed over the data, since error bars from a mean would be too wide. Build one with "
-                "summed=True, or pass damping=."
+                f"No prior can be chosen for this {type(self).__name__}. Error bars need the curvature of the loss "
+                "summed over the data, so build the operator with summed=True, which suits a sum too. Unless it is a "
+                "Kronecker or a Diagonal, also pass damping=."
             )
         priors = list(map(_likeliest_prior, self._spectra("likeliest_prior"), self._squared_norms))
         if not any(priors):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -131,7 +130,7 @@ class RankSearch:
 
     def __init__(self, model: nn.Module, parameters: Callable[[], Sequence[Tensor]]) -> None:
         found, this = ranks_among(model.modules(), parameters()), weakref.proxy(self)
-        self.ranks, self._was_distributed = found or Ranks(), _is_distributed()
+        self.ranks, self._was_distributed = found or Ranks(), _ranks.is_distributed()
         self._unhook: Callable[[], object] | None = None
 
         def notice(module: nn.Module, _: object) -> None:
@@ -148,17 +147,12 @@ class RankSearch:
     def settled(self, optimizer: str) -> Ranks:
         """End the search and return the ranks. ``optimizer`` is the name to use in an error."""
         self.stop()
-        if _is_distributed() and not self._was_distributed:
+        if _ranks.is_distributed() and not self._was_distributed:
             raise UnsupportedError(
                 f"{optimizer} was built before init_process_group, so it cannot tell which ranks share its model. "
                 "Build it afterwards."
             )
         return self.ranks
-
-
-def _is_distributed() -> bool:
-    """Whether this process is one of several."""
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def ranks_among(modules: Iterable[nn.Module], parameters: Sequence[Tensor]) -> Ranks | None:

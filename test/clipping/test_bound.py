@@ -406,6 +406,9 @@ THROUGH_PYTHON = {
     "a write": lambda m, x: zeroed_above(z := m(x), z.mean().item()).sum(),
     "a write to a view": lambda m, x: (z := m(x).clone(), z[:, 0].mul_(z.mean().item()))[0].sum(),
     "numpy": lambda m, x: ((z := m(x)) - torch.from_numpy(z.detach().cpu().numpy().mean(0)).to(z)).square().sum(),
+    "a number from numpy": lambda m, x: ((z := m(x)) - z.detach().cpu().float().numpy().mean()).square().sum(),
+    "rows that numpy picks": lambda m, x: (z := m(x))[z.detach().cpu().numpy()[:, 0].argsort()[:3].copy()].sum(),
+    "a loss module": lambda m, x: backjac.extend(Net(lambda _, z: (z - z.mean().item()).square().sum()))(m(x)),
     "a list": lambda m, x: ((z := m(x)) - z.new_tensor(z.mean(0).tolist())).square().sum(),
     "an extended loss": lambda m, x: backjac.extend(nn.MSELoss(reduction="sum"))(z := m(x), x * z.mean().item()),
 }
@@ -414,14 +417,15 @@ THROUGH_PYTHON = {
 @pytest.mark.parametrize("name", THROUGH_PYTHON)
 def test_a_statistic_that_the_loss_reads_into_python(name, device):
     model = backjac.extend(net(device, lambda m, x: m.a(x)))
-    with pytest.raises(CoupledSamplesError, match="Python or NumPy in the loss"):
+    with pytest.raises(CoupledSamplesError, match="Python or NumPy in the"):
         clipped_sum(model, THROUGH_PYTHON[name], randn(device, 8, S))
 
 
 def after_logging_the_accuracy(m, x):
     z, y = m(x), x.argmax(1)
     accuracy = (z.argmax(1) == y).double().mean().item()
-    loss = F.cross_entropy(z, y, reduction="sum")
+    loss = F.cross_entropy(z, y, reduction="sum", label_smoothing=0.1)
+    loss = loss + 0.05 * F.mse_loss(z, torch.ones_like(z), reduction="sum")
     assert accuracy <= 1 and (z.softmax(1) > 0.5).double().mean().item() <= 1
     return loss
 

@@ -267,6 +267,31 @@ def test_a_log_likelihood_with_other_constants_keeps_its_ggn(family, device):
     assert near(extracted(model, loss, sampled(draws=100)), diagonals(model, hessian_blocks(model, loss())))
 
 
+SQUASHED = [D.TanhTransform(cache_size=1), D.AffineTransform(0.0, 3.0)]
+LOCATIONS = {  # each with its dtype, and its Fisher information by one entry of z
+    "student": (lambda z: D.StudentT(4.0, z, 1.0), torch.bfloat16, 5 / 7),
+    "gumbel": (lambda z: D.Gumbel(z, 0.5), torch.bfloat16, 4.0),
+    "binomial": (lambda z: D.Binomial(8, logits=z), torch.bfloat16, 2.0),
+    "squashed": (lambda z: D.TransformedDistribution(D.Normal(z, 4.0), SQUASHED), torch.float32, 1 / 16),
+    "squashed, as one event": (
+        lambda z: D.Independent(D.TransformedDistribution(D.Normal(z, 4.0), SQUASHED), 1),
+        torch.float32,
+        1 / 16,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOCATIONS)
+def test_draws_that_would_be_rounded_or_saturate(name, device):
+    family, dtype, information = LOCATIONS[name]
+    model = backjac.extend(Net(lambda m, x: family(m.layer(x)), layer=nn.Linear(3, 4)).to(device, dtype))
+    nn.init.zeros_(model.layer.bias)
+    x = torch.zeros(64, 3, device=device, dtype=dtype)
+    with backjac.extract(sampled(draws=50), dtype=torch.float32):
+        (-model(x).log_prob(x.new_ones(64, 4)).sum()).backward()
+    assert model.layer.bias.diag_ggn_mc.mean().item() == pytest.approx(64 * information, rel=0.06)
+
+
 def test_any_other_loss_of_a_distribution_keeps_its_ggn(device):
     model, x = policy(device, lambda z, _: D.Normal(z[:, 0], z[:, 1].exp())), randn(device, 5, 3)
     expected = scaled(fisher(model, lambda: D.Normal(model(x).loc, 1.0)), 2)

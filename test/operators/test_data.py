@@ -306,3 +306,9 @@ def test_progress(case, capsys):
     operator.solve(operator.diagonal(), 1.0)
     shown = capsys.readouterr().err
     assert all(text in shown for text in ("Reading the data", "Summing the diagonal", "Solving"))
+
+
+def test_a_stated_mean_that_divides_by_a_mask(case):
+    case.y[:2], case.loss = -100, lambda f, y: (f[:, 0].square() * (y >= 0)).sum() / (y >= 0).sum()
+    operator = dense.build(GGN, case, dense.batches(case, 3), reduction="mean")
+    dense.close(dense.matrix(operator), reference.ggn_matrix(case))

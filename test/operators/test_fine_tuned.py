@@ -66,7 +66,7 @@ def test_a_prior_is_chosen_only_for_a_sum(size, case):
     state = total.state_dict() | {"version": 1}
     del state["squared_norms"]
     for operator in mean, mean + total, Diagonal.from_state_dict(state), dense.build(GGN, case, summed=True):
-        with pytest.raises(ValueError, match="summed=True, or pass damping="):
+        with pytest.raises(ValueError, match="summed=True.*pass damping="):
             operator.predictive_variance(case.model, case.x)
     case.loss.reduction = "sum"
     dense.close(dense.build(Diagonal, case, data).likeliest_prior(), total.likeliest_prior())

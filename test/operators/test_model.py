@@ -1,11 +1,14 @@
 """Which parameters an operator covers, that it leaves no trace on the model, and that it is never stale."""
 
+import collections
 import copy
+import dataclasses
 import functools
 import gc
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -238,6 +241,28 @@ def test_a_change_to_what_the_code_names_is_followed(change, size, case, monkeyp
     assert not torch.allclose(before, after)
 
 
+@dataclasses.dataclass(slots=True)
+class Weighted:
+    settings: object
+
+    @property
+    def weight(self):
+        return self.settings.inner["weight"][0]
+
+    def __call__(self, f, y):
+        return self.weight * F.cross_entropy(f, y)
+
+
+@pytest.mark.parametrize("holder", [list, collections.deque, np.array])
+def test_a_change_behind_a_loss_object_is_followed(holder, case):
+    weight = holder([1.0])
+    case.loss = Weighted(SimpleNamespace(inner=collections.UserDict(weight=weight), gone=weakref.proxy(Tempered(0))))
+    operator = dense.build(GGN, case)
+    dense.matrix(operator)
+    weight[0] = 3.0
+    dense.close(dense.matrix(operator), reference.ggn_matrix(case))
+
+
 def test_a_change_to_a_variable_of_a_function_or_a_likelihood_is_followed(case):
     scale = noise = 1.0
     arguments = lambda x: scale * case.model(x), case.loss, (case.x, case.y), case.model.parameters()
@@ -250,8 +275,8 @@ def test_a_change_to_a_variable_of_a_function_or_a_likelihood_is_followed(case):
 
 
 def test_a_loss_that_counts_its_calls_keeps_its_graph(case):
-    calls = []
-    case.loss = lambda f, y: calls.append(1) or F.cross_entropy(f, y)
+    calls, meter = [], torch.zeros(())
+    case.loss = lambda f, y: calls.append(meter.add_(1)) or F.cross_entropy(f, y)
     operator = dense.build(GGN, case)
     vector, count = dense.matrix(operator)[0], len(calls)
     operator.solve(operator @ vector, 1.0)

@@ -110,6 +110,7 @@ PENALTIES = [
     lambda w: 0.1 * backjac.penalty(w[[0, 2]].square()).sum(),
     lambda w: w[1:].norm(dim=1).sum(),
     lambda w: torch.cdist(w, w).sum(),
+    lambda w: 0 * w.sum() + (w * 0.0).mean(),
     lambda w: ((2 * w).exp() / 2 - w).sum(),  # the KL divergence of a Bayesian layer's scales
 ]
 

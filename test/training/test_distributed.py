@@ -72,8 +72,6 @@ def sums_variance_and_factors(rank):
             "diag_h": reference.diag_hessian(case),
         }
         local, options = reference.batch_grad(own), {"reduction": case.loss.reduction}
-        if getattr(case.loss, "weight", None) is not None:
-            options["denominator"] = reference.denominator(own.loss, None, own.y)
         backward(backjac.extend(case.model), case, extensions.KFLR())
         model = DistributedDataParallel(backjac.extend(own.model), find_unused_parameters=True)
         asked = "Variance", "SumGradSquared", "DiagGGNExact", "DiagHessian", "KFLR", "BatchGrad"
@@ -169,12 +167,34 @@ def operators_sum_over_shards(rank):
 
 
 @on_ranks
+def means_over_labels_and_masks(rank):
+    case = dense.small("cpu")
+    case.y[3:6] = -100
+
+    def masked(output, y):
+        return (output[:, 0].square() * (y >= 0)).sum() / (y >= 0).sum()
+
+    def in_python(output, y):
+        return (output[:, 0].square() * (y >= 0)).sum() / int((y >= 0).sum())
+
+    for loss in nn.CrossEntropyLoss(), masked, in_python:
+        case.loss = loss
+        own = shard(case, rank)
+        backward(backjac.extend(own.model), own, extensions.DiagGGNExact())
+        all_reduce(own.model, reduction="mean", denominator=(own.y >= 0).sum() if case.loss is in_python else None)
+        same({name: p.diag_ggn_exact for name, p in own.model.named_parameters()}, reference.diag_ggn(case))
+
+
+@on_ranks
 def samples_that_a_sampler_repeats_count_once(rank):
     for samples, size, shuffle, drop_last in (7, 3, True, False), (7, 2, False, True), (1, 2, False, False):
         case = dense.small("cpu", samples=samples)
         dataset = TensorDataset(case.x, case.y)
         data = DataLoader(dataset, size, sampler=DistributedSampler(dataset, shuffle=shuffle), drop_last=drop_last)
-        dense.close(dense.matrix(dense.build(GGN, case, data, group=dist.group.WORLD)), reference.ggn_matrix(case))
+        operator = dense.build(GGN, case, data, group=dist.group.WORLD)
+        for epoch in range(3):
+            data.sampler.set_epoch(epoch)
+            dense.close(dense.matrix(operator), reference.ggn_matrix(case))
 
 
 @on_ranks

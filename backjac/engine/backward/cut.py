@@ -7,7 +7,7 @@
 | Is a scalar that is only added, and reads parameters and numbers | A penalty, which belongs to no sample |
 | Is that, but also reads a tensor without a gradient | Refused, unless `penalty` has marked it |
 | Is that, but its parameter meets the samples in the loss, and only there | Refused, unless `penalty` has marked it |
-| Is that, but has no minimum, as the log-determinant of a flow has none | Refused, unless `penalty` has marked it |
+| Is that, but adds up parameters or logarithms, as a log-determinant does | Refused, unless `penalty` has marked it |
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ class Cut:
         self.lost: Bypass | None = None
         self.doubtful: Bypass | None = None
         self.linear: Bypass | None = None
-        self._unbounded: dict[Step, bool] = {}  # the terms without a minimum, and whether each holds a logarithm
+        self._normalisers: dict[Step, bool] = {}  # see `_note_normaliser`; each with whether it holds a logarithm
         self._penalized: dict[Node, Bypass] = {}
         self._sums, self._ended = only_added(graph), set[Step]()
         self._marked = set(graph.targets[len(graph.targets) - len(penalties) :])  # and what is computed from them
@@ -124,7 +124,7 @@ class Cut:
         self._reads[step] = self._reads[weighty[0].step]
         labels = [self._label(Value(step, output)) for output in step.used]
         if not any(labels):
-            self._note_unbounded(step, weighty)
+            self._note_normaliser(step, weighty)
             return
         shared = [value for value in weighty if not self._label(value)]
         penalties = [value for value in shared if step in self._sums and value.layout.shape.numel() == 1]
@@ -142,18 +142,18 @@ class Cut:
             else:
                 self._end(value, step)
 
-    def _note_unbounded(self, step: Step, operands: Sequence[Value]) -> None:
-        """Find the terms that have no minimum, since they are linear in parameters or in logarithms.
+    def _note_normaliser(self, step: Step, operands: Sequence[Value]) -> None:
+        """Note a term that is linear in parameters or in logarithms, as the normaliser of a likelihood is.
 
         One such term among scalars is enough. Entries may also hold what bounds it, as those of a KL divergence do.
         """
-        sources = [value.step for value in operands]
-        found = [self._unbounded.get(each, False) for each in sources if each in self._unbounded or not each.operands]
+        sources, known = [value.step for value in operands], self._normalisers
+        found = [known.get(each, False) for each in sources if each in known or not each.operands]
         are_scalars = all(value.layout.shape.numel() == 1 for value in operands)
         if step.op in (ops.Log, ops.LogDeterminant):
-            self._unbounded[step] = True
-        elif step.is_linear and found and (are_scalars or len(found) == len(sources)):
-            self._unbounded[step] = any(found)
+            self._normalisers[step] = True
+        elif step.is_linear and found and not _is_times_zero(step) and (are_scalars or len(found) == len(sources)):
+            self._normalisers[step] = any(found)
 
     def _end(self, value: Value, user: Step) -> None:
         """``value`` goes into what no single sample owns."""
@@ -172,9 +172,9 @@ class Cut:
 
     def _check_penalty(self, top: Step) -> None:
         """The graph does not record where a constant came from, so any but a number could be data."""
-        if self._unbounded.get(top):
+        if self._normalisers.get(top):
             self.doubtful = self.doubtful or Bypass(self._reads[top], top)
-        elif top in self._unbounded or not top.operands:
+        elif top in self._normalisers or not top.operands:
             self.linear = self.linear or Bypass(self._reads[top], top)
         steps, users = [top], {top: top}
         for step in steps:
@@ -206,6 +206,12 @@ def only_added(graph: Graph) -> set[Step]:
         else:
             below_curves.update(value.step for _, value in step.operands)
     return found
+
+
+def _is_times_zero(step: Step) -> bool:
+    """Whether this is ``0 * term``, by which a loss keeps DDP from missing unused parameters."""
+    constant = ops.sums.constant_of(step.node) if step.op is ops.Product else None
+    return constant is not None and ops.sums.is_number(constant) and bool(constant == 0)
 
 
 def _brings_rows(step: Step) -> bool:

@@ -13,7 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, Distribution, kl_divergence
+from torch.distributions import (
+    Categorical,
+    ComposeTransform,
+    Distribution,
+    Independent,
+    TransformedDistribution,
+    kl_divergence,
+)
 
 from backjac import _torch
 from backjac._messages import shown
@@ -58,9 +65,10 @@ class _Outputs:
             )
             raise UnsupportedError(f"likelihood= needs the values of the model's outputs, and {cause}.")
         self._call, self._returned, self._objective = call, call.returned, objective
+        wide = [widened(value) if value.is_floating_point() else value for value in call.returned.values]
         self._values = [
-            widened(value).detach().requires_grad_() if original else value
-            for value, original in zip(call.returned.values, call.returned.originals)
+            value.detach().requires_grad_() if original else value
+            for value, original in zip(wide, call.returned.originals)
         ]
         self.leaves = {_torch.edge_of(value): i for i, value in enumerate(self._values) if value.requires_grad}
 
@@ -118,8 +126,8 @@ class _Scores(Root):
     """Random columns ``∇ Σ_i sqrt(w_i) log p(y_i)`` for y drawn from p. Their squares average to ``Σ_i w_i F_i``."""
 
     def __init__(self, outputs: _Outputs, distribution: Distribution, weights: Tensor) -> None:
-        self._distribution, self._weights, self.count, self.sign = distribution, weights, 0, 1
-        log_prob = _example_log_prob(distribution)
+        self._distribution, self._weights, self.count, self.sign = _untransformed(distribution), weights, 0, 1
+        log_prob = _example_log_prob(self._distribution)
         self._read = outputs.read_by([log_prob])
         self.owners = dict(self._read.values())
         if owners_above(_torch.edge_of(log_prob), {leaf: each for leaf, (_, each) in self._read.items()}) is None:
@@ -313,10 +321,30 @@ def _log_prob_of_a_draw(distribution: Distribution) -> Tensor:
 
 
 def _example_log_prob(distribution: Distribution, seed: int = 0) -> Tensor:
-    """The ``log_prob`` of one draw, made only for its graph. The random state stays as it is."""
-    devices = [tensor.device for tensor in instances_in(distribution, Tensor)]
-    with _drawing_from(torch.Generator().manual_seed(seed), devices[0] if devices else torch.device("cpu")):
+    """The ``log_prob`` of one draw, made only for its graph."""
+    with _seeded(distribution, seed):
         return _log_prob_of_a_draw(distribution)
+
+
+@torch.enable_grad()
+def _untransformed(distribution: Distribution) -> Distribution:
+    """The distribution under a fixed bijection. It has the same Fisher matrix, and no tanh saturates its draws."""
+    if type(distribution) is Independent:
+        return Independent(_untransformed(distribution.base_dist), distribution.reinterpreted_batch_ndims)
+    if not isinstance(distribution, TransformedDistribution):
+        return distribution
+    base, bijection = distribution.base_dist, ComposeTransform(distribution.transforms)
+    is_plain = type(distribution).log_prob is TransformedDistribution.log_prob and bijection.bijective
+    if not is_plain or base.batch_shape != distribution.batch_shape:
+        return distribution
+    with _seeded(distribution, 0):
+        return distribution if bijection(base.sample()).requires_grad else _untransformed(base)
+
+
+def _seeded(distribution: Distribution, seed: int) -> contextlib.AbstractContextManager[None]:
+    """A block in which this distribution draws from a seed, and the random state stays as it is."""
+    devices = [tensor.device for tensor in instances_in(distribution, Tensor)]
+    return _drawing_from(torch.Generator().manual_seed(seed), devices[0] if devices else torch.device("cpu"))
 
 
 def _drawing_from(generator: torch.Generator | None, device: torch.device) -> contextlib.AbstractContextManager[None]:

@@ -22,8 +22,8 @@ from backjac.engine.backward.terms import Terms
 from backjac.engine.graph.linearization import Linearization
 from backjac.engine.graph.steps import Graph
 from backjac.engine.graph.trace import walk
-from backjac.engine.loss_following import escapes_behind
 from backjac.engine.marks import OUTPUTS, PENALTY
+from backjac.engine.python_reads import escapes_behind
 from backjac.engine.samples.flows import ENTRIES
 from backjac.engine.samples.jacobian import SampleJacobian, batch_size
 from backjac.engine.samples.labelling import Labeller
@@ -234,7 +234,7 @@ class Objective(Scalar):
         if mixer := self._batch.mixer or self.terms.mixer:
             raise mixed_outside(mixer)
         in_models = [escape for call in self.calls for escape in call.escapes]
-        in_the_loss = [escape for root in self._alive for escape in escapes_behind(root)]
+        in_the_loss = [escape for each in (*self._alive, *self.grads) for escape in escapes_behind(each)]
         require_seen(self._batch.labeller, in_models + in_the_loss)
         whole, outputs = self.averaging, self._at_outputs
         if self._batch is not outputs:  # a count may divide the rows below the cut, where they read a parameter
