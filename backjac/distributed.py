@@ -38,8 +38,8 @@ def all_reduce(
     Args:
         model: The model, with or without its `DistributedDataParallel`.
         reduction: How each rank's loss reduces its samples.
-        denominator: ``d_r``, or any common multiple of it. By default it is the count of a cross-entropy's labels, or
-            the one tensor that the loss's total is divided by, or else the number of samples.
+        denominator: ``d_r``, or any common multiple of it. By default it is the number of samples. But if each rank
+            made one pass, whose loss divides only by its labels or by one tensor, it is that count.
         group: The process group. By default that of `DistributedDataParallel`, or else all processes, if any.
     """
     check_choice("reduction", reduction, ("mean", "sum"))
@@ -54,12 +54,14 @@ def all_reduce(
     samples = [results.samples for results in batches.values()]
     counts = [float(results.counted if denominator is None else denominator) for results in batches.values()]
     layouts, all_samples, all_counts = zip(*ranks.gather((layout, samples, counts)))
+    if denominator is None and any(math.isnan(count) for each in all_counts for count in each):
+        all_counts = all_samples
     asked = [extension for results in batches.values() for extension in results.extensions]
     _check(layouts, [count for each in all_counts for count in each], asked, reduction)
 
     for index, (batch, results) in enumerate(batches.items()):
         if reduction == "mean":
-            results = results.scaled(counts[index] / sum(each[index] for each in all_counts))
+            results = results.scaled(all_counts[ranks.rank][index] / sum(each[index] for each in all_counts))
         pool = _AllRanks(sum(each[index] for each in all_samples), ranks)
         with torch.no_grad():
             batch.rewrite(results.pooled(pool), is_reduced=True)

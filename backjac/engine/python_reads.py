@@ -1,7 +1,7 @@
 """Which tensors of a loss may have been computed from values that it has read of the batch into Python or NumPy.
 
 Such a value cannot be followed. Most are only logged, so a tensor counts only once something comes back that could be
-one: a real number that is longer than people write them or, after a read into NumPy, any constant array or tensor.
+one: a real number that is longer than people write them or, after a read of several values, one of NumPy's arrays.
 """
 
 from __future__ import annotations
@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from backjac._torch import has_storage
 from backjac._trees import instances_in, tensors_in
 from backjac.engine.record import Record, is_in_graph
 from backjac.engine.samples.flows import Escape
@@ -33,7 +35,7 @@ class Reads:
         """Take over what this call of ``function`` has read."""
         if (escapes := record.take_escapes()) and self._has_begun:
             self._escapes += escapes
-            self._has_arrays |= function in (Tensor.numpy, Tensor.__array__)
+            self._has_arrays |= function in (Tensor.numpy, Tensor.__array__, Tensor.tolist)
 
     def begin_call(self, arguments: Any, record: Record) -> None:
         self._has_begun, self._given = True, self.behind(arguments, record)
@@ -51,7 +53,7 @@ class Reads:
         tensors = tensors_in(arguments)
         numbers: list[Any] = instances_in(arguments, (float, np.floating))
         constants = (each for each in tensors if not (is_in_graph(each) or record.noted(each)))
-        has_array = self._has_arrays and [*constants, *instances_in(arguments, np.ndarray)]
+        has_array = self._has_arrays and (instances_in(arguments, np.ndarray) or any(map(_is_array, constants)))
         if has_array or any(map(_is_long, numbers)):
             return list(self._escapes)
         return list({id(each): each for tensor in tensors for each in escapes_behind(tensor)}.values())
@@ -68,4 +70,11 @@ def escapes_behind(tensor: Any) -> Sequence[Escape]:
 
 
 def _is_long(number: float) -> bool:
-    return math.isfinite(number) and float(number) != float(f"{number:.3g}")
+    return math.isfinite(number) and not math.isclose(number, float(f"{number:.3g}"), rel_tol=1e-12)
+
+
+def _is_array(tensor: Tensor) -> bool:
+    """Whether NumPy owns its memory, as after `torch.from_numpy`, which no mode sees."""
+    if not (tensor.is_cpu and tensor.layout == torch.strided and has_storage(tensor)):
+        return False
+    return not (tensor.untyped_storage().resizable() or tensor.is_shared())

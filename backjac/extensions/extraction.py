@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -201,7 +202,7 @@ class Extraction(Listener):
         before = [*before, *(size for batch in continued for size in batch.grads_before)]
         at_risk = _gradients_at_risk(objective, dtype)
         may_be_pooled = samples and not shards and is_distributed() and any(each._is_pooled for each in extensions)
-        counted = count_of_mean(objective) if may_be_pooled else samples
+        counted = count_of_mean(objective) if may_be_pooled else math.nan
 
         def store(found: Sequence[Results]) -> None:
             results = BatchResults.of_pass(objective, samples, extensions, found)._replace(counted=counted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ class BatchResults(NamedTuple):
         samples: The number of samples in this process.
         values: The results by attribute and parameter. They are unrounded, unless they were read back from a parameter.
         forward_passes: Where the samples came from, with one entry for each backward pass.
-        counted: What the batch's loss divides by if it is a mean, for joining it with those of other ranks.
+        counted: The `count_of_mean`, for joining a batch of one pass with those of other ranks.
     """
 
     extensions: Sequence[Extension]
@@ -27,7 +28,7 @@ class BatchResults(NamedTuple):
     samples: int
     values: dict[str, dict[Tensor, Result]]
     forward_passes: Sequence[ForwardPass]
-    counted: float | Tensor = 0
+    counted: float | Tensor = math.nan
 
     @classmethod
     def of_pass(
@@ -63,8 +64,7 @@ class BatchResults(NamedTuple):
                 p: extension.merge(old[p], r) if p in old else r for p, r in new.items()
             }
         passes = [*self.forward_passes, *later.forward_passes]
-        samples, counted = self.samples + later.samples, self.counted + later.counted
-        return BatchResults(later.extensions, parameters, samples, values, passes, counted)
+        return BatchResults(later.extensions, parameters, self.samples + later.samples, values, passes)
 
     def _completed(
         self, extension: Extension, parameters: Collection[Tensor], objective: Objective

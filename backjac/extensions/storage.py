@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -53,7 +54,7 @@ class StoredBatch:
     unscaled_by: float | None = None
     extensions: Sequence[Extension] = ()
     samples: int = 0
-    counted: float | Tensor = 0
+    counted: float | Tensor = math.nan
     forward_passes: Sequence[ForwardPass] = ()
     _slots: Sequence[_Slot] = ()
     _attributes: frozenset[str] = frozenset()  # also those that earlier passes of the same step have left

@@ -18,12 +18,13 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from backjac._torch import version
 
-_MOST_ITEMS = 4096  # a longer container or array holds data, and no settings
+_MOST_ITEMS = 1024  # of an array, or of a container with those inside it. More are data, and no settings
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _IMPLICIT = frozenset(["__call__", "__getattr__", "__getitem__"])  # code calls these without naming them
 
@@ -53,6 +54,12 @@ class NamedValues:
         is_same = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
         return is_same and self._read_changes() == self._changes
 
+    @property
+    def small_tensors(self) -> list[Tensor]:
+        """The tensors that are cheap to compare by value, which also shows a write through ``.data``."""
+        plain = (each for each in self._tensors if type(each) is Tensor and each.layout == torch.strided)
+        return [each for each in plain if each.numel() <= _MOST_ITEMS]
+
     def _read_objects(self) -> list[Any]:
         return [value for place in self._places for value in place()]
 
@@ -63,11 +70,13 @@ class NamedValues:
         self._places: list[Callable[[], Iterable[Any]]] = []  # each gives the values that it holds when it is called
         self._tensors: list[Tensor] = []
         self._arrays: list[Any] = []
-        todo, seen = list(functions), set[int]()
-        for value in todo:
+        todo, seen = [(function, _MOST_ITEMS) for function in functions], set[int]()
+        for value, room in todo:
             if id(value) not in seen:
                 seen.add(id(value))
-                todo += self._watch(value)
+                items = self._watch_items(value, room)
+                todo += [(item, room // len(items)) for item in items]
+                todo += [(part, room) for part in self._watch(value)]
 
     def _watch(self, value: Any) -> list[Any]:
         """Note the places in ``value``, and return the parts of it that the code can go on to."""
@@ -85,7 +94,7 @@ class NamedValues:
         elif issubclass(kind, type):
             return self._watch_keys(vars(value), _IMPLICIT if _is_installed(value.__module__) else None)
         else:
-            return [*self._watch_items(value), *self._watch_attributes(value)]
+            return self._watch_attributes(value)
         return []
 
     def _watch_function(self, function: FunctionType) -> list[Any]:
@@ -96,11 +105,11 @@ class NamedValues:
         variables = [] if is_installed else self._watch_keys(function.__globals__, names)
         return [*cells, *variables, *self._watch_keys(vars(function)), function.__defaults__, function.__kwdefaults__]
 
-    def _watch_items(self, value: Any) -> list[Any]:
+    def _watch_items(self, value: Any, room: int) -> list[Any]:
         if not issubclass(kind := type(value), dict | list | tuple | deque):
             return []
         items = dict.values(value) if issubclass(kind, dict) else value
-        return self._watch_place(items.__iter__) if len(items) <= _MOST_ITEMS else []
+        return self._watch_place(items.__iter__) if len(items) <= room else []
 
     def _watch_attributes(self, value: Any) -> list[Any]:
         classes = type(value).__mro__

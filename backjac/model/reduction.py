@@ -43,6 +43,7 @@ class LossReduction:
         self._model, self._stated = model, stated
         self.is_mean = None if stated is None else stated != "sum"
         self._denominators: dict[int, float] = {}  # by position among the divisors, for the batch that showed them
+        self._counts_samples = set[bool]()  # under a stated mean, what the batches so far were weighed by
         self._first: list[float] = []  # all the divisors of that batch
 
     def denominator(self, batch: Forward) -> float:
@@ -54,9 +55,9 @@ class LossReduction:
             return count
         if self.is_mean is False:
             return 1.0
-        if self._stated == "mean":
-            return float(count_of_mean(batch.objective))
         found = divisors(batch.objective)
+        if self._stated == "mean":
+            return self._count(batch, [divisor.value for divisor in found if divisor.counts_labels])
         values = [divisor.value for divisor in found]
         if batch.is_empty_mean:
             return 0.0
@@ -83,6 +84,17 @@ class LossReduction:
                 raise _unknown("on some batch its denominator is no count")
             return 0.0
         return values[index]
+
+    def _count(self, batch: Forward, labels: list[float]) -> float:
+        """For a stated mean: the labels of its one cross-entropy, the tensor that it divides by, or the samples."""
+        count = labels[0] if len(labels) == 1 else float(count_of_mean(batch.objective))
+        self._counts_samples.add(math.isnan(count))
+        if len(self._counts_samples) > 1:
+            raise ValueError(
+                "The loss shows what it counts on some batches and not on others, so they cannot be weighed. In place "
+                'of reduction="mean", pass a function (x, y) -> the number that the loss divides by on that batch.'
+            )
+        return batch.objective.samples if math.isnan(count) else count
 
     def _find_out(self, batch: Forward, numbers: list[float]) -> None:
         loss, repeated = self._extended(batch.output, batch)

@@ -31,7 +31,7 @@ class Snapshot:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._outline = parts, parts.outline()  # while the tensors live, their ids are theirs alone
         self._named = NamedValues([*parts.functions, *(module.forward for module in parts.modules)])
-        self._fingerprint = Fingerprint(parts.tensors)
+        self._fingerprint = Fingerprint([*parts.tensors, *self._named.small_tensors])
 
     def has_outline(self, parts: Parts) -> bool:
         """Whether these are the same parts, whatever the tensors' values."""

@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -409,6 +410,7 @@ THROUGH_PYTHON = {
     "a number from numpy": lambda m, x: ((z := m(x)) - z.detach().cpu().float().numpy().mean()).square().sum(),
     "rows that numpy picks": lambda m, x: (z := m(x))[z.detach().cpu().numpy()[:, 0].argsort()[:3].copy()].sum(),
     "a loss module": lambda m, x: backjac.extend(Net(lambda _, z: (z - z.mean().item()).square().sum()))(m(x)),
+    "a list through numpy": lambda m, x: ((z := m(x)) * torch.tensor(np.mean(z.tolist(), 0), device=z.device)).sum(),
     "a list": lambda m, x: ((z := m(x)) - z.new_tensor(z.mean(0).tolist())).square().sum(),
     "an extended loss": lambda m, x: backjac.extend(nn.MSELoss(reduction="sum"))(z := m(x), x * z.mean().item()),
 }
@@ -423,9 +425,9 @@ def test_a_statistic_that_the_loss_reads_into_python(name, device):
 
 def after_logging_the_accuracy(m, x):
     z, y = m(x), x.argmax(1)
-    accuracy = (z.argmax(1) == y).double().mean().item()
+    accuracy = (z.argmax(1) == y).double().mean().item() * (z.detach().cpu().numpy() < 99).mean()
     loss = F.cross_entropy(z, y, reduction="sum", label_smoothing=0.1)
-    loss = loss + 0.05 * F.mse_loss(z, torch.ones_like(z), reduction="sum")
+    loss = loss + (1 - 0.7) * F.mse_loss(z, torch.ones_like(z), reduction="sum")
     assert accuracy <= 1 and (z.softmax(1) > 0.5).double().mean().item() <= 1
     return loss
 

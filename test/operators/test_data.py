@@ -312,3 +312,11 @@ def test_a_stated_mean_that_divides_by_a_mask(case):
     case.y[:2], case.loss = -100, lambda f, y: (f[:, 0].square() * (y >= 0)).sum() / (y >= 0).sum()
     operator = dense.build(GGN, case, dense.batches(case, 3), reduction="mean")
     dense.close(dense.matrix(operator), reference.ggn_matrix(case))
+
+
+def test_a_stated_mean_that_shows_its_count_on_some_batches_only(case):
+    case.loss = lambda f, y: sum(F.cross_entropy(row, label) for row, label in zip(f, y)) / len(y)
+    with pytest.raises(ValueError, match="on some batches and not on others"):
+        dense.build(GGN, case, dense.batches(case, 3), reduction="mean")
+    operator = dense.build(GGN, case, dense.batches(case, 3), reduction=lambda x, y: len(y))
+    dense.close(dense.matrix(operator), reference.ggn_matrix(case))

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import backjac
 from backjac._fingerprint import Fingerprint
 from backjac.errors import CoupledSamplesError, ModifiedValueError, UnsupportedError
+from backjac.model.named_values import NamedValues
 from backjac.operators import GGN, Diagonal, Fisher, Hessian, Kronecker
 from test import reference
 from test.operators import dense
@@ -218,6 +219,7 @@ NAMED = {
     "setting that is passed on": lambda s, patch: setattr(s, "passed_on", 2.0),
     "item": lambda s, patch: s.table.update(scale=2.0),
     "tensor in place": lambda s, patch: s.weights[0].mul_(3),
+    "through .data": lambda s, patch: s.weights.data[0].mul_(3),
     "new tensor": lambda s, patch: setattr(s, "weights", s.weights + torch.arange(4).to(s.weights)),
     "weight of a penalty that is zero": lambda s, patch: setattr(s, "strength", 5.0),
 }
@@ -272,6 +274,11 @@ def test_a_change_to_a_variable_of_a_function_or_a_likelihood_is_followed(case):
     dense.close(dense.matrix(operator), 9 * before)
     noise = 6.0
     dense.close(dense.matrix(operator), before / 4)
+
+
+def test_a_data_set_that_the_loss_names_is_not_gone_through():
+    train = [{"input_ids": list(range(500))} for _ in range(1000)]
+    assert len(NamedValues([lambda: len(train)])._objects) < 5 * len(train)
 
 
 def test_a_loss_that_counts_its_calls_keeps_its_graph(case):

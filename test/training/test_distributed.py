@@ -177,7 +177,10 @@ def means_over_labels_and_masks(rank):
     def in_python(output, y):
         return (output[:, 0].square() * (y >= 0)).sum() / int((y >= 0).sum())
 
-    for loss in nn.CrossEntropyLoss(), masked, in_python:
+    def by_a_variance(output, y):
+        return output.square().mean(0).sum() / output.new_tensor(3.0)
+
+    for loss in nn.CrossEntropyLoss(), masked, in_python, by_a_variance:
         case.loss = loss
         own = shard(case, rank)
         backward(backjac.extend(own.model), own, extensions.DiagGGNExact())

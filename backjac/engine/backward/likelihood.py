@@ -65,11 +65,13 @@ class _Outputs:
             )
             raise UnsupportedError(f"likelihood= needs the values of the model's outputs, and {cause}.")
         self._call, self._returned, self._objective = call, call.returned, objective
-        wide = [widened(value) if value.is_floating_point() else value for value in call.returned.values]
-        self._values = [
-            value.detach().requires_grad_() if original else value
-            for value, original in zip(wide, call.returned.originals)
-        ]
+        self._values = []
+        for value, original in zip(call.returned.values, call.returned.originals):
+            if original:
+                value = widened(value).detach().requires_grad_()
+            elif call.returned.has_distribution and value.is_floating_point():  # such as a number of trials
+                value = widened(value)
+            self._values.append(value)
         self.leaves = {_torch.edge_of(value): i for i, value in enumerate(self._values) if value.requires_grad}
 
     def tree(self, detach: bool = False) -> Any:

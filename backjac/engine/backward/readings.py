@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,12 +26,14 @@ class Divisor(NamedTuple):
 
     Attributes:
         is_mean: Whether the operation counted it itself. If not, it is a division.
+        counts_labels: Whether it is the weight of the labels in a cross-entropy.
         is_tensor: Whether it is a division by a tensor, and not by a Python number.
     """
 
     node: Node
     value: float
     is_mean: bool
+    counts_labels: bool = False
     is_tensor: bool = False
 
 
@@ -40,17 +43,17 @@ def divisors(objective: Objective) -> list[Divisor]:
 
 
 def count_of_mean(objective: Objective) -> sums.Number:
-    """What a loss counts that the user has called a mean. That is its samples, unless the graph shows another count.
+    """What a loss counts that the user has called a mean: its labels, or a tensor such as ``mask.sum()``.
 
-    It does for the labels of one cross-entropy, and for a total that is divided by one tensor, such as ``mask.sum()``.
+    It is NaN unless that count is all that the loss divides by. No value is read from the device.
     """
-    scalars = [node for node in objective.loss_nodes if layout_of((node, 0)).shape.numel() == 1]
-    means = [node for node in scalars if sums.is_mean(node)]
-    if len(labelled := [node for node in means if ops.op_of(node) is ops.NllLoss]) == 1:
-        return sums.mean_count(labelled[0])
-    constants = [(ops.op_of(node), each) for node in scalars if (each := sums.constant_of(node)) is not None]
-    counts = [each for op, each in constants if op is ops.Quotient or sums.is_number(each)]
-    return counts[0] if not means and len(counts) == 1 and not sums.is_number(counts[0]) else objective.samples
+    means = [sums.mean_count(node) for node in objective.loss_nodes if sums.is_mean(node)]
+    divisions = [sums.constant_of(node) for node in objective.loss_nodes if ops.op_of(node) is ops.Quotient]
+    found: list[Any] = [*means, *divisions]  # label smoothing has one of each
+    if max(len(means), len(divisions)) != 1 or any(sums.is_number(each) or each.numel() != 1 for each in found):
+        return math.nan
+    counts = torch.stack([each.detach().reshape(()).to(found[0].device, wide_dtype(each.dtype)) for each in found])
+    return counts[0].where(counts.isclose(counts[0]).all(), math.nan)
 
 
 def shares_of_means(objective: Objective) -> dict[Node, Tensor | None]:
@@ -95,7 +98,7 @@ def rounding_inside(tensors: Sequence[Tensor]) -> float:
 def _divisor(node: Node) -> Divisor | None:
     op = ops.op_of(node)
     if sums.is_mean(node):
-        return Divisor(node, float(sums.mean_count(node)), True)
+        return Divisor(node, float(sums.mean_count(node)), True, counts_labels=op is ops.NllLoss)
     divisor = sums.constant_of(node) if op is ops.Quotient else None
     if divisor is None or (isinstance(divisor, Tensor) and divisor.numel() != 1):
         return None
