@@ -52,7 +52,7 @@ class Running(NamedTuple):
 
 @dataclass(slots=True)
 class CallStack:
-    """Watching a call costs time. A module that has touched no data is *quiet*, and alike calls are not watched.
+    """Watching a call costs time. A module that has touched no data is *quiet*, and only clipping watches alike calls.
 
     Attributes:
         running: The outermost first.

@@ -26,8 +26,9 @@ _ROUNDING = 1e-5  #: of a norm times its weight, which are in at least float32
 class ClippedGradSum(Summed):
     """``clipped_grad_sum``, ``[*p.shape]``: Σ_n g_n min(1, max_norm / ‖g_n‖), with norms over all parameters.
 
-    Adding or removing one sample moves it by at most ``max_norm``. So it needs a loss with ``reduction="sum"``, and
-    refuses one in which a sample changes the gradient of another, as under a mean. An empty batch gives zeros.
+    Adding or removing one sample moves it by at most ``max_norm``, if the constants of the model and the loss stay the
+    same. So it needs ``reduction="sum"``, and refuses a pass in which a sample changes the gradient of another, as
+    under a mean. An empty batch gives zeros.
 
     Args:
         max_norm: The bound on each sample's norm. With ``groups``, one for all of them or a list with one for each.

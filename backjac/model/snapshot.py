@@ -21,7 +21,8 @@ class Parts(NamedTuple):
 
     def outline(self) -> list[Any]:
         """Which modules and tensors there are, and the plain settings. Those of a module include its mode."""
-        settings = [value for module in self.modules for value in vars(module).values() if type(value) in _PLAIN]
+        holders = [getattr(each, "__dict__", {}) for each in (*self.modules, *self.functions)]
+        settings = [value for each in holders for value in each.values() if type(value) in _PLAIN]
         return [self.modules, list(map(id, self.tensors)), settings]
 
 
