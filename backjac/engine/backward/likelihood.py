@@ -13,21 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import (
-    Categorical,
-    ComposeTransform,
-    Distribution,
-    Independent,
-    TransformedDistribution,
-    kl_divergence,
-)
+from torch.distributions import Categorical, Distribution, kl_divergence
 
 from backjac import _torch
 from backjac._messages import shown
-from backjac._random import RandomState, seed_from
 from backjac._torch import Edge, Node, layout_of
 from backjac._trees import instances_in
 from backjac.blocks.algebra import widened
+from backjac.engine.backward.draws import drawing_from, example_log_prob, log_prob_of_a_draw, untransformed
 from backjac.engine.backward.loss import LossCurvature
 from backjac.engine.backward.objective import Objective
 from backjac.engine.backward.root_types import EdgeStacks, Root, summed
@@ -128,8 +121,8 @@ class _Scores(Root):
     """Random columns ``∇ Σ_i sqrt(w_i) log p(y_i)`` for y drawn from p. Their squares average to ``Σ_i w_i F_i``."""
 
     def __init__(self, outputs: _Outputs, distribution: Distribution, weights: Tensor) -> None:
-        self._distribution, self._weights, self.count, self.sign = _untransformed(distribution), weights, 0, 1
-        log_prob = _example_log_prob(self._distribution)
+        self._distribution, self._weights, self.count, self.sign = untransformed(distribution), weights, 0, 1
+        log_prob = example_log_prob(self._distribution)
         self._read = outputs.read_by([log_prob])
         self.owners = dict(self._read.values())
         if owners_above(_torch.edge_of(log_prob), {leaf: each for leaf, (_, each) in self._read.items()}) is None:
@@ -142,8 +135,8 @@ class _Scores(Root):
         raise NotImplementedError
 
     def sample(self, generator: torch.Generator | None) -> EdgeStacks:
-        with _drawing_from(generator, self._weights.device):
-            log_prob = _log_prob_of_a_draw(self._distribution)
+        with drawing_from(generator, self._weights.device):
+            log_prob = log_prob_of_a_draw(self._distribution)
         seed = self._weights.sqrt().to(log_prob).expand(1, *log_prob.shape)
         return _by_output(self._read, Linearization([log_prob], list(self._read), rules=False).vjp([seed]), 1)
 
@@ -233,7 +226,7 @@ def own_fisher(objective: Objective) -> list[Root]:
     for outputs in (_Outputs(call, objective) for call in calls):
         for distribution in instances_in(outputs.tree(), Distribution):
             with contextlib.suppress(NotImplementedError):  # it cannot be sampled
-                log_prob = _example_log_prob(distribution)
+                log_prob = example_log_prob(distribution)
                 pattern = _torch.edge_of(log_prob) if log_prob.requires_grad else None
                 same = _matcher(outputs)
                 edges = [(node, 0) for node in objective.loss_nodes if pattern and same(pattern, (node, 0))]
@@ -271,7 +264,7 @@ def _has_same_parameters(node: Node, log_prob: Tensor, distribution: Distributio
 
     The operations alone do not tell ``Laplace(loc, 1)`` from ``Laplace(loc, 2)``.
     """
-    other = _example_log_prob(distribution, seed=1)
+    other = example_log_prob(distribution, seed=1)
     triples: list[tuple[Node, ...]] = [] if other.equal(log_prob) else [(log_prob.grad_fn, other.grad_fn, node)]
     for nodes in triples:
         if nodes[0] is not None and len(set(map(type, nodes))) == 1:
@@ -314,41 +307,3 @@ def _normalized(tree: Any) -> Any:
             vars(each)["logits"] = each.logits.log_softmax(-1)
             vars(each).pop("probs", None)
     return tree
-
-
-@torch.enable_grad()
-def _log_prob_of_a_draw(distribution: Distribution) -> Tensor:
-    log_prob: Tensor = distribution.log_prob(distribution.sample().clone())  # a transform may have cached the draw
-    return log_prob
-
-
-def _example_log_prob(distribution: Distribution, seed: int = 0) -> Tensor:
-    """The ``log_prob`` of one draw, made only for its graph."""
-    with _seeded(distribution, seed):
-        return _log_prob_of_a_draw(distribution)
-
-
-@torch.enable_grad()
-def _untransformed(distribution: Distribution) -> Distribution:
-    """The distribution under a fixed bijection. It has the same Fisher matrix, and no tanh saturates its draws."""
-    if type(distribution) is Independent:
-        return Independent(_untransformed(distribution.base_dist), distribution.reinterpreted_batch_ndims)
-    if not isinstance(distribution, TransformedDistribution):
-        return distribution
-    base, bijection = distribution.base_dist, ComposeTransform(distribution.transforms)
-    is_plain = type(distribution).log_prob is TransformedDistribution.log_prob and bijection.bijective
-    if not is_plain or base.batch_shape != distribution.batch_shape:
-        return distribution
-    with _seeded(distribution, 0):
-        return distribution if bijection(base.sample()).requires_grad else _untransformed(base)
-
-
-def _seeded(distribution: Distribution, seed: int) -> contextlib.AbstractContextManager[None]:
-    """A block in which this distribution draws from a seed, and the random state stays as it is."""
-    devices = [tensor.device for tensor in instances_in(distribution, Tensor)]
-    return _drawing_from(torch.Generator().manual_seed(seed), devices[0] if devices else torch.device("cpu"))
-
-
-def _drawing_from(generator: torch.Generator | None, device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """A block in which distributions draw from a seed of ``generator``. The global generators are then put back."""
-    return RandomState([device], seed_from(generator)).borrowed() if generator else contextlib.nullcontext()
